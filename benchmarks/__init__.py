@@ -1,0 +1,1 @@
+"""Speed against diffusers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,24 @@
+"""Tensors in, tensors out. Each op has a torch version, which is its specification, and a Triton one for GPUs.
+
+Sequences are packed: the first dimension counts the tokens of all rows, one after the other.
+"""
+
+from omni_kernels.activation import gated_silu, relu_squared
+from omni_kernels.attention import AttentionRows, attention
+from omni_kernels.linear import linear
+from omni_kernels.norm import add_rms_norm, rms_norm
+from omni_kernels.rope import qk_norm_rope
+
+OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention)
+
+__all__ = [
+    "OPS",
+    "AttentionRows",
+    "add_rms_norm",
+    "attention",
+    "gated_silu",
+    "linear",
+    "qk_norm_rope",
+    "relu_squared",
+    "rms_norm",
+]

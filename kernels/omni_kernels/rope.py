@@ -1,0 +1,28 @@
+"""Per-head RMSNorm of queries and keys, fused with their rotation."""
+
+import torch
+from torch import Tensor
+
+from omni_kernels.dispatch import Op
+from omni_kernels.norm import normalized
+
+
+@Op
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Normalize each head, unless its weight is None, then rotate its first half against its second.
+
+    q, k: [tokens, heads, head_dim]; q may have no heads. cos, sin: float32 [tokens, head_dim / 2].
+    """
+    cos, sin = cos[:, None], sin[:, None]
+    return _norm_rope(q, q_weight, cos, sin, eps), _norm_rope(k, k_weight, cos, sin, eps)
+
+
+def _norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+    low, high = (x.float() if weight is None else normalized(x, weight, eps)).chunk(2, -1)
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    out_low, out_high = out.chunk(2, -1)
+    torch.mul(low, cos, out=out_low).addcmul_(high, sin, value=-1)
+    torch.mul(high, cos, out=out_high).addcmul_(low, sin)
+    return out.to(x.dtype)

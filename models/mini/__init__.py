@@ -1,0 +1,1 @@
+"""The recipe that trains the built-in `mini` checkpoint. See README.md in this folder."""

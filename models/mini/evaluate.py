@@ -1,0 +1,67 @@
+"""Scores `mini` on phrasings that training never produces: `python -m mini.evaluate`."""
+
+import statistics
+from random import Random
+
+import torch
+import tyro
+
+from mini.scenes import Scene, random_scene
+from mini.scorer import shows
+from omni_pipelines import Cosmos3ImagePipeline
+from omni_pipelines.comparison import timed
+
+# Each has words that are not in the tokenizer's list, or an order of parts that phrasing.py cannot give, or both.
+ONE_SOLID = [
+    "Picture this: a {table} table, and over on the {0.place}, a lone {0.colour} {0.shape}.",
+    "My daughter wants a {0.colour} {0.shape}; keep it {0.place}, {table} table please",
+    "{0.shape}, {0.colour}, {0.place}, {table} table",
+    "Somebody has set a polished {0.colour} {0.shape} down at the {0.place} of their {table} table.",
+    "The {0.place} part of a {table} table holds exactly one {0.colour} {0.shape}, gently lit.",
+    "Could you illustrate a {0.shape} whose colour is {0.colour}? Position: {0.place}. Table: {table}.",
+    "CGI ARTWORK OF A {0.colour} {0.shape} ({0.place}) ABOVE A {table} TABLE!",
+    "Morning sunlight falls on a {table} table where a {0.colour} {0.shape} occupies the {0.place}.",
+]
+TWO_SOLIDS = [
+    "Two things share a {table} table: a {0.colour} {0.shape} ({0.place}) and a {1.colour} {1.shape} ({1.place}).",
+    "Put a {0.colour} {0.shape} over on the {0.place}, then add a {1.colour} {1.shape} over on the {1.place}.",
+    "{0.place}: {0.colour} {0.shape} / {1.place}: {1.colour} {1.shape} / {table} table",
+    "The {0.place} spot holds a {0.colour} {0.shape}, whereas the {1.place} spot holds a {1.colour} {1.shape}.",
+    "A {0.colour} {0.shape} occupies the {0.place} of a {table} table, but a {1.colour} {1.shape} takes the {1.place}.",
+    "Imagine some {0.colour} {0.shape} waiting at the {0.place}, together with another {1.colour} {1.shape} at the "
+    "{1.place}, gently lit.",
+]
+
+
+def held_out(count: int, solids: int) -> list[tuple[str, Scene]]:
+    rng, templates = Random(f"held out {solids}"), ONE_SOLID if solids == 1 else TWO_SOLIDS
+    scenes = [random_scene(rng, solids) for _ in range(count)]
+    return [
+        (templates[n % len(templates)].format(*rng.sample(scene.solids, solids), table=scene.table), scene)
+        for n, scene in enumerate(scenes)
+    ]
+
+
+def score_pictures(pipe: Cosmos3ImagePipeline, count: int, solids: int) -> list[bool]:
+    cases, verdicts = held_out(count, solids), []
+    for start in range(0, count, 10):
+        prompts, scenes = zip(*cases[start : start + 10], strict=True)
+        verdicts += list(map(shows, pipe(prompts, seed=start, output_type="pt").images, scenes))
+    return verdicts
+
+
+def main(model: str = "mini", count: int = 200) -> None:
+    """Print the share of prompts that the model follows, and its time for one image."""
+    pipe = Cosmos3ImagePipeline.from_pretrained(model)
+    pipe.set_progress_bar_config(disable=True)
+    for solids in (1, 2):
+        print(f"{solids} solid(s): {sum(score_pictures(pipe, count, solids))} of {count} right", flush=True)
+
+    def one_image() -> torch.Tensor:
+        return pipe("A red cube on a white table, studio lighting.", output_type="pt").images
+
+    print(f"one image: {statistics.median(timed(one_image)[1] for _ in range(9)):.2f} s")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,148 @@
+"""Trains `mini`'s transformer: first to read, then flow matching on pictures and clips together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from random import Random
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLWan, Cosmos3OmniTransformer
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
+
+from mini.padded_forward import predict_velocity, read_text
+from mini.phrasing import Claims, add_metadata, describe, describe_nothing
+from mini.scenes import CLIP_FRAMES, COLOURS, MOTIONS, PLACES, SHAPES, TABLES, Scene, draw, moved, random_scene
+from mini.training import fit
+from omni_models.wan_frame import encode_frame
+
+CONFIG = {
+    "hidden_size": 160,
+    "intermediate_size": 384,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "latent_channel": 8,
+    "patch_latent_dim": 32,
+    "rope_theta": 400.0,
+    "rope_axes_dim": [10, 3, 3],
+    "unified_3d_mrope_temporal_modality_margin": 4,
+    "enable_fps_modulation": False,
+    "base_fps": 8,
+    "timestep_scale": 0.01,
+}
+READING_STEPS = 1500
+DRAWING_STEPS = 10000
+READING_DEPTH = 3  # after this many layers the last text token must hold the prompt's claims
+DRAWS = 2  # noise levels per prompt in a batch of pictures, which halves the text tower's share of the work
+ANSWERS = ["absent", None, *COLOURS, *SHAPES, *TABLES, *MOTIONS]
+QUESTIONS = 2 * len(PLACES) + 2
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str
+    claims: Claims
+    scene: Scene
+    motion: str | None
+    pictured: bool  # its first frame is given
+
+
+def _example(rng: Random, *, video: bool, metadata: bool) -> Example:
+    motion = rng.choice(MOTIONS) if video else None
+    pictured = video and rng.random() < 0.4
+    scene = random_scene(rng, 1 if video or rng.random() < 0.45 else 2)
+    if video and not pictured and rng.random() < 0.7:  # most clips cross the table
+        scene = replace(scene, solids=(replace(scene.solids[0], x=96 if motion == "left" else 32),))
+    prompt, claims = describe_nothing(rng) if rng.random() < 0.1 else describe(rng, scene, motion, pictured=pictured)
+    return Example(add_metadata(rng, prompt, video=video) if metadata else prompt, claims, scene, motion, pictured)
+
+
+def _answers(claims: Claims) -> list[int]:
+    solids = [value for place in PLACES for value in claims.solids.get(place, ("absent", "absent"))]
+    return [ANSWERS.index(value) for value in [*solids, claims.table, claims.motion]]
+
+
+class Student(nn.Module):
+    """The transformer and a quiz on what it has read, which teaches it to bind colours to shapes far sooner."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+        self.model = Cosmos3OmniTransformer(**CONFIG, vocab_size=len(tokenizer))
+        self.quiz = nn.Linear(self.model.config.hidden_size, QUESTIONS * len(ANSWERS))
+        nn.init.normal_(self.model.embed_tokens.weight, std=0.5)
+        nn.init.zeros_(self.model.lm_head.weight)
+
+    def read(self, examples: list[Example], depth: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor, Tensor]:
+        """Text K/V, text lengths and the quiz's loss."""
+        closing = "<|im_end|><|im_start|>assistant<|im_end|><|vision_start|>"
+        rows = self.tokenizer([f"<|im_start|>user {example.prompt}{closing}" for example in examples]).input_ids
+        lengths = torch.tensor([len(row) for row in rows])
+        states = read_text(self.model, nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True), depth)
+        last = states[READING_DEPTH - 1][0][torch.arange(len(rows)), lengths - 1]
+        guesses = self.quiz(F.rms_norm(last, last.shape[-1:])).view(-1, len(ANSWERS)).float()
+        answers = torch.tensor([_answers(example.claims) for example in examples])
+        return [(k, v) for _, k, v in states], lengths, F.cross_entropy(guesses, answers.flatten())
+
+    def reading_losses(self, rng: Random, progress: float) -> dict[str, Tensor]:
+        metadata = rng.random() < 0.15
+        examples = [_example(rng, video=rng.random() < 0.2, metadata=metadata) for _ in range(48)]
+        with torch.autocast("cpu", torch.bfloat16):
+            return {"quiz": self.read(examples, READING_DEPTH)[2]}
+
+    def drawing_losses(self, rng: Random, progress: float, encode: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
+        # Clips come in once pictures have taken shape, mostly as three of their frames, which costs far less.
+        video = progress > 0.15 and rng.random() < 0.3
+        count = 1 if not video else CLIP_FRAMES if rng.random() < 0.5 * progress else 3
+        size, draws = {1: (16, DRAWS), 3: (10, 1), CLIP_FRAMES: (3, 1)}[count]
+        metadata = rng.random() < 0.15
+        examples = [_example(rng, video=video, metadata=metadata) for _ in range(size)]
+        frames = [_pick_frames(rng, example, count) for example in examples]
+        scenes = [[moved(e.scene, e.motion, n) for n in picked] for e, picked in zip(examples, frames, strict=True)]
+
+        def repeat(x: Tensor) -> Tensor:
+            return x.repeat_interleave(draws, 0)
+
+        clean = repeat(torch.stack([torch.stack([encode(scene) for scene in clip]) for clip in scenes]))
+        noisy = repeat(torch.tensor([[n > 0 or not example.pictured for n in range(count)] for example in examples]))
+        sigmas = torch.sigmoid((2.0 if video else 1.3) + 1.6 * torch.randn(len(clean)))
+        velocity = torch.randn_like(clean) - clean
+        patches = clean + (sigmas[:, None] * noisy)[..., None, None, None] * velocity
+        with torch.autocast("cpu", torch.bfloat16):
+            text_kv, lengths, quiz = self.read(examples, len(self.model.layers))
+            text_kv = [(repeat(k), repeat(v)) for k, v in text_kv]
+            positions = repeat(torch.tensor(frames))
+            guess = predict_velocity(self.model, text_kv, repeat(lengths), patches, positions, 1000 * sigmas, noisy)
+        return {"clips" if video else "pictures": F.mse_loss(guess[noisy], velocity[noisy]), "quiz": 0.2 * quiz}
+
+
+def _pick_frames(rng: Random, example: Example, count: int) -> list[int]:
+    if example.motion is None or example.pictured:
+        return [0, *sorted(rng.sample(range(1, CLIP_FRAMES), count - 1))]
+    return sorted(rng.sample(range(CLIP_FRAMES), count))
+
+
+def train_transformer(work: Path, vae: AutoencoderKLWan, tokenizer: PreTrainedTokenizerFast) -> Cosmos3OmniTransformer:
+    torch.manual_seed(0)
+    student = Student(tokenizer)
+    mean, std = torch.tensor(vae.config.latents_mean), torch.tensor(vae.config.latents_std)
+
+    @cache
+    @torch.no_grad()
+    def encode(scene: Scene) -> Tensor:
+        latents = (encode_frame(vae, draw(scene)[None] * 2 - 1)[0].movedim(0, -1) - mean) / std
+        return latents.reshape(8, 2, 8, 2, -1).transpose(1, 2).flatten(2)  # [rows, columns, patch]
+
+    def drawing_losses(rng: Random, progress: float) -> dict[str, Tensor]:
+        return student.drawing_losses(rng, progress, encode)
+
+    matrices = [weight for weight in student.model.layers.parameters() if weight.ndim == 2]
+    fit(
+        student, student.reading_losses, matrices=matrices, steps=READING_STEPS, lr=2e-3, checkpoint=work / "reading.pt"
+    )
+    fit(student, drawing_losses, matrices=matrices, steps=DRAWING_STEPS, lr=2e-3, checkpoint=work / "drawing.pt")
+    return student.model.eval()

@@ -1,0 +1,104 @@
+"""Finds, reads and writes checkpoint files: JSON and safetensors, never pickle."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+BUILTIN = Path(__file__).parent / "builtin"
+WEIGHTS = "diffusion_pytorch_model"
+
+
+class CheckpointError(OSError):
+    """A checkpoint is missing, damaged, or not one that this package runs."""
+
+
+def locate(name: str | os.PathLike[str], patterns: Sequence[str], **hub_options: Any) -> Path:
+    """The folder of a built-in name, a local path or a Hub id. Only files that match `patterns` are downloaded."""
+    builtin = sorted(folder.name for folder in BUILTIN.glob("*"))
+    folder = BUILTIN / name if name in builtin else Path(name).expanduser()
+    if folder.is_dir():
+        if hub_options.get("revision") is not None:
+            raise ValueError(f"`revision` selects a version on the Hub, but {str(name)!r} is on this machine.")
+        return folder
+    unknown = f"{str(name)!r} is not a folder, a built-in model ({', '.join(builtin)}) or a Hub repository"
+    if not isinstance(name, str) or "/" not in name:
+        raise CheckpointError(f"{unknown}.")
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), **hub_options))
+    except HFValidationError as error:
+        raise CheckpointError(f"{unknown}.") from error
+    except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
+        raise CheckpointError(f"{unknown} that can be reached: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json also takes a BOM and UTF-16
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor of a component, one at a time, from its single file or the shards that its index names."""
+    index = folder / f"{WEIGHTS}.safetensors.index.json"
+    shards = [f"{WEIGHTS}.safetensors"]
+    if index.exists():
+        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+    if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+        raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Is the download complete?")
+    for shard in shards:
+        try:
+            with safe_open(folder / shard, "pt") as file:
+                for key in file.offset_keys():
+                    yield key, file.get_tensor(key)
+        except SafetensorError as error:
+            raise CheckpointError(f"{folder / shard} is cut short, damaged or a Git LFS pointer: {error}") from error
+
+
+def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
+    """Files are written aside and moved in, since the old ones may be the memory that `weights` is mapped from."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as aside:
+        pattern = WEIGHTS + "{suffix}.safetensors"
+        save_torch_state_dict(weights, aside, filename_pattern=pattern, max_shard_size=max_shard_size)
+        written = {file.replace(folder / file.name) for file in list(Path(aside).iterdir())}
+    for stale in {*folder.glob(f"{WEIGHTS}-*.safetensors"), *folder.glob(f"{WEIGHTS}.safetensors*")} - written:
+        stale.unlink()
+
+
+def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Mapping[str, Sequence[int]]) -> None:
+    """Both map a tensor's name to its shape."""
+    misshapen = [
+        f"{key} is {list(shape)} for {list(expected[key])}"
+        for key, shape in found.items()
+        if key in expected and shape != expected[key]
+    ]
+    faults = {
+        "missing": sorted(expected.keys() - found.keys()),
+        "unexpected": sorted(found.keys() - expected.keys()),
+        "misshapen": misshapen,
+    }
+    lines = [
+        f"{len(keys)} {fault} ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})"
+        for fault, keys in faults.items()
+        if keys
+    ]
+    if lines:
+        raise CheckpointError(f"The weights in {folder} do not fit its config.json: {'; '.join(lines)}.")

@@ -1,0 +1,1 @@
+"""The Cosmos3 transformer."""

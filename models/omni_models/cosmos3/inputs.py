@@ -1,0 +1,93 @@
+"""What a call hands to the transformer, and the cache that the transformer fills for it."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from omni_kernels import AttentionRows
+from omni_models.decoder import KV, Rope
+
+
+class Geometry(NamedTuple):
+    """All of a segment that its positions depend on."""
+
+    kind: str
+    grid: tuple[int, ...]  # frames, height and width of its latents
+    rate: float
+    stride: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One run of media tokens in the sequence, for every sample of the batch."""
+
+    latents: Tensor  # [batch, channels, frames, height, width]; sound and actions have a height and width of 1
+    kind: Literal["vision", "sound", "action"] = "vision"
+    rate: float = 6.0  # latent frames per second
+    stride: int = 4  # one step of the time axis lasts `stride / base_fps` seconds
+    clean_frames: frozenset[int] = frozenset()  # given frames: they carry no timestep and get no velocity
+    domain: int = 0  # for actions: the embodiment whose projections apply
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.kind, tuple(self.latents.shape[2:]), self.rate, self.stride)
+
+    @property
+    def noisy_runs(self) -> list[slice]:
+        """The frames to denoise as slices, which index a tensor without sending anything to its device."""
+        frames = range(self.latents.shape[2])
+        runs = [list(run) for clean, run in groupby(frames, self.clean_frames.__contains__) if not clean]
+        return [slice(run[0], run[-1] + 1) for run in runs]
+
+
+@dataclass(frozen=True)
+class TextKV:
+    """The text tower's K/V without padding. It is never written to, so caches and threads may share it."""
+
+    layers: tuple[KV, ...]
+    spans: tuple[tuple[int, int], ...]  # each sample's (start, length); equal texts share one
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(length for _, length in self.spans)
+
+
+@dataclass(frozen=True)
+class MediaTables:
+    """RoPE for a branch's media tokens, and where attention finds each sample's."""
+
+    rope: Rope
+    rows: AttentionRows
+    built_for: tuple[tuple[tuple[int, int], ...], tuple[Geometry, ...]]  # text spans and segments
+
+
+@dataclass
+class TextCache:
+    """What stays the same on every step of one branch. It belongs to the caller, never to the model."""
+
+    cached_kv: TextKV | None = None
+    cached_freqs_gen: MediaTables | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A batch under one guidance condition. Branches share a pass but attend only within their own samples."""
+
+    text_ids: Tensor  # [batch, tokens], padded on the right
+    text_mask: Tensor  # [batch, tokens]: 1 for a real token
+    segments: tuple[Segment, ...]
+    cache: TextCache = field(default_factory=TextCache)
+
+
+def text_lengths(branch: Branch) -> tuple[int, ...]:
+    """Check the mask and count its real tokens. This reads from the mask's device."""
+    ids, mask, batch = branch.text_ids, branch.text_mask.cpu(), len(branch.segments[0].latents)
+    if mask.ndim != 2 or mask.shape != ids.shape or len(mask) != batch:
+        shapes = f"{list(ids.shape)} and {list(mask.shape)}"
+        raise ValueError(f"`text_ids` and `text_mask` must both be [batch = {batch}, tokens], got {shapes}.")
+    real = mask == 1
+    if not ((real | (mask == 0)).all() and real[:, :1].sum() == batch and (real[:, :-1] >= real[:, 1:]).all()):
+        raise ValueError("Each row of `text_mask` must be one or more ones, followed only by zeros.")
+    return tuple(real.sum(1).tolist())

@@ -1,0 +1,219 @@
+"""Cosmos3's two towers. The text tower runs once per text; only the generation tower runs on every step."""
+
+import math
+import os
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+import omni_kernels as kernels
+from omni_models import checkpoint
+from omni_models.cosmos3 import positions
+from omni_models.cosmos3.config import Cosmos3Config
+from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
+from omni_models.cosmos3.inputs import Branch, MediaTables, Segment, TextKV, text_lengths
+from omni_models.cosmos3.keys import published_key
+from omni_models.cosmos3.media_attention import MediaAttention, join
+from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack
+
+PUBLISHED_CLASS = "Cosmos3OmniTransformer"
+
+
+class StackInput(NamedTuple):
+    hidden_states: Tensor  # [tokens, width]: branch after branch, sample after sample, segment after segment
+    rope: Rope
+    attend: MediaAttention
+
+
+class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
+    """The generator of Cosmos3 Nano, Super and Edge, for inference. It takes the keys of `config.json`."""
+
+    config_name = "config.json"
+    _no_split_modules = ["DecoderLayer"]
+    _keep_in_fp32_modules = ["time_embedder"]
+
+    def __init__(self, **config: Any) -> None:
+        super().__init__()
+        self.spec = spec = Cosmos3Config(**config)
+        self.register_to_config(**spec.model_dump())
+        width = spec.hidden_size
+        self.embed_tokens = nn.Embedding(spec.vocab_size, width)
+        self.text_layers = decoder_stack(spec.tower(text=True))
+        self.norm = RMSNorm(width, spec.rms_norm_eps)
+        self.lm_head = Linear(width, spec.vocab_size, bias=False)
+        self.time_embedder = TimeEmbedder(width)
+        self.proj_in = Linear(spec.patch_latent_dim, width)
+        self.gen_layers = decoder_stack(spec.tower(text=False))
+        self.norm_moe_gen = RMSNorm(width, spec.rms_norm_eps)
+        self.proj_out = Linear(width, spec.patch_latent_dim)
+        if spec.sound_gen and spec.sound_dim:
+            self.audio_proj_in = Linear(spec.sound_dim, width)
+            self.audio_proj_out = Linear(width, spec.sound_dim)
+            self.audio_modality_embed = nn.Parameter(torch.zeros(width))
+        if spec.action_gen and spec.action_dim:
+            self.action_proj_in = DomainLinear(spec.action_dim, width, spec.num_embodiment_domains)
+            self.action_proj_out = DomainLinear(width, spec.action_dim, spec.num_embodiment_domains)
+            self.action_modality_embed = nn.Parameter(torch.zeros(width))
+
+    @torch.no_grad()
+    def forward(self, branches: Sequence[Branch], timesteps: Tensor) -> list[list[Tensor | None]]:
+        """Predict velocities at `timesteps` ([batch] or [1], from 0 to 1000), filling each branch's cache as needed.
+
+        Returns, for each branch and segment, float32 in the shape of its latents, or None if every frame is clean.
+        """
+        return self._gen_postprocess(self._gen_stack(self._gen_preprocess(branches, timesteps)), branches)
+
+    def _gen_preprocess(self, branches: Sequence[Branch], timesteps: Tensor) -> StackInput:
+        """Bring each cache up to date and embed the media. With full caches, nothing is read from the device."""
+        cached = self._fill_caches(branches)
+        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)[:, None, None]
+        tokens = [join([self._embed(segment, time) for segment in branch.segments], 1) for branch in branches]
+        rope = Rope(*map(join, zip(*(tables.rope for _, tables in cached), strict=True)))
+        return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, MediaAttention(cached))
+
+    def _gen_stack(self, inputs: StackInput) -> Tensor:
+        hidden_states = inputs.hidden_states
+        for layer in self.gen_layers:
+            hidden_states = layer(hidden_states, inputs.rope, inputs.attend)
+        return self.norm_moe_gen(hidden_states)
+
+    def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
+        velocities, start = [], 0
+        for branch in branches:
+            batch, sizes = len(branch.segments[0].latents), self._token_counts(branch)
+            samples = hidden_states[start : (start := start + batch * sum(sizes))].unflatten(0, (batch, -1))
+            velocities.append(list(map(self._project, branch.segments, samples.split(sizes, 1))))
+        return velocities
+
+    def _fill_caches(self, branches: Sequence[Branch]) -> list[tuple[TextKV, MediaTables]]:
+        """Every check comes before any work, and the caches change only once all of the work has succeeded."""
+        unread = []
+        for branch in branches:
+            text, tables = branch.cache.cached_kv, branch.cache.cached_freqs_gen
+            if text is None:
+                unread.append(self._real_tokens(branch))
+            elif tables is None:
+                if (lengths := text_lengths(branch)) != text.lengths:
+                    raise ValueError(f"`text_mask` has real lengths {lengths}, but the cached K/V has {text.lengths}.")
+            elif tables.built_for != (text.spans, tuple(segment.geometry for segment in branch.segments)):
+                raise ValueError(
+                    "`cached_freqs_gen` was built for other texts or segments. Set it to None to rebuild it."
+                )
+
+        fresh = iter(self._read_texts(unread, branches[0].segments[0].latents.device) if unread else ())
+        filled = []
+        for branch in branches:
+            text = branch.cache.cached_kv or next(fresh)
+            tables = branch.cache.cached_freqs_gen if branch.cache.cached_kv else None
+            filled.append((text, tables or self._media_tables(branch, text)))
+        for branch, pair in zip(branches, filled, strict=True):
+            branch.cache.cached_kv, branch.cache.cached_freqs_gen = pair
+        return filled
+
+    def _real_tokens(self, branch: Branch) -> list[tuple[int, ...]]:
+        lengths = text_lengths(branch)
+        texts = [tuple(row[:length]) for row, length in zip(branch.text_ids.tolist(), lengths, strict=True)]
+        if not all(min(text) >= 0 and max(text) < self.spec.vocab_size for text in texts):
+            raise ValueError(
+                f"`text_ids` must lie below the vocabulary's {self.spec.vocab_size}. Is the tokenizer right?"
+            )
+        return texts
+
+    def _read_texts(self, batches: list[list[tuple[int, ...]]], device: torch.device) -> list[TextKV]:
+        """One pass of the text tower over the distinct texts of all batches."""
+        texts = list(dict.fromkeys(text for batch in batches for text in batch))
+        lengths = [len(text) for text in texts]
+        rope, rows = positions.text_rope(self.spec, lengths, device), kernels.AttentionRows(lengths, None, device)
+
+        def attend(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return kernels.attention(q, k, v, None, None, rows, True)
+
+        layers: list[KV] = []
+        hidden_states = self.embed_tokens(torch.tensor([token for text in texts for token in text], device=device))
+        for layer in self.text_layers:
+            hidden_states = layer(hidden_states, rope, attend, layers.append)
+        spans = {text: (end - len(text), len(text)) for text, end in zip(texts, accumulate(lengths), strict=True)}
+        return [TextKV(tuple(layers), tuple(spans[text] for text in batch)) for batch in batches]
+
+    def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
+        segments, device = tuple(segment.geometry for segment in branch.segments), branch.segments[0].latents.device
+        rope = positions.media_rope(self.spec, text.lengths, segments, device)
+        rows = kernels.AttentionRows([sum(self._token_counts(branch))] * len(text.spans), text.spans, device)
+        return MediaTables(rope, rows, (text.spans, segments))
+
+    def _token_counts(self, branch: Branch) -> list[int]:
+        return [math.prod(positions.token_grid(self.spec, segment.geometry)) for segment in branch.segments]
+
+    def _embed(self, segment: Segment, time: Tensor) -> Tensor:
+        """[batch, tokens, width]. `time` is embedded once per sample and broadcast over the noisy frames."""
+        latents = segment.latents.to(self.norm_moe_gen.weight.dtype)
+        match segment.kind:
+            case "vision":
+                tokens = self.proj_in(patchify(latents, self.spec.latent_patch_size))
+            case "sound":
+                tokens = self.audio_proj_in(patchify(latents, 1)) + self.audio_modality_embed
+            case "action":
+                tokens = self.action_proj_in(patchify(latents, 1), segment.domain) + self.action_modality_embed
+        for run in segment.noisy_runs:
+            tokens[:, run] += time.to(tokens.dtype)
+        return tokens.flatten(1, 2)
+
+    def _project(self, segment: Segment, hidden_states: Tensor) -> Tensor | None:
+        if not (runs := segment.noisy_runs):
+            return None
+        frames, height, width = segment.latents.shape[2:]
+        hidden_states = hidden_states.unflatten(1, (frames, -1))
+        match segment.kind:
+            case "vision":
+                predicted = unpatchify(self.proj_out(hidden_states), self.spec.latent_patch_size, height, width)
+            case "sound":
+                predicted = unpatchify(self.audio_proj_out(hidden_states), 1, 1, 1)
+            case "action":
+                predicted = unpatchify(self.action_proj_out(hidden_states, segment.domain), 1, 1, 1)
+        velocity = predicted.new_zeros(predicted.shape, dtype=torch.float32)
+        for run in runs:
+            velocity[:, :, run] = predicted[:, :, run]
+        return velocity
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        subfolder: str = "",
+        torch_dtype: torch.dtype | None = None,
+        **hub_options: Any,
+    ) -> Self:
+        """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error."""
+        patterns = [f"{subfolder}/{name}".lstrip("/") for name in ("config.json", "*.safetensors*")]
+        folder = checkpoint.locate(pretrained_model_name_or_path, patterns, **hub_options) / subfolder
+        try:
+            with torch.device("meta"):
+                model = cls(**checkpoint.read_json(folder / cls.config_name))
+        except ValidationError as error:
+            raise checkpoint.CheckpointError(f"{folder / cls.config_name} cannot be used: {error}") from error
+
+        empty = model.state_dict()
+        weights = {key.removeprefix("model."): tensor for key, tensor in checkpoint.read_weights(folder)}
+        found = {key: tensor.shape for key, tensor in weights.items()}
+        checkpoint.check_weights(folder, found, {published_key(key): tensor.shape for key, tensor in empty.items()})
+        dtype = torch_dtype or weights["embed_tokens.weight"].dtype
+        state = {
+            key: weights.pop(published_key(key)).to(torch.float32 if key.startswith("time_embedder") else dtype)
+            for key in empty
+        }
+        model.load_state_dict(state, assign=True)
+        return model.eval().requires_grad_(False)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
+        """Write the published layout, which diffusers' `Cosmos3OmniTransformer` loads too."""
+        folder = Path(save_directory)
+        weights = {published_key(key): tensor for key, tensor in self.state_dict().items()}
+        checkpoint.write_weights(folder, weights, max_shard_size)
+        checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **self.spec.model_dump()})

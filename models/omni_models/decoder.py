@@ -1,0 +1,113 @@
+"""The one decoder layer: both of Cosmos3's towers are stacks of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+import omni_kernels as kernels
+
+KV = tuple[Tensor, Tensor]  # each [tokens, kv_heads, head_dim]
+
+
+class Rope(NamedTuple):
+    cos: Tensor  # float32 [tokens, head_dim / 2]
+    sin: Tensor
+
+
+class Attend(Protocol):
+    """How the tokens of one pass see each other and stored K/V. A layer names itself by its index."""
+
+    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    eps: float
+    gated: bool = True  # gated SiLU, or else relu²
+    attention_bias: bool = False
+    qk_norm: bool = True
+    export_k_norm: bool = False  # Edge: the keys that media tokens see have a norm that the text's own keys lack
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class AddRMSNorm(RMSNorm):
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return kernels.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+class NormRope(nn.Module):
+    """Owns the per-head norms' weights, so that offload hooks fetch them before the fused op reads them."""
+
+    def __init__(self, head_dim: int, eps: float, *, q_norm: bool, k_norm: bool) -> None:
+        super().__init__()
+        self.q_weight = nn.Parameter(torch.ones(head_dim)) if q_norm else None
+        self.k_weight = nn.Parameter(torch.ones(head_dim)) if k_norm else None
+        self.eps = eps
+
+    def forward(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+        return kernels.qk_norm_rope(q, k, self.q_weight, self.k_weight, rope.cos, rope.sin, self.eps)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DecoderConfig, index: int) -> None:
+        super().__init__()
+        width, head_dim, bias = config.hidden_size, config.head_dim, config.attention_bias
+        self.index, self.is_last, self.head_dim = index, index == config.num_layers - 1, head_dim
+        self.input_norm = RMSNorm(width, config.eps)
+        self.q_proj = Linear(width, config.num_heads * head_dim, bias)
+        self.k_proj = Linear(width, config.num_kv_heads * head_dim, bias)
+        self.v_proj = Linear(width, config.num_kv_heads * head_dim, bias)
+        self.o_proj = Linear(config.num_heads * head_dim, width, bias)
+        self.norm_rope = NormRope(head_dim, config.eps, q_norm=config.qk_norm, k_norm=config.qk_norm)
+        self.export_norm_rope = (
+            NormRope(head_dim, config.eps, q_norm=False, k_norm=True) if config.export_k_norm else None
+        )
+        self.mlp_norm = AddRMSNorm(width, config.eps)
+        self.gate_proj = Linear(width, config.intermediate_size, bias=False) if config.gated else None
+        self.up_proj = Linear(width, config.intermediate_size, bias=False)
+        self.down_proj = Linear(config.intermediate_size, width, bias=False)
+
+    def forward(
+        self, hidden_states: Tensor, rope: Rope, attend: Attend, export: Callable[[KV], None] | None = None
+    ) -> Tensor:
+        """hidden_states: [tokens, width]. With `export`, the pass is run for its K/V, which each layer hands over."""
+        heads = (len(hidden_states), -1, self.head_dim)
+        normed = self.input_norm(hidden_states)
+        k, v = self.k_proj(normed).view(heads), self.v_proj(normed).view(heads)
+        if export is not None:
+            _, exported_k = (self.export_norm_rope or self.norm_rope)(k[:, :0], k, rope)
+            export((exported_k, v))
+            if self.is_last:
+                return hidden_states
+        q, k = self.norm_rope(self.q_proj(normed).view(heads), k, rope)
+        normed, hidden_states = self.mlp_norm(self.o_proj(attend(self.index, q, k, v).flatten(1)), hidden_states)
+        up = self.up_proj(normed)
+        inner = kernels.relu_squared(up) if self.gate_proj is None else kernels.gated_silu(self.gate_proj(normed), up)
+        return hidden_states + self.down_proj(inner)
+
+
+def decoder_stack(config: DecoderConfig) -> nn.ModuleList:
+    return nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_layers))

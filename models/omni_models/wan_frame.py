@@ -1,0 +1,87 @@
+"""One frame through a Wan VAE as 2-D convolutions.
+
+A causal 3-D convolution pads a clip's first frame with two zero frames, so only its last time slice meets data.
+These functions read the stock module's weights and keep nothing on it, so threads can share the VAE.
+"""
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+
+
+@apply_forward_hook
+def decode_frame(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    """Raw latents [batch, channels, h, w] to pixels [batch, 3, height, width], near -1..1 but not clamped."""
+    decoder = vae.decoder
+    layers = [vae.post_quant_conv, decoder.conv_in, decoder.mid_block, *decoder.up_blocks]
+    x = _chain([*layers, decoder.norm_out, decoder.nonlinearity, decoder.conv_out], _channels_last(latents))
+    # Wan orders a patch's pixels column first, torch row first.
+    return F.pixel_shuffle(x.mT, vae.config.patch_size or 1).mT
+
+
+@apply_forward_hook
+def encode_frame(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
+    """Pixels [batch, 3, height, width] in -1..1 to the posterior's mean [batch, channels, h, w]."""
+    encoder = vae.encoder
+    x = _channels_last(F.pixel_unshuffle(pixels.mT, vae.config.patch_size or 1).mT)
+    layers = [encoder.conv_in, *encoder.down_blocks, encoder.mid_block, encoder.norm_out, encoder.nonlinearity]
+    return _chain([*layers, encoder.conv_out, vae.quant_conv], x)[:, : vae.config.z_dim]
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _chain(layers: list[nn.Module | None], x: Tensor) -> Tensor:
+    for layer in layers:
+        if layer is not None:
+            x = _apply(layer, x)
+    return x
+
+
+def _apply(layer: nn.Module, x: Tensor) -> Tensor:
+    match layer:
+        case wan.WanCausalConv3d():
+            weight = _channels_last(layer.weight[:, :, -1])
+            return F.conv2d(x, weight, layer.bias, padding=weight.shape[-1] // 2)
+        case wan.WanRMS_norm():
+            channels = x.shape[1]
+            normed = F.rms_norm(x.movedim(1, -1), [channels], layer.gamma.flatten().to(x.dtype), 1e-24 / channels)
+            return normed.movedim(-1, 1)
+        case wan.WanResidualBlock():
+            act = layer.nonlinearity
+            branch = _chain([layer.norm1, act, layer.conv1, layer.norm2, act, layer.conv2], x)
+            return branch + _apply(layer.conv_shortcut, x)
+        case wan.WanAttentionBlock():
+            return _channels_last(layer(x.unsqueeze(2)).squeeze(2))
+        case wan.WanMidBlock():
+            first, second = layer.resnets
+            return _chain([first, *layer.attentions, second], x)
+        case wan.WanResample():  # the first frame skips the convolution over time
+            return _upsample(layer.resample[1], x) if layer.mode.startswith("up") else layer.resample(x)
+        case wan.WanResidualDownBlock():
+            return _chain([*layer.resnets, layer.downsampler], x) + layer.avg_shortcut(x.unsqueeze(2)).squeeze(2)
+        case wan.WanResidualUpBlock():
+            branch = _chain([*layer.resnets, layer.upsampler], x)
+            return branch if layer.avg_shortcut is None else branch + _duplicate_up(layer.avg_shortcut, x)
+        case wan.WanUpBlock():
+            return _chain([*layer.resnets, *(layer.upsamplers or ())], x)
+        case _:
+            return layer(x)
+
+
+def _upsample(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """Doubling each pixel and then a 3×3 convolution, as one transposed convolution with 4/9 of the products."""
+    taps = conv.weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # those that meet the same pixel
+    weight = (conv.weight.flatten(2) @ torch.kron(taps, taps).T).unflatten(2, (4, 4))
+    return F.conv_transpose2d(x, weight.transpose(0, 1), conv.bias, stride=2, padding=1)
+
+
+def _duplicate_up(shortcut: wan.DupUp3D, x: Tensor) -> Tensor:
+    """The shortcut repeats channels and spreads them over time and space; a first frame keeps the last time slot."""
+    slots = torch.arange(shortcut.out_channels * shortcut.factor, device=x.device)
+    sources = slots.view(shortcut.out_channels, shortcut.factor_t, -1)[:, -1].flatten() // shortcut.repeats
+    return F.pixel_shuffle(x.movedim(1, -1)[..., sources].movedim(-1, 1), shortcut.factor_s)

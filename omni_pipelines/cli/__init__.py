@@ -1,0 +1,28 @@
+"""The `omni` command. Its modules import torch only once a command runs, so that `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from omni_pipelines.cli.check import Check
+from omni_pipelines.cli.generate import Generate
+from omni_pipelines.cli.info import Info
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command = tyro.cli(
+        Generate | Info | Check,
+        prog="omni",
+        description="Run NVIDIA's Cosmos3 models.",
+        args=arguments,
+        config=(tyro.conf.DisallowNone,),
+    )
+    try:
+        return command.run()
+    except KeyboardInterrupt:
+        print("omni: stopped", file=sys.stderr)
+        return 130
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"omni: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,3 @@
+from omni_pipelines.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The Cosmos3 pipelines and the parts they share."""

@@ -1,0 +1,233 @@
+"""What the Cosmos3 pipelines share: their components, loading and saving, and the start of a call."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, DiffusionPipeline, SchedulerMixin
+from transformers import PreTrainedTokenizerFast
+
+from omni_models import Cosmos3VFMTransformer
+from omni_pipelines.cosmos3.call import Call
+from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_folder
+from omni_pipelines.cosmos3.recipes import DEFAULT_RECIPE, CheckpointDefaults, find_recipe
+from omni_pipelines.cosmos3.requests import Request
+from omni_pipelines.cosmos3.safety import SafetyChecker, check_prompts, load_guardrail
+from omni_pipelines.cosmos3.schedule import distilled_sigmas
+from omni_pipelines.media.files import PathLike
+from omni_pipelines.text.chat import ChatEncoder
+
+R = TypeVar("R", bound=Request)
+
+_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+_COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
+
+
+class Cosmos3Pipeline(DiffusionPipeline):
+    _optional_components = ["sound_tokenizer", "safety_checker"]
+    _exclude_from_cpu_offload = ["safety_checker"]
+    _callback_tensor_inputs = ["latents"]
+    model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
+
+    # These take other values only on the copy that a call makes for itself and hands to its callback.
+    _in_call = False
+    _interrupt = False
+    _guidance_scale: float | None = None
+    _num_timesteps: int | None = None
+    _current_timestep: torch.Tensor | None = None
+
+    def __init__(
+        self,
+        transformer: Cosmos3VFMTransformer,
+        text_tokenizer: PreTrainedTokenizerFast,
+        vae: AutoencoderKLWan,
+        scheduler: SchedulerMixin,
+        sound_tokenizer: Cosmos3AVAEAudioTokenizer | None = None,
+        safety_checker: SafetyChecker | None = None,
+        enable_safety_checker: bool = True,
+        default_use_system_prompt: bool = True,
+        use_native_flow_schedule: bool = False,
+        defaults: CheckpointDefaults | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(transformer, Cosmos3VFMTransformer):
+            raise TypeError(
+                f"`transformer` should be a Cosmos3VFMTransformer (got {type(transformer).__name__}). "
+                "Its `from_pretrained` reads the same files as diffusers' class."
+            )
+        if safety_checker is not None and not (enable_safety_checker and isinstance(safety_checker, SafetyChecker)):
+            raise ValueError(
+                "`safety_checker` needs the methods check_text_safety and check_video_safety, and cannot go with "
+                "enable_safety_checker=False."
+            )
+        self.register_modules(
+            transformer=transformer,
+            text_tokenizer=text_tokenizer,
+            vae=vae,
+            scheduler=scheduler,
+            sound_tokenizer=sound_tokenizer,
+            safety_checker=load_guardrail() if enable_safety_checker and safety_checker is None else safety_checker,
+        )
+        self.register_to_config(
+            enable_safety_checker=enable_safety_checker,
+            default_use_system_prompt=default_use_system_prompt,
+            use_native_flow_schedule=use_native_flow_schedule,
+        )
+        self.defaults = defaults or CheckpointDefaults()
+        self._chat: ChatEncoder | None = None
+        self._chat_encoder()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: PathLike,
+        *,
+        torch_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        device_map: str | torch.device | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a Hub id, a folder or "mini", in the checkpoint's own dtype unless one is given.
+
+        Args:
+            torch_dtype: The dtype of the weights. `dtype` is another name for it.
+            device_map: One device for everything, such as "cuda".
+            options: Components to use in place of the checkpoint's, the constructor's flags, and the Hub's
+                `revision`, `cache_dir`, `token`, `local_files_only` and `force_download`.
+        """
+        hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+        given, dtype, device = (
+            _overrides(options, _HUB_OPTIONS),
+            _one_dtype(torch_dtype, dtype),
+            _one_device(device_map),
+        )
+        pipeline = cls(**read_folder(pretrained_model_name_or_path, dtype, given, hub_options))
+        pipeline.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
+        return pipeline if device is None else pipeline.to(device)
+
+    @classmethod
+    def from_pipe(cls, pipeline: "Cosmos3Pipeline", **overrides: Any) -> Self:
+        """Another pipeline on the same weights, which keep their dtype and device."""
+        flags = {flag: pipeline.config[flag] for flag in FLAGS}
+        defaults = getattr(pipeline, "defaults", None)
+        new = cls(**{**pipeline.components, **flags, "defaults": defaults, **_overrides(overrides)})
+        new.register_to_config(_name_or_path=pipeline.name_or_path)
+        new.set_progress_bar_config(**getattr(pipeline, "_progress_bar_config", {}))
+        return new
+
+    def save_pretrained(self, save_directory: PathLike, max_shard_size: int | str = "5GB") -> None:
+        """Write the published layout, which stock diffusers loads too. A safety checker is not saved."""
+        write_folder(Path(save_directory), self.components, self.config, self.defaults, max_shard_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.transformer.dtype
+
+    @property
+    def interrupt(self) -> bool:
+        return self._interrupt
+
+    @property
+    def guidance_scale(self) -> Any:
+        return self._guidance_scale
+
+    @property
+    def do_classifier_free_guidance(self) -> bool:
+        return self._guidance_scale != 1
+
+    @property
+    def num_timesteps(self) -> int | None:
+        return self._num_timesteps
+
+    @property
+    def current_timestep(self) -> torch.Tensor | None:
+        return self._current_timestep
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_interrupt", "_guidance_scale") and value is not False and not self._in_call:
+            raise AttributeError(
+                f"Set `{name}` on the pipeline that your `callback_on_step_end` receives as its first argument. "
+                "This one may be serving other calls."
+            )
+        super().__setattr__(name, value)
+
+    def _chat_encoder(self) -> ChatEncoder:
+        if self._chat is None or self._chat.tokenizer is not self.text_tokenizer:
+            chat = ChatEncoder(self.text_tokenizer)
+            if "<|vision_start|>" not in chat.control_ids or None in (
+                chat.tokenizer.eos_token,
+                chat.tokenizer.chat_template,
+            ):
+                raise ValueError("`text_tokenizer` needs a chat template, an EOS token and the token <|vision_start|>.")
+            self._chat = chat
+        return self._chat
+
+    def _defaults(self, mode: str, recipe_name: str) -> dict[str, Any]:
+        """The recipe's defaults for this checkpoint, whose family is told by its config and never by its name."""
+        recipe, sigmas = find_recipe(recipe_name), distilled_sigmas(self.scheduler)
+        family = "distilled" if sigmas else "edge" if self.transformer.spec.is_edge else "base"
+        return {
+            "use_system_prompt": self.config.default_use_system_prompt,
+            **recipe.defaults[mode],
+            **recipe.family_defaults.get(family, {}).get(mode, {}),
+            **(getattr(self.defaults, mode, {}) if recipe_name == DEFAULT_RECIPE else {}),
+            **(_distilled_settings(sigmas) if sigmas else {}),
+        }
+
+    def _begin(self, kind: type[R], arguments: Mapping[str, Any]) -> Call[R]:
+        """Check a call's arguments, where None stands for the default, and let the safety checker read its prompts."""
+        given = {name: value for name, value in arguments.items() if value is not None and value is not self}
+        request = kind.check(self._defaults(kind.mode, given.setdefault("recipe", DEFAULT_RECIPE)) | given)
+        step = self.vae.config.scale_factor_spatial
+        for name, size in (("height", request.height), ("width", request.width)):
+            if size % step:
+                nearest = " or ".join(str(n * step) for n in (size // step, size // step + 1) if n)
+                raise ValueError(f"`{name}` should be a multiple of {step}, such as {nearest} (got {size}).")
+        if sigmas := distilled_sigmas(self.scheduler):
+            fixed = _distilled_settings(sigmas) | {"negative_prompt": [""], "guidance_interval": None}
+            for name, value in fixed.items():
+                if getattr(request, name) != value:
+                    raise ValueError(
+                        f"This distilled checkpoint takes {len(sigmas)} unguided steps: leave `{name}` out."
+                    )
+        check_prompts(self.safety_checker, request.prompt)
+        return Call(self, request)
+
+    def _latent_shape(self, num_frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        space, time = self.vae.config.scale_factor_spatial, self.vae.config.scale_factor_temporal
+        return self.transformer.spec.latent_channel, (num_frames - 1) // time + 1, height // space, width // space
+
+
+def _distilled_settings(sigmas: list[float]) -> dict[str, Any]:
+    return {"num_inference_steps": len(sigmas), "guidance_scale": 1.0, "flow_shift": "scheduler"}
+
+
+def _overrides(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Constructor arguments from the caller. Giving a safety checker, or None, also turns checking on or off."""
+    known = (*_COMPONENTS, *FLAGS)
+    if unknown := sorted(options.keys() - set(known)):
+        raise TypeError(f"`{unknown[0]}` is not an option here. The options are {', '.join((*known, *also_known))}.")
+    if "safety_checker" in options:
+        return {"enable_safety_checker": options["safety_checker"] is not None, **options}
+    return {"safety_checker": None, **options} if options.get("enable_safety_checker") is False else dict(options)
+
+
+def _one_dtype(*dtypes: object) -> torch.dtype | None:
+    given = {dtype for dtype in dtypes if dtype is not None}
+    if len(given) > 1 or not given <= {torch.float32, torch.bfloat16, torch.float16}:
+        raise ValueError(
+            f"`torch_dtype` should be one of torch.float32, torch.bfloat16 and torch.float16 (got {given})."
+        )
+    return next(iter(given), None)  # type: ignore[return-value]
+
+
+def _one_device(device_map: Any) -> torch.device | None:
+    try:
+        return None if device_map is None else torch.device(device_map)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"`device_map` should name one device, such as 'cuda' (got {device_map!r}).") from None

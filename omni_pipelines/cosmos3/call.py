@@ -1,0 +1,90 @@
+"""The state of one call. The pipeline holds none, which is why threads can share it."""
+
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+from diffusers import SchedulerMixin
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from omni_models import Branch, Segment
+from omni_pipelines.cosmos3.outputs import Stats
+from omni_pipelines.cosmos3.recipes import find_recipe
+from omni_pipelines.cosmos3.requests import Request
+from omni_pipelines.cosmos3.schedule import start_scheduler
+
+if TYPE_CHECKING:
+    from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+
+R = TypeVar("R", bound=Request, covariant=True)
+
+
+class Call(Generic[R]):
+    def __init__(self, shared: "Cosmos3Pipeline", request: R) -> None:
+        self.request, self.recipe, self.stats = request, find_recipe(request.recipe), Stats()
+        self.device: torch.device = shared._execution_device
+        self.chat = shared._chat_encoder()
+        # Callbacks get this copy, so diffusers' idioms (`pipe._interrupt = True`) reach only their own call.
+        self.pipeline = copy.copy(shared)
+        self.pipeline.__dict__.update(_in_call=True, _interrupt=False, _guidance_scale=request.guidance_scale)
+        self._template = shared.scheduler
+        self.pipeline.scheduler = self.new_scheduler()
+
+        self.seeds: list[int] | None = None
+        self.generator = request.generator
+        if self.generator is None:
+            seed = int(torch.randint(2**31, ())) if request.seed is None else request.seed
+            self.seeds = seed if isinstance(seed, list) else list(range(seed, seed + request.batch))
+            self.generator = [torch.Generator().manual_seed(seed) for seed in self.seeds]
+
+    def new_scheduler(self) -> SchedulerMixin:
+        shift = self.request.flow_shift
+        native_grid = self.pipeline.config.use_native_flow_schedule or (
+            self.recipe.native_grid and shift != "scheduler"
+        )
+        return start_scheduler(self._template, self.request.num_inference_steps, shift, native_grid=native_grid)
+
+    def noise(self, shape: Sequence[int], given: Tensor | None, name: str = "latents") -> Tensor:
+        """Float32 [batch, *shape]: the caller's tensor if there is one, else a fresh draw."""
+        full = (self.request.batch, *shape)
+        if given is None:
+            return randn_tensor(full, self.generator, self.device, torch.float32)
+        if given.shape != full:
+            raise ValueError(f"`{name}` should have the shape {list(full)} for this call (got {list(given.shape)}).")
+        return given.to(self.device, torch.float32)
+
+    def branch(self, texts: list[str], system_prompt: str, segments: Sequence[Segment]) -> Branch:
+        """Tokenize one text, or one per prompt. The ids stay on the host, where a cache miss reads them."""
+        opening = [{"role": "system", "content": system_prompt}] if self.request.use_system_prompt else []
+        closing = [self.chat.tokenizer.eos_token_id, self.chat.control_ids["<|vision_start|>"]]
+        encoded = {
+            text: self.chat.encode([*opening, {"role": "user", "content": text}]) + closing for text in set(texts)
+        }
+        ids = pad_sequence([torch.tensor(encoded[text]) for text in self.request.per_sample(texts)], True, -1)
+        return Branch(ids.clamp(min=0), ids >= 0, tuple(segments))
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        self.stats.seconds[phase] = self.stats.seconds.get(phase, 0.0) + time.perf_counter() - started
+
+    def record(self) -> dict[str, Any]:
+        """The fields that every output carries."""
+        request = self.request
+        seeds = self.seeds if self.seeds and request.latents is None else [None] * request.batch
+        shared = request.model_dump(exclude=request.unsaved, exclude_none=True, by_alias=True)
+        samples = zip(
+            request.per_sample(request.prompt), request.per_sample(request.negative_prompt), seeds, strict=True
+        )
+        settings = [
+            {"prompt": text, "negative_prompt": negative, "seed": seed, **shared} for text, negative, seed in samples
+        ]
+        return {"seeds": seeds, "settings": settings, "stats": self.stats, "model": self.pipeline.name_or_path}

@@ -1,0 +1,128 @@
+"""A pipeline's folder in the published layout: what is read from it, and what is written."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, ModelMixin, SchedulerMixin
+from pydantic import ValidationError
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from omni_models import CheckpointError, Cosmos3VFMTransformer
+from omni_models.checkpoint import locate, read_json, read_weights, write_json
+from omni_models.cosmos3.transformer import PUBLISHED_CLASS
+from omni_pipelines.cosmos3.recipes import CheckpointDefaults
+from omni_pipelines.media.files import PathLike
+
+INDEX, MODULAR_INDEX, DEFAULTS = "model_index.json", "modular_model_index.json", "omni_defaults.json"
+FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
+_WEIGHTED = ("transformer", "vae", "sound_tokenizer")
+
+
+def read_folder(
+    name: PathLike, dtype: torch.dtype | None, given: Mapping[str, Any], hub_options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A pipeline's constructor arguments. What is `given` is neither downloaded nor loaded.
+
+    The root `config.json`, the root weight index and `vision_encoder/` describe the reasoner, and are never read.
+    """
+    patterns = [INDEX, MODULAR_INDEX, DEFAULTS, "scheduler/*", "text_tokenizer/*"]
+    patterns += [f"{part}/{file}" for part in _WEIGHTED if part not in given for file in ("*.json", "*.safetensors")]
+    folder = locate(name, patterns, **hub_options)
+    index = _read_index(folder)
+    defaults = _read_defaults(folder)
+    dtype = dtype or (getattr(torch, defaults.torch_dtype) if defaults.torch_dtype else None)
+    has_sound = (index.get("sound_tokenizer") or [None])[0] is not None
+    loaders = {  # the quick ones first, so that their faults show at once
+        "scheduler": lambda: _read_scheduler(folder / "scheduler", index),
+        "text_tokenizer": lambda: _read_tokenizer(folder / "text_tokenizer"),
+        "vae": lambda: _read_model(AutoencoderKLWan, folder / "vae", dtype),
+        "sound_tokenizer": lambda: (
+            _read_model(Cosmos3AVAEAudioTokenizer, folder / "sound_tokenizer", dtype) if has_sound else None
+        ),
+        "transformer": lambda: Cosmos3VFMTransformer.from_pretrained(folder / "transformer", torch_dtype=dtype),
+    }
+    flags = {flag: index[flag] for flag in FLAGS if flag in index}
+    return {
+        **flags,
+        "defaults": defaults,
+        **{part: load() for part, load in loaders.items() if part not in given},
+        **given,
+    }
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    modular = read_json(folder / MODULAR_INDEX) if (folder / MODULAR_INDEX).exists() else {}
+    index = modular if modular and not (folder / INDEX).exists() else modular | read_json(folder / INDEX)
+    if not str(index.get("_class_name")).startswith("Cosmos3"):
+        raise CheckpointError(f"{folder} holds a {index.get('_class_name')}, not a Cosmos3 pipeline.")
+    return index
+
+
+def _read_defaults(folder: Path) -> CheckpointDefaults:
+    try:
+        return CheckpointDefaults(**(read_json(folder / DEFAULTS) if (folder / DEFAULTS).exists() else {}))
+    except ValidationError as error:
+        raise CheckpointError(
+            f"{folder / DEFAULTS} is damaged, or from a newer version of this package: {error}"
+        ) from error
+
+
+def _read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
+    config = read_json(folder / "scheduler_config.json")
+    kind = getattr(diffusers, str(config.get("_class_name")), None)
+    if not (isinstance(kind, type) and issubclass(kind, SchedulerMixin)):
+        raise CheckpointError(f"{folder} names {config.get('_class_name')!r}, which is no scheduler of diffusers.")
+    # Distilled checkpoints give their sigmas here, in the modular index, or in both.
+    fixed = config.pop("fixed_step_sampler_config", None)
+    config.pop("fixed_step_requires_explicit_sigmas", None)
+    scheduler: SchedulerMixin = kind.from_config(config)  # type: ignore[attr-defined]
+    if sigmas := index.get("distilled_sigmas") or (fixed or {}).get("t_list"):
+        scheduler.register_to_config(fixed_step_sampler_config=(fixed or {}) | {"t_list": sigmas})
+    return scheduler
+
+
+def _read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
+    # Without its vocabulary a tokenizer still loads, and then reads every prompt alike.
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise CheckpointError(f"{folder / 'tokenizer.json'} is missing.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, KeyError) as error:
+        raise CheckpointError(f"The tokenizer in {folder} is damaged: {error}") from error
+
+
+def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None) -> ModelMixin:
+    """One of diffusers' own models, which would only warn about a missing weight."""
+    read_json(folder / "config.json")
+    _, first = next(read_weights(folder))
+    model, report = kind.from_pretrained(
+        folder, dtype=dtype or first.dtype, use_safetensors=True, output_loading_info=True
+    )
+    if missing := report["missing_keys"]:
+        raise CheckpointError(f"The weights in {folder} lack {len(missing)} tensors, such as {sorted(missing)[0]}.")
+    return model.requires_grad_(False)
+
+
+def write_folder(
+    folder: Path,
+    parts: Mapping[str, Any],
+    config: Mapping[str, Any],
+    defaults: CheckpointDefaults,
+    shard_size: int | str,
+) -> None:
+    """Under diffusers' class names, so that diffusers and every pipeline here can load it."""
+    index: dict[str, Any] = {"_class_name": "Cosmos3OmniPipeline", "_diffusers_version": diffusers.__version__}
+    for name, part in parts.items():
+        index[name] = [None, None]
+        if part is not None and name != "safety_checker":
+            part.save_pretrained(folder / name, **({"max_shard_size": shard_size} if name in _WEIGHTED else {}))
+            library = "transformers" if name == "text_tokenizer" else "diffusers"
+            index[name] = [library, PUBLISHED_CLASS if name == "transformer" else type(part).__name__]
+    write_json(folder / INDEX, index | {flag: config[flag] for flag in FLAGS})
+    (folder / MODULAR_INDEX).unlink(missing_ok=True)
+    (folder / DEFAULTS).unlink(missing_ok=True)
+    if defaults != CheckpointDefaults():
+        write_json(folder / DEFAULTS, defaults.model_dump())

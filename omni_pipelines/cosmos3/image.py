@@ -1,0 +1,86 @@
+"""Text to image."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_models import Segment
+from omni_models.wan_vae import decode_images
+from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.cosmos3.denoise import Guide, denoise
+from omni_pipelines.cosmos3.outputs import ImageOutput
+from omni_pipelines.cosmos3.prompts import SYSTEM_PROMPT, Shot, format_negative, format_prompt
+from omni_pipelines.cosmos3.requests import ImageRequest, OutputType, Prompt
+from omni_pipelines.cosmos3.safety import check_frames
+from omni_pipelines.media.pixels import to_output
+
+
+class Cosmos3ImagePipeline(Cosmos3Pipeline):
+    """Cosmos3 for pictures: `pipe("a red cube on a white table").images[0]`. One pipeline serves many threads."""
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        negative_prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        height: int | None = None,
+        width: int | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        guidance_interval: tuple[float, float] | None = None,
+        flow_shift: float | str | None = None,
+        num_images_per_prompt: int = 1,
+        seed: int | Sequence[int] | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        latents: Tensor | None = None,
+        recipe: str = "nvidia",
+        use_system_prompt: bool | None = None,
+        add_resolution_template: bool | None = None,
+        output_type: OutputType = "pil",
+        return_dict: bool = True,
+        callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
+    ) -> Any:
+        """Draw each prompt. An argument left at None takes the recipe's value for this checkpoint.
+
+        Args:
+            prompt: Text, a JSON caption as a string or dict, or a list of those.
+            negative_prompt: What guidance steers away from: one for all prompts, or one for each.
+            guidance_scale: 1 turns guidance off, which halves the work.
+            guidance_interval: Guide only at timesteps between (low, high). They run from 1000 down to 0.
+            flow_shift: Larger values spend more steps at high noise. "scheduler" keeps the scheduler's own levels.
+            seed: One for each image, or a first seed to count up from. Random if left out; see `.seeds`.
+            latents: The starting noise, [batch, channels, 1, latent height, latent width].
+            recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
+            use_system_prompt: Put Cosmos3's system prompt first.
+            add_resolution_template: State the size in the prompt, as in training. On unless the checkpoint says not.
+            output_type: "pil", "np" ([batch, height, width, 3]), "pt" ([batch, 3, height, width]) or "latent".
+            callback_on_step_end: Called as `(pipe, step, timestep, {"latents": ...})`. It may return new latents in
+                a dict, or set `pipe._interrupt = True` to end this call early.
+
+        Returns:
+            An `ImageOutput`, or `(images,)` without `return_dict`.
+        """
+        call = self._begin(ImageRequest, locals())
+        request = call.request
+        with call.timed("prepare"):
+            segments = [Segment(call.noise(self._latent_shape(1, request.height, request.width), request.latents))]
+            shot = Shot(request.height, request.width, request.add_resolution_template)
+            system = SYSTEM_PROMPT.format(medium=shot.medium)
+            wanted = call.branch([format_prompt(text, shot, call.recipe) for text in request.prompt], system, segments)
+            unwanted = call.branch(
+                [format_negative(text, shot, call.recipe) for text in request.negative_prompt], system, segments
+            )
+
+        (images,) = denoise(call, wanted, Guide(unwanted, request.guidance_interval))
+
+        if request.output_type != "latent":
+            with call.timed("decode"):
+                pixels = decode_images(self.vae, images).mul_(0.5).add_(0.5)
+                pixels = torch.cat([check_frames(self.safety_checker, image) for image in pixels.split(1)])
+                images = to_output(pixels, request.output_type)
+        self.maybe_free_model_hooks()
+        return ImageOutput(images, **call.record()) if request.return_dict else (images,)

@@ -1,0 +1,150 @@
+"""A call's arguments, merged with the recipe's defaults and checked before any work."""
+
+import json
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+
+Prompt = str | Mapping[str, Any]
+OutputType = Literal["pil", "np", "pt", "latent"]
+
+
+def _whole(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError("should be a whole number")
+    return int(value)
+
+
+def _real(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
+        raise ValueError("should be a finite number")
+    return float(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | Mapping):
+        raise ValueError("should be a string, a dict holding a JSON caption, or a list of those")
+    try:
+        (value if isinstance(value, str) else json.dumps(dict(value), ensure_ascii=False)).encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"holds half of a character (a lone surrogate) at position {error.start}") from None
+    except TypeError as error:
+        raise ValueError(f"should be valid JSON: {error}") from None
+    return value if isinstance(value, str) else json.dumps(dict(value))
+
+
+def _texts(value: Any) -> list[str]:
+    if not (texts := [_text(item) for item in (value if isinstance(value, list | tuple) else [value])]):
+        raise ValueError("should hold at least one prompt")
+    return texts
+
+
+def _seeds(value: Any) -> int | list[int]:
+    many = isinstance(value, list | tuple | range | np.ndarray)
+    seeds = [_whole(seed) for seed in (value if many else [value])]
+    if not all(0 <= seed < 2**63 for seed in seeds):
+        raise ValueError("should be from 0 to 2**63 - 1; leave it out for a random one")
+    return seeds if many else seeds[0]
+
+
+def _generators(value: Any) -> torch.Generator | list[torch.Generator]:
+    many = isinstance(value, list | tuple)
+    if not all(isinstance(item, torch.Generator) for item in (value if many else [value])):
+        raise ValueError("should be a torch.Generator or a list of them; a number goes in `seed`")
+    return list(value) if many else value
+
+
+def _interval(value: Any) -> tuple[float, float]:
+    if not isinstance(value, list | tuple) or len(value) != 2 or not 0 <= _real(value[0]) < _real(value[1]) > 1:
+        raise ValueError("should be (low, high) in timesteps, which run from 0 to 1000, such as (400, 1000)")
+    return float(value[0]), float(value[1])
+
+
+def _shift(value: Any) -> float | str:
+    if value != "scheduler" and (isinstance(value, str) or _real(value) <= 0):
+        raise ValueError("should be above 0, or 'scheduler' to keep the scheduler's own noise levels")
+    return value if value == "scheduler" else float(value)
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(gt=0)]
+Real = Annotated[float, BeforeValidator(_real)]
+Texts = Annotated[list[str], BeforeValidator(_texts)]
+Interval = Annotated[tuple[float, float], BeforeValidator(_interval)]
+
+
+class Request(BaseModel):
+    """What every pipeline takes."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, extra="forbid", frozen=True)
+    mode: ClassVar[str]
+    # Not settings of the picture: the per-sample ones, which are saved apart, and those that cannot be saved.
+    unsaved: ClassVar[set[str]] = {
+        *("prompt", "negative_prompt", "seed", "copies", "generator", "latents", "output_type", "return_dict"),
+        *("callback_on_step_end", "callback_on_step_end_tensor_inputs"),
+    }
+
+    prompt: Texts
+    negative_prompt: Texts = [""]
+    copies: Count = 1
+    height: Count
+    width: Count
+    num_inference_steps: Count
+    guidance_scale: Real
+    guidance_interval: Interval | None = None
+    flow_shift: Annotated[Any, PlainValidator(_shift)]
+    recipe: str
+    use_system_prompt: bool
+    add_resolution_template: bool = True
+    seed: Annotated[Any, PlainValidator(_seeds)] = None
+    generator: Annotated[Any, PlainValidator(_generators)] = None
+    latents: torch.Tensor | None = None
+    output_type: OutputType = "pil"
+    return_dict: bool = True
+    callback_on_step_end: Callable[..., Any] | None = None
+    callback_on_step_end_tensor_inputs: list[Literal["latents"]] = ["latents"]
+
+    @classmethod
+    def check(cls, arguments: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            raise ValueError(" ".join(map(_explain, error.errors()))) from None
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        if len(self.negative_prompt) not in (1, len(self.prompt)):
+            counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
+            raise ValueError(f"`negative_prompt` should be one for all prompts or one for each (got {counts})")
+        if self.seed is not None and self.generator is not None:
+            raise ValueError("Pass `seed` or `generator`, not both")
+        for name, value in (("seed", self.seed), ("generator", self.generator)):
+            if isinstance(value, list) and len(value) != self.batch:
+                raise ValueError(f"`{name}` should have one entry for each of {self.batch} samples (got {len(value)})")
+        return self
+
+    @property
+    def batch(self) -> int:
+        return len(self.prompt) * self.copies
+
+    def per_sample(self, values: list[Any]) -> list[Any]:
+        """Spread one value, or one per prompt, over the samples."""
+        return [value for value in values for _ in range(self.batch // len(values))]
+
+
+class ImageRequest(Request):
+    mode = "image"
+    copies: Count = Field(1, alias="num_images_per_prompt")
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not error["loc"]:
+        return f"{reason}."
+    if error["type"] in ("missing", "extra_forbidden"):
+        return f"`{error['loc'][0]}` is {'required' if error['type'] == 'missing' else 'not an argument'}."
+    shown = ascii(error["input"])
+    return f"`{error['loc'][0]}` {reason} (got {shown if len(shown) <= 60 else shown[:57] + '...'})."

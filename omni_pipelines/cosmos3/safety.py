@@ -1,0 +1,53 @@
+"""The safety-checker slot, with the interface of NVIDIA's guardrail as diffusers uses it."""
+
+import warnings
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_pipelines.media.pixels import to_bytes
+
+
+class UnsafeContentError(ValueError):
+    """The safety checker refused a prompt or a result."""
+
+
+@runtime_checkable
+class SafetyChecker(Protocol):
+    def check_text_safety(self, prompt: str) -> bool: ...
+
+    def check_video_safety(self, frames: np.ndarray) -> np.ndarray | None:
+        """Takes uint8 [frames, height, width, 3]. Returns them, perhaps with faces blurred, or None to refuse."""
+
+
+def load_guardrail() -> SafetyChecker | None:
+    if find_spec("cosmos_guardrail") is None:
+        warnings.warn(
+            "This checkpoint asks for NVIDIA's guardrail, which is not installed, so nothing is checked. "
+            "Get it with `pip install cosmos_guardrail`, or pass enable_safety_checker=False.",
+            stacklevel=1,  # one place, so Python shows it once
+        )
+        return None
+    from cosmos_guardrail import CosmosSafetyChecker
+
+    return CosmosSafetyChecker()
+
+
+def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
+    for prompt in dict.fromkeys(prompts):
+        if checker is not None and not checker.check_text_safety(prompt):
+            raise UnsafeContentError(f"The safety checker refused the prompt {prompt[:80]!r}.")
+
+
+def check_frames(checker: SafetyChecker | None, frames: Tensor) -> Tensor:
+    """One sample's frames, [frames, 3, height, width] in 0..1."""
+    if checker is None:
+        return frames
+    checked = checker.check_video_safety(to_bytes(frames))
+    if checked is None:
+        raise UnsafeContentError("The safety checker refused the result.")
+    return torch.from_numpy(np.array(checked)).to(frames.device).permute(0, 3, 1, 2) / 255

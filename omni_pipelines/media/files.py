@@ -1,0 +1,41 @@
+"""What all output files share: whole-or-nothing writes, numbered names and the record of their settings."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+METADATA_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+
+def metadata_json(pipeline: str, model: str | None, settings: Mapping[str, Any]) -> str:
+    """ASCII, so that every container can hold it."""
+    return json.dumps({"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings})
+
+
+def numbered(path: PathLike, count: int) -> list[Path]:
+    """`a.png` alone, or `a-1.png`, `a-2.png` and so on."""
+    path = Path(path).expanduser()
+    return [path] if count == 1 else [path.with_stem(f"{path.stem}-{number}") for number in range(1, count + 1)]
+
+
+def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"Cannot write {str(path)!r}: the name should end in {', '.join(suffixes)}.")
+    return path.suffix.lower()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write beside `path`, which takes its place only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid4().hex}{path.suffix}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

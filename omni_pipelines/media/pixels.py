@@ -1,0 +1,27 @@
+"""Between the forms that pixels take: float tensors in 0..1, arrays and PIL images."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def to_bytes(pixels: Tensor) -> np.ndarray:
+    """[count, 3, height, width] in 0..1 to uint8 [count, height, width, 3]."""
+    return (pixels * 255).round_().to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def to_output(pixels: Tensor, output_type: str) -> Any:
+    """[count, 3, height, width] in 0..1 as diffusers returns it for "pil", "np" or "pt"."""
+    if output_type == "pil":
+        return [Image.fromarray(picture) for picture in to_bytes(pixels)]
+    return pixels.contiguous() if output_type == "pt" else pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def to_pil(output: Any) -> list[Image.Image]:
+    """The inverse of `to_output`, to 8 bits."""
+    if isinstance(output, np.ndarray):
+        output = torch.from_numpy(output).permute(0, 3, 1, 2)
+    return to_output(output, "pil") if isinstance(output, Tensor) else list(output)

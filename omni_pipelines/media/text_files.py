@@ -1,0 +1,23 @@
+"""Text files as people save them."""
+
+import codecs
+from pathlib import Path
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with or without a byte order mark, or else Windows-1252; any line ends become newlines."""
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data:
+        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise ValueError(f"{path} is not a text file. Save it as UTF-8.")

@@ -1,0 +1,34 @@
+"""Pictures to files."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import ExifTags, Image, PngImagePlugin
+
+from omni_pipelines.media.files import replacing, require_suffix
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_JPEG_EXIF_LIMIT = 65_000
+
+
+def write_image(image: Image.Image, path: Path, metadata: str | None) -> None:
+    """`metadata` goes in a PNG's text chunk `omni`, and in the EXIF image description of the other formats."""
+    suffix = require_suffix(path, IMAGE_SUFFIXES)
+    options: dict[str, Any] = {} if suffix == ".png" else {"quality": 95}
+    if metadata and suffix == ".png":
+        options["pnginfo"] = PngImagePlugin.PngInfo()
+        options["pnginfo"].add_text("omni", metadata)
+    elif metadata:
+        if suffix != ".webp" and len(metadata) > _JPEG_EXIF_LIMIT:
+            raise ValueError(
+                f"The prompts are too long for a JPEG's metadata. Save {path.name} as PNG, or without metadata."
+            )
+        options["exif"] = exif_with(metadata)
+    with replacing(path) as partial:
+        image.save(partial, **options)
+
+
+def exif_with(metadata: str) -> Image.Exif:
+    exif = Image.Exif()
+    exif[ExifTags.Base.ImageDescription] = metadata
+    return exif

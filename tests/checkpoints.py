@@ -1,0 +1,107 @@
+"""Tiny random checkpoints of each family's shape, written by stock diffusers, which is the oracle."""
+
+import json
+
+import diffusers
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from benchmarks.captions import caption
+from benchmarks.configs import DISTILLED_SIGMAS, SCHEDULER
+from omni_pipelines.comparison import relative_error
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Qwen's rule for splitting text, under which a token can span the end of the template and the start of a message.
+SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+TINY = {
+    "num_hidden_layers": 3,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rope_axes_dim": [4, 2, 2],
+    "latent_channel": 6,
+    "patch_latent_dim": 24,
+}
+SOUND = {"sound_gen": True, "sound_dim": 4}
+ACTION = {"action_gen": True, "action_dim": 32}
+SHAPES = {
+    "nano": SOUND | ACTION,
+    "super": {"num_attention_heads": 8, "num_key_value_heads": 1} | SOUND | ACTION,  # heads wider than the model
+    "edge": ACTION
+    | {"hidden_act": "relu2", "qk_norm_for_text": False, "use_und_k_norm_for_gen": True}
+    | {"rms_norm_eps": 1e-5, "rope_theta": 1e8},
+    "distilled": {"base_fps": 16},
+}
+
+
+def make_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLIT), "isolated"), as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=700, initial_alphabet=as_bytes.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator([json.dumps(caption(6)), "user\n\n" * 50], trainer)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|vision_start|>"])
+    tokenizer.add_tokens(["<think>"])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
+
+
+def perturbed(model):
+    """Norm weights start at one and some embeddings at zero, which would hide a swap or an omission."""
+    for name, weight in model.named_parameters():
+        if "norm" in name or "modality_embed" in name:
+            weight.data += 0.3 * torch.randn_like(weight)
+        elif name.startswith("action_proj"):
+            weight.data *= 0.15
+    return model.eval()
+
+
+def make_vae(**overrides):
+    statistics = {"latents_mean": (0.3 * torch.randn(6)).tolist(), "latents_std": (0.5 + torch.rand(6)).tolist()}
+    config = {"base_dim": 8, "z_dim": 6, "num_res_blocks": 1, "is_residual": True, "scale_factor_spatial": 16}
+    patches = {"in_channels": 12, "out_channels": 12, "patch_size": 2}
+    return perturbed(diffusers.AutoencoderKLWan(**config | patches | statistics | overrides))
+
+
+def write_checkpoint(folder, family):
+    torch.manual_seed(len(family))
+    tokenizer = make_tokenizer()
+    transformer = perturbed(diffusers.Cosmos3OmniTransformer(**TINY | SHAPES[family], vocab_size=len(tokenizer)))
+    sound = None
+    if "sound_gen" in SHAPES[family]:
+        sound = diffusers.Cosmos3AVAEAudioTokenizer(vocoder_input_dim=4, dec_dim=2, encoder_enabled=False)
+    scheduler = diffusers.UniPCMultistepScheduler(**SCHEDULER)
+    if family == "distilled":
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+        scheduler.register_to_config(fixed_step_sampler_config={"sample_type": "sde", "t_list": DISTILLED_SIGMAS})
+    flags = {"default_use_system_prompt": family != "edge", "use_native_flow_schedule": family == "edge"}
+    parts = (transformer, tokenizer, make_vae(), scheduler, sound)
+    diffusers.Cosmos3OmniPipeline(*parts, enable_safety_checker=False, **flags).save_pretrained(folder)
+    return folder
+
+
+def quiet(pipeline):
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert relative_error(actual, expected) <= tolerance
+
+
+def assert_differs(actual, other):
+    assert relative_error(actual, other) > 1e-3
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,40 @@
+import shutil
+from functools import cache
+
+import diffusers
+import pytest
+
+from omni_models.checkpoint import BUILTIN
+from omni_pipelines import Cosmos3ImagePipeline
+from tests.checkpoints import quiet, write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    @cache
+    def folder(family):
+        return BUILTIN / "mini" if family == "mini" else write_checkpoint(tmp_path_factory.mktemp("model"), family)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ours(folder_of):
+    """A shared pipeline of a family. A test that changes one takes `pipe` instead."""
+    return cache(lambda family, kind=Cosmos3ImagePipeline: quiet(kind.from_pretrained(folder_of(family))))
+
+
+@pytest.fixture(scope="session")
+def stock(folder_of):
+    return cache(lambda family: quiet(diffusers.Cosmos3OmniPipeline.from_pretrained(folder_of(family))))
+
+
+@pytest.fixture
+def pipe(folder_of):
+    return quiet(Cosmos3ImagePipeline.from_pretrained(folder_of("nano")))
+
+
+@pytest.fixture
+def folder(folder_of, tmp_path):
+    """A copy of the Nano-shaped checkpoint to damage."""
+    return shutil.copytree(folder_of("nano"), tmp_path / "copy")

@@ -1,0 +1,88 @@
+"""Awkward inputs for every op, each with a naive float64 answer."""
+
+import torch
+import torch.nn.functional as F
+
+import omni_kernels as kernels
+
+EPS = 1e-5
+
+
+def naive_norm(x, weight):
+    return x if weight is None else x / (x.square().mean(-1, keepdim=True) + EPS).sqrt() * weight
+
+
+def naive_rope(x, weight, cos, sin):
+    rotated = torch.complex(*naive_norm(x, weight).chunk(2, -1)) * torch.complex(cos, sin)[:, None]
+    return torch.cat([rotated.real, rotated.imag], -1)
+
+
+def naive_attention(q, k, v, prefix_k, prefix_v, rows, causal):
+    """One dense mask over every key of every row."""
+    stored = 0 if prefix_k is None else len(prefix_k)
+    visible = torch.zeros(len(q), stored + len(q), dtype=torch.bool, device=q.device)
+    for start, length, prefix_start, prefix_length in rows.spans:
+        for token in range(start, start + length):
+            visible[token, prefix_start : prefix_start + prefix_length] = True
+            visible[token, stored + start : stored + (token + 1 if causal else start + length)] = True
+    if stored:
+        k, v = torch.cat([prefix_k, k]), torch.cat([prefix_v, v])
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+NAIVE = {
+    "rms_norm": lambda x, weight, eps: naive_norm(x, weight),
+    "add_rms_norm": lambda x, residual, weight, eps: (naive_norm(x + residual, weight), x + residual),
+    "qk_norm_rope": lambda q, k, qw, kw, cos, sin, eps: (naive_rope(q, qw, cos, sin), naive_rope(k, kw, cos, sin)),
+    "gated_silu": lambda gate, up: gate * gate.sigmoid() * up,
+    "relu_squared": lambda x: F.relu(x) ** 2,
+    "attention": naive_attention,
+}
+
+
+def cases(dtype, device):
+    """(op, arguments). Activations are strided views, as after a fused projection."""
+    torch.manual_seed(0)
+
+    def strided(*shape):
+        return torch.randn(*shape[:-1], shape[-1] + 3, device=device).to(dtype)[..., 1:-2]
+
+    def weight(width):
+        return torch.randn(width, device=device).to(dtype)
+
+    for tokens, width in [(1, 123), (7, 1), (3, 5120)]:
+        yield kernels.rms_norm, (300 * strided(tokens, width), weight(width), EPS)  # its squares overflow float16
+        yield kernels.add_rms_norm, (strided(tokens, width), strided(tokens, width), weight(width), EPS)
+        yield kernels.gated_silu, (5 * strided(tokens, width), strided(tokens, width))
+        yield kernels.relu_squared, (strided(tokens, width),)
+
+    for tokens, q_heads, k_heads, dim, q_norm, k_norm in [
+        (1, 6, 3, 20, 1, 1),
+        (5, 64, 8, 128, 0, 0),
+        (3, 0, 1, 16, 0, 1),
+    ]:
+        angles = 100 * torch.randn(tokens, dim // 2, device=device)
+        q, k = strided(tokens, q_heads, dim), strided(tokens, k_heads, dim)
+        weights = [weight(dim) if wanted else None for wanted in (q_norm, k_norm)]
+        yield kernels.qk_norm_rope, (q, k, *weights, angles.cos(), angles.sin(), EPS)
+
+    for lengths, prefixes, heads, kv_heads, dim in [
+        ([1], None, 1, 1, 8),
+        ([67, 1, 30], None, 6, 2, 20),
+        ([5, 33, 5, 2], [(0, 131), (131, 1), (0, 131), (7, 0)], 4, 1, 128),  # shared, tiny and empty prefixes
+        ([64, 65], [(3, 64), (67, 65)], 2, 2, 32),
+    ]:
+        rows, tokens = kernels.AttentionRows(lengths, prefixes, device), sum(lengths)
+        qkv = [2 * strided(tokens, count, dim) for count in (heads, kv_heads, kv_heads)]
+        stored = [strided(132, kv_heads, dim) if prefixes else None for _ in range(2)]
+        for causal in (False, True):
+            yield kernels.attention, (*qkv, *stored, rows, causal)
+
+
+def assert_same(actual, expected, dtype):
+    tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype]
+    for got, wanted in zip(*(x if isinstance(x, tuple) else (x,) for x in (actual, expected)), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, dtype)
+        assert (got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm()

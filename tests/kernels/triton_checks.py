@@ -1,0 +1,56 @@
+"""Runs the Triton kernels: on a GPU by `make gpu`, and in Triton's interpreter by test_triton.py."""
+
+import os
+
+import pytest
+import torch
+
+import omni_kernels as kernels
+from omni_kernels.attention_triton import DENSE_MIN_TOKENS, ragged_attention
+from tests.checkpoints import assert_close, seeded
+from tests.kernels.cases import assert_same, cases, naive_attention
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])  # the interpreter has no bfloat16
+
+pytestmark = pytest.mark.filterwarnings("error:The Triton")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", kernels.OPS, ids=lambda op: op.name)
+def test_triton_version_matches_torch(op, dtype):
+    for other, arguments in cases(dtype, DEVICE):
+        if other is op:
+            assert_same(op.triton_version(*arguments), op.torch_version(*arguments), dtype)
+
+
+def test_both_routes_of_a_large_attention():
+    q, k, v, *stored = torch.randn(5, DENSE_MIN_TOKENS, 1, 16, device=DEVICE).half()
+    rows = kernels.AttentionRows([DENSE_MIN_TOKENS], [(5, 70)], DEVICE)
+    expected = naive_attention(*(x.double() for x in (q, k, v, *stored)), rows, False)
+    for route in (kernels.attention.triton_version, ragged_attention):
+        assert_same(route(q, k, v, *stored, rows, False), expected, torch.float16)
+
+
+@pytest.mark.parametrize("family", ["nano", "edge"])
+def test_whole_model_matches_diffusers_on_the_cpu(ours, stock, family):
+    arguments = {"prompt": "a cube", "height": 48, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
+    arguments |= {"use_system_prompt": False}
+    actual = ours(family).to(DEVICE)(**arguments, seed=0, recipe="diffusers").images
+    assert_close(actual, stock(family)(**arguments, num_frames=1, generator=seeded()).video)
+    assert kernels.attention.checked and all(op.backend(DEVICE) == "triton" for op in kernels.OPS)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+def test_a_full_hit_never_waits_for_the_gpu(ours):
+    from tests.test_text_cache import make_branch
+
+    model, branch, timestep = ours("nano").to(DEVICE).transformer, make_branch(device=DEVICE), torch.ones(1).cuda()
+    model([branch], timestep)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ((velocity,),) = model([branch], timestep)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert velocity.isfinite().all()
