@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -18,7 +19,8 @@ from benchmarks.captions import caption_of_length
 from benchmarks.floor import counted_flops, denoising_flops, matmul_rate
 from benchmarks.models import TOKENIZER, build_pair, load_tokenizer
 from omni_models.wan_vae import decode_images
-from omni_pipelines.comparison import compare
+from omni_pipelines import Cosmos3VideoPipeline
+from omni_pipelines.comparison import TOLERANCES, Comparison, compare
 from omni_pipelines.media.text_files import read_text
 
 CUBE, FLAWS = "A red cube on a white table, studio lighting.", "blurry, distorted"
@@ -29,6 +31,8 @@ class Row:
     width: int
     height: int
     caption: bool = True  # 1,550 tokens, or else the cube
+    frames: int = 1
+    long_negative: bool = False  # 2,900 tokens, or else a few words
     steps: int = 35
     full_size: bool = False  # Nano in bfloat16 on a GPU, decode included; or else `quarter` in float32 on the CPU
 
@@ -36,11 +40,14 @@ class Row:
 ROWS = {
     "short": Row(256, 256, caption=False),
     "caption": Row(832, 480),
+    "clip": Row(320, 192, frames=33, long_negative=True),
+    "long": Row(320, 192, caption=False, frames=189, steps=10),
     "gpu-256p": Row(320, 192, full_size=True),
     "gpu-480p": Row(832, 480, full_size=True),
     "gpu-720p": Row(1280, 720, full_size=True),
+    "gpu-video": Row(320, 192, frames=189, full_size=True),
 }
-Name = Literal["short", "caption", "decode", "gpu-256p", "gpu-480p", "gpu-720p"]
+Name = Literal["short", "caption", "clip", "long", "decode", "gpu-256p", "gpu-480p", "gpu-720p", "gpu-video"]
 
 
 @cache
@@ -50,29 +57,39 @@ def _pair(tokenizer: str, full_size: bool) -> tuple[Any, Callable[..., Any]]:
     return build_pair(configs.QUARTER, configs.SMALL_VAE, load_tokenizer(tokenizer), "cpu", torch.float32)
 
 
-def _denoising(row: Row, tokenizer: str, caption: Path | None, repeats: int) -> str:
+def _denoising(row: Row, tokenizer: str, caption: Path | None, negative: Path | None, repeats: int) -> bool:
     ours, theirs = _pair(tokenizer, row.full_size)
-    prompt = CUBE
-    if row.caption:
-        prompt = read_text(caption) if caption else caption_of_length(ours.text_tokenizer, 1550)
-    arguments = {"prompt": prompt, "negative_prompt": FLAWS, "width": row.width, "height": row.height}
-    arguments |= {"guidance_scale": 6.0, "output_type": "pt" if row.full_size else "latent"}
+
+    def long_text(path: Path | None, tokens: int) -> str:
+        return read_text(path) if path else caption_of_length(ours.text_tokenizer, tokens)
+
+    arguments: dict[str, Any] = {
+        "prompt": long_text(caption, 1550) if row.caption else CUBE,
+        "negative_prompt": long_text(negative, 2900) if row.long_negative else FLAWS,
+        "width": row.width,
+        "height": row.height,
+        "guidance_scale": 6.0,
+        "output_type": "pt" if row.full_size else "latent",
+    }
+    pipeline = ours if row.frames == 1 else partial(Cosmos3VideoPipeline.from_pipe(ours), num_frames=row.frames)
 
     def here(steps: int, **changes: Any) -> Any:
-        return ours(**arguments | changes, num_inference_steps=steps, seed=0, recipe="diffusers")
+        return pipeline(**arguments | changes, num_inference_steps=steps, seed=0, recipe="diffusers")
 
     def there(steps: int) -> Tensor:
-        return theirs(**arguments, num_inference_steps=steps, num_frames=1, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        video = theirs(**arguments, num_inference_steps=steps, num_frames=row.frames, generator=generator)
+        return video[None] if row.full_size and row.frames > 1 else video
 
-    both, wanted = here(2).stats.text_tokens_computed, here(1, guidance_scale=1).stats.text_tokens_computed
-    there(2)
+    both, wanted = here(1).stats.text_tokens_computed, here(1, guidance_scale=1).stats.text_tokens_computed
+    there(1)
     result = compare(lambda: here(row.steps)[0], partial(there, row.steps), repeats)
-    media_tokens = math.ceil(row.width / 32) * math.ceil(row.height / 32)
+    media_tokens = math.ceil(row.width / 32) * math.ceil(row.height / 32) * (row.frames // 4 + 1)
     flops = denoising_flops(ours.transformer.spec, [wanted, both - wanted], media_tokens, row.steps)
-    return f"{result}; {_floor(flops, result.ours, ours.device.type, ours.dtype)}"
+    return _report(result, flops, ours.device.type, ours.dtype)
 
 
-def _decode(repeats: int) -> str:
+def _decode(repeats: int) -> bool:
     torch.manual_seed(0)
     vae, latents = AutoencoderKLWan(**configs.VAE).eval().requires_grad_(False), torch.randn(1, 48, 1, 12, 20)
     here = partial(decode_images, vae, latents)
@@ -82,19 +99,22 @@ def _decode(repeats: int) -> str:
 
     flops, _ = counted_flops(here), there()
     result = compare(here, there, repeats)
-    return f"{result}; {_floor(flops, result.ours, 'cpu', torch.float32)}"
+    return _report(result, flops, "cpu", torch.float32)
 
 
-def _floor(flops: float, seconds: list[float], device: str, dtype: torch.dtype) -> str:
+def _report(result: Comparison, flops: float, device: str, dtype: torch.dtype) -> bool:
+    """Prints the row, and returns whether the outputs agree."""
     rate = matmul_rate(device, dtype)
-    share = flops / rate / statistics.median(seconds)
-    return f"floor {flops / rate:.3g} s at {rate / 1e9:.0f} GFLOP/s, and we run at {share:.0%} of its speed"
+    share = flops / rate / statistics.median(result.ours)
+    print(f"{result}; floor {flops / rate:.3g} s at {rate / 1e9:.0f} GFLOP/s, and we run at {share:.0%} of its speed")
+    return result.error <= TOLERANCES[dtype]
 
 
 def main(
-    rows: tyro.conf.Positional[tuple[Name, ...]] = ("short", "caption", "decode"),
+    rows: tyro.conf.Positional[tuple[Name, ...]] = ("short", "caption", "clip", "long", "decode"),
     repeats: int = 3,
     caption: Path | None = None,
+    negative: Path | None = None,
     tokenizer: str = TOKENIZER,
 ) -> None:
     """Time rows against diffusers. Use an otherwise idle machine.
@@ -103,11 +123,18 @@ def main(
         rows: See docs/performance.md.
         repeats: Timed runs of each side.
         caption: A file to use in place of the built-in 1,550-token caption.
+        negative: The same for the 2,900-token negative prompt.
         tokenizer: A Hub id, or a folder for a machine with no network.
     """
+    differing = []
     for name in rows:
-        report = _decode(repeats) if name == "decode" else _denoising(ROWS[name], tokenizer, caption, repeats)
-        print(f"{name}: {report}", flush=True)
+        print(f"{name}: ", end="", flush=True)
+        if not (
+            _decode(repeats) if name == "decode" else _denoising(ROWS[name], tokenizer, caption, negative, repeats)
+        ):
+            differing.append(name)
+    if differing:
+        sys.exit(f"The outputs differ in {', '.join(differing)}.")
 
 
 tyro.cli(main)

@@ -14,9 +14,10 @@ import omni_kernels as kernels
 STAGES = [
     ["omni_pipelines.cli", "info"],
     ["pytest", "tests/kernels/triton_checks.py"],
+    ["omni_pipelines.cli", "check", "mini", "--height", "128", "--width", "128"],
     ["omni_pipelines.cli", "check", "mini", "--height", "128", "--width", "128", "--dtype", "bfloat16"],
 ]
-ROWS = ["gpu-256p", "gpu-480p", "gpu-720p"]
+ROWS = ["gpu-256p", "gpu-480p", "gpu-720p", "gpu-video"]
 
 
 def time_kernels() -> None:

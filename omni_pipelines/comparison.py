@@ -13,6 +13,9 @@ from torch import Tensor
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.schedule import distilled_sigmas
 
+# In half precision the two sides round in different places, and guidance widens the gap step by step.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
+
 
 def diffusers_twin(ours: Cosmos3Pipeline, transformer: diffusers.Cosmos3OmniTransformer) -> Callable[..., Any]:
     """diffusers' pipeline for this checkpoint, on its own transformer and our other components. Returns the video."""
@@ -78,4 +81,4 @@ def compare(ours: Callable[[], Tensor], theirs: Callable[[], Tensor], repeats: i
         our_seconds.append(our_time)
         their_seconds.append(their_time)
         errors.append(relative_error(actual, expected))
-    return Comparison(our_seconds, their_seconds, max(errors))
+    return Comparison(our_seconds, their_seconds, float(torch.tensor(errors).max()))

@@ -173,6 +173,11 @@ def test_safety_checker_sees_prompts_and_frames_but_not_the_negative(pipe):
         draw(Cosmos3ImagePipeline.from_pipe(pipe, safety_checker=Checker(lambda frames: None)))
 
 
+def test_from_pipe_keeps_a_checker_that_was_assigned_later(pipe):
+    pipe.safety_checker = Checker()
+    assert Cosmos3ImagePipeline.from_pipe(pipe).safety_checker is pipe.safety_checker
+
+
 def test_a_missing_guardrail_is_one_warning(folder):
     edit_json(folder / "model_index.json", enable_safety_checker=True)
     with warnings.catch_warnings(record=True) as caught:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from omni_kernels.dispatch import Op
 
+DENSE_MIN_TOKENS = 1024  # from here on a row fills a GPU alone, and torch's cuDNN or FlashAttention takes it
+
 
 class AttentionRows:
     """Where each row's tokens and prefix lie, on the host and on the device. Built once, used by every layer.
@@ -24,6 +26,7 @@ class AttentionRows:
         self.spans = [(start, length, *prefix) for start, length, prefix in rows]
         self.table = torch.tensor(self.spans, dtype=torch.int32, device=device)
         self.longest = max(lengths)
+        self.variant = "dense" if self.longest >= DENSE_MIN_TOKENS else "ragged"  # each route gets its own check
 
 
 @Op

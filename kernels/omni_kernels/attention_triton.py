@@ -10,8 +10,6 @@ from torch import Tensor
 from omni_kernels.attention import AttentionRows
 from omni_kernels.attention import attention as op
 
-DENSE_MIN_TOKENS = 1024  # from here on a row fills the GPU alone, and torch's cuDNN or FlashAttention takes it
-
 
 @triton.jit
 def _absorb(
@@ -77,7 +75,7 @@ def attention_kernel(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, rows: AttentionRows, causal: bool
 ) -> Tensor:
-    if rows.longest >= DENSE_MIN_TOKENS and q.dtype != torch.float32:
+    if rows.variant == "dense" and q.dtype != torch.float32:
         return op.torch_version(q, k, v, prefix_k, prefix_v, rows, causal)
     return ragged_attention(q, k, v, prefix_k, prefix_v, rows, causal)
 

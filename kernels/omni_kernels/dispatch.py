@@ -71,7 +71,7 @@ def _variant(argument: object) -> Hashable:
     """What selects another compiled kernel: everything but the number of tokens."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.shape[1:]
-    return argument if isinstance(argument, bool) else argument is None
+    return argument if isinstance(argument, bool) else getattr(argument, "variant", argument is None)
 
 
 def _require_close(result: Any, expected: Any) -> None:

@@ -1,14 +1,15 @@
 """Scores `mini` on phrasings that training never produces: `python -m mini.evaluate`."""
 
 import statistics
+from dataclasses import replace
 from random import Random
 
 import torch
 import tyro
 
-from mini.scenes import Scene, random_scene
-from mini.scorer import shows
-from omni_pipelines import Cosmos3ImagePipeline
+from mini.scenes import MOTIONS, Scene, draw, random_scene
+from mini.scorer import follows, shows
+from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline
 from omni_pipelines.comparison import timed
 
 # Each has words that are not in the tokenizer's list, or an order of parts that phrasing.py cannot give, or both.
@@ -31,6 +32,13 @@ TWO_SOLIDS = [
     "Imagine some {0.colour} {0.shape} waiting at the {0.place}, together with another {1.colour} {1.shape} at the "
     "{1.place}, gently lit.",
 ]
+CLIPS = [
+    "Watch a {0.colour} {0.shape} moving {motion} over a {table} table.",
+    "Short animation: {0.colour} {0.shape}, {table} table, direction: {motion}",
+    "Somebody pushes a {0.colour} {0.shape} and it slides steadily to the {motion}.",
+    "A {0.colour} {0.shape} heads {motion}, crossing a {table} table, while the camera stays put.",
+    "Towards the {motion} glides a {0.colour} {0.shape}",
+]
 
 
 def held_out(count: int, solids: int) -> list[tuple[str, Scene]]:
@@ -50,12 +58,28 @@ def score_pictures(pipe: Cosmos3ImagePipeline, count: int, solids: int) -> list[
     return verdicts
 
 
-def main(model: str = "mini", count: int = 200) -> None:
+def score_clips(pipe: Cosmos3VideoPipeline, count: int, *, from_image: bool) -> list[bool]:
+    """A first frame has its solid on the side that it has to leave, so that it stays in view."""
+    rng, verdicts = Random("held out clips"), []
+    for n in range(count):
+        scene, motion = random_scene(rng, 1), rng.choice(MOTIONS)
+        scene = replace(scene, solids=(replace(scene.solids[0], x=96 if motion == "left" else 32),))
+        prompt = CLIPS[n % len(CLIPS)].format(*scene.solids, table=scene.table, motion=motion)
+        (frames,) = pipe(prompt, image=draw(scene) if from_image else None, seed=n, output_type="pt").frames
+        verdicts.append(follows(frames, scene, motion))
+    return verdicts
+
+
+def main(model: str = "mini", count: int = 200, clips: int = 50) -> None:
     """Print the share of prompts that the model follows, and its time for one image."""
     pipe = Cosmos3ImagePipeline.from_pretrained(model)
     pipe.set_progress_bar_config(disable=True)
     for solids in (1, 2):
         print(f"{solids} solid(s): {sum(score_pictures(pipe, count, solids))} of {count} right", flush=True)
+
+    for source in ("text", "a first frame"):
+        verdicts = score_clips(Cosmos3VideoPipeline.from_pipe(pipe), clips, from_image=source != "text")
+        print(f"clips from {source}: {sum(verdicts)} of {clips} right", flush=True)
 
     def one_image() -> torch.Tensor:
         return pipe("A red cube on a white table, studio lighting.", output_type="pt").images

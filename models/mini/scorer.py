@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mini.scenes import COLOURS, SHAPES, TURNS, Scene, Solid, draw, place_of
+from mini.scenes import COLOURS, SHAPES, SIZE, TURNS, Scene, Solid, draw, place_of
 
 MIN_OVERLAP = 0.88  # of an outline with the true shape's; a blob that is no solid falls below it
 _THUMBNAIL = 32
@@ -75,3 +75,12 @@ def shows(picture: Tensor, scene: Scene) -> bool:
     """Whether it has the scene's solids, each of the right colour and shape in the right place, and no others."""
     wanted = [(solid.colour, solid.shape, solid.place) for solid in sorted(scene.solids, key=lambda solid: solid.x)]
     return [(seen.colour, seen.shape, seen.place) for seen in look(picture)] == wanted
+
+
+def follows(frames: Tensor, scene: Scene, motion: str) -> bool:
+    """Whether the scene's one solid is in every frame, never steps back, and travels a quarter of the picture."""
+    (solid,), sightings = scene.solids, [look(frame) for frame in frames]
+    if any([(seen.colour, seen.shape) for seen in frame] != [(solid.colour, solid.shape)] for frame in sightings):
+        return False
+    steps = torch.tensor([seen.x for (seen,) in sightings]).diff() * (1 if motion == "right" else -1)
+    return bool(steps.min() >= 0 and steps.sum() >= SIZE / 4)

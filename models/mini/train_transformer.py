@@ -95,8 +95,8 @@ class Student(nn.Module):
             return {"quiz": self.read(examples, READING_DEPTH)[2]}
 
     def drawing_losses(self, rng: Random, progress: float, encode: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
-        # Clips come in once pictures have taken shape, mostly as three of their frames, which costs far less.
-        video = progress > 0.15 and rng.random() < 0.3
+        # Clips come in once pictures have taken shape, often as three of their frames, which costs far less.
+        video = progress > 0.15 and rng.random() < (0.3 if progress <= 0.5 else 0.7)
         count = 1 if not video else CLIP_FRAMES if rng.random() < 0.5 * progress else 3
         size, draws = {1: (16, DRAWS), 3: (10, 1), CLIP_FRAMES: (3, 1)}[count]
         metadata = rng.random() < 0.15

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from huggingface_hub import save_torch_state_dict, snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
@@ -14,6 +15,7 @@ from torch import Tensor
 
 BUILTIN = Path(__file__).parent / "builtin"
 WEIGHTS = "diffusion_pytorch_model"
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 
 
 class CheckpointError(OSError):
@@ -22,6 +24,8 @@ class CheckpointError(OSError):
 
 def locate(name: str | os.PathLike[str], patterns: Sequence[str], **hub_options: Any) -> Path:
     """The folder of a built-in name, a local path or a Hub id. Only files that match `patterns` are downloaded."""
+    if unknown_options := sorted(hub_options.keys() - set(HUB_OPTIONS)):
+        raise TypeError(f"`{unknown_options[0]}` is not an option here. The Hub's are {', '.join(HUB_OPTIONS)}.")
     builtin = sorted(folder.name for folder in BUILTIN.glob("*"))
     folder = BUILTIN / name if name in builtin else Path(name).expanduser()
     if folder.is_dir():
@@ -37,6 +41,14 @@ def locate(name: str | os.PathLike[str], patterns: Sequence[str], **hub_options:
         raise CheckpointError(f"{unknown}.") from error
     except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
         raise CheckpointError(f"{unknown} that can be reached: {error}") from error
+
+
+def chosen_dtype(*spellings: Any) -> torch.dtype | None:
+    """From `torch_dtype` and `dtype`. None and "auto" leave it to the checkpoint."""
+    given = set(spellings) - {None, "auto"}
+    if len(given) > 1 or not given <= {torch.float32, torch.bfloat16, torch.float16}:
+        raise ValueError(f"`torch_dtype` should be torch.float32, torch.bfloat16 or torch.float16 (got {given}).")
+    return next(iter(given), None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The `omni` command. Its modules import torch only once a command runs, so that `--help` is quick."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import tyro
@@ -19,10 +20,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         config=(tyro.conf.DisallowNone,),
     )
     try:
-        return command.run()
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return command.run()
     except KeyboardInterrupt:
         print("omni: stopped", file=sys.stderr)
         return 130
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"omni: {error}", file=sys.stderr)
         return 1
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"omni: warning: {message}", file=sys.stderr)

@@ -6,9 +6,6 @@ import tyro
 
 from omni_pipelines.cli.placement import Placement
 
-# In half precision the two sides round in different places, and guidance widens the gap step by step.
-TOLERANCES = {"torch.float32": 1e-4, "torch.float16": 0.05, "torch.bfloat16": 0.2}
-
 
 @dataclass
 class Check(Placement):
@@ -29,10 +26,11 @@ class Check(Placement):
         import torch
 
         from omni_pipelines import Cosmos3ImagePipeline
-        from omni_pipelines.comparison import Comparison, diffusers_twin, relative_error, timed
+        from omni_pipelines.comparison import TOLERANCES, Comparison, diffusers_twin, relative_error, timed
 
         if self.repeats < 1:
             raise ValueError(f"--repeats should be at least 1 (got {self.repeats}).")
+        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions keep only ten bits
         arguments: dict[str, Any] = {"prompt": self.prompt, "height": self.height, "width": self.width}
         if self.steps is not None:
             arguments["num_inference_steps"] = self.steps
@@ -40,7 +38,7 @@ class Check(Placement):
         pipeline = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
         pipeline.set_progress_bar_config(disable=True)
         print(f"Comparing {self.model} at {self.width}x{self.height} in {pipeline.dtype} on {pipeline.device}")
-        tolerance = TOLERANCES[str(pipeline.dtype)] if self.tolerance is None else self.tolerance
+        tolerance = TOLERANCES[pipeline.dtype] if self.tolerance is None else self.tolerance
 
         def draw_here() -> torch.Tensor:
             return pipeline(**arguments, seed=0, recipe="diffusers", output_type="pt").images

@@ -31,7 +31,10 @@ class Info:
         pipeline = Cosmos3ImagePipeline.from_pretrained("mini", device_map=device)
         pipeline.set_progress_bar_config(disable=True)
         pipeline("", height=16, width=16, num_inference_steps=1, output_type="latent")
-        print("kernels:", *(f"  {op.name}: {op.backend(device)}" for op in OPS), sep="\n")
+        print("kernels:")
+        for op in OPS:
+            untried = op.backend(device) == "triton" and not op.checked
+            print(f"  {op.name}: {op.backend(device)}{' (checked at first use)' * untried}")
         return 0
 
 

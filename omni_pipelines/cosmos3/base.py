@@ -1,6 +1,7 @@
 """What the Cosmos3 pipelines share: their components, loading and saving, and the start of a call."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -9,10 +10,11 @@ from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, DiffusionPipe
 from transformers import PreTrainedTokenizerFast
 
 from omni_models import Cosmos3VFMTransformer
+from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
 from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_folder
-from omni_pipelines.cosmos3.recipes import DEFAULT_RECIPE, CheckpointDefaults, find_recipe
-from omni_pipelines.cosmos3.requests import Request
+from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_components, write_defaults
+from omni_pipelines.cosmos3.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, CheckpointDefaults, find_recipe
+from omni_pipelines.cosmos3.requests import Request, Sized
 from omni_pipelines.cosmos3.safety import SafetyChecker, check_prompts, load_guardrail
 from omni_pipelines.cosmos3.schedule import distilled_sigmas
 from omni_pipelines.media.files import PathLike
@@ -20,7 +22,6 @@ from omni_pipelines.text.chat import ChatEncoder
 
 R = TypeVar("R", bound=Request)
 
-_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
 
 
@@ -29,6 +30,7 @@ class Cosmos3Pipeline(DiffusionPipeline):
     _exclude_from_cpu_offload = ["safety_checker"]
     _callback_tensor_inputs = ["latents"]
     model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
+    _schema: type[Request] | None = None
 
     # These take other values only on the copy that a call makes for itself and hands to its callback.
     _in_call = False
@@ -49,6 +51,7 @@ class Cosmos3Pipeline(DiffusionPipeline):
         default_use_system_prompt: bool = True,
         use_native_flow_schedule: bool = False,
         defaults: CheckpointDefaults | None = None,
+        video_negative_prompt: str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(transformer, Cosmos3VFMTransformer):
@@ -75,6 +78,7 @@ class Cosmos3Pipeline(DiffusionPipeline):
             use_native_flow_schedule=use_native_flow_schedule,
         )
         self.defaults = defaults or CheckpointDefaults()
+        self.video_negative_prompt = video_negative_prompt
         self._chat: ChatEncoder | None = None
         self._chat_encoder()
 
@@ -96,10 +100,13 @@ class Cosmos3Pipeline(DiffusionPipeline):
             options: Components to use in place of the checkpoint's, the constructor's flags, and the Hub's
                 `revision`, `cache_dir`, `token`, `local_files_only` and `force_download`.
         """
-        hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+        for name in ("use_safetensors", "low_cpu_mem_usage"):  # diffusers' names for what we always do
+            if options.pop(name, None) is False:
+                raise ValueError(f"`{name}` cannot be turned off.")
+        hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         given, dtype, device = (
-            _overrides(options, _HUB_OPTIONS),
-            _one_dtype(torch_dtype, dtype),
+            _overrides(options, HUB_OPTIONS),
+            chosen_dtype(torch_dtype, dtype),
             _one_device(device_map),
         )
         pipeline = cls(**read_folder(pretrained_model_name_or_path, dtype, given, hub_options))
@@ -110,15 +117,32 @@ class Cosmos3Pipeline(DiffusionPipeline):
     def from_pipe(cls, pipeline: "Cosmos3Pipeline", **overrides: Any) -> Self:
         """Another pipeline on the same weights, which keep their dtype and device."""
         flags = {flag: pipeline.config[flag] for flag in FLAGS}
-        defaults = getattr(pipeline, "defaults", None)
-        new = cls(**{**pipeline.components, **flags, "defaults": defaults, **_overrides(overrides)})
+        own = {name: getattr(pipeline, name, None) for name in ("defaults", "video_negative_prompt")}
+        changes = _overrides(
+            {"safety_checker": pipeline.safety_checker, **overrides}
+            if "enable_safety_checker" not in overrides
+            else overrides
+        )
+        new = cls(**{**pipeline.components, **flags, **own, **changes})
         new.register_to_config(_name_or_path=pipeline.name_or_path)
+        if not overrides.keys() & {"safety_checker", "enable_safety_checker"}:  # what the checkpoint asks for stays
+            new.register_to_config(enable_safety_checker=flags["enable_safety_checker"])
         new.set_progress_bar_config(**getattr(pipeline, "_progress_bar_config", {}))
         return new
 
+    @classmethod
+    def check_arguments(cls, **arguments: Any) -> None:
+        """Raise the `ValueError` that a call with these arguments would, as far as that shows without weights."""
+        if cls._schema is None:
+            raise NotImplementedError(f"{cls.__name__} checks its arguments only when it is called.")
+        given = {"recipe": DEFAULT_RECIPE} | {name: value for name, value in arguments.items() if value is not None}
+        defaults = find_recipe(given["recipe"]).defaults[cls._schema.kind]
+        cls._schema.check({**defaults, "negative_prompt": "", "use_system_prompt": False, **given})
+
     def save_pretrained(self, save_directory: PathLike, max_shard_size: int | str = "5GB") -> None:
         """Write the published layout, which stock diffusers loads too. A safety checker is not saved."""
-        write_folder(Path(save_directory), self.components, self.config, self.defaults, max_shard_size)
+        write_components(Path(save_directory), self.components, self.config, max_shard_size)
+        write_defaults(Path(save_directory), self.defaults, self.video_negative_prompt)
 
     @property
     def device(self) -> torch.device:
@@ -167,36 +191,65 @@ class Cosmos3Pipeline(DiffusionPipeline):
             self._chat = chat
         return self._chat
 
-    def _defaults(self, mode: str, recipe_name: str) -> dict[str, Any]:
-        """The recipe's defaults for this checkpoint, whose family is told by its config and never by its name."""
+    @property
+    def _family(self) -> str:
+        """Told by the config, never by the folder's name."""
+        return "distilled" if distilled_sigmas(self.scheduler) else "edge" if self.transformer.spec.is_edge else "base"
+
+    def _defaults(self, kind: str, recipe_name: str) -> dict[str, Any]:
         recipe, sigmas = find_recipe(recipe_name), distilled_sigmas(self.scheduler)
-        family = "distilled" if sigmas else "edge" if self.transformer.spec.is_edge else "base"
+        modes: Sequence[str] = self.defaults.modes or (["image", "video"] if sigmas else [kind])
+        if kind not in modes:
+            raise ValueError(f"This checkpoint was trained for {' and '.join(modes)} only, not for {kind}.")
         return {
             "use_system_prompt": self.config.default_use_system_prompt,
-            **recipe.defaults[mode],
-            **recipe.family_defaults.get(family, {}).get(mode, {}),
-            **(getattr(self.defaults, mode, {}) if recipe_name == DEFAULT_RECIPE else {}),
+            **recipe.defaults[kind],
+            **recipe.family_defaults.get(self._family, {}).get(kind, {}),
+            **(getattr(self.defaults, kind, {}) if recipe_name == DEFAULT_RECIPE else {}),
             **(_distilled_settings(sigmas) if sigmas else {}),
         }
 
-    def _begin(self, kind: type[R], arguments: Mapping[str, Any]) -> Call[R]:
-        """Check a call's arguments, where None stands for the default, and let the safety checker read its prompts."""
+    def _begin(
+        self,
+        schema: type[R],
+        arguments: Mapping[str, Any],
+        suited: Mapping[str, Any] | None = None,
+        *,
+        checked: bool = True,
+    ) -> Call[R]:
+        """Check a call's arguments, and let the safety checker read its prompts unless the call is not `checked`.
+
+        An argument that is None takes its value from `suited`, the defaults that suit this input, or else the recipe.
+        """
         given = {name: value for name, value in arguments.items() if value is not None and value is not self}
-        request = kind.check(self._defaults(kind.mode, given.setdefault("recipe", DEFAULT_RECIPE)) | given)
+        merged = self._defaults(schema.kind, given.setdefault("recipe", DEFAULT_RECIPE)) | dict(suited or {}) | given
+        if merged.get("negative_prompt") is CHECKPOINTS_NEGATIVE:
+            merged["negative_prompt"] = self.video_negative_prompt or ""
+            if self.video_negative_prompt is None:
+                warnings.warn(
+                    "The checkpoint has no assets/negative_prompt.json, so `negative_prompt` is empty.", stacklevel=2
+                )
+        request = schema.check(merged)
+        self._check_against_checkpoint(request)
+        call = Call(self, request)
+        if not checked:
+            call.pipeline.safety_checker = None
+        check_prompts(call.pipeline.safety_checker, request.prompt)
+        return call
+
+    def _check_against_checkpoint(self, request: Request) -> None:
         step = self.vae.config.scale_factor_spatial
-        for name, size in (("height", request.height), ("width", request.width)):
+        sizes = {"height": request.height, "width": request.width} if isinstance(request, Sized) else {}
+        for name, size in sizes.items():
             if size % step:
                 nearest = " or ".join(str(n * step) for n in (size // step, size // step + 1) if n)
                 raise ValueError(f"`{name}` should be a multiple of {step}, such as {nearest} (got {size}).")
         if sigmas := distilled_sigmas(self.scheduler):
-            fixed = _distilled_settings(sigmas) | {"negative_prompt": [""], "guidance_interval": None}
-            for name, value in fixed.items():
+            for name, value in _distilled_settings(sigmas).items():
                 if getattr(request, name) != value:
                     raise ValueError(
                         f"This distilled checkpoint takes {len(sigmas)} unguided steps: leave `{name}` out."
                     )
-        check_prompts(self.safety_checker, request.prompt)
-        return Call(self, request)
 
     def _latent_shape(self, num_frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         space, time = self.vae.config.scale_factor_spatial, self.vae.config.scale_factor_temporal
@@ -204,7 +257,8 @@ class Cosmos3Pipeline(DiffusionPipeline):
 
 
 def _distilled_settings(sigmas: list[float]) -> dict[str, Any]:
-    return {"num_inference_steps": len(sigmas), "guidance_scale": 1.0, "flow_shift": "scheduler"}
+    unguided = {"guidance_scale": 1.0, "guidance_interval": None, "negative_prompt": [""]}
+    return {"num_inference_steps": len(sigmas), "flow_shift": "scheduler", **unguided}
 
 
 def _overrides(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -215,15 +269,6 @@ def _overrides(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> 
     if "safety_checker" in options:
         return {"enable_safety_checker": options["safety_checker"] is not None, **options}
     return {"safety_checker": None, **options} if options.get("enable_safety_checker") is False else dict(options)
-
-
-def _one_dtype(*dtypes: object) -> torch.dtype | None:
-    given = {dtype for dtype in dtypes if dtype is not None}
-    if len(given) > 1 or not given <= {torch.float32, torch.bfloat16, torch.float16}:
-        raise ValueError(
-            f"`torch_dtype` should be one of torch.float32, torch.bfloat16 and torch.float16 (got {given})."
-        )
-    return next(iter(given), None)  # type: ignore[return-value]
 
 
 def _one_device(device_map: Any) -> torch.device | None:

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from omni_models import Branch, Segment
 from omni_pipelines.cosmos3.outputs import Stats
+from omni_pipelines.cosmos3.prompts import Shot, format_negative, format_prompt
 from omni_pipelines.cosmos3.recipes import find_recipe
 from omni_pipelines.cosmos3.requests import Request
 from omni_pipelines.cosmos3.schedule import start_scheduler
@@ -33,7 +34,7 @@ class Call(Generic[R]):
         self.pipeline = copy.copy(shared)
         self.pipeline.__dict__.update(_in_call=True, _interrupt=False, _guidance_scale=request.guidance_scale)
         self._template = shared.scheduler
-        self.pipeline.scheduler = self.new_scheduler()
+        self._counted_texts: set[tuple[int, tuple[int, int]]] = set()
 
         self.seeds: list[int] | None = None
         self.generator = request.generator
@@ -43,11 +44,12 @@ class Call(Generic[R]):
             self.generator = [torch.Generator().manual_seed(seed) for seed in self.seeds]
 
     def new_scheduler(self) -> SchedulerMixin:
-        shift = self.request.flow_shift
-        native_grid = self.pipeline.config.use_native_flow_schedule or (
-            self.recipe.native_grid and shift != "scheduler"
-        )
-        return start_scheduler(self._template, self.request.num_inference_steps, shift, native_grid=native_grid)
+        request, native_grid = self.request, self.pipeline.config.use_native_flow_schedule
+        if self.recipe.native_grid:
+            native_grid |= request.flow_shift != "scheduler"
+        elif request.kind == "transfer":
+            native_grid = False  # diffusers' transfer takes no notice of the checkpoint's flag
+        return start_scheduler(self._template, request.num_inference_steps, request.flow_shift, native_grid=native_grid)
 
     def noise(self, shape: Sequence[int], given: Tensor | None, name: str = "latents") -> Tensor:
         """Float32 [batch, *shape]: the caller's tensor if there is one, else a fresh draw."""
@@ -68,6 +70,23 @@ class Call(Generic[R]):
         ids = pad_sequence([torch.tensor(encoded[text]) for text in self.request.per_sample(texts)], True, -1)
         return Branch(ids.clamp(min=0), ids >= 0, tuple(segments))
 
+    def branches(self, shot: Shot, segments: Sequence[Segment]) -> tuple[Branch, Branch]:
+        """The prompts' branch and the negative prompts', worded as the recipe says."""
+        wanted = [format_prompt(text, shot, self.recipe) for text in self.request.prompt]
+        unwanted = [format_negative(text, shot, self.recipe) for text in self.request.negative_prompt]
+        return self.branch(wanted, shot.system_prompt, segments), self.branch(unwanted, shot.system_prompt, segments)
+
+    def count_step(self, branches: Sequence[Branch]) -> None:
+        """Add a finished step to the statistics, from what its caches know on the host."""
+        self.stats.steps += 1
+        for text in filter(None, (branch.cache.cached_kv for branch in branches)):
+            new = {(id(text.layers[0]), span) for span in text.spans} - self._counted_texts
+            self._counted_texts |= new
+            computed = sum(length for _, (_, length) in new)
+            self.stats.passes_run += len(text.spans)
+            self.stats.text_tokens_computed += computed
+            self.stats.text_tokens_reused += sum(text.lengths) - computed
+
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
@@ -85,6 +104,7 @@ class Call(Generic[R]):
             request.per_sample(request.prompt), request.per_sample(request.negative_prompt), seeds, strict=True
         )
         settings = [
-            {"prompt": text, "negative_prompt": negative, "seed": seed, **shared} for text, negative, seed in samples
+            {"prompt": text, "negative_prompt": negative, "seed": seed, **request.inputs_of(index), **shared}
+            for index, (text, negative, seed) in enumerate(samples)
         ]
         return {"seeds": seeds, "settings": settings, "stats": self.stats, "model": self.pipeline.name_or_path}

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from diffusers import SchedulerMixin
 from torch import Tensor
 
-from omni_models import Branch
+from omni_models import Branch, Segment
 from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.outputs import Stats
 from omni_pipelines.cosmos3.requests import Request
 from omni_pipelines.cosmos3.schedule import accepts
 
@@ -19,68 +20,86 @@ class Guide:
 
     branch: Branch
     interval: tuple[float, float] | None
+    scale: float | None = None  # None follows `guidance_scale`, which a callback may change
 
 
-def denoise(call: Call[Request], main: Branch, guide: Guide) -> list[Tensor]:
-    """Step the main branch's segments from their starting latents to clean ones."""
-    pipeline, request = call.pipeline, call.request
-    latents = [segment.latents for segment in main.segments]
-    scheduler = pipeline.scheduler
-    extra = {"generator": call.generator} if accepts(scheduler.step, "generator") else {}
-    on_device = scheduler.timesteps.to(call.device, torch.float32)
-    pipeline._num_timesteps = len(on_device)
-    tally = _Tally(call.stats)
+class _Track:
+    """One segment on its way from noise. What was given is put back after each step, so it never drifts."""
 
-    with call.timed("denoise"), pipeline.progress_bar(total=len(on_device)) as progress:
-        for step, timestep in enumerate(scheduler.timesteps):
+    def __init__(self, segment: Segment, scheduler: SchedulerMixin, generator: Any) -> None:
+        self.start = self.latents = segment.latents
+        self.scheduler = scheduler
+        self.options = {"generator": generator} if accepts(scheduler.step, "generator") else {}
+        self.free: Tensor | None = None
+        if segment.clean_frames or segment.used_channels:
+            self.free = self.start.new_zeros(*self.start.shape[1:3], 1, 1, dtype=torch.bool)
+            for run in segment.noisy_runs:
+                self.free[: segment.used_channels, run] = True
+
+    def step(self, velocity: Tensor, timestep: Tensor) -> None:
+        stepped = self.scheduler.step(velocity, timestep, self.latents, return_dict=False, **self.options)[0]
+        self.latents = stepped if self.free is None else torch.where(self.free, stepped, self.start)
+
+
+def denoise(call: Call[Request], main: Branch, guides: Sequence[Guide]) -> list[Tensor]:
+    """Step the main branch's segments from their starting latents to clean ones. Guides apply in their order."""
+    pipeline = call.pipeline
+    tracks = [_Track(segment, call.new_scheduler(), call.generator) for segment in main.segments]
+    picture = [track for track, segment in zip(tracks, main.segments, strict=True) if segment.kind == "vision"][-1]
+    timesteps = picture.scheduler.timesteps
+    on_device = timesteps.to(call.device, torch.float32)
+    pipeline.scheduler, pipeline._num_timesteps = picture.scheduler, len(timesteps)
+
+    with call.timed("denoise"), pipeline.progress_bar(total=len(timesteps)) as progress:
+        for step, timestep in enumerate(timesteps):
             if pipeline.interrupt:
                 break
             pipeline._current_timestep = timestep
-            guided = pipeline.guidance_scale != 1 and call.recipe.within(guide.interval, float(timestep))
-            branches = [_with_latents(branch, latents) for branch in (main, guide.branch)[: 1 + guided]]
-            predictions = pipeline.transformer(branches, on_device[step : step + 1])
-            tally.add(branches)
-            velocity = predictions[0][0]
-            if guided:
-                velocity = torch.lerp(predictions[1][0], velocity, float(pipeline.guidance_scale))
-            latents[0] = scheduler.step(velocity, timestep, latents[0], return_dict=False, **extra)[0]
-            if request.callback_on_step_end is not None:
-                latents[0] = _run_callback(call, step, timestep, latents[0])
+            velocities = _guided_velocities(
+                call, main, _active(call, guides, float(timestep)), tracks, on_device[step, None]
+            )
+            for track, velocity in zip(tracks, velocities, strict=True):
+                if velocity is not None:
+                    track.step(velocity, timestep)
+            picture.latents = _run_callback(call, step, timestep, picture.latents)
             progress.update()
-        if not all(tensor.isfinite().all() for tensor in latents):
+        if not all(track.latents.isfinite().all() for track in tracks):
             raise FloatingPointError(
-                "Denoising gave NaN or infinite latents. float16 overflows on Cosmos3, so use bfloat16 or float32; "
+                "Denoising gave NaN or infinite latents. If the dtype is float16, try bfloat16 or float32; "
                 "otherwise check `latents`, `guidance_scale` and the checkpoint."
             )
-    return latents
+    return [track.latents for track in tracks]
 
 
-def _with_latents(branch: Branch, latents: Sequence[Tensor]) -> Branch:
-    pairs = zip(branch.segments, latents[-len(branch.segments) :], strict=True)
-    return replace(branch, segments=tuple(replace(segment, latents=tensor) for segment, tensor in pairs))
+def _active(call: Call[Request], guides: Sequence[Guide], timestep: float) -> list[tuple[Branch, float]]:
+    scaled = [(guide, call.pipeline.guidance_scale if guide.scale is None else guide.scale) for guide in guides]
+    return [
+        (guide.branch, float(scale))
+        for guide, scale in scaled
+        if scale != 1 and call.recipe.within(guide.interval, timestep)
+    ]
 
 
-class _Tally:
-    """Counts a step's work from what the caches know on the host."""
-
-    def __init__(self, stats: Stats) -> None:
-        self.stats = stats
-        self.seen: set[tuple[int, tuple[int, int]]] = set()  # the texts computed so far: (store, span)
-
-    def add(self, branches: Sequence[Branch]) -> None:
-        self.stats.steps += 1
-        for text in filter(None, (branch.cache.cached_kv for branch in branches)):
-            new = {(id(text.layers[0]), span) for span in text.spans} - self.seen
-            self.seen |= new
-            computed = sum(length for _, (_, length) in new)
-            self.stats.passes_run += len(text.spans)
-            self.stats.text_tokens_computed += computed
-            self.stats.text_tokens_reused += sum(text.lengths) - computed
+def _guided_velocities(
+    call: Call[Request], main: Branch, guides: list[tuple[Branch, float]], tracks: list[_Track], timestep: Tensor
+) -> list[Tensor | None]:
+    branches = []
+    for branch in (main, *(branch for branch, _ in guides)):
+        pairs = zip(branch.segments, tracks[-len(branch.segments) :], strict=True)
+        branches.append(replace(branch, segments=tuple(replace(old, latents=track.latents) for old, track in pairs)))
+    velocities, *others = call.pipeline.transformer(branches, timestep)
+    call.count_step(branches)
+    for other, (_, scale) in zip(others, guides, strict=True):
+        for index in range(-len(other), 0):
+            if other[index] is not None:
+                velocities[index] = torch.lerp(other[index], velocities[index], scale)
+    return velocities
 
 
 def _run_callback(call: Call[Request], step: int, timestep: Tensor, latents: Tensor) -> Tensor:
     callback, names = call.request.callback_on_step_end, call.request.callback_on_step_end_tensor_inputs
-    assert callback is not None
+    if callback is None:
+        return latents
     returned = callback(
         call.pipeline, step, timestep, dict.fromkeys(getattr(callback, "tensor_inputs", names), latents)
     )

@@ -1,5 +1,6 @@
 """A pipeline's folder in the published layout: what is read from it, and what is written."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from omni_pipelines.cosmos3.recipes import CheckpointDefaults
 from omni_pipelines.media.files import PathLike
 
 INDEX, MODULAR_INDEX, DEFAULTS = "model_index.json", "modular_model_index.json", "omni_defaults.json"
+NEGATIVE = "assets/negative_prompt.json"
 FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
 _WEIGHTED = ("transformer", "vae", "sound_tokenizer")
 
@@ -28,7 +30,7 @@ def read_folder(
 
     The root `config.json`, the root weight index and `vision_encoder/` describe the reasoner, and are never read.
     """
-    patterns = [INDEX, MODULAR_INDEX, DEFAULTS, "scheduler/*", "text_tokenizer/*"]
+    patterns = [INDEX, MODULAR_INDEX, DEFAULTS, NEGATIVE, "scheduler/*", "text_tokenizer/*"]
     patterns += [f"{part}/{file}" for part in _WEIGHTED if part not in given for file in ("*.json", "*.safetensors")]
     folder = locate(name, patterns, **hub_options)
     index = _read_index(folder)
@@ -48,6 +50,7 @@ def read_folder(
     return {
         **flags,
         "defaults": defaults,
+        "video_negative_prompt": json.dumps(read_json(folder / NEGATIVE)) if (folder / NEGATIVE).exists() else None,
         **{part: load() for part, load in loaders.items() if part not in given},
         **given,
     }
@@ -97,22 +100,18 @@ def _read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
 def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None) -> ModelMixin:
     """One of diffusers' own models, which would only warn about a missing weight."""
     read_json(folder / "config.json")
-    _, first = next(read_weights(folder))
-    model, report = kind.from_pretrained(
-        folder, dtype=dtype or first.dtype, use_safetensors=True, output_loading_info=True
-    )
+    stored = dict(read_weights(folder))
+    try:
+        dtype = dtype or next(iter(stored.values())).dtype
+        model, report = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
+    except ValueError as error:
+        raise CheckpointError(f"The weights in {folder} do not fit its config.json: {error}") from error
     if missing := report["missing_keys"]:
         raise CheckpointError(f"The weights in {folder} lack {len(missing)} tensors, such as {sorted(missing)[0]}.")
     return model.requires_grad_(False)
 
 
-def write_folder(
-    folder: Path,
-    parts: Mapping[str, Any],
-    config: Mapping[str, Any],
-    defaults: CheckpointDefaults,
-    shard_size: int | str,
-) -> None:
+def write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str, Any], shard_size: int | str) -> None:
     """Under diffusers' class names, so that diffusers and every pipeline here can load it."""
     index: dict[str, Any] = {"_class_name": "Cosmos3OmniPipeline", "_diffusers_version": diffusers.__version__}
     for name, part in parts.items():
@@ -123,6 +122,12 @@ def write_folder(
             index[name] = [library, PUBLISHED_CLASS if name == "transformer" else type(part).__name__]
     write_json(folder / INDEX, index | {flag: config[flag] for flag in FLAGS})
     (folder / MODULAR_INDEX).unlink(missing_ok=True)
+
+
+def write_defaults(folder: Path, defaults: CheckpointDefaults, video_negative_prompt: str | None) -> None:
     (folder / DEFAULTS).unlink(missing_ok=True)
     if defaults != CheckpointDefaults():
         write_json(folder / DEFAULTS, defaults.model_dump())
+    if video_negative_prompt is not None:
+        (folder / NEGATIVE).parent.mkdir(exist_ok=True)
+        write_json(folder / NEGATIVE, json.loads(video_negative_prompt))

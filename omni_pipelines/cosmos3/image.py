@@ -10,8 +10,9 @@ from omni_models import Segment
 from omni_models.wan_vae import decode_images
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.denoise import Guide, denoise
+from omni_pipelines.cosmos3.limits import warn_if_untrained
 from omni_pipelines.cosmos3.outputs import ImageOutput
-from omni_pipelines.cosmos3.prompts import SYSTEM_PROMPT, Shot, format_negative, format_prompt
+from omni_pipelines.cosmos3.prompts import Shot
 from omni_pipelines.cosmos3.requests import ImageRequest, OutputType, Prompt
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.media.pixels import to_output
@@ -19,6 +20,8 @@ from omni_pipelines.media.pixels import to_output
 
 class Cosmos3ImagePipeline(Cosmos3Pipeline):
     """Cosmos3 for pictures: `pipe("a red cube on a white table").images[0]`. One pipeline serves many threads."""
+
+    _schema = ImageRequest
 
     @torch.no_grad()
     def __call__(
@@ -67,15 +70,12 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         call = self._begin(ImageRequest, locals())
         request = call.request
         with call.timed("prepare"):
-            segments = [Segment(call.noise(self._latent_shape(1, request.height, request.width), request.latents))]
-            shot = Shot(request.height, request.width, request.add_resolution_template)
-            system = SYSTEM_PROMPT.format(medium=shot.medium)
-            wanted = call.branch([format_prompt(text, shot, call.recipe) for text in request.prompt], system, segments)
-            unwanted = call.branch(
-                [format_negative(text, shot, call.recipe) for text in request.negative_prompt], system, segments
-            )
+            warn_if_untrained(call, request.height, request.width)
+            noise = call.noise(self._latent_shape(1, request.height, request.width), request.latents)
+            shot = Shot(request.height, request.width, states_resolution=request.add_resolution_template)
+            wanted, unwanted = call.branches(shot, [Segment(noise)])
 
-        (images,) = denoise(call, wanted, Guide(unwanted, request.guidance_interval))
+        (images,) = denoise(call, wanted, [Guide(unwanted, request.guidance_interval)])
 
         if request.output_type != "latent":
             with call.timed("decode"):

@@ -3,16 +3,20 @@
 import base64
 import html
 import io
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
+import numpy as np
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
-from omni_pipelines.media.files import PathLike, metadata_json, numbered
+from omni_pipelines.media.files import ACTIONS_SUFFIX, PathLike, metadata_json, numbered, replacing
 from omni_pipelines.media.pixels import to_pil
 from omni_pipelines.media.write_image import write_image
+from omni_pipelines.media.write_video import Sound, video_writer
 
 
 @dataclass
@@ -60,10 +64,99 @@ class ImageOutput(BaseOutput):
         tags = []
         for image, settings in zip(to_pil(self.images), self.settings or [{}] * len(self.images), strict=True):
             image.save(buffer := io.BytesIO(), "PNG")
-            source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-            label = html.escape(f"{settings.get('prompt', '')[:200]} (seed {settings.get('seed')})")
-            tags.append(f'<img src="{source}" alt="{label}" title="{label}" style="display:inline;margin:2px">')
+            tags.append(f"<img {_attributes('image/png', buffer.getvalue(), settings)}>")
         return "".join(tags)
+
+
+class Rendered(NamedTuple):
+    """What the clip pipelines' shared code hands to each class's own output."""
+
+    frames: Any
+    num_frames: int
+    audio: Tensor | None = None  # whole latents' worth, so a little longer than the picture
+    actions: Tensor | None = None
+
+
+@dataclass(repr=False)
+class VideoOutput(BaseOutput):
+    """`frames` has a clip for each sample: a list of PIL images, a slice of one array or tensor, or a file's path.
+
+    `audio` is [batch, channels, samples] in -1..1, as long as the picture, or None.
+    """
+
+    frames: Any
+    audio: Tensor | None = None
+    fps: float | None = None
+    sample_rate: int | None = None
+    seeds: list[int | None] | None = None
+    settings: list[dict[str, Any]] | None = None
+    stats: Stats | None = None
+    model: str | None = None
+    pipeline: str | None = None
+    output_type: str | None = None
+
+    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
+        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several clips."""
+        if self.output_type in ("latent", "file"):
+            held = "latents" if self.output_type == "latent" else f"only the path {self.frames[0]}"
+            raise ValueError(f"This output holds {held}. Call the pipeline with output_type='pil' to get frames.")
+        paths = numbered(path, len(self.frames))
+        for index, target in enumerate(paths):
+            record = (
+                metadata_json(self.pipeline, self.model, self.settings[index]) if metadata and self.settings else None
+            )
+            with video_writer(target, self.fps or 24, sound_of(self.audio, index, self.sample_rate), record) as add:
+                for image in to_pil(self.frames[index]):
+                    add(np.asarray(image)[None])
+        return paths
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self.frames)} clips, seeds={self.seeds})"
+
+    def _repr_html_(self) -> str | None:
+        if self.output_type in ("latent", "file"):
+            return None
+        with TemporaryDirectory() as folder:
+            clips = [path.read_bytes() for path in VideoOutput.save(self, Path(folder, "clip.mp4"), metadata=False)]
+        pairs = zip(clips, self.settings or [{}] * len(clips), strict=True)
+        playing = "controls loop" if self.audio is not None else "controls loop autoplay muted"
+        return "".join(f"<video {playing} {_attributes('video/mp4', *pair)}></video>" for pair in pairs)
+
+
+@dataclass(repr=False)
+class ActionOutput(VideoOutput):
+    """`actions` is [batch, chunk_size, the domain's width], or None for forward dynamics, which predicts none."""
+
+    actions: Tensor | None = None
+
+    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
+        """Write the clips, with predicted actions beside them as `NAME.actions.json`; or to a .json, those alone."""
+        if Path(path).suffix.lower() == ".json":
+            if self.actions is None:
+                raise ValueError("Forward dynamics predicts no actions. Save its clip as .mp4, .gif or .webp.")
+            return write_actions(self.actions, numbered(path, len(self.actions)))
+        paths = super().save(path, metadata=metadata)
+        return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
+
+
+def write_actions(actions: Tensor | None, paths: list[Path]) -> list[Path]:
+    """A list of rows, as NVIDIA's examples have and `actions=` reads."""
+    if actions is None:
+        return []
+    for rows, path in zip(actions.tolist(), paths, strict=True):
+        with replacing(path) as partial:
+            partial.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    return paths
+
+
+def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
+    return None if audio is None or rate is None else Sound(audio[sample].float().cpu().numpy(), rate)
+
+
+def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:
+    label = html.escape(f"{settings.get('prompt', '')[:200]} (seed {settings.get('seed')})")
+    source = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    return f'src="{source}" title="{label}" aria-label="{label}" style="display:inline;margin:2px"'
 
 
 def _is_latent(images: Any) -> bool:

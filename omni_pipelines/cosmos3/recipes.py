@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from omni_pipelines.media.fit import Resize, fit, fit_as_diffusers_video, stretch_as_diffusers_video
+
 Defaults = Mapping[str, Mapping[str, Any]]  # mode: the pipeline's arguments
 
 
@@ -16,8 +18,14 @@ class Recipe:
     negates_metadata: bool  # the negative prompt says "is not of", not the prompt's own sentences
     native_grid: bool  # noise levels start at 0.999 whatever the checkpoint says
     interval_has_ends: bool
+    rounds_frames_up: bool
+    names_controls: bool  # a transfer prompt ends by saying which controls to follow
+    follows_input: bool  # the fps, and for transfer the shape, default to those of the input clip
+    fit_video: Resize
+    trim_observation: Resize  # drops the few pixels past a multiple of the VAE's step, for actions
     defaults: Defaults
     family_defaults: Mapping[str, Defaults]
+    control_defaults: Defaults  # for transfer with just this control
 
     def within(self, interval: tuple[float, float] | None, timestep: float) -> bool:
         return (
@@ -27,15 +35,26 @@ class Recipe:
         )
 
 
-def _sampling(width: int, height: int, steps: int, guidance: float, shift: float | str) -> dict[str, Any]:
-    return {
-        "width": width,
-        "height": height,
-        "num_inference_steps": steps,
-        "guidance_scale": guidance,
-        "flow_shift": shift,
-    }
+CHECKPOINTS_NEGATIVE = object()  # stands for the checkpoint's assets/negative_prompt.json
 
+
+def _size(width: int, height: int) -> dict[str, Any]:
+    return {"width": width, "height": height}
+
+
+def _sampling(steps: int, guidance: float, shift: float | str) -> dict[str, Any]:
+    return {"num_inference_steps": steps, "guidance_scale": guidance, "flow_shift": shift}
+
+
+def _control(guidance: float, control_guidance: float) -> dict[str, Any]:
+    return {"guidance_scale": guidance, "control_guidance": control_guidance}
+
+
+_NO_SYSTEM = {"use_system_prompt": False}
+_NO_METADATA = {"add_resolution_template": False, "add_duration_template": False}
+_NVIDIA_CLIP = _size(1280, 720) | _sampling(35, 6.0, 10.0) | {"fps": 24.0, "negative_prompt": CHECKPOINTS_NEGATIVE}
+_DIFFUSERS = _sampling(35, 6.0, "scheduler")
+_TRANSFER = {"fps": 24.0, "control_guidance": 1.0, "use_system_prompt": True}
 
 RECIPES = {
     "nvidia": Recipe(
@@ -44,10 +63,27 @@ RECIPES = {
         negates_metadata=False,
         native_grid=True,
         interval_has_ends=False,
-        defaults={"image": _sampling(960, 960, 50, 4.0, 3.0) | {"use_system_prompt": False}},
+        rounds_frames_up=True,
+        names_controls=True,
+        follows_input=True,
+        fit_video=fit,
+        trim_observation=fit,
+        defaults={
+            "image": _size(960, 960) | _sampling(50, 4.0, 3.0) | _NO_SYSTEM,
+            "video": _NVIDIA_CLIP | _NO_SYSTEM | {"num_frames": 189},
+            "action": _sampling(30, 1.0, 10.0) | _NO_SYSTEM | {"fps": 24.0, "resolution_tier": 256},
+            "transfer": _NVIDIA_CLIP | _TRANSFER | {"num_video_frames_per_chunk": 93},
+        },
         family_defaults={
-            "edge": {"image": {"width": 640, "height": 640}},
-            "distilled": {"image": {"width": 1024, "height": 1024}},
+            "edge": {"image": _size(640, 640), "video": _size(832, 480) | {"num_frames": 121}},
+            "distilled": {"image": _size(1024, 1024), "video": _size(832, 480)},
+        },
+        control_defaults={
+            "edge": _control(3.0, 1.5),
+            "blur": _control(3.0, 1.5),
+            "depth": _control(3.0, 1.5),
+            "seg": _control(3.0, 2.0),
+            "wsm": _control(1.0, 3.0) | {"fps": 10.0, "num_video_frames_per_chunk": 101},
         },
     ),
     "diffusers": Recipe(
@@ -56,8 +92,19 @@ RECIPES = {
         negates_metadata=True,
         native_grid=False,
         interval_has_ends=True,
-        defaults={"image": _sampling(1280, 720, 35, 6.0, "scheduler")},
+        rounds_frames_up=False,
+        names_controls=False,
+        follows_input=False,
+        fit_video=fit_as_diffusers_video,
+        trim_observation=stretch_as_diffusers_video,
+        defaults={
+            "image": _DIFFUSERS | _size(1280, 720),
+            "video": _DIFFUSERS | _size(1280, 720) | {"fps": 24.0, "num_frames": 189},
+            "action": _DIFFUSERS | {"fps": 24.0, "resolution_tier": 480},
+            "transfer": _DIFFUSERS | _size(1280, 720) | _TRANSFER | _NO_METADATA,
+        },
         family_defaults={},
+        control_defaults={},
     ),
 }
 DEFAULT_RECIPE = "nvidia"
@@ -70,6 +117,7 @@ class CheckpointDefaults(BaseModel):
 
     format_version: Literal[1] = 1
     torch_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    modes: list[Literal["image", "video", "action", "transfer"]] | None = None  # all it was trained for, if it says
     image: dict[str, Any] = {}
     video: dict[str, Any] = {}
 

@@ -71,6 +71,7 @@ def _shift(value: Any) -> float | str:
 
 
 Count = Annotated[int, BeforeValidator(_whole), Field(gt=0)]
+Index = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Real = Annotated[float, BeforeValidator(_real)]
 Texts = Annotated[list[str], BeforeValidator(_texts)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_interval)]
@@ -80,7 +81,7 @@ class Request(BaseModel):
     """What every pipeline takes."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, extra="forbid", frozen=True)
-    mode: ClassVar[str]
+    kind: ClassVar[str]  # names its defaults in a recipe
     # Not settings of the picture: the per-sample ones, which are saved apart, and those that cannot be saved.
     unsaved: ClassVar[set[str]] = {
         *("prompt", "negative_prompt", "seed", "copies", "generator", "latents", "output_type", "return_dict"),
@@ -90,15 +91,12 @@ class Request(BaseModel):
     prompt: Texts
     negative_prompt: Texts = [""]
     copies: Count = 1
-    height: Count
-    width: Count
     num_inference_steps: Count
     guidance_scale: Real
     guidance_interval: Interval | None = None
     flow_shift: Annotated[Any, PlainValidator(_shift)]
     recipe: str
     use_system_prompt: bool
-    add_resolution_template: bool = True
     seed: Annotated[Any, PlainValidator(_seeds)] = None
     generator: Annotated[Any, PlainValidator(_generators)] = None
     latents: torch.Tensor | None = None
@@ -134,16 +132,26 @@ class Request(BaseModel):
         """Spread one value, or one per prompt, over the samples."""
         return [value for value in values for _ in range(self.batch // len(values))]
 
+    def inputs_of(self, sample: int) -> dict[str, Any]:
+        """The paths of a sample's input files, for its saved settings."""
+        return {}
 
-class ImageRequest(Request):
-    mode = "image"
+
+class Sized(Request):
+    height: Count
+    width: Count
+    add_resolution_template: bool = True
+
+
+class ImageRequest(Sized):
+    kind = "image"
     copies: Count = Field(1, alias="num_images_per_prompt")
 
 
 def _explain(error: Mapping[str, Any]) -> str:
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not error["loc"]:
-        return f"{reason}."
+        return f"{reason.rstrip('.')}."
     if error["type"] in ("missing", "extra_forbidden"):
         return f"`{error['loc'][0]}` is {'required' if error['type'] == 'missing' else 'not an argument'}."
     shown = ascii(error["input"])

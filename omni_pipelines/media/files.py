@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 from uuid import uuid4
 
 METADATA_VERSION = 1
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
+ACTIONS_SUFFIX = ".actions.json"
 PathLike = str | os.PathLike[str]
 
 
-def metadata_json(pipeline: str, model: str | None, settings: Mapping[str, Any]) -> str:
+def metadata_json(pipeline: str | None, model: str | None, settings: Mapping[str, Any]) -> str:
     """ASCII, so that every container can hold it."""
     return json.dumps({"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings})
 
@@ -27,6 +31,18 @@ def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:
     if path.suffix.lower() not in suffixes:
         raise ValueError(f"Cannot write {str(path)!r}: the name should end in {', '.join(suffixes)}.")
     return path.suffix.lower()
+
+
+def require_writable(path: Path) -> None:
+    """To find out before the render, not after it."""
+    folder = path.expanduser().parent
+    if path.expanduser().is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(f"Cannot write in {folder}: {error.strerror}.") from None
 
 
 @contextmanager

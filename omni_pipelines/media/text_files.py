@@ -1,7 +1,9 @@
 """Text files as people save them."""
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
 
 def read_text(path: Path) -> str:
@@ -21,3 +23,10 @@ def read_text(path: Path) -> str:
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise ValueError(f"{path} is not a text file. Save it as UTF-8.")
+
+
+def read_json_file(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None

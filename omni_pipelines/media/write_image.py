@@ -5,9 +5,8 @@ from typing import Any
 
 from PIL import ExifTags, Image, PngImagePlugin
 
-from omni_pipelines.media.files import replacing, require_suffix
+from omni_pipelines.media.files import IMAGE_SUFFIXES, replacing, require_suffix
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _JPEG_EXIF_LIMIT = 65_000
 
 

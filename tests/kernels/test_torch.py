@@ -43,3 +43,17 @@ def test_each_variant_of_a_kernel_is_checked():
     assert [op(torch.ones(tokens, 2)).min() > 2 for tokens in (1, 5)] == [True, True]
     with pytest.warns(UserWarning, match="relative error"):
         assert op(torch.ones(1, 3)).max() == 2
+
+
+def test_a_long_row_does_not_vouch_for_the_kernel_that_short_rows_use():
+    op, right = Op(kernels.attention.torch_version), kernels.attention.torch_version
+    op.triton_device_type = "cpu"
+    op.triton_version = lambda q, *rest: right(q, *rest) + (len(q) < 1024)
+
+    def attend(tokens):
+        x = torch.ones(tokens, 1, 8)
+        return op(x, x, x, None, None, kernels.AttentionRows([tokens], None, "cpu"), False)
+
+    attend(1024)
+    with pytest.warns(UserWarning, match="failed its check"):
+        assert attend(8).max() < 1.5

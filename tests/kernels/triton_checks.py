@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import omni_kernels as kernels
-from omni_kernels.attention_triton import DENSE_MIN_TOKENS, ragged_attention
+from omni_kernels.attention import DENSE_MIN_TOKENS
+from omni_kernels.attention_triton import ragged_attention
 from tests.checkpoints import assert_close, seeded
 from tests.kernels.cases import assert_same, cases, naive_attention
 

@@ -1,5 +1,6 @@
 """What a call hands to the transformer, and the cache that the transformer fills for it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -29,6 +30,7 @@ class Segment:
     stride: int = 4  # one step of the time axis lasts `stride / base_fps` seconds
     clean_frames: frozenset[int] = frozenset()  # given frames: they carry no timestep and get no velocity
     domain: int = 0  # for actions: the embodiment whose projections apply
+    used_channels: int | None = None  # for actions: the embodiment's width; further channels are zeros
 
     @property
     def geometry(self) -> Geometry:
@@ -60,7 +62,7 @@ class MediaTables:
 
     rope: Rope
     rows: AttentionRows
-    built_for: tuple[tuple[tuple[int, int], ...], tuple[Geometry, ...]]  # text spans and segments
+    built_for: Hashable  # the text spans and the branch's layout
 
 
 @dataclass
@@ -79,6 +81,12 @@ class Branch:
     text_mask: Tensor  # [batch, tokens]: 1 for a real token
     segments: tuple[Segment, ...]
     cache: TextCache = field(default_factory=TextCache)
+    # One for each segment but the last, all of one size and summing to 1: each then attends with the last alone.
+    control_weights: tuple[float, ...] = ()
+
+    @property
+    def layout(self) -> tuple[tuple[Geometry, ...], bool]:
+        return tuple(segment.geometry for segment in self.segments), bool(self.control_weights)
 
 
 def text_lengths(branch: Branch) -> tuple[int, ...]:

@@ -75,7 +75,8 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)[:, None, None]
         tokens = [join([self._embed(segment, time) for segment in branch.segments], 1) for branch in branches]
         rope = Rope(*map(join, zip(*(tables.rope for _, tables in cached), strict=True)))
-        return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, MediaAttention(cached))
+        attend = MediaAttention(cached, [branch.control_weights for branch in branches])
+        return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, attend)
 
     def _gen_stack(self, inputs: StackInput) -> Tensor:
         hidden_states = inputs.hidden_states
@@ -101,7 +102,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
             elif tables is None:
                 if (lengths := text_lengths(branch)) != text.lengths:
                     raise ValueError(f"`text_mask` has real lengths {lengths}, but the cached K/V has {text.lengths}.")
-            elif tables.built_for != (text.spans, tuple(segment.geometry for segment in branch.segments)):
+            elif tables.built_for != (text.spans, branch.layout):
                 raise ValueError(
                     "`cached_freqs_gen` was built for other texts or segments. Set it to None to rebuild it."
                 )
@@ -142,10 +143,10 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         return [TextKV(tuple(layers), tuple(spans[text] for text in batch)) for batch in batches]
 
     def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
-        segments, device = tuple(segment.geometry for segment in branch.segments), branch.segments[0].latents.device
-        rope = positions.media_rope(self.spec, text.lengths, segments, device)
-        rows = kernels.AttentionRows([sum(self._token_counts(branch))] * len(text.spans), text.spans, device)
-        return MediaTables(rope, rows, (text.spans, segments))
+        (segments, weighted), device = branch.layout, branch.segments[0].latents.device
+        rope, counts = positions.media_rope(self.spec, text.lengths, segments, device), self._token_counts(branch)
+        rows = kernels.AttentionRows([sum(counts[-2:] if weighted else counts)] * len(text.spans), text.spans, device)
+        return MediaTables(rope, rows, (text.spans, branch.layout))
 
     def _token_counts(self, branch: Branch) -> list[int]:
         return [math.prod(positions.token_grid(self.spec, segment.geometry)) for segment in branch.segments]
@@ -188,9 +189,11 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         *,
         subfolder: str = "",
         torch_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
         **hub_options: Any,
     ) -> Self:
         """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error."""
+        dtype = checkpoint.chosen_dtype(torch_dtype, dtype)
         patterns = [f"{subfolder}/{name}".lstrip("/") for name in ("config.json", "*.safetensors*")]
         folder = checkpoint.locate(pretrained_model_name_or_path, patterns, **hub_options) / subfolder
         try:
@@ -203,7 +206,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         weights = {key.removeprefix("model."): tensor for key, tensor in checkpoint.read_weights(folder)}
         found = {key: tensor.shape for key, tensor in weights.items()}
         checkpoint.check_weights(folder, found, {published_key(key): tensor.shape for key, tensor in empty.items()})
-        dtype = torch_dtype or weights["embed_tokens.weight"].dtype
+        dtype = dtype or weights["embed_tokens.weight"].dtype
         state = {
             key: weights.pop(published_key(key)).to(torch.float32 if key.startswith("time_embedder") else dtype)
             for key in empty

@@ -1,0 +1,111 @@
+"""diffusers' `Cosmos3OmniPipeline`, argument for argument, on our loop."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+from diffusers import CosmosActionCondition
+from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipelineOutput
+from torch import Tensor
+
+from omni_pipelines.cosmos3.action import render_action
+from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.cosmos3.clip_requests import ActionRequest, VideoRequest
+from omni_pipelines.cosmos3.requests import OutputType
+from omni_pipelines.cosmos3.video import render_video
+
+__all__ = ["Cosmos3OmniPipeline", "CosmosActionCondition"]
+
+_SHARED = (
+    *("prompt", "negative_prompt", "fps", "num_inference_steps", "guidance_scale", "enable_sound", "generator"),
+    *("latents", "output_type", "use_system_prompt", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
+)
+_VIDEO_ONLY = ("image", "video", "num_frames", "height", "width")
+
+
+class Cosmos3OmniPipeline(Cosmos3Pipeline):
+    """Change a script's import to this class and it gives the same numbers, sooner."""
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        prompt: str | list[str],
+        negative_prompt: str | list[str] | None = None,
+        image: Any = None,
+        video: Any = None,
+        condition_frame_indexes_vision: Iterable[int] = (0, 1),
+        condition_video_keep: Literal["first", "last"] = "first",
+        num_frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        fps: float = 24.0,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        enable_sound: bool = False,
+        generator: torch.Generator | None = None,
+        latents: Tensor | None = None,
+        sound_latents: Tensor | None = None,
+        action_latents: Tensor | None = None,
+        action: CosmosActionCondition | None = None,
+        output_type: OutputType = "pil",
+        return_dict: bool = True,
+        use_system_prompt: bool | None = None,
+        callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
+        callback_on_step_end_tensor_inputs: Iterable[str] = ("latents",),
+        add_resolution_template: bool = True,
+        add_duration_template: bool = True,
+        enable_safety_check: bool = True,
+        mixed_precision_format: str | None = None,
+        mixed_precision_first_steps: int | None = None,
+        mixed_precision_last_steps: int | None = None,
+        mixed_precision_reasoner_policy: str | None = None,
+    ) -> Any:
+        """One sample, as diffusers documents it: 35 steps at guidance 6 unless told otherwise.
+
+        An input that diffusers would silently drop is an error here.
+        """
+        given = dict(locals())
+        _refuse_what_would_be_dropped(given)
+        arguments = {name: given[name] for name in _SHARED} | {"recipe": "diffusers"}
+        arguments |= {
+            name: given[name][None] for name in ("sound_latents", "action_latents") if given[name] is not None
+        }
+        if action is None:
+            arguments |= {
+                name: given[name] for name in (*_VIDEO_ONLY, "add_resolution_template", "add_duration_template")
+            }
+            kept = {"condition_frame_indexes_vision": tuple(condition_frame_indexes_vision)}
+            kept_otherwise = (*kept.values(), condition_video_keep) != ((0, 1), "first")
+            arguments |= {**kept, "condition_video_keep": condition_video_keep} if kept_otherwise else {}
+            rendered = render_video(self._begin(VideoRequest, arguments, checked=enable_safety_check))
+        else:
+            names = ("mode", "chunk_size", "domain_name", "resolution_tier", "image", "video", "view_point")
+            arguments |= {name: getattr(action, name) for name in names} | {"actions": action.raw_actions}
+            rendered = render_action(self._begin(ActionRequest, arguments, checked=enable_safety_check))
+        self.maybe_free_model_hooks()
+
+        frames = rendered.frames if output_type == "latent" else rendered.frames[0]
+        sound = None if rendered.audio is None else rendered.audio[0]
+        actions = None if rendered.actions is None else list(rendered.actions)
+        if return_dict:
+            return Cosmos3OmniPipelineOutput(frames, sound, actions)
+        return (frames, sound) if action is None else (frames, sound, actions)
+
+
+def _refuse_what_would_be_dropped(given: dict[str, Any]) -> None:
+    action = given["action"]
+    for name in ("prompt", "negative_prompt", "generator"):
+        if isinstance(given[name], list | tuple) and len(given[name]) > 1:
+            kind = "Action" if action else "Image" if given["num_frames"] == 1 else "Video"
+            raise ValueError(
+                f"This class makes one sample, so `{name}` takes one. For a batch use Cosmos3{kind}Pipeline."
+            )
+    if given["image"] is not None and given["num_frames"] == 1:
+        raise ValueError("`image` would be ignored with one frame. Cosmos3VideoPipeline animates it over more frames.")
+    if action is None and given["action_latents"] is not None:
+        raise ValueError("`action_latents` needs an `action`, as in Cosmos3ActionPipeline.")
+    for name, value in given.items():
+        if value is not None and action is not None and name in _VIDEO_ONLY:
+            raise ValueError(f"`{name}` cannot go with `action`, which brings its own frames and size.")
+        if name.startswith("mixed_precision") and value not in (None, "none"):
+            raise ValueError(f"`{name}` applies to FP8 checkpoints, which are not supported.")

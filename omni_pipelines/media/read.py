@@ -1,0 +1,188 @@
+"""Pictures and clips in every form that people have them, read as RGB frames.
+
+A frame is [3, height, width] from 0 to 255: uint8, or float32 if the source was finer. Transparency lies on white.
+"""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+from PIL import Image, ImageOps, ImageSequence
+from torch import Tensor
+
+_STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+_PILLOW_CLIP_SUFFIXES = (".gif", ".webp", ".apng", *_STILL_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A file is decoded anew on each pass, so a long clip never has to fit in memory."""
+
+    frames: Callable[[], Iterator[Tensor]]
+    count: Callable[[], int]
+    fps: float | None = None
+
+    @classmethod
+    def of(cls, frames: Any) -> "Clip":
+        return cls(frames.__iter__, frames.__len__)
+
+    @cached_property
+    def length(self) -> int:
+        return self.count()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        _, height, width = next(self.frames()).shape
+        return height, width
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def is_picture(source: Any) -> bool:
+    """Tells the frames of one clip from the clips of a batch."""
+    if is_path(source):
+        return Path(source).suffix.lower() in _STILL_SUFFIXES
+    return isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
+
+
+def read_image(source: Any, name: str = "image") -> Tensor:
+    """A path, a PIL image, or an array or tensor. `name` is the argument, for errors."""
+    if is_path(source):
+        with _reading(source, name) as path, Image.open(path) as image:
+            return _from_pillow(image)
+    if isinstance(source, Image.Image):
+        return _from_pillow(source)
+    frames = _from_array(source, name, one_frame=getattr(source, "ndim", 0) != 4)
+    if len(frames) != 1:
+        raise ValueError(f"`{name}` should be one picture (got {len(frames)}). For a batch, pass a list.")
+    return frames[0]
+
+
+def read_video(source: Any, name: str = "video") -> Clip:
+    """A path, a list of pictures, or an array or tensor of frames."""
+    if is_path(source):
+        return (_open_animation if Path(source).suffix.lower() in _PILLOW_CLIP_SUFFIXES else _open_video)(source, name)
+    if isinstance(source, Image.Image) or (is_picture(source) and (source.ndim == 2 or 3 in source.shape[::2])):
+        raise ValueError(f"`{name}` should be a path, a list of frames or an array of them (got one picture).")
+    frames: Any
+    if not isinstance(source, list | tuple):
+        frames = _from_array(source[0] if np.shape(source)[:-4] == (1,) else source, name, one_frame=False)
+    elif not source:
+        raise ValueError(f"`{name}` should have at least one frame.")
+    elif all(isinstance(frame, np.ndarray | Tensor) and frame.shape == source[0].shape for frame in source):
+        # Together, because a dark frame alone does not show the range of its values.
+        stacked = torch.stack(list(source)) if isinstance(source[0], Tensor) else np.stack(source)
+        frames = _from_array(stacked, name, one_frame=False)
+    else:
+        frames = [read_image(frame, name) for frame in source]
+    return Clip.of(frames)
+
+
+@contextmanager
+def _reading(source: Any, name: str) -> Iterator[Path]:
+    path = Path(source).expanduser()
+    if not path.is_file():
+        hint = " Download a URL first, with diffusers' load_image or load_video." if "://" in str(source) else ""
+        raise FileNotFoundError(f"`{name}`: there is no file {str(source)!r}.{hint}")
+    try:
+        yield path
+    except (OSError, av.FFmpegError, Image.DecompressionBombError) as error:
+        raise ValueError(f"`{name}`: {path} is damaged or in an unknown format ({error}).") from error
+
+
+def _open_animation(source: Any, name: str) -> Clip:
+    def frames() -> Iterator[Tensor]:
+        with _reading(source, name) as path, Image.open(path) as image:
+            yield from map(_from_pillow, ImageSequence.Iterator(image))
+
+    with _reading(source, name) as path, Image.open(path) as image:
+        delays = [frame.copy().info.get("duration", 0) for frame in ImageSequence.Iterator(image)]
+    return Clip(frames, delays.__len__, 1000 * len(delays) / sum(delays) if sum(delays) else None)
+
+
+def _open_video(source: Any, name: str) -> Clip:
+    @contextmanager
+    def opened() -> Iterator[tuple[Any, Any]]:
+        # Local files only: a playlist could otherwise send FFmpeg to the network.
+        with _reading(source, name) as path, av.open(path.resolve(), options={"protocol_whitelist": "file"}) as file:
+            if not file.streams.video:
+                raise ValueError(f"`{name}`: {path} has no picture.")
+            yield file, file.streams.video[0]
+
+    def frames() -> Iterator[Tensor]:
+        with opened() as (file, stream):
+            for frame in file.decode(stream):
+                width = round(frame.width * (stream.sample_aspect_ratio or 1))  # some pixels are not square
+                pixels = np.rot90(frame.to_ndarray(format="rgb24", width=width), round(frame.rotation / 90))
+                yield torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+
+    def count() -> int:
+        with opened() as (file, stream):
+            return sum(1 for _ in file.decode(stream))  # a header may lack the count, or have it wrong
+
+    with opened() as (file, stream):
+        if next(file.decode(stream), None) is None:
+            raise ValueError(f"`{name}`: {source} has no frames.")
+        return Clip(frames, count, float(stream.average_rate) if stream.average_rate else None)
+
+
+def _from_pillow(image: Image.Image) -> Tensor:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
+        pixels = np.asarray(image).astype(np.uint16)
+    else:
+        pixels = np.asarray(
+            image if image.mode == "F" else image.convert("RGBA" if image.has_transparency_data else "RGB")
+        )
+    return _from_array(pixels, "image", one_frame=True)[0]
+
+
+def _from_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
+    """[frames, 3, height, width]. Arrays have channels last and tensors first, unless only the other way fits."""
+    if not isinstance(source, np.ndarray | Tensor):
+        raise ValueError(f"`{name}` should be a path, PIL images, an array or a tensor (got {type(source).__name__}).")
+    frames = (
+        source.detach().cpu()
+        if isinstance(source, Tensor)
+        else torch.from_numpy(source.astype(source.dtype.newbyteorder("=")))
+    )
+    frames = frames[None] if one_frame else frames
+    if frames.ndim == 3:
+        frames = frames[:, None]
+    elif frames.ndim == 4 and frames.shape[-1] <= 4 and (isinstance(source, np.ndarray) or frames.shape[1] > 4):
+        frames = frames.permute(0, 3, 1, 2)
+    if frames.ndim != 4 or frames.shape[1] > 4 or not frames.numel():
+        raise ValueError(f"`{name}` should hold grey, RGB or RGBA pixels (got the shape {list(source.shape)}).")
+
+    if frames.shape[1] in (2, 4):
+        colour, alpha = _scaled(frames[:, :-1], name), _scaled(frames[:, -1:], name) / 255
+        frames = colour if alpha.min() == 1 else colour * alpha + 255 * (1 - alpha)
+    else:
+        frames = _scaled(frames, name)
+    return frames.expand(-1, 3, -1, -1)
+
+
+def _scaled(values: Tensor, name: str) -> Tensor:
+    if values.dtype == torch.uint8:
+        return values
+    if values.dtype == torch.uint16:
+        return values.float() / 257
+    fractional, values = values.is_floating_point() or values.dtype == torch.bool, values.float()
+    low, high = map(float, values.aminmax())
+    if fractional and low >= -1.5 and high <= 1.5:  # filters overshoot a little, so the ends are not exact
+        if -0.25 <= low < -0.1:
+            warnings.warn(f"`{name}` goes down to {low:.2f}, and is read as running from 0 to 1.", stacklevel=2)
+        return ((values + 1) * 127.5 if low < -0.25 else values * 255).clamp(0, 255)
+    if low >= -8 and high <= 263:
+        return values.clamp(0, 255)
+    raise ValueError(f"`{name}` should run from 0 to 1, -1 to 1 or 0 to 255 (got {low:g} to {high:g}).")

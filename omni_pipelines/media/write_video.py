@@ -1,0 +1,101 @@
+"""Clips to files. An MP4 is encoded as its frames arrive; GIF and WebP are held until the end."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from PIL import Image
+
+from omni_pipelines.media.files import VIDEO_SUFFIXES, replacing, require_suffix
+from omni_pipelines.media.write_image import exif_with
+
+AddFrames = Callable[[np.ndarray], None]  # takes uint8 [frames, height, width, 3]
+_BT709 = 1  # FFmpeg's number for this matrix and these primaries
+_SRGB_TRANSFER = 13
+
+
+class Sound(NamedTuple):
+    samples: np.ndarray  # float32 [channels, samples] in -1..1
+    rate: int
+
+
+def frame_rate(fps: float) -> Fraction:
+    """29.97 and its kin stand for 30000/1001."""
+    ntsc = Fraction(round(fps * 1.001) * 1000, 1001)
+    return ntsc if fps != round(fps) and abs(ntsc - fps) < 0.005 and ntsc else Fraction(fps).limit_denominator(10000)
+
+
+def check_format(path: Path, fps: float) -> str:
+    suffix = require_suffix(path, VIDEO_SUFFIXES)
+    if suffix == ".gif" and fps > 50:
+        raise ValueError(f"A GIF cannot play at {fps:g} frames a second; 50 is the most. Use .mp4 or .webp.")
+    return suffix
+
+
+@contextmanager
+def video_writer(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
+    """`metadata` goes in the comment of an MP4 or GIF, and in the EXIF image description of a WebP."""
+    suffix = check_format(path, fps)
+    if sound is not None and suffix != ".mp4":
+        warnings.warn(f"{path.name} cannot hold the clip's sound. Save it as .mp4 to keep that.", stacklevel=2)
+    with replacing(path) as partial:
+        writer = _mp4(partial, fps, sound, metadata) if suffix == ".mp4" else _animation(partial, fps, metadata)
+        with writer as add:
+            yield add
+
+
+@contextmanager
+def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
+    with av.open(path, "w", "mp4", options={"movflags": "+faststart"}) as file:
+        if metadata:
+            file.metadata["comment"] = metadata
+        # Without "cpu-independent", x264 can encode the same frames differently from run to run.
+        video = file.add_stream(
+            "libx264", rate=frame_rate(fps), options={"crf": "17", "x264-params": "cpu-independent=1"}
+        )
+        video.pix_fmt = "yuv420p"
+        tags = video.codec_context  # untagged, browsers guess the colours from the size
+        tags.colorspace, tags.color_primaries, tags.color_trc = _BT709, _BT709, _SRGB_TRANSFER
+        layout = "mono" if sound and len(sound.samples) == 1 else "stereo"
+        audio = file.add_stream("aac", rate=sound.rate, layout=layout, bit_rate=256_000) if sound else None
+        written = 0
+
+        def add(frames: np.ndarray) -> None:
+            nonlocal written
+            if not written:
+                video.height, video.width = frames.shape[1:3]
+            for pixels in frames:
+                frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+                frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+                frame.pts, written = written, written + 1
+                file.mux(video.encode(frame))
+
+        yield add
+        file.mux(video.encode())
+        if sound and audio:
+            length = round(written / frame_rate(fps) * sound.rate)
+            samples = np.pad(sound.samples[:, :length], [(0, 0), (0, max(0, length - sound.samples.shape[1]))])
+            track = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), "fltp", layout)
+            track.sample_rate, track.pts = sound.rate, 0
+            file.mux([*audio.encode(track), *audio.encode()])
+
+
+@contextmanager
+def _animation(path: Path, fps: float, metadata: str | None) -> Iterator[AddFrames]:
+    is_gif = path.suffix.lower() == ".gif"
+    images: list[Image.Image] = []
+    yield lambda frames: images.extend(map(Image.fromarray, frames))
+    # Delays are whole ticks. Rounding each frame's start, not its delay, keeps the clip's length true.
+    tick = 10 if is_gif else 1
+    starts = [tick * round(1000 * index / fps / tick) for index in range(len(images) + 1)]
+    options: dict[str, Any] = {} if is_gif else {"quality": 90}
+    if metadata:
+        options |= {"comment": metadata} if is_gif else {"exif": exif_with(metadata)}
+    delays = [end - start for start, end in pairwise(starts)]
+    images[0].save(path, save_all=True, append_images=images[1:], duration=delays, loop=0, **options)
