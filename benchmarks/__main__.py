@@ -15,12 +15,13 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from benchmarks import configs
+from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
 from benchmarks.floor import counted_flops, denoising_flops, matmul_rate
 from benchmarks.models import TOKENIZER, build_pair, load_tokenizer
 from omni_models.wan_vae import decode_images
-from omni_pipelines import Cosmos3VideoPipeline
-from omni_pipelines.comparison import TOLERANCES, Comparison, compare
+from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig
+from omni_pipelines.comparison import TOLERANCES, Comparison, compare, diffusers_twin
 from omni_pipelines.media.text_files import read_text
 
 CUBE, FLAWS = "A red cube on a white table, studio lighting.", "blurry, distorted"
@@ -34,6 +35,7 @@ class Row:
     frames: int = 1
     long_negative: bool = False  # 2,900 tokens, or else a few words
     steps: int = 35
+    sea_cache: bool = False  # with its defaults, on both sides
     full_size: bool = False  # Nano in bfloat16 on a GPU, decode included; or else `quarter` in float32 on the CPU
 
 
@@ -42,23 +44,32 @@ ROWS = {
     "caption": Row(832, 480),
     "clip": Row(320, 192, frames=33, long_negative=True),
     "long": Row(320, 192, caption=False, frames=189, steps=10),
+    "seacache": Row(832, 480, sea_cache=True),
     "gpu-256p": Row(320, 192, full_size=True),
     "gpu-480p": Row(832, 480, full_size=True),
     "gpu-720p": Row(1280, 720, full_size=True),
     "gpu-video": Row(320, 192, frames=189, full_size=True),
 }
-Name = Literal["short", "caption", "clip", "long", "decode", "gpu-256p", "gpu-480p", "gpu-720p", "gpu-video"]
+Name = Literal[
+    "short", "caption", "clip", "long", "seacache", "decode", "batch", "gpu-256p", "gpu-480p", "gpu-720p", "gpu-video"
+]
 
 
 @cache
-def _pair(tokenizer: str, full_size: bool) -> tuple[Any, Callable[..., Any]]:
+def _pair(tokenizer: str, full_size: bool) -> tuple[Any, Any]:
     if full_size:
         return build_pair(configs.NANO, configs.VAE, load_tokenizer(tokenizer), "cuda", torch.bfloat16)
     return build_pair(configs.QUARTER, configs.SMALL_VAE, load_tokenizer(tokenizer), "cpu", torch.float32)
 
 
 def _denoising(row: Row, tokenizer: str, caption: Path | None, negative: Path | None, repeats: int) -> bool:
-    ours, theirs = _pair(tokenizer, row.full_size)
+    ours, transformer = _pair(tokenizer, row.full_size)
+    theirs = diffusers_twin(ours, transformer)
+    for model in (ours.transformer, transformer):
+        if model.is_cache_enabled:
+            model.disable_cache()
+        if row.sea_cache:
+            model.enable_cache(SeaCacheConfig())
 
     def long_text(path: Path | None, tokens: int) -> str:
         return read_text(path) if path else caption_of_length(ours.text_tokenizer, tokens)
@@ -83,9 +94,10 @@ def _denoising(row: Row, tokenizer: str, caption: Path | None, negative: Path | 
 
     both, wanted = here(1).stats.text_tokens_computed, here(1, guidance_scale=1).stats.text_tokens_computed
     there(1)
+    full_steps = here(row.steps).stats.passes_run // 2 if row.sea_cache else row.steps
     result = compare(lambda: here(row.steps)[0], partial(there, row.steps), repeats)
     media_tokens = math.ceil(row.width / 32) * math.ceil(row.height / 32) * (row.frames // 4 + 1)
-    flops = denoising_flops(ours.transformer.spec, [wanted, both - wanted], media_tokens, row.steps)
+    flops = denoising_flops(ours.transformer.spec, [wanted, both - wanted], media_tokens, full_steps)
     return _report(result, flops, ours.device.type, ours.dtype)
 
 
@@ -111,7 +123,7 @@ def _report(result: Comparison, flops: float, device: str, dtype: torch.dtype) -
 
 
 def main(
-    rows: tyro.conf.Positional[tuple[Name, ...]] = ("short", "caption", "clip", "long", "decode"),
+    rows: tyro.conf.Positional[tuple[Name, ...]] = ("short", "caption", "clip", "long", "seacache", "decode", "batch"),
     repeats: int = 3,
     caption: Path | None = None,
     negative: Path | None = None,
@@ -126,12 +138,14 @@ def main(
         negative: The same for the 2,900-token negative prompt.
         tokenizer: A Hub id, or a folder for a machine with no network.
     """
+    runs: dict[str, Callable[[int], bool]] = {
+        name: partial(_denoising, row, tokenizer, caption, negative) for name, row in ROWS.items()
+    }
+    runs |= {"decode": _decode, "batch": batch_row}
     differing = []
     for name in rows:
         print(f"{name}: ", end="", flush=True)
-        if not (
-            _decode(repeats) if name == "decode" else _denoising(ROWS[name], tokenizer, caption, negative, repeats)
-        ):
+        if not runs[name](repeats):
             differing.append(name)
     if differing:
         sys.exit(f"The outputs differ in {', '.join(differing)}.")

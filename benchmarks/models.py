@@ -1,6 +1,5 @@
 """One set of random weights behind both pipelines."""
 
-from collections.abc import Callable
 from typing import Any
 
 import diffusers
@@ -11,7 +10,6 @@ from benchmarks.configs import SCHEDULER
 from omni_models import Cosmos3VFMTransformer
 from omni_models.cosmos3.keys import published_key
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.comparison import diffusers_twin
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,7 +26,7 @@ def build_pair(
     tokenizer: PreTrainedTokenizerFast,
     device: str,
     dtype: torch.dtype,
-) -> tuple[Cosmos3ImagePipeline, Callable[..., Any]]:
+) -> tuple[Cosmos3ImagePipeline, diffusers.Cosmos3OmniTransformer]:
     torch.manual_seed(0)
     with torch.device(device):
         theirs = diffusers.Cosmos3OmniTransformer(**config).eval().requires_grad_(False)
@@ -43,4 +41,5 @@ def build_pair(
     scheduler = diffusers.UniPCMultistepScheduler(**SCHEDULER)
     ours = Cosmos3ImagePipeline(transformer.eval(), tokenizer, vae, scheduler, enable_safety_checker=False)
     ours.set_progress_bar_config(disable=True)
-    return ours, diffusers_twin(ours, theirs)
+    ours.sessions.limit(max_bytes=0)  # every call starts cold
+    return ours, theirs

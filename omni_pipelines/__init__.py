@@ -4,7 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from diffusers import SeaCacheConfig
+
     from omni_models import CheckpointError, Cosmos3VFMTransformer
+    from omni_pipelines.batch.jobs import Job, JobFileError, load_jobs
+    from omni_pipelines.batch.run import BatchReport, render_batch
+    from omni_pipelines.caches.sessions import SessionManager
     from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
     from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
@@ -12,9 +17,13 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.safety import UnsafeContentError
     from omni_pipelines.cosmos3.transfer import Cosmos3TransferPipeline
     from omni_pipelines.cosmos3.video import Cosmos3VideoPipeline
+    from omni_pipelines.demo.page import build_demo
+    from omni_pipelines.demo.studio import DemoLimits
+    from omni_pipelines.media.metadata import read_metadata
 
 __all__ = [
     "ActionOutput",
+    "BatchReport",
     "CheckpointError",
     "Cosmos3ActionPipeline",
     "Cosmos3ImagePipeline",
@@ -23,14 +32,30 @@ __all__ = [
     "Cosmos3VFMTransformer",
     "Cosmos3VideoPipeline",
     "CosmosActionCondition",
+    "DemoLimits",
     "ImageOutput",
+    "Job",
+    "JobFileError",
+    "SeaCacheConfig",
+    "SessionManager",
     "Stats",
     "UnsafeContentError",
     "VideoOutput",
+    "build_demo",
+    "load_jobs",
+    "read_metadata",
+    "render_batch",
 ]
 
 # Imported on first use, so that `omni --help` does not wait for torch.
 _HOMES = {
+    "omni_pipelines.batch.jobs": ["Job", "JobFileError", "load_jobs"],
+    "omni_pipelines.batch.run": ["BatchReport", "render_batch"],
+    "omni_pipelines.demo.studio": ["DemoLimits"],
+    "omni_pipelines.demo.page": ["build_demo"],
+    "omni_pipelines.media.metadata": ["read_metadata"],
+    "diffusers": ["SeaCacheConfig"],
+    "omni_pipelines.caches.sessions": ["SessionManager"],
     "omni_models": ["CheckpointError", "Cosmos3VFMTransformer"],
     "omni_pipelines.cosmos3.action": ["Cosmos3ActionPipeline"],
     "omni_pipelines.cosmos3.image": ["Cosmos3ImagePipeline"],

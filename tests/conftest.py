@@ -21,7 +21,14 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ours(folder_of):
     """A shared pipeline of a family. A test that changes one takes `pipe` instead."""
-    return cache(lambda family, kind=Cosmos3ImagePipeline: quiet(kind.from_pretrained(folder_of(family))))
+
+    @cache
+    def load(family, kind=Cosmos3ImagePipeline):
+        pipeline = quiet(kind.from_pretrained(folder_of(family)))
+        pipeline.sessions.limit(max_bytes=0)  # so that no test depends on those before it
+        return pipeline
+
+    return load
 
 
 @pytest.fixture(scope="session")

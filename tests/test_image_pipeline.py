@@ -70,6 +70,7 @@ def test_output_types(pipe):
 
 def test_stats_count_shared_text_once_and_nothing_is_encoded(pipe):
     pipe.vae.encoder = None
+    pipe.sessions.limit(max_bytes=0)
     one, three = (draw(pipe, num_images_per_prompt=count).stats for count in (1, 3))
     assert (one.passes_run, three.passes_run) == (8, 24)
     assert three.text_tokens_computed == one.text_tokens_computed > 0

@@ -8,6 +8,10 @@ import torch
 
 from omni_models import Branch, Segment, TextCache
 from omni_models.cosmos3 import positions
+from omni_pipelines import SeaCacheConfig, SessionManager
+from omni_pipelines.caches.sea_cache import SeaCache
+from omni_pipelines.caches.state_adapter import Cosmos3StateAdapter
+from omni_pipelines.caches.steps import Step
 from tests.checkpoints import assert_close, assert_differs, seeded
 from tests.tripwires import host_reads
 
@@ -22,6 +26,24 @@ def make_branch(lengths=(9, 4), grid=(1, 3, 5), device="cpu"):
     ids = torch.randint(500, (len(lengths), 12), generator=seeded())
     latents = torch.randn(len(lengths), 6, *grid, generator=seeded())
     return Branch(ids.to(device), mask_of(lengths).to(device), (Segment(latents.to(device)),))
+
+
+@pytest.fixture(params=["forward", "seacache"])
+def run(request, model):
+    """Both entries to the transformer."""
+    if request.param == "forward":
+        return lambda *branches: model(branches, TIMESTEP)
+    return lambda *branches: SeaCache(model, SeaCacheConfig())(branches, Step(0, 9, 0.7, TIMESTEP))
+
+
+def through_a_session(model, used, new):
+    """`new`, with what a real session restores to it after a pass of `used`."""
+    with Cosmos3StateAdapter.open(SessionManager(), "alice", model, torch.device("cpu")) as adapter:
+        adapter.restore(0, used)
+        model([used], TIMESTEP)
+        adapter.capture(0, used)
+        adapter.restore(0, new)
+    return new
 
 
 @pytest.fixture(params=["nano", "edge"])
@@ -44,12 +66,12 @@ def predict(model, branch):
     return model([branch], TIMESTEP)[0][0]
 
 
-def test_a_miss_runs_the_text_tower_once_and_keeps_only_real_tokens(model, work):
+def test_a_miss_reads_each_text_once_and_keeps_only_real_tokens(run, work):
     first, second = make_branch(), make_branch(lengths=(2, 4))
-    model([first, second], TIMESTEP)
-    assert work.count("text tower") == 1
+    run(first, second)
+    assert work.count("text tower") == 3  # the two of four tokens are equal
     assert (first.cache.cached_kv.lengths, second.cache.cached_kv.lengths) == ((9, 4), (2, 4))
-    assert [len(k) for k, _ in first.cache.cached_kv.layers] == [9 + 4 + 2] * 3  # the equal texts are stored once
+    assert [len(k) for k, _ in first.cache.cached_kv.layers] == [9 + 4] * 3
 
 
 def test_padding_and_neighbours_do_not_matter(model):
@@ -58,55 +80,53 @@ def test_padding_and_neighbours_do_not_matter(model):
     assert_close(predict(model, branch)[1:], predict(model, alone), 1e-5)
 
 
-def test_stale_tables_without_kv_are_rebuilt(model):
-    predict(model, other := make_branch(lengths=(3, 3)))
-    branch = replace(make_branch(), cache=TextCache(None, other.cache.cached_freqs_gen))
-    assert torch.equal(predict(model, branch), predict(model, make_branch()))
+def test_tables_without_kv_are_rebuilt_with_it(model, run, work):
+    other_text = make_branch()
+    other_text.text_ids[:, 0] += 1
+    branch = through_a_session(model, other_text, make_branch())
+    assert branch.cache.cached_kv is None and branch.cache.cached_freqs_gen is other_text.cache.cached_freqs_gen
+    assert torch.equal(run(branch)[0][0], predict(model, make_branch()))
+    assert branch.cache.cached_freqs_gen is not other_text.cache.cached_freqs_gen
 
 
-def test_kv_without_tables_rebuilds_only_rope(model, work):
-    predict(model, small := make_branch())
+def test_kv_without_tables_rebuilds_only_rope(model, run, work):
     expected = predict(model, fresh := make_branch(grid=(2, 4, 4)))
-    restored = replace(fresh, cache=TextCache(small.cache.cached_kv))
+    restored = through_a_session(model, make_branch(), make_branch(grid=(2, 4, 4)))
+    kept = restored.cache.cached_kv
     work.clear()
-    assert torch.equal(predict(model, restored), expected)
-    assert work == ["rope"]
-    assert restored.cache.cached_kv is small.cache.cached_kv
+    assert torch.equal(run(restored)[0][0], expected)
+    assert work == ["rope"] and restored.cache.cached_kv is kept
     assert all(map(torch.equal, restored.cache.cached_freqs_gen.rope, fresh.cache.cached_freqs_gen.rope))
 
 
 @pytest.mark.parametrize("lengths", [(9, 5), (4, 9)])
-def test_kv_of_other_lengths_is_refused_before_anything_is_built(model, work, lengths):
-    predict(model, first := make_branch())
-    kept = first.cache.cached_kv
-    untouched, wrong = make_branch(), replace(first, text_mask=mask_of(lengths), cache=TextCache(kept))
+def test_kv_of_other_lengths_is_refused_before_anything_is_built(model, run, work, lengths):
+    restored = through_a_session(model, make_branch(grid=(1, 2, 2)), make_branch())
+    kept = restored.cache.cached_kv
+    untouched, wrong = make_branch(), replace(restored, text_mask=mask_of(lengths))
     work.clear()
     with pytest.raises(ValueError, match="real lengths"):
-        model([untouched, wrong], TIMESTEP)
+        run(untouched, wrong)
     assert work == []
     assert wrong.cache.cached_kv is kept and wrong.cache.cached_freqs_gen is None
     assert untouched.cache == TextCache()
 
 
-def test_a_full_hit_reads_nothing_and_rebuilds_nothing(model, work):
-    branches = [make_branch(), make_branch(lengths=(2, 2))]
-    watched = [tensor for branch in branches for tensor in (branch.text_ids, branch.text_mask)]
-    with host_reads(*watched) as on_a_miss:
-        expected = model(branches, TIMESTEP)
-    before = [(branch.cache.cached_kv, branch.cache.cached_freqs_gen) for branch in branches]
-    stored = [k.clone() for k, _ in before[0][0].layers]
+def test_a_full_hit_reads_nothing_and_rebuilds_nothing(model, run, work):
+    first = make_branch()
+    with host_reads(first.text_ids, first.text_mask) as on_a_miss:
+        expected = run(first)[0][0]
+    branch = through_a_session(model, make_branch(), make_branch())
+    kv, tables = branch.cache.cached_kv, branch.cache.cached_freqs_gen
+    stored = [k.clone() for k, _ in kv.layers]
     work.clear()
-    with host_reads(*watched) as on_a_hit:
-        actual = model(branches, TIMESTEP)
+    with host_reads(branch.text_ids, branch.text_mask) as on_a_hit:
+        actual = run(branch)[0][0]
     assert {"cpu", "tolist", "_local_scalar_dense", "eq"} <= set(on_a_miss)  # the tripwires do trip
-    assert on_a_hit == [] and work == []
-    assert all(torch.equal(got[0], wanted[0]) for got, wanted in zip(actual, expected, strict=True))
-    assert all(
-        b.cache.cached_kv is kv and b.cache.cached_freqs_gen is rope
-        for b, (kv, rope) in zip(branches, before, strict=True)
-    )
-    assert all(torch.equal(k, old) for (k, _), old in zip(before[0][0].layers, stored, strict=True))
-    assert torch.equal(predict(model, replace(branches[0], text_ids=None, text_mask=None)), predict(model, branches[0]))
+    assert on_a_hit == [] and work == [] and torch.equal(actual, expected)
+    assert branch.cache.cached_kv is kv and branch.cache.cached_freqs_gen is tables
+    assert all(torch.equal(k, old) for (k, _), old in zip(kv.layers, stored, strict=True))
+    assert torch.equal(run(replace(branch, text_ids=None, text_mask=None))[0][0], expected)
 
 
 def test_tables_for_another_grid_of_the_same_size_are_refused(model):
@@ -139,7 +159,7 @@ def test_the_last_text_layer_stops_at_its_keys_and_values(model):
     predict(model, make_branch())
     for hook in hooks:
         hook.remove()
-    assert [name for name in ran if name.endswith("proj")] == ["k_proj", "v_proj"]
+    assert [name for name in ran if name.endswith("proj")] == ["k_proj", "v_proj"] * 2
 
 
 def test_rope_and_time_stay_float32(pipe):

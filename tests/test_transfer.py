@@ -72,17 +72,17 @@ def test_weighted_controls_match_a_naive_version_of_the_rule(ours, monkeypatch):
         branch = Branch(torch.arange(18).view(2, 9), mask, segments, control_weights=weights)
         return model([branch], torch.tensor([500.0]))[0][-1]
 
-    def naive(caches, _):
+    def naive(branches):
         def attend(index, q, k, v):
-            ((text, _),), out = caches, torch.zeros_like(q)
-            for sample, (start, length) in enumerate(text.spans):
+            (branch,), out = branches, torch.zeros_like(q)
+            for sample, (start, length) in enumerate([(0, 9), (9, 5)]):
                 for control, weight in enumerate(weights):
                     own, target = (
                         list(range((4 * sample + n) * size, (4 * sample + n + 1) * size)) for n in (control, 3)
                     )
                     keys, values = (
                         torch.cat([stored[start : start + length], new[own + target]]).repeat_interleave(2, 1)
-                        for stored, new in zip(text.layers[index], (k, v), strict=True)
+                        for stored, new in zip(branch.text[index], (k, v), strict=True)
                     )
                     scores = F.softmax(torch.einsum("qhd,khd->hqk", q[own + target], keys) / 4, -1)
                     mixed = torch.einsum("hqk,khd->qhd", scores, values)

@@ -28,6 +28,13 @@ class AttentionRows:
         self.longest = max(lengths)
         self.variant = "dense" if self.longest >= DENSE_MIN_TOKENS else "ragged"  # each route gets its own check
 
+    def select(self, rows: Sequence[int]) -> "AttentionRows":
+        """These rows alone, in rising order, with their tokens packed anew and their prefixes where they were."""
+        if len(rows) == len(self.spans):
+            return self
+        spans = [self.spans[row] for row in rows]
+        return AttentionRows([span[1] for span in spans], [span[2:] for span in spans], self.table.device)
+
 
 @Op
 def attention(

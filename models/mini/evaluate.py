@@ -81,6 +81,8 @@ def main(model: str = "mini", count: int = 200, clips: int = 50) -> None:
         verdicts = score_clips(Cosmos3VideoPipeline.from_pipe(pipe), clips, from_image=source != "text")
         print(f"clips from {source}: {sum(verdicts)} of {clips} right", flush=True)
 
+    pipe.sessions.limit(max_bytes=0)
+
     def one_image() -> torch.Tensor:
         return pipe("A red cube on a white table, studio lighting.", output_type="pt").images
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from diffusers import Cosmos3OmniTransformer
 from torch import Tensor, nn
 
+from mini.training import FAST_DTYPE
+
 Rope = tuple[Tensor, Tensor]
 
 
@@ -22,7 +24,7 @@ def _heads(projection: nn.Module, x: Tensor, head_dim: int) -> Tensor:
 
 def _rotate(x: Tensor, rope: Rope) -> Tensor:
     low, high = x.chunk(2, -1)
-    return (x * rope[0][:, None] + torch.cat([-high, low], -1) * rope[1][:, None]).bfloat16()
+    return (x * rope[0][:, None] + torch.cat([-high, low], -1) * rope[1][:, None]).to(FAST_DTYPE)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:

@@ -101,7 +101,12 @@ def describe(rng: Random, scene: Scene, motion: str | None = None, *, pictured: 
         if motion:
             origin = "right" if motion == "left" else "left"
             across = f"|{{moves}} from {origin} to {motion}|{{moves}} from the {origin} to the {motion}"
-            parts.append(_say(rng, f"{{moves}} {{way}} {motion}|" * 5 + f"{{moves}} {motion}" + across * unplaced))
+            going = _say(rng, f"{{moves}} {{way}} {motion}|" * 5 + f"{{moves}} {motion}" + across * unplaced)
+            if unplaced and rng.random() < 0.25:  # the way first, with the verb on either side of it
+                going = _say(rng, f"{{way}} {motion} {{moves}}|{going} {{there}}")
+                parts.insert(0, going)
+            else:
+                parts.append(going)
 
     table = scene.table if rng.random() > max(omit, 0.25) else None
     if table:

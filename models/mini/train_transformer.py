@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 
 from mini.padded_forward import predict_velocity, read_text
 from mini.phrasing import Claims, add_metadata, describe, describe_nothing
-from mini.scenes import CLIP_FRAMES, COLOURS, MOTIONS, PLACES, SHAPES, TABLES, Scene, draw, moved, random_scene
-from mini.training import fit
+from mini.scenes import CLIP_FRAMES, COLOURS, MOTIONS, PLACES, SHAPES, TABLES, TURNS, Scene, draw, moved, random_scene
+from mini.training import fast_precision, fit
 from omni_models.wan_frame import encode_frame
 
 CONFIG = {
@@ -35,7 +35,7 @@ CONFIG = {
     "timestep_scale": 0.01,
 }
 READING_STEPS = 1500
-DRAWING_STEPS = 10000
+DRAWING_STEPS = 8000
 READING_DEPTH = 3  # after this many layers the last text token must hold the prompt's claims
 DRAWS = 2  # noise levels per prompt in a batch of pictures, which halves the text tower's share of the work
 ANSWERS = ["absent", None, *COLOURS, *SHAPES, *TABLES, *MOTIONS]
@@ -53,11 +53,23 @@ class Example:
 
 def _example(rng: Random, *, video: bool, metadata: bool) -> Example:
     motion = rng.choice(MOTIONS) if video else None
-    pictured = video and rng.random() < 0.4
+    pictured = video and rng.random() < 0.5
     scene = random_scene(rng, 1 if video or rng.random() < 0.45 else 2)
-    if video and not pictured and rng.random() < 0.7:  # most clips cross the table
-        scene = replace(scene, solids=(replace(scene.solids[0], x=96 if motion == "left" else 32),))
-    prompt, claims = describe_nothing(rng) if rng.random() < 0.1 else describe(rng, scene, motion, pictured=pictured)
+    solid, *others = scene.solids
+    if not pictured and not others and (video or solid.shape == "cube"):
+        # Poses that differ by a few pixels blend into warts, and frames that each chose their own would flicker.
+        solid = replace(solid, y=104, radius=24 if video else solid.radius, turn=solid.turn and TURNS[0])
+    if video and not pictured and rng.random() < 0.85:  # most clips cross the table
+        solid = replace(solid, x=96 if motion == "left" else 32)
+    scene = replace(scene, solids=(solid, *others))
+    if rng.random() < 0.1:
+        prompt, claims = describe_nothing(rng)
+    elif metadata and solid.place in MOTIONS and motion not in (None, solid.place) and rng.random() < 0.3:
+        # With no verb that it knows, a clip takes the one side that is named for where to go. The sentence
+        # about its length tells it from a picture, whose solid stands on that side.
+        prompt, claims = describe(rng, replace(scene, solids=(replace(solid, x=128 - solid.x),)))
+    else:
+        prompt, claims = describe(rng, scene, motion, pictured=pictured)
     return Example(add_metadata(rng, prompt, video=video) if metadata else prompt, claims, scene, motion, pictured)
 
 
@@ -91,7 +103,7 @@ class Student(nn.Module):
     def reading_losses(self, rng: Random, progress: float) -> dict[str, Tensor]:
         metadata = rng.random() < 0.15
         examples = [_example(rng, video=rng.random() < 0.2, metadata=metadata) for _ in range(48)]
-        with torch.autocast("cpu", torch.bfloat16):
+        with fast_precision():
             return {"quiz": self.read(examples, READING_DEPTH)[2]}
 
     def drawing_losses(self, rng: Random, progress: float, encode: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
@@ -99,7 +111,7 @@ class Student(nn.Module):
         video = progress > 0.15 and rng.random() < (0.3 if progress <= 0.5 else 0.7)
         count = 1 if not video else CLIP_FRAMES if rng.random() < 0.5 * progress else 3
         size, draws = {1: (16, DRAWS), 3: (10, 1), CLIP_FRAMES: (3, 1)}[count]
-        metadata = rng.random() < 0.15
+        metadata = rng.random() < (0.85 if video else 0.15)
         examples = [_example(rng, video=video, metadata=metadata) for _ in range(size)]
         frames = [_pick_frames(rng, example, count) for example in examples]
         scenes = [[moved(e.scene, e.motion, n) for n in picked] for e, picked in zip(examples, frames, strict=True)]
@@ -112,7 +124,7 @@ class Student(nn.Module):
         sigmas = torch.sigmoid((2.0 if video else 1.3) + 1.6 * torch.randn(len(clean)))
         velocity = torch.randn_like(clean) - clean
         patches = clean + (sigmas[:, None] * noisy)[..., None, None, None] * velocity
-        with torch.autocast("cpu", torch.bfloat16):
+        with fast_precision():
             text_kv, lengths, quiz = self.read(examples, len(self.model.layers))
             text_kv = [(repeat(k), repeat(v)) for k, v in text_kv]
             positions = repeat(torch.tensor(frames))
@@ -140,9 +152,19 @@ def train_transformer(work: Path, vae: AutoencoderKLWan, tokenizer: PreTrainedTo
     def drawing_losses(rng: Random, progress: float) -> dict[str, Tensor]:
         return student.drawing_losses(rng, progress, encode)
 
+    def late_losses(rng: Random, progress: float) -> dict[str, Tensor]:
+        return student.drawing_losses(rng, 1.0, encode)
+
+    def mixed_losses(rng: Random, progress: float) -> dict[str, Tensor]:
+        return student.drawing_losses(rng, rng.choice((0.5, 1.0)), encode)
+
     matrices = [weight for weight in student.model.layers.parameters() if weight.ndim == 2]
-    fit(
-        student, student.reading_losses, matrices=matrices, steps=READING_STEPS, lr=2e-3, checkpoint=work / "reading.pt"
-    )
-    fit(student, drawing_losses, matrices=matrices, steps=DRAWING_STEPS, lr=2e-3, checkpoint=work / "drawing.pt")
+    for name, losses, steps, lr in [
+        ("reading", student.reading_losses, READING_STEPS, 2e-3),
+        ("drawing", drawing_losses, DRAWING_STEPS, 2e-3),
+        ("moving", late_losses, 1500, 1.2e-3),
+        ("polishing", late_losses, 700, 8e-4),
+        ("settling", mixed_losses, 320, 6e-4),
+    ]:
+        fit(student, losses, matrices=matrices, steps=steps, lr=lr, checkpoint=work / f"{name}.pt")
     return student.model.eval()

@@ -9,7 +9,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
 from mini.scenes import SIZE, Scene, draw, random_scene
-from mini.training import fit
+from mini.training import fast_precision, fit
 from omni_models.wan_frame import decode_frame, encode_frame
 
 CONFIG = {
@@ -44,7 +44,7 @@ def train_vae(work: Path) -> AutoencoderKLWan:
 
     @torch.compile(dynamic=False)
     def reconstruct(pixels: Tensor) -> dict[str, Tensor]:
-        with torch.autocast("cpu", torch.bfloat16):
+        with fast_precision():
             latents = encode_frame(vae, pixels).float()
             noise = LATENT_NOISE * torch.rand(len(pixels), 1, 1, 1) ** 2 * torch.randn_like(latents)
             error = decode_frame(vae, latents + noise * latents.std((0, 2, 3), keepdim=True)).float() - pixels

@@ -9,6 +9,12 @@ import torch
 from torch import Tensor, nn
 
 SAVE_EVERY = 200
+# Where the CPU has no bfloat16 instructions, emulating them is many times slower than float32.
+FAST_DTYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def fast_precision() -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=torch.bfloat16 == FAST_DTYPE)
 
 
 class Muon(torch.optim.Optimizer):
@@ -35,7 +41,7 @@ class Muon(torch.optim.Optimizer):
 def _orthogonalize(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalize(matrices.mT).mT
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16()
+    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(FAST_DTYPE)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

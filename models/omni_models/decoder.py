@@ -1,6 +1,6 @@
 """The one decoder layer: both of Cosmos3's towers are stacks of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,11 @@ KV = tuple[Tensor, Tensor]  # each [tokens, kv_heads, head_dim]
 class Rope(NamedTuple):
     cos: Tensor  # float32 [tokens, head_dim / 2]
     sin: Tensor
+
+
+def join(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat` without the copy for a single tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
 class Attend(Protocol):

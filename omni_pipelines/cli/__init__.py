@@ -6,14 +6,17 @@ from collections.abc import Sequence
 
 import tyro
 
+from omni_pipelines.cli.batch import Batch
 from omni_pipelines.cli.check import Check
+from omni_pipelines.cli.demo import Demo
 from omni_pipelines.cli.generate import Generate
 from omni_pipelines.cli.info import Info
+from omni_pipelines.cli.tune_cache import TuneCache
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.cli(
-        Generate | Info | Check,
+        Generate | Batch | Demo | Info | Check | TuneCache,
         prog="omni",
         description="Run NVIDIA's Cosmos3 models.",
         args=arguments,

@@ -37,6 +37,7 @@ class Check(Placement):
 
         pipeline = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
         pipeline.set_progress_bar_config(disable=True)
+        pipeline.sessions.limit(max_bytes=0)  # every run reads its text anew
         print(f"Comparing {self.model} at {self.width}x{self.height} in {pipeline.dtype} on {pipeline.device}")
         tolerance = TOLERANCES[pipeline.dtype] if self.tolerance is None else self.tolerance
 

@@ -1,7 +1,12 @@
-"""The flags that say where a model runs."""
+"""The flags that say which model runs, and where."""
 
+import sys
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from omni_pipelines.modes import ABOUT_MINI
 
 
 @dataclass(kw_only=True)
@@ -11,10 +16,32 @@ class Placement:
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The checkpoint's own if left out."""
 
-    def load_options(self) -> dict[str, Any]:
+    def given_options(self) -> dict[str, Any]:
+        """For `from_pretrained` on any machine."""
         import torch
 
-        return {"device_map": pick_device(self.device), "torch_dtype": self.dtype and getattr(torch, self.dtype)}
+        options = {"device_map": self.device, "torch_dtype": self.dtype and getattr(torch, self.dtype)}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def load_options(self) -> dict[str, Any]:
+        """For `from_pretrained` on this one."""
+        return self.given_options() | {"device_map": pick_device(self.device)}
+
+
+@dataclass(kw_only=True)
+class Loading(Placement):
+    model: Annotated[str | None, tyro.conf.arg(aliases=["-m"])] = None
+    """A Hub id, a folder, or mini (the default): a miniature that knows only coloured solids on a table."""
+    safety_checker: bool = True
+    """Use NVIDIA's guardrail if the checkpoint asks for it."""
+
+    def model_name(self, otherwise: str | None = None) -> str:
+        if (name := self.model or otherwise or "mini") == "mini":
+            print(ABOUT_MINI, "For anything else, use --model nvidia/Cosmos3-Nano.", file=sys.stderr)
+        return name
+
+    def given_options(self) -> dict[str, Any]:
+        return super().given_options() | ({} if self.safety_checker else {"safety_checker": None})
 
 
 def pick_device(name: str | None) -> str:

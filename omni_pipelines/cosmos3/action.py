@@ -15,8 +15,9 @@ from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.clip_requests import ActionMode, ActionRequest
 from omni_pipelines.cosmos3.delivery import clip_output, deliver
-from omni_pipelines.cosmos3.denoise import Guide, denoise
+from omni_pipelines.cosmos3.denoise import denoise
 from omni_pipelines.cosmos3.embodiments import Embodiment, find_embodiment, read_actions
+from omni_pipelines.cosmos3.guidance import Guide
 from omni_pipelines.cosmos3.limits import tier_size, warn_if_untrained
 from omni_pipelines.cosmos3.outputs import Rendered
 from omni_pipelines.cosmos3.prompts import Shot, action_caption
@@ -61,6 +62,8 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         latents: Tensor | None = None,
         action_latents: Tensor | None = None,
         recipe: str = "nvidia",
+        session: str | None = None,
+        step_cache: Any = None,
         use_system_prompt: bool | None = None,
         output_type: OutputType = "pil",
         save_to: PathLike | None = None,

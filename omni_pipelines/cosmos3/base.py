@@ -11,6 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from omni_models import Cosmos3VFMTransformer
 from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
+from omni_pipelines.caches.sessions import SessionManager
+from omni_pipelines.caches.settings import HAS_CACHE_DIT, FewerSteps, active_choice, load_cache_dit, read_choice
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_components, write_defaults
 from omni_pipelines.cosmos3.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, CheckpointDefaults, find_recipe
@@ -28,7 +30,7 @@ _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_token
 class Cosmos3Pipeline(DiffusionPipeline):
     _optional_components = ["sound_tokenizer", "safety_checker"]
     _exclude_from_cpu_offload = ["safety_checker"]
-    _callback_tensor_inputs = ["latents"]
+    _callback_tensor_inputs = ["latents", "denoised"]
     model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
     _schema: type[Request] | None = None
 
@@ -79,6 +81,9 @@ class Cosmos3Pipeline(DiffusionPipeline):
         )
         self.defaults = defaults or CheckpointDefaults()
         self.video_negative_prompt = video_negative_prompt
+        self.sessions = SessionManager()
+        if HAS_CACHE_DIT:
+            load_cache_dit()  # so that `cache_dit.enable_cache(pipe)` knows our classes
         self._chat: ChatEncoder | None = None
         self._chat_encoder()
 
@@ -127,6 +132,8 @@ class Cosmos3Pipeline(DiffusionPipeline):
         new.register_to_config(_name_or_path=pipeline.name_or_path)
         if not overrides.keys() & {"safety_checker", "enable_safety_checker"}:  # what the checkpoint asks for stays
             new.register_to_config(enable_safety_checker=flags["enable_safety_checker"])
+        if new.transformer is pipeline.transformer:
+            new.sessions = pipeline.sessions
         new.set_progress_bar_config(**getattr(pipeline, "_progress_bar_config", {}))
         return new
 
@@ -139,10 +146,37 @@ class Cosmos3Pipeline(DiffusionPipeline):
         defaults = find_recipe(given["recipe"]).defaults[cls._schema.kind]
         cls._schema.check({**defaults, "negative_prompt": "", "use_system_prompt": False, **given})
 
+    def default_arguments(self, recipe: str = DEFAULT_RECIPE) -> dict[str, Any]:
+        """The values that a call takes for what it leaves out. A `ValueError` if the checkpoint lacks this mode."""
+        if self._schema is None:
+            raise NotImplementedError(f"{type(self).__name__} has its defaults in its signature.")
+        defaults = self._defaults(self._schema.kind, recipe)
+        if defaults.get("negative_prompt") is CHECKPOINTS_NEGATIVE:
+            defaults["negative_prompt"] = self.video_negative_prompt or ""
+        return defaults
+
     def save_pretrained(self, save_directory: PathLike, max_shard_size: int | str = "5GB") -> None:
         """Write the published layout, which stock diffusers loads too. A safety checker is not saved."""
         write_components(Path(save_directory), self.components, self.config, max_shard_size)
         write_defaults(Path(save_directory), self.defaults, self.video_negative_prompt)
+
+    def enable_cache(self, config: Any, calibrator_config: Any = None) -> None:
+        """Skip steps, at some cost to the picture, on every pipeline that shares this transformer.
+
+        Args:
+            config: A `SeaCacheConfig`, "seacache" for its defaults, a `cache_dit.DBCacheConfig`, or the path of a
+                file that `omni tune-cache` wrote.
+            calibrator_config: With cache-dit, a calibrator such as `cache_dit.TaylorSeerCalibratorConfig()`.
+        """
+        self.transformer.enable_cache(read_choice(config, self.transformer.spec.num_hidden_layers, calibrator_config))
+
+    def disable_cache(self) -> None:
+        self.transformer.disable_cache()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        if not hasattr(self, "_offload_device"):  # model offload comes by here after every call
+            self.sessions.clear()  # it would never be served again, but it would hold the old device's memory
+        return super().to(*args, **kwargs)
 
     @property
     def device(self) -> torch.device:
@@ -221,7 +255,9 @@ class Cosmos3Pipeline(DiffusionPipeline):
 
         An argument that is None takes its value from `suited`, the defaults that suit this input, or else the recipe.
         """
-        given = {name: value for name, value in arguments.items() if value is not None and value is not self}
+        step_cache = active_choice(self.transformer, arguments.get("step_cache"))
+        given: dict[str, Any] = vars(step_cache).copy() if isinstance(step_cache, FewerSteps) else {}
+        given |= {name: value for name, value in arguments.items() if value is not None and value is not self}
         merged = self._defaults(schema.kind, given.setdefault("recipe", DEFAULT_RECIPE)) | dict(suited or {}) | given
         if merged.get("negative_prompt") is CHECKPOINTS_NEGATIVE:
             merged["negative_prompt"] = self.video_negative_prompt or ""
@@ -231,7 +267,7 @@ class Cosmos3Pipeline(DiffusionPipeline):
                 )
         request = schema.check(merged)
         self._check_against_checkpoint(request)
-        call = Call(self, request)
+        call = Call(self, request, step_cache)
         if not checked:
             call.pipeline.safety_checker = None
         check_prompts(call.pipeline.safety_checker, request.prompt)

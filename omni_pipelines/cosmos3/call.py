@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omni_models import Branch, Segment
+from omni_pipelines.caches.settings import Choice, to_json
 from omni_pipelines.cosmos3.outputs import Stats
 from omni_pipelines.cosmos3.prompts import Shot, format_negative, format_prompt
 from omni_pipelines.cosmos3.recipes import find_recipe
@@ -26,7 +28,8 @@ R = TypeVar("R", bound=Request, covariant=True)
 
 
 class Call(Generic[R]):
-    def __init__(self, shared: "Cosmos3Pipeline", request: R) -> None:
+    def __init__(self, shared: "Cosmos3Pipeline", request: R, step_cache: Choice | None) -> None:
+        self.step_cache = step_cache
         self.request, self.recipe, self.stats = request, find_recipe(request.recipe), Stats()
         self.device: torch.device = shared._execution_device
         self.chat = shared._chat_encoder()
@@ -34,7 +37,6 @@ class Call(Generic[R]):
         self.pipeline = copy.copy(shared)
         self.pipeline.__dict__.update(_in_call=True, _interrupt=False, _guidance_scale=request.guidance_scale)
         self._template = shared.scheduler
-        self._counted_texts: set[tuple[int, tuple[int, int]]] = set()
 
         self.seeds: list[int] | None = None
         self.generator = request.generator
@@ -73,19 +75,10 @@ class Call(Generic[R]):
     def branches(self, shot: Shot, segments: Sequence[Segment]) -> tuple[Branch, Branch]:
         """The prompts' branch and the negative prompts', worded as the recipe says."""
         wanted = [format_prompt(text, shot, self.recipe) for text in self.request.prompt]
-        unwanted = [format_negative(text, shot, self.recipe) for text in self.request.negative_prompt]
+        stated = getattr(self.request, "add_negative_template", True)
+        negative_shot = shot if stated else replace(shot, states_resolution=False, states_duration=False)
+        unwanted = [format_negative(text, negative_shot, self.recipe) for text in self.request.negative_prompt]
         return self.branch(wanted, shot.system_prompt, segments), self.branch(unwanted, shot.system_prompt, segments)
-
-    def count_step(self, branches: Sequence[Branch]) -> None:
-        """Add a finished step to the statistics, from what its caches know on the host."""
-        self.stats.steps += 1
-        for text in filter(None, (branch.cache.cached_kv for branch in branches)):
-            new = {(id(text.layers[0]), span) for span in text.spans} - self._counted_texts
-            self._counted_texts |= new
-            computed = sum(length for _, (_, length) in new)
-            self.stats.passes_run += len(text.spans)
-            self.stats.text_tokens_computed += computed
-            self.stats.text_tokens_reused += sum(text.lengths) - computed
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -107,4 +100,5 @@ class Call(Generic[R]):
             {"prompt": text, "negative_prompt": negative, "seed": seed, **request.inputs_of(index), **shared}
             for index, (text, negative, seed) in enumerate(samples)
         ]
-        return {"seeds": seeds, "settings": settings, "stats": self.stats, "model": self.pipeline.name_or_path}
+        origin = {"model": self.pipeline.name_or_path, "cache": self.step_cache and to_json(self.step_cache)}
+        return {"seeds": seeds, "settings": settings, "stats": self.stats, **origin}

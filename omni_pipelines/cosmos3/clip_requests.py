@@ -28,6 +28,11 @@ def _videos(value: Any) -> list[Any]:
     return list(value) if getattr(value, "ndim", 0) == 5 else [value]
 
 
+def _recorded(source: Any) -> str:
+    """Left out, an input would make the saved settings describe another mode."""
+    return str(source) if is_path(source) else "<not from a file>"
+
+
 def control_sources(value: Any) -> dict[str, Any]:
     """In the model's order. None stands for a control to derive from the source video."""
     names = [value] if isinstance(value, str) else value
@@ -69,7 +74,7 @@ class ClipRequest(Request):
         sources = {
             name: self.per_sample(given)[sample] for name in ("image", "video") if (given := getattr(self, name))
         }
-        return {name: str(source) for name, source in sources.items() if is_path(source)}
+        return {name: _recorded(source) for name, source in sources.items()}
 
 
 class SoundRequest(ClipRequest):
@@ -131,7 +136,7 @@ class ActionRequest(SoundRequest):
         return self
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
-        return super().inputs_of(sample) | ({"actions": str(self.actions)} if is_path(self.actions) else {})
+        return super().inputs_of(sample) | ({} if self.actions is None else {"actions": _recorded(self.actions)})
 
 
 class TransferRequest(ClipRequest, Sized):
@@ -169,7 +174,5 @@ class TransferRequest(ClipRequest, Sized):
         return self
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
-        named = {
-            name: source and str(source) for name, source in self.controls.items() if source is None or is_path(source)
-        }
+        named = {name: None if source is None else _recorded(source) for name, source in self.controls.items()}
         return super().inputs_of(sample) | {"controls": named}

@@ -12,7 +12,8 @@ from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.clip_requests import ClipRequest
 from omni_pipelines.cosmos3.outputs import ActionOutput, Rendered, VideoOutput, sound_of, write_actions
 from omni_pipelines.cosmos3.safety import check_frames
-from omni_pipelines.media.files import ACTIONS_SUFFIX, metadata_json, numbered
+from omni_pipelines.media.files import ACTIONS_SUFFIX, numbered
+from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_bytes, to_output
 from omni_pipelines.media.write_video import AddFrames, video_writer
 
@@ -51,7 +52,7 @@ class Delivery(ExitStack):
         if sample not in self.writers:
             request, record = self.call.request, self.call.record()
             sound = sound_of(self.audio, sample, _sample_rate(self.call, self.audio))
-            metadata = metadata_json(request.kind, record["model"], record["settings"][sample])
+            metadata = metadata_json(request.kind, record["model"], record["settings"][sample], record["cache"])
             writer = video_writer(self.paths[sample], request.fps, sound, metadata if request.save_metadata else None)
             self.writers[sample] = self.enter_context(writer)
         return self.writers[sample]

@@ -1,7 +1,6 @@
 """The one denoising loop. Modes differ only in the segments and guides that they bring to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,18 +8,12 @@ from diffusers import SchedulerMixin
 from torch import Tensor
 
 from omni_models import Branch, Segment
+from omni_pipelines.caches.state_adapter import Cosmos3StateAdapter
+from omni_pipelines.caches.steps import Step
 from omni_pipelines.cosmos3.call import Call
+from omni_pipelines.cosmos3.guidance import Guidance, Guide
 from omni_pipelines.cosmos3.requests import Request
 from omni_pipelines.cosmos3.schedule import accepts
-
-
-@dataclass(frozen=True)
-class Guide:
-    """A branch to steer away from. Its segments are the last ones of the main branch."""
-
-    branch: Branch
-    interval: tuple[float, float] | None
-    scale: float | None = None  # None follows `guidance_scale`, which a callback may change
 
 
 class _Track:
@@ -31,6 +24,7 @@ class _Track:
         self.scheduler = scheduler
         self.options = {"generator": generator} if accepts(scheduler.step, "generator") else {}
         self.free: Tensor | None = None
+        self._last: tuple[Tensor, Tensor] | None = None  # the latents that the last step left from, and its velocity
         if segment.clean_frames or segment.used_channels:
             self.free = self.start.new_zeros(*self.start.shape[1:3], 1, 1, dtype=torch.bool)
             for run in segment.noisy_runs:
@@ -38,7 +32,14 @@ class _Track:
 
     def step(self, velocity: Tensor, timestep: Tensor) -> None:
         stepped = self.scheduler.step(velocity, timestep, self.latents, return_dict=False, **self.options)[0]
-        self.latents = stepped if self.free is None else torch.where(self.free, stepped, self.start)
+        self._last, self.latents = (self.latents, velocity), self._with_given(stepped)
+
+    def denoised(self, sigma: float) -> Tensor:
+        """Where the last step's velocity points."""
+        return self.latents if self._last is None else self._with_given(self._last[0] - sigma * self._last[1])
+
+    def _with_given(self, latents: Tensor) -> Tensor:
+        return latents if self.free is None else torch.where(self.free, latents, self.start)
 
 
 def denoise(call: Call[Request], main: Branch, guides: Sequence[Guide]) -> list[Tensor]:
@@ -50,18 +51,19 @@ def denoise(call: Call[Request], main: Branch, guides: Sequence[Guide]) -> list[
     on_device = timesteps.to(call.device, torch.float32)
     pipeline.scheduler, pipeline._num_timesteps = picture.scheduler, len(timesteps)
 
-    with call.timed("denoise"), pipeline.progress_bar(total=len(timesteps)) as progress:
+    state = Cosmos3StateAdapter.open(pipeline.sessions, call.request.session, pipeline.transformer, call.device)
+    with call.timed("denoise"), state as adapter, pipeline.progress_bar(total=len(timesteps)) as progress:
+        guidance = Guidance(call, main, guides, adapter)
         for step, timestep in enumerate(timesteps):
             if pipeline.interrupt:
                 break
             pipeline._current_timestep = timestep
-            velocities = _guided_velocities(
-                call, main, _active(call, guides, float(timestep)), tracks, on_device[step, None]
-            )
+            where = Step(step, len(timesteps), float(picture.scheduler.sigmas[step]), on_device[step, None])
+            velocities = guidance.velocities([track.latents for track in tracks], where, float(timestep))
             for track, velocity in zip(tracks, velocities, strict=True):
                 if velocity is not None:
                     track.step(velocity, timestep)
-            picture.latents = _run_callback(call, step, timestep, picture.latents)
+            picture.latents = _run_callback(call, where, timestep, picture)
             progress.update()
         if not all(track.latents.isfinite().all() for track in tracks):
             raise FloatingPointError(
@@ -71,38 +73,13 @@ def denoise(call: Call[Request], main: Branch, guides: Sequence[Guide]) -> list[
     return [track.latents for track in tracks]
 
 
-def _active(call: Call[Request], guides: Sequence[Guide], timestep: float) -> list[tuple[Branch, float]]:
-    scaled = [(guide, call.pipeline.guidance_scale if guide.scale is None else guide.scale) for guide in guides]
-    return [
-        (guide.branch, float(scale))
-        for guide, scale in scaled
-        if scale != 1 and call.recipe.within(guide.interval, timestep)
-    ]
-
-
-def _guided_velocities(
-    call: Call[Request], main: Branch, guides: list[tuple[Branch, float]], tracks: list[_Track], timestep: Tensor
-) -> list[Tensor | None]:
-    branches = []
-    for branch in (main, *(branch for branch, _ in guides)):
-        pairs = zip(branch.segments, tracks[-len(branch.segments) :], strict=True)
-        branches.append(replace(branch, segments=tuple(replace(old, latents=track.latents) for old, track in pairs)))
-    velocities, *others = call.pipeline.transformer(branches, timestep)
-    call.count_step(branches)
-    for other, (_, scale) in zip(others, guides, strict=True):
-        for index in range(-len(other), 0):
-            if other[index] is not None:
-                velocities[index] = torch.lerp(other[index], velocities[index], scale)
-    return velocities
-
-
-def _run_callback(call: Call[Request], step: int, timestep: Tensor, latents: Tensor) -> Tensor:
-    callback, names = call.request.callback_on_step_end, call.request.callback_on_step_end_tensor_inputs
+def _run_callback(call: Call[Request], step: Step, timestep: Tensor, picture: _Track) -> Tensor:
+    callback, latents = call.request.callback_on_step_end, picture.latents
     if callback is None:
         return latents
-    returned = callback(
-        call.pipeline, step, timestep, dict.fromkeys(getattr(callback, "tensor_inputs", names), latents)
-    )
+    names = getattr(callback, "tensor_inputs", call.request.callback_on_step_end_tensor_inputs)
+    tensors = {name: picture.denoised(step.sigma) if name == "denoised" else latents for name in names}
+    returned = callback(call.pipeline, step.number, timestep, tensors)
     if returned is not None and not isinstance(returned, dict):
         raise TypeError(f"`callback_on_step_end` should return a dict or None (got {type(returned).__name__}).")
     return call.noise(latents.shape[1:], (returned or {}).get("latents", latents), "callback_on_step_end's latents")

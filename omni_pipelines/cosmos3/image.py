@@ -9,7 +9,8 @@ from torch import Tensor
 from omni_models import Segment
 from omni_models.wan_vae import decode_images
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.denoise import Guide, denoise
+from omni_pipelines.cosmos3.denoise import denoise
+from omni_pipelines.cosmos3.guidance import Guide
 from omni_pipelines.cosmos3.limits import warn_if_untrained
 from omni_pipelines.cosmos3.outputs import ImageOutput
 from omni_pipelines.cosmos3.prompts import Shot
@@ -40,8 +41,11 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,
         recipe: str = "nvidia",
+        session: str | None = None,
+        step_cache: Any = None,
         use_system_prompt: bool | None = None,
         add_resolution_template: bool | None = None,
+        add_negative_template: bool | None = None,
         output_type: OutputType = "pil",
         return_dict: bool = True,
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
@@ -58,11 +62,15 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             seed: One for each image, or a first seed to count up from. Random if left out; see `.seeds`.
             latents: The starting noise, [batch, channels, 1, latent height, latent width].
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
+            session: A name under which this call's text K/V and RoPE tables are kept for the next; see `sessions`.
+            step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.
             use_system_prompt: Put Cosmos3's system prompt first.
             add_resolution_template: State the size in the prompt, as in training. On unless the checkpoint says not.
+            add_negative_template: False keeps such sentences off the negative prompt.
             output_type: "pil", "np" ([batch, height, width, 3]), "pt" ([batch, 3, height, width]) or "latent".
             callback_on_step_end: Called as `(pipe, step, timestep, {"latents": ...})`. It may return new latents in
                 a dict, or set `pipe._interrupt = True` to end this call early.
+            callback_on_step_end_tensor_inputs: "latents", and "denoised" for the step's guess at the clean latents.
 
         Returns:
             An `ImageOutput`, or `(images,)` without `return_dict`.

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.call import Call
     from omni_pipelines.cosmos3.requests import Request
 
-_LANDSCAPE = {  # (height, width) at 1:1, 4:3 and 16:9
+LANDSCAPE = {  # (height, width) at 1:1, 4:3 and 16:9
     256: ((256, 256), (256, 320), (192, 320)),
     480: ((640, 640), (544, 736), (480, 832)),
     704: ((960, 960), (832, 1088), (704, 1280)),
@@ -20,12 +20,12 @@ _EDGE_FRAMES = range(50, 151)
 
 def tier_size(tier: int, height: int, width: int) -> tuple[int, int]:
     """The tier's (height, width) whose shape is nearest to this one."""
-    sizes = [size for landscape in _LANDSCAPE[tier] for size in (landscape, landscape[::-1])]
+    sizes = [size for landscape in LANDSCAPE[tier] for size in (landscape, landscape[::-1])]
     return min(sizes, key=lambda size: abs(size[0] / size[1] - height / width))
 
 
 def _fits(tier: int, height: int, width: int) -> bool:
-    return height * width <= max(rows * columns for rows, columns in _LANDSCAPE[tier])
+    return height * width <= max(rows * columns for rows, columns in LANDSCAPE[tier])
 
 
 def warn_if_untrained(call: "Call[Request]", height: int, width: int, num_frames: int = 1) -> None:
@@ -34,7 +34,7 @@ def warn_if_untrained(call: "Call[Request]", height: int, width: int, num_frames
     most_frames = next((most for tier, most in _MOST_FRAMES.items() if _fits(tier, height, width)), 200)
     faults = []
     if not _fits(top, height, width):
-        faults.append("more pixels than {1}x{0}".format(*_LANDSCAPE[top][2]))
+        faults.append("more pixels than {1}x{0}".format(*LANDSCAPE[top][2]))
     if family == "edge" and call.request.kind == "video" and not still and num_frames not in _EDGE_FRAMES:
         faults.append("fewer than 50 or more than 150 frames")
     elif num_frames > most_frames:

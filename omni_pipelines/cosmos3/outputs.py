@@ -13,7 +13,8 @@ import numpy as np
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
-from omni_pipelines.media.files import ACTIONS_SUFFIX, PathLike, metadata_json, numbered, replacing
+from omni_pipelines.media.files import ACTIONS_SUFFIX, PathLike, numbered, replacing
+from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_pil
 from omni_pipelines.media.write_image import write_image
 from omni_pipelines.media.write_video import Sound, video_writer
@@ -44,6 +45,7 @@ class ImageOutput(BaseOutput):
     settings: list[dict[str, Any]] | None = None
     stats: Stats | None = None
     model: str | None = None
+    cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
 
     def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
         """Write PNG, JPEG or WebP with the settings inside, numbering the names if there are several images."""
@@ -51,7 +53,11 @@ class ImageOutput(BaseOutput):
             raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
         paths = numbered(path, len(self.images))
         for index, (image, target) in enumerate(zip(to_pil(self.images), paths, strict=True)):
-            record = metadata_json("image", self.model, self.settings[index]) if metadata and self.settings else None
+            record = (
+                metadata_json("image", self.model, self.settings[index], self.cache)
+                if metadata and self.settings
+                else None
+            )
             write_image(image, target, record)
         return paths
 
@@ -92,6 +98,7 @@ class VideoOutput(BaseOutput):
     settings: list[dict[str, Any]] | None = None
     stats: Stats | None = None
     model: str | None = None
+    cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
     pipeline: str | None = None
     output_type: str | None = None
 
@@ -103,7 +110,9 @@ class VideoOutput(BaseOutput):
         paths = numbered(path, len(self.frames))
         for index, target in enumerate(paths):
             record = (
-                metadata_json(self.pipeline, self.model, self.settings[index]) if metadata and self.settings else None
+                metadata_json(self.pipeline, self.model, self.settings[index], self.cache)
+                if metadata and self.settings
+                else None
             )
             with video_writer(target, self.fps or 24, sound_of(self.audio, index, self.sample_rate), record) as add:
                 for image in to_pil(self.frames[index]):

@@ -85,7 +85,7 @@ class Request(BaseModel):
     # Not settings of the picture: the per-sample ones, which are saved apart, and those that cannot be saved.
     unsaved: ClassVar[set[str]] = {
         *("prompt", "negative_prompt", "seed", "copies", "generator", "latents", "output_type", "return_dict"),
-        *("callback_on_step_end", "callback_on_step_end_tensor_inputs"),
+        *("session", "step_cache", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
     }
 
     prompt: Texts
@@ -96,6 +96,8 @@ class Request(BaseModel):
     guidance_interval: Interval | None = None
     flow_shift: Annotated[Any, PlainValidator(_shift)]
     recipe: str
+    session: str | None = None
+    step_cache: Any = None
     use_system_prompt: bool
     seed: Annotated[Any, PlainValidator(_seeds)] = None
     generator: Annotated[Any, PlainValidator(_generators)] = None
@@ -103,7 +105,7 @@ class Request(BaseModel):
     output_type: OutputType = "pil"
     return_dict: bool = True
     callback_on_step_end: Callable[..., Any] | None = None
-    callback_on_step_end_tensor_inputs: list[Literal["latents"]] = ["latents"]
+    callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
 
     @classmethod
     def check(cls, arguments: Mapping[str, Any]) -> Self:
@@ -141,6 +143,7 @@ class Sized(Request):
     height: Count
     width: Count
     add_resolution_template: bool = True
+    add_negative_template: bool = True
 
 
 class ImageRequest(Sized):

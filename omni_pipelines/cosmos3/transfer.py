@@ -17,7 +17,8 @@ from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.clip_requests import TransferRequest, control_sources
 from omni_pipelines.cosmos3.delivery import Delivery, clip_output
-from omni_pipelines.cosmos3.denoise import Guide, denoise
+from omni_pipelines.cosmos3.denoise import denoise
+from omni_pipelines.cosmos3.guidance import Guide
 from omni_pipelines.cosmos3.limits import tier_size, warn_if_untrained
 from omni_pipelines.cosmos3.outputs import Rendered
 from omni_pipelines.cosmos3.prompts import Shot
@@ -63,8 +64,11 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         recipe: str = "nvidia",
+        session: str | None = None,
+        step_cache: Any = None,
         use_system_prompt: bool | None = None,
         add_resolution_template: bool | None = None,
+        add_negative_template: bool | None = None,
         add_duration_template: bool | None = None,
         output_type: OutputType = "pil",
         save_to: PathLike | None = None,

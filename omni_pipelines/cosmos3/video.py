@@ -12,7 +12,8 @@ from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.clip_requests import VideoRequest
 from omni_pipelines.cosmos3.delivery import clip_output, deliver
-from omni_pipelines.cosmos3.denoise import Guide, denoise
+from omni_pipelines.cosmos3.denoise import denoise
+from omni_pipelines.cosmos3.guidance import Guide
 from omni_pipelines.cosmos3.limits import warn_if_untrained
 from omni_pipelines.cosmos3.outputs import Rendered
 from omni_pipelines.cosmos3.prompts import Shot
@@ -53,8 +54,11 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         latents: Tensor | None = None,
         sound_latents: Tensor | None = None,
         recipe: str = "nvidia",
+        session: str | None = None,
+        step_cache: Any = None,
         use_system_prompt: bool | None = None,
         add_resolution_template: bool | None = None,
+        add_negative_template: bool | None = None,
         add_duration_template: bool | None = None,
         output_type: OutputType = "pil",
         save_to: PathLike | None = None,

@@ -1,24 +1,16 @@
-"""What all output files share: whole-or-nothing writes, numbered names and the record of their settings."""
+"""What all output files share: whole-or-nothing writes and numbered names."""
 
-import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
-METADATA_VERSION = 1
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
 ACTIONS_SUFFIX = ".actions.json"
 PathLike = str | os.PathLike[str]
-
-
-def metadata_json(pipeline: str | None, model: str | None, settings: Mapping[str, Any]) -> str:
-    """ASCII, so that every container can hold it."""
-    return json.dumps({"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings})
 
 
 def numbered(path: PathLike, count: int) -> list[Path]:

@@ -30,3 +30,10 @@ def read_json_file(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_prompt_file(path: Path) -> str | dict[str, Any]:
+    content = read_json_file(path) if path.suffix.lower() == ".json" else read_text(path).strip()
+    if not content or not isinstance(content, str | dict):
+        raise ValueError(f"{path} should hold one prompt: text, or a caption as a JSON object.")
+    return content

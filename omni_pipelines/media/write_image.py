@@ -6,6 +6,7 @@ from typing import Any
 from PIL import ExifTags, Image, PngImagePlugin
 
 from omni_pipelines.media.files import IMAGE_SUFFIXES, replacing, require_suffix
+from omni_pipelines.media.metadata import parameters_text
 
 _JPEG_EXIF_LIMIT = 65_000
 
@@ -17,6 +18,7 @@ def write_image(image: Image.Image, path: Path, metadata: str | None) -> None:
     if metadata and suffix == ".png":
         options["pnginfo"] = PngImagePlugin.PngInfo()
         options["pnginfo"].add_text("omni", metadata)
+        options["pnginfo"].add_text("parameters", parameters_text(metadata))
     elif metadata:
         if suffix != ".webp" and len(metadata) > _JPEG_EXIF_LIMIT:
             raise ValueError(

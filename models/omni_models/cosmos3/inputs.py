@@ -1,14 +1,18 @@
 """What a call hands to the transformer, and the cache that the transformer fills for it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from omni_kernels import AttentionRows
-from omni_models.decoder import KV, Rope
+from omni_models.decoder import KV, Rope, join
+
+Text = tuple[int, ...]  # token ids
+Layers = tuple[KV, ...]
+Spans = tuple[tuple[int, int], ...]  # each sample's (start, length); equal texts share one
 
 
 class Geometry(NamedTuple):
@@ -48,12 +52,32 @@ class Segment:
 class TextKV:
     """The text tower's K/V without padding. It is never written to, so caches and threads may share it."""
 
-    layers: tuple[KV, ...]
-    spans: tuple[tuple[int, int], ...]  # each sample's (start, length); equal texts share one
+    layers: Layers
+    texts: tuple[Text, ...]  # one for each sample
+    spans: Spans
+
+    @classmethod
+    def pack(cls, texts: Sequence[Text], computed: Mapping[Text, Layers]) -> "TextKV":
+        parts = [computed[text] for text in dict.fromkeys(texts)]
+        layers = tuple((join([k for k, _ in pairs]), join([v for _, v in pairs])) for pairs in zip(*parts, strict=True))
+        return cls(layers, tuple(texts), cls.spans_of(texts))
+
+    @staticmethod
+    def spans_of(texts: Sequence[Text]) -> Spans:
+        distinct = list(dict.fromkeys(texts))
+        ends = dict(zip(distinct, accumulate(map(len, distinct)), strict=True))
+        return tuple((ends[text] - len(text), len(text)) for text in texts)
 
     @property
     def lengths(self) -> tuple[int, ...]:
         return tuple(length for _, length in self.spans)
+
+    def unpack(self, text: Text) -> Layers:
+        """One text's K/V, in memory that the others do not share."""
+        if len(self.layers[0][0]) == len(text):
+            return self.layers
+        span = self.spans[self.texts.index(text)]
+        return tuple((k.narrow(0, *span).clone(), v.narrow(0, *span).clone()) for k, v in self.layers)
 
 
 @dataclass(frozen=True)
@@ -71,6 +95,7 @@ class TextCache:
 
     cached_kv: TextKV | None = None
     cached_freqs_gen: MediaTables | None = None
+    known: Mapping[Text, Layers] = field(default_factory=dict)  # texts that a miss need not compute
 
 
 @dataclass(frozen=True)
@@ -99,3 +124,8 @@ def text_lengths(branch: Branch) -> tuple[int, ...]:
     if not ((real | (mask == 0)).all() and real[:, :1].sum() == batch and (real[:, :-1] >= real[:, 1:]).all()):
         raise ValueError("Each row of `text_mask` must be one or more ones, followed only by zeros.")
     return tuple(real.sum(1).tolist())
+
+
+def real_texts(branch: Branch) -> list[Text]:
+    lengths = text_lengths(branch)
+    return [tuple(row[:length]) for row, length in zip(branch.text_ids.tolist(), lengths, strict=True)]

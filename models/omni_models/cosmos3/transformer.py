@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from diffusers import ConfigMixin, ModelMixin
@@ -17,18 +17,12 @@ from omni_models import checkpoint
 from omni_models.cosmos3 import positions
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
-from omni_models.cosmos3.inputs import Branch, MediaTables, Segment, TextKV, text_lengths
+from omni_models.cosmos3.inputs import Branch, Layers, MediaTables, Segment, Text, TextKV, real_texts, text_lengths
 from omni_models.cosmos3.keys import published_key
-from omni_models.cosmos3.media_attention import MediaAttention, join
-from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack
+from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput
+from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack, join
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
-
-
-class StackInput(NamedTuple):
-    hidden_states: Tensor  # [tokens, width]: branch after branch, sample after sample, segment after segment
-    rope: Rope
-    attend: MediaAttention
 
 
 class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
@@ -42,6 +36,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         super().__init__()
         self.spec = spec = Cosmos3Config(**config)
         self.register_to_config(**spec.model_dump())
+        self.step_cache: Any = None  # a setting that pipelines read; the history of a call is theirs to keep
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))
@@ -62,12 +57,15 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
             self.action_modality_embed = nn.Parameter(torch.zeros(width))
 
     @torch.no_grad()
-    def forward(self, branches: Sequence[Branch], timesteps: Tensor) -> list[list[Tensor | None]]:
+    def forward(
+        self, branches: Sequence[Branch], timesteps: Tensor, *, stack: Callable[[StackInput], Tensor] | None = None
+    ) -> list[list[Tensor | None]]:
         """Predict velocities at `timesteps` ([batch] or [1], from 0 to 1000), filling each branch's cache as needed.
 
         Returns, for each branch and segment, float32 in the shape of its latents, or None if every frame is clean.
+        A step cache passes its own `stack`, which calls `_gen_stack` for the samples that it does not skip.
         """
-        return self._gen_postprocess(self._gen_stack(self._gen_preprocess(branches, timesteps)), branches)
+        return self._gen_postprocess((stack or self._gen_stack)(self._gen_preprocess(branches, timesteps)), branches)
 
     def _gen_preprocess(self, branches: Sequence[Branch], timesteps: Tensor) -> StackInput:
         """Bring each cache up to date and embed the media. With full caches, nothing is read from the device."""
@@ -75,12 +73,17 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)[:, None, None]
         tokens = [join([self._embed(segment, time) for segment in branch.segments], 1) for branch in branches]
         rope = Rope(*map(join, zip(*(tables.rope for _, tables in cached), strict=True)))
-        attend = MediaAttention(cached, [branch.control_weights for branch in branches])
+        attend = MediaAttention(
+            [
+                BranchRows(text.layers, tables.rows, part.shape[1], branch.control_weights)
+                for (text, tables), part, branch in zip(cached, tokens, branches, strict=True)
+            ]
+        )
         return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, attend)
 
-    def _gen_stack(self, inputs: StackInput) -> Tensor:
+    def _gen_stack(self, inputs: StackInput, layers: Iterable[nn.Module] | None = None) -> Tensor:
         hidden_states = inputs.hidden_states
-        for layer in self.gen_layers:
+        for layer in layers or self.gen_layers:
             hidden_states = layer(hidden_states, inputs.rope, inputs.attend)
         return self.norm_moe_gen(hidden_states)
 
@@ -94,11 +97,11 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
 
     def _fill_caches(self, branches: Sequence[Branch]) -> list[tuple[TextKV, MediaTables]]:
         """Every check comes before any work, and the caches change only once all of the work has succeeded."""
-        unread = []
+        unread: dict[int, list[Text]] = {}
         for branch in branches:
             text, tables = branch.cache.cached_kv, branch.cache.cached_freqs_gen
             if text is None:
-                unread.append(self._real_tokens(branch))
+                unread[id(branch)] = real_texts(branch)
             elif tables is None:
                 if (lengths := text_lengths(branch)) != text.lengths:
                     raise ValueError(f"`text_mask` has real lengths {lengths}, but the cached K/V has {text.lengths}.")
@@ -107,40 +110,31 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
                     "`cached_freqs_gen` was built for other texts or segments. Set it to None to rebuild it."
                 )
 
-        fresh = iter(self._read_texts(unread, branches[0].segments[0].latents.device) if unread else ())
+        known = {text: layers for branch in branches for text, layers in branch.cache.known.items()}
+        if new := {text for texts in unread.values() for text in texts} - known.keys():
+            known |= self._read_texts(list(new), branches[0].segments[0].latents.device)
         filled = []
         for branch in branches:
-            text = branch.cache.cached_kv or next(fresh)
+            text = branch.cache.cached_kv or TextKV.pack(unread[id(branch)], known)
             tables = branch.cache.cached_freqs_gen if branch.cache.cached_kv else None
             filled.append((text, tables or self._media_tables(branch, text)))
         for branch, pair in zip(branches, filled, strict=True):
             branch.cache.cached_kv, branch.cache.cached_freqs_gen = pair
         return filled
 
-    def _real_tokens(self, branch: Branch) -> list[tuple[int, ...]]:
-        lengths = text_lengths(branch)
-        texts = [tuple(row[:length]) for row, length in zip(branch.text_ids.tolist(), lengths, strict=True)]
+    def _read_texts(self, texts: list[Text], device: torch.device) -> dict[Text, Layers]:
+        """Each text alone, so that its K/V has the same bits whichever call computed it; each layer's weights once."""
         if not all(min(text) >= 0 and max(text) < self.spec.vocab_size for text in texts):
             raise ValueError(
                 f"`text_ids` must lie below the vocabulary's {self.spec.vocab_size}. Is the tokenizer right?"
             )
-        return texts
-
-    def _read_texts(self, batches: list[list[tuple[int, ...]]], device: torch.device) -> list[TextKV]:
-        """One pass of the text tower over the distinct texts of all batches."""
-        texts = list(dict.fromkeys(text for batch in batches for text in batch))
-        lengths = [len(text) for text in texts]
-        rope, rows = positions.text_rope(self.spec, lengths, device), kernels.AttentionRows(lengths, None, device)
-
-        def attend(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return kernels.attention(q, k, v, None, None, rows, True)
-
-        layers: list[KV] = []
-        hidden_states = self.embed_tokens(torch.tensor([token for text in texts for token in text], device=device))
+        hidden_states = [self.embed_tokens(torch.tensor(text, device=device)) for text in texts]
+        ropes = [positions.text_rope(self.spec, len(text), device) for text in texts]
+        attends = [partial(_attend_causally, kernels.AttentionRows([len(text)], None, device)) for text in texts]
+        layers: list[list[KV]] = [[] for _ in texts]
         for layer in self.text_layers:
-            hidden_states = layer(hidden_states, rope, attend, layers.append)
-        spans = {text: (end - len(text), len(text)) for text, end in zip(texts, accumulate(lengths), strict=True)}
-        return [TextKV(tuple(layers), tuple(spans[text] for text in batch)) for batch in batches]
+            hidden_states = list(map(layer, hidden_states, ropes, attends, (kept.append for kept in layers)))
+        return dict(zip(texts, map(tuple, layers), strict=True))
 
     def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
         (segments, weighted), device = branch.layout, branch.segments[0].latents.device
@@ -182,6 +176,24 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
             velocity[:, :, run] = predicted[:, :, run]
         return velocity
 
+    def enable_cache(self, config: Any) -> None:
+        """diffusers' spelling of `pipe.enable_cache`. Here the config is checked when a pipeline is next called."""
+        self.require_no_step_cache()
+        self.step_cache = config
+
+    def disable_cache(self) -> None:
+        if getattr(self, "_is_cached", False):
+            raise ValueError("This cache was enabled by cache_dit.enable_cache. Use cache_dit.disable_cache.")
+        self.step_cache = None
+
+    @property
+    def is_cache_enabled(self) -> bool:
+        return self.step_cache is not None or getattr(self, "_is_cached", False)  # the latter is cache-dit's mark
+
+    def require_no_step_cache(self) -> None:
+        if self.is_cache_enabled:
+            raise ValueError("A step cache is already on, and two cannot work together. Call `disable_cache()` first.")
+
     @classmethod
     def from_pretrained(
         cls,
@@ -220,3 +232,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         weights = {published_key(key): tensor for key, tensor in self.state_dict().items()}
         checkpoint.write_weights(folder, weights, max_shard_size)
         checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **self.spec.model_dump()})
+
+
+def _attend_causally(rows: kernels.AttentionRows, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return kernels.attention(q, k, v, None, None, rows, True)

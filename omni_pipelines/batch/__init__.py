@@ -1,0 +1,1 @@
+"""Many jobs to a folder of files, on one machine or several."""

@@ -1,0 +1,26 @@
+"""File names that stay inside their folder on every system."""
+
+import hashlib
+import re
+import unicodedata
+
+_LONGEST = 150  # bytes, which leaves room for a number and a suffix
+_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def safe_stem(name: str) -> str:
+    stem = "".join(c if c.isprintable() and c not in '/\\:*?"<>|' else "_" for c in unicodedata.normalize("NFC", name))
+    stem = re.sub(r"^[.\s-]+|[.\s]+$", "_", stem) or "_"
+    if len(stem.encode()) > _LONGEST:
+        return f"{stem.encode()[: _LONGEST - 9].decode(errors='ignore')}-{digest(name)[:8]}"
+    return f"_{stem}" if _DEVICES.match(stem) else stem
+
+
+def stem_for(prompt: str, identity: str) -> str:
+    """For a job without a name. It does not depend on the row's number, so rows can be added and moved."""
+    words = "-".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", prompt[:80]).lower()))[:32].rstrip("-")
+    return f"{words or 'job'}-{digest(identity)[:10]}"

@@ -1,0 +1,50 @@
+"""The contact sheet: one page, without scripts, that shows every file of a batch."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+SHEET = "index.html"
+_LONGEST_CAPTION = 400
+_HEAD = """<!doctype html>
+<meta name="generator" content="omni-pipelines">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Batch</title>
+<style>
+:root { color-scheme: light dark; font: 14px/1.4 system-ui, sans-serif }
+body { margin: 1.5rem }
+main { display: grid; grid-template-columns: repeat(auto-fill, minmax(180px, 1fr)); gap: 1.2rem }
+figure { margin: 0; overflow-wrap: anywhere; content-visibility: auto; contain-intrinsic-size: auto 250px }
+img, video, figure > p { display: block; width: 100%; margin: 0 0 .4rem; border-radius: 6px }
+figure > p { box-sizing: border-box; aspect-ratio: 1; padding: .8rem; background: #8882; overflow: auto }
+.failed { color: #d33 }
+small { display: block; opacity: .65 }
+</style>
+"""
+
+
+def is_ours(path: Path) -> bool:
+    """Whether the page may be replaced."""
+    return not path.exists() or b'content="omni-pipelines"' in path.read_bytes()[:200]
+
+
+def contact_sheet(entries: Sequence[Mapping[str, Any]]) -> str:
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(entry["status"] for entry in entries).items())
+    return f"{_HEAD}<h1>{escape(counts)}</h1>\n<main>\n{''.join(map(_figure, entries))}</main>\n"
+
+
+def _figure(entry: Mapping[str, Any]) -> str:
+    prompt, address = str(entry["settings"].get("prompt", "")), quote(entry["file"], safe="", errors="replace")
+    caption = escape(prompt[:_LONGEST_CAPTION]) + "…" * (len(prompt) > _LONGEST_CAPTION)
+    if entry["status"] != "done":
+        media = f'<p class="{escape(entry["status"])}">{escape(str(entry.get("error", "Not rendered yet")))}</p>'
+    elif address.endswith(".mp4"):
+        media = f'<video src="{address}" controls loop muted preload="metadata"></video>'
+    else:
+        media = f'<a href="{address}"><img src="{address}" loading="lazy" alt="{caption}"></a>'
+    facts = escape(f"{entry['file']} · seed {entry.get('seed')}")
+    return f'<figure>{media}<figcaption dir="auto">{caption}<small>{facts}</small></figcaption></figure>\n'
