@@ -4,17 +4,18 @@ import math
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import tyro
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from benchmarks import configs
+from benchmarks import configs, text
 from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
 from benchmarks.floor import counted_flops, denoising_flops, matmul_rate
@@ -50,9 +51,7 @@ ROWS = {
     "gpu-720p": Row(1280, 720, full_size=True),
     "gpu-video": Row(320, 192, frames=189, full_size=True),
 }
-Name = Literal[
-    "short", "caption", "clip", "long", "seacache", "decode", "batch", "gpu-256p", "gpu-480p", "gpu-720p", "gpu-video"
-]
+CPU_ROWS = ("short", "caption", "clip", "long", "seacache", "decode", "batch", "edit", *text.ROWS)
 
 
 @cache
@@ -101,6 +100,25 @@ def _denoising(row: Row, tokenizer: str, caption: Path | None, negative: Path | 
     return _report(result, flops, ours.device.type, ours.dtype)
 
 
+def _edit(tokenizer: str, repeats: int) -> bool:
+    """Against our own cold call. Each edit is new, so the warm side always has a tail to compute."""
+    cold = _pair(tokenizer, False)[0]
+    cold.disable_cache()
+    warm = type(cold)(**cold.components, enable_safety_checker=False)
+    warm.set_progress_bar_config(disable=True)
+    opening = caption_of_length(cold.text_tokenizer, 1550)
+
+    def edits(pipeline: Any) -> Callable[[], Tensor]:
+        prompts = (f"{opening} The cube is number {number}." for number in count())
+        small = {"width": 112, "height": 80, "num_inference_steps": 1, "guidance_scale": 6.0, "output_type": "latent"}
+        return lambda: pipeline(next(prompts), FLAWS, **small, seed=0, recipe="diffusers").images
+
+    here, there = edits(warm), edits(cold)
+    here(), there()
+    print(replace(result := compare(here, there, 3 * repeats), peer="cold"))
+    return result.error <= TOLERANCES[torch.float32]
+
+
 def _decode(repeats: int) -> bool:
     torch.manual_seed(0)
     vae, latents = AutoencoderKLWan(**configs.VAE).eval().requires_grad_(False), torch.randn(1, 48, 1, 12, 20)
@@ -123,7 +141,7 @@ def _report(result: Comparison, flops: float, device: str, dtype: torch.dtype) -
 
 
 def main(
-    rows: tyro.conf.Positional[tuple[Name, ...]] = ("short", "caption", "clip", "long", "seacache", "decode", "batch"),
+    rows: tyro.conf.Positional[tuple[str, ...]] = CPU_ROWS,
     repeats: int = 3,
     caption: Path | None = None,
     negative: Path | None = None,
@@ -141,7 +159,9 @@ def main(
     runs: dict[str, Callable[[int], bool]] = {
         name: partial(_denoising, row, tokenizer, caption, negative) for name, row in ROWS.items()
     }
-    runs |= {"decode": _decode, "batch": batch_row}
+    runs |= {"decode": _decode, "batch": batch_row, "edit": partial(_edit, tokenizer), **text.ROWS}
+    if unknown := set(rows) - runs.keys():
+        sys.exit(f"There is no row {min(unknown)}. The rows are {', '.join(runs)}.")
     differing = []
     for name in rows:
         print(f"{name}: ", end="", flush=True)

@@ -47,4 +47,4 @@ def _pictures(render: Callable[[int, Path], Any], count: int) -> torch.Tensor:
     """Reading the files back is timed too, on both sides."""
     with TemporaryDirectory() as folder:
         render(count, Path(folder))
-        return torch.from_numpy(np.stack([Image.open(path) for path in sorted(Path(folder).glob("*.png"))]))
+        return torch.from_numpy(np.stack([np.asarray(Image.open(path)) for path in sorted(Path(folder).glob("*.png"))]))

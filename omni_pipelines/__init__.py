@@ -16,10 +16,15 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, Stats, VideoOutput
     from omni_pipelines.cosmos3.safety import UnsafeContentError
     from omni_pipelines.cosmos3.transfer import Cosmos3TransferPipeline
+    from omni_pipelines.cosmos3.upsampling import Upsampler
     from omni_pipelines.cosmos3.video import Cosmos3VideoPipeline
     from omni_pipelines.demo.page import build_demo
     from omni_pipelines.demo.studio import DemoLimits
+    from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.media.metadata import read_metadata
+    from omni_pipelines.text.inputs import InputProcessor
+    from omni_pipelines.text.pipeline import TextOutput, TextPipeline
+    from omni_pipelines.text.token_cache import TokenizationCacheConfig
 
 __all__ = [
     "ActionOutput",
@@ -34,12 +39,18 @@ __all__ = [
     "CosmosActionCondition",
     "DemoLimits",
     "ImageOutput",
+    "InputProcessor",
     "Job",
     "JobFileError",
+    "KVCacheConfig",
     "SeaCacheConfig",
     "SessionManager",
     "Stats",
+    "TextOutput",
+    "TextPipeline",
+    "TokenizationCacheConfig",
     "UnsafeContentError",
+    "Upsampler",
     "VideoOutput",
     "build_demo",
     "load_jobs",
@@ -49,6 +60,11 @@ __all__ = [
 
 # Imported on first use, so that `omni --help` does not wait for torch.
 _HOMES = {
+    "omni_pipelines.cosmos3.upsampling": ["Upsampler"],
+    "omni_pipelines.kv.config": ["KVCacheConfig"],
+    "omni_pipelines.text.inputs": ["InputProcessor"],
+    "omni_pipelines.text.pipeline": ["TextOutput", "TextPipeline"],
+    "omni_pipelines.text.token_cache": ["TokenizationCacheConfig"],
     "omni_pipelines.batch.jobs": ["Job", "JobFileError", "load_jobs"],
     "omni_pipelines.batch.run": ["BatchReport", "render_batch"],
     "omni_pipelines.demo.studio": ["DemoLimits"],

@@ -60,6 +60,7 @@ class Comparison:
     ours: list[float]  # seconds
     theirs: list[float]
     error: float
+    peer: str = "diffusers"
 
     @property
     def speedups(self) -> list[float]:
@@ -67,7 +68,7 @@ class Comparison:
 
     def __str__(self) -> str:
         return (
-            f"ours {statistics.median(self.ours):.3g} s, diffusers {statistics.median(self.theirs):.3g} s: "
+            f"ours {statistics.median(self.ours):.3g} s, {self.peer} {statistics.median(self.theirs):.3g} s: "
             f"{statistics.median(self.speedups):.2f}x ({min(self.speedups):.2f} to {max(self.speedups):.2f} "
             f"in {len(self.ours)} runs), relative error {self.error:.1e}"
         )

@@ -6,6 +6,7 @@ import diffusers
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from benchmarks.captions import caption
 from benchmarks.configs import DISTILLED_SIGMAS, SCHEDULER
@@ -16,7 +17,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Qwen's rule for splitting text, under which a token can span the end of the template and the start of a message.
-SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT = PRETOKENIZE_REGEX
 TINY = {
     "num_hidden_layers": 3,
     "hidden_size": 64,

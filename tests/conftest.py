@@ -7,6 +7,7 @@ import pytest
 from omni_models.checkpoint import BUILTIN
 from omni_pipelines import Cosmos3ImagePipeline
 from tests.checkpoints import quiet, write_checkpoint
+from tests.llms import write_llm
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +35,11 @@ def ours(folder_of):
 @pytest.fixture(scope="session")
 def stock(folder_of):
     return cache(lambda family: quiet(diffusers.Cosmos3OmniPipeline.from_pretrained(folder_of(family))))
+
+
+@pytest.fixture(scope="session")
+def llm_folder(tmp_path_factory):
+    return cache(lambda family, **changes: write_llm(tmp_path_factory.mktemp("llm"), family, **changes))
 
 
 @pytest.fixture

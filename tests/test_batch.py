@@ -116,7 +116,7 @@ def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
     assert 5 <= len(early) < 40
     assert main(["batch", *flags, str(killed)]) == main(["batch", *flags, str(tmp_path / "whole")]) == 0
     assert_same_pictures(killed, tmp_path / "whole")
-    assert sum(path.stat().st_mtime_ns != written for path, written in early.items()) <= 1  # written but not yet noted
+    assert all(path.stat().st_mtime_ns == written for path, written in early.items())
     assert not (killed / ".partial").exists()
 
 
@@ -210,3 +210,15 @@ def test_pngs_carry_the_usual_parameters(tmp_path):
     (path,) = result.save(tmp_path / "a.png")
     expected = "ein Würfel 立\nNegative prompt: blur\nSteps: 2, CFG scale: 2.0, Seed: 3, Size: 128x128, Model: mini"
     assert Image.open(path).text["parameters"] == expected
+
+
+def test_a_mistyped_rerun_and_an_edited_file_lose_nothing(folder_of, tmp_path):
+    model = folder_of("nano")
+    render_batch(JOBS, tmp_path, model)
+    with pytest.raises(FileExistsError, match="was made by"):
+        render_batch(JOBS, tmp_path, "mini")
+    with pytest.raises(TypeError):
+        render_batch([job | {"steps": 9} for job in JOBS], tmp_path, model, no_such_option=1)
+    (tmp_path / "n1.png").write_text("my edit")
+    assert render_batch(JOBS, tmp_path, model).rendered == [tmp_path / "n1.png"]
+    assert (tmp_path / "kept/n1-1.png").read_text() == "my edit"

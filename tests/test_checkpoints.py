@@ -149,7 +149,7 @@ DAMAGE = {
     "vae/config.json is missing": lambda f: (f / "vae").rename(f / "elsewhere"),
     "tokenizer.json is missing": lambda f: (f / "text_tokenizer/tokenizer.json").unlink(),
     "config.json is not valid JSON": lambda f: (f / "transformer/config.json").write_text("{"),
-    "quantized": lambda f: edit_json(f / "transformer/config.json", quantization_config={"quant_algo": "FP8"}),
+    "quantized": lambda f: edit_json(f / "transformer/config.json", quantization_config={"quant_algo": "NVFP4"}),
     "not a Cosmos3 pipeline": lambda f: edit_json(f / "model_index.json", _class_name="FluxPipeline"),
     "newer version": lambda f: (f / "omni_defaults.json").write_text('{"format_version": 2}'),
 }
@@ -185,7 +185,7 @@ def test_json_saved_by_a_windows_editor(folder, ours):
         ("mini", {"use_safetensors": False}, "cannot be turned off"),
         ("mini", {"variant": "fp16"}, "`variant` is not an option"),
         ("mini", {"torch_dtype": "bf16"}, "torch.bfloat16"),
-        ("mini", {"device_map": "balanced"}, "one device"),
+        ("mini", {"device_map": "sequential"}, "one device"),
         ("mini", {"revision": "fp8"}, "`revision`"),
     ],
 )

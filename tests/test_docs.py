@@ -8,7 +8,14 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BLOCKS = {
     page: re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    for page in ("README.md", "docs/pipelines.md", "docs/diffusers.md", "docs/caches.md", "docs/batch.md")
+    for page in (
+        "README.md",
+        "docs/pipelines.md",
+        "docs/diffusers.md",
+        "docs/caches.md",
+        "docs/batch.md",
+        "docs/text.md",
+    )
 }
 
 

@@ -1,5 +1,6 @@
 import inspect
 import json
+from itertools import pairwise
 
 import pytest
 from PIL import Image
@@ -83,11 +84,21 @@ def test_a_single_column_keeps_its_commas(load, name, content):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.yaml", "- prompt: a\n- prompt: a: b", "line 2: not valid YAML"),
         ("a.yaml", "prompt: a\nprompt: b", "given twice"),
-        ("a.yaml", "prompt: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("a.yaml", "prompt: !!python/object/apply:os.getcwd []", "one prompt"),
+        ("a.yaml", "- prompt: the #1 cube", "for a comment"),
+        (
+            "a.yaml",
+            "prompt: {a: &a [x], " + ", ".join(f"{b}: &{b} [{f'*{a}, ' * 9}]" for a, b in pairwise("abcdefghij")) + "}",
+            "too large",
+        ),
+        ("a.csv", "prompt,negative_prompt\na cube, studio lighting", "may be part of the prompt"),
+        ("a.csv", "prompt,seed\n#N/A,1", "error message"),
+        ("a.csv", "prompt,name\na,b.mov", "ends in .mov"),
+        ("a.txt", "café\n".encode() + b"caf\xe9", "mixes encodings"),
         ("a.xlsx", "PK", "should end in .txt"),
         ("a.txt", "\n", "no jobs"),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: ascii(value)[:20],
 )
 def test_faults_are_named_with_their_place(load, name, content, message):
     with pytest.raises(JobFileError, match=message):
@@ -186,3 +197,16 @@ def test_every_setting_of_a_pipeline_is_a_column():
     names = {name for mode in MODES for name in inspect.signature(pipeline_class(mode).__call__).parameters}
     settings = {name for name in names - not_data if "latents" not in name and "callback" not in name}
     assert {column_of(name) for name in settings} <= COLUMNS.keys()
+
+
+def test_what_says_that_a_job_is_a_picture(load):
+    jobs = load("a.csv", "Prompt\nname,prompt,sound,frames\na,a,no,1\nb.png,b,,\nc,c,,\n", frames=9)
+    assert [job.name for job in jobs] == ["a.png", "b.png", "c.mp4"]
+
+
+def test_an_empty_negative_prompt_and_a_caption_in_yaml(load):
+    (job,) = load(
+        "a.yaml", 'negative_prompt: ""\nprompt: {ratio: 16:9, sound: no, count: 2} # a note', negative_prompt="blur"
+    )
+    assert job.arguments["negative_prompt"] == ""
+    assert json.loads(job.arguments["prompt"]) == {"ratio": "16:9", "sound": "no", "count": 2}

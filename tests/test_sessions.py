@@ -10,7 +10,7 @@ import torch
 
 from omni_models.cosmos3 import positions
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, SeaCacheConfig
-from tests.checkpoints import assert_close, assert_differs, perturbed, quiet
+from tests.checkpoints import assert_close, assert_differs, perturbed, quiet, seeded
 
 SMALL = {"height": 32, "width": 48, "num_inference_steps": 3, "output_type": "latent", "seed": 0}
 
@@ -109,10 +109,11 @@ def test_autocast_has_its_own_kv(pipe):
 
 
 def test_bytes_are_counted_and_freed(pipe):
-    tokens = draw(pipe, session="alice").stats.text_tokens_computed
-    kv, tables = tokens * 3 * 2 * (2 * 16) * 4, 2 * 2 * 16 * 4  # layers, K and V, width; branches, tokens, cos and sin
+    short = {"add_resolution_template": False, "session": "alice"}
+    assert draw(pipe, **short).stats.text_tokens_computed < 2 * 32  # so a page for each branch
+    kv, tables = 2 * 32 * 3 * 2 * (2 * 16) * 4, 2 * 2 * 16 * 4  # layers, K and V, width; branches, tokens, cos and sin
     assert pipe.sessions.nbytes == kv + tables
-    draw(pipe, session="bob")
+    draw(pipe, **short | {"session": "bob"})
     pipe.sessions.release("alice")
     assert (pipe.sessions.nbytes, pipe.sessions.names) == (kv + tables, ["bob"])
     pipe.sessions.release("bob")
@@ -174,7 +175,7 @@ def test_memory_is_flat_over_500_sessions(pipe):
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects()), pipe.sessions.nbytes
 
-    pipe.sessions.limit(max_sessions=20)
+    pipe.sessions.limit(max_sessions=20, max_tokens=2048)
     assert tensors_alive_after(range(100, 200)) == tensors_alive_after(range(200, 600))
 
 
@@ -189,3 +190,36 @@ def test_sessions_survive_model_offload(pipe):
     pipe.enable_model_cpu_offload(device="cpu")
     first, second = (draw(pipe, session="alice", output_type="pt") for _ in range(2))
     assert second.stats.text_tokens_computed == 0 and torch.equal(first.images, second.images)
+
+
+@pytest.mark.parametrize("family", ["nano", "edge"])
+def test_an_edit_or_a_new_size_computes_only_the_tail(folder_of, stock, family):
+    pipe, opening = quiet(Cosmos3ImagePipeline.from_pretrained(folder_of(family))), "a long caption, " * 40
+    common = {"negative_prompt": "blurry, " * 40, "recipe": "diffusers"}
+    whole = draw(pipe, opening + "a cube", **common).stats.text_tokens_computed
+    for prompt, changes in [(opening + "a cone", {}), (opening + "a cone", {"width": 64})]:
+        result = draw(pipe, prompt, **common | changes)
+        assert 0 < result.stats.text_tokens_computed < whole / 6
+        theirs = {name: value for name, value in (SMALL | common | changes).items() if name not in ("seed", "recipe")}
+        assert_close(result.images, stock(family)(prompt, **theirs, num_frames=1, generator=seeded()).video)
+
+
+def test_a_text_larger_than_the_store_keeps_its_start(pipe):
+    pipe.sessions.limit(max_tokens=64)
+    first, second = (draw(pipe, "a long caption, " * 40, guidance_scale=1) for _ in range(2))
+    assert second.stats.text_tokens_computed == first.stats.text_tokens_computed - 64
+    assert_close(second.images, first.images, 1e-5)
+
+
+def test_clearing_during_a_call_and_lowering_the_limit_keep_the_store_sound(pipe):
+    draw(pipe, session="alice")
+    with pipe.transformer.register_forward_pre_hook(lambda *_: pipe.sessions.clear()):
+        draw(pipe, session="alice")
+    prompts = [f"{number} " * 20 for number in range(8)]
+    expected = [draw(pipe, prompt).images for prompt in prompts]
+    cache = pipe.sessions._store._cache
+    pipe.sessions.limit(max_tokens=8 * 32)
+    assert cache.stats.used_pages == 0 and cache.pool.layers[0].shape[1] == 8
+    assert draw(pipe, prompts[-1]).stats.text_tokens_computed == 0
+    for prompt, latents in zip(prompts[::-1], expected[::-1], strict=True):
+        assert_close(draw(pipe, prompt).images, latents, 1e-5)

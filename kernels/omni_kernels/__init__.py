@@ -5,19 +5,27 @@ Sequences are packed: the first dimension counts the tokens of all rows, one aft
 
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
-from omni_kernels.linear import linear
+from omni_kernels.linear import fp8_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
+from omni_kernels.paged import PagedRow, PagedRows, paged_attention
+from omni_kernels.precision import has_fp8_products, is_emulated
 from omni_kernels.rope import qk_norm_rope
 
-OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention)
+OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention, paged_attention)
 
 __all__ = [
     "OPS",
     "AttentionRows",
+    "PagedRow",
+    "PagedRows",
     "add_rms_norm",
     "attention",
+    "fp8_linear",
     "gated_silu",
+    "has_fp8_products",
+    "is_emulated",
     "linear",
+    "paged_attention",
     "qk_norm_rope",
     "relu_squared",
     "rms_norm",

@@ -1,15 +1,19 @@
 """Ragged attention: each row's tokens attend to a stored prefix of its own length, and to each other."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels.dispatch import Op
+from omni_kernels.precision import is_emulated
 
 DENSE_MIN_TOKENS = 1024  # from here on a row fills a GPU alone, and torch's cuDNN or FlashAttention takes it
+_PADDED_MAX_KEYS = 256  # up to here a loop over rows costs more than padding them does
 
 
 class AttentionRows:
@@ -28,6 +32,16 @@ class AttentionRows:
         self.longest = max(lengths)
         self.variant = "dense" if self.longest >= DENSE_MIN_TOKENS else "ragged"  # each route gets its own check
 
+    @cached_property
+    def padded_prefixes(self) -> tuple[Tensor, Tensor] | None:
+        """For many small rows of one length: where each row's prefix lies, padded, and which of its keys are real."""
+        widest = max(span[3] for span in self.spans)
+        if len(self.spans) < 4 or widest + self.longest > _PADDED_MAX_KEYS or any(s[1] != self.longest for s in self.spans):
+            return None
+        places = torch.arange(widest + self.longest, device=self.table.device)
+        real = (places < self.table[:, 3:]) | (places >= widest)
+        return ((self.table[:, 2:3] + places) * real)[:, :widest].flatten(), real[:, None, None]
+
     def select(self, rows: Sequence[int]) -> "AttentionRows":
         """These rows alone, in rising order, with their tokens packed anew and their prefixes where they were."""
         if len(rows) == len(self.spans):
@@ -44,6 +58,8 @@ def attention(
 
     With `causal`, a token sees all of its prefix but only the row's tokens up to itself.
     """
+    if not causal and prefix_k is not None and prefix_v is not None and rows.padded_prefixes:
+        return _attend_padded(q, (prefix_k, k), (prefix_v, v), *rows.padded_prefixes)
     out = q.new_empty(q.shape)
     for start, length, prefix_start, prefix_length in rows.spans:
         own, stored = slice(start, start + length), slice(prefix_start, prefix_start + prefix_length)
@@ -51,21 +67,35 @@ def attention(
         if prefix_k is not None and prefix_v is not None:
             keys = torch.cat([prefix_k[stored].transpose(0, 1), keys], 1)
             values = torch.cat([prefix_v[stored].transpose(0, 1), values], 1)
-        (_attend_causally if causal else _attend_fully)(q[own], keys, values, out[own])
+        (_attend_causally if causal else attend_fully)(q[own], keys, values, out[own])
     return out
 
 
-def _attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+def sdpa(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor | None, **options: Any) -> Tensor:
+    if is_emulated(q.dtype, q.device):
+        q, k, v = q.float(), k.float(), v.float()
+    return F.scaled_dot_product_attention(q, k, v, *mask, **options)  # type: ignore[arg-type]
+
+
+def attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     # The heads that share K/V become extra queries: larger products, and every backend of torch's accepts it.
     grouped = q.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
-    mixed = F.scaled_dot_product_attention(grouped.flatten(1, 2)[None], keys[None], values[None])[0]
+    mixed = sdpa(grouped.flatten(1, 2)[None], keys[None], values[None])[0]
     out.unflatten(1, (len(keys), -1)).transpose(0, 1).copy_(mixed.unflatten(1, (len(q), -1)))
+
+
+def _attend_padded(q: Tensor, k: tuple[Tensor, Tensor], v: tuple[Tensor, Tensor], index: Tensor, real: Tensor) -> Tensor:
+    by_row = (len(real), -1)
+    keys, values = (
+        torch.cat([prefix.index_select(0, index).unflatten(0, by_row), own.unflatten(0, by_row)], 1).transpose(1, 2)
+        for prefix, own in (k, v)
+    )
+    mixed = sdpa(q.unflatten(0, by_row).transpose(1, 2), keys, values, real, enable_gqa=True)
+    return mixed.transpose(1, 2).flatten(0, 1).to(q.dtype)
 
 
 def _attend_causally(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     earlier = keys.shape[1] - len(q)
     visible = q.new_ones(len(q), keys.shape[1], dtype=torch.bool).tril(earlier) if earlier else None
-    mixed = F.scaled_dot_product_attention(
-        q.transpose(0, 1)[None], keys[None], values[None], visible, is_causal=not earlier, enable_gqa=True
-    )
+    mixed = sdpa(q.transpose(0, 1)[None], keys[None], values[None], visible, is_causal=not earlier, enable_gqa=True)
     out.copy_(mixed[0].transpose(0, 1))

@@ -12,6 +12,18 @@ from omni_kernels.attention import attention as op
 
 
 @triton.jit
+def fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, stored, visible, scale):
+    """Fold one tile of keys into the running softmax. What is not `stored` is never loaded, so it may be NaN."""
+    scores = tl.dot(q, tl.trans(tl.load(k_ptrs, stored, 0.0)), input_precision="ieee") * scale
+    scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    v = tl.load(v_ptrs, stored, 0.0)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+    return mixed, total * decay + tl.sum(weights, 1), new_peak
+
+
+@triton.jit
 def _absorb(
     mixed, total, peak, q, k_ptr, v_ptr, count, last_visible, scale,
     STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -22,14 +34,8 @@ def _absorb(
         keys = first + tl.arange(0, BLOCK_K)
         offsets = keys[:, None] * STRIDE + dims
         inside = (keys[:, None] < count) & (dims < HEAD_DIM)
-        k = tl.load(k_ptr + offsets, inside, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(keys[None, :] <= last_visible[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = tl.load(v_ptr + offsets, inside, 0.0)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-        total, peak = total * decay + tl.sum(weights, 1), new_peak
+        visible = keys[None, :] <= last_visible[:, None]
+        mixed, total, peak = fold_keys(mixed, total, peak, q, k_ptr + offsets, v_ptr + offsets, inside, visible, scale)
     return mixed, total, peak
 
 

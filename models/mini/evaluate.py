@@ -81,6 +81,15 @@ def main(model: str = "mini", count: int = 200, clips: int = 50) -> None:
         verdicts = score_clips(Cosmos3VideoPipeline.from_pipe(pipe), clips, from_image=source != "text")
         print(f"clips from {source}: {sum(verdicts)} of {clips} right", flush=True)
 
+    prompts = [prompt for prompt, _ in held_out(10, 1) + held_out(10, 2)]
+    exact = pipe(prompts, seed=0, output_type="pt").images
+    for quantize in ("int8", "fp8"):
+        pictures = Cosmos3ImagePipeline.from_pretrained(model, quantize=quantize)(
+            prompts, seed=0, output_type="pt"
+        ).images
+        psnr = -10 * (pictures - exact).square().mean((1, 2, 3)).log10()
+        print(f"quantize={quantize}: median PSNR {psnr.median():.1f} dB, worst {psnr.min():.1f} dB", flush=True)
+
     pipe.sessions.limit(max_bytes=0)
 
     def one_image() -> torch.Tensor:

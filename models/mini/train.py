@@ -12,13 +12,13 @@ from mini.train_transformer import train_transformer
 from mini.train_vae import train_vae
 
 SAMPLING = {"height": SIZE, "width": SIZE, "num_inference_steps": 20, "guidance_scale": 2.0, "flow_shift": 5.0}
-SAMPLING["add_resolution_template"] = False
 DEFAULTS = {
     "format_version": 1,
     "torch_dtype": "float32",
+    "upsampler": "mini-text",
     "modes": ["image", "video"],
-    "image": SAMPLING,
-    "video": SAMPLING | {"num_frames": CLIP_FRAMES, "fps": 8.0, "add_duration_template": False, "negative_prompt": ""},
+    "image": SAMPLING | {"add_resolution_template": False},
+    "video": SAMPLING | {"num_inference_steps": 10, "num_frames": CLIP_FRAMES, "fps": 8.0, "negative_prompt": ""},
 }
 
 

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -67,21 +69,58 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor of a component, one at a time, from its single file or the shards that its index names."""
-    index = folder / f"{WEIGHTS}.safetensors.index.json"
-    shards = [f"{WEIGHTS}.safetensors"]
-    if index.exists():
-        shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-    if missing := [shard for shard in shards if not (folder / shard).is_file()]:
-        raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Is the download complete?")
-    for shard in shards:
-        try:
-            with safe_open(folder / shard, "pt") as file:
+class WeightFiles:
+    """A component's safetensors: its single file, or the shards that its index names. Tensors are mapped, not read."""
+
+    def __init__(self, folder: Path, stem: str = WEIGHTS, *, strip: str = "") -> None:
+        index, shards = folder / f"{stem}.safetensors.index.json", [f"{stem}.safetensors"]
+        if index.exists():
+            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+            raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Is the download complete?")
+        self.shapes: dict[str, torch.Size] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}
+        self._versions = {(folder / shard).absolute(): _version(folder / shard) for shard in shards}
+        for path in self._versions:
+            with self._open(path) as file:
                 for key in file.offset_keys():
-                    yield key, file.get_tensor(key)
+                    shape = file.get_slice(key).get_shape()
+                    is_scale = key.endswith("_scale") and shape == [1]  # which some writers give no dimension
+                    self.shapes[key.removeprefix(strip)] = torch.Size(() if is_scale else shape)
+                    self._homes[key.removeprefix(strip)] = (path, key)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """From mappings of their own, which go when these tensors do."""
+        tensors: dict[str, Tensor] = {}
+        for path, group in groupby(sorted(keys, key=self._homes.__getitem__), lambda key: self._homes[key][0]):
+            with self._open(path) as file:
+                tensors |= {key: file.get_tensor(self._homes[key][1]).view(self.shapes[key]) for key in group}
+        return tensors
+
+    def read_as(self, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+        """A tensor that has to be converted is mapped alone, so that its source is let go at once."""
+        tensors = self.read(dtypes)
+        for key, dtype in dtypes.items():
+            if tensors[key].dtype != dtype:
+                tensors[key] = self.read([key])[key].to(dtype)
+        return tensors
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        return self.read([key])[key].dtype
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        if not path.exists() or _version(path) != self._versions[path]:
+            raise CheckpointError(f"{path} has changed since the model was loaded from it. Load the model again.")
+        try:
+            with safe_open(path, "pt") as file:
+                yield file
         except SafetensorError as error:
-            raise CheckpointError(f"{folder / shard} is cut short, damaged or a Git LFS pointer: {error}") from error
+            raise CheckpointError(f"{path} is cut short, damaged or a Git LFS pointer: {error}") from error
+
+
+def _version(path: Path) -> tuple[int, int]:
+    return (stat := path.stat()).st_size, stat.st_mtime_ns
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:

@@ -4,8 +4,10 @@ The stock module keeps a clip's convolution state on itself. Nothing here does, 
 """
 
 import copy
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
@@ -13,6 +15,8 @@ from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
+from omni_kernels import is_emulated
+from omni_models.memory import free_bytes
 from omni_models.wan_frame import decode_frame, encode_frame
 
 _PIXELS_PER_PASS = 2**18  # small images share a pass; more would only cost memory
@@ -24,13 +28,36 @@ def _statistics(vae: AutoencoderKLWan, device: torch.device) -> tuple[Tensor, Te
 
 
 def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
-    mean, inverse_std = _statistics(vae, latents.device)
-    return latents.to(mean.dtype) / inverse_std + mean
+    mean, inverse_std = _statistics(vae, vae.device)
+    return latents.to(mean) / inverse_std + mean
 
 
+def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip: bool) -> int:
+    """An estimate of the decoder's working memory, in tensors of its last stage. A clip adds frames and history."""
+    width = config.get("decoder_base_dim") or config["base_dim"]
+    return (80 if clip else 10) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
+
+
+def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
+    """Where half precision is emulated, a float32 copy pays for itself within one picture."""
+    return copy.deepcopy(vae).float() if is_emulated(vae.dtype, vae.device) else vae
+
+
+def _fitting(vae: AutoencoderKLWan, latents: Tensor, *, clip: bool) -> AutoencoderKLWan:
+    """For this decode alone, with tiling on if it would not fit otherwise."""
+    vae, pixels = _fast(vae), latents.shape[-2:].numel() * vae.config.scale_factor_spatial**2
+    if not vae.use_tiling and decode_bytes(vae.config, pixels, vae.dtype.itemsize, clip=clip) > free_bytes(vae.device):
+        warnings.warn("The decode would not fit in memory, so it is tiled, which changes it slightly.", stacklevel=2)
+        vae = copy.copy(vae)
+        vae.enable_tiling()
+    return vae
+
+
+@apply_forward_hook
 @torch.no_grad()
 def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     """[batch, channels, 1, h, w] to float32 [batch, 3, height, width] in -1..1."""
+    vae = _fitting(vae, latents, clip=False)
     pixels = latents.shape[-2:].numel() * vae.config.scale_factor_spatial**2
     groups = _denormalize(vae, latents).split(1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // pixels))
     if vae.use_tiling:
@@ -48,6 +75,7 @@ def decode_clip(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
     if latents.shape[1] == 1:
         yield decode_images(vae, latents[None])
         return
+    vae = _fitting(vae, latents, clip=True)
     raw = _denormalize(vae, latents[None])
     if vae.use_tiling:
         yield copy.copy(vae).decode(raw).sample[0].transpose(0, 1).float()
@@ -66,6 +94,7 @@ def encode_clip(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
     The VAE is causal, so the start of a clip encodes to the start of its latents. Frames past the last whole step
     in time are left out.
     """
+    vae = _fast(vae)
     stride, weight = vae.config.scale_factor_temporal, vae.quant_conv.weight
     steps = (pixels.shape[2] - 1) // stride
     if vae.use_tiling:

@@ -9,6 +9,7 @@ from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([ ,.'’_])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
+_SPREADSHEET_ERRORS = ("#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#ERROR!")
 _TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1", "1.0", "x", "wahr", "vrai", "verdadero"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "n", "off", "0", "0.0", "falsch", "faux", "falso"), False)
 
@@ -53,10 +54,16 @@ def truth(value: Any) -> bool:
     return _TRUTH[_plain(value)]
 
 
+def upsampler(value: Any) -> bool | str:
+    return truth(value) if _plain(value) in _TRUTH else word(value)
+
+
 def word(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("should be text")
-    return str(value).strip()
+    if (text := str(value).strip()) in _SPREADSHEET_ERRORS:
+        raise ValueError("is a spreadsheet's error message")
+    return text
 
 
 def choice(value: Any) -> str:

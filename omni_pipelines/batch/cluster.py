@@ -4,7 +4,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,8 +112,10 @@ class _Pool:
                 held = [task for owner, task in self.running.values() if owner == actor and task]
                 if self.waiting and len(held) == depth and not (held and (held[0].deaths or self.waiting[0].deaths)):
                     task = self.waiting.popleft()
-                    paths = {path for job in task.group for path in input_paths(job.arguments)}
-                    inputs = {path: Path(path).read_bytes() for path in paths}
+                    inputs = {}
+                    for path in {path for job in task.group for path in input_paths(job.arguments)}:
+                        with suppress(OSError):  # the worker then fails the job that needs it
+                            inputs[path] = Path(path).read_bytes()
                     self.running[actor.render.remote(task.group, inputs)] = (actor, task)
 
 

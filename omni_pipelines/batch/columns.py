@@ -32,6 +32,7 @@ COLUMNS = {
     **_each(cells.whole, "seed count width height num_inference_steps num_frames chunk_size resolution_tier"),
     **_each(cells.whole, "num_video_frames_per_chunk num_conditional_frames num_first_chunk_conditional_frames"),
     **_each(cells.real, "guidance_scale fps control_guidance"),
+    **_each(cells.upsampler, "upsample"),
     **_each(cells.shift, "flow_shift"),
     **_each(cells.reals, "guidance_interval control_guidance_interval"),
     **_each(cells.wholes, "condition_frame_indexes_vision"),
@@ -54,10 +55,14 @@ def column_of(header: str) -> str:
     return _ALIASES.get(name, name)
 
 
+def is_note(header: object) -> bool:
+    return str(header).lstrip().startswith(("#", "_"))
+
+
 @lru_cache(256)
 def columns_of(headers: tuple[Any, ...]) -> list[str | None]:
     """None stands for a column of notes, whose header starts with # or _."""
-    names = [None if str(header).lstrip().startswith(("#", "_")) else column_of(str(header)) for header in headers]
+    names = [None if is_note(header) else column_of(str(header)) for header in headers]
     for header, name in zip(headers, names, strict=True):
         if name is not None and name not in COLUMNS:
             raise ValueError(f"{str(header)[:60]!r} is not a column. {_advice(name)}")
@@ -75,7 +80,8 @@ def read_values(given: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Typed values by column, without the empty ones."""
     given, values = list(given), {}
     for name, (_, value) in zip(columns_of(tuple(header for header, _ in given)), given, strict=True):
-        if name is None or value is None or (isinstance(value, str) and not value.strip()):
+        is_blank = isinstance(value, str) and not value.strip()
+        if name is None or value is None or (is_blank and name != "negative_prompt"):  # which "" turns off
             continue
         try:
             values[name] = COLUMNS[name](value)

@@ -14,6 +14,7 @@ from omni_pipelines.cosmos3.prompts import ASPECT_RATIOS
 ALIASES = {
     "num_steps": "num_inference_steps",
     "shift": "flow_shift",
+    "prompt_upsampling": "upsample",
     "num_outputs": "count",
     "prompt_path": "prompt_file",
     "action_path": "actions",
@@ -30,7 +31,7 @@ _MODES = {
     "wam": {"pipeline": "action", "mode": "policy"},
     "policy": {"pipeline": "action", "mode": "policy"},
 }
-_ALWAYS = {"share_vision_temporal_positions": True, "normalize_cfg": False, "prompt_upsampling": False}
+_ALWAYS = {"share_vision_temporal_positions": True, "normalize_cfg": False}
 _CONTROL_KEYS = {"preset_blur_strength": "blur_strength", "preset_edge_threshold": "edge_threshold"}
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
@@ -70,14 +71,15 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
     if "model_mode" in values:
         if values["model_mode"] not in _MODES:
             raise ValueError(f"`model_mode` should be one of {', '.join(_MODES)} (got {values['model_mode']!r}).")
+        if given := ours.keys() & _MODES[values["model_mode"]].keys():
+            raise ValueError(f"Give `model_mode` or `{min(given)}`, not both.")
         ours |= _MODES[values["model_mode"]]
     if "vision_path" in values:
         ours["image" if Path(values["vision_path"]).suffix.lower() in _PICTURES else "video"] = values["vision_path"]
     elif values.get("model_mode") in ("image2video", "video2video") and not {"image", "video", *CONTROLS} & {*values}:
         raise ValueError(f"`model_mode` {values['model_mode']} needs a `vision_path`.")
-    if ours.get("num_frames") == 1 and "image" not in ours and ours.setdefault("pipeline", "image") == "image":
-        del ours["num_frames"]
-        ours.pop("fps", None)  # a picture has none
+    if ours.get("pipeline") == "image":
+        ours.pop("fps", None)  # its files give one for a picture too
     if "image" in ours and ours.get("condition_frame_indexes_vision") == [0]:
         del ours["condition_frame_indexes_vision"]  # which is what `image` means
     if "raw_action_dim" in values:

@@ -18,6 +18,8 @@ from omni_pipelines.media.text_files import read_text
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no file has, for a table of one column
 _ROWS_ABOVE_HEADER = 30
+_MOST_NODES = 100_000
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?")
 
 
 class Row(NamedTuple):
@@ -70,25 +72,42 @@ def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 def _yaml(text: str, path: Path) -> Iterator[Row]:
     loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
+    lines = [*re.split("[\n\x85\u2028\u2029]", text), ""]
 
-    def value_of(node: Any) -> Any:
-        """A plain value stays text until its column reads it: to YAML, `no` is false and `16:9` is 969."""
-        if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
-            return node.value
-        return loader.construct_object(node, deep=True)
+    def value_of(node: Any, budget: Iterator[int], *, nested: bool = True) -> Any:
+        """By JSON's rules, since to YAML `no` is false and `16:9` is 969. A cell is left to its column."""
+        if next(budget, None) is None:
+            raise yaml.YAMLError("its aliases make one job too large")
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, budget) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            loader.flatten_mapping(node)
+            return {str(key.value): value_of(item, budget) for key, item in node.value}
+        if not node.style and re.match(r" +#\S", lines[node.end_mark.line][node.end_mark.column :]):
+            raise ValueError(
+                f"{path}, line {node.end_mark.line + 1}: YAML takes ' #' for a comment. Put the text in quotes."
+            )
+        if node.tag.endswith(":null"):
+            return None
+        return (
+            json.loads(node.value) if nested and not node.style and _JSON_SCALAR.fullmatch(node.value) else node.value
+        )
 
     try:
         while loader.check_node():
             document = loader.get_node()
             for node in document.value if isinstance(document, yaml.SequenceNode) else [document]:
                 place = f"{path}, line {node.start_mark.line + 1}"
+                budget = iter(range(_MOST_NODES))
                 if isinstance(node, yaml.MappingNode):
                     own = [key.value for key, _ in node.value if not key.tag.endswith(":merge")]
                     if twice := [key for key in own if own.count(key) > 1]:
                         raise ValueError(f"{place}: `{twice[0]}` is given twice.")
                     loader.flatten_mapping(node)
-                    yield Row(place, {str(key.value): value_of(value) for key, value in node.value})
-                elif (value := value_of(node)) is not None:
+                    yield Row(
+                        place, {str(key.value): value_of(value, budget, nested=False) for key, value in node.value}
+                    )
+                elif (value := value_of(node, budget, nested=False)) is not None:
                     yield Row(place, value)
     except yaml.YAMLError as error:
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
@@ -98,15 +117,20 @@ def _yaml(text: str, path: Path) -> Iterator[Row]:
 
 def _table(text: str, path: Path) -> Iterator[Row]:
     delimiter, header_line = _find_header(text, path)
-    lines = islice(io.StringIO(text), header_line, None)
+    header, *lines = islice(io.StringIO(text), header_line, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    headers = [cell.strip() for cell in next(csv.reader([next(lines)], delimiter=delimiter, skipinitialspace=True))]
+    headers = [cell.strip() for cell in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))]
+    # Where the header has no space behind its delimiters, one behind a prompt shows that it ran into the next column.
+    prose = [
+        n for n, name in enumerate(headers) if column_of(name).endswith("prompt") and f"{delimiter} " not in header
+    ]
     try:
         columns_of(tuple(filter(None, headers)))
     except ValueError as error:
         raise ValueError(f"{path}, line {header_line + 1}: {error}") from None
     while True:
-        place = f"{path}, line {header_line + reader.line_num + 2}"
+        first = reader.line_num
+        place = f"{path}, line {header_line + first + 2}"
         try:
             if (cells := next(reader, None)) is None:
                 return
@@ -114,24 +138,33 @@ def _table(text: str, path: Path) -> Iterator[Row]:
             advice = 'A cell that starts with " has to end with one, and a " inside it is written twice.'
             raise ValueError(f"{place}: {error}. {advice}") from None
         filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
-        if stray := [cell for index, cell in filled.items() if index >= len(headers) or not headers[index]]:
-            advice = f"A cell with {delimiter!r} in it needs quotes."
-            raise ValueError(f"{place}: {stray[0][:60]!r} stands under no header. {advice}")
+        stray = [cell for index, cell in filled.items() if index >= len(headers) or not headers[index]]
+        after = [(filled[n], filled[n + 1]) for n in prose if n in filled and n + 1 in filled]
+        spilt = [
+            tail for head, tail in after if f"{head}{delimiter} {tail}" in lines[first] and any(map(str.isalpha, tail))
+        ]
+        if stray or spilt:
+            fault = (
+                f"{stray[0][:60]!r} stands under no header" if stray else f"{spilt[0][:60]!r} may be part of the prompt"
+            )
+            raise ValueError(f"{place}: {fault}. A cell with {delimiter!r} in it needs quotes.")
         if any(cell.strip() != headers[index] for index, cell in filled.items()):  # not empty, nor the header again
             yield Row(place, {headers[index]: cell for index, cell in filled.items()})
 
 
 def _find_header(text: str, path: Path) -> tuple[str, int]:
-    """The delimiter and the number of lines above the header: the first line that names a column for prompts."""
-    guess = None
+    """The delimiter and the number of lines above the header: of the lines that name `prompt`, the fullest."""
+    candidates = []
     for number, line in enumerate(islice(io.StringIO(text), _ROWS_ABOVE_HEADER)):
         delimiter = max((_WHOLE_LINE, *",;\t|"), key=line.count)
-        names = [column_of(cell) for cell in re.split(re.escape(delimiter), line)]
+        names = [column_of(cell) for cell in line.split(delimiter)]
         if "prompt" in names or "prompt_file" in names or (len(names) > 1 and _misspells_prompt(names)):
-            return delimiter, number
-        if line.strip():
-            guess = guess or line.strip()[:60]
-    raise ValueError(f"{path} needs a header with a column `prompt` (its first line is {guess or ''!r}).")
+            candidates.append((-sum(name in COLUMNS for name in names), number, delimiter))
+    if not candidates:
+        first = text.strip().partition("\n")[0][:60]
+        raise ValueError(f"{path} needs a header with a column `prompt` (its first line is {first!r}).")
+    _, number, delimiter = min(candidates)
+    return delimiter, number
 
 
 def _misspells_prompt(names: list[str]) -> bool:

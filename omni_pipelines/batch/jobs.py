@@ -6,16 +6,18 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from omni_pipelines.batch import names
-from omni_pipelines.batch.columns import column_of, find_file, read_values, with_files
+from omni_pipelines.batch import framework, names
+from omni_pipelines.batch.columns import column_of, find_file, is_note, map_inputs, read_values, with_files
 from omni_pipelines.batch.job_files import Row, read_rows
 from omni_pipelines.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
 from omni_pipelines.modes import mode_for, parameters_of, pipeline_class, suffixes_of
 
 Source: TypeAlias = "PathLike | Mapping[str, Any] | Job"
+_STILL = {"num_frames": 1, "enable_sound": False}
 _SHOWN_FAULTS = 20
 _MOST_COPIES = 100_000
 
@@ -86,6 +88,9 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Row | Path, Path]]:
 
 class _Resolver:
     def __init__(self, defaults: Mapping[str, Any]) -> None:
+        if theirs := {column_of(name) for name in defaults} & framework.COLUMNS.keys():
+            raise ValueError(f"`{min(theirs)}` depends on the job, so it cannot have a default. Use our own columns.")
+        self.content_of = cache(names.file_digest)
         self.defaults = with_files(read_values(defaults.items()), Path())
         if "name" in self.defaults:
             raise ValueError("`name` cannot have a default, since names have to differ.")
@@ -98,15 +103,19 @@ class _Resolver:
         written = _written(row, folder)
         stem, suffix = _split(written.pop("name", ""))
         own = with_files(written, folder)
-        mode = own.pop("pipeline", None) or self.defaults.get("pipeline") or mode_for(self.defaults | own, suffix)
+        mode = own.pop("pipeline", None) or self.defaults.get("pipeline") or self._mode(own, suffix)
         count = own.pop("count", self.defaults.get("count", 1))
         arguments = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
         self.unused -= arguments.keys()
         arguments |= own
+        if mode == "image":  # these two say that it is no clip
+            arguments = {name: value for name, value in arguments.items() if _STILL.get(name) != value}
         self._check(mode, arguments, suffix, count)
 
         # Equal rows ask for several pictures, so their seeds count up. Rows that differ in a setting share a seed.
-        identity = names.digest(json.dumps(written | {"count": None}, sort_keys=True))
+        identity = names.digest(
+            json.dumps([mode, map_inputs(own, lambda _, path: self.content_of(path))], sort_keys=True)
+        )
         earlier = self.repeats[identity]
         self.repeats[identity] += count
         seed = arguments.pop("seed", -1)
@@ -123,6 +132,11 @@ class _Resolver:
                 raise ValueError(f"The name {name!r} is taken by {other.place}.")
             settings = {"prompt": arguments["prompt"], "seed": seed + copy} | dict(sorted(arguments.items()))
             self.jobs[name.casefold()] = Job(name + (suffix or suffixes_of(mode)[0]), mode, settings, row.place)
+
+    def _mode(self, own: dict[str, Any], suffix: str) -> str:
+        """A picture's name counts for more than a default that only a clip could use."""
+        given = own if suffix in (".png", ".jpg", ".jpeg") else self.defaults | own
+        return mode_for([name for name, value in given.items() if _STILL.get(name) != value], suffix)
 
     def _check(self, mode: str, arguments: dict[str, Any], suffix: str, count: int) -> None:
         if "prompt" not in arguments:
@@ -150,13 +164,20 @@ def _written(row: Row, folder: Path) -> dict[str, Any]:
     below = list(read_rows(Path(find_file("defaults_file", cells["defaults_file"], folder))))
     if len(below) != 1 or not isinstance(below[0].cells, Mapping):
         raise ValueError("`defaults_file` should hold one object.")
-    merged = {column_of(str(key)): (key, value) for key, value in [*below[0].cells.items(), *cells.items()]}
+    merged = {
+        column_of(str(key)): (key, value)
+        for key, value in [*below[0].cells.items(), *cells.items()]
+        if not is_note(key)
+    }
     return read_values(pair for name, pair in merged.items() if name != "defaults_file")
 
 
 def _split(name: str) -> tuple[str, str]:
     """A suffix chooses the format. Other dots are part of the name."""
-    stem, dot, suffix = name.rpartition(".")
-    return (
-        (stem, f".{suffix.lower()}") if dot and f".{suffix.lower()}" in IMAGE_SUFFIXES + VIDEO_SUFFIXES else (name, "")
-    )
+    stem, dot, ending = name.rpartition(".")
+    suffix = f"{dot}{ending.lower()}"
+    if suffix in (".mov", ".webm", ".mkv", ".avi", ".tif", ".tiff", ".bmp", ".avif"):
+        raise ValueError(
+            f"`name` ends in {suffix}. The formats are {', '.join(sorted({*IMAGE_SUFFIXES, *VIDEO_SUFFIXES}))}."
+        )
+    return (stem, suffix) if suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES else (name, "")

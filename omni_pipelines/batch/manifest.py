@@ -1,11 +1,11 @@
 """A batch's folder and its `manifest.jsonl`, which is what lets a rerun go on. docs/batch.md has the format."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,18 @@ from omni_pipelines.batch.sheet import SHEET, contact_sheet, is_ours
 from omni_pipelines.media.files import ACTIONS_SUFFIX, require_writable
 
 MANIFEST_VERSION = 1
-MANIFEST = "manifest.jsonl"
+MANIFEST, KEPT = "manifest.jsonl", "kept"
 
 
 class Manifest:
-    """A job has a line before it has a file, and its last line counts. So any other file is somebody else's."""
+    """A file has a line with its size before it exists, and its last line counts. So any other is somebody else's."""
 
     def __init__(self, folder: Path, origin: Mapping[str, Any]) -> None:
         self.folder, self.path, self.origin = folder, folder / MANIFEST, origin
         self.staging = folder / ".partial"  # what a killed run left here is never taken for a result
         self.entries = _read(self.path)
+        self.planned: dict[str, dict[str, Any]] = {}
+        self.overwrite = False
 
     @classmethod
     @contextmanager
@@ -49,37 +51,41 @@ class Manifest:
 
     def plan(self, jobs: Sequence[Job], *, overwrite: bool) -> set[str]:
         """The names of the jobs that are missing or changed. Entries of other jobs are kept."""
-        content_of, pending = cache(_file_digest), set()
+        content_of, self.overwrite = cache(names.file_digest), overwrite
         for job in jobs:
             by_content = map_inputs(job.arguments, lambda _, path: content_of(path))
             key = names.digest(json.dumps([self.origin, job.pipeline, by_content], sort_keys=True))[:32]
-            entry = self.entries.get(job.name)
-            if entry is None and not overwrite:
-                self._refuse_strangers(job)
-            if overwrite or entry is None or entry.get("key") != key or not self._is_whole(entry):
-                pending.add(job.name)
+            entry = self.entries.pop(job.name, {})  # and back in, to keep them in the order of the jobs
+            is_whole = self._is_whole(entry)
+            if not overwrite:
+                self._protect(job, entry, is_whole)
+            if overwrite or entry.get("key") != key or not is_whole:
                 facts = {"file": job.name, "status": "pending", "seed": job.arguments["seed"], "key": key}
-                entry = {"omni_batch": MANIFEST_VERSION, **facts, "pipeline": job.pipeline, **self.origin}
-                entry["settings"] = job.arguments
-            self.entries.pop(job.name, None)  # to keep them in the order of the jobs
-            self.entries[job.name] = entry
+                new = {"omni_batch": MANIFEST_VERSION, **facts, "pipeline": job.pipeline, **self.origin}
+                self.planned[job.name] = new | {"settings": job.arguments, "bytes": entry.get("bytes", {})}
+            # A finished file keeps its entry until it is replaced, so a mistyped flag loses nothing.
+            self.entries[job.name] = entry if is_whole else self.planned[job.name]
         if not (overwrite or is_ours(self.folder / SHEET)):
             raise FileExistsError(_in_the_way(self.folder / SHEET))
-        if clash := pending & {Path(path).name for path in _inputs_in(self.folder, jobs)}:
+        if clash := self.planned.keys() & {Path(path).name for path in _inputs_in(self.folder, jobs)}:
             raise ValueError(f"{self.folder / min(clash)} is both an input and an output of these jobs.")
-        return pending
+        return set(self.planned)
 
     def record(self, outcome: Outcome) -> None:
+        """The line comes before the files. If they never arrive, their sizes tell."""
+        planned = self.planned.pop(outcome.job.name)
+        sizes = {name: len(data) for name, data in outcome.files.items()}
+        done = {"status": "done", "settings": outcome.settings, "bytes": sizes}
+        entry = planned | (done if outcome.error is None else {"status": "failed", "error": outcome.error})
         for name, data in outcome.files.items():
-            self._write(name, data)
-        entry = self.entries[outcome.job.name]
-        if outcome.error is None:
-            sizes = {name: len(data) for name, data in outcome.files.items()}
-            entry |= {"status": "done", "settings": outcome.settings, "bytes": sizes}
-        else:
-            entry |= {"status": "failed", "error": outcome.error}
+            with _explained(self.folder / name):
+                (self.staging / name).write_bytes(data)
+                self._keep_if_edited(self.folder / name, planned["bytes"].get(name))
         with _explained(self.path), self.path.open("a") as file:
             file.write(json.dumps(entry) + "\n")
+        self.entries[outcome.job.name] = entry
+        for name in outcome.files:
+            (self.staging / name).replace(self.folder / name)
 
     def save(self) -> None:
         """One line for each file, and the contact sheet."""
@@ -97,11 +103,18 @@ class Manifest:
             return entry["status"] == "done" and all((self.folder / n).stat().st_size == size for n, size in sizes)
         return False
 
-    def _refuse_strangers(self, job: Job) -> None:
+    def _protect(self, job: Job, entry: Mapping[str, Any], is_whole: bool) -> None:
         path = self.folder / job.name
+        if is_whole and (model := entry.get("model", self.origin["model"])) != self.origin["model"]:
+            raise FileExistsError(f"{path} was made by {model}. Name that model, use another folder, or `overwrite`.")
         for file in (path, path.with_suffix(ACTIONS_SUFFIX)) if job.pipeline == "action" else (path,):
-            if file.exists():
+            if not entry and file.exists():
                 raise FileExistsError(_in_the_way(file))
+
+    def _keep_if_edited(self, path: Path, written: int | None) -> None:
+        if not self.overwrite and path.exists() and path.stat().st_size not in (0, written):
+            (kept := self.folder / KEPT).mkdir(exist_ok=True)
+            path.replace(next(free for n in count(1) if not (free := kept / f"{path.stem}-{n}{path.suffix}").exists()))
 
 
 @contextmanager
@@ -120,11 +133,6 @@ def _in_the_way(path: Path) -> str:
 def _inputs_in(folder: Path, jobs: Sequence[Job]) -> set[str]:
     paths = {path for job in jobs for path in input_paths(job.arguments)}
     return {path for path in paths if Path(path).parent == folder.resolve()}
-
-
-def _file_digest(path: str) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:

@@ -19,7 +19,7 @@ from omni_pipelines.modes import pipeline_class
 
 DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
 IMAGES_PER_BATCH = 16
-_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings")
+_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
 
 
 class Outcome(NamedTuple):

@@ -39,7 +39,13 @@ class CacheDit(Predictor):
         self.cached: dict[int, list[int]] = {}  # the steps that each sample has skipped
 
     def __call__(self, branches: Sequence[Branch], step: Step) -> list[list[Tensor | None]]:
-        return _forward(self.model, branches, step.timestep, stack=partial(self._stack, branches, step.number))
+        forward = partial(_forward, self.model) if getattr(self.model, "_is_cached", False) else self.model
+        return forward(
+            branches,
+            step.timestep,
+            fp8_products=self.uses_fp8(step),
+            stack=partial(self._stack, branches, step.number),
+        )
 
     def _stack(self, branches: Sequence[Branch], step: int, inputs: StackInput) -> Tensor:
         places, batch = range(len(branches)), len(branches[0].segments[0].latents)

@@ -67,7 +67,12 @@ class SeaCache(Predictor):
 
         rows = [[self.rows[id(branch.cache), sample] for sample in range(len(now))] for branch in branches]
         due = [[n for n, row in enumerate(group) if not self._skips(row, step, distances, n)] for group in rows]
-        return self.model(branches, step.timestep, stack=partial(self._stack, rows, due, step.number))
+        return self.model(
+            branches,
+            step.timestep,
+            fp8_products=self.uses_fp8(step),
+            stack=partial(self._stack, rows, due, step.number),
+        )
 
     def _skips(self, row: _Row, step: Step, distances: Callable[[], list[float]], sample: int) -> bool:
         config = self.config

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from omni_models.cosmos3.inputs import Layers, MediaTables
-from omni_pipelines.caches.text_store import ContiguousTextStore, TextKey, TextStore
+from omni_models.cosmos3.inputs import Layers, MediaTables, Text
+from omni_pipelines.caches.text_store import TextStore
+from omni_pipelines.kv.manager import Lease
 
 
 class BranchState(NamedTuple):
-    keys: tuple[TextKey, ...]  # handles into the store
+    handles: list[Lease]  # into the store
     tables: MediaTables | None
 
 
@@ -27,31 +28,37 @@ class Session:
 
 
 class SessionManager:
-    """A pipeline's `sessions`. Every call's text K/V goes to one store, where any later call finds it.
+    """A pipeline's `sessions`. Every call's text K/V goes to one store, where any later call finds it or its start.
 
     A named session also keeps its RoPE tables, and its texts outlast those that no session holds. Past a limit the
     least recently used go first, but never a session in use.
     """
 
-    def __init__(self, max_bytes: int = 2 * 2**30, max_sessions: int = 256) -> None:
-        self._store: TextStore = ContiguousTextStore()
+    def __init__(self, max_bytes: int = 2 * 2**30, max_sessions: int = 256, max_tokens: int = 2**14) -> None:
+        self._store = TextStore()
+        self._weights: Hashable = None
         self._sessions: OrderedDict[str, Session] = OrderedDict()
         self._lock = threading.RLock()
-        self.limit(max_bytes=max_bytes, max_sessions=max_sessions)
+        self._limits: dict[str, int] = {}
+        self.limit(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
 
-    def limit(self, *, max_bytes: int | None = None, max_sessions: int | None = None) -> None:
-        """`max_bytes=0` keeps nothing. `max_sessions` also bounds the number of texts that no session holds."""
-        for name, value in (("max_bytes", max_bytes), ("max_sessions", max_sessions)):
-            if value is not None and not value >= 0:
+    def limit(
+        self, *, max_bytes: int | None = None, max_sessions: int | None = None, max_tokens: int | None = None
+    ) -> None:
+        """`max_bytes=0` keeps nothing."""
+        limits = {"max_bytes": max_bytes, "max_sessions": max_sessions, "max_tokens": max_tokens}
+        given = {name: value for name, value in limits.items() if value is not None}
+        for name, value in given.items():
+            if not value >= 0:
                 raise ValueError(f"`{name}` should be 0 or more (got {value!r}).")
         with self._lock:
-            self._max_bytes: int = self._max_bytes if max_bytes is None else max_bytes
-            self._max_sessions: int = self._max_sessions if max_sessions is None else max_sessions
+            self._limits |= given
+            self._store.limit(self._limits["max_bytes"], self._limits["max_tokens"])
             self._trim()
 
     @property
     def nbytes(self) -> int:
-        """Text K/V, each text counted once, and RoPE tables."""
+        """The pages of text K/V, which texts with the same start share, and RoPE tables."""
         with self._lock:
             return self._store.nbytes + sum(session.nbytes for session in self._sessions.values())
 
@@ -64,23 +71,26 @@ class SessionManager:
     def release(self, name: str) -> None:
         """Forget a session, if it exists, and free the texts that no other session holds."""
         with self._lock:
-            own = _held(self._sessions.pop(name, Session())) - _held(*self._sessions.values())
-            self._evict_all_but(set(self._store) - own)
+            self._close(name, forget=True)
 
     def clear(self) -> None:
         """Forget everything. Running calls keep what they have."""
         with self._lock:
             self._sessions.clear()
-            self._evict_all_but(set())
+            self._store.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._max_bytes, self._max_sessions)  # a copy of a pipeline starts cold
+        return type(self), tuple(self._limits.values())  # a copy of a pipeline starts cold
 
     @contextmanager
     def _pinned(self, name: str | None, weights: Hashable) -> Iterator[Session]:
         """A call's session. One without a name holds nothing, so it never pushes a named one out."""
         with self._lock:
-            self._evict_all_but({stored for stored in self._store if stored.weights == weights})
+            if weights != self._weights:
+                self._weights = weights
+                self._store.clear()
+                for session in self._sessions.values():
+                    session.branches.clear()
             session = Session()
             if name is not None:
                 session = self._sessions[name] = self._sessions.pop(name, session)
@@ -92,32 +102,33 @@ class SessionManager:
                 session.pins -= 1
                 self._trim()
 
-    def _lookup(self, key: TextKey) -> Layers | None:
+    def _lookup(self, weights: Hashable, text: Text) -> Layers | None:
         with self._lock:
-            return self._store.get(key)
+            return self._store.get(text) if weights == self._weights else None
 
-    def _keep(self, session: Session, place: int, state: BranchState, texts: Mapping[TextKey, Layers]) -> None:
+    def _keep(
+        self, weights: Hashable, session: Session, place: int, texts: Mapping[Text, Layers], tables: MediaTables | None
+    ) -> None:
         with self._lock:
-            session.branches[place] = state
-            for key, layers in texts.items():
-                self._store.put(key, layers)
+            if weights != self._weights:  # they changed while this call ran
+                return
+            held = any(session is open_one for open_one in self._sessions.values())
+            if old := session.branches.pop(place, None):
+                self._store.release(old.handles)
+            handles = [self._store.put(text, layers, hold=held) for text, layers in texts.items()]
+            session.branches[place] = BranchState(list(filter(None, handles)), tables)
             self._trim()
 
-    def _evict_all_but(self, keep: set[TextKey]) -> None:
-        while self._store.evict(keep):
-            pass
+    def _close(self, name: str, *, forget: bool = False) -> None:
+        for state in self._sessions.pop(name, Session()).branches.values():
+            self._store.release(state.handles, forget=forget)
 
     def _trim(self) -> None:
         while True:
-            held = _held(*self._sessions.values())
-            too_large = self.nbytes > self._max_bytes
-            if (too_large or len(self._store) > len(held) + self._max_sessions) and self._store.evict(held):
+            too_large = self.nbytes > self._limits["max_bytes"]
+            if too_large and self._store.evict():
                 continue
             idle = next((name for name, session in self._sessions.items() if not session.pins), None)
-            if idle is None or not (too_large or len(self._sessions) > self._max_sessions):
+            if idle is None or not (too_large or len(self._sessions) > self._limits["max_sessions"]):
                 return
-            del self._sessions[idle]
-
-
-def _held(*sessions: Session) -> set[TextKey]:
-    return {key for session in sessions for state in session.branches.values() for key in state.keys}
+            self._close(idle)

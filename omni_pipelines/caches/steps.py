@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+import omni_kernels as kernels
 from omni_models import Branch, Cosmos3VFMTransformer
 
 
@@ -23,4 +24,8 @@ class Predictor:
         self.skipped = 0  # passes: one sample under one branch at one step
 
     def __call__(self, branches: Sequence[Branch], step: Step) -> list[list[Tensor | None]]:
-        return self.model(branches, step.timestep)
+        return self.model(branches, step.timestep, fp8_products=self.uses_fp8(step))
+
+    def uses_fp8(self, step: Step) -> bool:
+        allowed = self.model.spec.allows_fp8_products(step.number, step.total)
+        return allowed and kernels.has_fp8_products(step.timestep.device)

@@ -1,63 +1,101 @@
-"""Where text K/V lives between calls."""
+"""Where the generator's text K/V lives between calls: the text engine's paged manager, grown on demand."""
 
-from collections import OrderedDict
-from collections.abc import Container, Hashable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable
+
+import torch
 
 from omni_models.cosmos3.inputs import Layers, Text
+from omni_models.memory import free_bytes
+from omni_pipelines.kv.caches import PagedCache
+from omni_pipelines.kv.config import KVCacheConfig
+from omni_pipelines.kv.manager import Lease
+from omni_pipelines.kv.storage import PageShape
+
+_CONFIG = KVCacheConfig()
+_SHARE_OF_FREE_MEMORY = 0.5
 
 
-class TextKey(NamedTuple):
-    weights: Hashable  # the text tower's fingerprint, with dtype and device
-    text: Text
-
-
-class TextStore(Protocol):
-    """The session manager decides what goes and holds the lock, so a store only keeps things and their order."""
-
-    nbytes: int
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[TextKey]: ...
-
-    def get(self, key: TextKey) -> Layers | None: ...
-
-    def put(self, key: TextKey, layers: Layers) -> None: ...
-
-    def evict(self, keep: Container[TextKey]) -> bool:
-        """Drop the least recently used text that is not in `keep`. False if there is none."""
-
-
-class ContiguousTextStore:
-    """A tensor for each text and layer, on the device that computed it."""
+class TextStore:
+    """For one set of weights. The session manager holds the lock."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
-        self._texts: OrderedDict[TextKey, Layers] = OrderedDict()
+        self._cache: PagedCache | None = None  # shaped after the first text that comes
+        self._handles: set[Lease] = set()
+        self._max_bytes = self._max_tokens = self._room = 0
 
-    def __len__(self) -> int:
-        return len(self._texts)
+    @property
+    def nbytes(self) -> int:
+        return self._cache.tiers[0].used * self._cache.pool.shape.nbytes if self._cache else 0
 
-    def __iter__(self) -> Iterator[TextKey]:
-        return iter(self._texts)
+    def limit(self, max_bytes: int, max_tokens: int) -> None:
+        self._max_bytes, self._max_tokens = max_bytes, max_tokens
+        if cache := self._cache:
+            pages = min(int(min(max_bytes, self._room)) // cache.pool.shape.nbytes, cache.pages_for(max_tokens))
+            cache.resize(pages)
 
-    def get(self, key: TextKey) -> Layers | None:
-        if key in self._texts:
-            self._texts.move_to_end(key)
-        return self._texts.get(key)
+    def get(self, text: Text) -> Layers | None:
+        """A copy of the K/V of the text, or of its longest known start.
 
-    def put(self, key: TextKey, layers: Layers) -> None:
-        if self.get(key) is None:
-            self._texts[key] = layers
-            self.nbytes += _size(layers)
+        Less than a page is not worth it, and would make a short prompt's bits depend on the prompts before it.
+        """
+        if (cache := self._cache) is None:
+            return None
+        blocks, length = cache.find(None, text)
+        if length < min(len(text), cache.page_size):
+            return None
+        index = torch.tensor(Lease(blocks=blocks).pages, device=cache.pool.device)
+        return tuple(tuple(layer.index_select(1, index).flatten(1, 2)[:, :length]) for layer in cache.pool.layers)
 
-    def evict(self, keep: Container[TextKey]) -> bool:
-        key = next((key for key in self._texts if key not in keep), None)
-        if key is not None:
-            self.nbytes -= _size(self._texts.pop(key))
-        return key is not None
+    def put(self, text: Text, layers: Layers, *, hold: bool) -> Lease | None:
+        """As much of its start as fits. With `hold` it may push out what others hold, and a handle comes back."""
+        cache = self._cache or self._open(layers)
+        lease = Lease()
+        if not cache.attach(lease, text):
+            room = cache.capacity - (0 if hold else cache.tiers[0].held)
+            length = min(len(text), max(0, room) * cache.page_size)
+            if not length or not cache.start(lease, text[:length], length, align=cache.page_size):
+                return None
+            pool, pages = cache.locate(lease)
+            slots = (torch.tensor(pages)[:, None] * cache.page_size + torch.arange(cache.page_size)).flatten()
+            first = lease.shared * cache.page_size
+            slots = slots[first:length].to(pool.device)
+            for stored, planes in zip(pool.layers, layers, strict=True):
+                new = torch.stack([plane[first:length].to(stored.dtype) for plane in planes])
+                stored.flatten(1, 2).index_copy_(1, slots, new)
+            cache.commit(lease, text, length, last=True)
+        if not hold:
+            cache.release(lease)
+            return None
+        cache.suspend(lease)
+        self._handles.add(lease)
+        return lease
 
+    def release(self, handles: Iterable[Lease], *, forget: bool = False) -> None:
+        for lease in handles:
+            if self._cache and lease in self._handles:  # a running call may bring one from before `clear`
+                self._handles.remove(lease)
+                self._cache.release(lease, forget=forget)
+        self._free_if_empty()
 
-def _size(layers: Layers) -> int:
-    return sum(k.nbytes + v.nbytes for k, v in layers)
+    def evict(self) -> bool:
+        """Drop the least recently used page that no handle holds. False if there is none."""
+        evicted = self._cache is not None and self._cache.evict(held=False)
+        self._free_if_empty()
+        return evicted
+
+    def clear(self) -> None:
+        self._cache, self._handles = None, set()
+
+    def _free_if_empty(self) -> None:
+        if not self.nbytes:
+            self.clear()
+
+    def _open(self, layers: Layers) -> PagedCache:
+        planes, k = layers[0], layers[0][0]
+        shape = PageShape(len(layers), len(planes), _CONFIG.tokens_per_block, k.shape[1], k.shape[2], k.dtype)
+        self._cache, self._room = (
+            PagedCache(_CONFIG, shape, 0, k.device),
+            int(free_bytes(k.device) * _SHARE_OF_FREE_MEMORY),
+        )
+        self.limit(self._max_bytes, self._max_tokens)
+        return self._cache

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tyro
 
 from omni_pipelines.cli.batch import Batch
+from omni_pipelines.cli.chat import Chat
 from omni_pipelines.cli.check import Check
 from omni_pipelines.cli.demo import Demo
 from omni_pipelines.cli.generate import Generate
@@ -16,7 +17,7 @@ from omni_pipelines.cli.tune_cache import TuneCache
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.cli(
-        Generate | Batch | Demo | Info | Check | TuneCache,
+        Generate | Batch | Demo | Chat | Info | Check | TuneCache,
         prog="omni",
         description="Run NVIDIA's Cosmos3 models.",
         args=arguments,
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("omni: stopped", file=sys.stderr)
         return 130
-    except (ValueError, OSError, FloatingPointError, ImportError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError, MemoryError) as error:
         print(f"omni: {error}", file=sys.stderr)
         return 1
 

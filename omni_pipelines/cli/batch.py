@@ -37,15 +37,21 @@ class Batch(Sampling):
     def run(self) -> int:
         if self.output is None and not self.dry_run:
             raise ValueError("Name a folder for the results, as in: omni batch jobs.csv -o renders")
+        if any(value is not None and value < 1 for value in (self.batch_size, self.workers)):
+            raise ValueError("--batch-size and --workers should be at least 1.")
+        step_cache = self.step_cache()
         jobs = omni_pipelines.load_jobs(self.jobs, **self.arguments(), count=self.count)
         if self.output is None or self.dry_run:
             sys.stdout.writelines(json.dumps(job.as_row()) + "\n" for job in jobs)
             return 0
-        options = self.load_options() if self.ray_address is None else self.given_options()
+        model, first = self.model_name(), jobs[0]
+        options = (
+            self.given_options() if self.ray_address else self.fitted_options(model, first.pipeline, first.arguments)
+        )
         options |= {name: getattr(self, name) for name in ("batch_size", "overwrite", "workers", "ray_address")}
         with self.naming_flags():
             report = omni_pipelines.render_batch(
-                jobs, self.output, self.model_name(), step_cache=self.step_cache(), metadata=self.metadata, **options
+                jobs, self.output, model, step_cache=step_cache, metadata=self.metadata, **options
             )
         for name, reason in list(report.failed.items())[:_SHOWN_FAILURES]:
             print(f"omni: {name} failed. {reason}", file=sys.stderr)

@@ -22,6 +22,8 @@ class Demo(Loading):
     """Also open a public link through Gradio's servers."""
     cache: str = "seacache"
     """What the page's step-cache switch turns on: seacache, or a file from `omni tune-cache`."""
+    upsampler: str | None = None
+    """A language model to expand prompts, in place of the model's own reasoner."""
     queue_size: int | None = None
     """Requests that may wait; 16 if left out."""
     max_pixels: int | None = None
@@ -42,8 +44,9 @@ class Demo(Loading):
         page = require("omni_pipelines.demo.page", "demo")
         given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}
         limits = omni_pipelines.DemoLimits(**{name: value for name, value in given.items() if value is not None})
-        pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(self.model_name(), **self.load_options())
-        page.build_demo(pipeline, limits=limits, step_cache=self.cache).launch(
+        model = self.model_name()
+        pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **self.fitted_options(model, "image", {}))
+        page.build_demo(pipeline, limits=limits, step_cache=self.cache, upsample=self.upsampler or True).launch(
             server_name=self.host,
             server_port=self.port,
             share=self.share,

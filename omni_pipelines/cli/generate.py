@@ -11,7 +11,7 @@ from omni_pipelines.modes import mode_for, parameters_of, pipeline_class, suffix
 
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
 # A file may come from a stranger, so its settings get no say in anything but the picture.
-_NEVER_SAVED = {"save_to", "save_metadata", "output_type", "return_dict", "step_cache", "session"}
+_NEVER_SAVED = {"save_to", "save_metadata", "output_type", "return_dict", "step_cache", "session", "upsample"}
 
 
 @dataclass
@@ -76,13 +76,16 @@ class Generate(Sampling):
             pipeline_class(mode).check_arguments(**arguments)
             if step_cache := (saved.get("cache") if self.cache is None else self.step_cache()):
                 arguments["step_cache"] = step_cache
-            pipeline = pipeline_class(mode).from_pretrained(self.model_name(saved.get("model")), **self.load_options())
+            model = self.model_name(saved.get("model"))
+            pipeline = pipeline_class(mode).from_pretrained(model, **self.fitted_options(model, mode, arguments))
             if mode == "image":
                 result = pipeline(**arguments)
                 paths = result.save(_unused(output, self.count), metadata=self.metadata)
             else:
                 result = pipeline(**arguments, save_to=_unused(output, self.count), save_metadata=self.metadata)
                 paths = result.frames
+        for caption in result.captions or ():
+            print(f"Caption: {caption}")
         for path, seed in zip(paths, result.seeds, strict=True):
             actions = f" and {path.with_suffix(ACTIONS_SUFFIX).name}" if result.get("actions") is not None else ""
             print(f"Wrote {path.resolve()}{actions} (seed {seed})")

@@ -1,18 +1,54 @@
 import platform
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import tyro
 
 from omni_pipelines.cli.placement import pick_device
 
 
 @dataclass
 class Info:
-    """Show the device, the versions and which kernels are in use."""
+    """Show the device, the versions and which kernels are in use; or for a MODEL, the memory that it needs."""
 
+    model: tyro.conf.Positional[str | None] = None
+    """A Hub id or a folder. Only its configs are fetched."""
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    """With this, only a clip of so many frames is shown, or for 1 a picture."""
     device: str | None = None
     """Such as cpu, cuda or cuda:1. A GPU if there is one."""
 
     def run(self) -> int:
+        sizes = {"width": self.width, "height": self.height, "num_frames": self.frames}
+        given = {name: value for name, value in sizes.items() if value is not None}
+        if given and (self.model is None or min(given.values()) < 1):
+            raise ValueError("--width, --height and --frames go with a MODEL, and should be at least 1.")
+        return self._machine() if self.model is None else self._memory(self.model, given)
+
+    def _memory(self, model: str, given: dict[str, int]) -> int:
+        import torch
+
+        from omni_models.memory import free_bytes
+        from omni_pipelines.cosmos3.footprint import Estimator, gib
+
+        estimate, device = Estimator.of(model), torch.device(pick_device(self.device))
+        dtype = str(estimate.dtype).removeprefix("torch.")
+        print(f"{model} in {dtype}, computed; {device} has {gib(free_bytes(device))} free")
+        ways: dict[str, dict[str, Any]] = {"as it is": {}, "--low-memory": {"low_memory": True}}
+        if not estimate.model.spec.quantization_config:
+            ways |= {"--quantize int8": {"quantize": "int8"}, "both": {"low_memory": True, "quantize": "int8"}}
+        for mode in ("image", "video") if self.frames is None else ("image" if self.frames == 1 else "video",):
+            width, height, frames = shape = estimate.shape(mode, given)
+            print(f"{mode}, {width}x{height}" + f", {frames} frames" * (frames > 1))
+            for name, options in ways.items():
+                need = estimate(shape, **options)
+                print(f"  {name:16} {gib(need.total):>10}  ({gib(need.weights)} of weights)")
+        return 0
+
+    def _machine(self) -> int:
         import torch
 
         from omni_kernels import OPS

@@ -35,13 +35,59 @@ class Loading(Placement):
     safety_checker: bool = True
     """Use NVIDIA's guardrail if the checkpoint asks for it."""
 
+    low_memory: bool = False
+    """Stream the text tower, for half the memory. It comes on by itself where the model would not fit otherwise."""
+    quantize: Literal["int8", "fp8"] | None = None
+    """Store the weights in 8 bits, which changes the picture a little."""
+    lora: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
+
     def model_name(self, otherwise: str | None = None) -> str:
         if (name := self.model or otherwise or "mini") == "mini":
             print(ABOUT_MINI, "For anything else, use --model nvidia/Cosmos3-Nano.", file=sys.stderr)
         return name
 
     def given_options(self) -> dict[str, Any]:
-        return super().given_options() | ({} if self.safety_checker else {"safety_checker": None})
+        own = {"low_memory": self.low_memory, "quantize": self.quantize, "lora": dict(map(_adapter, self.lora))}
+        options = super().given_options() | {name: value for name, value in own.items() if value}
+        return options | ({} if self.safety_checker else {"safety_checker": None})
+
+    def fitted_options(self, model: str, mode: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """`load_options`, with what was left open chosen so that the job fits. Nothing chosen changes the picture."""
+        import torch
+
+        from omni_models.memory import free_bytes
+        from omni_pipelines.cosmos3.footprint import Estimator, gib
+
+        options, estimate = self.load_options(), Estimator.of(model)
+        device, shape = torch.device(options["device_map"]), estimate.shape(mode, arguments)
+        dtype, free = options.get("torch_dtype", estimate.dtype), free_bytes(device)
+
+        def need(**changes: Any) -> int:
+            return estimate(shape, tiled=True, **{"dtype": dtype, "quantize": self.quantize} | changes).total
+
+        for low_memory in (True,) if self.low_memory else (False, True):
+            if (needed := need(low_memory=low_memory)) <= free:
+                how = f"on {device} in {str(dtype).removeprefix('torch.')}{', streaming the text tower' * low_memory}"
+                print(f"omni: running {how}: about {gib(needed)} of {gib(free)} free", file=sys.stderr)
+                return options | {"low_memory": low_memory}
+        lean = {"low_memory": True, "dtype": torch.bfloat16}
+        ways = {"--low-memory": need(low_memory=True), "--low-memory --dtype bfloat16": need(**lean)}
+        if not estimate.model.spec.quantization_config:
+            ways["--low-memory --quantize int8"] = need(**lean, quantize="int8")
+        fitting = [f"{flags} ({gib(size)})" for flags, size in ways.items() if size <= free][:1]
+        if device.type != "cpu" and need(**lean) <= free_bytes(torch.device("cpu")):
+            fitting += ["--device cpu", "enable_group_offload in Python"]
+        advice = f"This would do: {', or '.join(fitting)}." if fitting else "Try a smaller size, or Cosmos3-Edge."
+        raise MemoryError(f"{model} needs about {gib(needed)} on {device}, where {gib(free)} is free. {advice}")
+
+
+def _adapter(text: str) -> tuple[str, float]:
+    name, _, weight = text.rpartition("=")
+    try:
+        return (name, float(weight)) if name else (text, 1.0)
+    except ValueError:
+        return text, 1.0
 
 
 def pick_device(name: str | None) -> str:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+import tyro
+
 from omni_pipelines.cli.placement import Loading
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.modes import SHORT_NAMES
@@ -44,7 +46,11 @@ class Sampling(Loading):
     """nvidia if left out."""
     frames: int | None = None
     fps: float | None = None
-    sound: bool = False
+    sound: tyro.conf.FlagCreatePairsOff[bool] = False
+    upsample: bool = False
+    """Have the model's reasoner expand the prompt into a caption first."""
+    upsampler: str | None = None
+    """A language model to do that instead."""
     cache: str | None = None
     """Skip steps: seacache, a file from `omni tune-cache`, or none."""
     metadata: bool = True
@@ -53,7 +59,7 @@ class Sampling(Loading):
     def arguments(self, *more_flags: str) -> dict[str, Any]:
         """The flags that were given, under the pipelines' names."""
         values = {ARGUMENT_OF.get(flag, flag): getattr(self, flag) for flag in (*_PASSED, *more_flags)}
-        values["enable_sound"] = self.sound or None
+        values |= {"enable_sound": self.sound or None, "upsample": self.upsampler or self.upsample or None}
         values["negative_prompt"] = text_or_file(
             "--negative-prompt", self.negative_prompt, "--negative-prompt-file", self.negative_prompt_file
         )

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, DiffusionPipeline, SchedulerMixin
@@ -15,21 +15,27 @@ from omni_pipelines.caches.sessions import SessionManager
 from omni_pipelines.caches.settings import HAS_CACHE_DIT, FewerSteps, active_choice, load_cache_dit, read_choice
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_components, write_defaults
-from omni_pipelines.cosmos3.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, CheckpointDefaults, find_recipe
+from omni_pipelines.cosmos3.lora import LoraMethods
+from omni_pipelines.cosmos3.placing import devices_for
+from omni_pipelines.cosmos3.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, find_recipe
 from omni_pipelines.cosmos3.requests import Request, Sized
 from omni_pipelines.cosmos3.safety import SafetyChecker, check_prompts, load_guardrail
 from omni_pipelines.cosmos3.schedule import distilled_sigmas
+from omni_pipelines.cosmos3.upsampling import Upsamplers
+from omni_pipelines.defaults import CheckpointDefaults
+from omni_pipelines.extras import require
 from omni_pipelines.media.files import PathLike
-from omni_pipelines.text.chat import ChatEncoder
+from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
+from omni_pipelines.text.token_cache import TokenizationStats
 
 R = TypeVar("R", bound=Request)
 
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
 
 
-class Cosmos3Pipeline(DiffusionPipeline):
+class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
     _optional_components = ["sound_tokenizer", "safety_checker"]
-    _exclude_from_cpu_offload = ["safety_checker"]
+    _exclude_from_cpu_offload = ["vae", "sound_tokenizer", "safety_checker"]  # we read their weights past any hook
     _callback_tensor_inputs = ["latents", "denoised"]
     model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
     _schema: type[Request] | None = None
@@ -54,6 +60,7 @@ class Cosmos3Pipeline(DiffusionPipeline):
         use_native_flow_schedule: bool = False,
         defaults: CheckpointDefaults | None = None,
         video_negative_prompt: str | None = None,
+        enable_tokenization_cache: CacheSwitch = False,
     ) -> None:
         super().__init__()
         if not isinstance(transformer, Cosmos3VFMTransformer):
@@ -84,8 +91,9 @@ class Cosmos3Pipeline(DiffusionPipeline):
         self.sessions = SessionManager()
         if HAS_CACHE_DIT:
             load_cache_dit()  # so that `cache_dit.enable_cache(pipe)` knows our classes
-        self._chat: ChatEncoder | None = None
-        self._chat_encoder()
+        self._upsamplers = Upsamplers()
+        self._inputs = InputProcessor(text_tokenizer, enable_tokenization_cache)
+        self._input_processor()
 
     @classmethod
     def from_pretrained(
@@ -94,14 +102,20 @@ class Cosmos3Pipeline(DiffusionPipeline):
         *,
         torch_dtype: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
-        device_map: str | torch.device | None = None,
+        device_map: Any = None,
+        low_memory: bool = False,
+        quantize: Literal["int8", "fp8"] | None = None,
+        lora: Mapping[str, float] | None = None,
         **options: Any,
     ) -> Self:
         """Load a Hub id, a folder or "mini", in the checkpoint's own dtype unless one is given.
 
         Args:
             torch_dtype: The dtype of the weights. `dtype` is another name for it.
-            device_map: One device for everything, such as "cuda".
+            device_map: One device such as "cuda", "balanced", or a device for each component.
+            low_memory: Leave the text tower in its files, and bring it in a layer at a time for each new prompt.
+            quantize: Store the towers' weights in 8 bits, through torchao. This changes the picture a little.
+            lora: Adapters to load and make active: a weight for each file, folder or Hub id.
             options: Components to use in place of the checkpoint's, the constructor's flags, and the Hub's
                 `revision`, `cache_dir`, `token`, `local_files_only` and `force_download`.
         """
@@ -109,14 +123,28 @@ class Cosmos3Pipeline(DiffusionPipeline):
             if options.pop(name, None) is False:
                 raise ValueError(f"`{name}` cannot be turned off.")
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-        given, dtype, device = (
-            _overrides(options, HUB_OPTIONS),
-            chosen_dtype(torch_dtype, dtype),
-            _one_device(device_map),
+        given, devices = _overrides(options, HUB_OPTIONS), devices_for(device_map)
+        if "transformer" in given and (low_memory or quantize):
+            raise ValueError(
+                "`low_memory` and `quantize` apply while a transformer loads, so not to one that is given."
+            )
+        if quantize:
+            require("torchao", "quantize")
+        loading = {"low_memory": low_memory, "quantize": quantize}
+        pipeline = cls(
+            **read_folder(
+                pretrained_model_name_or_path, chosen_dtype(torch_dtype, dtype), given, hub_options, **loading
+            )
         )
-        pipeline = cls(**read_folder(pretrained_model_name_or_path, dtype, given, hub_options))
         pipeline.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
-        return pipeline if device is None else pipeline.to(device)
+        for name, device in (devices | {"safety_checker": devices.get("vae")}).items():
+            if device is not None and isinstance(component := getattr(pipeline, name), torch.nn.Module):
+                component.to(device)
+        for source in lora or ():
+            pipeline.load_lora_weights(source)
+        if lora:
+            pipeline.set_adapters(pipeline._adapters[-len(lora) :], list(lora.values()))
+        return pipeline
 
     @classmethod
     def from_pipe(cls, pipeline: "Cosmos3Pipeline", **overrides: Any) -> Self:
@@ -133,7 +161,9 @@ class Cosmos3Pipeline(DiffusionPipeline):
         if not overrides.keys() & {"safety_checker", "enable_safety_checker"}:  # what the checkpoint asks for stays
             new.register_to_config(enable_safety_checker=flags["enable_safety_checker"])
         if new.transformer is pipeline.transformer:
-            new.sessions = pipeline.sessions
+            new.sessions, new._upsamplers = pipeline.sessions, pipeline._upsamplers
+        if "enable_tokenization_cache" not in overrides and isinstance(pipeline, Cosmos3Pipeline):
+            new._inputs = pipeline._inputs
         new.set_progress_bar_config(**getattr(pipeline, "_progress_bar_config", {}))
         return new
 
@@ -178,6 +208,23 @@ class Cosmos3Pipeline(DiffusionPipeline):
             self.sessions.clear()  # it would never be served again, but it would hold the old device's memory
         return super().to(*args, **kwargs)
 
+    def enable_sequential_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
+        self._require_resident()
+        super().enable_sequential_cpu_offload(*args, **kwargs)
+
+    def enable_group_offload(
+        self, *args: Any, exclude_modules: str | Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
+        """As in diffusers, for the transformer. The VAE and the sound tokenizer stay on the device."""
+        self._require_resident()
+        excluded = [exclude_modules] if isinstance(exclude_modules, str) else list(exclude_modules or ())
+        present = [name for name in self._exclude_from_cpu_offload if isinstance(getattr(self, name), torch.nn.Module)]
+        super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
+
+    def _require_resident(self) -> None:
+        if self.transformer.text_source is not None:
+            raise ValueError("This offload streams both towers itself, so load the model without `low_memory`.")
+
     @property
     def device(self) -> torch.device:
         return self.transformer.device
@@ -185,6 +232,10 @@ class Cosmos3Pipeline(DiffusionPipeline):
     @property
     def dtype(self) -> torch.dtype:
         return self.transformer.dtype
+
+    @property
+    def tokenization_stats(self) -> TokenizationStats | None:
+        return self._inputs.stats
 
     @property
     def interrupt(self) -> bool:
@@ -214,16 +265,13 @@ class Cosmos3Pipeline(DiffusionPipeline):
             )
         super().__setattr__(name, value)
 
-    def _chat_encoder(self) -> ChatEncoder:
-        if self._chat is None or self._chat.tokenizer is not self.text_tokenizer:
-            chat = ChatEncoder(self.text_tokenizer)
-            if "<|vision_start|>" not in chat.control_ids or None in (
-                chat.tokenizer.eos_token,
-                chat.tokenizer.chat_template,
-            ):
-                raise ValueError("`text_tokenizer` needs a chat template, an EOS token and the token <|vision_start|>.")
-            self._chat = chat
-        return self._chat
+    def _input_processor(self) -> InputProcessor:
+        inputs, tokenizer = self._inputs.current(self.text_tokenizer), self.text_tokenizer
+        if "<|vision_start|>" not in inputs.control_ids or None in (tokenizer.eos_token, tokenizer.chat_template):
+            raise ValueError("`text_tokenizer` needs a chat template, an EOS token and the token <|vision_start|>.")
+        if inputs is not self._inputs:
+            self._inputs = inputs
+        return inputs
 
     @property
     def _family(self) -> str:
@@ -271,6 +319,11 @@ class Cosmos3Pipeline(DiffusionPipeline):
         if not checked:
             call.pipeline.safety_checker = None
         check_prompts(call.pipeline.safety_checker, request.prompt)
+        if upsample := getattr(request, "upsample", None):
+            with call.timed("upsample"), self._upsamplers.open(upsample, self) as upsampler:
+                call.use_captions(upsampler)
+                del upsampler  # a streamed tower goes before the other comes back
+            check_prompts(call.pipeline.safety_checker, call.request.prompt)
         return call
 
     def _check_against_checkpoint(self, request: Request) -> None:
@@ -299,16 +352,9 @@ def _distilled_settings(sigmas: list[float]) -> dict[str, Any]:
 
 def _overrides(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> dict[str, Any]:
     """Constructor arguments from the caller. Giving a safety checker, or None, also turns checking on or off."""
-    known = (*_COMPONENTS, *FLAGS)
+    known = (*_COMPONENTS, *FLAGS, "enable_tokenization_cache")
     if unknown := sorted(options.keys() - set(known)):
         raise TypeError(f"`{unknown[0]}` is not an option here. The options are {', '.join((*known, *also_known))}.")
     if "safety_checker" in options:
         return {"enable_safety_checker": options["safety_checker"] is not None, **options}
     return {"safety_checker": None, **options} if options.get("enable_safety_checker") is False else dict(options)
-
-
-def _one_device(device_map: Any) -> torch.device | None:
-    try:
-        return None if device_map is None else torch.device(device_map)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"`device_map` should name one device, such as 'cuda' (got {device_map!r}).") from None

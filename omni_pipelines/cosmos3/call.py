@@ -23,6 +23,7 @@ from omni_pipelines.cosmos3.schedule import start_scheduler
 
 if TYPE_CHECKING:
     from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+    from omni_pipelines.cosmos3.upsampling import Upsampler
 
 R = TypeVar("R", bound=Request, covariant=True)
 
@@ -32,7 +33,8 @@ class Call(Generic[R]):
         self.step_cache = step_cache
         self.request, self.recipe, self.stats = request, find_recipe(request.recipe), Stats()
         self.device: torch.device = shared._execution_device
-        self.chat = shared._chat_encoder()
+        self.chat = shared._input_processor()
+        self.captions: list[str] | None = None
         # Callbacks get this copy, so diffusers' idioms (`pipe._interrupt = True`) reach only their own call.
         self.pipeline = copy.copy(shared)
         self.pipeline.__dict__.update(_in_call=True, _interrupt=False, _guidance_scale=request.guidance_scale)
@@ -44,6 +46,14 @@ class Call(Generic[R]):
             seed = int(torch.randint(2**31, ())) if request.seed is None else request.seed
             self.seeds = seed if isinstance(seed, list) else list(range(seed, seed + request.batch))
             self.generator = [torch.Generator().manual_seed(seed) for seed in self.seeds]
+
+    def use_captions(self, upsampler: "Upsampler") -> None:
+        """Each sample gets a caption by its own seed, so it is the same alone and in any batch."""
+        request, generators = self.request, self.generator if isinstance(self.generator, list) else [self.generator]
+        seeds = request.per_sample([generator.initial_seed() % 2**63 for generator in generators])
+        seconds = request.num_frames / request.fps if request.kind == "video" else None  # type: ignore[attr-defined]
+        self.captions = upsampler(request.per_sample(request.prompt), seeds=seeds, seconds=seconds)
+        self.request = request.model_copy(update={"prompt": self.captions, "copies": 1})
 
     def new_scheduler(self) -> SchedulerMixin:
         request, native_grid = self.request, self.pipeline.config.use_native_flow_schedule
@@ -67,7 +77,7 @@ class Call(Generic[R]):
         opening = [{"role": "system", "content": system_prompt}] if self.request.use_system_prompt else []
         closing = [self.chat.tokenizer.eos_token_id, self.chat.control_ids["<|vision_start|>"]]
         encoded = {
-            text: self.chat.encode([*opening, {"role": "user", "content": text}]) + closing for text in set(texts)
+            text: self.chat.encode_chat([*opening, {"role": "user", "content": text}]) + closing for text in set(texts)
         }
         ids = pad_sequence([torch.tensor(encoded[text]) for text in self.request.per_sample(texts)], True, -1)
         return Branch(ids.clamp(min=0), ids >= 0, tuple(segments))
@@ -101,4 +111,4 @@ class Call(Generic[R]):
             for index, (text, negative, seed) in enumerate(samples)
         ]
         origin = {"model": self.pipeline.name_or_path, "cache": self.step_cache and to_json(self.step_cache)}
-        return {"seeds": seeds, "settings": settings, "stats": self.stats, **origin}
+        return {"seeds": seeds, "settings": settings, "stats": self.stats, "captions": self.captions, **origin}

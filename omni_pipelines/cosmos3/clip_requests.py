@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from torch import Tensor
 
+from omni_pipelines.arguments import Count, Index, Real
 from omni_pipelines.cosmos3.embodiments import find_embodiment
-from omni_pipelines.cosmos3.requests import Count, Index, Interval, Real, Request, Sized
+from omni_pipelines.cosmos3.requests import Interval, Request, Sized
 from omni_pipelines.media.controls import DERIVABLE, Strength
 from omni_pipelines.media.files import require_writable
 from omni_pipelines.media.read import is_path, is_picture
@@ -91,6 +92,7 @@ class SoundRequest(ClipRequest):
 class VideoRequest(SoundRequest, Sized):
     kind = "video"
 
+    upsample: Any = None
     num_frames: Count
     add_duration_template: bool = True
     condition_frame_indexes_vision: Annotated[list[Index], Field(min_length=1)] | None = None

@@ -8,23 +8,22 @@ from typing import Any
 import diffusers
 import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, ModelMixin, SchedulerMixin
-from pydantic import ValidationError
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from omni_models import CheckpointError, Cosmos3VFMTransformer
-from omni_models.checkpoint import locate, read_json, read_weights, write_json
+from omni_models.checkpoint import WeightFiles, locate, read_json, write_json
 from omni_models.cosmos3.transformer import PUBLISHED_CLASS
-from omni_pipelines.cosmos3.recipes import CheckpointDefaults
+from omni_pipelines.defaults import DEFAULTS, CheckpointDefaults, read_defaults
 from omni_pipelines.media.files import PathLike
+from omni_pipelines.text.folder import read_tokenizer
 
-INDEX, MODULAR_INDEX, DEFAULTS = "model_index.json", "modular_model_index.json", "omni_defaults.json"
+INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 NEGATIVE = "assets/negative_prompt.json"
 FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
 _WEIGHTED = ("transformer", "vae", "sound_tokenizer")
 
 
 def read_folder(
-    name: PathLike, dtype: torch.dtype | None, given: Mapping[str, Any], hub_options: Mapping[str, Any]
+    name: PathLike, dtype: torch.dtype | None, given: Mapping[str, Any], hub_options: Mapping[str, Any], **loading: Any
 ) -> dict[str, Any]:
     """A pipeline's constructor arguments. What is `given` is neither downloaded nor loaded.
 
@@ -34,17 +33,19 @@ def read_folder(
     patterns += [f"{part}/{file}" for part in _WEIGHTED if part not in given for file in ("*.json", "*.safetensors")]
     folder = locate(name, patterns, **hub_options)
     index = _read_index(folder)
-    defaults = _read_defaults(folder)
-    dtype = dtype or (getattr(torch, defaults.torch_dtype) if defaults.torch_dtype else None)
+    defaults = read_defaults(folder)
+    dtype = dtype or defaults.dtype
     has_sound = (index.get("sound_tokenizer") or [None])[0] is not None
     loaders = {  # the quick ones first, so that their faults show at once
         "scheduler": lambda: _read_scheduler(folder / "scheduler", index),
-        "text_tokenizer": lambda: _read_tokenizer(folder / "text_tokenizer"),
+        "text_tokenizer": lambda: read_tokenizer(folder / "text_tokenizer"),
         "vae": lambda: _read_model(AutoencoderKLWan, folder / "vae", dtype),
         "sound_tokenizer": lambda: (
             _read_model(Cosmos3AVAEAudioTokenizer, folder / "sound_tokenizer", dtype) if has_sound else None
         ),
-        "transformer": lambda: Cosmos3VFMTransformer.from_pretrained(folder / "transformer", torch_dtype=dtype),
+        "transformer": lambda: Cosmos3VFMTransformer.from_pretrained(
+            folder / "transformer", torch_dtype=dtype, **loading
+        ),
     }
     flags = {flag: index[flag] for flag in FLAGS if flag in index}
     return {
@@ -64,15 +65,6 @@ def _read_index(folder: Path) -> dict[str, Any]:
     return index
 
 
-def _read_defaults(folder: Path) -> CheckpointDefaults:
-    try:
-        return CheckpointDefaults(**(read_json(folder / DEFAULTS) if (folder / DEFAULTS).exists() else {}))
-    except ValidationError as error:
-        raise CheckpointError(
-            f"{folder / DEFAULTS} is damaged, or from a newer version of this package: {error}"
-        ) from error
-
-
 def _read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
     config = read_json(folder / "scheduler_config.json")
     kind = getattr(diffusers, str(config.get("_class_name")), None)
@@ -87,22 +79,12 @@ def _read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
     return scheduler
 
 
-def _read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
-    # Without its vocabulary a tokenizer still loads, and then reads every prompt alike.
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
-        raise CheckpointError(f"{folder / 'tokenizer.json'} is missing.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (ValueError, KeyError) as error:
-        raise CheckpointError(f"The tokenizer in {folder} is damaged: {error}") from error
-
-
 def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None) -> ModelMixin:
     """One of diffusers' own models, which would only warn about a missing weight."""
     read_json(folder / "config.json")
-    stored = dict(read_weights(folder))
+    files = WeightFiles(folder)
     try:
-        dtype = dtype or next(iter(stored.values())).dtype
+        dtype = dtype or files.dtype_of(next(iter(files.shapes)))
         model, report = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
     except ValueError as error:
         raise CheckpointError(f"The weights in {folder} do not fit its config.json: {error}") from error

@@ -1,12 +1,14 @@
 """One step's velocities: picks the branches that are active, runs them in one pass and combines them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from omni_models import Branch
+from omni_models.cosmos3.inputs import length_of
 from omni_pipelines.caches.settings import new_predictor
 from omni_pipelines.caches.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.caches.steps import Step
@@ -50,14 +52,16 @@ class Guidance:
         first = {place: branch for place, branch in branches.items() if branch.cache.cached_kv is None}
         for place, branch in first.items():
             self.adapter.restore(place, branch)
-        known = {text for branch in first.values() for text in branch.cache.known}
+        known = {text: length_of(kv) for branch in first.values() for text, kv in branch.cache.known.items()}
         skipped_before = self.predictor.skipped
-        predictions = self.predictor(list(branches.values()), step)
+        pipeline = self.call.pipeline
+        with pipeline._upsamplers.swapping if pipeline.transformer.text_source else nullcontext():
+            predictions = self.predictor(list(branches.values()), step)
         for place, branch in first.items():
             self.adapter.capture(place, branch)
 
         texts = {place: kv.texts for place, branch in branches.items() if (kv := branch.cache.cached_kv)}
-        computed = sum(map(len, {text for place in first for text in texts[place]} - known))
+        computed = sum(len(text) - known.get(text, 0) for text in {text for place in first for text in texts[place]})
         stats, skipped = self.call.stats, self.predictor.skipped - skipped_before
         stats.steps += 1
         stats.passes_run += sum(map(len, texts.values())) - skipped

@@ -40,6 +40,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,
+        upsample: Any = None,
         recipe: str = "nvidia",
         session: str | None = None,
         step_cache: Any = None,
@@ -61,6 +62,8 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             flow_shift: Larger values spend more steps at high noise. "scheduler" keeps the scheduler's own levels.
             seed: One for each image, or a first seed to count up from. Random if left out; see `.seeds`.
             latents: The starting noise, [batch, channels, 1, latent height, latent width].
+            upsample: Expand a short prompt first: True for the model's own reasoner, or a `TextPipeline`, its name
+                or an `Upsampler`. The result has the `.captions`.
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
             session: A name under which this call's text K/V and RoPE tables are kept for the next; see `sessions`.
             step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.

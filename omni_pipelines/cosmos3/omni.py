@@ -108,4 +108,4 @@ def _refuse_what_would_be_dropped(given: dict[str, Any]) -> None:
         if value is not None and action is not None and name in _VIDEO_ONLY:
             raise ValueError(f"`{name}` cannot go with `action`, which brings its own frames and size.")
         if name.startswith("mixed_precision") and value not in (None, "none"):
-            raise ValueError(f"`{name}` applies to FP8 checkpoints, which are not supported.")
+            raise ValueError(f"`{name}` is not supported: an FP8 checkpoint follows the step policy in its config.")

@@ -46,6 +46,7 @@ class ImageOutput(BaseOutput):
     stats: Stats | None = None
     model: str | None = None
     cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
+    captions: list[str] | None = None  # what `upsample` made of each sample's prompt
 
     def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
         """Write PNG, JPEG or WebP with the settings inside, numbering the names if there are several images."""
@@ -99,6 +100,7 @@ class VideoOutput(BaseOutput):
     stats: Stats | None = None
     model: str | None = None
     cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
+    captions: list[str] | None = None  # what `upsample` made of each sample's prompt
     pipeline: str | None = None
     output_type: str | None = None
 

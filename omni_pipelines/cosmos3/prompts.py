@@ -71,7 +71,7 @@ class Shot:
 
 
 def format_prompt(prompt: str, shot: Shot, recipe: Recipe) -> str:
-    caption = _json_object(prompt) if recipe.rewrites_json else None
+    caption = json_object(prompt) if recipe.rewrites_json else None
     text = (
         _append(prompt, shot.sentences(negated=False), recipe) if caption is None else json.dumps(shot.stamp(caption))
     )
@@ -105,7 +105,7 @@ def _append(text: str, sentences: list[str], recipe: Recipe) -> str:
     return text
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> dict[str, Any] | None:
     try:
         parsed = json.loads(text)
     except ValueError:

@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from pydantic import BaseModel, ConfigDict
+from typing import Any
 
 from omni_pipelines.media.fit import Resize, fit, fit_as_diffusers_video, stretch_as_diffusers_video
 
@@ -108,18 +106,6 @@ RECIPES = {
     ),
 }
 DEFAULT_RECIPE = "nvidia"
-
-
-class CheckpointDefaults(BaseModel):
-    """A checkpoint's `omni_defaults.json`: its own arguments for each mode, which override the default recipe's."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    format_version: Literal[1] = 1
-    torch_dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    modes: list[Literal["image", "video", "action", "transfer"]] | None = None  # all it was trained for, if it says
-    image: dict[str, Any] = {}
-    video: dict[str, Any] = {}
 
 
 def find_recipe(name: object) -> Recipe:

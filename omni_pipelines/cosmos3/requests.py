@@ -1,28 +1,17 @@
 """A call's arguments, merged with the recipe's defaults and checked before any work."""
 
 import json
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from omni_pipelines.arguments import Arguments, Count, Real, real, whole
 
 Prompt = str | Mapping[str, Any]
 OutputType = Literal["pil", "np", "pt", "latent"]
-
-
-def _whole(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError("should be a whole number")
-    return int(value)
-
-
-def _real(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
-        raise ValueError("should be a finite number")
-    return float(value)
 
 
 def _text(value: Any) -> str:
@@ -45,7 +34,7 @@ def _texts(value: Any) -> list[str]:
 
 def _seeds(value: Any) -> int | list[int]:
     many = isinstance(value, list | tuple | range | np.ndarray)
-    seeds = [_whole(seed) for seed in (value if many else [value])]
+    seeds = [whole(seed) for seed in (value if many else [value])]
     if not all(0 <= seed < 2**63 for seed in seeds):
         raise ValueError("should be from 0 to 2**63 - 1; leave it out for a random one")
     return seeds if many else seeds[0]
@@ -59,33 +48,29 @@ def _generators(value: Any) -> torch.Generator | list[torch.Generator]:
 
 
 def _interval(value: Any) -> tuple[float, float]:
-    if not isinstance(value, list | tuple) or len(value) != 2 or not 0 <= _real(value[0]) < _real(value[1]) > 1:
+    if not isinstance(value, list | tuple) or len(value) != 2 or not 0 <= real(value[0]) < real(value[1]) > 1:
         raise ValueError("should be (low, high) in timesteps, which run from 0 to 1000, such as (400, 1000)")
     return float(value[0]), float(value[1])
 
 
 def _shift(value: Any) -> float | str:
-    if value != "scheduler" and (isinstance(value, str) or _real(value) <= 0):
+    if value != "scheduler" and (isinstance(value, str) or real(value) <= 0):
         raise ValueError("should be above 0, or 'scheduler' to keep the scheduler's own noise levels")
     return value if value == "scheduler" else float(value)
 
 
-Count = Annotated[int, BeforeValidator(_whole), Field(gt=0)]
-Index = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
-Real = Annotated[float, BeforeValidator(_real)]
 Texts = Annotated[list[str], BeforeValidator(_texts)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_interval)]
 
 
-class Request(BaseModel):
+class Request(Arguments):
     """What every pipeline takes."""
 
-    model_config = ConfigDict(arbitrary_types_allowed=True, extra="forbid", frozen=True)
     kind: ClassVar[str]  # names its defaults in a recipe
     # Not settings of the picture: the per-sample ones, which are saved apart, and those that cannot be saved.
     unsaved: ClassVar[set[str]] = {
         *("prompt", "negative_prompt", "seed", "copies", "generator", "latents", "output_type", "return_dict"),
-        *("session", "step_cache", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
+        *("session", "step_cache", "upsample", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
     }
 
     prompt: Texts
@@ -106,13 +91,6 @@ class Request(BaseModel):
     return_dict: bool = True
     callback_on_step_end: Callable[..., Any] | None = None
     callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
-
-    @classmethod
-    def check(cls, arguments: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(arguments)
-        except ValidationError as error:
-            raise ValueError(" ".join(map(_explain, error.errors()))) from None
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
@@ -149,13 +127,4 @@ class Sized(Request):
 class ImageRequest(Sized):
     kind = "image"
     copies: Count = Field(1, alias="num_images_per_prompt")
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if not error["loc"]:
-        return f"{reason.rstrip('.')}."
-    if error["type"] in ("missing", "extra_forbidden"):
-        return f"`{error['loc'][0]}` is {'required' if error['type'] == 'missing' else 'not an argument'}."
-    shown = ascii(error["input"])
-    return f"`{error['loc'][0]}` {reason} (got {shown if len(shown) <= 60 else shown[:57] + '...'})."
+    upsample: Any = None

@@ -60,4 +60,4 @@ def decode_sound(call: Call[SoundRequest], latents: Tensor) -> Tensor:
     """[batch, channels, samples] in -1..1."""
     tokenizer = call.pipeline.sound_tokenizer
     with call.timed("decode"):
-        return tokenizer.decode(latents[..., 0, 0].to(tokenizer.dtype))
+        return tokenizer.decode(latents[..., 0, 0].to(tokenizer.device, tokenizer.dtype))

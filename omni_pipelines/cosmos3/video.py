@@ -53,6 +53,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,
         sound_latents: Tensor | None = None,
+        upsample: Any = None,
         recipe: str = "nvidia",
         session: str | None = None,
         step_cache: Any = None,

@@ -33,15 +33,20 @@ EXAMPLES = {
 _KEEP_FILES = (600, 3600)  # seconds: how often to look, and how old is too old
 
 
-def build_demo(pipeline: Any, *, limits: DemoLimits | None = None, step_cache: Any = "seacache") -> "gr.Blocks":
+def build_demo(
+    pipeline: Any, *, limits: DemoLimits | None = None, step_cache: Any = "seacache", upsample: Any = True
+) -> "gr.Blocks":
     """A Gradio app on a loaded pipeline's weights. Launch it, or call this inside your own `with gr.Blocks()`.
 
     Args:
         limits: What a visitor may ask for.
         step_cache: What the page's switch turns on, as `enable_cache` takes it.
+        upsample: Who expands a prompt if the visitor asks, as the pipelines' argument takes it.
     """
-    studio = Studio(pipeline, limits or DemoLimits(), step_cache)
-    name = Path(pipeline.name_or_path or "Cosmos3").name  # a folder's path is no business of a visitor's
+    studio = Studio(pipeline, limits or DemoLimits(), step_cache, upsample)
+    name = pipeline.name_or_path or "Cosmos3"
+    if Path(name).expanduser().is_dir():  # where it lies is no business of a visitor's
+        name = f"./{Path(name).resolve().name}"
 
     def leave(request: gr.Request) -> None:
         studio.leave(request.session_hash)
@@ -67,7 +72,7 @@ def _tab(studio: Studio, mode: str, model_name: str) -> None:
             else:
                 preview = gr.Image(label="Preview", format="jpeg", interactive=False, visible=False, height=480)
                 results = [gr.Video(label="Clip", autoplay=True, loop=True, interactive=False, height=480), preview]
-            status = gr.Textbox(label="Seed and timings", lines=2, interactive=False)
+            status = gr.Textbox(label="Seed and timings", lines=2, max_lines=8, interactive=False)
 
     def generate(request: gr.Request, *values: Any) -> Iterator[list[Any]]:
         yield from _updates(studio, request.session_hash, mode, dict(zip(inputs, values, strict=True)), model_name)
@@ -109,6 +114,7 @@ def _controls(studio: Studio, mode: str) -> tuple[dict[str, Any], tuple[Any, Any
         steps = min(defaults["num_inference_steps"], limits.max_steps)
         inputs["num_inference_steps"] = whole(steps, label="Steps")
         inputs["guidance_scale"] = gr.Number(defaults["guidance_scale"], label="Guidance", step=0.5, min_width=90)
+    inputs["upsample"] = gr.Checkbox(label="Expand the prompt into a full caption first")
     inputs["cached"] = gr.Checkbox(label="Step cache: faster, and a little less exact")
     if mode == "video" and studio.pipelines[mode].sound_tokenizer is not None:
         inputs["enable_sound"] = gr.Checkbox(label="Sound")
@@ -165,4 +171,7 @@ def _summary(output: Any) -> str:
     stats = output.stats
     phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in stats.seconds.items())
     skipped = f"{stats.passes_skipped} of {stats.passes_run + stats.passes_skipped} passes skipped"
-    return f"Seed {', '.join(map(str, output.seeds))}\n{sum(stats.seconds.values()):.2f} s ({phases}); {skipped}"
+    captions = "".join(f"\n{caption}" for caption in output.captions or ())
+    return (
+        f"Seed {', '.join(map(str, output.seeds))}\n{sum(stats.seconds.values()):.2f} s ({phases}); {skipped}{captions}"
+    )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from omni_pipelines.caches.settings import read_choice
+from omni_pipelines.caches.settings import FewerSteps, read_choice
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.demo.preview import INTERVAL, Previewer
 from omni_pipelines.modes import pipeline_class
@@ -79,7 +79,8 @@ class _Render:
 
 
 class Studio:
-    def __init__(self, pipeline: Cosmos3Pipeline, limits: DemoLimits, step_cache: Any) -> None:
+    def __init__(self, pipeline: Cosmos3Pipeline, limits: DemoLimits, step_cache: Any, upsample: Any = True) -> None:
+        self.upsample = upsample
         self.limits, self.sessions = limits, pipeline.sessions
         self.step_cache = read_choice(step_cache, pipeline.transformer.spec.num_hidden_layers)
         self.pipelines: dict[str, Any] = {}
@@ -101,6 +102,9 @@ class Studio:
             raise ValueError("Type a prompt first.")
         if not isinstance(arguments.get("image"), Image.Image | None):  # text would be taken for a path
             raise ValueError("The first frame should be an uploaded picture.")
+        arguments["upsample"] = bool(arguments.get("upsample")) and self.upsample  # never a name from the visitor
+        if cached and isinstance(self.step_cache, FewerSteps):
+            arguments["num_inference_steps"] = self.step_cache.num_inference_steps
         pipeline.check_arguments(**arguments)
         self.limits.check(self.defaults[mode] | arguments)
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,16 @@ def read_text(path: Path) -> str:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
+        if encoding == "cp1252" and _is_garbled(data):
+            raise ValueError(f"{path} mixes encodings, or is in another than UTF-8 and Windows-1252. Save it as UTF-8.")
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise ValueError(f"{path} is not a text file. Save it as UTF-8.")
+
+
+def _is_garbled(data: bytes) -> bool:
+    """Western text has neither UTF-8's sequences nor long runs outside ASCII."""
+    return not data.decode(errors="ignore").isascii() or re.search(rb"[\x80-\xff]{5}", data) is not None
 
 
 def read_json_file(path: Path) -> Any:

@@ -32,7 +32,21 @@ def naive_attention(q, k, v, prefix_k, prefix_v, rows, causal):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
 
 
+def naive_paged_attention(q, k_pages, v_pages, rows):
+    """A query at a time, over the keys that it may see."""
+    size, outputs = k_pages.shape[1], []
+    for row in rows.rows:
+        for position in range(row.first, row.first + row.length):
+            seen = [j for j in range(row.context) if j // row.block <= position // row.block]
+            k, v = (torch.stack([x[row.pages[j // size], j % size] for j in seen]) for x in (k_pages, v_pages))
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+            weights = (torch.einsum("hd,khd->hk", q[len(outputs)], k) / q.shape[-1] ** 0.5).softmax(-1)
+            outputs.append(torch.einsum("hk,khd->hd", weights, v))
+    return torch.stack(outputs)
+
+
 NAIVE = {
+    "paged_attention": naive_paged_attention,
     "rms_norm": lambda x, weight, eps: naive_norm(x, weight),
     "add_rms_norm": lambda x, residual, weight, eps: (naive_norm(x + residual, weight), x + residual),
     "qk_norm_rope": lambda q, k, qw, kw, cos, sin, eps: (naive_rope(q, qw, cos, sin), naive_rope(k, kw, cos, sin)),
@@ -72,6 +86,7 @@ def cases(dtype, device):
         ([1], None, 1, 1, 8),
         ([67, 1, 30], None, 6, 2, 20),
         ([5, 33, 5, 2], [(0, 131), (131, 1), (0, 131), (7, 0)], 4, 1, 128),  # shared, tiny and empty prefixes
+        ([3, 3, 3, 3], [(0, 9), (9, 1), (0, 9), (40, 0)], 4, 2, 8),  # small rows, which torch pads
         ([64, 65], [(3, 64), (67, 65)], 2, 2, 32),
     ]:
         rows, tokens = kernels.AttentionRows(lengths, prefixes, device), sum(lengths)
@@ -79,6 +94,19 @@ def cases(dtype, device):
         stored = [strided(132, kv_heads, dim) if prefixes else None for _ in range(2)]
         for causal in (False, True):
             yield kernels.attention, (*qkv, *stored, rows, causal)
+
+    Row = kernels.PagedRow
+    for rows, size, heads, kv_heads, dim in [
+        ([Row(0, 1, 1, [3]), Row(70, 1, 71, [9, 2, 4, 5, 0])], 16, 6, 2, 20),  # decoding
+        ([Row(0, 37, 37, [1, 2]), Row(33, 7, 40, [5, 3]), Row(32, 1, 33, [5, 0])], 32, 4, 1, 128),  # prefill, a chunk
+        ([Row(0, 24, 24, [7, 1, 6, 2, 0, 3], 8), Row(10, 2, 16, [4, 5, 8, 9], 8)], 4, 2, 2, 8),  # blocks, a sub-block
+    ]:
+        pages = torch.full((2, 10, size, kv_heads, dim), torch.nan, device=device, dtype=dtype)
+        for row in rows:
+            for at in range(row.context):
+                pages[:, row.pages[at // size], at % size] = 2 * strided(2, kv_heads, dim)
+        q = 2 * strided(sum(row.length for row in rows), heads, dim)
+        yield kernels.paged_attention, (q, *pages, kernels.PagedRows(rows, size, device))
 
 
 def assert_same(actual, expected, dtype):

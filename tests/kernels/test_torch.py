@@ -14,7 +14,8 @@ def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype):
     for arguments in mine:
         exact = [x.double() if isinstance(x, torch.Tensor) else x for x in arguments]
         assert_same(op.torch_version(*arguments), NAIVE[op.name](*exact), dtype)
-        assert all(torch.equal(x.double(), y) for x, y in zip(arguments, exact, strict=True) if torch.is_tensor(x))
+        for x, y in zip(arguments, exact, strict=True):
+            assert not torch.is_tensor(x) or torch.allclose(x.double(), y, 0, 0, equal_nan=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (70, 300), (2, 3, 35, 300)])

@@ -38,6 +38,10 @@ def launches(config, dtype, monkeypatch):
     kernels.relu_squared.triton_version(x) if config.is_edge else kernels.gated_silu.triton_version(x, x)
     kernels.attention.triton_version(q, k, k, k, k, rows, False)
     kernels.attention.triton_version(q, k, k, None, None, rows, True)
+    pages = torch.empty(2, 32, *k.shape[1:], dtype=dtype)
+    for count in (1, 3):
+        paged = kernels.PagedRows([kernels.PagedRow(0, count, count, [1])], 32, "cpu")
+        kernels.paged_attention.triton_version(q[:count], pages, pages, paged)
     monkeypatch.undo()
     return recorded
 
@@ -54,7 +58,7 @@ def test_compiles_for_a_gpu(shape, dtype, capability, monkeypatch):
     from triton.runtime.jit import mangle_type
 
     recorded = launches(Cosmos3Config(**shape), dtype, monkeypatch)
-    assert len(recorded) == 7
+    assert len(recorded) == 9
     for kernel, args, keywords in recorded:
         options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
         given = dict(zip(kernel.arg_names, args, strict=False))

@@ -8,8 +8,10 @@ import torch
 import omni_kernels as kernels
 from omni_kernels.attention import DENSE_MIN_TOKENS
 from omni_kernels.attention_triton import ragged_attention
+from omni_pipelines import TextPipeline
 from tests.checkpoints import assert_close, seeded
 from tests.kernels.cases import assert_same, cases, naive_attention
+from tests.llms import greedy, write_llm
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -41,6 +43,13 @@ def test_whole_model_matches_diffusers_on_the_cpu(ours, stock, family):
     actual = ours(family).to(DEVICE)(**arguments, seed=0, recipe="diffusers").images
     assert_close(actual, stock(family)(**arguments, num_frames=1, generator=seeded()).video)
     assert kernels.attention.checked and all(op.backend(DEVICE) == "triton" for op in kernels.OPS)
+
+
+def test_the_text_engine_matches_transformers(tmp_path):
+    folder, prompts = write_llm(tmp_path, "qwen3"), [list(range(40)), [5]]
+    llm = TextPipeline.from_pretrained(folder, device_map=DEVICE, max_batch_tokens=24)
+    assert llm(prompts, max_new_tokens=3).token_ids == [greedy(folder, prompt, 3) for prompt in prompts]
+    assert len(kernels.paged_attention.checked) == 2
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")

@@ -40,12 +40,14 @@ class Cosmos3Config(BaseModel):
     action_gen: bool = False
     action_dim: PositiveInt | None = None
     num_embodiment_domains: PositiveInt = 32
+    quantization_config: dict[str, Any] | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _read_published(cls, config: dict[str, Any]) -> dict[str, Any]:
-        if config.get("quantization_config"):
-            raise ValueError("quantized checkpoints are not supported; use the bfloat16 one")
+        quantized = config.get("quantization_config") or {}
+        if quantized and (quantized.get("quant_method"), quantized.get("quant_algo")) != ("modelopt", "FP8"):
+            raise ValueError("of quantized checkpoints, only NVIDIA's FP8 ones are supported")
         axes = config.get("rope_axes_dim") or (config.get("rope_scaling") or {}).get("mrope_section", (24, 20, 20))
         return config | {"rope_axes_dim": axes}
 
@@ -59,6 +61,14 @@ class Cosmos3Config(BaseModel):
     def is_edge(self) -> bool:
         return self.hidden_act == "relu2"
 
+    def allows_fp8_products(self, step: int, steps: int) -> bool:
+        """An FP8 checkpoint may ask for 16-bit activations in its first and last steps."""
+        if not self.quantization_config or self.quantization_config.get("weight_only"):
+            return False
+        policy = (self.quantization_config.get("runtime") or {}).get("diffusion_step_policy") or {}
+        first, last = ((policy.get(end) or {}).get("count", 0) for end in ("first_steps", "last_steps"))
+        return policy.get("default_mode", "native") == "native" and first <= step < steps - last
+
     def tower(self, *, text: bool) -> DecoderConfig:
         return DecoderConfig(
             num_layers=self.num_hidden_layers,
@@ -71,5 +81,6 @@ class Cosmos3Config(BaseModel):
             gated=self.hidden_act == "silu",
             attention_bias=self.attention_bias,
             qk_norm=self.qk_norm_for_text or not text,
+            fp8=bool(self.quantization_config),
             export_k_norm=text and self.use_und_k_norm_for_gen and not self.qk_norm_for_text,
         )

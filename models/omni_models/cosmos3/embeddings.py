@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from omni_models.decoder import moving_only
+
 _WAVES = 128
 
 
@@ -27,11 +29,7 @@ class TimeEmbedder(nn.Module):
             return self.linear_2(F.silu(self.linear_1(torch.cat([angles.cos(), angles.sin()], -1))))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move_only(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
-
-        return super()._apply(move_only, recurse)
+        return super()._apply(moving_only(fn), recurse)
 
 
 class DomainLinear(nn.Module):

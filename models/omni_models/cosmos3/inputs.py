@@ -59,7 +59,7 @@ class TextKV:
     @classmethod
     def pack(cls, texts: Sequence[Text], computed: Mapping[Text, Layers]) -> "TextKV":
         parts = [computed[text] for text in dict.fromkeys(texts)]
-        layers = tuple((join([k for k, _ in pairs]), join([v for _, v in pairs])) for pairs in zip(*parts, strict=True))
+        layers = tuple((join([kv[0] for kv in kvs]), join([kv[1] for kv in kvs])) for kvs in zip(*parts, strict=True))
         return cls(layers, tuple(texts), cls.spans_of(texts))
 
     @staticmethod
@@ -71,13 +71,6 @@ class TextKV:
     @property
     def lengths(self) -> tuple[int, ...]:
         return tuple(length for _, length in self.spans)
-
-    def unpack(self, text: Text) -> Layers:
-        """One text's K/V, in memory that the others do not share."""
-        if len(self.layers[0][0]) == len(text):
-            return self.layers
-        span = self.spans[self.texts.index(text)]
-        return tuple((k.narrow(0, *span).clone(), v.narrow(0, *span).clone()) for k, v in self.layers)
 
 
 @dataclass(frozen=True)
@@ -95,7 +88,8 @@ class TextCache:
 
     cached_kv: TextKV | None = None
     cached_freqs_gen: MediaTables | None = None
-    known: Mapping[Text, Layers] = field(default_factory=dict)  # texts that a miss need not compute
+    # The K/V of texts or of their starts, which a miss need not compute. It leaves the whole texts here.
+    known: Mapping[Text, Layers] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -112,6 +106,10 @@ class Branch:
     @property
     def layout(self) -> tuple[tuple[Geometry, ...], bool]:
         return tuple(segment.geometry for segment in self.segments), bool(self.control_weights)
+
+
+def length_of(layers: Layers | None) -> int:
+    return len(layers[0][0]) if layers else 0
 
 
 def text_lengths(branch: Branch) -> tuple[int, ...]:

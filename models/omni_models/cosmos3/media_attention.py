@@ -25,8 +25,8 @@ class BranchRows(NamedTuple):
 class MediaAttention:
     """The `Attend` of one pass, whose tokens are those of several branches in a row."""
 
-    def __init__(self, branches: Sequence[BranchRows]) -> None:
-        self.branches = branches
+    def __init__(self, branches: Sequence[BranchRows], fp8_products: bool = False) -> None:
+        self.branches, self.fp8_products = branches, fp8_products
         self.sizes = [branch.tokens * len(branch.rows.spans) for branch in branches]
 
     def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class StackInput(NamedTuple):
         hidden_states, cos, sin = (
             join(list(compress(self.per_sample(x), wanted))) for x in (self.hidden_states, *self.rope)
         )
-        attend = MediaAttention([branch.select(chosen) for branch, chosen in pairs if chosen])
+        attend = MediaAttention([branch.select(chosen) for branch, chosen in pairs if chosen], self.attend.fp8_products)
         return StackInput(hidden_states, Rope(cos, sin), attend)
 
 

@@ -21,8 +21,8 @@ def token_grid(config: Cosmos3Config, geometry: Geometry) -> tuple[int, int, int
     return frames, math.ceil(height / patch), math.ceil(width / patch)
 
 
-def text_rope(config: Cosmos3Config, length: int, device: torch.device) -> Rope:
-    return _tables(config, torch.arange(length, dtype=torch.float32)[:, None].expand(-1, 3), device)
+def text_rope(config: Cosmos3Config, start: int, end: int, device: torch.device) -> Rope:
+    return _tables(config, torch.arange(start, end, dtype=torch.float32)[:, None].expand(-1, 3), device)
 
 
 def media_rope(

@@ -3,21 +3,31 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from diffusers import ConfigMixin, ModelMixin
+from diffusers.loaders import PeftAdapterMixin
 from pydantic import ValidationError
 from torch import Tensor, nn
 
 import omni_kernels as kernels
 from omni_models import checkpoint
-from omni_models.cosmos3 import positions
+from omni_models.cosmos3 import positions, weights
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
-from omni_models.cosmos3.inputs import Branch, Layers, MediaTables, Segment, Text, TextKV, real_texts, text_lengths
+from omni_models.cosmos3.inputs import (
+    Branch,
+    Layers,
+    MediaTables,
+    Segment,
+    Text,
+    TextKV,
+    length_of,
+    real_texts,
+    text_lengths,
+)
 from omni_models.cosmos3.keys import published_key
 from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput
 from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack, join
@@ -25,7 +35,7 @@ from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack, join
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
 
 
-class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
+class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
     """The generator of Cosmos3 Nano, Super and Edge, for inference. It takes the keys of `config.json`."""
 
     config_name = "config.json"
@@ -35,8 +45,9 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
     def __init__(self, **config: Any) -> None:
         super().__init__()
         self.spec = spec = Cosmos3Config(**config)
-        self.register_to_config(**spec.model_dump())
+        self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
         self.step_cache: Any = None  # a setting that pipelines read; the history of a call is theirs to keep
+        self.text_source: weights.TextSource | None = None  # with `low_memory`
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))
@@ -58,14 +69,21 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
 
     @torch.no_grad()
     def forward(
-        self, branches: Sequence[Branch], timesteps: Tensor, *, stack: Callable[[StackInput], Tensor] | None = None
+        self,
+        branches: Sequence[Branch],
+        timesteps: Tensor,
+        *,
+        stack: Callable[[StackInput], Tensor] | None = None,
+        fp8_products: bool = False,
     ) -> list[list[Tensor | None]]:
         """Predict velocities at `timesteps` ([batch] or [1], from 0 to 1000), filling each branch's cache as needed.
 
         Returns, for each branch and segment, float32 in the shape of its latents, or None if every frame is clean.
         A step cache passes its own `stack`, which calls `_gen_stack` for the samples that it does not skip.
         """
-        return self._gen_postprocess((stack or self._gen_stack)(self._gen_preprocess(branches, timesteps)), branches)
+        inputs = self._gen_preprocess(branches, timesteps)
+        inputs.attend.fp8_products = fp8_products
+        return self._gen_postprocess((stack or self._gen_stack)(inputs), branches)
 
     def _gen_preprocess(self, branches: Sequence[Branch], timesteps: Tensor) -> StackInput:
         """Bring each cache up to date and embed the media. With full caches, nothing is read from the device."""
@@ -111,8 +129,8 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
                 )
 
         known = {text: layers for branch in branches for text, layers in branch.cache.known.items()}
-        if new := {text for texts in unread.values() for text in texts} - known.keys():
-            known |= self._read_texts(list(new), branches[0].segments[0].latents.device)
+        if new := {text for texts in unread.values() for text in texts if length_of(known.get(text)) < len(text)}:
+            known |= self._read_texts({text: known.get(text) for text in new}, branches[0].segments[0].latents.device)
         filled = []
         for branch in branches:
             text = branch.cache.cached_kv or TextKV.pack(unread[id(branch)], known)
@@ -120,21 +138,46 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
             filled.append((text, tables or self._media_tables(branch, text)))
         for branch, pair in zip(branches, filled, strict=True):
             branch.cache.cached_kv, branch.cache.cached_freqs_gen = pair
+            if id(branch) in unread:
+                branch.cache.known = {text: known[text] for text in unread[id(branch)]}
         return filled
 
-    def _read_texts(self, texts: list[Text], device: torch.device) -> dict[Text, Layers]:
-        """Each text alone, so that its K/V has the same bits whichever call computed it; each layer's weights once."""
+    def _read_texts(self, texts: dict[Text, Layers | None], device: torch.device) -> dict[Text, Layers]:
+        """Each from where its known start ends, and alone, so that no other text of the call changes its bits."""
         if not all(min(text) >= 0 and max(text) < self.spec.vocab_size for text in texts):
             raise ValueError(
                 f"`text_ids` must lie below the vocabulary's {self.spec.vocab_size}. Is the tokenizer right?"
             )
-        hidden_states = [self.embed_tokens(torch.tensor(text, device=device)) for text in texts]
-        ropes = [positions.text_rope(self.spec, len(text), device) for text in texts]
-        attends = [partial(_attend_causally, kernels.AttentionRows([len(text)], None, device)) for text in texts]
-        layers: list[list[KV]] = [[] for _ in texts]
-        for layer in self.text_layers:
-            hidden_states = list(map(layer, hidden_states, ropes, attends, (kept.append for kept in layers)))
-        return dict(zip(texts, map(tuple, layers), strict=True))
+        tails = [_Tail(start, len(text), device) for text, start in texts.items()]
+        hidden_states = self._embed_texts([text[tail.first :] for text, tail in zip(texts, tails, strict=True)], device)
+        ropes = [positions.text_rope(self.spec, tail.first, tail.end, device) for tail in tails]
+        for index in range(len(self.text_layers)):  # each layer's weights are needed once
+            layer = self.resident(f"text_layers.{index}")
+            hidden_states = list(map(layer, hidden_states, ropes, tails, (tail.keep for tail in tails)))
+            del layer  # before the next one comes in
+        return {text: tuple(tail.layers) for text, tail in zip(texts, tails, strict=True)}
+
+    def _embed_texts(self, texts: list[Text], device: torch.device) -> list[Tensor]:
+        if self.text_source is None:
+            return [self.embed_tokens(torch.tensor(text, device=device)) for text in texts]
+        (table,) = self.text_source.mapped("embed_tokens", self.embed_tokens).values()  # only these rows are read
+        return [table[list(text)].to(device, self.dtype) for text in texts]
+
+    def resident(self, name: str) -> nn.Module:
+        """A part of the text tower with its weights: itself, or if it is streamed, a copy that holds them."""
+        module = self.get_submodule(name)
+        return module if self.text_source is None else self.text_source.filled(name, module, self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return super().device if self.text_source is None else self.norm_moe_gen.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.norm_moe_gen.weight.dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(fn if self.text_source is None else weights.keeping_meta(fn), recurse)
 
     def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
         (segments, weighted), device = branch.layout, branch.segments[0].latents.device
@@ -202,6 +245,8 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         subfolder: str = "",
         torch_dtype: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
+        low_memory: bool = False,
+        quantize: str | None = None,
         **hub_options: Any,
     ) -> Self:
         """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error."""
@@ -214,25 +259,40 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin):
         except ValidationError as error:
             raise checkpoint.CheckpointError(f"{folder / cls.config_name} cannot be used: {error}") from error
 
-        empty = model.state_dict()
-        weights = {key.removeprefix("model."): tensor for key, tensor in checkpoint.read_weights(folder)}
-        found = {key: tensor.shape for key, tensor in weights.items()}
-        checkpoint.check_weights(folder, found, {published_key(key): tensor.shape for key, tensor in empty.items()})
-        dtype = dtype or weights["embed_tokens.weight"].dtype
-        state = {
-            key: weights.pop(published_key(key)).to(torch.float32 if key.startswith("time_embedder") else dtype)
-            for key in empty
-        }
-        model.load_state_dict(state, assign=True)
-        return model.eval().requires_grad_(False)
+        weights.load_weights(model, folder, dtype, low_memory=low_memory, quantize=quantize)
+        return model.eval()
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
         """Write the published layout, which diffusers' `Cosmos3OmniTransformer` loads too."""
         folder = Path(save_directory)
-        weights = {published_key(key): tensor for key, tensor in self.state_dict().items()}
-        checkpoint.write_weights(folder, weights, max_shard_size)
-        checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **self.spec.model_dump()})
+        if getattr(self, "peft_config", None):
+            raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
+        if any(type(weight) is not nn.Parameter for weight in self.parameters()):
+            raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
+        stored = self.state_dict()
+        for part in weights.TEXT_PARTS if self.text_source else ():
+            filled = self.text_source.filled(part[:-1], self.get_submodule(part[:-1]), torch.device("cpu"))  # type: ignore[union-attr]
+            stored |= filled.state_dict(prefix=part)
+        checkpoint.write_weights(folder, {published_key(key): x for key, x in stored.items()}, max_shard_size)
+        config = self.spec.model_dump(exclude=set() if self.spec.quantization_config else {"quantization_config"})
+        checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **config})
 
 
-def _attend_causally(rows: kernels.AttentionRows, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return kernels.attention(q, k, v, None, None, rows, True)
+class _Tail:
+    """The `Attend` for the part of a text that has no K/V yet. It gathers the K/V of the whole."""
+
+    def __init__(self, start: Layers | None, end: int, device: torch.device) -> None:
+        self.start, self.first, self.end = start, length_of(start), end
+        self.rows = kernels.AttentionRows([end - self.first], [(0, self.first)], device)
+        self.layers: list[KV] = []
+
+    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.start is None:
+            return kernels.attention(q, k, v, None, None, self.rows, True)
+        exported_k, start_v, *own_k = self.start[index]
+        return kernels.attention(q, k, v, own_k[0] if own_k else exported_k, start_v, self.rows, True)
+
+    def keep(self, kv: KV) -> None:
+        self.layers.append(
+            tuple(map(torch.cat, zip(self.start[len(self.layers)], kv, strict=True))) if self.start else kv
+        )

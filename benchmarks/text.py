@@ -1,0 +1,143 @@
+"""The `text` and `dllm` rows. Each returns whether both sides gave the same tokens."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
+from random import Random
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+
+from benchmarks.captions import caption_of_length
+from benchmarks.models import TOKENIZER as SMOLLM
+from mini.evaluate_text import held_out_prompts
+from omni_pipelines import TextPipeline
+from omni_pipelines.comparison import Comparison, compare, timed
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@cache
+def _pair() -> tuple[TextPipeline, Any]:
+    theirs = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    theirs.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # and no token ends it
+    theirs.config.eos_token_id = None
+    return TextPipeline.from_pretrained(SMOLLM, dtype=torch.float32, enable_tokenization_cache=True), theirs
+
+
+def _ids(length: int, start: int = 0) -> list[int]:
+    llm = _pair()[0]
+    return llm.encode(caption_of_length(llm.tokenizer, start + length + 50))[start : start + length]
+
+
+def _flat(rows: Sequence[Sequence[int]]) -> Tensor:
+    return torch.tensor([token for row in rows for token in row])
+
+
+def _ours(prompts: list[list[int]], counts: list[int], *, cold: bool = True) -> Tensor:
+    llm = _pair()[0]
+    if cold:
+        llm.clear_cache()
+    return _flat(llm(prompts, each=[{"max_new_tokens": count} for count in counts], **GREEDY).token_ids)
+
+
+def _padded(prompts: list[list[int]], counts: list[int]) -> Tensor:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]
+    rows = _pair()[1].generate(ids, attention_mask=mask.long(), max_new_tokens=max(counts))[:, width:].tolist()
+    return _flat([row[:count] for row, count in zip(rows, counts, strict=True)])
+
+
+def _continuous(prompts: list[list[int]], counts: list[int]) -> Tensor:
+    """The manager behind `generate_batch`, which unlike that function lets each request have its own length."""
+    model, settings = _pair()[1], GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
+    sizes = ContinuousBatchingConfig(num_blocks=512, block_size=32, max_batch_tokens=512)
+    with model.continuous_batching_context_manager(
+        generation_config=settings, continuous_batching_config=sizes
+    ) as manager:
+        names = [
+            manager.add_request(prompt, max_new_tokens=count) for prompt, count in zip(prompts, counts, strict=True)
+        ]
+        results = {(result := manager.get_result(timeout=3600)).request_id: result.generated_tokens for _ in names}
+    return _flat([results[name] for name in names])
+
+
+def _report(result: Comparison, peer: str, more: str = "") -> bool:
+    print(f"{replace(result, peer=peer)}{more}")
+    return result.error == 0
+
+
+def one(repeats: int) -> bool:
+    prompts, model = [_ids(32)], _pair()[0].model
+    _ours(prompts, [4]), _padded(prompts, [4])
+    result = compare(partial(_ours, prompts, [128]), partial(_padded, prompts, [128]), repeats)
+    weights = [(torch.ones(1, weight.shape[1]), weight) for weight in model.parameters() if weight.ndim == 2]
+    floor = 128 * min(timed(lambda: [F.linear(*pair) for pair in weights][-1])[1] for _ in range(20))
+    share = floor / statistics.median(result.ours)
+    return _report(result, "generate", f"; its matrix-vector products alone take {floor:.3g} s, or {share:.0%}")
+
+
+def many(repeats: int) -> bool:
+    rng = Random(0)
+    prompts = [_ids(rng.randint(20, 500), start=37 * n) for n in range(32)]
+    counts = [rng.randint(16, 128) for _ in prompts]
+    agree = True
+    for name, peer in (("padded generate", _padded), ("generate_batch", _continuous)):
+        _ours(prompts[:2], [2, 2]), peer(prompts[:2], [2, 2])
+        agree &= _report(compare(partial(_ours, prompts, counts), partial(peer, prompts, counts), repeats), name)
+    return agree
+
+
+def prefix(repeats: int) -> bool:
+    """The cold call leaves the prefix in the cache. The warm one continues it with 20 tokens of its own."""
+    opening, same = _ids(2000), True
+    warm: list[float] = []
+    cold: list[float] = []
+    for turn in range(1 + repeats):
+        first, second = (opening + _ids(20, start=100 + 41 * turn + shift) for shift in (0, 20))
+        expected, cold_seconds = timed(partial(_ours, [second], [1]))
+        _ours([first], [1])
+        actual, warm_seconds = timed(partial(_ours, [second], [1], cold=False))
+        warm, cold, same = [*warm, warm_seconds], [*cold, cold_seconds], same and torch.equal(actual, expected)
+    return _report(Comparison(warm[1:], cold[1:], float(not same)), "cold")
+
+
+def tokenize(repeats: int) -> bool:
+    llm, words = _pair()[0], caption_of_length(_pair()[0].tokenizer, 240)
+    chat = [{"role": ("user", "assistant")[n % 2], "content": f"Turn {n}: {words}"} for n in range(140 + 5 * repeats)]
+    texts = [llm.tokenizer.apply_chat_template(chat[:turns], tokenize=False) for turns in range(139, len(chat))]
+    count = len(llm.encode(texts[0], add_special_tokens=False))
+
+    def in_turn(encode: Callable[..., list[int]]) -> Callable[[], Tensor]:
+        waiting = iter(texts[1:])
+        return lambda: torch.tensor(encode(next(waiting), add_special_tokens=False)[-300:])
+
+    result = compare(in_turn(llm.encode), in_turn(llm.tokenizer.encode), 5 * repeats)
+    same = llm.encode(texts[-1], add_special_tokens=False) == llm.tokenizer.encode(texts[-1], add_special_tokens=False)
+    return _report(result, "the plain tokenizer", f"; {count:,} tokens") and same
+
+
+def dllm(repeats: int) -> bool:
+    """A threshold may change the text, so the error is the share of 20 descriptions that differ."""
+    llm, texts = TextPipeline.from_pretrained("mini-text"), {}
+    chats = [[{"role": "user", "content": prompt}] for prompt, _ in islice(held_out_prompts(), 20)]
+
+    def one_by_one(threshold: float) -> Tensor:
+        llm.clear_cache()
+        texts[threshold] = [llm(chat, threshold=threshold, max_new_tokens=96).texts[0] for chat in chats]
+        return torch.ones(1)
+
+    one_by_one(0.9)
+    result = compare(partial(one_by_one, 0.9), partial(one_by_one, 1.0), repeats)
+    differing = statistics.mean(a != b for a, b in zip(*texts.values(), strict=True))
+    _report(replace(result, error=differing), "one token per pass")
+    return differing < 0.5
+
+
+ROWS = {"text-one": one, "text-many": many, "text-prefix": prefix, "text-tokenize": tokenize, "dllm": dllm}

@@ -1,0 +1,1 @@
+"""Language models on the same decoder layer as Cosmos3."""

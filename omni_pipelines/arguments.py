@@ -1,0 +1,46 @@
+"""Checked arguments, whose errors name the argument and say what would work."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+
+def whole(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError("should be a whole number")
+    return int(value)
+
+
+def real(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
+        raise ValueError("should be a finite number")
+    return float(value)
+
+
+Count = Annotated[int, BeforeValidator(whole), Field(gt=0)]
+Index = Annotated[int, BeforeValidator(whole), Field(ge=0)]
+Real = Annotated[float, BeforeValidator(real)]
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True, extra="forbid", frozen=True)
+
+    @classmethod
+    def check(cls, arguments: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            raise ValueError(" ".join(map(_explain, error.errors()))) from None
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not error["loc"]:
+        return f"{reason.rstrip('.')}."
+    if error["type"] in ("missing", "extra_forbidden"):
+        return f"`{error['loc'][0]}` is {'required' if error['type'] == 'missing' else 'not an argument'}."
+    shown = ascii(error["input"])
+    return f"`{error['loc'][0]}` {reason} (got {shown if len(shown) <= 60 else shown[:57] + '...'})."

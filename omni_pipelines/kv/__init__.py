@@ -1,0 +1,1 @@
+"""K/V caches: bookkeeping in integers, apart from the tensors that it describes."""

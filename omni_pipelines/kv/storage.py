@@ -1,0 +1,82 @@
+"""The tensors and the file behind page numbers."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omni_pipelines.kv.tree import Place
+
+
+class PageShape(NamedTuple):
+    layers: int
+    planes: int  # K and V, and whatever else a token needs
+    tokens: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self[:5]) * self.dtype.itemsize
+
+
+class PagePool:
+    """Grows on demand, a layer at a time, so that growing never needs room for two pools."""
+
+    def __init__(self, shape: PageShape, capacity: int, device: torch.device) -> None:
+        self.shape, self.capacity, self.device = shape, capacity, device
+        self.layers = [self._allocate(0) for _ in range(shape.layers)]  # each [planes, pages, tokens, heads, head_dim]
+
+    def ensure(self, pages: int) -> None:
+        if pages > (size := self.layers[-1].shape[1]):
+            larger = max(pages, min(2 * size, self.capacity))
+            for index, old in enumerate(self.layers):
+                grown = self._allocate(larger)
+                grown[:, :size] = old[:, :size]
+                self.layers[index] = grown
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        for index, old in enumerate(self.layers):
+            if old.shape[1] > capacity:
+                self.layers[index] = self._allocate(capacity).copy_(old[:, :capacity])
+
+    def read(self, page: int) -> Tensor:
+        self.ensure(page + 1)  # a page can be moved before anything was written to it
+        return torch.stack([layer[:, page] for layer in self.layers])
+
+    def write(self, page: int, data: Tensor) -> None:
+        self.ensure(page + 1)
+        for layer, part in zip(self.layers, data.to(self.device), strict=True):
+            layer[:, page] = part
+
+    @torch.inference_mode(False)  # or a pool that grew under inference mode could not be written outside it
+    def _allocate(self, pages: int) -> Tensor:
+        return torch.empty(self.shape.planes, pages, *self.shape[2:5], dtype=self.shape.dtype, device=self.device)
+
+
+class PageFile:
+    """It has no name, so it is gone with the process and no other reads it."""
+
+    def __init__(self, shape: PageShape, folder: Path | None) -> None:
+        self.shape, self.file = shape, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def read(self, page: int) -> Tensor:
+        self.file.seek(page * self.shape.nbytes)
+        data = bytearray(self.file.read(self.shape.nbytes))
+        return torch.frombuffer(data, dtype=self.shape.dtype).view(self.shape[:5])
+
+    def write(self, page: int, data: Tensor) -> None:
+        self.file.seek(page * self.shape.nbytes)
+        self.file.write(data.cpu().view(torch.uint8).numpy().data)
+
+
+def copy_page(tiers: Sequence[PagePool | PageFile], source: Place, target: Place) -> None:
+    tiers[target.tier].write(target.page, tiers[source.tier].read(source.page))

@@ -1,0 +1,150 @@
+"""Block diffusion: a block starts as masks, and each pass writes the tokens that the model is sure of.
+
+The output at position i - 1 predicts the token at i. An open position is None, never the mask's id, so a mask that is
+typed in a prompt stays a token like any other.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omni_pipelines.text.decoding import Choices, Decoding, Window
+from omni_pipelines.text.sampling import Sampler
+
+
+class BlockDiffusion(Decoding):
+    """`tokens` holds the committed blocks, and `live` the positions after them."""
+
+    def __init__(self, prompt: Sequence[int], sampler: Sampler, mask_id: int, stop_ids: frozenset[int]) -> None:
+        super().__init__(prompt, sampler)
+        self.settings, self.mask_id, self.stop_ids = sampler.settings, mask_id, stop_ids
+        self.block = self.settings.block_size
+        # The prompt's last block stays live even if it is whole, since its last output predicts the first new token.
+        start = (len(prompt) - 1) // self.block * self.block
+        self.live: list[Any] = [*prompt[start:], *[None] * (-len(prompt) % self.block)]
+        del self.tokens[start:]
+
+    @property
+    def draft(self) -> list[int | None]:
+        return self.tokens[self.prompt_length :] + self.live[max(0, self.prompt_length - len(self.tokens)) :]
+
+    @property
+    def written(self) -> list[int]:
+        return list(takewhile(lambda token: token is not None, self.draft))  # type: ignore[arg-type]
+
+    def choose(self, logits: Tensor) -> Tensor:
+        return self.sampler(logits, self.written, confident=True) if len(logits) else logits[:, :2]
+
+    def _ids(self) -> list[int]:
+        return [self.mask_id if token is None else token for token in self.live]
+
+    def _open(self, first: int, count: int) -> list[int]:
+        return [at for at in range(first, first + count) if self.live[at] is None]
+
+    def _accept(self, positions: Sequence[int], choices: Choices, *, force: bool) -> None:
+        """Write those above the threshold, or with `force` at least the most confident."""
+        best = max(range(len(positions)), key=lambda index: choices[index][1], default=None)
+        for index, (at, (token, confidence)) in enumerate(zip(positions, choices, strict=True)):
+            if confidence > self.settings.threshold or (force and index == best):
+                self.live[at] = token
+
+
+class Mode(Enum):
+    FULL_BUFFER_INIT = auto()  # run the whole block, and store its K/V
+    SUB_BLOCK_REFINE = auto()  # run one sub-block against that stored K/V: the dual cache
+    FINAL_COMMIT = auto()  # run the finished block for its final K/V, and seed the next
+    REPLAY = auto()  # after its pages were lost, run the last full pass again to get the same stored K/V
+
+
+class FastDLLM(BlockDiffusion):
+    """Fast-dLLM v2 (arXiv 2509.26328): one block at a time, its sub-blocks from left to right."""
+
+    stored: list[int] | None = None  # the ids of the block's last full pass
+    lost = False
+
+    @property
+    def mode(self) -> Mode:
+        if None not in self.live:
+            return Mode.FINAL_COMMIT
+        if not self.settings.use_block_cache or self.stored is None or self.live[self._sub_block] is None:
+            return Mode.FULL_BUFFER_INIT
+        return Mode.REPLAY if self.lost else Mode.SUB_BLOCK_REFINE
+
+    @property
+    def _sub_block(self) -> int:
+        return self.live.index(None) // self.settings.sub_block_size * self.settings.sub_block_size
+
+    def window(self) -> Window:
+        start, end, ids, mode = len(self.tokens), len(self.tokens) + self.block, self._ids(), self.mode
+        if mode is Mode.FINAL_COMMIT:
+            return Window(start, ids, end, [self.block - 1], end)
+        if mode is Mode.REPLAY:
+            return Window(start, self.stored or (), end, [], start)
+        sub_block, size = self._sub_block, self.settings.sub_block_size
+        first, count = (sub_block, size) if mode is Mode.SUB_BLOCK_REFINE else (0, self.block)
+        rows = [at - 1 - first for at in self._open(sub_block, size)]
+        return Window(start + first, ids[first : first + count], end, rows, start)
+
+    def advance(self, choices: Choices) -> None:
+        mode, self.lost = self.mode, False
+        if mode is Mode.FINAL_COMMIT:
+            self.tokens += self.live
+            self.live, self.stored = [choices[0][0], *[None] * (self.block - 1)], None
+        elif mode is not Mode.REPLAY:
+            self.stored = self._ids() if mode is Mode.FULL_BUFFER_INIT else self.stored
+            self._accept(self._open(self._sub_block, self.settings.sub_block_size), choices, force=True)
+
+    def lose_scratch(self) -> None:
+        self.lost = True
+
+
+class MultiBlock(BlockDiffusion):
+    """Several blocks in each pass: the next starts before this one is done, and a commit shares a pass with both."""
+
+    before: Tensor | None = None  # [1, vocabulary]: the last output of the newest committed block
+
+    def __init__(self, prompt: Sequence[int], sampler: Sampler, mask_id: int, stop_ids: frozenset[int]) -> None:
+        super().__init__(prompt, sampler, mask_id, stop_ids)
+        self._add_block()
+
+    @property
+    def _due(self) -> int:
+        """The positions in the finished blocks at the front, which the next pass commits."""
+        return (self.live.index(None) if None in self.live else len(self.live)) // self.block * self.block
+
+    def _progress(self, first: int) -> float:
+        return 1.0 if first < 0 else 1 - len(self._open(first, self.block)) / self.block
+
+    def window(self) -> Window:
+        start, due = len(self.tokens), self._due
+        rows = [at - 1 for at in self._open(0, len(self.live)) if at] + [due - 1] * (due > 0)
+        return Window(start, self._ids(), start + len(self.live), rows, start + due)
+
+    def choose(self, logits: Tensor) -> Tensor:
+        if self._due:
+            logits, self.before = logits[:-1], logits[-1:].clone()
+        elif self.live[0] is None and self.before is not None:
+            logits = torch.cat([self.before, logits])
+        return super().choose(logits)
+
+    def advance(self, choices: Choices) -> None:
+        due, firsts = self._due, range(0, len(self.live), self.block)
+        forced = [self._progress(first - self.block) >= self.settings.semi_complete_threshold for first in firsts]
+        for first, force in zip(firsts, forced, strict=True):
+            positions = self._open(first, self.block)
+            self._accept(positions, choices[: len(positions)], force=force)
+            choices = choices[len(positions) :]
+        self.tokens += self.live[:due]
+        del self.live[:due]
+        self._add_block()
+
+    def _add_block(self) -> None:
+        has_room = len(self.live) < self.settings.buffer_size * self.block
+        is_ripe = self._progress(len(self.live) - self.block) >= self.settings.add_block_threshold
+        is_over = len(self.tokens) + len(self.live) >= self.longest or not self.stop_ids.isdisjoint(self.draft)
+        if has_room and is_ripe and not is_over:
+            self.live += [None] * self.block

@@ -1,0 +1,63 @@
+"""One request's settings. They are frozen, so requests can share nothing that one of them could change."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from omni_pipelines.arguments import Arguments, Count, Index, Real
+from omni_pipelines.kv.config import DEFAULT_PRIORITY, Priority
+
+Share = Annotated[Real, Field(ge=0, le=1)]
+Strategy = Literal["autoregressive", "fast_dllm_v2", "multi_bd"]
+_OPTIONS_OF = {
+    "autoregressive": set(),
+    "fast_dllm_v2": {"block_size", "threshold", "sub_block_size", "use_block_cache"},
+    "multi_bd": {"block_size", "threshold", "buffer_size", "add_block_threshold", "semi_complete_threshold"},
+}
+
+
+def _several(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int) else value
+
+
+class Settings(Arguments):
+    max_new_tokens: Count = 256
+    temperature: Annotated[Real, Field(ge=0)] = 0.0
+    top_k: Index = 0  # 0 for no limit
+    top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    repetition_penalty: Annotated[Real, Field(gt=0)] = 1.0
+    presence_penalty: Real = 0.0
+    frequency_penalty: Real = 0.0
+    seed: Annotated[Index, Field(lt=2**63)] | None = None
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_several)] = ()
+    stop_token_ids: Annotated[tuple[Index, ...], BeforeValidator(_several)] = ()
+    forbidden_token_ids: Annotated[tuple[Index, ...], BeforeValidator(_several)] = ()
+    ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    priority: Priority = DEFAULT_PRIORITY
+
+    decoding_strategy: Strategy = "autoregressive"
+    block_size: Count = 32
+    threshold: Share = 0.9
+    sub_block_size: Count = 8
+    use_block_cache: bool = False
+    buffer_size: Count = 4
+    add_block_threshold: Share = 0.1
+    semi_complete_threshold: Share = 0.9
+
+    @model_validator(mode="after")
+    def _check_strategy(self) -> Self:
+        foreign = set().union(*_OPTIONS_OF.values()) - _OPTIONS_OF[self.decoding_strategy]
+        if given := foreign & self.model_fields_set:
+            raise ValueError(f"`{min(given)}` does not apply to the strategy {self.decoding_strategy}")
+        if self.decoding_strategy == "fast_dllm_v2" and self.block_size % self.sub_block_size:
+            raise ValueError(f"`sub_block_size` {self.sub_block_size} should divide `block_size` {self.block_size}")
+        return self
+
+
+def checkpoint_settings(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a `generation_config.json` means to transformers."""
+    given = {name: value for name, value in generation_config.items() if value is not None}
+    sampling = {"temperature": 1.0, "top_k": 50, "top_p": 1.0} if given.get("do_sample") else {}
+    return {name: given.get(name, usual) for name, usual in (sampling | {"repetition_penalty": 1.0}).items()}

@@ -1,0 +1,131 @@
+"""Tokenizes a text in pieces and remembers each, cutting only where no token or merge can cross.
+
+A `tokenizers` pipeline first splits the text at added tokens, then into pre-tokens, and runs BPE inside each of those.
+So there are two safe cuts: before an added token, and, under the splitting rules listed here, between an ASCII letter
+and a space. Neither depends on the text around it, so the pieces' ids in a row are exactly the whole text's.
+"""
+
+import json
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+KNOWN_SPLITS = (_SPLIT % r"\p{N}", _SPLIT % r"\p{N}{1,3}")  # Qwen's and Llama 3's
+_WORD_END = re.compile("(?<=[A-Za-z]) ")
+
+
+@dataclass(frozen=True)
+class TokenizationCacheConfig:
+    max_entries: int = 2**16
+    max_characters: int = 2**24
+    piece_characters: int = 1024  # a long message is cut about this often
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is not int or value < 1:
+                raise ValueError(f"`{name}` should be a whole number above 0 (got {value!r}).")
+
+
+@dataclass
+class TokenizationStats:
+    hits: int = 0  # pieces
+    misses: int = 0
+    bypassed: int = 0  # texts that were tokenized in full
+    entries: int = 0
+    characters: int = 0
+
+
+class Cutter:
+    """The cuts that can be proved safe for one tokenizer, which nothing else may change."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        added = list(tokenizer.get_added_tokens_decoder().values())
+        usable = not getattr(tokenizer.model, "dropout", None)
+        usable &= not any(token.lstrip or token.rstrip or token.single_word for token in added)
+        # The library takes the leftmost and longest of the tokens that it matches on raw text, and so does this.
+        raw = sorted((token.content for token in added if not token.normalized), key=len, reverse=True)
+        at_added = usable and raw and not tokenizer.encode_special_tokens
+        self.added = re.compile("|".join(map(re.escape, raw))) if at_added else None
+        self.at_words = usable and _splits_at_spaces(tokenizer) and not any(" " in token.content for token in added)
+
+    def pieces(self, text: str, size: int) -> Iterator[str]:
+        cuts = [match.start() for match in self.added.finditer(text)] if self.added else []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            while self.at_words and end - start > size and (word_end := _WORD_END.search(text, start + size, end)):
+                yield text[start : (start := word_end.start())]
+            if start < end:
+                yield text[start:end]
+
+
+def _splits_at_spaces(tokenizer: Tokenizer) -> bool:
+    def steps(part: Any, key: str) -> list[dict[str, Any]]:
+        state = {} if part is None else json.loads(part.__getstate__())
+        return state.get(key, [state] if state else [])
+
+    if any(step["type"] != "NFC" for step in steps(tokenizer.normalizer, "normalizers")):
+        return False
+    match steps(tokenizer.pre_tokenizer, "pretokenizers"):
+        case [*digits, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
+            return all(step["type"] == "Digits" for step in digits)
+        case [
+            {"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ]:
+            return rule in KNOWN_SPLITS
+    return False
+
+
+class TokenizationCache:
+    def __init__(self, config: TokenizationCacheConfig) -> None:
+        self.config, self._counts, self._lock = config, TokenizationStats(), threading.Lock()
+        self._ids: OrderedDict[tuple[Cutter, str], list[int]] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.config,)
+
+    @property
+    def stats(self) -> TokenizationStats:
+        with self._lock:
+            return replace(self._counts, entries=len(self._ids))
+
+    def bypass(self) -> None:
+        with self._lock:
+            self._counts.bypassed += 1
+
+    def encode(self, cutter: Cutter, text: str) -> list[int]:
+        """Without special tokens. The tokenizing happens outside the lock."""
+        if not (cutter.added or cutter.at_words):
+            self.bypass()
+            return cutter.tokenizer.encode(text, add_special_tokens=False).ids
+        keys = [(cutter, piece) for piece in cutter.pieces(text, self.config.piece_characters)]
+        with self._lock:
+            found = {key: self._ids.get(key) for key in keys}
+        missing = [key for key, ids in found.items() if ids is None]
+        found |= {key: cutter.tokenizer.encode(key[1], add_special_tokens=False).ids for key in missing}
+        with self._lock:
+            self._counts.hits += len(keys) - len(missing)
+            self._counts.misses += len(missing)
+            for key in reversed(found):  # a text that is too long keeps its start
+                self._keep(key, found[key] or [])
+        result: list[int] = []
+        for key in keys:
+            result += found[key] or ()
+        return result
+
+    def _keep(self, key: tuple[Cutter, str], ids: list[int]) -> None:
+        if key in self._ids:
+            self._ids.move_to_end(key)
+        elif len(key[1]) <= self.config.max_characters:
+            self._ids[key] = ids
+            self._counts.characters += len(key[1])
+            while len(self._ids) > self.config.max_entries or self._counts.characters > self.config.max_characters:
+                (_, piece), _ = self._ids.popitem(last=False)
+                self._counts.characters -= len(piece)
