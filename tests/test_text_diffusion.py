@@ -1,9 +1,12 @@
 import json
 from functools import cache
+from itertools import islice
 
 import pytest
 import torch
 
+from benchmarks.answers import is_right
+from mini.evaluate_text import held_out_prompts, score
 from omni_models.llm.loading import build_empty
 from omni_pipelines import TextPipeline
 from omni_pipelines.cli import main
@@ -177,3 +180,16 @@ def test_chat_takes_the_strategy_options(folder, capsys):
     assert main(["chat", "hello", "-m", str(folder), *flags.split()]) == 0
     expected = load(folder)([{"role": "user", "content": "hello"}], **MULTI, block_size=8, max_new_tokens=20)
     assert capsys.readouterr().out == expected.texts[0] + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [("3 + 4, so 1,200.", True), ("\\boxed{1200.0} of 7", True), ("1200, or rather 12", False), ("-1200", False)],
+)
+def test_exact_match_reads_the_final_number(text, right):
+    assert is_right(text, "working\n#### 1,200") == right
+
+
+def test_mini_text_keeps_a_short_prompt_at_several_tokens_a_pass():
+    kept, tokens_per_pass = score(TextPipeline.from_pretrained("mini-text"), list(islice(held_out_prompts(), 60)))
+    assert kept >= 50 and tokens_per_pass >= 2.4

@@ -36,7 +36,11 @@ class AttentionRows:
     def padded_prefixes(self) -> tuple[Tensor, Tensor] | None:
         """For many small rows of one length: where each row's prefix lies, padded, and which of its keys are real."""
         widest = max(span[3] for span in self.spans)
-        if len(self.spans) < 4 or widest + self.longest > _PADDED_MAX_KEYS or any(s[1] != self.longest for s in self.spans):
+        if (
+            len(self.spans) < 4
+            or widest + self.longest > _PADDED_MAX_KEYS
+            or any(s[1] != self.longest for s in self.spans)
+        ):
             return None
         places = torch.arange(widest + self.longest, device=self.table.device)
         real = (places < self.table[:, 3:]) | (places >= widest)
@@ -84,7 +88,9 @@ def attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     out.unflatten(1, (len(keys), -1)).transpose(0, 1).copy_(mixed.unflatten(1, (len(q), -1)))
 
 
-def _attend_padded(q: Tensor, k: tuple[Tensor, Tensor], v: tuple[Tensor, Tensor], index: Tensor, real: Tensor) -> Tensor:
+def _attend_padded(
+    q: Tensor, k: tuple[Tensor, Tensor], v: tuple[Tensor, Tensor], index: Tensor, real: Tensor
+) -> Tensor:
     by_row = (len(real), -1)
     keys, values = (
         torch.cat([prefix.index_select(0, index).unflatten(0, by_row), own.unflatten(0, by_row)], 1).transpose(1, 2)
