@@ -1,6 +1,5 @@
 """What the command line, batch jobs and the demo need to know before any model is loaded."""
 
-import inspect
 from collections.abc import Container
 from functools import cache
 from typing import Any
@@ -33,14 +32,22 @@ def mode_for(arguments: Container[str], suffix: str = "") -> str:
 
 
 def pipeline_class(mode: str) -> Any:
+    return getattr(omni_pipelines, f"Cosmos3{schema_of(mode).kind.title()}Pipeline")
+
+
+def schema_of(mode: str) -> Any:
+    """Checks a mode's arguments without importing diffusers, which takes seconds."""
+    from omni_pipelines.cosmos3 import clip_requests, requests
+
     if mode not in MODES:
         raise ValueError(f"`pipeline` should be one of {', '.join(MODES)} (got {mode!r}).")
-    return getattr(omni_pipelines, f"Cosmos3{mode.title()}Pipeline")
+    return getattr(requests if mode == "image" else clip_requests, f"{mode.title()}Request")
 
 
 @cache
 def parameters_of(mode: str) -> frozenset[str]:
-    return frozenset(inspect.signature(pipeline_class(mode).__call__).parameters) - {"self"}
+    inherited = {"transfer": {"image", "latents"}, "action": {"sound_latents"}}.get(mode, set())
+    return frozenset(field.alias or name for name, field in schema_of(mode).model_fields.items()) - inherited
 
 
 def suffixes_of(mode: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from PIL import Image
 from omni_pipelines import Job, JobFileError, load_jobs
 from omni_pipelines.batch.columns import COLUMNS, column_of
 from omni_pipelines.cli import main
-from omni_pipelines.modes import MODES, pipeline_class
+from omni_pipelines.modes import MODES, parameters_of, pipeline_class
 
 PROMPT = 'a café, "red" cube;\nleft'
 EXPECTED = [
@@ -195,6 +195,8 @@ def test_dry_run_prints_a_job_file_of_the_same_jobs(load, tmp_path, capsys):
 def test_every_setting_of_a_pipeline_is_a_column():
     not_data = {"self", "generator", "session", "step_cache", "output_type", "return_dict", "save_to", "save_metadata"}
     names = {name for mode in MODES for name in inspect.signature(pipeline_class(mode).__call__).parameters}
+    for mode in MODES:
+        assert parameters_of(mode) == inspect.signature(pipeline_class(mode).__call__).parameters.keys() - {"self"}
     settings = {name for name in names - not_data if "latents" not in name and "callback" not in name}
     assert {column_of(name) for name in settings} <= COLUMNS.keys()
 

@@ -14,7 +14,7 @@ from omni_pipelines.batch import framework, names
 from omni_pipelines.batch.columns import column_of, find_file, is_note, map_inputs, read_values, with_files
 from omni_pipelines.batch.job_files import Row, read_rows
 from omni_pipelines.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
-from omni_pipelines.modes import mode_for, parameters_of, pipeline_class, suffixes_of
+from omni_pipelines.modes import mode_for, parameters_of, schema_of, suffixes_of
 
 Source: TypeAlias = "PathLike | Mapping[str, Any] | Job"
 _STILL = {"num_frames": 1, "enable_sound": False}
@@ -151,7 +151,7 @@ class _Resolver:
         if (key := repr((mode, shared))) not in self.checked:
             if unfit := arguments.keys() - parameters_of(mode):
                 raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
-            pipeline_class(mode).check_arguments(**shared)
+            schema_of(mode).check_alone(shared)
             self.checked.add(key)
 
 

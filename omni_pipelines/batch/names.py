@@ -19,7 +19,9 @@ def file_digest(path: str) -> str:
 
 
 def safe_stem(name: str) -> str:
-    stem = "".join(c if c.isprintable() and c not in '/\\:*?"<>|' else "_" for c in unicodedata.normalize("NFC", name))
+    stem = re.sub(r'[/\\:*?"<>|]', "_", unicodedata.normalize("NFC", name))
+    if not stem.isprintable():
+        stem = "".join(character if character.isprintable() else "_" for character in stem)
     stem = re.sub(r"^[.\s-]+|[.\s]+$", "_", stem) or "_"
     if len(stem.encode()) > _LONGEST:
         return f"{stem.encode()[: _LONGEST - 9].decode(errors='ignore')}-{digest(name)[:8]}"

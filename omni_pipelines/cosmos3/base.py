@@ -172,9 +172,7 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
         """Raise the `ValueError` that a call with these arguments would, as far as that shows without weights."""
         if cls._schema is None:
             raise NotImplementedError(f"{cls.__name__} checks its arguments only when it is called.")
-        given = {"recipe": DEFAULT_RECIPE} | {name: value for name, value in arguments.items() if value is not None}
-        defaults = find_recipe(given["recipe"]).defaults[cls._schema.kind]
-        cls._schema.check({**defaults, "negative_prompt": "", "use_system_prompt": False, **given})
+        cls._schema.check_alone(arguments)
 
     def default_arguments(self, recipe: str = DEFAULT_RECIPE) -> dict[str, Any]:
         """The values that a call takes for what it leaves out. A `ValueError` if the checkpoint lacks this mode."""

@@ -9,6 +9,7 @@ import torch
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.arguments import Arguments, Count, Real, real, whole
+from omni_pipelines.cosmos3.recipes import DEFAULT_RECIPE, find_recipe
 
 Prompt = str | Mapping[str, Any]
 OutputType = Literal["pil", "np", "pt", "latent"]
@@ -91,6 +92,13 @@ class Request(Arguments):
     return_dict: bool = True
     callback_on_step_end: Callable[..., Any] | None = None
     callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
+
+    @classmethod
+    def check_alone(cls, arguments: Mapping[str, Any]) -> None:
+        """With the recipe's defaults, and no checkpoint."""
+        given = {"recipe": DEFAULT_RECIPE} | {name: value for name, value in arguments.items() if value is not None}
+        defaults = find_recipe(given["recipe"]).defaults[cls.kind]
+        cls.check({**defaults, "negative_prompt": "", "use_system_prompt": False, **given})
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:

@@ -39,8 +39,9 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
     # Without its vocabulary a tokenizer still loads, and then reads every prompt alike.
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         raise CheckpointError(f"{folder / 'tokenizer.json'} is missing.")
-    # A config that names remote code is of no use to the tokenizer, and would only make transformers ask about it.
-    has_code = (folder / "config.json").exists() and "auto_map" in read_json(folder / "config.json")
+    # transformers does not know Fast-dLLM's config. It would warn, or ask about the remote code that it names.
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    has_code = "auto_map" in config or config.get("model_type") == "Fast_dLLM_Qwen"
     try:
         return AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, **{"config": PreTrainedConfig()} if has_code else {}
