@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from diffusers import SeaCacheConfig
 
-    from omni_models import CheckpointError, Cosmos3VFMTransformer
+    from omni_models import CheckpointError, Cosmos3VFMTransformer, Parallelism
     from omni_pipelines.batch.jobs import Job, JobFileError, load_jobs
     from omni_pipelines.batch.run import BatchReport, render_batch
     from omni_pipelines.caches.sessions import SessionManager
@@ -43,6 +43,7 @@ __all__ = [
     "Job",
     "JobFileError",
     "KVCacheConfig",
+    "Parallelism",
     "SeaCacheConfig",
     "SessionManager",
     "Stats",
@@ -72,7 +73,7 @@ _HOMES = {
     "omni_pipelines.media.metadata": ["read_metadata"],
     "diffusers": ["SeaCacheConfig"],
     "omni_pipelines.caches.sessions": ["SessionManager"],
-    "omni_models": ["CheckpointError", "Cosmos3VFMTransformer"],
+    "omni_models": ["CheckpointError", "Cosmos3VFMTransformer", "Parallelism"],
     "omni_pipelines.cosmos3.action": ["Cosmos3ActionPipeline"],
     "omni_pipelines.cosmos3.image": ["Cosmos3ImagePipeline"],
     "omni_pipelines.cosmos3.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],

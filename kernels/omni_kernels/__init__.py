@@ -3,11 +3,12 @@
 Sequences are packed: the first dimension counts the tokens of all rows, one after the other.
 """
 
+from omni_kernels import tracing  # noqa: F401
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.linear import fp8_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
-from omni_kernels.paged import PagedRow, PagedRows, paged_attention
+from omni_kernels.paged import FixedRows, PagedRow, PagedRows, paged_attention
 from omni_kernels.precision import has_fp8_products, is_emulated
 from omni_kernels.rope import qk_norm_rope
 
@@ -16,6 +17,7 @@ OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention
 __all__ = [
     "OPS",
     "AttentionRows",
+    "FixedRows",
     "PagedRow",
     "PagedRows",
     "add_rms_norm",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -28,9 +28,28 @@ class AttentionRows:
         starts = [0, *accumulate(lengths)][:-1]
         rows = zip(starts, lengths, prefixes or [(0, 0)] * len(lengths), strict=True)
         self.spans = [(start, length, *prefix) for start, length, prefix in rows]
-        self.table = torch.tensor(self.spans, dtype=torch.int32, device=device)
-        self.longest = max(lengths)
-        self.variant = "dense" if self.longest >= DENSE_MIN_TOKENS else "ragged"  # each route gets its own check
+        self.host_table = torch.tensor(self.spans, dtype=torch.int32, device="cpu")
+        self.table = self.host_table.to(device, non_blocking=True)
+
+    @classmethod
+    def of_tables(cls, table: Tensor, host_table: Tensor) -> Self:
+        rows = cls.__new__(cls)
+        rows.table, rows.host_table, rows.spans = table, host_table, list(map(tuple, host_table.tolist()))
+        return rows
+
+    @cached_property
+    def longest(self) -> int:
+        return max(span[1] for span in self.spans)
+
+    @property
+    def variant(self) -> str:
+        """Each route gets its own check."""
+        return "dense" if self.longest >= DENSE_MIN_TOKENS else "ragged"
+
+    @property
+    def eager(self) -> bool:
+        """Whether attention slices by the host's numbers, which a CUDA graph would freeze, or reads `table`."""
+        return self.variant == "dense" or (not self.table.is_cpu and attention.backend(self.table.device) == "torch")
 
     @cached_property
     def padded_prefixes(self) -> tuple[Tensor, Tensor] | None:
@@ -71,7 +90,7 @@ def attention(
         if prefix_k is not None and prefix_v is not None:
             keys = torch.cat([prefix_k[stored].transpose(0, 1), keys], 1)
             values = torch.cat([prefix_v[stored].transpose(0, 1), values], 1)
-        (_attend_causally if causal else attend_fully)(q[own], keys, values, out[own])
+        (_attend_causally if causal else _attend_fully)(q[own], keys, values, out[own])
     return out
 
 
@@ -81,7 +100,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor | None, **options: Any) 
     return F.scaled_dot_product_attention(q, k, v, *mask, **options)  # type: ignore[arg-type]
 
 
-def attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+def _attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     # The heads that share K/V become extra queries: larger products, and every backend of torch's accepts it.
     grouped = q.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
     mixed = sdpa(grouped.flatten(1, 2)[None], keys[None], values[None])[0]

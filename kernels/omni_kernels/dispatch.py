@@ -35,6 +35,7 @@ class Op(Generic[P, R]):
         self.torch_version = torch_version
         self.triton_device_type = _triton_device_type()
         self.checked: set[Hashable] = set()
+        self.traced: Callable[P, R] = torch_version  # what `torch.compile` sees; tracing.py sets it
 
     @cached_property
     def triton_version(self) -> Callable[P, R]:
@@ -44,6 +45,8 @@ class Op(Generic[P, R]):
         return "triton" if device.type == self.triton_device_type else "torch"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
+            return self.traced(*args, **kwargs)
         first: Any = args[0]
         if first.device.type != self.triton_device_type:
             return self.torch_version(*args, **kwargs)
@@ -54,7 +57,7 @@ class Op(Generic[P, R]):
             expected = self.torch_version(*args, **kwargs)
             try:
                 result = self.triton_version(*args, **kwargs)
-                _require_close(result, expected)
+                require_close(result, expected)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -74,10 +77,10 @@ def _variant(argument: object) -> Hashable:
     return argument if isinstance(argument, bool) else getattr(argument, "variant", argument is None)
 
 
-def _require_close(result: Any, expected: Any) -> None:
+def require_close(result: Any, expected: Any) -> None:
     if isinstance(expected, tuple):
         for pair in zip(result, expected, strict=True):
-            _require_close(*pair)
+            require_close(*pair)
     elif expected is not None and expected.isfinite().all():
         error, size = (result.float() - expected.float()).norm(), expected.float().norm()
         if not error <= TOLERANCES[expected.dtype] * size:

@@ -1,5 +1,7 @@
 """Matrix products. On a GPU they stay with cuBLAS."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,24 +9,44 @@ from torch import Tensor, nn
 from omni_kernels.precision import is_emulated
 
 _WIDENED_ELEMENTS = 2**21  # of a weight at a time, so that the float32 copy stays in the cache
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_ONEDNN_MIN_PRODUCTS = 2**21  # below this, oneDNN's set-up costs more than it saves
+_CPU = torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512")
+# Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
+_ONEDNN_MIN_PRODUCTS, _FEW_ROWS = (2**21, 32) if _CPU == "AVX512" else (2**23, 128)
+_SHARED_MIN_ELEMENTS = 2**16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, but large float32 products go to oneDNN if there is AVX-512, which MKL does not use on AMD cores."""
-    if x.dtype == weight.dtype and type(weight) in (Tensor, nn.Parameter) and is_emulated(x.dtype, x.device):
-        return _in_float32(x, weight, bias)
-    if (
-        _HAS_ONEDNN
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and type(weight) in (Tensor, nn.Parameter)  # a quantized weight brings its own product
-        and x.numel() * len(weight) >= _ONEDNN_MIN_PRODUCTS
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    ):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    """`F.linear`, by the fastest route that a CPU has for this shape."""
+    # A quantized weight brings its own product.
+    if not x.is_cpu or x.dtype != weight.dtype or type(weight) not in (Tensor, nn.Parameter):
+        return F.linear(x, weight, bias)
+    if torch.compiler.is_dynamo_compiling():
+        return _traced(x, weight, bias)
+    if x.dtype != torch.float32:
+        return _in_float32(x, weight, bias) if is_emulated(x.dtype, x.device) else F.linear(x, weight, bias)
+    if not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
+        if x.ndim == 2 and x.shape[0] <= _FEW_ROWS and weight.numel() >= _SHARED_MIN_ELEMENTS:
+            return _shared_out(x, weight, bias)
+        if _HAS_ONEDNN and x.numel() * weight.shape[0] >= _ONEDNN_MIN_PRODUCTS:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def _shared_out(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Few rows are bound by reading the weight. As a batched product, every thread reads a part of it."""
+    outputs, inputs = weight.shape
+    parts = math.gcd(outputs, torch.get_num_threads())
+    out = torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1)).view(outputs, -1).T.contiguous()
+    return out if bias is None else out.add_(bias)
+
+
+def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Written out for one row, so that the compiler fuses it with its neighbours. More rows take the routes above."""
+    if x.ndim != 2 or x.shape[0] != 1:
+        return torch.ops.omni.linear(x, weight, bias)
+    out = (x.float() * weight.float()).sum(1)[None]
+    return (out if bias is None else out + bias).to(x.dtype)
 
 
 def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,9 +5,13 @@ from torch import Tensor
 
 from omni_kernels.dispatch import Op
 
+_SMALL = 2**14  # elements, up to which one call beats fewer passes over memory
+
 
 def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The float32 result. `vector_norm` reads x once, where `x.pow(2).mean()` would also write a copy."""
+    """The float32 result. `vector_norm` reads x once, where `rms_norm` also writes its squares."""
+    if torch.compiler.is_dynamo_compiling() or x.numel() <= _SMALL:
+        return torch.rms_norm(x.float(), weight.shape, weight.float(), eps)
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     return (x * norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from omni_kernels.attention import attend_fully, sdpa
+from omni_kernels.attention import sdpa
 from omni_kernels.dispatch import Op
 
 
@@ -21,9 +21,20 @@ class PagedRow(NamedTuple):
     pages: Sequence[int]
     block: int = 1
 
+    def slots(self, page_size: int) -> list[int]:
+        """Where each query's own K/V goes, counted in tokens from the start of the pool."""
+        positions = range(self.first, self.first + self.length)
+        return [self.pages[at // page_size] * page_size + at % page_size for at in positions]
+
+    def entry(self, start: int, width: int) -> list[int]:
+        """Its line in a table: five numbers, then `width` pages."""
+        return [start, self.length, self.first, self.context, self.block, *self.pages, *[0] * (width - len(self.pages))]
+
 
 class PagedRows:
     """The rows of one pass. Built once, used by every layer."""
+
+    eager = True  # the torch version slices by the host's numbers, which a CUDA graph would freeze
 
     def __init__(self, rows: Sequence[PagedRow], page_size: int, device: torch.device) -> None:
         self.rows, self.page_size, self.device = rows, page_size, device
@@ -33,19 +44,12 @@ class PagedRows:
 
     @cached_property
     def slots(self) -> Tensor:
-        """Where each query's own K/V goes, counted in tokens from the start of the pool."""
-        size = self.page_size
-        positions = ((row.pages, at) for row in self.rows for at in range(row.first, row.first + row.length))
-        return torch.tensor([pages[at // size] * size + at % size for pages, at in positions], device=self.device)
+        return torch.tensor([slot for row in self.rows for slot in row.slots(self.page_size)], device=self.device)
 
     @cached_property
     def table(self) -> Tensor:
-        """[rows, 5 + pages]: start, length, first, context and block, then the pages."""
         width = max(len(row.pages) for row in self.rows)
-        table = [
-            [start, row.length, row.first, row.context, row.block, *row.pages, *[0] * (width - len(row.pages))]
-            for start, row in zip(self.starts, self.rows, strict=False)
-        ]
+        table = [row.entry(start, width) for start, row in zip(self.starts, self.rows, strict=False)]
         return torch.tensor(table, dtype=torch.int32, device=self.device)
 
     @cached_property
@@ -69,22 +73,64 @@ class PagedRows:
         return blocks <= blocks[row.first : row.first + row.length, None]
 
 
+class FixedRows(NamedTuple):
+    """Rows that only a table on the device knows. Each has room for `longest` queries, and the rest come out as 0."""
+
+    table: Tensor
+    longest: int
+
+    @property
+    def eager(self) -> bool:
+        return False
+
+    @property
+    def variant(self) -> tuple[str, bool]:
+        return "fixed", self.longest == 1
+
+
 @Op
-def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows) -> Tensor:
+def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows | FixedRows) -> Tensor:
     """q: [tokens, heads, head_dim]; the pages: [pages, page_size, kv_heads, head_dim]. Unused slots may hold NaN."""
-    out = q.new_empty(q.shape)
+    if isinstance(rows, FixedRows):
+        return _attend_by_table(q, k_pages, v_pages, rows.table)
+    kv_heads, head_dim = k_pages.shape[2:]
+    outputs = []
     for own, where, context, mask in rows.plans:
-        keys, values = (
-            (pages[where] if isinstance(where, slice) else pages.index_select(0, where))
-            .flatten(0, 1)[:context]
-            .transpose(0, 1)
-            for pages in (k_pages, v_pages)
-        )
-        if mask is False:
-            attend_fully(q[own], keys, values, out[own])
+        keys, values = (_gathered(pages, where, context) for pages in (k_pages, v_pages))
+        if own.stop - own.start == 1 and mask is False:  # decoding: a group's heads are its queries as they lie
+            mixed = sdpa(q[own].reshape(1, kv_heads, -1, head_dim), keys, values).reshape(1, -1, head_dim)
         else:
-            visible = {"is_causal": True} if mask is True else {"attn_mask": mask}
-            queries = q[own].transpose(0, 1)[None]
-            mixed = sdpa(queries, keys[None], values[None], enable_gqa=True, **visible)
-            out[own] = mixed[0].transpose(0, 1)
-    return out
+            visible = {"is_causal": mask} if isinstance(mask, bool) else {"attn_mask": mask}
+            mixed = sdpa(q[own].transpose(0, 1)[None], keys, values, enable_gqa=True, **visible)[0].transpose(0, 1)
+        outputs.append(mixed)
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
+
+
+def _gathered(pages: Tensor, where: slice | Tensor, context: int) -> Tensor:
+    """[1, kv_heads, context, head_dim]."""
+    chosen = pages[where] if isinstance(where, slice) else pages.index_select(0, where)
+    return chosen.reshape(1, -1, *pages.shape[2:]).narrow(1, 0, context).transpose(1, 2)
+
+
+def _attend_by_table(q: Tensor, k_pages: Tensor, v_pages: Tensor, table: Tensor) -> Tensor:
+    """Every shape is fixed by the table's, and no number of it reaches the host."""
+    _, length, first, context, block = table[:, :5, None, None].unbind(1)  # each [rows, 1, 1]
+    queries = q.float().unflatten(0, (table.shape[0], -1)).unflatten(2, (k_pages.shape[2], -1))
+    at = torch.arange(queries.shape[1], device=q.device)[:, None]
+    keys = torch.arange((table.shape[1] - 5) * k_pages.shape[1], device=q.device)
+    visible = (keys < context) & (keys < ((first + at) // block + 1) * block) & (at < length)  # [rows, queries, keys]
+    k, v = (
+        torch.where((keys < context)[:, 0, :, None, None], pages[table[:, 5:]].flatten(1, 2), 0).float()
+        for pages in (k_pages, v_pages)
+    )
+    scores = _product(queries.permute(0, 2, 3, 1, 4), k.permute(0, 2, 3, 1)) * q.shape[2] ** -0.5
+    visible = visible[:, None, None]
+    weights = torch.where(visible, torch.where(visible, scores, -torch.inf).softmax(-1), 0)
+    return _product(weights, v.transpose(1, 2)).permute(0, 3, 1, 2, 4).reshape(q.shape).to(q.dtype)
+
+
+def _product(x: Tensor, y: Tensor) -> Tensor:
+    """[rows, kv_heads, group, queries, n] by [rows, kv_heads, n, m]. One query is written out, to be fused."""
+    if torch.compiler.is_dynamo_compiling() and x.shape[3] == 1:
+        return (x[..., None] * y[:, :, None, None]).sum(-2)
+    return (x.flatten(2, 3) @ y).unflatten(2, x.shape[2:4])

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omni_kernels.attention_triton import fold_keys
-from omni_kernels.paged import PagedRows
+from omni_kernels.paged import FixedRows, PagedRows
 
 
 @triton.jit
@@ -44,13 +44,13 @@ def paged_attention_kernel(
     tl.store(out_ptr + offsets, mixed / total[:, None], inside)
 
 
-def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows) -> Tensor:
+def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows | FixedRows) -> Tensor:
     _, page_size, kv_heads, head_dim = k_pages.shape
     group = q.shape[1] // kv_heads
     block_k = 32 if q.dtype == torch.float32 else 64
     block_q = 16 if rows.longest == 1 else block_k
-    out = q.new_empty(q.shape)
-    paged_attention_kernel[(triton.cdiv(rows.longest * group, block_q), kv_heads, len(rows.rows))](
+    out = q.new_empty(q.shape) if rows.eager else q.new_zeros(q.shape)
+    paged_attention_kernel[(triton.cdiv(rows.longest * group, block_q), kv_heads, len(rows.table))](
         q.contiguous(), k_pages.contiguous(), v_pages.contiguous(), out, rows.table, rows.table.stride(0),
         math.log2(math.e) / math.sqrt(head_dim),
         GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE=page_size,

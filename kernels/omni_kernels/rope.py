@@ -20,7 +20,10 @@ def qk_norm_rope(
 
 
 def _norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
-    low, high = (x.float() if weight is None else normalized(x, weight, eps)).chunk(2, -1)
+    wide = x.float() if weight is None else normalized(x, weight, eps)
+    low, high = wide.chunk(2, -1)
+    if torch.compiler.is_dynamo_compiling():
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
     out = x.new_empty(x.shape, dtype=torch.float32)
     out_low, out_high = out.chunk(2, -1)
     torch.mul(low, cos, out=out_low).addcmul_(high, sin, value=-1)

@@ -3,7 +3,6 @@
 The network is transformers' Qwen2, so the miniature owes nothing to the code that it is used to test.
 """
 
-from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -22,8 +21,9 @@ from omni_models.checkpoint import read_json, write_json
 
 CONFIG = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 CONFIG |= {"num_key_value_heads": 2, "max_position_embeddings": 512, "tie_word_embeddings": True}
-BLOCK, MASK, STEPS, BATCH, LONGEST = 32, "|<MASK>|", 2000, 8, 96
+BLOCK, MASK, STEPS, BATCH, LONGEST = 32, "|<MASK>|", 7000, 8, 96
 ATTRIBUTES = "".join(f" {word}" for word in (*COLOURS, *SHAPES, *TABLES, *PLACES, "moving", "and"))
+STRESS = 8.0  # how many times an attribute counts. The rest of a description is formula, and soon learned
 UPSAMPLING = {"instruction": "{prompt}", "plain_text": True, "max_new_tokens": 96}
 
 
@@ -43,10 +43,8 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
 
 
-def losses(
-    model: Qwen2ForCausalLM, tokenizer: PreTrainedTokenizerFast, rng: Random, stress: float
-) -> dict[str, Tensor]:
-    """Fast-dLLM v2's objective, where an attribute counts `stress` times. The two noisy copies share a clean one."""
+def losses(model: Qwen2ForCausalLM, tokenizer: PreTrainedTokenizerFast, rng: Random) -> dict[str, Tensor]:
+    """Fast-dLLM v2's objective. The two noisy copies share a clean one."""
     mask_id, rows, answers = tokenizer.convert_tokens_to_ids(MASK), [], []  # type: ignore[var-annotated]
     while len(rows) < BATCH:
         prompt, answer = example(rng)
@@ -70,7 +68,7 @@ def losses(
         before = torch.where(positions[: 2 * LONGEST] % BLOCK == 0, 2 * LONGEST + positions[: 2 * LONGEST] - 1, before)
         logits = model.lm_head(hidden[:, before][masked]).float()
     targets = clean.repeat(1, 2)[masked]
-    weights = torch.where(torch.isin(targets, torch.tensor(tokenizer.encode(ATTRIBUTES))), stress, 1.0)
+    weights = torch.where(torch.isin(targets, torch.tensor(tokenizer.encode(ATTRIBUTES))), STRESS, 1.0)
     return {"masked": (weights * F.cross_entropy(logits, targets, reduction="none")).sum() / weights.sum()}
 
 
@@ -90,9 +88,15 @@ def main(output: Path = Path("models/omni_models/builtin/mini-text"), work: Path
     )
     nn.init.normal_(model.model.embed_tokens.weight, std=0.08)
     matrices = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
-    for name, stress, steps in (("text", 1.0, STEPS), ("attributes", 8.0, 1500)):
-        stage = partial(lambda stress, rng, _: losses(model, tokenizer, rng, stress), stress)
-        fit(model, stage, matrices=matrices, steps=steps, lr=3e-3, checkpoint=work / f"{name}.pt")
+    progress = work / "text.pt"
+    fit(
+        model,
+        lambda rng, _: losses(model, tokenizer, rng),
+        matrices=matrices,
+        steps=STEPS,
+        lr=3e-3,
+        checkpoint=progress,
+    )
 
     model.half().save_pretrained(output)
     tokenizer.save_pretrained(output)

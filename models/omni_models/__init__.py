@@ -3,5 +3,6 @@
 from omni_models.checkpoint import CheckpointError
 from omni_models.cosmos3.inputs import Branch, Segment, TextCache
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.ranks import Parallelism
 
-__all__ = ["Branch", "CheckpointError", "Cosmos3VFMTransformer", "Segment", "TextCache"]
+__all__ = ["Branch", "CheckpointError", "Cosmos3VFMTransformer", "Parallelism", "Segment", "TextCache"]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import omni_kernels as kernels
 
 KV = tuple[Tensor, ...]  # K and V, each [tokens, kv_heads, head_dim]. On Edge, the text's own K follows them
+_TOKENS_PER_RUN = 1024
 
 
 class Rope(NamedTuple):
@@ -131,7 +132,7 @@ class DecoderLayer(nn.Module):
         self, hidden_states: Tensor, rope: Rope, attend: Attend, export: Callable[[KV], None] | None = None
     ) -> Tensor:
         """hidden_states: [tokens, width]. With `export`, the pass is run for its K/V, which each layer hands over."""
-        heads = (len(hidden_states), -1, self.head_dim)
+        heads = (hidden_states.shape[0], -1, self.head_dim)
         native = (True,) if getattr(attend, "fp8_products", False) else ()  # a pass's choice, never the module's
         normed = self.input_norm(hidden_states)
         k, v = self.k_proj(normed, *native).view(heads), self.v_proj(normed, *native).view(heads)
@@ -141,15 +142,17 @@ class DecoderLayer(nn.Module):
             if self.is_last:
                 return hidden_states
         q, k = self.norm_rope(self.q_proj(normed, *native).view(heads), k, rope)
-        normed, hidden_states = self.mlp_norm(
-            self.o_proj(attend(self.index, q, k, v).flatten(1), *native), hidden_states
-        )
-        up = self.up_proj(normed, *native)
-        inner = (
-            kernels.relu_squared(up)
-            if self.gate_proj is None
-            else kernels.gated_silu(self.gate_proj(normed, *native), up)
-        )
+        mixed = attend(self.index, q, k, v).flatten(1)
+        if torch.compiler.is_dynamo_compiling() or not mixed.is_cpu or mixed.shape[0] <= _TOKENS_PER_RUN:
+            return self._after_attention(mixed, hidden_states, *native)
+        # malloc maps a large tensor anew each time, and the page faults cost ten times what filling it does.
+        runs = (x.tensor_split(-(-len(mixed) // _TOKENS_PER_RUN)) for x in (mixed, hidden_states))
+        return torch.cat([self._after_attention(*run, *native) for run in zip(*runs, strict=True)])
+
+    def _after_attention(self, mixed: Tensor, residual: Tensor, *native: bool) -> Tensor:
+        normed, hidden_states = self.mlp_norm(self.o_proj(mixed, *native), residual)
+        up, gate_proj = self.up_proj(normed, *native), self.gate_proj
+        inner = kernels.relu_squared(up) if gate_proj is None else kernels.gated_silu(gate_proj(normed, *native), up)
         return hidden_states + self.down_proj(inner, *native)
 
 

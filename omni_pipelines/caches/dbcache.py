@@ -15,11 +15,13 @@ from cache_dit.caching.block_adapters import BlockAdapterRegister
 from cache_dit.caching.cache_blocks import UnifiedBlocks, apply_stats
 from cache_dit.caching.cache_contexts import ContextManager
 from diffusers.utils.accelerate_utils import apply_forward_hook
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_models import Branch, Cosmos3VFMTransformer
-from omni_models.cosmos3.media_attention import StackInput
-from omni_models.decoder import join
+from omni_models.cosmos3.media_attention import MediaAttention, StackInput, run_layers
+from omni_models.cosmos3.parallel import run_shared
+from omni_models.decoder import Rope, join
+from omni_models.ranks import Ranks
 from omni_pipelines.caches.steps import Predictor, Step
 
 _NAME = "gen_layers"
@@ -28,9 +30,26 @@ _PATTERN = ForwardPattern.Pattern_3  # hidden states in, hidden states out
 _forward = apply_forward_hook(Cosmos3VFMTransformer.forward)
 
 
+class _Shared(nn.Module):
+    """A layer that the ranks run together. cache-dit sees the same whole rows on each, and so decides alike."""
+
+    def __init__(self, ranks: Ranks, layer: nn.Module) -> None:
+        super().__init__()
+        self.ranks, self.layer = ranks, layer
+
+    def forward(self, hidden_states: Tensor, rope: Rope, attend: MediaAttention) -> Tensor:
+        return run_shared(self.ranks, partial(run_layers, [self.layer]), StackInput(hidden_states, rope, attend))
+
+
 class CacheDit(Predictor):
     def __init__(self, model: Cosmos3VFMTransformer, cache_config: Any, calibrator_config: Any) -> None:
         super().__init__(model)
+        if model.compiled or model.shards:
+            raise ValueError(
+                "cache-dit runs the layers itself, so not with `compile` or `shard_weights`. SeaCache does."
+            )
+        ranks = model.ranks
+        self.layers = nn.ModuleList(_Shared(ranks, layer) for layer in model.gen_layers) if ranks else model.gen_layers
         self.separate = bool(cache_config.enable_separate_cfg)
         # Contexts start anew for each call and never alternate between branches, so these two must not act again.
         self.settings = {"cache_config": replace(cache_config, enable_separate_cfg=False, num_inference_steps=None)}
@@ -78,9 +97,7 @@ class CacheDit(Predictor):
             context.cache_config.steps_computation_mask = [int(full or n == step) for n, full in enumerate(mask)]
         names = {"cache_prefix": _NAME, "cache_context": _NAME}
         options = {"forward_pattern": _PATTERN, "check_forward_pattern": False, "check_num_outputs": False}
-        return UnifiedBlocks(
-            self.model.gen_layers, self.model, context_manager=manager, cache_type=kind, **names, **options
-        )
+        return UnifiedBlocks(self.layers, self.model, context_manager=manager, cache_type=kind, **names, **options)
 
 
 def _adapter(stock: Any, pipe: Any, **options: Any) -> BlockAdapter:

@@ -63,7 +63,8 @@ class SeaCache(Predictor):
         def distances() -> list[float]:
             """The step's one read from the device, made only if some row may skip."""
             assert before is not None
-            return ((now - before).abs().flatten(1).mean(1) / (before.abs().flatten(1).mean(1) + 1e-16)).tolist()
+            own = ((now - before).abs().flatten(1).mean(1) / (before.abs().flatten(1).mean(1) + 1e-16)).tolist()
+            return self.model.ranks.first_ranks(own) if self.model.ranks else own
 
         rows = [[self.rows[id(branch.cache), sample] for sample in range(len(now))] for branch in branches]
         due = [[n for n, row in enumerate(group) if not self._skips(row, step, distances, n)] for group in rows]

@@ -9,7 +9,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.cli.placement import Placement
 
-_OWN = ("message", "model", "system", "device", "dtype")
+_OWN = ("message", "model", "system", "device", "dtype", "compile")
 
 
 @dataclass
@@ -20,6 +20,8 @@ class Chat(Placement):
     """Answer this and leave. Piped input counts as one message."""
     model: Annotated[str, tyro.conf.arg(aliases=["-m"])] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hub id or a folder: Llama, Qwen, Cosmos3 or Fast-dLLM v2. Or mini-text, which only describes solids."""
+    compile: bool = False
+    """Replay decoding as graphs on a GPU, or compile it on a CPU."""
     system: str | None = None
     max_new_tokens: int | None = None
     temperature: float | None = None
@@ -49,6 +51,8 @@ class Chat(Placement):
         llm = omni_pipelines.TextPipeline.from_pretrained(
             self.model, enable_tokenization_cache=True, **options, **settings
         )
+        if self.compile:
+            llm.compile()
         opening = [{"role": "system", "content": self.system}] if self.system else []
         if self.message is not None or not sys.stdin.isatty():
             message = sys.stdin.read().strip() if self.message is None else self.message

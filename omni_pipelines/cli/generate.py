@@ -1,10 +1,15 @@
+import os
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from io import StringIO
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import tyro
 
+import omni_pipelines
 from omni_pipelines.cli.sampling import Sampling, text_or_file
 from omni_pipelines.media.files import ACTIONS_SUFFIX, numbered, require_suffix, require_writable
 from omni_pipelines.modes import mode_for, parameters_of, pipeline_class, suffixes_of
@@ -12,6 +17,7 @@ from omni_pipelines.modes import mode_for, parameters_of, pipeline_class, suffix
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
 # A file may come from a stranger, so its settings get no say in anything but the picture.
 _NEVER_SAVED = {"save_to", "save_metadata", "output_type", "return_dict", "step_cache", "session", "upsample"}
+_NOT_ARGUMENTS = {"output", "prompt_file", "source", "guidance_ranks", "shard_weights"}
 
 
 @dataclass
@@ -65,7 +71,31 @@ class Generate(Sampling):
     resolution_tier: Literal[256, 480, 704, 720] | None = None
     view_point: Literal["ego_view", "third_person_view", "wrist_view", "concat_view"] | None = None
 
+    guidance_ranks: int | None = None
+    """Under torchrun: the groups of processes that share the guidance branches. The rest split the tokens."""
+    shard_weights: bool = False
+    """Under torchrun: each process holds only its share of the weights."""
+
     def run(self) -> int:
+        if not (self._is_shared and int(os.environ["RANK"])):
+            return self._generate()
+        with (
+            TemporaryDirectory() as folder,
+            redirect_stdout(StringIO()),
+        ):  # every process has the result, and one keeps it
+            return self._generate(Path(folder))
+
+    @property
+    def _is_shared(self) -> bool:
+        return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+    def _load(self, model: str, mode: str, arguments: dict[str, Any]) -> Any:
+        if not (self._is_shared or self.shard_weights or self.guidance_ranks is not None):
+            return pipeline_class(mode).from_pretrained(model, **self.fitted_options(model, mode, arguments))
+        parallel = omni_pipelines.Parallelism(self.guidance_ranks, self.shard_weights)
+        return pipeline_class(mode).from_pretrained(model, parallel=parallel, **self.given_options())
+
+    def _generate(self, elsewhere: Path | None = None) -> int:
         with self.naming_flags():
             saved, typed = self._saved(), self._arguments()
             mode = saved.get("pipeline") or mode_for(typed, self.output.suffix if self.output else "")
@@ -76,8 +106,8 @@ class Generate(Sampling):
             pipeline_class(mode).check_arguments(**arguments)
             if step_cache := (saved.get("cache") if self.cache is None else self.step_cache()):
                 arguments["step_cache"] = step_cache
-            model = self.model_name(saved.get("model"))
-            pipeline = pipeline_class(mode).from_pretrained(model, **self.fitted_options(model, mode, arguments))
+            pipeline = self._load(self.model_name(saved.get("model")), mode, arguments)
+            output = elsewhere / output.name if elsewhere else output
             if mode == "image":
                 result = pipeline(**arguments)
                 paths = result.save(_unused(output, self.count), metadata=self.metadata)
@@ -94,9 +124,7 @@ class Generate(Sampling):
     def _saved(self) -> dict[str, Any]:
         if self.source is None:
             return {}
-        from omni_pipelines import read_metadata
-
-        saved = read_metadata(self.source)
+        saved = omni_pipelines.read_metadata(self.source)
         if foreign := saved["settings"].keys() - (parameters_of(saved["pipeline"]) - _NEVER_SAVED):
             raise ValueError(f"{self.source} has the setting {min(foreign)!r}, which this version does not save.")
         if saved["settings"].get("seed") is None and self.seed is None:
@@ -104,7 +132,7 @@ class Generate(Sampling):
         return saved
 
     def _arguments(self) -> dict[str, Any]:
-        values = self.arguments(*Generate.__annotations__.keys() - {"output", "prompt_file", "source"})
+        values = self.arguments(*Generate.__annotations__.keys() - _NOT_ARGUMENTS)
         values["prompt"] = text_or_file("a prompt", self.prompt, "--prompt-file", self.prompt_file)
         values["controls"] = _pairs("--control", self.control) or None
         weights = _pairs("--control-weight", self.control_weight)

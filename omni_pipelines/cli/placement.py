@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from itertools import product
 from typing import Annotated, Any, Literal
 
 import tyro
@@ -14,7 +15,7 @@ class Placement:
     device: str | None = None
     """Such as cpu, cuda or cuda:1. A GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """The checkpoint's own if left out."""
+    """The checkpoint's own if left out, or bfloat16 where float32 would not fit."""
 
     def given_options(self) -> dict[str, Any]:
         """For `from_pretrained` on any machine."""
@@ -41,6 +42,8 @@ class Loading(Placement):
     """Store the weights in 8 bits, which changes the picture a little."""
     lora: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
+    compile: bool = False
+    """Compile the step, and on a GPU replay it as a graph. It pays over many pictures."""
 
     def model_name(self, otherwise: str | None = None) -> str:
         if (name := self.model or otherwise or "mini") == "mini":
@@ -49,11 +52,12 @@ class Loading(Placement):
 
     def given_options(self) -> dict[str, Any]:
         own = {"low_memory": self.low_memory, "quantize": self.quantize, "lora": dict(map(_adapter, self.lora))}
+        own |= {"compile": self.compile}
         options = super().given_options() | {name: value for name, value in own.items() if value}
         return options | ({} if self.safety_checker else {"safety_checker": None})
 
     def fitted_options(self, model: str, mode: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """`load_options`, with what was left open chosen so that the job fits. Nothing chosen changes the picture."""
+        """`load_options`, with what was left open chosen so that the job fits: first streaming, then bfloat16."""
         import torch
 
         from omni_models.memory import free_bytes
@@ -61,18 +65,19 @@ class Loading(Placement):
 
         options, estimate = self.load_options(), Estimator.of(model)
         device, shape = torch.device(options["device_map"]), estimate.shape(mode, arguments)
-        dtype, free = options.get("torch_dtype", estimate.dtype), free_bytes(device)
+        own, free = options.get("torch_dtype", estimate.dtype), free_bytes(device)
 
         def need(**changes: Any) -> int:
-            return estimate(shape, tiled=True, **{"dtype": dtype, "quantize": self.quantize} | changes).total
+            return estimate(shape, tiled=True, **{"dtype": own, "quantize": self.quantize} | changes).total
 
-        for low_memory in (True,) if self.low_memory else (False, True):
-            if (needed := need(low_memory=low_memory)) <= free:
+        dtypes = (own, torch.bfloat16) if self.dtype is None and own == torch.float32 else (own,)
+        for dtype, low_memory in product(dtypes, (True,) if self.low_memory else (False, True)):
+            if (needed := need(dtype=dtype, low_memory=low_memory)) <= free:
                 how = f"on {device} in {str(dtype).removeprefix('torch.')}{', streaming the text tower' * low_memory}"
                 print(f"omni: running {how}: about {gib(needed)} of {gib(free)} free", file=sys.stderr)
-                return options | {"low_memory": low_memory}
+                return options | {"low_memory": low_memory} | ({} if dtype == own else {"torch_dtype": dtype})
         lean = {"low_memory": True, "dtype": torch.bfloat16}
-        ways = {"--low-memory": need(low_memory=True), "--low-memory --dtype bfloat16": need(**lean)}
+        ways = {"--dtype bfloat16": need(**lean)}
         if not estimate.model.spec.quantization_config:
             ways["--low-memory --quantize int8"] = need(**lean, quantize="int8")
         fitting = [f"{flags} ({gib(size)})" for flags, size in ways.items() if size <= free][:1]

@@ -9,14 +9,14 @@ import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, DiffusionPipeline, SchedulerMixin
 from transformers import PreTrainedTokenizerFast
 
-from omni_models import Cosmos3VFMTransformer
+from omni_models import Cosmos3VFMTransformer, Parallelism
 from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
 from omni_pipelines.caches.sessions import SessionManager
 from omni_pipelines.caches.settings import HAS_CACHE_DIT, FewerSteps, active_choice, load_cache_dit, read_choice
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_components, write_defaults
 from omni_pipelines.cosmos3.lora import LoraMethods
-from omni_pipelines.cosmos3.placing import devices_for
+from omni_pipelines.cosmos3.placing import devices_for, is_offloaded
 from omni_pipelines.cosmos3.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, find_recipe
 from omni_pipelines.cosmos3.requests import Request, Sized
 from omni_pipelines.cosmos3.safety import SafetyChecker, check_prompts, load_guardrail
@@ -106,6 +106,8 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
         low_memory: bool = False,
         quantize: Literal["int8", "fp8"] | None = None,
         lora: Mapping[str, float] | None = None,
+        parallel: Parallelism | None = None,
+        compile: bool = False,
         **options: Any,
     ) -> Self:
         """Load a Hub id, a folder or "mini", in the checkpoint's own dtype unless one is given.
@@ -116,6 +118,8 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
             low_memory: Leave the text tower in its files, and bring it in a layer at a time for each new prompt.
             quantize: Store the towers' weights in 8 bits, through torchao. This changes the picture a little.
             lora: Adapters to load and make active: a weight for each file, folder or Hub id.
+            parallel: Under torchrun, share each call between the processes. Each takes its own GPU.
+            compile: Call `compile()` at the end.
             options: Components to use in place of the checkpoint's, the constructor's flags, and the Hub's
                 `revision`, `cache_dir`, `token`, `local_files_only` and `force_download`.
         """
@@ -124,19 +128,21 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
                 raise ValueError(f"`{name}` cannot be turned off.")
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         given, devices = _overrides(options, HUB_OPTIONS), devices_for(device_map)
-        if "transformer" in given and (low_memory or quantize):
-            raise ValueError(
-                "`low_memory` and `quantize` apply while a transformer loads, so not to one that is given."
-            )
+        loading = {"low_memory": low_memory, "quantize": quantize, "parallel": parallel}
+        if "transformer" in given and (asked := [name for name, value in loading.items() if value]):
+            raise ValueError(f"`{asked[0]}` applies while a transformer loads, so not to one that is given.")
+        if parallel is not None and (devices or not isinstance(parallel, Parallelism)):
+            raise ValueError("`parallel` should be a Parallelism, and leaves no choice of `device_map`.")
         if quantize:
             require("torchao", "quantize")
-        loading = {"low_memory": low_memory, "quantize": quantize}
         pipeline = cls(
             **read_folder(
                 pretrained_model_name_or_path, chosen_dtype(torch_dtype, dtype), given, hub_options, **loading
             )
         )
         pipeline.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
+        if parallel is not None:
+            devices = devices_for(pipeline.transformer.ranks.device)
         for name, device in (devices | {"safety_checker": devices.get("vae")}).items():
             if device is not None and isinstance(component := getattr(pipeline, name), torch.nn.Module):
                 component.to(device)
@@ -144,7 +150,7 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
             pipeline.load_lora_weights(source)
         if lora:
             pipeline.set_adapters(pipeline._adapters[-len(lora) :], list(lora.values()))
-        return pipeline
+        return pipeline.compile() if compile else pipeline
 
     @classmethod
     def from_pipe(cls, pipeline: "Cosmos3Pipeline", **overrides: Any) -> Self:
@@ -201,10 +207,26 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
     def disable_cache(self) -> None:
         self.transformer.disable_cache()
 
+    def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
+        """Compile the generation tower, for every pipeline that shares it. The next call does the work.
+
+        Args:
+            cuda_graphs: On a GPU, replay the tower as a graph for pictures and short clips, which launches bound.
+            options: For `torch.compile`.
+        """
+        if is_offloaded(self.transformer):
+            raise ValueError("`compile` does not go with an offload, whose weights keep moving. `low_memory` does.")
+        self.transformer.compile(cuda_graphs=cuda_graphs, **options)
+        return self
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         if not hasattr(self, "_offload_device"):  # model offload comes by here after every call
             self.sessions.clear()  # it would never be served again, but it would hold the old device's memory
         return super().to(*args, **kwargs)
+
+    def enable_model_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
+        self._require_movable()
+        super().enable_model_cpu_offload(*args, **kwargs)
 
     def enable_sequential_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
         self._require_resident()
@@ -219,7 +241,12 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
         present = [name for name in self._exclude_from_cpu_offload if isinstance(getattr(self, name), torch.nn.Module)]
         super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
 
+    def _require_movable(self) -> None:
+        if self.transformer.compiled or self.transformer.ranks:
+            raise ValueError("An offload does not go with `compile` or `parallel`. `low_memory` does.")
+
     def _require_resident(self) -> None:
+        self._require_movable()
         if self.transformer.text_source is not None:
             raise ValueError("This offload streams both towers itself, so load the model without `low_memory`.")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omni_models import Branch, Segment
+from omni_models.ranks import Ranks
 from omni_pipelines.caches.settings import Choice, to_json
 from omni_pipelines.cosmos3.outputs import Stats
 from omni_pipelines.cosmos3.prompts import Shot, format_negative, format_prompt
@@ -43,7 +44,7 @@ class Call(Generic[R]):
         self.seeds: list[int] | None = None
         self.generator = request.generator
         if self.generator is None:
-            seed = int(torch.randint(2**31, ())) if request.seed is None else request.seed
+            seed = _random_seed(shared.transformer.ranks) if request.seed is None else request.seed
             self.seeds = seed if isinstance(seed, list) else list(range(seed, seed + request.batch))
             self.generator = [torch.Generator().manual_seed(seed) for seed in self.seeds]
 
@@ -112,3 +113,8 @@ class Call(Generic[R]):
         ]
         origin = {"model": self.pipeline.name_or_path, "cache": self.step_cache and to_json(self.step_cache)}
         return {"seeds": seeds, "settings": settings, "stats": self.stats, "captions": self.captions, **origin}
+
+
+def _random_seed(ranks: Ranks | None) -> int:
+    own = int(torch.randint(2**31, ()))
+    return int(ranks.first_ranks([own])[0]) if ranks else own

@@ -12,6 +12,7 @@ from omni_pipelines.caches.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.caches.steps import Step
 from omni_pipelines.cosmos3.call import Call
 from omni_pipelines.cosmos3.guidance import Guidance, Guide
+from omni_pipelines.cosmos3.lockstep import require_same_call, together
 from omni_pipelines.cosmos3.requests import Request
 from omni_pipelines.cosmos3.schedule import accepts
 
@@ -49,7 +50,9 @@ def denoise(call: Call[Request], main: Branch, guides: Sequence[Guide]) -> list[
     picture = [track for track, segment in zip(tracks, main.segments, strict=True) if segment.kind == "vision"][-1]
     timesteps = picture.scheduler.timesteps
     on_device = timesteps.to(call.device, torch.float32)
+    times, sigmas = timesteps.tolist(), picture.scheduler.sigmas.tolist()
     pipeline.scheduler, pipeline._num_timesteps = picture.scheduler, len(timesteps)
+    require_same_call(call, [main, *(guide.branch for guide in guides)], times)
 
     state = Cosmos3StateAdapter.open(pipeline.sessions, call.request.session, pipeline.transformer, call.device)
     with call.timed("denoise"), state as adapter, pipeline.progress_bar(total=len(timesteps)) as progress:
@@ -58,12 +61,13 @@ def denoise(call: Call[Request], main: Branch, guides: Sequence[Guide]) -> list[
             if pipeline.interrupt:
                 break
             pipeline._current_timestep = timestep
-            where = Step(step, len(timesteps), float(picture.scheduler.sigmas[step]), on_device[step, None])
-            velocities = guidance.velocities([track.latents for track in tracks], where, float(timestep))
+            where = Step(step, len(timesteps), sigmas[step], on_device[step, None])
+            velocities = guidance.velocities([track.latents for track in tracks], where, times[step])
             for track, velocity in zip(tracks, velocities, strict=True):
                 if velocity is not None:
                     track.step(velocity, timestep)
-            picture.latents = _run_callback(call, where, timestep, picture)
+            with together(call):
+                picture.latents = _run_callback(call, where, timestep, picture)
             progress.update()
         if not all(track.latents.isfinite().all() for track in tracks):
             raise FloatingPointError(

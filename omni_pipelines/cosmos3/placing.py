@@ -39,6 +39,11 @@ def is_offloaded(model: torch.nn.Module) -> bool:
 def generation_tower_aside(transformer: Any) -> Iterator[None]:
     """Makes room on a GPU for a streamed text tower, while that writes a caption."""
     device = transformer.device
+    if transformer.shards is not None:  # it is a fraction of itself already
+        yield
+        return
+    if transformer.compiled is not None:
+        transformer.compiled.release()
     transformer.gen_layers.to("cpu")
     try:
         yield

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from diffusers import SchedulerMixin
 
+from omni_pipelines.cosmos3.unipc import HostUniPC
+
 # With these, a scheduler takes the sigmas it is given as they are.
 _NO_RESPACING = {
     "flow_shift": 1.0,
@@ -30,12 +32,14 @@ def start_scheduler(
     smallest = 1 / template.config.num_train_timesteps
     first, last = (1 - smallest, 0) if native_grid else (1, smallest)
     grid = np.linspace(first, last, steps + 1)[:-1]
+    kind: Any = HostUniPC if HostUniPC.stands_in_for(template) else type(template)
     sigmas: Any
     if isinstance(flow_shift, str):
-        scheduler, sigmas = copy.deepcopy(template), distilled_sigmas(template) or (grid if native_grid else None)
+        scheduler = kind.from_config(template.config) if kind is HostUniPC else copy.deepcopy(template)
+        sigmas = distilled_sigmas(template) or (grid if native_grid else None)
     else:
         overrides = {key: value for key, value in _NO_RESPACING.items() if accepts(template.__init__, key)}
-        scheduler = type(template).from_config(template.config, **overrides)
+        scheduler = kind.from_config(template.config, **overrides)
         sigmas = flow_shift * grid / (1 + (flow_shift - 1) * grid)
 
     if sigmas is None:

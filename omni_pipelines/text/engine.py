@@ -12,9 +12,11 @@ import omni_kernels as kernels
 from omni_models.fingerprint import fingerprint
 from omni_models.llm.models import CausalLM
 from omni_models.memory import free_bytes
+from omni_models.replay import frozen_state
 from omni_pipelines.kv.caches import cache_class, quota_pages
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
+from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.request import Request
 from omni_pipelines.text.runner import PagedAttention, run_pass
 from omni_pipelines.text.scheduler import Scheduler
@@ -28,6 +30,7 @@ class Engine:
         self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
         self.cache_class = cache_class(config, model.get_preferred_kv_cache_manager_version(model.config))
         self.scheduler: Scheduler | None = None
+        self.fixed: FixedPasses | None = None
         self._unplaced: list[Request] = []
         self._weights: object = None
         self._turns, self._busy, self._wanted = threading.Condition(), False, 0
@@ -44,6 +47,8 @@ class Engine:
             if (weights := (fingerprint(self.model), self.model.device)) != self._weights:
                 self._forget()
                 self._weights = weights
+            if self.fixed is not None:
+                self.fixed.weights = frozen_state(self.model)
             for request in requests:
                 if error := _too_large(request, self._ready()):
                     raise error
@@ -72,6 +77,8 @@ class Engine:
         with self._turn():
             yield
             self._forget()
+            if self.fixed is not None:
+                self.fixed.weights = frozen_state(self.model)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -99,7 +106,8 @@ class Engine:
         scheduler = self._ready()
         try:
             if pieces := scheduler.plan():
-                for piece, choices in zip(pieces, run_pass(self.model, scheduler.cache, pieces), strict=True):
+                chosen = run_pass(self.model, scheduler.cache, pieces, self.fixed)
+                for piece, choices in zip(pieces, chosen, strict=True):
                     scheduler.finish(piece, choices)
             scheduler.retire()
         except BaseException as error:  # Ctrl-C may land anywhere, so no bookkeeping can be trusted after it
@@ -152,7 +160,7 @@ class Engine:
         positions, before = torch.arange(count, device=device), torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         attend = PagedAttention([(pool, kernels.PagedRow(0, count, count, range(pool.capacity)))])
-        self.model(torch.zeros_like(positions), positions, attend, positions[:rows])
+        self.model.logits(self.model(torch.zeros_like(positions), positions, attend)[:rows])
         return torch.cuda.max_memory_allocated(device) - before
 
 

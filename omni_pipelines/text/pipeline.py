@@ -14,11 +14,13 @@ from transformers import PreTrainedTokenizerFast
 
 from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
 from omni_models.llm.models import CausalLM, Cosmos3Reasoner
+from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.media.files import PathLike
 from omni_pipelines.text.decoding import Autoregressive, Decoding
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
+from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.folder import read_text_folder
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.request import Request
@@ -109,6 +111,19 @@ class TextPipeline:
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with self._engine.paused():
             self.model.to(*args, **kwargs)
+        return self
+
+    def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
+        """Run decode and refine passes from fixed buffers: as graphs on a GPU, and through `torch.compile` on a CPU.
+
+        Args:
+            cuda_graphs: False keeps the buffers, and launches each kernel from the host.
+            options: For `torch.compile`.
+        """
+        if self._engine.cache_class is not PagedCache:
+            raise ValueError("`compile` needs the one pool of the V2 manager: set use_kv_cache_manager_v2=True.")
+        with self._engine.paused():
+            self._engine.fixed = FixedPasses(self.model, cuda_graphs=cuda_graphs, **options)
         return self
 
     @property

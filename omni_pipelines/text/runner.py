@@ -1,7 +1,7 @@
 """One pass of the model over what the scheduler planned."""
 
 from collections.abc import Sequence
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from omni_models.decoder import join
 from omni_models.llm.models import CausalLM
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.text.decoding import Choices
+from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.scheduler import Piece
 
 
@@ -25,29 +26,39 @@ class PagedAttention:
         ]
 
     def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        outputs, start = [], 0
+        outputs, start, new = [], 0, torch.stack([k, v])
         for pool, rows in self.groups:
-            own, layer = slice(start, start := start + rows.starts[-1]), pool.layers[index]
-            layer.flatten(1, 2).index_copy_(1, rows.slots, torch.stack([k[own], v[own]]))
-            outputs.append(kernels.paged_attention(q[own], layer[0], layer[1], rows))
+            count, layer = rows.starts[-1], pool.layers[index]
+            own_q, own = (
+                (q, new) if len(self.groups) == 1 else (q[start : start + count], new[:, start : start + count])
+            )
+            layer.flatten(1, 2).index_copy_(1, rows.slots, own)
+            outputs.append(kernels.paged_attention(own_q, *layer.unbind(), rows))  # type: ignore[call-arg, arg-type]
+            start += count
         return join(outputs)
 
 
 @torch.inference_mode()
-def run_pass(model: CausalLM, cache: Any, pieces: Sequence[Piece]) -> list[Choices]:
+def run_pass(model: CausalLM, cache: Any, pieces: Sequence[Piece], fixed: FixedPasses | None = None) -> list[Choices]:
     """What each piece's strategy chose. The whole batch takes one read from the device."""
-    rows, ids, positions, wanted = [], [], [], []  # type: ignore[var-annotated]
-    for request, window, _ in pieces:
-        pool, pages = cache.locate(request.lease)
-        rows.append(
-            (pool, kernels.PagedRow(window.start, len(window.ids), window.context, pages, request.decoding.block))
-        )
-        wanted += [len(ids) + row for row in window.logits]
-        ids += window.ids
-        positions += range(window.start, window.start + len(window.ids))
-    packed = torch.tensor(ids + positions + wanted, device=model.device).split([len(ids), len(ids), len(wanted)])
+    pools, pages = zip(*(cache.locate(piece.request.lease) for piece in pieces), strict=True)
+    windows = [piece.window for piece in pieces]
+    rows = [
+        kernels.PagedRow(window.start, len(window.ids), window.context, own, piece.request.decoding.block)
+        for piece, window, own in zip(pieces, windows, pages, strict=True)
+    ]
     with torch.autocast(model.device.type, enabled=False):  # the thread that steps may be another request's
-        logits = model(*packed[:2], PagedAttention(rows), packed[2])
+        if fixed is not None and all(row.length <= row.block for row in rows):
+            hidden_states, starts = fixed.run(pools[0], rows, [window.ids for window in windows])
+        else:
+            ids = [token for window in windows for token in window.ids]
+            positions = [at for row in rows for at in range(row.first, row.first + row.length)]
+            attend = PagedAttention(list(zip(pools, rows, strict=True)))
+            hidden_states = model(*torch.tensor([ids, positions], device=model.device), attend)
+            starts = [0, *accumulate(row.length for row in rows)]
+        wanted = [start + row for start, window in zip(starts, windows, strict=False) for row in window.logits]
+        index = torch.tensor(wanted, dtype=torch.long).to(model.device, non_blocking=True)
+        logits = model.logits(hidden_states[index])
 
     parts = logits.split([len(piece.window.logits) for piece in pieces])
     chosen = [

@@ -35,13 +35,16 @@ def naive_attention(q, k, v, prefix_k, prefix_v, rows, causal):
 def naive_paged_attention(q, k_pages, v_pages, rows):
     """A query at a time, over the keys that it may see."""
     size, outputs = k_pages.shape[1], []
-    for row in rows.rows:
+    for row in (
+        rows.rows if rows.eager else [kernels.PagedRow(x[2], x[1], x[3], x[5:], x[4]) for x in rows.table.tolist()]
+    ):
         for position in range(row.first, row.first + row.length):
             seen = [j for j in range(row.context) if j // row.block <= position // row.block]
             k, v = (torch.stack([x[row.pages[j // size], j % size] for j in seen]) for x in (k_pages, v_pages))
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
             weights = (torch.einsum("hd,khd->hk", q[len(outputs)], k) / q.shape[-1] ** 0.5).softmax(-1)
             outputs.append(torch.einsum("hk,khd->hd", weights, v))
+        outputs += [] if rows.eager else [torch.zeros_like(q[0])] * (rows.longest - row.length)
     return torch.stack(outputs)
 
 
@@ -107,6 +110,12 @@ def cases(dtype, device):
                 pages[:, row.pages[at // size], at % size] = 2 * strided(2, kv_heads, dim)
         q = 2 * strided(sum(row.length for row in rows), heads, dim)
         yield kernels.paged_attention, (q, *pages, kernels.PagedRows(rows, size, device))
+        longest, rows = max(row.length for row in rows), [*rows, Row(0, 0, 0, [])]
+        table = torch.tensor(
+            [row.entry(n * longest, 7) for n, row in enumerate(rows)], dtype=torch.int32, device=device
+        )
+        q = 2 * strided(len(rows) * longest, heads, dim)
+        yield kernels.paged_attention, (q, *pages, kernels.FixedRows(table, longest))
 
 
 def assert_same(actual, expected, dtype):

@@ -8,7 +8,7 @@ import torch
 import omni_kernels as kernels
 from omni_kernels.attention import DENSE_MIN_TOKENS
 from omni_kernels.attention_triton import ragged_attention
-from omni_pipelines import TextPipeline
+from omni_pipelines import Cosmos3ImagePipeline, TextPipeline
 from tests.checkpoints import assert_close, seeded
 from tests.kernels.cases import assert_same, cases, naive_attention
 from tests.llms import greedy, write_llm
@@ -17,7 +17,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])  # the interpreter has no bfloat16
 
-pytestmark = pytest.mark.filterwarnings("error:The Triton")
+pytestmark = pytest.mark.filterwarnings("error:The Triton", "error:A CUDA graph")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -49,7 +49,21 @@ def test_the_text_engine_matches_transformers(tmp_path):
     folder, prompts = write_llm(tmp_path, "qwen3"), [list(range(40)), [5]]
     llm = TextPipeline.from_pretrained(folder, device_map=DEVICE, max_batch_tokens=24)
     assert llm(prompts, max_new_tokens=3).token_ids == [greedy(folder, prompt, 3) for prompt in prompts]
-    assert len(kernels.paged_attention.checked) == 2
+    assert len(kernels.paged_attention.checked) == 2  # prefill and decode
+
+
+def test_compiled_and_replayed_passes_use_the_triton_kernels(ours, folder_of, tmp_path):
+    """On a GPU these are real graphs, and any that fails its check is an error."""
+    pipe, traced = Cosmos3ImagePipeline.from_pretrained(folder_of("nano"), device_map=DEVICE), []
+    pipe.compile(**{"backend": lambda graph, _: traced.append(graph.code) or graph} if INTERPRETED else {})
+    for prompt in ("a cube", "another and longer prompt"):
+        arguments = {"prompt": prompt, "height": 48, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
+        assert_close(pipe(**arguments, seed=0).images, ours("nano").to(DEVICE)(**arguments, seed=0).images)
+    for name in ("rms_norm", "qk_norm_rope", "attention", "add_rms_norm", "gated_silu") if INTERPRETED else ():
+        assert [f"omni.{name}" in code for code in traced] == [True]
+    folder, prompts = write_llm(tmp_path, "qwen3"), [[4, 9], [5], [7]]
+    llm = TextPipeline.from_pretrained(folder, device_map=DEVICE).compile()
+    assert llm(prompts, max_new_tokens=4).token_ids == [greedy(folder, prompt, 4) for prompt in prompts]
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -43,9 +43,8 @@ class Segment:
     @property
     def noisy_runs(self) -> list[slice]:
         """The frames to denoise as slices, which index a tensor without sending anything to its device."""
-        frames = range(self.latents.shape[2])
-        runs = [list(run) for clean, run in groupby(frames, self.clean_frames.__contains__) if not clean]
-        return [slice(run[0], run[-1] + 1) for run in runs]
+        bounds = [-1, *sorted(self.clean_frames), self.latents.shape[2]]
+        return [slice(before + 1, after) for before, after in pairwise(bounds) if after > before + 1]
 
 
 @dataclass(frozen=True)

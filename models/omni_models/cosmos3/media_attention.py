@@ -1,11 +1,11 @@
 """How media tokens attend: to their own sample's cached text K/V, and to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import omni_kernels as kernels
 from omni_models.cosmos3.inputs import Layers
@@ -62,6 +62,13 @@ class StackInput(NamedTuple):
         )
         attend = MediaAttention([branch.select(chosen) for branch, chosen in pairs if chosen], self.attend.fp8_products)
         return StackInput(hidden_states, Rope(cos, sin), attend)
+
+
+def run_layers(layers: Iterable[nn.Module], inputs: StackInput) -> Tensor:
+    hidden_states = inputs.hidden_states
+    for layer in layers:
+        hidden_states = layer(hidden_states, inputs.rope, inputs.attend)
+    return hidden_states
 
 
 def _attend_per_control(qkv: Sequence[Tensor], rest: tuple, weights: Sequence[float], batch: int) -> Tensor:

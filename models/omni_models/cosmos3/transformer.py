@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 import omni_kernels as kernels
 from omni_models import checkpoint
-from omni_models.cosmos3 import positions, weights
+from omni_models.cosmos3 import positions, streaming, weights
+from omni_models.cosmos3.compiled import CompiledStack
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
 from omni_models.cosmos3.inputs import (
@@ -29,8 +30,10 @@ from omni_models.cosmos3.inputs import (
     text_lengths,
 )
 from omni_models.cosmos3.keys import published_key
-from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput
+from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput, run_layers
+from omni_models.cosmos3.parallel import require_divisible, run_shared
 from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack, join
+from omni_models.ranks import Parallelism, Ranks
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
 
@@ -47,7 +50,10 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         self.spec = spec = Cosmos3Config(**config)
         self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
         self.step_cache: Any = None  # a setting that pipelines read; the history of a call is theirs to keep
-        self.text_source: weights.TextSource | None = None  # with `low_memory`
+        self.text_source: streaming.TextSource | None = None  # with `low_memory`
+        self.compiled: CompiledStack | None = None
+        self.ranks: Ranks | None = None  # with `parallel`
+        self.shards: streaming.ShardedLayers | None = None
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))
@@ -99,11 +105,24 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         )
         return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, attend)
 
-    def _gen_stack(self, inputs: StackInput, layers: Iterable[nn.Module] | None = None) -> Tensor:
-        hidden_states = inputs.hidden_states
-        for layer in layers or self.gen_layers:
-            hidden_states = layer(hidden_states, inputs.rope, inputs.attend)
-        return self.norm_moe_gen(hidden_states)
+    def _gen_stack(self, inputs: StackInput, layers: Sequence[nn.Module] | None = None) -> Tensor:
+        """`layers` stands in for the tower's, and sees whole rows whatever the ranks do."""
+        if layers is not None:
+            return self.norm_moe_gen(run_layers(layers, inputs))
+        return self.norm_moe_gen(
+            run_shared(self.ranks, self._own_layers, inputs) if self.ranks else self._own_layers(inputs)
+        )
+
+    def _own_layers(self, inputs: StackInput) -> Tensor:
+        if self.compiled is not None and self.compiled.takes(inputs):
+            return self.compiled(self.gen_layers, inputs)
+        return run_layers(self.shards.filled(self.gen_layers) if self.shards else self.gen_layers, inputs)
+
+    def compile(self, *, cuda_graphs: bool = True, **options: Any) -> None:
+        """Compile the generation tower, and on a GPU replay it as a graph. `options` are `torch.compile`'s."""
+        if self.ranks and (self.ranks.group_size > 1 or self.shards):
+            raise ValueError("`compile` goes with parallel guidance, but not with split tokens or sharded weights.")
+        self.compiled = CompiledStack(cuda_graphs=cuda_graphs, **options)
 
     def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
         velocities, start = [], 0
@@ -177,7 +196,9 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         return self.norm_moe_gen.weight.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(fn if self.text_source is None else weights.keeping_meta(fn), recurse)
+        if self.compiled is not None:
+            self.compiled.release()
+        return super()._apply(fn if self.text_source is None else streaming.keeping_meta(fn), recurse)
 
     def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
         (segments, weighted), device = branch.layout, branch.segments[0].latents.device
@@ -247,6 +268,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         dtype: torch.dtype | None = None,
         low_memory: bool = False,
         quantize: str | None = None,
+        parallel: Parallelism | None = None,
         **hub_options: Any,
     ) -> Self:
         """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error."""
@@ -259,7 +281,11 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         except ValidationError as error:
             raise checkpoint.CheckpointError(f"{folder / cls.config_name} cannot be used: {error}") from error
 
-        weights.load_weights(model, folder, dtype, low_memory=low_memory, quantize=quantize)
+        if parallel is not None:
+            model.ranks = Ranks(parallel.guidance_ranks, parallel.timeout_seconds)
+            require_divisible(model.spec, model.ranks)
+        sharers = model.ranks if parallel and parallel.shard_weights else None
+        weights.load_weights(model, folder, dtype, low_memory=low_memory, quantize=quantize, sharers=sharers)
         return model.eval()
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
@@ -269,6 +295,8 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
             raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
         if any(type(weight) is not nn.Parameter for weight in self.parameters()):
             raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
+        if self.shards is not None:
+            raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")
         stored = self.state_dict()
         for part in weights.TEXT_PARTS if self.text_source else ():
             filled = self.text_source.filled(part[:-1], self.get_submodule(part[:-1]), torch.device("cpu"))  # type: ignore[union-attr]

@@ -40,16 +40,23 @@ class CausalLM(nn.Module):
         if spec.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
-        """Packed [tokens] to float32 logits [wanted, vocabulary]. `attend` stores the K/V."""
-        self.frequencies = self.frequencies.to(ids.device)
-        angles = positions[:, None] * self.frequencies
-        hidden_states, rope = self.embed_tokens(ids), Rope(angles.cos(), angles.sin())
+    def forward(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Packed [tokens] to [tokens, width]. `attend` stores the K/V."""
+        hidden_states, rope = self.embed(ids, positions)
         for layer in self.layers:
             hidden_states = layer(hidden_states, rope, attend)
-        if not len(wanted):
+        return hidden_states
+
+    def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:
+        self.frequencies = self.frequencies.to(ids.device)
+        angles = positions[:, None] * self.frequencies
+        return self.embed_tokens(ids), Rope(angles.cos(), angles.sin())
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Float32 [tokens, vocabulary]."""
+        if not len(hidden_states):
             return hidden_states.new_empty(0, self.spec.vocab_size, dtype=torch.float32)
-        return self.lm_head(self.norm(hidden_states[wanted])).float()
+        return self.lm_head(self.norm(hidden_states)).float()
 
     @property
     def device(self) -> torch.device:
@@ -69,7 +76,7 @@ class CausalLM(nn.Module):
 
     @classmethod
     def get_preferred_kv_cache_manager_version(cls, config: dict[str, Any]) -> str | None:
-        """ "V1", "V2", or None for no preference, which means V1."""
+        """One of "V1" and "V2", or None for no preference, which means V1."""
         return None
 
     @classmethod

@@ -1,0 +1,58 @@
+"""The ops under `torch.compile`. As library ops they make no graph break, and are still checked at first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omni_kernels.activation import gated_silu, relu_squared
+from omni_kernels.attention import AttentionRows, attention
+from omni_kernels.dispatch import Op
+from omni_kernels.linear import linear
+from omni_kernels.norm import add_rms_norm, rms_norm
+from omni_kernels.rope import qk_norm_rope
+
+
+def _opaque(name: str, schema: str, run: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+    """A library op that calls `run`. `like` gives tensors of its results' shapes and dtypes."""
+
+    def each(change: Callable[[Tensor], Tensor], function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            result = function(*arguments)
+            return change(result) if isinstance(result, Tensor) else tuple(map(change, result))
+
+        return call
+
+    torch.library.define(f"omni::{name}", schema)
+    torch.library.impl(f"omni::{name}", "default", each(Tensor.contiguous, run))
+    torch.library.register_fake(f"omni::{name}", each(lambda x: x.new_empty(x.shape), like))
+    return getattr(torch.ops.omni, name).default
+
+
+def _fuse_unless_triton(op: Op, like: Callable[..., Any]) -> None:
+    opaque = _opaque(op.name, torch.library.infer_schema(op.torch_version, mutates_args=()), op, like)
+    op.traced = lambda x, *rest: (opaque if op.backend(x.device) == "triton" else op.torch_version)(x, *rest)
+
+
+def _attend_by_tables(*arguments: Any) -> Tensor:
+    q, k, v, prefix_k, prefix_v, table, host_table, causal = arguments
+    return attention(q, k, v, prefix_k, prefix_v, AttentionRows.of_tables(table, host_table), causal)
+
+
+def _trace_attention(*arguments: Any) -> Tensor:
+    """The rows go in as tensors, so that another prompt length is no other graph."""
+    *tensors, rows, causal = arguments
+    return _attention(*tensors, rows.table, rows.host_table, causal)
+
+
+_TABLES = "(Tensor q, Tensor k, Tensor v, Tensor? prefix_k, Tensor? prefix_v, Tensor table, Tensor host, bool causal)"
+_attention = _opaque("attention", f"{_TABLES} -> Tensor", _attend_by_tables, lambda q, *_: q)
+attention.traced = _trace_attention
+_opaque("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear, F.linear)
+_fuse_unless_triton(rms_norm, lambda x, *_: x)
+_fuse_unless_triton(add_rms_norm, lambda x, residual, *_: (residual, residual))
+_fuse_unless_triton(qk_norm_rope, lambda q, k, *_: (q, k))
+_fuse_unless_triton(gated_silu, lambda gate, up: gate)
+_fuse_unless_triton(relu_squared, lambda x: x)

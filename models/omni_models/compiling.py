@@ -1,0 +1,35 @@
+"""`torch.compile` for a stack of decoder layers. One layer's graph serves them all, so depth costs no compile time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from omni_models.decoder import Attend, Rope
+
+_MOST_GRAPHS = 64  # in a process: each width, dtype and set of adapters has its own
+
+
+def _call(layer: nn.Module, hidden_states: Tensor, rope: Rope, attend: Attend) -> Tensor:
+    return layer(hidden_states, rope, attend)
+
+
+class CompiledLayers:
+    """A graph break is an error. Each layer brings an `Attend` of its own, which holds only tensors."""
+
+    def __init__(self, **options: Any) -> None:
+        self.call = torch.compile(_call, fullgraph=True, **options)
+
+    def __call__(self, layers: Iterable[tuple[nn.Module, Attend]], hidden_states: Tensor, rope: Rope) -> Tensor:
+        rope = Rope(vary(rope.cos, 0), vary(rope.sin, 0))
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            for layer, attend in layers:
+                hidden_states = self.call(layer, vary(hidden_states, 0), rope, attend)
+        return hidden_states
+
+
+def vary(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Tells the compiler that these sizes will change. Widths stay constants, which makes for better loops."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
+    return tensor

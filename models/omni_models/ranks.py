@@ -1,0 +1,99 @@
+"""The processes that share one call, and the ways in which they talk. Only tensors travel, never pickles."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """How the processes of `torchrun` share a call.
+
+    Args:
+        guidance_ranks: The groups that take a share of the guidance branches each; within a group the tokens are
+            split. If left out, 2 for an even number of processes. Without guidance, give 1.
+        shard_weights: Each process holds its share of the generation tower, and streams the text tower.
+        timeout_seconds: How long to wait for another process.
+    """
+
+    guidance_ranks: int | None = None
+    shard_weights: bool = False
+    timeout_seconds: float = 600
+
+
+class Ranks:
+    def __init__(self, guidance_ranks: int | None, timeout_seconds: float) -> None:
+        timeout = timedelta(seconds=timeout_seconds)
+        if not dist.is_initialized() and "RANK" not in os.environ:
+            raise ValueError("`parallel` needs several processes: start the script with torchrun.")
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+            torch.cuda.set_device(self.device)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timeout)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.groups = 2 - self.size % 2 if guidance_ranks is None else guidance_ranks
+        if self.groups < 1 or self.size % self.groups:
+            raise ValueError(f"`guidance_ranks` should divide the {self.size} processes (got {self.groups}).")
+        self.group_size = self.size // self.groups
+        self.group, self.place = divmod(self.rank, self.group_size)
+        self._own_group, _ = dist.new_subgroups(self.group_size, timeout=timeout)
+        self._hosts = dist.new_group(backend="gloo", timeout=timeout)  # for decisions, which must not stall a GPU
+
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return self
+
+    def first_ranks(self, values: Sequence[float]) -> list[float]:
+        """Everybody gets the values of rank 0."""
+        tensor = torch.tensor(values, dtype=torch.float64)
+        with _talking():
+            dist.broadcast(tensor, 0, self._hosts)
+        return tensor.tolist()
+
+    def largest(self, values: Sequence[int]) -> list[int]:
+        tensor = torch.tensor(values)
+        with _talking():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
+        return tensor.tolist()
+
+    def gather(self, tensor: Tensor) -> "Gathering":
+        """Starts to bring everybody's tensor, of one shape, into [ranks, ...]."""
+        out = tensor.new_empty(self.size, *tensor.shape)
+        with _talking():
+            return Gathering(out, dist.all_gather_into_tensor(out.flatten(), tensor.flatten(), async_op=True))
+
+    def exchange(self, parts: Tensor) -> Tensor:
+        """Within the group, part i goes to its rank i, and what comes back from that takes its place."""
+        received = torch.empty_like(parts := parts.contiguous())
+        with _talking():
+            dist.all_to_all_single(received, parts, group=self._own_group)
+        return received
+
+
+@dataclass
+class Gathering:
+    out: Tensor
+    work: Any
+
+    def result(self) -> Tensor:
+        with _talking():
+            self.work.wait()
+        return self.out
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ConnectionError(f"Another process of this call has died or does not answer: {error}") from error

@@ -1,0 +1,95 @@
+"""Passes that run from fixed buffers, so that a GPU can replay them as graphs without a launch from the host."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from omni_kernels.dispatch import require_close
+from omni_models.fingerprint import fingerprint
+
+_MOST_SHAPES = 64
+
+
+class CudaGraphs:
+    """Records functions into graphs that share their working memory."""
+
+    def __init__(self) -> None:
+        self.pool: Any = None
+
+    def records_on(self, device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def record(self, function: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], None], Tensor]:
+        """What replays it, and where its result appears."""
+        self.pool, graph = self.pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+        with torch.cuda.device(device):
+            recording = torch.cuda.graph(graph, self.pool, torch.cuda.Stream(), capture_error_mode="thread_local")
+            with recording:
+                output = function()
+        return graph.replay, output
+
+
+@dataclass
+class _Shape:
+    buffers: list[Tensor]
+    graph: tuple[Callable[[], None], Tensor] | None = None
+
+
+class Replays:
+    """A set of buffers and a graph for each shape of pass. Its owner holds the lock."""
+
+    def __init__(self, *, graphs: bool) -> None:
+        self.graphs, self._recorder = graphs, CudaGraphs()
+        self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
+        self._frozen: Hashable = None
+
+    def depend_on(self, frozen: Hashable) -> None:
+        """`frozen` stands for all that a graph reads besides its buffers. If it has changed, the graphs go."""
+        if frozen != self._frozen:
+            self._frozen, self._shapes, self._recorder = frozen, OrderedDict(), CudaGraphs()
+
+    @torch.inference_mode()
+    def run(
+        self,
+        key: Hashable,
+        function: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        device: torch.device,
+        is_eager: Callable[[], bool] = lambda: False,
+    ) -> Tensor:
+        """`function(*inputs)`, which may be run twice. The inputs overwrite their buffers whole, so none is stale."""
+        shape = self._shapes.pop(key, None) or _Shape([torch.empty_like(x, device=device) for x in inputs])
+        self._shapes[key] = shape
+        if len(self._shapes) > _MOST_SHAPES:
+            self._shapes.popitem(last=False)
+        for buffer, given in zip(shape.buffers, inputs, strict=True):
+            buffer.copy_(given, non_blocking=True)
+        if shape.graph is not None:
+            replay, output = shape.graph
+            replay()
+            return output.clone()
+        expected = function(*shape.buffers)  # compiles, and lets each kernel check itself, which may make it eager
+        if self.graphs and self._recorder.records_on(device) and not is_eager():
+            self._record(shape, function, expected)
+        return expected
+
+    def _record(self, shape: _Shape, function: Callable[..., Tensor], expected: Tensor) -> None:
+        try:
+            replay, output = graph = self._recorder.record(lambda: function(*shape.buffers), expected.device)
+            replay()
+            require_close(output, expected)
+        except (RuntimeError, ArithmeticError) as error:
+            self.graphs = False
+            warnings.warn(f"A CUDA graph failed its check, so passes are launched one by one: {error}", stacklevel=2)
+        else:
+            shape.graph = graph
+
+
+def frozen_state(module: nn.Module) -> Hashable:
+    """What a graph keeps of a module: its adapters' settings, and where its weights lie."""
+    return fingerprint(module, probe=False), tuple(x.data_ptr() for x in module.parameters() if type(x) is nn.Parameter)

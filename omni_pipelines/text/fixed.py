@@ -1,0 +1,71 @@
+"""Decode and refine passes in a few fixed shapes: replayed as graphs on a GPU, and compiled on a CPU."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import omni_kernels as kernels
+from omni_models.compiling import CompiledLayers, vary
+from omni_models.llm.models import CausalLM
+from omni_models.replay import Replays
+from omni_pipelines.kv.storage import PagePool
+
+_NO_ROW = kernels.PagedRow(first=0, length=0, context=0, pages=())
+_FEWEST_PAGES = 4
+
+
+class FixedAttention(NamedTuple):
+    """The `Attend` of one layer. Padding has no slot of its own: it stores the first token's K/V once more."""
+
+    pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]
+    slots: Tensor
+    sources: Tensor  # the token whose K/V each one stores
+    rows: kernels.FixedRows
+
+    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        size = self.pages.shape[2]
+        self.pages[:, self.slots // size, self.slots % size] = torch.stack([k, v])[:, self.sources]
+        return kernels.paged_attention(q, self.pages[0], self.pages[1], self.rows)
+
+
+class FixedPasses:
+    def __init__(self, model: CausalLM, *, cuda_graphs: bool, **options: Any) -> None:
+        self.model, self.replays, self.compiled = model, Replays(graphs=cuda_graphs), CompiledLayers(**options)
+        self.weights: object = None  # the engine says when they change
+
+    def run(self, pool: PagePool, rows: Sequence[kernels.PagedRow], ids: Sequence[Sequence[int]]) -> tuple[Tensor, Any]:
+        """The hidden states, and where each row's start. Rows, queries and pages are padded to powers of two."""
+        count, longest = _bucket(len(rows)), _bucket(max(row.length for row in rows))
+        width = _bucket(max(_FEWEST_PAGES, *(len(row.pages) for row in rows)))
+        starts, size = range(0, count * longest, longest), pool.shape.tokens
+        padded = [*rows, *[_NO_ROW] * (count - len(rows))]
+        table = [row.entry(start, width) for start, row in zip(starts, padded, strict=True)]
+        tokens = [(0, 0, rows[0].slots(size)[0], 0)] * (count * longest)  # id, position, slot and source
+        for start, row, own in zip(starts, rows, ids, strict=False):
+            places = range(start, start + row.length)
+            positions = range(row.first, row.first + row.length)
+            tokens[start : places.stop] = zip(own, positions, row.slots(size), places, strict=True)
+
+        self.replays.depend_on((self.weights, tuple(layer.data_ptr() for layer in pool.layers), pool.layers[0].shape))
+        inputs = [torch.tensor(table, dtype=torch.int32), torch.tensor(tokens).T.contiguous()]
+        return self.replays.run((count, longest, width), partial(self._pass, pool), inputs, pool.device), starts
+
+    def _pass(self, pool: PagePool, table: Tensor, tokens: Tensor) -> Tensor:
+        ids, positions, slots, sources = tokens
+        hidden_states, rope = self.model.embed(ids, positions)
+        rows = kernels.FixedRows(vary(table, 0, 1), len(ids) // len(table))
+        vary(slots, 0), vary(sources, 0)
+        attends = [FixedAttention(vary(pages, 1), slots, sources, rows) for pages in pool.layers]
+        layers = zip(self.model.layers, attends, strict=True)
+        if kernels.paged_attention.backend(pool.device) == "torch":
+            return self.compiled(layers, hidden_states, rope)
+        for layer, attend in layers:  # Triton's kernels and a graph leave the compiler nothing to gain
+            hidden_states = layer(hidden_states, rope, attend)
+        return hidden_states
+
+
+def _bucket(count: int) -> int:
+    return 1 << (count - 1).bit_length()
