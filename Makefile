@@ -3,19 +3,22 @@ BIN := .venv/bin
 READY := .venv/ready
 DEV := .venv/ready-dev
 
-.PHONY: run test lint bench gpu
+.PHONY: run test lint wheel bench gpu
 
 run: $(READY)
 	$(BIN)/omni generate "A red cube on a white table, studio lighting." -o outputs/red-cube.png
 
 test: $(DEV)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: $(READY)
+	.ci/wheel
 
 bench: $(DEV)
 	$(BIN)/python -m benchmarks

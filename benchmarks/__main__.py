@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks import configs, text
 from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
-from benchmarks.floor import counted_flops, denoising_flops, matmul_rate
+from benchmarks.floor import Rate, counted_flops, denoising_flops
 from benchmarks.models import TOKENIZER, build_pair, load_tokenizer
 from omni_models.wan_vae import decode_images
 from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig
@@ -38,6 +38,7 @@ class Row:
     steps: int = 35
     sea_cache: bool = False  # with its defaults, on both sides
     full_size: bool = False  # Nano in bfloat16 on a GPU, decode included; or else `quarter` in float32 on the CPU
+    compiled: bool = False  # ours; the warm-up pays for that
 
 
 ROWS = {
@@ -51,7 +52,8 @@ ROWS = {
     "gpu-720p": Row(1280, 720, full_size=True),
     "gpu-video": Row(320, 192, frames=189, full_size=True),
 }
-CPU_ROWS = ("short", "caption", "clip", "long", "seacache", "decode", "batch", "edit", *text.ROWS)
+ROWS |= {f"{name}-compiled": replace(ROWS[name], compiled=True) for name in ("short", "gpu-256p", "gpu-480p")}
+CPU_ROWS = ("short", "short-compiled", "caption", "clip", "long", "seacache", "decode", "batch", "edit", *text.ROWS)
 
 
 @cache
@@ -69,6 +71,9 @@ def _denoising(row: Row, tokenizer: str, caption: Path | None, negative: Path | 
             model.disable_cache()
         if row.sea_cache:
             model.enable_cache(SeaCacheConfig())
+    ours.transformer.compiled = None
+    if row.compiled:
+        ours.compile()
 
     def long_text(path: Path | None, tokens: int) -> str:
         return read_text(path) if path else caption_of_length(ours.text_tokenizer, tokens)
@@ -94,10 +99,11 @@ def _denoising(row: Row, tokenizer: str, caption: Path | None, negative: Path | 
     both, wanted = here(1).stats.text_tokens_computed, here(1, guidance_scale=1).stats.text_tokens_computed
     there(1)
     full_steps = here(row.steps).stats.passes_run // 2 if row.sea_cache else row.steps
-    result = compare(lambda: here(row.steps)[0], partial(there, row.steps), repeats)
+    rate = Rate(ours.device.type, ours.dtype)
+    result = compare(lambda: here(row.steps)[0], partial(there, row.steps), repeats, before=rate.sample)
     media_tokens = math.ceil(row.width / 32) * math.ceil(row.height / 32) * (row.frames // 4 + 1)
     flops = denoising_flops(ours.transformer.spec, [wanted, both - wanted], media_tokens, full_steps)
-    return _report(result, flops, ours.device.type, ours.dtype)
+    return _report(result, flops, rate)
 
 
 def _edit(tokenizer: str, repeats: int) -> bool:
@@ -127,17 +133,16 @@ def _decode(repeats: int) -> bool:
     def there() -> Tensor:
         return vae.decode(latents).sample[:, :, 0]
 
-    flops, _ = counted_flops(here), there()
-    result = compare(here, there, repeats)
-    return _report(result, flops, "cpu", torch.float32)
+    flops, rate, _ = counted_flops(here), Rate("cpu", torch.float32), there()
+    return _report(compare(here, there, repeats, before=rate.sample), flops, rate)
 
 
-def _report(result: Comparison, flops: float, device: str, dtype: torch.dtype) -> bool:
+def _report(result: Comparison, flops: float, rate: Rate) -> bool:
     """Prints the row, and returns whether the outputs agree."""
-    rate = matmul_rate(device, dtype)
-    share = flops / rate / statistics.median(result.ours)
-    print(f"{result}; floor {flops / rate:.3g} s at {rate / 1e9:.0f} GFLOP/s, and we run at {share:.0%} of its speed")
-    return result.error <= TOLERANCES[dtype]
+    floor = flops / statistics.median(rate.samples)
+    rates = f"{min(rate.samples) / 1e9:.0f} to {max(rate.samples) / 1e9:.0f} GFLOP/s"
+    print(f"{result}; floor {floor:.3g} s at {rates}, and we run at {floor / statistics.median(result.ours):.0%} of it")
+    return result.error <= TOLERANCES[rate.dtype]
 
 
 def main(

@@ -1,6 +1,5 @@
 """The floor: the arithmetic that a job cannot avoid, at the best matrix-product rate that this machine shows."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,21 +9,24 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import omni_kernels
 from omni_models.cosmos3.config import Cosmos3Config
+from omni_pipelines.comparison import timed
 
 
-@torch.no_grad()
-def matmul_rate(device: str, dtype: torch.dtype) -> float:
-    """FLOP/s: the best of several large products, through torch's default library and through ours."""
-    side = 2048 if device == "cpu" else 8192
-    x, weight = torch.randn(2, side, side, device=device, dtype=dtype)
+class Rate:
+    """FLOP/s. A shared machine's speed drifts, so it is sampled before every timed call."""
 
-    def seconds(product: Callable[[], torch.Tensor]) -> float:
-        started = time.perf_counter()
-        product()[0, 0].item()
-        return time.perf_counter() - started
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        self.dtype, self.side = dtype, 2048 if device == "cpu" else 8192
+        self.x, self.weight = torch.randn(2, self.side, self.side, device=device, dtype=dtype)
+        self.samples: list[float] = []
 
-    products = [partial(linear, x, weight) for linear in (F.linear, omni_kernels.linear)]
-    return 2 * side**3 / min(seconds(product) for product in products * 5)
+    def sample(self) -> None:
+        """The best of several large products, through torch's default library and through ours."""
+        products = [partial(self._corner, linear) for linear in (F.linear, omni_kernels.linear)]
+        self.samples.append(2 * self.side**3 / min(timed(product)[1] for product in products * 5))
+
+    def _corner(self, linear: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return linear(self.x, self.weight)[0, 0]
 
 
 def denoising_flops(config: Cosmos3Config, text_lengths: Sequence[int], media_tokens: int, steps: int) -> float:

@@ -59,6 +59,11 @@ def write_checkpoint(folder: Path, config: dict[str, Any], tokenizer: str) -> No
     write_json(folder / "transformer" / f"{WEIGHTS}.safetensors.index.json", {"metadata": {}, "weight_map": homes})
 
 
+def resident_mib(field: Literal["VmRSS", "VmHWM"]) -> float:
+    """Now, or at its peak."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def _run(folder: Path, ours: bool, repeats: int) -> tuple[Any, list[float], float]:
     """The latents, the seconds of each call, and the process's peak resident size in GiB, mapped files included."""
     pipeline: Any
@@ -71,8 +76,7 @@ def _run(folder: Path, ours: bool, repeats: int) -> tuple[Any, list[float], floa
     runs = [
         timed(lambda: pipeline(**CALL, **own, generator=torch.Generator().manual_seed(0))[0]) for _ in range(repeats)
     ]
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return runs[0][0].float().numpy(), [seconds for _, seconds in runs], int(peak) / 2**20
+    return runs[0][0].float().numpy(), [seconds for _, seconds in runs], resident_mib("VmHWM") / 1024
 
 
 def _apart(function: Any, *arguments: Any) -> Any:

@@ -17,7 +17,7 @@ STAGES = [
     ["omni_pipelines.cli", "check", "mini", "--height", "128", "--width", "128"],
     ["omni_pipelines.cli", "check", "mini", "--height", "128", "--width", "128", "--dtype", "bfloat16"],
 ]
-ROWS = ["gpu-256p", "gpu-480p", "gpu-720p", "gpu-video"]
+ROWS = ["gpu-256p", "gpu-480p", "gpu-720p", "gpu-video", "gpu-256p-compiled", "gpu-480p-compiled"]
 
 
 def time_kernels() -> None:

@@ -42,20 +42,12 @@ def launches(config: Cosmos3Config, dtype: torch.dtype) -> Iterator[Launch]:
     cos, pages, cpu = torch.empty(3, 64), torch.empty(2, 32, *k.shape[1:], dtype=dtype), torch.device("cpu")
     rows = kernels.AttentionRows([3], [(0, 3)], cpu)
     one, three = (kernels.PagedRows([kernels.PagedRow(0, count, count, [1])], 32, cpu) for count in (1, 3))
+    text_norm = None if config.is_edge else weight
     calls: dict[str, tuple[Any, ...]] = {
         "norm": (kernels.rms_norm, x, weight, 1e-6),
         "add and norm": (kernels.add_rms_norm, x, x, weight, 1e-6),
         "rope": (kernels.qk_norm_rope, q, k, weight, weight, cos, cos, 1e-6),
-        "rope, keys alone": (
-            kernels.qk_norm_rope,
-            k[:, :0],
-            k,
-            None,
-            None if config.is_edge else weight,
-            cos,
-            cos,
-            1e-6,
-        ),
+        "rope, keys alone": (kernels.qk_norm_rope, k[:, :0], k, None, text_norm, cos, cos, 1e-6),
         "activation": (kernels.relu_squared, x) if config.is_edge else (kernels.gated_silu, x, x),
         "media attention": (kernels.attention, q, k, k, k, k, rows, False),
         "text attention": (kernels.attention, q, k, k, k, k, rows, True),

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
+import omni_kernels
 from benchmarks.captions import caption_of_length
 from benchmarks.models import TOKENIZER as SMOLLM
 from mini.evaluate_text import held_out_prompts
@@ -39,8 +40,8 @@ def _flat(rows: Sequence[Sequence[int]]) -> Tensor:
     return torch.tensor([token for row in rows for token in row])
 
 
-def _ours(prompts: list[list[int]], counts: list[int], *, cold: bool = True) -> Tensor:
-    llm = _pair()[0]
+def _ours(prompts: list[list[int]], counts: list[int], *, cold: bool = True, llm: TextPipeline | None = None) -> Tensor:
+    llm = llm or _pair()[0]
     if cold:
         llm.clear_cache()
     return _flat(llm(prompts, each=[{"max_new_tokens": count} for count in counts], **GREEDY).token_ids)
@@ -73,12 +74,22 @@ def _report(result: Comparison, peer: str, more: str = "") -> bool:
     return result.error == 0
 
 
-def one(repeats: int) -> bool:
-    prompts, model = [_ids(32)], _pair()[0].model
-    _ours(prompts, [4]), _padded(prompts, [4])
-    result = compare(partial(_ours, prompts, [128]), partial(_padded, prompts, [128]), repeats)
-    weights = [(torch.ones(1, weight.shape[1]), weight) for weight in model.parameters() if weight.ndim == 2]
-    floor = 128 * min(timed(lambda: [F.linear(*pair) for pair in weights][-1])[1] for _ in range(20))
+def one(repeats: int, *, compiled: bool = False) -> bool:
+    """The floor is a token's matrix-vector products alone, by the faster of torch's route and ours."""
+    prompts, llm = [_ids(32)], _pair()[0]
+    llm = TextPipeline(llm.model, llm.tokenizer).compile() if compiled else llm
+    weights = [(torch.ones(1, weight.shape[1]), weight) for weight in llm.model.parameters() if weight.ndim == 2]
+    floors: list[float] = []
+
+    def products(linear: Callable[..., Tensor]) -> float:
+        return statistics.median(timed(lambda: [linear(*pair) for pair in weights][-1])[1] for _ in range(9))
+
+    def sample_floor() -> None:
+        floors.append(128 * min(products(F.linear), products(omni_kernels.linear)))
+
+    here, there = partial(_ours, prompts, [128], llm=llm), partial(_padded, prompts, [128])
+    here(), _padded(prompts, [4])
+    result, floor = compare(here, there, repeats, before=sample_floor), statistics.median(floors)
     share = floor / statistics.median(result.ours)
     return _report(result, "generate", f"; its matrix-vector products alone take {floor:.3g} s, or {share:.0%}")
 
@@ -140,4 +151,5 @@ def dllm(repeats: int) -> bool:
     return differing < 0.5
 
 
-ROWS = {"text-one": one, "text-many": many, "text-prefix": prefix, "text-tokenize": tokenize, "dllm": dllm}
+ROWS: dict[str, Callable[[int], bool]] = {"text-one": one, "text-one-compiled": partial(one, compiled=True)}
+ROWS |= {"text-many": many, "text-prefix": prefix, "text-tokenize": tokenize, "dllm": dllm}

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from omni_pipelines.caches.sessions import SessionManager
     from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
+    from omni_pipelines.cosmos3.inputs.upsampling import Upsampler
     from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
-    from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, Stats, VideoOutput
-    from omni_pipelines.cosmos3.safety import UnsafeContentError
+    from omni_pipelines.cosmos3.results.outputs import ActionOutput, ImageOutput, Stats, VideoOutput
+    from omni_pipelines.cosmos3.results.safety import UnsafeContentError
     from omni_pipelines.cosmos3.transfer import Cosmos3TransferPipeline
-    from omni_pipelines.cosmos3.upsampling import Upsampler
     from omni_pipelines.cosmos3.video import Cosmos3VideoPipeline
     from omni_pipelines.demo.page import build_demo
     from omni_pipelines.demo.studio import DemoLimits
@@ -61,7 +61,7 @@ __all__ = [
 
 # Imported on first use, so that `omni --help` does not wait for torch.
 _HOMES = {
-    "omni_pipelines.cosmos3.upsampling": ["Upsampler"],
+    "omni_pipelines.cosmos3.inputs.upsampling": ["Upsampler"],
     "omni_pipelines.kv.config": ["KVCacheConfig"],
     "omni_pipelines.text.inputs": ["InputProcessor"],
     "omni_pipelines.text.pipeline": ["TextOutput", "TextPipeline"],
@@ -77,8 +77,8 @@ _HOMES = {
     "omni_pipelines.cosmos3.action": ["Cosmos3ActionPipeline"],
     "omni_pipelines.cosmos3.image": ["Cosmos3ImagePipeline"],
     "omni_pipelines.cosmos3.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],
-    "omni_pipelines.cosmos3.outputs": ["ActionOutput", "ImageOutput", "Stats", "VideoOutput"],
-    "omni_pipelines.cosmos3.safety": ["UnsafeContentError"],
+    "omni_pipelines.cosmos3.results.outputs": ["ActionOutput", "ImageOutput", "Stats", "VideoOutput"],
+    "omni_pipelines.cosmos3.results.safety": ["UnsafeContentError"],
     "omni_pipelines.cosmos3.transfer": ["Cosmos3TransferPipeline"],
     "omni_pipelines.cosmos3.video": ["Cosmos3VideoPipeline"],
 }

@@ -1,10 +1,10 @@
 """Checked arguments, whose errors name the argument and say what would work."""
 
 import numbers
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 
@@ -15,7 +15,8 @@ def whole(value: Any) -> int:
 
 
 def real(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and abs(value) < 1e300):
         raise ValueError("should be a finite number")
     return float(value)
 
@@ -42,5 +43,12 @@ def _explain(error: Mapping[str, Any]) -> str:
         return f"{reason.rstrip('.')}."
     if error["type"] in ("missing", "extra_forbidden"):
         return f"`{error['loc'][0]}` is {'required' if error['type'] == 'missing' else 'not an argument'}."
-    shown = ascii(error["input"])
-    return f"`{error['loc'][0]}` {reason} (got {shown if len(shown) <= 60 else shown[:57] + '...'})."
+    return f"`{error['loc'][0]}` {reason.rstrip('.')} (got {shown(error['input'])})."
+
+
+def shown(value: Any) -> str:
+    """Short, however large or deep the value is."""
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 200
+    text = brief.repr(value).encode("ascii", "backslashreplace").decode()
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.schedule import distilled_sigmas
+from omni_pipelines.cosmos3.loop.schedule import distilled_sigmas
 
 # In half precision the two sides round in different places, and guidance widens the gap step by step.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
@@ -74,11 +74,18 @@ class Comparison:
         )
 
 
-def compare(ours: Callable[[], Tensor], theirs: Callable[[], Tensor], repeats: int) -> Comparison:
+def compare(
+    ours: Callable[[], Tensor], theirs: Callable[[], Tensor], repeats: int, before: Callable[[], None] = lambda: None
+) -> Comparison:
     """Take turns, so that a machine that speeds up or slows down treats both alike. Warm both up first."""
+
+    def run(job: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        before()
+        return timed(job)
+
     our_seconds, their_seconds, errors = [], [], []
     for _ in range(repeats):
-        (actual, our_time), (expected, their_time) = timed(ours), timed(theirs)
+        (actual, our_time), (expected, their_time) = run(ours), run(theirs)
         our_seconds.append(our_time)
         their_seconds.append(their_time)
         errors.append(relative_error(actual, expected))

@@ -37,7 +37,7 @@ def pipeline_class(mode: str) -> Any:
 
 def schema_of(mode: str) -> Any:
     """Checks a mode's arguments without importing diffusers, which takes seconds."""
-    from omni_pipelines.cosmos3 import clip_requests, requests
+    from omni_pipelines.cosmos3.inputs import clip_requests, requests
 
     if mode not in MODES:
         raise ValueError(f"`pipeline` should be one of {', '.join(MODES)} (got {mode!r}).")

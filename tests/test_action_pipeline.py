@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from omni_pipelines import Cosmos3ActionPipeline, Cosmos3VFMTransformer
-from omni_pipelines.cosmos3.embodiments import EMBODIMENTS
+from omni_pipelines.cosmos3.inputs.embodiments import EMBODIMENTS
 from tests.checkpoints import TINY, assert_close, assert_differs, seeded
 from tests.media import read_clip, smooth_frames, write_clip
 from tests.test_recipes import framed

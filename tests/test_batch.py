@@ -1,5 +1,4 @@
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from PIL import Image
 
 from omni_pipelines import Cosmos3ImagePipeline, SeaCacheConfig, load_jobs, read_metadata, render_batch
 from omni_pipelines.cli import main
+from tests.caps import files_capped
 from tests.media import smooth_frames, write_clip
 
 SMALL = {"width": 32, "height": 32, "steps": 3}
@@ -123,13 +123,8 @@ def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
 def test_a_write_that_fails_stops_the_run_and_loses_nothing(pipe, tmp_path):
     """A cap on file size stands in for a full disk: the manifest's appended line is cut short, as it would be."""
     jobs = load_jobs(JOBS, count=5)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match="run the same batch again"):
-            render_batch(jobs, tmp_path / "full", pipe, progress=False)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with files_capped(20_000), pytest.raises(OSError, match="run the same batch again"):
+        render_batch(jobs, tmp_path / "full", pipe, progress=False)
     assert 0 < len(render_batch(jobs, tmp_path / "full", pipe).skipped) < len(jobs)
     render_batch(jobs, tmp_path / "whole", pipe)
     assert_same_pictures(tmp_path / "full", tmp_path / "whole")

@@ -78,6 +78,12 @@ def test_errors_are_one_clear_line(tmp_path, capsys, arguments, message):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_an_untrained_size_is_said_before_the_weights_load(folder, capsys):
+    command = ["generate", "a", "-m", str(folder), "--width", "1920", "--height", "1088", "--steps", "1"]
+    next(folder.glob("vae/*.safetensors")).unlink()
+    assert main(command) == 1 and capsys.readouterr().err.count("not made for more pixels") == 1
+
+
 def test_info(capsys):
     assert main(["info", "--device", "cpu"]) == 0
     assert {"attention: torch", "qk_norm_rope: torch"} <= {

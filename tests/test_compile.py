@@ -12,8 +12,8 @@ import omni_kernels as kernels
 from benchmarks.configs import SCHEDULER
 from omni_models.replay import Replays
 from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, SeaCacheConfig
-from omni_pipelines.cosmos3.schedule import start_scheduler
-from omni_pipelines.cosmos3.unipc import HostUniPC
+from omni_pipelines.cosmos3.loop.schedule import start_scheduler
+from omni_pipelines.cosmos3.loop.unipc import HostUniPC
 from omni_pipelines.text.fixed import FixedPasses
 from tests.checkpoints import assert_close, assert_differs, seeded
 from tests.graphs import record_graphs_on_the_cpu

@@ -17,7 +17,7 @@ from omni_models import CheckpointError
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, SeaCacheConfig, TextPipeline
 from omni_pipelines.cli import main
 from omni_pipelines.comparison import relative_error
-from omni_pipelines.cosmos3.footprint import Estimator
+from omni_pipelines.cosmos3.loading.footprint import Estimator
 from tests.checkpoints import assert_close, edit_json, quiet
 
 SMALL = {"height": 32, "width": 48, "num_inference_steps": 8, "seed": 0, "output_type": "pt", "negative_prompt": "no"}

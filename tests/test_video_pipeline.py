@@ -133,7 +133,7 @@ def test_streaming_holds_no_more_than_two_chunks(video, tmp_path, monkeypatch):
         most.append(len(alive))
         return pixels
 
-    monkeypatch.setattr("omni_pipelines.cosmos3.delivery.check_frames", watching)
+    monkeypatch.setattr("omni_pipelines.cosmos3.results.delivery.check_frames", watching)
     video(num_frames=41, output_type="pil", save_to=tmp_path / "a.mp4")
     assert len(most) == 11 and max(most) <= 2
 

@@ -11,6 +11,11 @@ from omni_kernels.attention import AttentionRows
 from omni_kernels.attention import attention as op
 
 
+def tile(dtype: torch.dtype) -> tuple[int, int, int]:
+    """Queries, keys and warps. With heads of 128, larger tiles spill registers: `python -m benchmarks.registers`."""
+    return (16, 16, 8) if dtype == torch.float32 else (64, 32, 4)
+
+
 @triton.jit
 def fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, stored, visible, scale):
     """Fold one tile of keys into the running softmax. What is not `stored` is never loaded, so it may be NaN."""
@@ -91,12 +96,13 @@ def ragged_attention(
 ) -> Tensor:
     _, kv_heads, head_dim = k.shape
     group = q.shape[1] // kv_heads
-    block = 32 if q.dtype == torch.float32 else 64
+    block_q, block_k, warps = tile(q.dtype)
     inputs = [None if x is None else x.contiguous() for x in (q, k, v, prefix_k, prefix_v)]
     out = q.new_empty(q.shape)
-    attention_kernel[(triton.cdiv(rows.longest * group, block), kv_heads, len(rows.spans))](
+    attention_kernel[(triton.cdiv(rows.longest * group, block_q), kv_heads, len(rows.spans))](
         *inputs, out, rows.table, math.log2(math.e) / math.sqrt(head_dim),
         GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim, CAUSAL=causal,
-        BLOCK_Q=block, BLOCK_K=block, BLOCK_D=max(16, triton.next_power_of_2(head_dim)), num_warps=4, num_stages=2,
+        BLOCK_Q=block_q, BLOCK_K=block_k, BLOCK_D=max(16, triton.next_power_of_2(head_dim)),
+        num_warps=warps, num_stages=2,
     )  # fmt: skip
     return out

@@ -2,12 +2,11 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from omni_kernels.attention_triton import fold_keys
+from omni_kernels.attention_triton import fold_keys, tile
 from omni_kernels.paged import FixedRows, PagedRows
 
 
@@ -47,13 +46,14 @@ def paged_attention_kernel(
 def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows | FixedRows) -> Tensor:
     _, page_size, kv_heads, head_dim = k_pages.shape
     group = q.shape[1] // kv_heads
-    block_k = 32 if q.dtype == torch.float32 else 64
-    block_q = 16 if rows.longest == 1 else block_k
+    block_q, block_k, warps = tile(q.dtype)
+    block_q = 16 if rows.longest == 1 else block_q
     out = q.new_empty(q.shape) if rows.eager else q.new_zeros(q.shape)
     paged_attention_kernel[(triton.cdiv(rows.longest * group, block_q), kv_heads, len(rows.table))](
         q.contiguous(), k_pages.contiguous(), v_pages.contiguous(), out, rows.table, rows.table.stride(0),
         math.log2(math.e) / math.sqrt(head_dim),
         GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE=page_size,
-        BLOCK_Q=block_q, BLOCK_K=block_k, BLOCK_D=max(16, triton.next_power_of_2(head_dim)), num_warps=4, num_stages=2,
+        BLOCK_Q=block_q, BLOCK_K=block_k, BLOCK_D=max(16, triton.next_power_of_2(head_dim)),
+        num_warps=warps, num_stages=2,
     )  # fmt: skip
     return out

@@ -42,6 +42,6 @@ def qk_norm_rope(
     tokens, k_heads, head_dim = k.shape
     qk_norm_rope_kernel[(tokens,)](
         q, k, q_weight, k_weight, cos.contiguous(), sin.contiguous(), q_out, k_out, eps,
-        Q_HEADS=q.shape[1], K_HEADS=k_heads, HALF=head_dim // 2, num_warps=8 if q.shape[1] > 32 else 4,
+        Q_HEADS=q.shape[1], K_HEADS=k_heads, HALF=head_dim // 2, num_warps=16 if q.shape[1] > 32 else 4,
     )  # fmt: skip
     return q_out, k_out

@@ -41,10 +41,11 @@ def _attend_by_tables(*arguments: Any) -> Tensor:
     return attention(q, k, v, prefix_k, prefix_v, AttentionRows.of_tables(table, host_table), causal)
 
 
-def _trace_attention(*arguments: Any) -> Tensor:
+def _trace_attention(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, rows: AttentionRows, causal: bool
+) -> Tensor:
     """The rows go in as tensors, so that another prompt length is no other graph."""
-    *tensors, rows, causal = arguments
-    return _attention(*tensors, rows.table, rows.host_table, causal)
+    return _attention(q, k, v, prefix_k, prefix_v, rows.table, rows.host_table, causal)
 
 
 _TABLES = "(Tensor q, Tensor k, Tensor v, Tensor? prefix_k, Tensor? prefix_v, Tensor table, Tensor host, bool causal)"

@@ -58,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())  # from bytes, json also takes a BOM and UTF-16
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
@@ -75,7 +75,10 @@ class WeightFiles:
     def __init__(self, folder: Path, stem: str = WEIGHTS, *, strip: str = "") -> None:
         index, shards = folder / f"{stem}.safetensors.index.json", [f"{stem}.safetensors"]
         if index.exists():
-            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+            homes = read_json(index).get("weight_map")
+            if not homes or not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+                raise CheckpointError(f"{index} has no `weight_map` from tensors to files.")
+            shards = sorted(set(homes.values()))
         if missing := [shard for shard in shards if not (folder / shard).is_file()]:
             raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Is the download complete?")
         self.shapes: dict[str, torch.Size] = {}
@@ -123,15 +126,30 @@ def _version(path: Path) -> tuple[int, int]:
     return (stat := path.stat()).st_size, stat.st_mtime_ns
 
 
-def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
-    """Files are written aside and moved in, since the old ones may be the memory that `weights` is mapped from."""
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A place to write a checkpoint, whose files move into `folder` once all of them are whole.
+
+    That also keeps the old files readable meanwhile, which may be the memory that the weights are mapped from.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder) as aside:
-        pattern = WEIGHTS + "{suffix}.safetensors"
-        save_torch_state_dict(weights, aside, filename_pattern=pattern, max_shard_size=max_shard_size)
-        written = {file.replace(folder / file.name) for file in list(Path(aside).iterdir())}
-    for stale in {*folder.glob(f"{WEIGHTS}-*.safetensors"), *folder.glob(f"{WEIGHTS}.safetensors*")} - written:
-        stale.unlink()
+    with TemporaryDirectory(prefix=".", dir=folder) as aside:
+        try:
+            yield Path(aside)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write in {folder}: {error}") from error
+        moves = {folder / file.relative_to(aside): file for file in Path(aside).rglob("*") if file.is_file()}
+        for target, file in moves.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    for home in {target.parent for target in moves if target.name.startswith(WEIGHTS)}:
+        for stale in {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")} - moves.keys():
+            stale.unlink()
+
+
+def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
+    pattern = WEIGHTS + "{suffix}.safetensors"
+    save_torch_state_dict(weights, folder, filename_pattern=pattern, max_shard_size=max_shard_size)
 
 
 def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Mapping[str, Sequence[int]]) -> None:

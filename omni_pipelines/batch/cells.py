@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from omni_pipelines.limits import require_within
+from omni_pipelines.media.text_files import parse_json
+
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([ ,.'’_])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
 _SPREADSHEET_ERRORS = ("#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#ERROR!")
@@ -77,6 +80,7 @@ def prompt(value: Any) -> str:
     text = json.dumps(dict(value), default=str) if isinstance(value, Mapping) else word(value)
     if re.search("[\ud800-\udfff]", text):
         raise ValueError("holds half of a character (a lone surrogate)")
+    require_within("prompt_characters", len(text), "is too long: it")
     return text
 
 
@@ -95,7 +99,7 @@ def wholes(value: Any) -> list[int]:
 def pairs(value: Any) -> dict[str, Any]:
     """An object, or text such as `edge; depth=depth.mp4`."""
     if isinstance(value, str):
-        value = json.loads(value) if value.lstrip().startswith(("{", "[")) else re.split(r";|,(?!\d)", value)
+        value = parse_json(value) if value.lstrip().startswith(("{", "[")) else re.split(r";|,(?!\d)", value)
     if isinstance(value, Mapping):
         return {choice(name): item for name, item in value.items()}
     if not isinstance(value, list | tuple):

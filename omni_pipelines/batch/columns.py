@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from omni_pipelines.arguments import shown
 from omni_pipelines.batch import cells, framework
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.modes import SHORT_NAMES
@@ -86,7 +87,7 @@ def read_values(given: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
         try:
             values[name] = COLUMNS[name](value)
         except ValueError as error:
-            raise ValueError(f"`{name}` {error} (got {ascii(value)[:60]}).") from None
+            raise ValueError(f"`{name}` {str(error).rstrip('.')} (got {shown(value)}).") from None
     return values if values.keys().isdisjoint(framework.COLUMNS) else framework.translate(values)
 
 

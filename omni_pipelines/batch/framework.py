@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from omni_pipelines.batch import cells
-from omni_pipelines.cosmos3.clip_requests import CONTROLS
-from omni_pipelines.cosmos3.embodiments import find_embodiment
-from omni_pipelines.cosmos3.limits import LANDSCAPE, tier_size
-from omni_pipelines.cosmos3.prompts import ASPECT_RATIOS
+from omni_pipelines.cosmos3.inputs.clip_requests import CONTROLS
+from omni_pipelines.cosmos3.inputs.embodiments import find_embodiment
+from omni_pipelines.cosmos3.inputs.prompts import ASPECT_RATIOS
+from omni_pipelines.cosmos3.inputs.tiers import LANDSCAPE, tier_size
 
 ALIASES = {
     "num_steps": "num_inference_steps",
@@ -89,7 +89,6 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_action_width(width: int, domain: str) -> None:
-
     if width != (known := find_embodiment(domain).width):
         raise ValueError(f"`raw_action_dim` is {width}, but an action of {domain} has {known} numbers.")
 

@@ -4,22 +4,18 @@ import csv
 import difflib
 import io
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from omni_pipelines.batch.columns import COLUMNS, column_of, columns_of
-from omni_pipelines.media.text_files import read_text
+from omni_pipelines.batch.yaml_files import read_yaml
+from omni_pipelines.media.text_files import parse_json, read_text
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no file has, for a table of one column
 _ROWS_ABOVE_HEADER = 30
-_MOST_NODES = 100_000
-_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?")
 
 
 class Row(NamedTuple):
@@ -55,7 +51,7 @@ def _json(text: str, path: Path) -> Iterator[Row]:
 
 def _json_value(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return parse_json(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
         hint = " For one job on each line, name the file .jsonl." * (error.msg == "Extra data")
         cause = f"not valid JSON at column {error.colno} ({error.msg}).{hint}"
@@ -71,48 +67,7 @@ def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _yaml(text: str, path: Path) -> Iterator[Row]:
-    loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
-    lines = [*re.split("[\n\x85\u2028\u2029]", text), ""]
-
-    def value_of(node: Any, budget: Iterator[int], *, nested: bool = True) -> Any:
-        """By JSON's rules, since to YAML `no` is false and `16:9` is 969. A cell is left to its column."""
-        if next(budget, None) is None:
-            raise yaml.YAMLError("its aliases make one job too large")
-        if isinstance(node, yaml.SequenceNode):
-            return [value_of(item, budget) for item in node.value]
-        if isinstance(node, yaml.MappingNode):
-            loader.flatten_mapping(node)
-            return {str(key.value): value_of(item, budget) for key, item in node.value}
-        if not node.style and re.match(r" +#\S", lines[node.end_mark.line][node.end_mark.column :]):
-            raise ValueError(
-                f"{path}, line {node.end_mark.line + 1}: YAML takes ' #' for a comment. Put the text in quotes."
-            )
-        if node.tag.endswith(":null"):
-            return None
-        return (
-            json.loads(node.value) if nested and not node.style and _JSON_SCALAR.fullmatch(node.value) else node.value
-        )
-
-    try:
-        while loader.check_node():
-            document = loader.get_node()
-            for node in document.value if isinstance(document, yaml.SequenceNode) else [document]:
-                place = f"{path}, line {node.start_mark.line + 1}"
-                budget = iter(range(_MOST_NODES))
-                if isinstance(node, yaml.MappingNode):
-                    own = [key.value for key, _ in node.value if not key.tag.endswith(":merge")]
-                    if twice := [key for key in own if own.count(key) > 1]:
-                        raise ValueError(f"{place}: `{twice[0]}` is given twice.")
-                    loader.flatten_mapping(node)
-                    yield Row(
-                        place, {str(key.value): value_of(value, budget, nested=False) for key, value in node.value}
-                    )
-                elif (value := value_of(node, budget, nested=False)) is not None:
-                    yield Row(place, value)
-    except yaml.YAMLError as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        cause = getattr(error, "problem", error)
-        raise ValueError(f"{path}{line}: not valid YAML ({cause}). Text with ': ' in it needs quotes.") from None
+    return (Row(f"{path}, line {line}", value) for line, value in read_yaml(text, path))
 
 
 def _table(text: str, path: Path) -> Iterator[Row]:

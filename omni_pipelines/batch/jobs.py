@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 from omni_pipelines.batch import framework, names
 from omni_pipelines.batch.columns import column_of, find_file, is_note, map_inputs, read_values, with_files
 from omni_pipelines.batch.job_files import Row, read_rows
+from omni_pipelines.limits import require_within
 from omni_pipelines.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
 from omni_pipelines.modes import mode_for, parameters_of, schema_of, suffixes_of
 
 Source: TypeAlias = "PathLike | Mapping[str, Any] | Job"
 _STILL = {"num_frames": 1, "enable_sound": False}
 _SHOWN_FAULTS = 20
-_MOST_COPIES = 100_000
 
 
 class JobFileError(ValueError):
@@ -141,8 +141,9 @@ class _Resolver:
     def _check(self, mode: str, arguments: dict[str, Any], suffix: str, count: int) -> None:
         if "prompt" not in arguments:
             raise ValueError("There is no `prompt`.")
-        if not 1 <= count <= _MOST_COPIES:
-            raise ValueError(f"`count` should be from 1 to {_MOST_COPIES} (got {count}).")
+        if count < 1:
+            raise ValueError(f"`count` should be at least 1 (got {count}).")
+        require_within("jobs", len(self.jobs) + count, "With this `count`, the batch")
         if not -1 <= arguments.get("seed", 0) <= 2**63 - count:
             raise ValueError(f"`seed` should be from 0 to 2**63 - 1 (got {arguments['seed']}).")
         if suffix and suffix not in suffixes_of(mode):

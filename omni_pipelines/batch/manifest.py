@@ -17,6 +17,7 @@ from omni_pipelines.batch.jobs import Job
 from omni_pipelines.batch.replica import Outcome
 from omni_pipelines.batch.sheet import SHEET, contact_sheet, is_ours
 from omni_pipelines.media.files import ACTIONS_SUFFIX, require_writable
+from omni_pipelines.media.text_files import parse_json
 
 MANIFEST_VERSION = 1
 MANIFEST, KEPT = "manifest.jsonl", "kept"
@@ -139,7 +140,7 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
     entries = {}
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
         try:
-            entry = json.loads(line)
+            entry = parse_json(line)
         except ValueError:
             if line.startswith(b'{"omni_batch"'[: len(line)]) or not line.strip(b"\0 "):
                 continue  # cut short by a kill or a full disk, so its job is done again

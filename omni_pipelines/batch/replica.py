@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from omni_models.memory import is_out_of_memory
 from omni_pipelines.batch.columns import INPUTS, map_inputs
 from omni_pipelines.batch.jobs import Job
 from omni_pipelines.modes import pipeline_class
@@ -104,7 +105,7 @@ class Replica:
                 output = self._call(group, copies)
                 return [_one_sample(output, index) for index in range(len(group))]
             except Exception as error:
-                message, too_large = _describe(error), _out_of_memory(error)
+                message, too_large = _describe(error), is_out_of_memory(error)
             if too_large:  # only here, past the handler, does the traceback let go of the call's tensors
                 gc.collect()
                 torch.cuda.empty_cache()
@@ -141,11 +142,6 @@ class Replica:
 def _one_sample(output: Any, index: int) -> Any:
     fields = {name: output[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in output}
     return dataclasses.replace(output, **fields)
-
-
-def _out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def _describe(error: Exception) -> str:

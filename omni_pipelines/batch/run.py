@@ -89,7 +89,9 @@ def _setup(
         name, choice = model.name_or_path or "", active_choice(model.transformer, step_cache)
     cache = to_json(choice) if choice else None  # as data, since a worker may not have the file
     setup = Setup(model, load_options, step_cache and cache, metadata)
-    return setup, {"model": name.rstrip("/"), "cache": cache, "metadata": metadata}
+    adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
+    loading = {key: value for key, value in (("lora", adapters), ("quantize", load_options.get("quantize"))) if value}
+    return setup, {"model": name.rstrip("/"), "cache": cache, "metadata": metadata, **loading}
 
 
 def _outcomes(

@@ -51,7 +51,7 @@ class SessionManager:
         for name, value in given.items():
             if not value >= 0:
                 raise ValueError(f"`{name}` should be 0 or more (got {value!r}).")
-        with self._lock:
+        with self._changing():
             self._limits |= given
             self._store.limit(self._limits["max_bytes"], self._limits["max_tokens"])
             self._trim()
@@ -70,7 +70,7 @@ class SessionManager:
 
     def release(self, name: str) -> None:
         """Forget a session, if it exists, and free the texts that no other session holds."""
-        with self._lock:
+        with self._changing():
             self._close(name, forget=True)
 
     def clear(self) -> None:
@@ -83,12 +83,22 @@ class SessionManager:
         return type(self), tuple(self._limits.values())  # a copy of a pipeline starts cold
 
     @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Ctrl-C or a lack of memory may land in the middle of the bookkeeping, which is then not to be trusted."""
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self.clear()
+                raise
+
+    @contextmanager
     def _pinned(self, name: str | None, weights: Hashable) -> Iterator[Session]:
         """A call's session. One without a name holds nothing, so it never pushes a named one out."""
-        with self._lock:
+        with self._changing():
             if weights != self._weights:
-                self._weights = weights
                 self._store.clear()
+                self._weights = weights
                 for session in self._sessions.values():
                     session.branches.clear()
             session = Session()
@@ -98,7 +108,7 @@ class SessionManager:
         try:
             yield session
         finally:
-            with self._lock:
+            with self._changing():
                 session.pins -= 1
                 self._trim()
 
@@ -109,7 +119,7 @@ class SessionManager:
     def _keep(
         self, weights: Hashable, session: Session, place: int, texts: Mapping[Text, Layers], tables: MediaTables | None
     ) -> None:
-        with self._lock:
+        with self._changing():
             if weights != self._weights:  # they changed while this call ran
                 return
             held = any(session is open_one for open_one in self._sessions.values())

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, Validation
 from omni_models import Cosmos3VFMTransformer
 from omni_pipelines.caches.sea_cache import SeaCache
 from omni_pipelines.caches.steps import Predictor
+from omni_pipelines.extras import require
 from omni_pipelines.media.read import is_path
 from omni_pipelines.media.text_files import read_json_file
 
@@ -49,10 +50,9 @@ class _File(BaseModel):
 
 def load_cache_dit() -> Any:
     """Also tells cache-dit about our transformer."""
-    if not HAS_CACHE_DIT:
-        raise ImportError("This step cache needs cache-dit: pip install cache-dit")
+    library = require("cache_dit", "cache-dit")
     import_module("omni_pipelines.caches.dbcache")
-    return import_module("cache_dit")
+    return library
 
 
 def read_choice(config: Any, layers: float = math.inf, calibrator_config: Any = None) -> Choice:

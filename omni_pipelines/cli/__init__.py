@@ -3,6 +3,8 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
 
 import tyro
 
@@ -25,15 +27,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            say_once = cache(partial(print, "omni: warning:", file=sys.stderr))
+            warnings.showwarning = lambda message, *_, **__: say_once(str(message))
             return command.run()
     except KeyboardInterrupt:
         print("omni: stopped", file=sys.stderr)
         return 130
-    except (ValueError, OSError, FloatingPointError, ImportError, MemoryError) as error:
-        print(f"omni: {error}", file=sys.stderr)
+    except (ValueError, OSError, FloatingPointError, ImportError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not import_module("omni_models.memory").is_out_of_memory(error):
+            raise
+        print("omni:", *getattr(error, "__notes__", ()), error, file=sys.stderr)
         return 1
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"omni: warning: {message}", file=sys.stderr)

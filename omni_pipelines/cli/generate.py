@@ -79,10 +79,7 @@ class Generate(Sampling):
     def run(self) -> int:
         if not (self._is_shared and int(os.environ["RANK"])):
             return self._generate()
-        with (
-            TemporaryDirectory() as folder,
-            redirect_stdout(StringIO()),
-        ):  # every process has the result, and one keeps it
+        with TemporaryDirectory() as folder, redirect_stdout(StringIO()):  # all have the result, and one keeps it
             return self._generate(Path(folder))
 
     @property

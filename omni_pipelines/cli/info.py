@@ -32,7 +32,7 @@ class Info:
         import torch
 
         from omni_models.memory import free_bytes
-        from omni_pipelines.cosmos3.footprint import Estimator, gib
+        from omni_pipelines.cosmos3.loading.footprint import Estimator, gib
 
         estimate, device = Estimator.of(model), torch.device(pick_device(self.device))
         dtype = str(estimate.dtype).removeprefix("torch.")

@@ -61,11 +61,13 @@ class Loading(Placement):
         import torch
 
         from omni_models.memory import free_bytes
-        from omni_pipelines.cosmos3.footprint import Estimator, gib
+        from omni_pipelines.cosmos3.inputs.tiers import warn_if_too_large
+        from omni_pipelines.cosmos3.loading.footprint import Estimator, gib
 
         options, estimate = self.load_options(), Estimator.of(model)
         device, shape = torch.device(options["device_map"]), estimate.shape(mode, arguments)
         own, free = options.get("torch_dtype", estimate.dtype), free_bytes(device)
+        warn_if_too_large("edge" if estimate.model.spec.is_edge else "base", shape[1], shape[0], shape[2])
 
         def need(**changes: Any) -> int:
             return estimate(shape, tiled=True, **{"dtype": own, "quantize": self.quantize} | changes).total

@@ -51,7 +51,7 @@ class TuneCache(Placement):
 
         pipeline, arguments = self._load(prompts)
         if not tuner.HAS_CACHE_DIT:
-            print("cache-dit is not tried, since it is not installed: pip install cache-dit")
+            print('cache-dit is not tried, since it is not installed: pip install "omni-pipelines[cache-dit]"')
         floor = tuner.Floor(self.min_psnr, self.min_ssim)
         tuning = tuner.tune(pipeline, prompts, arguments, floor, print)
         height, width, _ = tuning.references[0].shape

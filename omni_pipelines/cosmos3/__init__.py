@@ -1,1 +1,1 @@
-"""The Cosmos3 pipelines and the parts they share."""
+"""The Cosmos3 pipelines, a file for each. What they share is in the subfolders."""

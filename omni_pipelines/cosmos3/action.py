@@ -12,18 +12,24 @@ from torch import Tensor
 from omni_models import Segment
 from omni_models.wan_vae import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.clip_requests import ActionMode, ActionRequest
-from omni_pipelines.cosmos3.delivery import clip_output, deliver
-from omni_pipelines.cosmos3.denoise import denoise
-from omni_pipelines.cosmos3.embodiments import Embodiment, find_embodiment, read_actions
-from omni_pipelines.cosmos3.guidance import Guide
-from omni_pipelines.cosmos3.limits import tier_size, warn_if_untrained
-from omni_pipelines.cosmos3.outputs import Rendered
-from omni_pipelines.cosmos3.prompts import Shot, action_caption
-from omni_pipelines.cosmos3.recipes import find_recipe
-from omni_pipelines.cosmos3.requests import OutputType, Prompt
-from omni_pipelines.cosmos3.segments import decode_sound, frames_on_grid, require_sound, sound_segments, vision_segment
+from omni_pipelines.cosmos3.inputs.clip_requests import ActionMode, ActionRequest
+from omni_pipelines.cosmos3.inputs.embodiments import Embodiment, find_embodiment, read_actions
+from omni_pipelines.cosmos3.inputs.prompts import Shot, action_caption
+from omni_pipelines.cosmos3.inputs.recipes import find_recipe
+from omni_pipelines.cosmos3.inputs.requests import OutputType, Prompt
+from omni_pipelines.cosmos3.inputs.tiers import tier_size, warn_if_untrained
+from omni_pipelines.cosmos3.loop.call import Call
+from omni_pipelines.cosmos3.loop.denoise import denoise
+from omni_pipelines.cosmos3.loop.guidance import Guide
+from omni_pipelines.cosmos3.loop.segments import (
+    decode_sound,
+    frames_on_grid,
+    require_sound,
+    sound_segments,
+    vision_segment,
+)
+from omni_pipelines.cosmos3.results.delivery import clip_output, deliver
+from omni_pipelines.cosmos3.results.outputs import Rendered
 from omni_pipelines.media.files import PathLike
 from omni_pipelines.media.fit import as_vae_input
 from omni_pipelines.media.read import Clip, is_path, read_image, read_video
@@ -107,6 +113,7 @@ def render_action(call: Call[ActionRequest]) -> Rendered:
         clips = [read_video(source) for source in request.video or ()]
         clips += [Clip.of([read_image(source)]) for source in request.image or ()]
         steps = _chunk_size(request, actions, clips)
+        request.require_room(*tier_size(request.resolution_tier, *clips[0].size), steps + 1)
         num_frames = frames_on_grid(call, steps + 1, f"A chunk of {steps} actions", up=False)  # none past the last
         if num_frames == 1 and actions is not None:
             raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")

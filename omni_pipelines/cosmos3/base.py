@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import torch
-from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, DiffusionPipeline, SchedulerMixin
+from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, SchedulerMixin
 from transformers import PreTrainedTokenizerFast
 
 from omni_models import Cosmos3VFMTransformer, Parallelism
 from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
 from omni_pipelines.caches.sessions import SessionManager
 from omni_pipelines.caches.settings import HAS_CACHE_DIT, FewerSteps, active_choice, load_cache_dit, read_choice
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_components, write_defaults
-from omni_pipelines.cosmos3.lora import LoraMethods
-from omni_pipelines.cosmos3.placing import devices_for, is_offloaded
-from omni_pipelines.cosmos3.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, find_recipe
-from omni_pipelines.cosmos3.requests import Request, Sized
-from omni_pipelines.cosmos3.safety import SafetyChecker, check_prompts, load_guardrail
-from omni_pipelines.cosmos3.schedule import distilled_sigmas
-from omni_pipelines.cosmos3.upsampling import Upsamplers
+from omni_pipelines.cosmos3.inputs.recipes import CHECKPOINTS_NEGATIVE, DEFAULT_RECIPE, find_recipe
+from omni_pipelines.cosmos3.inputs.requests import Request, Sized
+from omni_pipelines.cosmos3.inputs.upsampling import Upsamplers
+from omni_pipelines.cosmos3.loading.folder import FLAGS, read_folder, write_folder
+from omni_pipelines.cosmos3.loading.lora import LoraMethods
+from omni_pipelines.cosmos3.loading.placing import PlacedPipeline, devices_for
+from omni_pipelines.cosmos3.loop.call import Call
+from omni_pipelines.cosmos3.loop.schedule import distilled_sigmas
+from omni_pipelines.cosmos3.results.safety import SafetyChecker, check_prompts, load_guardrail
 from omni_pipelines.defaults import CheckpointDefaults
 from omni_pipelines.extras import require
 from omni_pipelines.media.files import PathLike
@@ -33,11 +33,9 @@ R = TypeVar("R", bound=Request)
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
 
 
-class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
+class Cosmos3Pipeline(PlacedPipeline, LoraMethods):
     _optional_components = ["sound_tokenizer", "safety_checker"]
-    _exclude_from_cpu_offload = ["vae", "sound_tokenizer", "safety_checker"]  # we read their weights past any hook
     _callback_tensor_inputs = ["latents", "denoised"]
-    model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
     _schema: type[Request] | None = None
 
     # These take other values only on the copy that a call makes for itself and hands to its callback.
@@ -189,10 +187,13 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
             defaults["negative_prompt"] = self.video_negative_prompt or ""
         return defaults
 
-    def save_pretrained(self, save_directory: PathLike, max_shard_size: int | str = "5GB") -> None:
+    def save_pretrained(
+        self, save_directory: PathLike, safe_serialization: bool = True, *, max_shard_size: int | str = "5GB"
+    ) -> None:
         """Write the published layout, which stock diffusers loads too. A safety checker is not saved."""
-        write_components(Path(save_directory), self.components, self.config, max_shard_size)
-        write_defaults(Path(save_directory), self.defaults, self.video_negative_prompt)
+        if not safe_serialization:
+            raise ValueError("`safe_serialization` cannot be turned off: pickles are neither written nor read.")
+        write_folder(Path(save_directory).expanduser(), self, max_shard_size)
 
     def enable_cache(self, config: Any, calibrator_config: Any = None) -> None:
         """Skip steps, at some cost to the picture, on every pipeline that shares this transformer.
@@ -206,57 +207,6 @@ class Cosmos3Pipeline(DiffusionPipeline, LoraMethods):
 
     def disable_cache(self) -> None:
         self.transformer.disable_cache()
-
-    def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
-        """Compile the generation tower, for every pipeline that shares it. The next call does the work.
-
-        Args:
-            cuda_graphs: On a GPU, replay the tower as a graph for pictures and short clips, which launches bound.
-            options: For `torch.compile`.
-        """
-        if is_offloaded(self.transformer):
-            raise ValueError("`compile` does not go with an offload, whose weights keep moving. `low_memory` does.")
-        self.transformer.compile(cuda_graphs=cuda_graphs, **options)
-        return self
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        if not hasattr(self, "_offload_device"):  # model offload comes by here after every call
-            self.sessions.clear()  # it would never be served again, but it would hold the old device's memory
-        return super().to(*args, **kwargs)
-
-    def enable_model_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
-        self._require_movable()
-        super().enable_model_cpu_offload(*args, **kwargs)
-
-    def enable_sequential_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
-        self._require_resident()
-        super().enable_sequential_cpu_offload(*args, **kwargs)
-
-    def enable_group_offload(
-        self, *args: Any, exclude_modules: str | Sequence[str] | None = None, **kwargs: Any
-    ) -> None:
-        """As in diffusers, for the transformer. The VAE and the sound tokenizer stay on the device."""
-        self._require_resident()
-        excluded = [exclude_modules] if isinstance(exclude_modules, str) else list(exclude_modules or ())
-        present = [name for name in self._exclude_from_cpu_offload if isinstance(getattr(self, name), torch.nn.Module)]
-        super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
-
-    def _require_movable(self) -> None:
-        if self.transformer.compiled or self.transformer.ranks:
-            raise ValueError("An offload does not go with `compile` or `parallel`. `low_memory` does.")
-
-    def _require_resident(self) -> None:
-        self._require_movable()
-        if self.transformer.text_source is not None:
-            raise ValueError("This offload streams both towers itself, so load the model without `low_memory`.")
-
-    @property
-    def device(self) -> torch.device:
-        return self.transformer.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.transformer.dtype
 
     @property
     def tokenization_stats(self) -> TokenizationStats | None:

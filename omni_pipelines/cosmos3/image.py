@@ -9,13 +9,13 @@ from torch import Tensor
 from omni_models import Segment
 from omni_models.wan_vae import decode_images
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.denoise import denoise
-from omni_pipelines.cosmos3.guidance import Guide
-from omni_pipelines.cosmos3.limits import warn_if_untrained
-from omni_pipelines.cosmos3.outputs import ImageOutput
-from omni_pipelines.cosmos3.prompts import Shot
-from omni_pipelines.cosmos3.requests import ImageRequest, OutputType, Prompt
-from omni_pipelines.cosmos3.safety import check_frames
+from omni_pipelines.cosmos3.inputs.prompts import Shot
+from omni_pipelines.cosmos3.inputs.requests import ImageRequest, OutputType, Prompt
+from omni_pipelines.cosmos3.inputs.tiers import warn_if_untrained
+from omni_pipelines.cosmos3.loop.denoise import denoise
+from omni_pipelines.cosmos3.loop.guidance import Guide
+from omni_pipelines.cosmos3.results.outputs import ImageOutput
+from omni_pipelines.cosmos3.results.safety import check_frames
 from omni_pipelines.media.pixels import to_output
 
 

@@ -3,24 +3,33 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+import diffusers
 import torch
-from diffusers import CosmosActionCondition
 from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipelineOutput
 from torch import Tensor
 
 from omni_pipelines.cosmos3.action import render_action
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.clip_requests import ActionRequest, VideoRequest
-from omni_pipelines.cosmos3.requests import OutputType
+from omni_pipelines.cosmos3.inputs.clip_requests import ActionRequest, VideoRequest
+from omni_pipelines.cosmos3.inputs.embodiments import find_embodiment, read_actions
+from omni_pipelines.cosmos3.inputs.requests import OutputType
 from omni_pipelines.cosmos3.video import render_video
-
-__all__ = ["Cosmos3OmniPipeline", "CosmosActionCondition"]
 
 _SHARED = (
     *("prompt", "negative_prompt", "fps", "num_inference_steps", "guidance_scale", "enable_sound", "generator"),
     *("latents", "output_type", "use_system_prompt", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
 )
 _VIDEO_ONLY = ("image", "video", "num_frames", "height", "width")
+
+
+class CosmosActionCondition(diffusers.CosmosActionCondition):
+    """diffusers' class, whose `raw_actions` may also be an array, a list or a JSON file. Either one is taken."""
+
+    def __post_init__(self) -> None:
+        given: Any = self.raw_actions  # type: ignore[has-type]
+        if not isinstance(given, Tensor | None):
+            (self.raw_actions,) = read_actions(given, find_embodiment(self.domain_name).width, 1)
+        super().__post_init__()
 
 
 class Cosmos3OmniPipeline(Cosmos3Pipeline):
@@ -46,7 +55,7 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         latents: Tensor | None = None,
         sound_latents: Tensor | None = None,
         action_latents: Tensor | None = None,
-        action: CosmosActionCondition | None = None,
+        action: diffusers.CosmosActionCondition | None = None,
         output_type: OutputType = "pil",
         return_dict: bool = True,
         use_system_prompt: bool | None = None,

@@ -14,17 +14,17 @@ from torch import Tensor
 from omni_models import Branch, Segment, TextCache
 from omni_models.wan_vae import decode_clip, encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.clip_requests import TransferRequest, control_sources
-from omni_pipelines.cosmos3.delivery import Delivery, clip_output
-from omni_pipelines.cosmos3.denoise import denoise
-from omni_pipelines.cosmos3.guidance import Guide
-from omni_pipelines.cosmos3.limits import tier_size, warn_if_untrained
-from omni_pipelines.cosmos3.outputs import Rendered
-from omni_pipelines.cosmos3.prompts import Shot
-from omni_pipelines.cosmos3.recipes import find_recipe
-from omni_pipelines.cosmos3.requests import OutputType, Prompt
-from omni_pipelines.cosmos3.segments import frames_on_grid, vision_segment
+from omni_pipelines.cosmos3.inputs.clip_requests import TransferRequest, control_sources
+from omni_pipelines.cosmos3.inputs.prompts import Shot
+from omni_pipelines.cosmos3.inputs.recipes import find_recipe
+from omni_pipelines.cosmos3.inputs.requests import OutputType, Prompt
+from omni_pipelines.cosmos3.inputs.tiers import tier_size, warn_if_untrained
+from omni_pipelines.cosmos3.loop.call import Call
+from omni_pipelines.cosmos3.loop.denoise import denoise
+from omni_pipelines.cosmos3.loop.guidance import Guide
+from omni_pipelines.cosmos3.loop.segments import frames_on_grid, vision_segment
+from omni_pipelines.cosmos3.results.delivery import Delivery, clip_output
+from omni_pipelines.cosmos3.results.outputs import Rendered
 from omni_pipelines.media.controls import Strength, derive_control, opencv
 from omni_pipelines.media.files import PathLike
 from omni_pipelines.media.fit import as_vae_input
@@ -131,6 +131,7 @@ def _render(call: Call[TransferRequest], clips: dict[str, Clip], source: Clip | 
     request, vae = call.request, call.pipeline.vae
     with call.timed("prepare"):
         total, length, overlap = _plan(call, clips)
+        request.require_room(request.height, request.width, length)
         warn_if_untrained(call, request.height, request.width, length)
         windows = [_windows(_control_frames(call, name, clip, total), length, overlap) for name, clip in clips.items()]
         openings = _first_frames(call, source, length)

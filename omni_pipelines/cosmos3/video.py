@@ -9,16 +9,22 @@ from torch import Tensor
 
 from omni_models.wan_vae import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.clip_requests import VideoRequest
-from omni_pipelines.cosmos3.delivery import clip_output, deliver
-from omni_pipelines.cosmos3.denoise import denoise
-from omni_pipelines.cosmos3.guidance import Guide
-from omni_pipelines.cosmos3.limits import warn_if_untrained
-from omni_pipelines.cosmos3.outputs import Rendered
-from omni_pipelines.cosmos3.prompts import Shot
-from omni_pipelines.cosmos3.requests import OutputType, Prompt
-from omni_pipelines.cosmos3.segments import decode_sound, frames_on_grid, require_sound, sound_segments, vision_segment
+from omni_pipelines.cosmos3.inputs.clip_requests import VideoRequest
+from omni_pipelines.cosmos3.inputs.prompts import Shot
+from omni_pipelines.cosmos3.inputs.requests import OutputType, Prompt
+from omni_pipelines.cosmos3.inputs.tiers import warn_if_untrained
+from omni_pipelines.cosmos3.loop.call import Call
+from omni_pipelines.cosmos3.loop.denoise import denoise
+from omni_pipelines.cosmos3.loop.guidance import Guide
+from omni_pipelines.cosmos3.loop.segments import (
+    decode_sound,
+    frames_on_grid,
+    require_sound,
+    sound_segments,
+    vision_segment,
+)
+from omni_pipelines.cosmos3.results.delivery import clip_output, deliver
+from omni_pipelines.cosmos3.results.outputs import Rendered
 from omni_pipelines.media.files import PathLike
 from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.read import read_image, read_video

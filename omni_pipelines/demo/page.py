@@ -9,8 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-import torch
-
+from omni_models.memory import is_out_of_memory
 from omni_pipelines.demo.studio import DemoLimits, Progress, StoppedError, Studio
 from omni_pipelines.extras import require
 from omni_pipelines.modes import ABOUT_MINI, suffixes_of
@@ -104,7 +103,7 @@ def _controls(studio: Studio, mode: str) -> tuple[dict[str, Any], tuple[Any, Any
             label="First frame (optional)", type="pil", image_mode="RGBA", sources=["upload"], height=160
         )
     with gr.Row():
-        inputs["seed"] = whole(-1, label="Seed (-1: any)")
+        inputs["seed"] = whole(-1, label="Seed (-1: any)", min_width=130)
         inputs["width"], inputs["height"] = (whole(defaults[side], label=side.title()) for side in ("width", "height"))
         if mode == "image":
             inputs["num_images_per_prompt"] = whole(1, label="Images")
@@ -161,7 +160,7 @@ def _readable(error: Exception) -> str:
         for argument, label in (names | {"guidance_scale": "guidance"}).items():
             message = message.replace(f"`{argument}`", label)
         return message.replace("`", "")
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if is_out_of_memory(error):
         return "That does not fit in memory. Try a smaller size, or fewer frames."
     logging.getLogger(__name__).error("A render failed", exc_info=error)
     return "The render failed. The server's log has the cause."

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni_pipelines.extras import require
+
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
 DERIVABLE = ("edge", "blur")
 _CANNY = {"very_low": (20, 50), "low": (50, 100), "medium": (100, 200), "high": (200, 300), "very_high": (300, 400)}
@@ -14,11 +16,7 @@ _SHRINK = {"very_low": (1, 4), "low": (4, 4), "medium": (2, 10), "high": (1, 16)
 
 
 def opencv() -> Any:
-    try:
-        import cv2
-    except ImportError:
-        raise ImportError("Deriving edge or blur controls needs OpenCV: pip install opencv-python-headless") from None
-    return cv2
+    return require("cv2", "controls")
 
 
 def derive_control(kind: str, frame: Tensor, strength: Strength) -> Tensor:

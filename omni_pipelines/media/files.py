@@ -1,5 +1,6 @@
 """What all output files share: whole-or-nothing writes and numbered names."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -45,5 +46,9 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # its own message names the hidden file, or none
+            raise OSError(f"Cannot write {path}: {error.strerror}.") from error
+        raise
     finally:
         partial.unlink(missing_ok=True)

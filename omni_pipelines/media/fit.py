@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 Resize = Callable[[Tensor, int, int], Tensor]
+_MOST_OVERHANG = 8
 
 
 def _resize(frame: Tensor, height: int, width: int) -> Tensor:
@@ -39,6 +40,9 @@ def fit_as_diffusers_video(frame: Tensor, height: int, width: int) -> Tensor:
 
 def _cover(frame: Tensor, height: int, width: int, resize: Resize) -> Tensor:
     scale = max(height / frame.shape[1], width / frame.shape[2])
+    for axis, wanted in ((1, height), (2, width)):  # a strip would be scaled to many times the output
+        if (spare := frame.shape[axis] - math.ceil(_MOST_OVERHANG * wanted / scale)) > 1:
+            frame = frame.narrow(axis, spare // 2, frame.shape[axis] - spare // 2 * 2)
     covered = math.ceil(scale * frame.shape[1]), math.ceil(scale * frame.shape[2])
     top, left = round((covered[0] - height) / 2), round((covered[1] - width) / 2)
     return resize(frame, *covered)[:, top : top + height, left : left + width]

@@ -8,7 +8,9 @@ from typing import Any
 import av
 from PIL import ExifTags, Image
 
+from omni_pipelines.limits import require_within
 from omni_pipelines.media.files import PathLike
+from omni_pipelines.media.text_files import parse_json
 
 METADATA_VERSION = 1
 
@@ -51,9 +53,9 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     except (OSError, ValueError, SyntaxError, av.FFmpegError, Image.DecompressionBombError) as error:
         raise ValueError(f"{file} is damaged, or is no PNG, JPEG, WebP, GIF or MP4 ({error}).") from None
     try:
-        record = json.loads(text)
+        record = parse_json(text)
         version = record["omni_pipelines"]
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError):
         raise ValueError(f"{file} holds no settings. It was saved without metadata, or by another program.") from None
     if version != METADATA_VERSION:
         raise ValueError(f"{file} has settings of version {version!r}. Upgrade omni-pipelines to read them.")
@@ -66,10 +68,11 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
 def _stored_text(file: Path) -> Any:
     try:
         with Image.open(file, formats=["PNG", "JPEG", "WEBP", "GIF"]) as image:
-            if image.format == "PNG":
+            if image.format == "PNG" and "omni" not in image.info:
+                require_within("input_pixels", image.width * image.height, "it")
                 image.load()  # an editor may have moved the text behind the pixels
-            described = image.getexif().get(ExifTags.Base.ImageDescription)
-            return image.info.get("omni") or described or image.info.get("comment")
+            info = image.info
+            return info.get("omni") or image.getexif().get(ExifTags.Base.ImageDescription) or info.get("comment")
     except Image.UnidentifiedImageError:
         with av.open(file.resolve(), format="mp4", metadata_errors="replace") as clip:
             return clip.metadata.get("comment")

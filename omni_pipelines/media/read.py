@@ -18,6 +18,8 @@ import torch
 from PIL import Image, ImageOps, ImageSequence
 from torch import Tensor
 
+from omni_pipelines.limits import require_within
+
 _STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
 _PILLOW_CLIP_SUFFIXES = (".gif", ".webp", ".apng", *_STILL_SUFFIXES)
 
@@ -61,7 +63,10 @@ def read_image(source: Any, name: str = "image") -> Tensor:
         with _reading(source, name) as path, Image.open(path) as image:
             return _from_pillow(image)
     if isinstance(source, Image.Image):
-        return _from_pillow(source)
+        try:
+            return _from_pillow(source)
+        except OSError as error:  # Pillow reads a file's pixels only now
+            raise ValueError(f"`{name}` is damaged: {error}") from error
     frames = _from_array(source, name, one_frame=getattr(source, "ndim", 0) != 4)
     if len(frames) != 1:
         raise ValueError(f"`{name}` should be one picture (got {len(frames)}). For a batch, pass a list.")
@@ -117,7 +122,11 @@ def _open_video(source: Any, name: str) -> Clip:
         with _reading(source, name) as path, av.open(path.resolve(), options={"protocol_whitelist": "file"}) as file:
             if not file.streams.video:
                 raise ValueError(f"`{name}`: {path} has no picture.")
-            yield file, file.streams.video[0]
+            stream = file.streams.video[0]
+            if stream.codec_context is None:
+                raise ValueError(f"`{name}`: {path} is in a codec that FFmpeg cannot decode.")
+            require_within("input_pixels", int(stream.width * stream.height * (stream.sample_aspect_ratio or 1)), path)
+            yield file, stream
 
     def frames() -> Iterator[Tensor]:
         with opened() as (file, stream):
@@ -137,6 +146,7 @@ def _open_video(source: Any, name: str) -> Clip:
 
 
 def _from_pillow(image: Image.Image) -> Tensor:
+    require_within("input_pixels", image.width * image.height)  # known from the header, before any is decoded
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
         pixels = np.asarray(image).astype(np.uint16)

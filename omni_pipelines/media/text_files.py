@@ -2,14 +2,22 @@
 
 import codecs
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
+from omni_pipelines.limits import require_shallow, require_within
+
 
 def read_text(path: Path) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark, or else Windows-1252; any line ends become newlines."""
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        require_within("file_bytes", os.fstat(file.fileno()).st_size, path)
+        data = bytearray()
+        while chunk := file.read(2**20):  # a pipe states no size
+            data += chunk
+            require_within("file_bytes", len(data), path)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif b"\0" in data:
@@ -28,15 +36,27 @@ def read_text(path: Path) -> str:
     raise ValueError(f"{path} is not a text file. Save it as UTF-8.")
 
 
-def _is_garbled(data: bytes) -> bool:
+def _is_garbled(data: bytearray) -> bool:
     """Western text has neither UTF-8's sequences nor long runs outside ASCII."""
     return not data.decode(errors="ignore").isascii() or re.search(rb"[\x80-\xff]{5}", data) is not None
 
 
-def read_json_file(path: Path) -> Any:
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """Any fault is a `ValueError`, nesting past the limit too."""
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        value = json.loads(text, **options)
+    except RecursionError:
+        raise ValueError("It is nested too deeply.") from None
+    if isinstance(text, bytes) or text.count("{") + text.count("[") > 1:
+        require_shallow(value, "It")
+    return value
+
+
+def read_json_file(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return parse_json(text)
+    except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 

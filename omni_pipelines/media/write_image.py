@@ -1,5 +1,6 @@
 """Pictures to files."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,10 @@ def write_image(image: Image.Image, path: Path, metadata: str | None) -> None:
                 f"The prompts are too long for a JPEG's metadata. Save {path.name} as PNG, or without metadata."
             )
         options["exif"] = exif_with(metadata)
+    # Through memory, because Pillow takes no notice when a full disk cuts its last write short.
+    image.save(encoded := BytesIO(), Image.registered_extensions()[suffix], **options)
     with replacing(path) as partial:
-        image.save(partial, **options)
+        partial.write_bytes(encoded.getvalue())
 
 
 def exif_with(metadata: str) -> Image.Exif:

@@ -1,1 +1,1 @@
-"""Text to token ids."""
+"""Language models: tokenization, the engine and its decoding strategies."""

@@ -33,7 +33,7 @@ class PagedAttention:
                 (q, new) if len(self.groups) == 1 else (q[start : start + count], new[:, start : start + count])
             )
             layer.flatten(1, 2).index_copy_(1, rows.slots, own)
-            outputs.append(kernels.paged_attention(own_q, *layer.unbind(), rows))  # type: ignore[call-arg, arg-type]
+            outputs.append(kernels.paged_attention(own_q, *layer.unbind(), rows))  # type: ignore[call-arg]
             start += count
         return join(outputs)
 

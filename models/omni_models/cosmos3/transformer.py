@@ -20,7 +20,6 @@ from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
 from omni_models.cosmos3.inputs import (
     Branch,
-    Layers,
     MediaTables,
     Segment,
     Text,
@@ -32,7 +31,8 @@ from omni_models.cosmos3.inputs import (
 from omni_models.cosmos3.keys import published_key
 from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput, run_layers
 from omni_models.cosmos3.parallel import require_divisible, run_shared
-from omni_models.decoder import KV, Linear, RMSNorm, Rope, decoder_stack, join
+from omni_models.cosmos3.text_pass import read_texts
+from omni_models.decoder import Linear, RMSNorm, Rope, decoder_stack, join
 from omni_models.ranks import Parallelism, Ranks
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
@@ -149,7 +149,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
 
         known = {text: layers for branch in branches for text, layers in branch.cache.known.items()}
         if new := {text for texts in unread.values() for text in texts if length_of(known.get(text)) < len(text)}:
-            known |= self._read_texts({text: known.get(text) for text in new}, branches[0].segments[0].latents.device)
+            known |= read_texts(self, {text: known.get(text) for text in new}, branches[0].segments[0].latents.device)
         filled = []
         for branch in branches:
             text = branch.cache.cached_kv or TextKV.pack(unread[id(branch)], known)
@@ -160,27 +160,6 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
             if id(branch) in unread:
                 branch.cache.known = {text: known[text] for text in unread[id(branch)]}
         return filled
-
-    def _read_texts(self, texts: dict[Text, Layers | None], device: torch.device) -> dict[Text, Layers]:
-        """Each from where its known start ends, and alone, so that no other text of the call changes its bits."""
-        if not all(min(text) >= 0 and max(text) < self.spec.vocab_size for text in texts):
-            raise ValueError(
-                f"`text_ids` must lie below the vocabulary's {self.spec.vocab_size}. Is the tokenizer right?"
-            )
-        tails = [_Tail(start, len(text), device) for text, start in texts.items()]
-        hidden_states = self._embed_texts([text[tail.first :] for text, tail in zip(texts, tails, strict=True)], device)
-        ropes = [positions.text_rope(self.spec, tail.first, tail.end, device) for tail in tails]
-        for index in range(len(self.text_layers)):  # each layer's weights are needed once
-            layer = self.resident(f"text_layers.{index}")
-            hidden_states = list(map(layer, hidden_states, ropes, tails, (tail.keep for tail in tails)))
-            del layer  # before the next one comes in
-        return {text: tuple(tail.layers) for text, tail in zip(texts, tails, strict=True)}
-
-    def _embed_texts(self, texts: list[Text], device: torch.device) -> list[Tensor]:
-        if self.text_source is None:
-            return [self.embed_tokens(torch.tensor(text, device=device)) for text in texts]
-        (table,) = self.text_source.mapped("embed_tokens", self.embed_tokens).values()  # only these rows are read
-        return [table[list(text)].to(device, self.dtype) for text in texts]
 
     def resident(self, name: str) -> nn.Module:
         """A part of the text tower with its weights: itself, or if it is streamed, a copy that holds them."""
@@ -290,7 +269,6 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
         """Write the published layout, which diffusers' `Cosmos3OmniTransformer` loads too."""
-        folder = Path(save_directory)
         if getattr(self, "peft_config", None):
             raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
         if any(type(weight) is not nn.Parameter for weight in self.parameters()):
@@ -301,26 +279,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         for part in weights.TEXT_PARTS if self.text_source else ():
             filled = self.text_source.filled(part[:-1], self.get_submodule(part[:-1]), torch.device("cpu"))  # type: ignore[union-attr]
             stored |= filled.state_dict(prefix=part)
-        checkpoint.write_weights(folder, {published_key(key): x for key, x in stored.items()}, max_shard_size)
         config = self.spec.model_dump(exclude=set() if self.spec.quantization_config else {"quantization_config"})
-        checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **config})
-
-
-class _Tail:
-    """The `Attend` for the part of a text that has no K/V yet. It gathers the K/V of the whole."""
-
-    def __init__(self, start: Layers | None, end: int, device: torch.device) -> None:
-        self.start, self.first, self.end = start, length_of(start), end
-        self.rows = kernels.AttentionRows([end - self.first], [(0, self.first)], device)
-        self.layers: list[KV] = []
-
-    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.start is None:
-            return kernels.attention(q, k, v, None, None, self.rows, True)
-        exported_k, start_v, *own_k = self.start[index]
-        return kernels.attention(q, k, v, own_k[0] if own_k else exported_k, start_v, self.rows, True)
-
-    def keep(self, kv: KV) -> None:
-        self.layers.append(
-            tuple(map(torch.cat, zip(self.start[len(self.layers)], kv, strict=True))) if self.start else kv
-        )
+        with checkpoint.staged(Path(save_directory)) as folder:
+            checkpoint.write_weights(folder, {published_key(key): x for key, x in stored.items()}, max_shard_size)
+            checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **config})

@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from omni_pipelines.cosmos3.recipes import Recipe
+from omni_pipelines.cosmos3.inputs.recipes import Recipe
+from omni_pipelines.media.text_files import parse_json
 
 SYSTEM_PROMPT = "You are a helpful assistant who will generate {medium}s from a give prompt."  # "give" is as trained
 TRANSFER_SYSTEM_PROMPT = (
@@ -107,7 +108,7 @@ def _append(text: str, sentences: list[str], recipe: Recipe) -> str:
 
 def json_object(text: str) -> dict[str, Any] | None:
     try:
-        parsed = json.loads(text)
+        parsed = parse_json(text)
     except ValueError:
         return None
     return parsed if isinstance(parsed, dict) else None

@@ -11,8 +11,8 @@ from typing import Any
 
 from diffusers.utils.accelerate_utils import apply_forward_hook
 
-from omni_pipelines.cosmos3.placing import generation_tower_aside
-from omni_pipelines.cosmos3.prompts import json_object
+from omni_pipelines.cosmos3.inputs.prompts import json_object
+from omni_pipelines.cosmos3.loading.placing import generation_tower_aside
 from omni_pipelines.text.pipeline import TextPipeline
 
 _SUBJECT = {

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from torch import Tensor
 
 from omni_pipelines.arguments import Count, Index, Real
-from omni_pipelines.cosmos3.embodiments import find_embodiment
-from omni_pipelines.cosmos3.requests import Interval, Request, Sized
+from omni_pipelines.cosmos3.inputs.embodiments import find_embodiment
+from omni_pipelines.cosmos3.inputs.requests import Interval, Request, Sized
 from omni_pipelines.media.controls import DERIVABLE, Strength
 from omni_pipelines.media.files import require_writable
 from omni_pipelines.media.read import is_path, is_picture
@@ -51,7 +51,7 @@ class ClipRequest(Request):
     unsaved |= {"actions", "sound_latents", "action_latents"}
 
     copies: Count = Field(1, alias="num_videos_per_prompt")
-    fps: Annotated[Real, Field(gt=0)]
+    fps: Annotated[Real, Field(ge=0.1, le=1000)]
     image: Annotated[Any, PlainValidator(_images)] = None
     video: Annotated[Any, PlainValidator(_videos)] = None
     save_to: Path | None = None

@@ -13,7 +13,7 @@ from omni_models import CheckpointError, Cosmos3VFMTransformer
 from omni_models.checkpoint import locate, read_json
 from omni_models.cosmos3.weights import TEXT_PARTS
 from omni_models.wan_vae import decode_bytes
-from omni_pipelines.cosmos3.recipes import DEFAULT_RECIPE, find_recipe
+from omni_pipelines.cosmos3.inputs.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.defaults import DEFAULTS, read_defaults
 from omni_pipelines.media.files import PathLike
 

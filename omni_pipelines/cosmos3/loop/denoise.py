@@ -10,11 +10,11 @@ from torch import Tensor
 from omni_models import Branch, Segment
 from omni_pipelines.caches.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.caches.steps import Step
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.guidance import Guidance, Guide
-from omni_pipelines.cosmos3.lockstep import require_same_call, together
-from omni_pipelines.cosmos3.requests import Request
-from omni_pipelines.cosmos3.schedule import accepts
+from omni_pipelines.cosmos3.inputs.requests import Request
+from omni_pipelines.cosmos3.loop.call import Call
+from omni_pipelines.cosmos3.loop.guidance import Guidance, Guide
+from omni_pipelines.cosmos3.loop.lockstep import require_same_call, together
+from omni_pipelines.cosmos3.loop.schedule import accepts
 
 
 class _Track:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from omni_models.wan_vae import decode_clip
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.clip_requests import ClipRequest
-from omni_pipelines.cosmos3.outputs import ActionOutput, Rendered, VideoOutput, sound_of, write_actions
-from omni_pipelines.cosmos3.safety import check_frames
+from omni_pipelines.cosmos3.inputs.clip_requests import ClipRequest
+from omni_pipelines.cosmos3.loop.call import Call
+from omni_pipelines.cosmos3.results.outputs import ActionOutput, Rendered, VideoOutput, sound_of, write_actions
+from omni_pipelines.cosmos3.results.safety import check_frames
 from omni_pipelines.media.files import ACTIONS_SUFFIX, numbered
 from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_bytes, to_output

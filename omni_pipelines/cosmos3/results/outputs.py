@@ -54,12 +54,7 @@ class ImageOutput(BaseOutput):
             raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
         paths = numbered(path, len(self.images))
         for index, (image, target) in enumerate(zip(to_pil(self.images), paths, strict=True)):
-            record = (
-                metadata_json("image", self.model, self.settings[index], self.cache)
-                if metadata and self.settings
-                else None
-            )
-            write_image(image, target, record)
+            write_image(image, target, _record(self, "image", index) if metadata else None)
         return paths
 
     def __repr__(self) -> str:
@@ -111,11 +106,7 @@ class VideoOutput(BaseOutput):
             raise ValueError(f"This output holds {held}. Call the pipeline with output_type='pil' to get frames.")
         paths = numbered(path, len(self.frames))
         for index, target in enumerate(paths):
-            record = (
-                metadata_json(self.pipeline, self.model, self.settings[index], self.cache)
-                if metadata and self.settings
-                else None
-            )
+            record = _record(self, self.pipeline, index) if metadata else None
             with video_writer(target, self.fps or 24, sound_of(self.audio, index, self.sample_rate), record) as add:
                 for image in to_pil(self.frames[index]):
                     add(np.asarray(image)[None])
@@ -162,6 +153,10 @@ def write_actions(actions: Tensor | None, paths: list[Path]) -> list[Path]:
 
 def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
     return None if audio is None or rate is None else Sound(audio[sample].float().cpu().numpy(), rate)
+
+
+def _record(output: ImageOutput | VideoOutput, pipeline: str | None, sample: int) -> str | None:
+    return metadata_json(pipeline, output.model, output.settings[sample], output.cache) if output.settings else None
 
 
 def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, ModelMixin, SchedulerMixin
 
 from omni_models import CheckpointError, Cosmos3VFMTransformer
-from omni_models.checkpoint import WeightFiles, locate, read_json, write_json
+from omni_models.checkpoint import WeightFiles, locate, read_json, staged, write_json
 from omni_models.cosmos3.transformer import PUBLISHED_CLASS
 from omni_pipelines.defaults import DEFAULTS, CheckpointDefaults, read_defaults
 from omni_pipelines.media.files import PathLike
@@ -93,7 +93,16 @@ def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None)
     return model.requires_grad_(False)
 
 
-def write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str, Any], shard_size: int | str) -> None:
+def write_folder(folder: Path, pipeline: Any, shard_size: int | str) -> None:
+    with staged(folder) as aside:
+        _write_components(aside, pipeline.components, pipeline.config, shard_size)
+        _write_defaults(aside, pipeline.defaults, pipeline.video_negative_prompt)
+        outdated = [name for name in (MODULAR_INDEX, DEFAULTS) if not (aside / name).exists()]
+    for name in outdated:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str, Any], shard_size: int | str) -> None:
     """Under diffusers' class names, so that diffusers and every pipeline here can load it."""
     index: dict[str, Any] = {"_class_name": "Cosmos3OmniPipeline", "_diffusers_version": diffusers.__version__}
     for name, part in parts.items():
@@ -103,11 +112,9 @@ def write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str
             library = "transformers" if name == "text_tokenizer" else "diffusers"
             index[name] = [library, PUBLISHED_CLASS if name == "transformer" else type(part).__name__]
     write_json(folder / INDEX, index | {flag: config[flag] for flag in FLAGS})
-    (folder / MODULAR_INDEX).unlink(missing_ok=True)
 
 
-def write_defaults(folder: Path, defaults: CheckpointDefaults, video_negative_prompt: str | None) -> None:
-    (folder / DEFAULTS).unlink(missing_ok=True)
+def _write_defaults(folder: Path, defaults: CheckpointDefaults, video_negative_prompt: str | None) -> None:
     if defaults != CheckpointDefaults():
         write_json(folder / DEFAULTS, defaults.model_dump())
     if video_negative_prompt is not None:

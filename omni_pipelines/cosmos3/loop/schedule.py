@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from diffusers import SchedulerMixin
 
-from omni_pipelines.cosmos3.unipc import HostUniPC
+from omni_pipelines.cosmos3.loop.unipc import HostUniPC
 
 # With these, a scheduler takes the sigmas it is given as they are.
 _NO_RESPACING = {

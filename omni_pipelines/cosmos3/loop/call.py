@@ -14,17 +14,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omni_models import Branch, Segment
+from omni_models.memory import is_out_of_memory
 from omni_models.ranks import Ranks
 from omni_pipelines.caches.settings import Choice, to_json
-from omni_pipelines.cosmos3.outputs import Stats
-from omni_pipelines.cosmos3.prompts import Shot, format_negative, format_prompt
-from omni_pipelines.cosmos3.recipes import find_recipe
-from omni_pipelines.cosmos3.requests import Request
-from omni_pipelines.cosmos3.schedule import start_scheduler
+from omni_pipelines.cosmos3.inputs.prompts import Shot, format_negative, format_prompt
+from omni_pipelines.cosmos3.inputs.recipes import find_recipe
+from omni_pipelines.cosmos3.inputs.requests import Request
+from omni_pipelines.cosmos3.loop.schedule import start_scheduler
+from omni_pipelines.cosmos3.results.outputs import Stats
 
 if TYPE_CHECKING:
     from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-    from omni_pipelines.cosmos3.upsampling import Upsampler
+    from omni_pipelines.cosmos3.inputs.upsampling import Upsampler
 
 R = TypeVar("R", bound=Request, covariant=True)
 
@@ -94,7 +95,12 @@ class Call(Generic[R]):
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                error.add_note(f"Out of memory in the phase {phase!r}. Try a smaller size or batch, or `low_memory`.")
+            raise
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
         self.stats.seconds[phase] = self.stats.seconds.get(phase, 0.0) + time.perf_counter() - started

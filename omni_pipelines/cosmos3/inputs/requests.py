@@ -9,7 +9,8 @@ import torch
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.arguments import Arguments, Count, Real, real, whole
-from omni_pipelines.cosmos3.recipes import DEFAULT_RECIPE, find_recipe
+from omni_pipelines.cosmos3.inputs.recipes import DEFAULT_RECIPE, find_recipe
+from omni_pipelines.limits import require_shallow, require_within
 
 Prompt = str | Mapping[str, Any]
 OutputType = Literal["pil", "np", "pt", "latent"]
@@ -18,13 +19,16 @@ OutputType = Literal["pil", "np", "pt", "latent"]
 def _text(value: Any) -> str:
     if not isinstance(value, str | Mapping):
         raise ValueError("should be a string, a dict holding a JSON caption, or a list of those")
+    require_shallow(value, "is too deep: it")
     try:
         (value if isinstance(value, str) else json.dumps(dict(value), ensure_ascii=False)).encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"holds half of a character (a lone surrogate) at position {error.start}") from None
     except TypeError as error:
         raise ValueError(f"should be valid JSON: {error}") from None
-    return value if isinstance(value, str) else json.dumps(dict(value))
+    text = value if isinstance(value, str) else json.dumps(dict(value))
+    require_within("prompt_characters", len(text), "is too long: it")
+    return text
 
 
 def _texts(value: Any) -> list[str]:
@@ -35,6 +39,7 @@ def _texts(value: Any) -> list[str]:
 
 def _seeds(value: Any) -> int | list[int]:
     many = isinstance(value, list | tuple | range | np.ndarray)
+    require_within("samples", len(value[: 2**62]) if many else 1, "is too long: it")
     seeds = [whole(seed) for seed in (value if many else [value])]
     if not all(0 <= seed < 2**63 for seed in seeds):
         raise ValueError("should be from 0 to 2**63 - 1; leave it out for a random one")
@@ -102,6 +107,8 @@ class Request(Arguments):
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
+        require_within("steps", self.num_inference_steps, "`num_inference_steps`")
+        require_within("samples", self.batch, "The batch")
         if len(self.negative_prompt) not in (1, len(self.prompt)):
             counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
             raise ValueError(f"`negative_prompt` should be one for all prompts or one for each (got {counts})")
@@ -111,6 +118,11 @@ class Request(Arguments):
             if isinstance(value, list) and len(value) != self.batch:
                 raise ValueError(f"`{name}` should have one entry for each of {self.batch} samples (got {len(value)})")
         return self
+
+    def require_room(self, height: int, width: int, frames: int) -> None:
+        require_within("pixels", height * width, "`width` by `height`")
+        require_within("frames", frames, "The clip")
+        require_within("call_pixels", self.batch * frames * height * width, "The batch")
 
     @property
     def batch(self) -> int:
@@ -130,6 +142,11 @@ class Sized(Request):
     width: Count
     add_resolution_template: bool = True
     add_negative_template: bool = True
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        self.require_room(self.height, self.width, getattr(self, "num_frames", 1) if self.kind == "video" else 1)
+        return self
 
 
 class ImageRequest(Sized):

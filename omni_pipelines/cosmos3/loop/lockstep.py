@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from omni_models import Branch
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.requests import Request
+from omni_pipelines.cosmos3.inputs.requests import Request
+from omni_pipelines.cosmos3.loop.call import Call
 
 
 def require_same_call(call: Call[Request], branches: Sequence[Branch], timesteps: list[float]) -> None:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from omni_models.checkpoint import CheckpointError, locate, read_json
-from omni_pipelines.cosmos3.placing import is_offloaded
+from omni_pipelines.cosmos3.loading.placing import is_offloaded
 from omni_pipelines.extras import require
 from omni_pipelines.media.files import PathLike
 

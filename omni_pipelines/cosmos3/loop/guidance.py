@@ -12,8 +12,8 @@ from omni_models.cosmos3.inputs import length_of
 from omni_pipelines.caches.settings import new_predictor
 from omni_pipelines.caches.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.caches.steps import Step
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.requests import Request
+from omni_pipelines.cosmos3.inputs.requests import Request
+from omni_pipelines.cosmos3.loop.call import Call
 
 
 @dataclass(frozen=True)

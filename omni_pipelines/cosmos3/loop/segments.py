@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from omni_models import Segment
-from omni_pipelines.cosmos3.call import Call
-from omni_pipelines.cosmos3.clip_requests import ClipRequest, SoundRequest
-from omni_pipelines.cosmos3.requests import Request
+from omni_pipelines.cosmos3.inputs.clip_requests import ClipRequest, SoundRequest
+from omni_pipelines.cosmos3.inputs.requests import Request
+from omni_pipelines.cosmos3.loop.call import Call
 
 
 def frames_on_grid(call: Call[Request], count: int, asker: str, *, up: bool | None = None) -> int:

@@ -1,0 +1,1 @@
+"""From a call's arguments to what the model reads: checks, recipes, prompt formats."""

@@ -1,0 +1,1 @@
+"""From a folder to weights on a device: files, placement, adapters, memory."""

@@ -1,0 +1,1 @@
+"""The state of one call, and the denoising loop."""

@@ -1,0 +1,1 @@
+"""From finished latents to outputs and files."""
