@@ -9,7 +9,7 @@ run: $(READY)
 	$(BIN)/omni generate "A red cube on a white table, studio lighting." -o outputs/red-cube.png
 
 test: $(DEV)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(DEV)
 	$(BIN)/ruff check .

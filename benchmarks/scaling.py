@@ -50,7 +50,7 @@ def main(folder: Path) -> None:
     clips = Cosmos3VideoPipeline.from_pipe(images)
 
     def draw(**arguments: Any) -> Callable[[], object]:
-        pipeline = clips if "num_frames" in arguments else images
+        pipeline: Any = clips if "num_frames" in arguments else images
         return lambda: pipeline(**{"prompt": "a red cube"} | arguments)
 
     _report("prompt characters", 7000, lambda count: draw(prompt=("a red cube " * count)[:count]))

@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import cache
 
@@ -8,6 +9,14 @@ from omni_models.checkpoint import BUILTIN
 from omni_pipelines import Cosmos3ImagePipeline
 from tests.checkpoints import quiet, write_checkpoint
 from tests.llms import write_llm
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries, which every full collection would walk
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

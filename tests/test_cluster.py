@@ -15,7 +15,7 @@ from tests.test_batch import assert_same_pictures, manifest
 
 def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
     Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
-    rows = "".join(f",cube {n},32,32,20\n" for n in range(60))
+    rows = "".join(f",cube {n},32,32,20\n" for n in range(30))
     (tmp_path / "jobs.csv").write_text(f"name,prompt,width,height,steps,image,frames\n{rows}clip,a,32,32,2,first.png,5")
     out, model = tmp_path / "ray", str(folder_of("nano"))
     command = ["batch", tmp_path / "jobs.csv", "-m", model, "-o", out, "--workers", "2", "--batch-size", "2"]
@@ -28,7 +28,7 @@ def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
         processes = [driver, *driver.children(True)]
         listening = {c.laddr.ip for p in processes for c in _connections(p) if c.status == "LISTEN"}
         busy[0].kill()
-        assert len(list(out.glob("*.png"))) < 60
+        assert len(list(out.glob("*.png"))) < 30
         assert driver.wait(300) == 0
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert {entry["status"] for entry in manifest(out).values()} == {"done"}

@@ -192,4 +192,4 @@ def test_exact_match_reads_the_final_number(text, right):
 
 def test_mini_text_keeps_a_short_prompt_at_several_tokens_a_pass():
     kept, tokens_per_pass = score(TextPipeline.from_pretrained("mini-text"), list(islice(held_out_prompts(), 60)))
-    assert kept >= 50 and tokens_per_pass >= 2.4
+    assert kept >= 57 and tokens_per_pass >= 2.4
