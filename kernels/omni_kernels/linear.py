@@ -12,8 +12,8 @@ _WIDENED_ELEMENTS = 2**21  # of a weight at a time, so that the float32 copy sta
 _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512")
 # Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
-_ONEDNN_MIN_PRODUCTS, _FEW_ROWS = (2**21, 32) if _CPU == "AVX512" else (2**23, 128)
-_SHARED_MIN_ELEMENTS = 2**16
+_ONEDNN_MIN_PRODUCTS = 2**21 if _CPU == "AVX512" else 2**23
+_FEW_ROWS, _SHARED_MIN_ELEMENTS = 32, 2**16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -74,10 +74,12 @@ def _apply(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def _upsample(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    """Doubling each pixel and then a 3×3 convolution, as one transposed convolution with 4/9 of the products."""
-    taps = conv.weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # those that meet the same pixel
-    weight = (conv.weight.flatten(2) @ torch.kron(taps, taps).T).unflatten(2, (4, 4))
-    return F.conv_transpose2d(x, weight.transpose(0, 1), conv.bias, stride=2, padding=1)
+    """Doubling each pixel and then a 3×3 convolution, with 4/9 of the products: each of four phases sees 2×2 pixels."""
+    taps = conv.weight.new_tensor([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [phase, pixel, those on it]
+    sums = torch.einsum("pia,qjb->pqijab", taps, taps).reshape(16, 9)
+    weight = (sums @ conv.weight.flatten(2).mT).view(-1, 2, 2, conv.in_channels).movedim(-1, 1)  # channels last
+    bias = None if conv.bias is None else conv.bias.repeat_interleave(4)
+    return _channels_last(F.pixel_shuffle(F.conv2d(x, weight, bias, padding=1), 2)[..., 1:-1, 1:-1])
 
 
 def _duplicate_up(shortcut: wan.DupUp3D, x: Tensor) -> Tensor:
