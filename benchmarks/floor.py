@@ -33,11 +33,8 @@ def denoising_flops(config: Cosmos3Config, text_lengths: Sequence[int], media_to
     """The text tower once for each branch, then the generation tower on every step."""
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
     mlp = (2 if config.is_edge else 3) * config.intermediate_size
-    per_token, per_pair, layers = (
-        2 * config.hidden_size * (2 * queries + 2 * keys + mlp),
-        4 * queries,
-        config.num_hidden_layers,
-    )
+    per_token = 2 * config.hidden_size * (2 * queries + 2 * keys + mlp)
+    per_pair, layers = 4 * queries, config.num_hidden_layers
     total = 0.0
     for text in text_lengths:
         total += (layers - 1) * text * (per_token + per_pair * text / 2) + text * 4 * config.hidden_size * keys

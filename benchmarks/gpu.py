@@ -6,10 +6,14 @@ Arguments are passed to the benchmark rows, for instance `--tokenizer FOLDER` on
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 import omni_kernels as kernels
+from omni_models.checkpoint import WeightFiles, write_weights
+from omni_pipelines.comparison import timed
 
 STAGES = [
     ["omni_pipelines.cli", "info"],
@@ -45,6 +49,16 @@ def time_kernels() -> None:
             print(f"{op.name}, 2 x {length} tokens: Triton {1e3 * triton_ms:.0f} us, torch {1e3 * torch_ms:.0f} us")
 
 
+def time_loading() -> None:
+    """Some machines are many times slower at copying from mapped memory, which is where our weights start."""
+    with TemporaryDirectory() as folder:
+        write_weights(Path(folder), {"weight": torch.ones(2**29)}, "5GB")
+        files = WeightFiles(Path(folder))
+        _, mapped = timed(lambda: files.read(["weight"])["weight"].cuda()[:1])
+        _, read = timed(lambda: files.read(["weight"])["weight"].clone().cuda()[:1])
+    print(f"2 GiB to the GPU: {mapped:.2f} s from the mapped file, {read:.2f} s through a copy in memory")
+
+
 def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("These checks need an NVIDIA GPU and a CUDA build of torch.")
@@ -53,6 +67,7 @@ def main() -> int:
     for stage in failed:
         print("FAILED: python -m", *stage)
     time_kernels()
+    time_loading()
     return 1 if failed else 0
 
 

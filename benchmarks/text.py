@@ -58,7 +58,7 @@ def _padded(prompts: list[list[int]], counts: list[int]) -> Tensor:
 def _continuous(prompts: list[list[int]], counts: list[int]) -> Tensor:
     """The manager behind `generate_batch`, which unlike that function lets each request have its own length."""
     model, settings = _pair()[1], GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
-    sizes = ContinuousBatchingConfig(num_blocks=512, block_size=32, max_batch_tokens=512)
+    sizes = ContinuousBatchingConfig(num_blocks=512, page_size=32, max_batch_tokens=512)
     with model.continuous_batching_context_manager(
         generation_config=settings, continuous_batching_config=sizes
     ) as manager:

@@ -72,6 +72,10 @@ def faults(folder):
     assert_close(unseeded.images, alone("a cube", **SMALL | {"seed": unseeded.seeds}).images, 1e-5)
     with pytest.raises(ValueError, match="same call"):
         pipe(f"prompt {RANK}", **SMALL)
+    with pytest.raises(ValueError, match="input media differ"):
+        Cosmos3TransferPipeline.from_pipe(pipe)("a", "b", **SMALL, controls={"depth": smooth_frames(5, seed=RANK)})
+    with pytest.raises(ValueError, match="same `_guidance_scale`"):
+        pipe("a", **SMALL, callback_on_step_end=lambda own, *_: setattr(own, "_guidance_scale", 1 + RANK))
 
     def stop(own, step, *_):
         own._interrupt = RANK == 1 and step == 1

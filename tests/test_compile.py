@@ -115,6 +115,12 @@ def test_a_replay_follows_new_prompts_threads_and_adapters(ours, pipe, counting,
         assert_close(replayed, pipe("a cube", **SMALL).images, 1e-5), assert_differs(replayed, before)
         before, pipe.transformer.compiled = replayed, compiled
 
+    def fading(own, step, *_):
+        own.set_adapters("style", 0.4 if step == own.num_timesteps - 1 else 0.0)
+
+    replayed, pipe.transformer.compiled = pipe("a cube", **SMALL, callback_on_step_end=fading).images, None
+    assert_close(replayed, pipe("a cube", **SMALL, callback_on_step_end=fading).images, 1e-5)
+
 
 def test_rows_that_need_the_hosts_numbers_say_so_and_are_never_recorded(pipe, counting, monkeypatch):
     log = record_graphs_on_the_cpu(monkeypatch)

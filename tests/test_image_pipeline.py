@@ -133,9 +133,7 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [(name, value) for name, values in BAD.items() for value in values], ids=ascii
-)
+@pytest.mark.parametrize(("name", "value"), [(name, value) for name, values in BAD.items() for value in values])
 def test_bad_arguments_are_named_before_any_work(ours, name, value):
     with (
         ours("nano").transformer.register_forward_pre_hook(lambda *_: pytest.fail("work began")),
@@ -172,6 +170,13 @@ def test_safety_checker_sees_prompts_and_frames_but_not_the_negative(pipe):
         draw(guarded, ["fine", "bleeding"])
     with pytest.raises(UnsafeContentError, match="result"):
         draw(Cosmos3ImagePipeline.from_pipe(pipe, safety_checker=Checker(lambda frames: None)))
+
+
+def test_safety_checker_gets_the_prompt_as_it_was_typed(pipe):
+    pipe.safety_checker, seen = Checker(), []
+    pipe.safety_checker.check_text_safety = lambda prompt: not seen.append(prompt)
+    draw(pipe, "a **bold** cube")
+    assert seen == ["a **bold** cube"]
 
 
 def test_from_pipe_keeps_a_checker_that_was_assigned_later(pipe):

@@ -7,8 +7,9 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageSequence
+from PIL import ExifTags, Image, ImageDraw, ImageSequence, PngImagePlugin
 
+from omni_pipelines import read_metadata
 from omni_pipelines.media.fit import fit, fit_as_diffusers_video
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.media.write_video import Sound, video_writer
@@ -212,3 +213,15 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, name):
         add(CLIP)
         raise KeyboardInterrupt
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_settings_of_version_1_open_and_later_ones_are_refused(tmp_path):
+    def stored(version):
+        text = f'{{"omni_pipelines": {version}, "pipeline": "image", "model": "mini", "settings": {{"seed": 7}}}}'
+        (chunks := PngImagePlugin.PngInfo()).add_text("omni", text)
+        PICTURE.save(tmp_path / "a.png", pnginfo=chunks)
+        return read_metadata(tmp_path / "a.png")
+
+    assert stored(1)["settings"] == {"seed": 7}
+    with pytest.raises(ValueError, match="Upgrade"):
+        stored(2)

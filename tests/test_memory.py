@@ -81,12 +81,48 @@ def test_upsampling_brings_a_streamed_tower_in_once(ours, folder_of, monkeypatch
     assert asked == ["embed_tokens", "text_layers", "norm", "lm_head", *(f"text_layers.{n}" for n in range(3))]
 
 
+def test_a_stopped_caption_lets_go_of_the_text_tower_before_the_other_comes_back(folder_of, monkeypatch):
+    pipe, towers, alive = load(folder_of("nano"), low_memory=True), weakref.WeakSet(), []
+
+    def stop(self, *_):
+        towers.add(self)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("omni_models.llm.models.CausalLM.forward", stop)
+    monkeypatch.setattr(pipe.transformer.gen_layers, "to", lambda device: alive.append(len(towers)))
+    with pytest.raises(KeyboardInterrupt):
+        draw(pipe, upsample=True)
+    assert alive == [0, 0]
+
+
+def test_model_offload_fetches_a_part_before_its_device_is_read(folder_of, monkeypatch):
+    """Here every device is the CPU, so the order has to show it."""
+    pipe, events = load(folder_of("nano"), Cosmos3VideoPipeline, low_memory=True), []
+    pipe.enable_model_cpu_offload(device="cpu")
+    for name in ("transformer", "sound_tokenizer"):
+        hook = getattr(pipe, name)._hf_hook
+        monkeypatch.setattr(hook, "pre_forward", lambda _, *given, n=name, **more: events.append(n) or (given, more))
+    fill = pipe.transformer.text_source.filled
+    monkeypatch.setattr(pipe.transformer.text_source, "filled", lambda *given: events.append("read") or fill(*given))
+    monkeypatch.setattr(pipe.sound_tokenizer, "decode", lambda x: events.append("decode") or torch.zeros(1, 2, 9))
+    monkeypatch.setattr(TextPipeline, "max_positions", 4)
+    with pytest.warns(UserWarning, match="no caption"):
+        draw(pipe, upsample=True, num_frames=1, enable_sound=True)
+    assert (events[:2], events[-2:]) == (["transformer", "read"], ["sound_tokenizer", "decode"])
+
+
+def test_group_offload_refuses_the_reasoner(pipe):
+    pipe.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    with pytest.raises(ValueError, match="group offload"):
+        draw(pipe, upsample=True)
+
+
 OFFLOADS = {
     "model": lambda pipe, _: pipe.enable_model_cpu_offload(device="cpu"),
     "sequential": lambda pipe, _: pipe.enable_sequential_cpu_offload(device="cpu"),
     "leaves": lambda pipe, _: pipe.enable_group_offload(torch.device("cpu"), offload_type="leaf_level"),
     "blocks on disk": lambda pipe, disk: pipe.enable_group_offload(
-        torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=str(disk)
+        torch.device("cpu"), num_blocks_per_group=2, offload_to_disk_path=str(disk)
     ),
 }
 
@@ -207,6 +243,9 @@ def test_the_estimate_counts_the_real_weights(ours, folder_of):
     nano = Estimator(configs.NANO, configs.VAE)
     whole, half = (nano((256, 256, 1), low_memory=low).weights for low in (False, True))
     assert 31e9 < whole < 33e9 and half < 0.5 * whole
+    lean = {"low_memory": True, "quantize": "int8"}
+    assert nano((256, 256, 1), **lean).weights < 10e9 < 17e9 < nano((256, 256, 1), **lean, reasoner=True).weights
+    assert nano((960, 960, 1), samples=64).working > 4 * nano((960, 960, 1)).working
 
 
 def test_the_command_chooses_by_what_fits(folder_of, tmp_path, monkeypatch, capsys):

@@ -13,7 +13,11 @@ _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512")
 # Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
 _ONEDNN_MIN_PRODUCTS = 2**21 if _CPU == "AVX512" else 2**23
-_FEW_ROWS, _SHARED_MIN_ELEMENTS = 32, 2**16
+_FEW_ROWS, _SHARED_MIN_ELEMENTS, _SWAPPED_MIN_ELEMENTS = 32, 2**16, 2**20
+
+# glibc keeps freed memory up to twice the largest block that it has seen freed, of at most 32 MiB. Until it has seen
+# one, each layer's results go back to the system and are faulted in again, which costs a fifth of a prefill.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -27,18 +31,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _in_float32(x, weight, bias) if is_emulated(x.dtype, x.device) else F.linear(x, weight, bias)
     if not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
         if x.ndim == 2 and x.shape[0] <= _FEW_ROWS and weight.numel() >= _SHARED_MIN_ELEMENTS:
-            return _shared_out(x, weight, bias)
+            return _few_rows(x, weight) if bias is None else _few_rows(x, weight).add_(bias)
         if _HAS_ONEDNN and x.numel() * weight.shape[0] >= _ONEDNN_MIN_PRODUCTS:
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return _onednn(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-def _shared_out(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Few rows are bound by reading the weight. As a batched product, every thread reads a part of it."""
+def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
+    """These are bound by reading the weight, so every thread reads a part of it."""
     outputs, inputs = weight.shape
     parts = math.gcd(outputs, torch.get_num_threads())
-    out = torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1)).view(outputs, -1).T.contiguous()
-    return out if bias is None else out.add_(bias)
+    if len(x) <= 4:
+        return torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1)).view(outputs, -1).T.contiguous()
+    if _HAS_ONEDNN and weight.numel() >= _SWAPPED_MIN_ELEMENTS:  # it rearranges its second operand, so that is x
+        return _onednn(weight, x, None).T.contiguous()
+    out = torch.bmm(x.expand(parts, -1, -1), weight.reshape(parts, -1, inputs).mT)
+    return out.transpose(0, 1).reshape(len(x), outputs)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

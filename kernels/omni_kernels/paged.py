@@ -53,14 +53,17 @@ class PagedRows:
         return torch.tensor(table, dtype=torch.int32, device=self.device)
 
     @cached_property
-    def plans(self) -> list[tuple[slice, slice | Tensor, int, Tensor | bool]]:
-        """For torch: each row's queries, its pages (a slice if they are in a run), its context and its mask."""
+    def plans(self) -> list[tuple[int | Tensor, int, Tensor | bool]]:
+        """For torch: each row's slots (only the first, if they are in a run), its context and its mask."""
         plans = []
-        for start, row in zip(self.starts, self.rows, strict=False):
-            pages = list(row.pages[: -(-row.context // self.page_size)])
-            run = range(pages[0], pages[0] + len(pages))
-            where = slice(run.start, run.stop) if pages == list(run) else torch.tensor(pages, device=self.device)
-            plans.append((slice(start, start + row.length), where, row.context, self._mask(row)))
+        for row in self.rows:
+            pages, size = list(row.pages[: -(-row.context // self.page_size)]), self.page_size
+            where: int | Tensor = pages[0] * size
+            if pages != list(range(pages[0], pages[0] + len(pages))):
+                where = (
+                    (torch.tensor(pages)[:, None] * size + torch.arange(size)).flatten()[: row.context].to(self.device)
+                )
+            plans.append((where, row.context, self._mask(row)))
         return plans
 
     def _mask(self, row: PagedRow) -> Tensor | bool:
@@ -93,23 +96,23 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     """q: [tokens, heads, head_dim]; the pages: [pages, page_size, kv_heads, head_dim]. Unused slots may hold NaN."""
     if isinstance(rows, FixedRows):
         return _attend_by_table(q, k_pages, v_pages, rows.table)
-    kv_heads, head_dim = k_pages.shape[2:]
-    outputs = []
-    for own, where, context, mask in rows.plans:
-        keys, values = (_gathered(pages, where, context) for pages in (k_pages, v_pages))
-        if own.stop - own.start == 1 and mask is False:  # decoding: a group's heads are its queries as they lie
-            mixed = sdpa(q[own].reshape(1, kv_heads, -1, head_dim), keys, values).reshape(1, -1, head_dim)
-        else:
-            visible = {"is_causal": mask} if isinstance(mask, bool) else {"attn_mask": mask}
-            mixed = sdpa(q[own].transpose(0, 1)[None], keys, values, enable_gqa=True, **visible)[0].transpose(0, 1)
-        outputs.append(mixed)
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
+    by_slot = (1, -1, *k_pages.shape[2:])
+    k, v, outputs = k_pages.reshape(by_slot), v_pages.reshape(by_slot), []
+    if rows.longest == 1 and all(mask is False for *_, mask in rows.plans):  # a group's heads are its queries
+        grouped = q.reshape(len(q), 1, k.shape[2], -1, k.shape[3])
+        for own, (where, context, _) in zip(grouped.unbind(), rows.plans, strict=True):
+            outputs.append(sdpa(own, _gathered(k, where, context), _gathered(v, where, context)))
+        return torch.cat(outputs).reshape(q.shape).to(q.dtype)
+    for own, (where, context, mask) in zip(q.split([row.length for row in rows.rows]), rows.plans, strict=True):
+        keys, values = _gathered(k, where, context), _gathered(v, where, context)
+        visible = {"is_causal": mask} if isinstance(mask, bool) else {"attn_mask": mask}
+        outputs.append(sdpa(own.transpose(0, 1)[None], keys, values, enable_gqa=True, **visible)[0].transpose(0, 1))
+    return torch.cat(outputs).to(q.dtype)
 
 
-def _gathered(pages: Tensor, where: slice | Tensor, context: int) -> Tensor:
+def _gathered(slots: Tensor, where: int | Tensor, context: int) -> Tensor:
     """[1, kv_heads, context, head_dim]."""
-    chosen = pages[where] if isinstance(where, slice) else pages.index_select(0, where)
-    return chosen.reshape(1, -1, *pages.shape[2:]).narrow(1, 0, context).transpose(1, 2)
+    return (slots.narrow(1, where, context) if isinstance(where, int) else slots.index_select(1, where)).transpose(1, 2)
 
 
 def _attend_by_table(q: Tensor, k_pages: Tensor, v_pages: Tensor, table: Tensor) -> Tensor:

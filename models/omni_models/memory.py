@@ -1,4 +1,4 @@
-"""How much memory there is."""
+"""How much memory there is, and whether weights are being swapped out of it."""
 
 import psutil
 import torch
@@ -13,3 +13,11 @@ def free_bytes(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator raises a plain RuntimeError."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def is_group_offloaded(model: torch.nn.Module) -> bool:
+    return any("offload" in name for name in getattr(getattr(model, "_diffusers_hook", None), "hooks", ()))
+
+
+def is_offloaded(model: torch.nn.Module) -> bool:
+    return hasattr(model, "_hf_hook") or is_group_offloaded(model)

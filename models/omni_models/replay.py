@@ -16,21 +16,26 @@ _MOST_SHAPES = 64
 
 
 class CudaGraphs:
-    """Records functions into graphs that share their working memory."""
+    """Records functions into graphs that share their working memory, which takes one pool and one stream."""
 
     def __init__(self) -> None:
         self.pool: Any = None
+        self.stream: Any = None
 
     def records_on(self, device: torch.device) -> bool:
         return device.type == "cuda"
 
     def record(self, function: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], None], Tensor]:
         """What replays it, and where its result appears."""
-        self.pool, graph = self.pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
-        with torch.cuda.device(device):
-            recording = torch.cuda.graph(graph, self.pool, torch.cuda.Stream(), capture_error_mode="thread_local")
-            with recording:
-                output = function()
+        if self.pool is None:
+            self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        graph = torch.cuda.CUDAGraph()
+        with (
+            torch.cuda.device(device),
+            torch.cuda.stream(torch.cuda.current_stream(device)),  # puts it back, even if the capture cannot end
+            torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+        ):
+            output = function()
         return graph.replay, output
 
 
@@ -63,6 +68,8 @@ class Replays:
         is_eager: Callable[[], bool] = lambda: False,
     ) -> Tensor:
         """`function(*inputs)`, which may be run twice. The inputs overwrite their buffers whole, so none is stale."""
+        if not (self.graphs and self._recorder.records_on(device)) or is_eager():  # then no buffer is worth keeping
+            return function(*(x.to(device, non_blocking=True, copy=True) for x in inputs))
         shape = self._shapes.pop(key, None) or _Shape([torch.empty_like(x, device=device) for x in inputs])
         self._shapes[key] = shape
         if len(self._shapes) > _MOST_SHAPES:
@@ -74,7 +81,7 @@ class Replays:
             replay()
             return output.clone()
         expected = function(*shape.buffers)  # compiles, and lets each kernel check itself, which may make it eager
-        if self.graphs and self._recorder.records_on(device) and not is_eager():
+        if not is_eager():
             self._record(shape, function, expected)
         return expected
 

@@ -8,8 +8,8 @@ import torch
 from omni_models import Branch, Cosmos3VFMTransformer
 from omni_models.cosmos3.inputs import TextKV, length_of, real_texts
 from omni_models.fingerprint import fingerprint
+from omni_models.memory import is_offloaded
 from omni_pipelines.caches.sessions import Session, SessionManager
-from omni_pipelines.cosmos3.loading.placing import is_offloaded
 
 
 class Cosmos3StateAdapter:

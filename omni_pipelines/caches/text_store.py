@@ -93,9 +93,7 @@ class TextStore:
     def _open(self, layers: Layers) -> PagedCache:
         planes, k = layers[0], layers[0][0]
         shape = PageShape(len(layers), len(planes), _CONFIG.tokens_per_block, k.shape[1], k.shape[2], k.dtype)
-        self._cache, self._room = (
-            PagedCache(_CONFIG, shape, 0, k.device),
-            int(free_bytes(k.device) * _SHARE_OF_FREE_MEMORY),
-        )
+        self._cache = PagedCache(_CONFIG, shape, 0, k.device)
+        self._room = int(free_bytes(k.device) * _SHARE_OF_FREE_MEMORY)
         self.limit(self._max_bytes, self._max_tokens)
         return self._cache

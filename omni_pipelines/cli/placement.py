@@ -69,8 +69,12 @@ class Loading(Placement):
         own, free = options.get("torch_dtype", estimate.dtype), free_bytes(device)
         warn_if_too_large("edge" if estimate.model.spec.is_edge else "base", shape[1], shape[0], shape[2])
 
+        samples = arguments.get("num_images_per_prompt") or arguments.get("num_videos_per_prompt") or 1
+        job = {"dtype": own, "quantize": self.quantize, "samples": samples, "tiled": True}
+        job["reasoner"] = arguments.get("upsample") is True
+
         def need(**changes: Any) -> int:
-            return estimate(shape, tiled=True, **{"dtype": own, "quantize": self.quantize} | changes).total
+            return estimate(shape, **job | changes).total
 
         dtypes = (own, torch.bfloat16) if self.dtype is None and own == torch.float32 else (own,)
         for dtype, low_memory in product(dtypes, (True,) if self.low_memory else (False, True)):

@@ -295,9 +295,8 @@ class Cosmos3Pipeline(PlacedPipeline, LoraMethods):
             call.pipeline.safety_checker = None
         check_prompts(call.pipeline.safety_checker, request.prompt)
         if upsample := getattr(request, "upsample", None):
-            with call.timed("upsample"), self._upsamplers.open(upsample, self) as upsampler:
-                call.use_captions(upsampler)
-                del upsampler  # a streamed tower goes before the other comes back
+            with call.timed("upsample"):
+                self._upsamplers.lend(upsample, self, call.use_captions)
             check_prompts(call.pipeline.safety_checker, call.request.prompt)
         return call
 

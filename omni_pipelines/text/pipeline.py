@@ -117,7 +117,7 @@ class TextPipeline:
         """Run decode and refine passes from fixed buffers: as graphs on a GPU, and through `torch.compile` on a CPU.
 
         Args:
-            cuda_graphs: False keeps the buffers, and launches each kernel from the host.
+            cuda_graphs: False keeps the shapes, and launches each kernel from the host.
             options: For `torch.compile`.
         """
         if self._engine.cache_class is not PagedCache:

@@ -26,15 +26,14 @@ class PagedAttention:
         ]
 
     def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        outputs, start, new = [], 0, torch.stack([k, v])
-        for pool, rows in self.groups:
-            count, layer = rows.starts[-1], pool.layers[index]
-            own_q, own = (
-                (q, new) if len(self.groups) == 1 else (q[start : start + count], new[:, start : start + count])
-            )
-            layer.flatten(1, 2).index_copy_(1, rows.slots, own)
-            outputs.append(kernels.paged_attention(own_q, *layer.unbind(), rows))  # type: ignore[call-arg]
-            start += count
+        outputs, parts = [], [(q, torch.stack([k, v]))]
+        if len(self.groups) > 1:
+            sizes = [rows.starts[-1] for _, rows in self.groups]
+            parts = list(zip(q.split(sizes), parts[0][1].split(sizes, 1), strict=True))
+        for (pool, rows), (own_q, own_kv) in zip(self.groups, parts, strict=True):
+            pool.layers[index].flatten(1, 2).index_copy_(1, rows.slots, own_kv)
+            k_pages, v_pages = pool.layers[index].unbind()
+            outputs.append(kernels.paged_attention(own_q, k_pages, v_pages, rows))
         return join(outputs)
 
 

@@ -40,10 +40,8 @@ def add_adapter(model: Any, name: str, tensors: Mapping[str, Tensor], config: Ma
         if shapes != [(rank, linear.in_features), (linear.out_features, rank)]:
             raise ValueError(f"The adapter's {target} has the shapes {shapes}, which do not fit this model.")
         pattern = f"^{re.escape(ours[target])}"
-        ranks[pattern], alphas[pattern] = (
-            rank,
-            float(part["alpha"]) if "alpha" in part else _alpha(config, target, rank),
-        )
+        ranks[pattern] = rank
+        alphas[pattern] = float(part["alpha"]) if "alpha" in part else _alpha(config, target, rank)
     patterns = {"rank_pattern": ranks, "alpha_pattern": alphas, "use_rslora": bool(config.get("use_rslora"))}
     settings = peft.LoraConfig(target_modules="|".join(re.escape(ours[target]) for target in parts), **patterns)
     peft.inject_adapter_in_model(settings, model, name, low_cpu_mem_usage=True)

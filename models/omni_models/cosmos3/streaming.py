@@ -53,10 +53,8 @@ class ShardedLayers:
             end += weight.nbytes + -weight.nbytes % _ALIGNMENT
         each = -(-end // ranks.size)
         for index, layer in enumerate(layers):
-            stored, whole = (
-                source.mapped(f"gen_layers.{index}", layer),
-                torch.zeros(each * ranks.size, dtype=torch.uint8),
-            )
+            stored = source.mapped(f"gen_layers.{index}", layer)
+            whole = torch.zeros(each * ranks.size, dtype=torch.uint8)
             for key, weight in _absent(layer).items():
                 whole[self.layout[key][0]].view(weight.dtype).copy_(stored[weight].flatten())
             self.shares.append(whole[ranks.rank * each : (ranks.rank + 1) * each].to(ranks.device, copy=True))

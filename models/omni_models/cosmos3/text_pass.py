@@ -20,10 +20,18 @@ def read_texts(
     """Each from where its known start ends, and alone, so that no other text of the call changes its bits."""
     if not all(min(text) >= 0 and max(text) < model.spec.vocab_size for text in texts):
         raise ValueError(f"`text_ids` must lie below the vocabulary's {model.spec.vocab_size}. Is the tokenizer right?")
+    # A streamed layer is brought in once for all texts. An offload's hooks expect one text's layers in a row.
+    groups = [texts] if model.text_source else [{text: start} for text, start in texts.items()]
+    return {text: layers for group in groups for text, layers in _read_by_layer(model, group, device).items()}
+
+
+def _read_by_layer(
+    model: "Cosmos3VFMTransformer", texts: dict[Text, Layers | None], device: torch.device
+) -> dict[Text, Layers]:
     tails = [_Tail(start, len(text), device) for text, start in texts.items()]
     hidden_states = _embed(model, [text[tail.first :] for text, tail in zip(texts, tails, strict=True)], device)
     ropes = [positions.text_rope(model.spec, tail.first, tail.end, device) for tail in tails]
-    for index in range(len(model.text_layers)):  # each layer's weights are needed once
+    for index in range(len(model.text_layers)):
         layer = model.resident(f"text_layers.{index}")
         hidden_states = list(map(layer, hidden_states, ropes, tails, (tail.keep for tail in tails)))
         del layer  # before the next one comes in

@@ -28,14 +28,11 @@ from omni_models.cosmos3.inputs import (
     real_texts,
     text_lengths,
 )
-from omni_models.cosmos3.keys import published_key
 from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput, run_layers
 from omni_models.cosmos3.parallel import require_divisible, run_shared
 from omni_models.cosmos3.text_pass import read_texts
 from omni_models.decoder import Linear, RMSNorm, Rope, decoder_stack, join
 from omni_models.ranks import Parallelism, Ranks
-
-PUBLISHED_CLASS = "Cosmos3OmniTransformer"
 
 
 class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
@@ -269,17 +266,4 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
         """Write the published layout, which diffusers' `Cosmos3OmniTransformer` loads too."""
-        if getattr(self, "peft_config", None):
-            raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
-        if any(type(weight) is not nn.Parameter for weight in self.parameters()):
-            raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
-        if self.shards is not None:
-            raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")
-        stored = self.state_dict()
-        for part in weights.TEXT_PARTS if self.text_source else ():
-            filled = self.text_source.filled(part[:-1], self.get_submodule(part[:-1]), torch.device("cpu"))  # type: ignore[union-attr]
-            stored |= filled.state_dict(prefix=part)
-        config = self.spec.model_dump(exclude=set() if self.spec.quantization_config else {"quantization_config"})
-        with checkpoint.staged(Path(save_directory)) as folder:
-            checkpoint.write_weights(folder, {published_key(key): x for key, x in stored.items()}, max_shard_size)
-            checkpoint.write_json(folder / self.config_name, {"_class_name": PUBLISHED_CLASS, **config})
+        weights.save_weights(self, Path(save_directory), max_shard_size)

@@ -1,4 +1,4 @@
-"""Brings published weights into the transformer: all at once, quantized, or left for streaming.py to fetch."""
+"""Published weights into the transformer (all at once, quantized, or left for streaming.py to fetch), and back."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +12,7 @@ from omni_models.cosmos3.keys import published_key
 from omni_models.cosmos3.streaming import ShardedLayers, TextSource
 from omni_models.ranks import Ranks
 
+PUBLISHED_CLASS = "Cosmos3OmniTransformer"
 TEXT_PARTS = ("embed_tokens.", "text_layers.", "norm.", "lm_head.")
 QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "fp8": "Float8WeightOnlyConfig"}
 
@@ -56,3 +57,21 @@ def load_weights(
     load(lambda key: not key.startswith(absent))
     model.text_source = TextSource(files) if absent else None
     model.shards = ShardedLayers(model.text_source, model.gen_layers, sharers) if sharers else None
+
+
+def save_weights(model: Any, folder: Path, max_shard_size: int | str) -> None:
+    if getattr(model, "peft_config", None):
+        raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
+    if any(type(weight) is not nn.Parameter for weight in model.parameters()):
+        raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
+    if model.shards is not None:
+        raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")
+    stored = model.state_dict()
+    for prefix in TEXT_PARTS if model.text_source else ():
+        name = prefix.removesuffix(".")
+        filled = model.text_source.filled(name, model.get_submodule(name), torch.device("cpu"))
+        stored |= filled.state_dict(prefix=prefix)
+    config = model.spec.model_dump(exclude=set() if model.spec.quantization_config else {"quantization_config"})
+    with checkpoint.staged(folder) as aside:
+        checkpoint.write_weights(aside, {published_key(key): x for key, x in stored.items()}, max_shard_size)
+        checkpoint.write_json(aside / model.config_name, {"_class_name": PUBLISHED_CLASS, **config})

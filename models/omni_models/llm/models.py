@@ -11,6 +11,7 @@ from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.decoder import Attend, DecoderConfig, Linear, RMSNorm, Rope, decoder_stack
 from omni_models.llm.config import TextConfig
+from omni_models.memory import is_group_offloaded
 
 _IN_LAYER = {
     "input_norm": "input_layernorm",
@@ -147,6 +148,8 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
 
     @classmethod
     def sharing(cls, transformer: Cosmos3VFMTransformer) -> Self:
+        if is_group_offloaded(transformer):
+            raise ValueError("The reasoner does not go with group offload. It does with `low_memory` or model offload.")
         with torch.device("meta"):
             model = cls(**transformer.spec.model_dump())
         names = ("embed_tokens", "text_layers", "norm", "lm_head")

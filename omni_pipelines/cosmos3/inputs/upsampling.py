@@ -5,8 +5,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffusers.utils.accelerate_utils import apply_forward_hook
@@ -124,17 +123,16 @@ class Upsamplers:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    @contextmanager
-    def open(self, choice: Any, pipeline: Any) -> Iterator[Upsampler]:
-        """A streamed text tower comes in whole for all of the call's captions, never token by token."""
-        if choice is True and not pipeline.defaults.upsampler and pipeline.transformer.text_source is not None:
+    def lend(self, choice: Any, pipeline: Any, use: Callable[[Upsampler], None]) -> None:
+        """A streamed text tower comes in whole for all of the call's captions, and is gone when `use` ends."""
+        is_reasoner = choice is True and not pipeline.defaults.upsampler
+        if is_reasoner:  # it passes the transformer's `forward` by, where model offload would fetch it
+            apply_forward_hook(lambda _: None)(pipeline.transformer)
+        if is_reasoner and pipeline.transformer.text_source is not None:
             with self.swapping, generation_tower_aside(pipeline.transformer):
-                yield Upsampler(TextPipeline.from_pipe(pipeline))
+                use(Upsampler(TextPipeline.from_pipe(pipeline)))
         else:
-            upsampler = self._find(choice, pipeline)
-            if choice is True:  # the reasoner passes the transformer's `forward` by, where model offload fetches it
-                apply_forward_hook(lambda _: None)(pipeline.transformer)
-            yield upsampler
+            use(self._find(choice, pipeline))
 
     def _find(self, choice: Any, pipeline: Any) -> Upsampler:
         if isinstance(choice, Upsampler | TextPipeline):

@@ -11,7 +11,7 @@ from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, ModelMixin, S
 
 from omni_models import CheckpointError, Cosmos3VFMTransformer
 from omni_models.checkpoint import WeightFiles, locate, read_json, staged, write_json
-from omni_models.cosmos3.transformer import PUBLISHED_CLASS
+from omni_models.cosmos3.weights import PUBLISHED_CLASS
 from omni_pipelines.defaults import DEFAULTS, CheckpointDefaults, read_defaults
 from omni_pipelines.media.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer

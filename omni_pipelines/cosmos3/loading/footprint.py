@@ -62,23 +62,23 @@ class Estimator:
         low_memory: bool = False,
         quantize: str | None = None,
         tiled: bool = False,
+        samples: int = 1,
+        reasoner: bool = False,
     ) -> Footprint:
-        """For one sample with guidance."""
-        spec, config, size, (width, height, frames) = (
-            self.model.spec,
-            self.vae.config,
-            (dtype or self.dtype).itemsize,
-            shape,
-        )
-        weights = size * sum(map(torch.numel, self.vae.parameters()))
+        """With guidance. A streamed `reasoner` takes the generation tower's place, and is never quantized."""
+        spec, config, size = self.model.spec, self.vae.config, (dtype or self.dtype).itemsize
+        width, height, frames = shape
+        weights = text_tower = 0
         for key, weight in self.model.named_parameters():
-            in_8_bits = weight.dtype.itemsize == 1 or (quantize and "_layers." in key and weight.ndim == 2)
+            stored = 1 if weight.dtype.itemsize == 1 else size
+            text_tower += weight.numel() * stored * key.startswith(TEXT_PARTS)
             if not (low_memory and key.startswith(TEXT_PARTS)) or key.startswith("text_layers.0."):
-                weights += weight.numel() * (1 if in_8_bits else size)
+                weights += weight.numel() * (1 if quantize and "_layers." in key and weight.ndim == 2 else stored)
+        weights = max(weights, text_tower if reasoner and low_memory else 0)
+        weights += size * sum(map(torch.numel, self.vae.parameters()))
         side = config.scale_factor_spatial * spec.latent_patch_size
-        media = (
-            2 * math.ceil(width / side) * math.ceil(height / side) * ((frames - 1) // config.scale_factor_temporal + 1)
-        )
+        latent_frames = (frames - 1) // config.scale_factor_temporal + 1
+        media = 2 * samples * math.ceil(width / side) * math.ceil(height / side) * latent_frames
         per_token = 3 * spec.intermediate_size + 4 * spec.hidden_size + 4 * spec.num_attention_heads * spec.head_dim
         text_kv = TEXT_TOKENS * spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim
         decode = decode_bytes(

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from omni_models.checkpoint import CheckpointError, locate, read_json
-from omni_pipelines.cosmos3.loading.placing import is_offloaded
+from omni_models.memory import is_offloaded
 from omni_pipelines.extras import require
 from omni_pipelines.media.files import PathLike
 
@@ -29,7 +29,7 @@ class LoraMethods:
     ) -> None:
         """A .safetensors file, a folder or Hub id with one (or `weight_name`), or its tensors. It becomes active."""
         lora, source = require("omni_models.cosmos3.lora", "lora"), pretrained_model_name_or_path_or_dict
-        self._require_no_offload()
+        self._prepare_swap()
         if isinstance(source, Mapping) and (weight_name or hub_options):
             raise ValueError("`weight_name` and the Hub's options do not go with a dict of tensors.")
         tensors, config = (source, {}) if isinstance(source, Mapping) else _read(source, weight_name, hub_options)
@@ -45,12 +45,13 @@ class LoraMethods:
         if any(getattr(module, "merged_adapters", None) for module in self.transformer.modules()):
             raise ValueError("A fused adapter cannot change. Call `unfuse_lora` first.")
         weights = list(adapter_weights) if isinstance(adapter_weights, Sequence) else adapter_weights
+        self._drop_graphs()
         self.transformer.set_adapters(names, weights)
         self.transformer.requires_grad_(False)
 
     def fuse_lora(self, lora_scale: float = 1.0, adapter_names: Sequence[str] | None = None) -> None:
         """Add the active adapters into the weights, so that they cost no time."""
-        self._require_no_offload()
+        self._prepare_swap()
         if not self._adapters:
             raise ValueError("No adapter is loaded.")
         bases = [module.base_layer.weight for module in self.transformer.modules() if hasattr(module, "base_layer")]
@@ -59,21 +60,27 @@ class LoraMethods:
         self.transformer.fuse_lora(lora_scale, safe_fusing=True, adapter_names=adapter_names and list(adapter_names))
 
     def unfuse_lora(self) -> None:
-        self._require_no_offload()
+        self._prepare_swap()
         self.transformer.unfuse_lora()
 
     def unload_lora_weights(self) -> None:
         """Remove every adapter. What was fused stays in the weights."""
-        self._require_no_offload()
+        self._prepare_swap()
         self.transformer.unload_lora()
 
     @property
     def _adapters(self) -> list[str]:
         return list(getattr(self.transformer, "peft_config", {}))
 
-    def _require_no_offload(self) -> None:
+    def _prepare_swap(self) -> None:
         if is_offloaded(self.transformer):
             raise ValueError("Load, fuse and unload adapters before turning an offload on.")
+        self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        """A call looks for changed weights only as it starts, and a callback may change them."""
+        if self.transformer.compiled is not None:
+            self.transformer.compiled.release()
 
 
 def _read(source: PathLike, weight_name: str | None, hub_options: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict]:

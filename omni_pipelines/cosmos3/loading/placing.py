@@ -1,5 +1,7 @@
 """Where and how each component runs."""
 
+import gc
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -7,7 +9,7 @@ from typing import Any, Self
 import torch
 from diffusers import DiffusionPipeline
 
-from omni_models.memory import free_bytes
+from omni_models.memory import free_bytes, is_offloaded
 
 PLACED = ("transformer", "vae", "sound_tokenizer")
 
@@ -88,12 +90,6 @@ def devices_for(device_map: Any) -> dict[str, torch.device]:
     )
 
 
-def is_offloaded(model: torch.nn.Module) -> bool:
-    """By accelerate's hooks or by diffusers' group offload."""
-    hooks = getattr(model, "_diffusers_hook", None)
-    return hasattr(model, "_hf_hook") or any("offload" in name for name in getattr(hooks, "hooks", ()))
-
-
 @contextmanager
 def generation_tower_aside(transformer: Any) -> Iterator[None]:
     """Makes room on a GPU for a streamed text tower, while that writes a caption."""
@@ -106,5 +102,9 @@ def generation_tower_aside(transformer: Any) -> Iterator[None]:
     transformer.gen_layers.to("cpu")
     try:
         yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # which would hold the text tower while the other comes back
+        raise
     finally:
+        gc.collect()
         transformer.gen_layers.to(device)

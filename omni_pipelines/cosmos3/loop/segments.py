@@ -3,7 +3,9 @@
 import math
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
+from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
 from omni_models import Segment
@@ -58,6 +60,10 @@ def require_sound(call: Call[SoundRequest]) -> None:
 
 def decode_sound(call: Call[SoundRequest], latents: Tensor) -> Tensor:
     """[batch, channels, samples] in -1..1."""
-    tokenizer = call.pipeline.sound_tokenizer
     with call.timed("decode"):
-        return tokenizer.decode(latents[..., 0, 0].to(tokenizer.device, tokenizer.dtype))
+        return _decode_sound(call.pipeline.sound_tokenizer, latents[..., 0, 0])
+
+
+@apply_forward_hook  # under model offload, its device is right only once it has been fetched
+def _decode_sound(tokenizer: Any, latents: Tensor) -> Tensor:
+    return tokenizer.decode(latents.to(tokenizer.device, tokenizer.dtype))
