@@ -72,6 +72,8 @@ def _run(folder: Path, ours: bool, repeats: int) -> tuple[Any, list[float], floa
         pipeline.sessions.limit(max_bytes=0)
     else:
         pipeline, own = diffusers.Cosmos3OmniPipeline.from_pretrained(folder, dtype=torch.bfloat16), {"num_frames": 1}  # type: ignore[dict-item]
+        # In its favour: it encodes a blank picture only for the shape, which in emulated bfloat16 takes many minutes.
+        pipeline._encode_video = lambda pixels: torch.zeros(1, 48, 1, *(side // 16 for side in pixels.shape[-2:]))
     pipeline.set_progress_bar_config(disable=True)
     runs = [
         timed(lambda: pipeline(**CALL, **own, generator=torch.Generator().manual_seed(0))[0]) for _ in range(repeats)

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 import time
 from html.parser import HTMLParser
 
@@ -14,6 +12,7 @@ from omni_pipelines import Cosmos3ImagePipeline, SeaCacheConfig, load_jobs, read
 from omni_pipelines.cli import main
 from tests.caps import files_capped
 from tests.media import smooth_frames, write_clip
+from tests.processes import omni
 
 SMALL = {"width": 32, "height": 32, "steps": 3}
 JOBS = [{"name": f"n{n}", "prompt": "a red cube" + " and more" * n, "seed": n, **SMALL} for n in range(6)]
@@ -108,10 +107,9 @@ def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
     flags = [str(tmp_path / "jobs.txt"), "-m", str(folder_of("nano")), "--width", "32", "--height", "32"]
     flags += ["--steps", "20", "--batch-size", "3", "-o"]
     killed = tmp_path / "killed"
-    with subprocess.Popen([sys.executable, "-m", "omni_pipelines.cli", "batch", *flags, killed]) as process:
-        while len(list(killed.glob("*.png"))) < 5 and process.poll() is None:
+    with omni("batch", *flags, killed) as process:  # which ends with kill -9
+        while len(list(killed.glob("*.png"))) < 5 and process.is_alive():
             time.sleep(0.002)
-        process.kill()
     early = {path: path.stat().st_mtime_ns for path in killed.glob("*.png")}
     assert 5 <= len(early) < 40
     assert main(["batch", *flags, str(killed)]) == main(["batch", *flags, str(tmp_path / "whole")]) == 0

@@ -10,6 +10,7 @@ from PIL import Image
 
 from omni_pipelines import read_metadata, render_batch
 from omni_pipelines.batch.cluster import LOCAL_ENVIRONMENT
+from tests.processes import omni, status_of
 from tests.test_batch import assert_same_pictures, manifest
 
 
@@ -19,17 +20,17 @@ def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
     (tmp_path / "jobs.csv").write_text(f"name,prompt,width,height,steps,image,frames\n{rows}clip,a,32,32,2,first.png,5")
     out, model = tmp_path / "ray", str(folder_of("nano"))
     command = ["batch", tmp_path / "jobs.csv", "-m", model, "-o", out, "--workers", "2", "--batch-size", "2"]
-    with psutil.Popen([sys.executable, "-m", "omni_pipelines.cli", *command]) as driver:
-        busy = []
-        while not busy and driver.poll() is None:
-            time.sleep(0.01)
+    with omni(*command) as process:
+        busy, driver = [], psutil.Process(process.pid)
+        while not busy and process.is_alive():
+            time.sleep(0.05)
             if any(out.glob("*.png")):
                 busy = [child for child in driver.children(True) if "_Worker.render" in _title(child)]
         processes = [driver, *driver.children(True)]
         listening = {c.laddr.ip for p in processes for c in _connections(p) if c.status == "LISTEN"}
         busy[0].kill()
         assert len(list(out.glob("*.png"))) < 30
-        assert driver.wait(300) == 0
+        assert status_of(process) == 0, process.said()
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert {entry["status"] for entry in manifest(out).values()} == {"done"}
     assert read_metadata(out / "clip.mp4")["settings"]["image"] == str(tmp_path / "first.png")

@@ -1,8 +1,6 @@
 import io
 import re
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +20,7 @@ from omni_pipelines.demo.preview import Previewer
 from omni_pipelines.demo.studio import StoppedError, Studio
 from tests.browser import chromium
 from tests.checkpoints import assert_close, quiet
+from tests.processes import omni
 
 CLIENT = {"verbose": False, "analytics_enabled": False}
 
@@ -153,18 +152,15 @@ def test_the_queue_is_bounded_and_stop_reaches_only_its_own_visitor(mini):
 def test_the_command_listens_on_loopback_and_asks_for_the_password():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "omni_pipelines.cli", "demo", "--port", str(port), "--auth", "ann:a:b"]
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as server:
-        try:
-            until(lambda: any(c.status == "LISTEN" and c.laddr.port == port for c in server.net_connections()))
-            assert {c.laddr.ip for c in server.net_connections()} == {"127.0.0.1"}
-            with pytest.raises(ValueError, match="credentials"):
-                Client(f"http://127.0.0.1:{port}", **CLIENT)
-            client = Client(f"http://127.0.0.1:{port}", auth=("ann", "a:b"), **CLIENT)
-            assert client.predict(prompt="a", seed=4, num_inference_steps=1, api_name="/image")[1].startswith("Seed 4")
-            client.close()
-        finally:
-            server.kill()
+    with omni("demo", "--port", port, "--auth", "ann:a:b") as process:
+        server = psutil.Process(process.pid)
+        until(lambda: any(c.status == "LISTEN" and c.laddr.port == port for c in server.net_connections()))
+        assert {c.laddr.ip for c in server.net_connections()} == {"127.0.0.1"}
+        with pytest.raises(ValueError, match="credentials"):
+            Client(f"http://127.0.0.1:{port}", **CLIENT)
+        client = Client(f"http://127.0.0.1:{port}", auth=("ann", "a:b"), **CLIENT)
+        assert client.predict(prompt="a", seed=4, num_inference_steps=1, api_name="/image")[1].startswith("Seed 4")
+        client.close()
 
 
 def test_a_preview_from_midway_looks_like_the_picture(mini):

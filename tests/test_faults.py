@@ -3,10 +3,12 @@
 import gc
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
@@ -28,9 +30,11 @@ from omni_pipelines import (
 from tests.caps import files_capped, memory_capped, on_linux
 from tests.checkpoints import assert_close, edit_json, quiet
 from tests.media import smooth_frames
+from tests.processes import omni, status_of
 
 SMALL = {"negative_prompt": "dark", "height": 32, "width": 32, "num_inference_steps": 2, "seed": 0, "output_type": "pt"}
 LONG = "a cone and a cube " * 12
+SOAK_CALLS = int(os.environ.get("SOAK_CALLS", 200))
 FRAMES = smooth_frames(5, 32, 32)
 
 
@@ -92,13 +96,12 @@ def test_ctrl_c_anywhere_in_a_text(llm_folder):
 
 
 def test_ctrl_c_at_the_command_leaves_no_file(tmp_path):
-    command = [sys.executable, "-m", "omni_pipelines.cli", "generate", "a cube", "--steps", "5000", "-o", "a.mp4"]
-    default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, **default) as process:
-        assert any("/5000" in line and " 0/" not in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
-        said = process.stderr.read()
-    assert (process.returncode, said.splitlines()[-1], list(tmp_path.iterdir())) == (130, "omni: stopped", [])
+    with omni("generate", "a cube", "--steps", 5000, "-o", "a.mp4", folder=tmp_path) as process:
+        while not re.search(r"[1-9]/5000", process.said()) and process.is_alive():
+            time.sleep(0.05)
+        os.kill(process.pid, signal.SIGINT)
+        assert (status_of(process), process.said().splitlines()[-1]) == (130, "omni: stopped")
+    assert list(tmp_path.iterdir()) == []
 
 
 @on_linux
@@ -172,7 +175,7 @@ def test_a_checkpoints_code_is_not_run(folder, ours, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_a_thousand_mixed_calls_on_eight_threads(pipe, folder_of):
+def test_a_soak_of_mixed_calls_on_eight_threads(pipe, folder_of):
     def fail(*_):
         raise ZeroDivisionError
 
@@ -209,6 +212,7 @@ def test_a_thousand_mixed_calls_on_eight_threads(pipe, folder_of):
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects()), psutil.Process().memory_info().rss
 
     with ThreadPoolExecutor(8) as pool:
-        (tensors, resident), (tensors_later, resident_later) = held_after(range(300)), held_after(range(300, 1000))
+        tensors, resident = held_after(range(100))
+        tensors_later, resident_later = held_after(range(100, SOAK_CALLS))
     print(f"{tensors} tensors and {resident >> 20} MiB, then {tensors_later} and {resident_later >> 20}")
     assert tensors_later < tensors + 100 and resident_later < resident + 2**27

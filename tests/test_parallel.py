@@ -1,10 +1,8 @@
 """Real gloo processes on loopback, against one process."""
 
-import os
 import socket
-import subprocess
 import sys
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from torch.distributed import TCPStore
 
 from omni_pipelines import Cosmos3ImagePipeline, Parallelism
 from omni_pipelines.cli import main
+from tests.processes import running, status_of
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
@@ -23,24 +22,13 @@ def run_ranks(count, *command):
     port = listener.getsockname()[1]
     store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-    shared |= {"CUDA_VISIBLE_DEVICES": ""}
-    options = {
-        "cwd": Path(__file__).parent.parent,
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-        "text": True,
-    }
-    processes = [
-        subprocess.Popen([sys.executable, "-m", *command], env=os.environ | shared | {"RANK": str(rank)}, **options)
-        for rank in range(count)
-    ]
-    try:
-        outputs = [process.communicate(timeout=400)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert not any(process.returncode for process in processes), "\n".join(output[-3000:] for output in outputs)
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": LOOPBACK}
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(running(*command, environment=shared | {"RANK": str(n)})) for n in range(count)
+        ]
+        statuses, outputs = list(map(status_of, processes)), [process.said() for process in processes]
+    assert statuses == [0] * count, "\n".join(output[-3000:] for output in outputs)
     return outputs
 
 

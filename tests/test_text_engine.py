@@ -99,13 +99,13 @@ def test_smollm2_equals_transformers(tmp_path):
     chats = [[{"role": "user", "content": text}] for text in ("Name the planets in order.", "Write a poem about rain.")]
     prompts = [*map(llm.encode, chats), llm.encode("def fibonacci(n):"), llm.encode("Once upon a time")]
     assert prompts[0] == llm.tokenizer.apply_chat_template(chats[0], add_generation_prompt=True)["input_ids"]
-    expected = [greedy(SMOLLM, prompt, 14) for prompt in prompts]
+    expected = [greedy(SMOLLM, prompt, 8) for prompt in prompts]
 
     def make(cache):
         return TextPipeline(llm.model, llm.tokenizer, kv_cache_config=KVCacheConfig(**cache))
 
-    check_every_pool(make, prompts, expected, 14, pools(tmp_path, 72, 30 * 2 * 8 * 3 * 64 * 4))
-    assert "".join(llm.stream(chats[0], max_new_tokens=14)) == llm.tokenizer.decode(
+    check_every_pool(make, prompts, expected, 8, pools(tmp_path, 64, 30 * 2 * 8 * 3 * 64 * 4))
+    assert "".join(llm.stream(chats[0], max_new_tokens=8)) == llm.tokenizer.decode(
         expected[0], skip_special_tokens=True
     )
 

@@ -35,7 +35,7 @@ class PagePool:
 
     def ensure(self, pages: int) -> None:
         if pages > (size := self.layers[-1].shape[1]):
-            larger = max(pages, min(2 * size, self.capacity))
+            larger = max(pages, min(2 * pages, self.capacity))  # room ahead, so that the next request copies nothing
             for index, old in enumerate(self.layers):
                 grown = self._allocate(larger)
                 grown[:, :size] = old[:, :size]

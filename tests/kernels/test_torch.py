@@ -18,12 +18,12 @@ def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype):
             assert not torch.is_tensor(x) or torch.allclose(x.double(), y, 0, 0, equal_nan=True)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 5, 23, 33])
+@pytest.mark.parametrize("rows", [(1,), (4,), (5,), (23,), (33,), (2, 3, 7)])
 @pytest.mark.parametrize("shape", [(7, 9), (258, 256), (1025, 1024)])
 @torch.no_grad()
 def test_every_route_of_linear(rows, shape, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
-    x, weight, bias = torch.randn(rows, shape[1]), torch.randn(shape), torch.randn(shape[0])
+    x, weight, bias = torch.randn(*rows, 2 * shape[1])[..., ::2], torch.randn(shape), torch.randn(shape[0])
     result = kernels.linear(x, weight, bias)
     assert result.is_contiguous()
     assert_same(result, x.double() @ weight.double().T + bias, torch.float32)

@@ -19,13 +19,13 @@ def test_in_the_interpreter():
     assert result.returncode == 0, result.stdout[-4000:]
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [(NANO, torch.bfloat16), (SUPER, torch.float16), (EDGE, torch.float32)],
-    ids=["nano", "super", "edge"],
+    ("shape", "dtype", "capability"),
+    [(NANO, torch.bfloat16, 80), (SUPER, torch.float16, 90), (EDGE, torch.bfloat16, 100), (EDGE, torch.float32, 90)],
+    ids=["nano-80", "super-90", "edge-100", "edge-float32"],
 )
 def test_compiles_for_a_gpu_without_spilling(shape, dtype, capability):
+    """`python -m benchmarks.registers` has every combination."""
     from benchmarks.registers import launches, usage
 
     used = {launch.name: usage(launch, capability) for launch in launches(Cosmos3Config(**shape), dtype)}

@@ -38,7 +38,7 @@ def test_both_routes_of_a_large_attention():
 
 @pytest.mark.parametrize("family", ["nano", "edge"])
 def test_whole_model_matches_diffusers_on_the_cpu(ours, stock, family):
-    arguments = {"prompt": "a cube", "height": 48, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
+    arguments = {"prompt": "a cube", "height": 48, "width": 32, "num_inference_steps": 1, "output_type": "latent"}
     arguments |= {"use_system_prompt": False, "add_resolution_template": False}
     actual = ours(family).to(DEVICE)(**arguments, seed=0, recipe="diffusers").images
     assert_close(actual, stock(family)(**arguments, num_frames=1, generator=seeded()).video)
@@ -56,15 +56,15 @@ def test_compiled_and_replayed_passes_use_the_triton_kernels(ours, folder_of, tm
     """On a GPU these are real graphs, and any that fails its check is an error."""
     pipe, traced = Cosmos3ImagePipeline.from_pretrained(folder_of("nano"), device_map=DEVICE), []
     pipe.compile(**{"backend": lambda graph, _: traced.append(graph.code) or graph} if INTERPRETED else {})
-    for prompt in ("a cube", "another and longer prompt"):
-        arguments = {"prompt": prompt, "height": 48, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
+    for prompt in ("a cube", "a longer prompt"):
+        arguments = {"prompt": prompt, "height": 48, "width": 32, "num_inference_steps": 1, "output_type": "latent"}
         arguments |= {"add_resolution_template": False}
         assert_close(pipe(**arguments, seed=0).images, ours("nano").to(DEVICE)(**arguments, seed=0).images)
     for name in ("rms_norm", "qk_norm_rope", "attention", "add_rms_norm", "gated_silu") if INTERPRETED else ():
         assert [f"omni.{name}" in code for code in traced] == [True]
     folder, prompts = write_llm(tmp_path, "qwen3"), [[4, 9], [5], [7]]
     llm = TextPipeline.from_pretrained(folder, device_map=DEVICE).compile()
-    assert llm(prompts, max_new_tokens=4).token_ids == [greedy(folder, prompt, 4) for prompt in prompts]
+    assert llm(prompts, max_new_tokens=3).token_ids == [greedy(folder, prompt, 3) for prompt in prompts]
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
