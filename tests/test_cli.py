@@ -70,10 +70,12 @@ def test_prompt_files_as_people_save_them(tmp_path, encoding):
         (["a", "--prompt-file", "broken.json"], "not both"),
         (["--prompt-file", "broken.json"], "broken.json is not valid JSON"),
         (["--prompt-file", "absent.txt"], "absent.txt"),
+        (["--prompt-file", "nul.txt"], "NUL character"),
     ],
 )
 def test_errors_are_one_clear_line(tmp_path, capsys, arguments, message):
     (tmp_path / "broken.json").write_text("{")
+    (tmp_path / "nul.txt").write_text("a red cubes\0")
     assert main(["generate", *arguments]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
 

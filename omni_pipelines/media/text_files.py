@@ -20,7 +20,7 @@ def read_text(path: Path) -> str:
             require_within("file_bytes", len(data), path)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
-    elif b"\0" in data:
+    elif data.count(0) > len(data) / 4:  # a stray one is no sign of UTF-16
         encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
     else:
         encodings = ["utf-8-sig", "cp1252"]
@@ -33,7 +33,7 @@ def read_text(path: Path) -> str:
             raise ValueError(f"{path} mixes encodings, or is in another than UTF-8 and Windows-1252. Save it as UTF-8.")
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ValueError(f"{path} is not a text file. Save it as UTF-8.")
+    raise ValueError(f"{path} is not a text file, or has a NUL character in it. Save it as UTF-8.")
 
 
 def _is_garbled(data: bytearray) -> bool:
