@@ -3,7 +3,21 @@ BIN := .venv/bin
 READY := .venv/ready
 DEV := .venv/ready-dev
 
-.PHONY: run test lint wheel bench gpu
+# A GPU machine with no network has torch and its usual companions. `make gpu-wheels` gathers the rest for it.
+CARRIED := diffusers av tyro docstring-parser typeguard pydantic pydantic-core annotated-types typing-extensions \
+	typing-inspection requests urllib3 charset-normalizer
+GPU_PYTHON_VERSION ?= 3.12
+WHEELS := $(wildcard .whl/*.whl)
+SITE := build/gpu-site
+ifneq ($(and $(WHEELS),$(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') or '')")),)
+GPU_READY := $(SITE)/ready
+GPU_PYTHON := PYTHONPATH=$(SITE):.:kernels:models $(PYTHON)
+else
+GPU_READY := $(DEV)
+GPU_PYTHON := $(BIN)/python
+endif
+
+.PHONY: run test lint wheel bench gpu gpu-dry gpu-wheels
 
 run: $(READY)
 	$(BIN)/omni generate "A red cube on a white table, studio lighting." -o outputs/red-cube.png
@@ -23,8 +37,22 @@ wheel: $(READY)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks
 
-gpu: $(DEV)
-	$(BIN)/python -m benchmarks.gpu
+gpu: $(GPU_READY)
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-dry: $(GPU_READY)
+	$(GPU_PYTHON) -m benchmarks.gpu --dry $(ARGS)
+
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --no-deps --only-binary=:all: \
+		--python-version $(GPU_PYTHON_VERSION) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		$(CARRIED)
+
+$(SITE)/ready: $(WHEELS)
+	rm -rf $(SITE)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(SITE) $(WHEELS)
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,8 @@
 """The floor: the arithmetic that a job cannot avoid, at the best matrix-product rate that this machine shows."""
 
+import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,14 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import omni_kernels
 from omni_models.cosmos3.config import Cosmos3Config
-from omni_pipelines.comparison import timed
+from omni_pipelines.comparison import TOLERANCES, Comparison, timed
 
 
 class Rate:
     """FLOP/s. A shared machine's speed drifts, so it is sampled before every timed call."""
 
-    def __init__(self, device: str, dtype: torch.dtype) -> None:
-        self.dtype, self.side = dtype, 2048 if device == "cpu" else 8192
+    def __init__(self, device: str, dtype: torch.dtype, side: int = 2048) -> None:
+        self.dtype, self.side = dtype, side
         self.x, self.weight = torch.randn(2, self.side, self.side, device=device, dtype=dtype)
         self.samples: list[float] = []
 
@@ -27,6 +29,26 @@ class Rate:
 
     def _corner(self, linear: Callable[..., torch.Tensor]) -> torch.Tensor:
         return linear(self.x, self.weight)[0, 0]
+
+
+@dataclass(frozen=True)
+class Measured:
+    comparison: Comparison
+    flops: float
+    rate: Rate
+
+    @property
+    def floor(self) -> float:
+        return self.flops / statistics.median(self.rate.samples)
+
+    @property
+    def agrees(self) -> bool:
+        return self.comparison.error <= TOLERANCES[self.rate.dtype]
+
+    def __str__(self) -> str:
+        rates = f"{min(self.rate.samples) / 1e9:.0f} to {max(self.rate.samples) / 1e9:.0f} GFLOP/s"
+        share = self.floor / statistics.median(self.comparison.ours)
+        return f"{self.comparison}; floor {self.floor:.3g} s at {rates}, and we run at {share:.0%} of it"
 
 
 def denoising_flops(config: Cosmos3Config, text_lengths: Sequence[int], media_tokens: int, steps: int) -> float:

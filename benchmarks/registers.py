@@ -2,7 +2,9 @@
 
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -10,12 +12,14 @@ from unittest import mock
 
 import torch
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 import omni_kernels as kernels
 from benchmarks.configs import EDGE, NANO, SUPER
+from omni_kernels.attention_triton import LARGE_TILE, SMALL_TILE, attend
 from omni_models.cosmos3.config import Cosmos3Config
 
 SHAPES = {"nano": NANO, "super": SUPER, "edge": EDGE}
@@ -35,32 +39,57 @@ class Usage(NamedTuple):
     shared: int  # bytes of a block
 
 
-def launches(config: Cosmos3Config, dtype: torch.dtype) -> Iterator[Launch]:
-    """Those of a layer of this shape, with the settings that the launchers really choose."""
-    x, weight = torch.empty(3, config.hidden_size, dtype=dtype), torch.empty(config.hidden_size, dtype=dtype)
-    q, k = (torch.empty(3, n, 128, dtype=dtype) for n in (config.num_attention_heads, config.num_key_value_heads))
-    cos, pages, cpu = torch.empty(3, 64), torch.empty(2, 32, *k.shape[1:], dtype=dtype), torch.device("cpu")
-    rows = kernels.AttentionRows([3], [(0, 3)], cpu)
-    one, three = (kernels.PagedRows([kernels.PagedRow(0, count, count, [1])], 32, cpu) for count in (1, 3))
-    text_norm = None if config.is_edge else weight
-    calls: dict[str, tuple[Any, ...]] = {
-        "norm": (kernels.rms_norm, x, weight, 1e-6),
-        "add and norm": (kernels.add_rms_norm, x, x, weight, 1e-6),
-        "rope": (kernels.qk_norm_rope, q, k, weight, weight, cos, cos, 1e-6),
-        "rope, keys alone": (kernels.qk_norm_rope, k[:, :0], k, None, text_norm, cos, cos, 1e-6),
-        "activation": (kernels.relu_squared, x) if config.is_edge else (kernels.gated_silu, x, x),
-        "media attention": (kernels.attention, q, k, k, k, k, rows, False),
-        "text attention": (kernels.attention, q, k, k, k, k, rows, True),
-        "paged decode": (kernels.paged_attention, q[:1], pages, pages, one),
-        "paged prefill": (kernels.paged_attention, q, pages, pages, three),
-    }
-    for name, (op, *arguments) in calls.items():
+def launches(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> Iterator[Launch]:
+    """Those of a layer of this shape on such a GPU, with the settings that the launchers really choose."""
+    for name, call in _calls(config, dtype, capability).items():
         with mock.patch.object(triton.JITFunction, "run", autospec=True) as run:
-            op.triton_version(*arguments)
-        (kernel, *given), keywords = run.call_args
-        yield Launch(
-            name, kernel, tuple(given), {key: x for key, x in keywords.items() if key not in ("grid", "warmup")}
-        )
+            call()
+        for (kernel, *arguments), keywords in run.call_args_list:
+            keywords = {key: value for key, value in keywords.items() if key not in ("grid", "warmup")}
+            yield Launch(f"{name} ({kernel.__name__})", kernel, tuple(arguments), keywords)
+
+
+def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[str, Callable[[], object]]:
+    cpu, empty = torch.device("cpu"), partial(torch.empty, dtype=dtype)
+    x, weight = empty(3, config.hidden_size), empty(config.hidden_size)
+    q, k = empty(3, config.num_attention_heads, 128), empty(3, config.num_key_value_heads, 128)
+    cos, pages = torch.empty(3, 64), empty(2, 32, *k.shape[1:])
+    rows = kernels.AttentionRows([3], [(0, 3)], cpu)
+    text_norm = None if config.is_edge else weight
+
+    def call(op: Any, *arguments: Any) -> Callable[[], object]:
+        return partial(op.triton_version, *arguments)
+
+    def paged(queries: int, page_count: int) -> Callable[[], object]:
+        row = kernels.PagedRow(0, queries, queries, [1] * page_count)
+        return call(kernels.paged_attention, q[:queries], pages, pages, kernels.PagedRows([row], 32, cpu))
+
+    def dense_backend(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return q, torch.empty(1, q.shape[2], q.shape[1])
+
+    feeding_products = {
+        "norm": call(kernels.rms_norm, x, weight, 1e-6),
+        "add and norm": call(kernels.add_rms_norm, x, x, weight, 1e-6),
+        "activation": call(kernels.relu_squared, x) if config.is_edge else call(kernels.gated_silu, x, x),
+        "media attention": call(kernels.attention, q, k, k, k, k, rows, False),
+    }
+    calls = feeding_products | {
+        "rope": call(kernels.qk_norm_rope, q, k, weight, weight, cos, cos, 1e-6),
+        "rope, keys alone": call(kernels.qk_norm_rope, k[:, :0], k, None, text_norm, cos, cos, 1e-6),
+        "text attention": call(kernels.attention, q, k, k, k, k, rows, True),
+        "paged decode": paged(1, 1),
+        "paged decode, split keys": paged(1, 64),
+        "paged prefill": paged(3, 1),
+    }
+    if dtype == torch.float32:
+        return calls
+    tile = LARGE_TILE if capability == 90 else SMALL_TILE
+    calls["a long row's prefix"] = partial(attend, q, k, k, k, k, rows, False, backend=dense_backend, tile=tile)
+    if capability >= 89:
+        scale = torch.ones(())
+        calls["to FP8"] = call(kernels.to_fp8, x, scale)
+        calls |= {f"{name} to FP8": partial(plain, scale) for name, plain in feeding_products.items()}  # type: ignore[call-arg]
+    return calls
 
 
 def usage(launch: Launch, capability: int) -> Usage:
@@ -69,7 +98,7 @@ def usage(launch: Launch, capability: int) -> Usage:
     given = dict(zip(names, launch.arguments, strict=False))
     constants = keywords | {name: None for name, value in given.items() if value is None}
     signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in names}
-    aligned = {(n,): [["tt.divisibility", 16]] for n, value in enumerate(launch.arguments) if torch.is_tensor(value)}
+    aligned = {(n,): [["tt.divisibility", 16]] for n, value in enumerate(launch.arguments) if _is_aligned(value)}
     source = ASTSource(launch.kernel, signature, constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     with TemporaryDirectory() as folder:
@@ -79,15 +108,19 @@ def usage(launch: Launch, capability: int) -> Usage:
     return Usage(registers, stack, compiled.metadata.shared)
 
 
+def _is_aligned(argument: object) -> bool:
+    """Triton specializes a kernel for pointers and integers that are multiples of 16."""
+    return torch.is_tensor(argument) or (isinstance(argument, int) and argument % 16 == 0)
+
+
 def main() -> None:
     print("The most over Nano, Super and Edge: registers / bytes spilled / KiB shared")
-    for dtype in (torch.bfloat16, torch.float32):
-        for same in zip(*(launches(Cosmos3Config(**shape), dtype) for shape in SHAPES.values()), strict=True):
-            most = [Usage(*map(max, *(usage(launch, target) for launch in same))) for target in TARGETS]
-            cells = (
-                f"sm_{n} {u.registers} / {u.spilled} / {u.shared // 1024}" for n, u in zip(TARGETS, most, strict=True)
-            )
-            print(f"{dtype}, {same[0].name}:", ", ".join(cells), flush=True)
+    for dtype, target in product((torch.bfloat16, torch.float32), TARGETS):
+        by_shape = [launches(Cosmos3Config(**shape), dtype, target) for shape in SHAPES.values()]
+        for same in zip(*by_shape, strict=True):
+            most = Usage(*map(max, *(usage(launch, target) for launch in same)))
+            figures = f"{most.registers} / {most.spilled} / {most.shared // 1024}"
+            print(f"{dtype}, sm_{target}, {same[0].name}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

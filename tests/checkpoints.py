@@ -3,15 +3,19 @@
 import json
 
 import diffusers
+import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from benchmarks.captions import caption
 from benchmarks.configs import DISTILLED_SIGMAS, SCHEDULER
+from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.comparison import relative_error
 
+WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -85,6 +89,47 @@ def write_checkpoint(folder, family):
     parts = (transformer, tokenizer, make_vae(), scheduler, sound)
     diffusers.Cosmos3OmniPipeline(*parts, enable_safety_checker=False, **flags).save_pretrained(folder)
     return folder
+
+
+def replace_weights(folder, tensors):
+    """Through a new file, since the old one may still be mapped."""
+    new = (folder / WEIGHTS).with_suffix(".new")
+    save_file(tensors, new)
+    new.replace(folder / WEIGHTS)
+
+
+def write_fp8(folder, *, first_steps, last_steps):
+    """Quantizes a checkpoint in place, in ModelOpt's layout. Returns the weights as they dequantize."""
+    stored = load_file(folder / WEIGHTS)
+    dequantized = dict(stored)
+    for key, weight in [(key, x) for key, x in stored.items() if key.startswith("layers.") and x.ndim == 2]:
+        name, scale = key.removesuffix("weight"), weight.abs().max() / 448
+        stored[key] = (weight / scale).to(torch.float8_e4m3fn)
+        dequantized[key] = stored[key].float() * scale
+        stored |= {f"{name}weight_scale": scale, f"{name}input_scale": torch.tensor([0.03])}
+        for end in ("weight_quantizer._amax", "weight_quantizer._scale", "input_quantizer._amax"):
+            stored[name + end] = torch.ones(())
+    replace_weights(folder, stored)
+    policy = {
+        "default_mode": "native",
+        "first_steps": {"count": first_steps, "mode": "a16"},
+        "last_steps": {"count": last_steps, "mode": "a16"},
+    }
+    config = {"quant_method": "modelopt", "quant_algo": "FP8", "runtime": {"diffusion_step_policy": policy}}
+    edit_json(folder / "transformer/config.json", quantization_config=config)
+    return dequantized
+
+
+def write_adapter(folder, checkpoint, targets):
+    peft = pytest.importorskip("peft")
+    transformer = diffusers.Cosmos3OmniTransformer.from_pretrained(checkpoint / "transformer")
+    transformer.add_adapter(peft.LoraConfig(target_modules=targets, r=4, init_lora_weights=False))
+    transformer.save_lora_adapter(folder)
+    return folder
+
+
+def load(folder, kind=Cosmos3ImagePipeline, **options):
+    return quiet(kind.from_pretrained(folder, **options))
 
 
 def quiet(pipeline):

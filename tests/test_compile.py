@@ -111,14 +111,14 @@ def test_a_replay_follows_new_prompts_threads_and_adapters(ours, pipe, counting,
     pipe.transformer.add_adapter(peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False), "style")
     for weight in (1.0, 0.4):
         pipe.set_adapters("style", weight)
-        replayed, compiled, pipe.transformer.compiled = pipe("a cube", **SMALL).images, pipe.transformer.compiled, None
+        replayed, compiled, pipe.transformer.fixed = pipe("a cube", **SMALL).images, pipe.transformer.fixed, None
         assert_close(replayed, pipe("a cube", **SMALL).images, 1e-5), assert_differs(replayed, before)
-        before, pipe.transformer.compiled = replayed, compiled
+        before, pipe.transformer.fixed = replayed, compiled
 
     def fading(own, step, *_):
         own.set_adapters("style", 0.4 if step == own.num_timesteps - 1 else 0.0)
 
-    replayed, pipe.transformer.compiled = pipe("a cube", **SMALL, callback_on_step_end=fading).images, None
+    replayed, pipe.transformer.fixed = pipe("a cube", **SMALL, callback_on_step_end=fading).images, None
     assert_close(replayed, pipe("a cube", **SMALL, callback_on_step_end=fading).images, 1e-5)
 
 
@@ -138,6 +138,14 @@ def test_a_wrong_graph_is_noticed_at_once(monkeypatch):
     with pytest.warns(UserWarning, match="failed its check"):
         results = [replays.run(0, lambda x: x * next(factors), [torch.ones(1)], torch.device("cpu")) for _ in "ab"]
     assert results == [2, 2]
+
+
+def test_graphs_without_a_gpu_say_so_and_change_nothing(ours, pipe):
+    pipe.enable_cuda_graphs()
+    with pytest.warns(UserWarning, match="`cuda_graphs` has no effect on cpu"):
+        assert torch.equal(pipe("a", **SMALL).images, ours("nano")("a", **SMALL).images)
+    with pytest.raises(ValueError, match=r"offload does not go with .*`cuda_graphs`"):
+        pipe.enable_model_cpu_offload(device="cpu")
 
 
 def test_what_compile_does_not_go_with(pipe, counting):
@@ -176,7 +184,7 @@ def test_padding_reads_and_writes_no_kv(llm_folder, monkeypatch):
     record_graphs_on_the_cpu(monkeypatch)
     llm = load(llm_folder("dllm"), {"tokens_per_block": 32})
     llm([[1] * 100], max_new_tokens=1)
-    pool, fixed = llm._engine.scheduler.cache.pool, FixedPasses(llm.model, cuda_graphs=True, backend="eager")
+    pool, fixed = llm._engine.scheduler.cache.pool, FixedPasses(llm.model, cuda_graphs=True, compiled=None)
     rows = [kernels.PagedRow(0, 4, 4, [page], 4) for page in (1, 2, 3, 0)]
     full, _ = fixed.run(pool, rows, [[5, 6, 7, 8]] * 4)
     for layer in pool.layers:

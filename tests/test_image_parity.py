@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from benchmarks.captions import caption
-from omni_models.wan_frame import decode_frame, encode_frame
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.comparison import diffusers_twin
-from tests.checkpoints import assert_close, assert_differs, make_vae, quiet, seeded
+from tests.checkpoints import assert_close, assert_differs, quiet, seeded
 
 SETTINGS = {"prompt": "A red cube.", "negative_prompt": "blurry", "height": 48, "width": 80, "num_inference_steps": 6}
 
@@ -91,28 +90,6 @@ def test_bfloat16_is_as_near_to_float32_as_diffusers_is(ours, folder_of):
     actual, theirs = both(*(quiet(kind.from_pretrained(folder_of("nano"), dtype=torch.bfloat16)) for kind in kinds))
     exact = ours("nano")(**SETTINGS, seed=3, recipe="diffusers", output_type="latent").images
     assert 0 < (actual - exact).norm() < 1.5 * (theirs - exact).norm()
-
-
-@pytest.mark.parametrize(
-    "config", [{}, {"is_residual": False, "patch_size": None, "in_channels": 3, "out_channels": 3}]
-)
-@torch.no_grad()
-def test_one_frame_as_2d_convolutions(config, monkeypatch):
-    monkeypatch.setattr("omni_models.wan_frame._CHANNELS_PER_PART", 12)
-    vae, pixels = make_vae(**config), torch.rand(2, 3, 32, 48) * 2 - 1
-    latents = vae.encode(pixels[:, :, None]).latent_dist.mode()
-    assert_close(encode_frame(vae, pixels), latents[:, :, 0], 1e-5)
-    assert_close(decode_frame(vae, latents[:, :, 0]).clamp(-1, 1), vae.decode(latents).sample[:, :, 0], 1e-5)
-
-
-def test_the_2d_vae_can_be_trained():
-    vae, pixels = make_vae(), torch.rand(1, 3, 32, 32)
-    decode_frame(vae, encode_frame(vae, pixels)).square().mean().backward()
-    ours, vae.encoder.conv_in.weight.grad = vae.encoder.conv_in.weight.grad, None
-    latents = vae.encode(pixels[:, :, None]).latent_dist.mode()
-    raw = vae.decoder(vae.post_quant_conv(latents), feat_cache=[None] * 99, feat_idx=[0], first_chunk=True)
-    raw.square().mean().backward()
-    assert_close(ours, vae.encoder.conv_in.weight.grad, 1e-3)
 
 
 def test_vae_tiling_is_obeyed(pipe, stock):

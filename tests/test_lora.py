@@ -6,8 +6,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from omni_pipelines.cli import main
-from tests.checkpoints import assert_close, assert_differs, quiet, seeded
-from tests.test_memory import load
+from tests.checkpoints import assert_close, assert_differs, load, quiet, seeded
 
 SMALL = {"prompt": "a cube", "height": 32, "width": 48, "num_inference_steps": 3, "output_type": "latent"}
 CONFIGS = {

@@ -9,23 +9,17 @@ import accelerate
 import cache_dit
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import omni_kernels as kernels
 from benchmarks import configs
 from omni_models import CheckpointError
-from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, SeaCacheConfig, TextPipeline
+from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig, TextPipeline
 from omni_pipelines.cli import main
 from omni_pipelines.comparison import relative_error
 from omni_pipelines.cosmos3.loading.footprint import Estimator
-from tests.checkpoints import assert_close, edit_json, quiet
+from tests.checkpoints import assert_close, load, replace_weights, write_fp8
 
 SMALL = {"height": 32, "width": 48, "num_inference_steps": 8, "seed": 0, "output_type": "pt", "negative_prompt": "no"}
-WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
-
-
-def load(folder, kind=Cosmos3ImagePipeline, **options):
-    return quiet(kind.from_pretrained(folder, **options))
 
 
 def draw(pipe, prompt="a cube", **changes):
@@ -177,27 +171,8 @@ def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
 @pytest.fixture
 def fp8(folder, tmp_path):
     """An FP8 checkpoint in ModelOpt's layout, and its dequantized twin."""
-    twin, stored = shutil.copytree(folder, tmp_path / "twin"), load_file(folder / WEIGHTS)
-    real = dict(stored)
-    for key, weight in [(key, x) for key, x in stored.items() if key.startswith("layers.") and x.ndim == 2]:
-        name, scale = key.removesuffix("weight"), weight.abs().max() / 448
-        stored[key] = (weight / scale).to(torch.float8_e4m3fn)
-        real[key] = stored[key].float() * scale
-        stored |= {f"{name}weight_scale": scale, f"{name}input_scale": torch.tensor([0.03])}
-        stored |= {
-            name + end: torch.ones(())
-            for end in ("weight_quantizer._amax", "weight_quantizer._scale", "input_quantizer._amax")
-        }
-    for path, tensors in ((twin / WEIGHTS, real), (folder / WEIGHTS, stored)):
-        save_file(tensors, path.with_suffix(".new"))
-        path.with_suffix(".new").replace(path)
-    policy = {
-        "default_mode": "native",
-        "first_steps": {"count": 3, "mode": "a16"},
-        "last_steps": {"count": 2, "mode": "a16"},
-    }
-    config = {"quant_method": "modelopt", "quant_algo": "FP8", "runtime": {"diffusion_step_policy": policy}}
-    edit_json(folder / "transformer/config.json", quantization_config=config)
+    twin = shutil.copytree(folder, tmp_path / "twin")
+    replace_weights(twin, write_fp8(folder, first_steps=3, last_steps=2))
     return folder, twin
 
 
@@ -242,7 +217,7 @@ def test_the_estimate_counts_the_real_weights(ours, folder_of):
     assert Estimator.of(folder_of("nano"))((32, 32, 1), torch.float32).weights == real
     nano = Estimator(configs.NANO, configs.VAE)
     whole, half = (nano((256, 256, 1), low_memory=low).weights for low in (False, True))
-    assert 31e9 < whole < 33e9 and half < 0.5 * whole
+    assert 31e9 < whole < 33e9 and half < 0.51 * whole
     lean = {"low_memory": True, "quantize": "int8"}
     assert nano((256, 256, 1), **lean).weights < 10e9 < 17e9 < nano((256, 256, 1), **lean, reasoner=True).weights
     assert nano((960, 960, 1), samples=64).working > 4 * nano((960, 960, 1)).working

@@ -46,7 +46,7 @@ def cached(transformer, config):
     computed = []
 
     def count(_, args):
-        computed[-1] += sum(len(branch.rows.spans) for branch in args[2].branches) if ours else 1
+        computed[-1] += len(args[2].rows.spans) if ours else 1
 
     transformer.enable_cache(config)
     try:

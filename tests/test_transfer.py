@@ -72,9 +72,9 @@ def test_weighted_controls_match_a_naive_version_of_the_rule(ours, monkeypatch):
         branch = Branch(torch.arange(18).view(2, 9), mask, segments, control_weights=weights)
         return model([branch], torch.tensor([500.0]))[0][-1]
 
-    def naive(branches):
+    def naive(text, branches, backend):
         def attend(index, q, k, v):
-            (branch,), out = branches, torch.zeros_like(q)
+            out = torch.zeros_like(q)
             for sample, (start, length) in enumerate([(0, 9), (9, 5)]):
                 for control, weight in enumerate(weights):
                     own, target = (
@@ -82,7 +82,7 @@ def test_weighted_controls_match_a_naive_version_of_the_rule(ours, monkeypatch):
                     )
                     keys, values = (
                         torch.cat([stored[start : start + length], new[own + target]]).repeat_interleave(2, 1)
-                        for stored, new in zip(branch.text[index], (k, v), strict=True)
+                        for stored, new in zip(text[index], (k, v), strict=True)
                     )
                     scores = F.softmax(torch.einsum("qhd,khd->hqk", q[own + target], keys) / 4, -1)
                     mixed = torch.einsum("hqk,khd->qhd", scores, values)

@@ -20,16 +20,16 @@ def test_psnr():
 @pytest.fixture
 def fair_clock(monkeypatch):
     """Time is the number of generation layers run, so the choice does not depend on the machine."""
-    from omni_models import Cosmos3VFMTransformer
+    from omni_models.decoder import DecoderLayer
 
-    ticks, stack = [0], Cosmos3VFMTransformer._gen_stack
+    ticks, forward = [0], DecoderLayer.forward
 
-    def counted(self, inputs, layers=None):
-        with self.gen_layers[-1].register_forward_hook(lambda *_: ticks.append(ticks[-1] + 2)):
+    def counted(self, hidden_states, rope, attend, export=None):
+        if export is None:
             ticks.append(ticks[-1] + 1)
-            return stack(self, inputs, layers)
+        return forward(self, hidden_states, rope, attend, export)
 
-    monkeypatch.setattr(Cosmos3VFMTransformer, "_gen_stack", counted)
+    monkeypatch.setattr(DecoderLayer, "forward", counted)
     monkeypatch.setattr(tuner, "perf_counter", lambda: ticks[-1])
 
 

@@ -1,6 +1,9 @@
 import json
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import av
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 import torch
 
 import omni_pipelines
+from omni_models.wan_layers import WanPass
 from omni_pipelines import (
     Cosmos3ActionPipeline,
     Cosmos3ImagePipeline,
@@ -67,14 +71,11 @@ def test_modes_in_any_order_and_at_once_equal_fresh_pipelines(pipe, folder_of):
         list(pool.map(run, [*range(8), *[2, 3] * 4]))
 
 
-@pytest.mark.parametrize(("arguments", "encoded"), [({}, 0), ({"image": FRAMES[0]}, 0), ({"video": FRAMES}, 5)])
-def test_only_the_conditioning_frames_are_encoded_as_a_clip(ours, video, arguments, encoded):
-    seen = []
-    with ours("nano", Cosmos3VideoPipeline).vae.encoder.register_forward_pre_hook(
-        lambda _, args: seen.append(args[0].shape[2])
-    ):
+@pytest.mark.parametrize(("arguments", "encoded"), [({}, 0), ({"image": FRAMES[0]}, 1), ({"video": FRAMES}, 5)])
+def test_only_the_conditioning_frames_are_encoded(video, arguments, encoded):
+    with mock.patch.object(WanPass, "encode", autospec=True, side_effect=WanPass.encode) as encode:
         video(num_frames=33, output_type="latent", **arguments)
-    assert sum(seen) == encoded
+    assert sum(call.args[1].shape[2] for call in encode.call_args_list) == encoded
 
 
 def test_an_image_counts_even_with_latents(video):
@@ -133,12 +134,34 @@ def test_streaming_holds_no_more_than_two_chunks(video, tmp_path, monkeypatch):
         most.append(len(alive))
         return pixels
 
+    monkeypatch.setattr("omni_models.wan_vae._PIXELS_PER_PASS", 1)
     monkeypatch.setattr("omni_pipelines.cosmos3.results.delivery.check_frames", watching)
     video(num_frames=41, output_type="pil", save_to=tmp_path / "a.mp4")
     assert len(most) == 11 and max(most) <= 2
 
 
-def test_a_refused_clip_leaves_no_file(pipe, tmp_path):
+def test_a_chunk_is_encoded_while_the_next_is_decoded(video, tmp_path, monkeypatch):
+    second_is_decoded, decoded, overlapped = threading.Event(), [], []
+
+    def decoding(checker, pixels):
+        decoded.append(pixels)
+        if len(decoded) == 2:
+            second_is_decoded.set()
+        return pixels
+
+    @contextmanager
+    def slow_writer(*_):
+        yield lambda frames: overlapped.append(second_is_decoded.wait(30))
+
+    monkeypatch.setattr("omni_models.wan_vae._PIXELS_PER_PASS", 1)
+    monkeypatch.setattr("omni_pipelines.cosmos3.results.delivery.check_frames", decoding)
+    monkeypatch.setattr("omni_pipelines.cosmos3.results.delivery.video_writer", slow_writer)
+    video(output_type="pil", save_to=tmp_path / "a.mp4")
+    assert overlapped == [True] * 3
+
+
+def test_a_refused_clip_leaves_no_file(pipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("omni_models.wan_vae._PIXELS_PER_PASS", 1)  # The first chunk passes, and is written.
     checker = Checker()
     checker.check_video_safety = lambda frames: frames if len(frames) == 1 else None
     with pytest.raises(UnsafeContentError):

@@ -6,13 +6,14 @@ Sequences are packed: the first dimension counts the tokens of all rows, one aft
 from omni_kernels import tracing  # noqa: F401
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
+from omni_kernels.fp8 import to_fp8
 from omni_kernels.linear import fp8_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.paged import FixedRows, PagedRow, PagedRows, paged_attention
 from omni_kernels.precision import has_fp8_products, is_emulated
 from omni_kernels.rope import qk_norm_rope
 
-OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention, paged_attention)
+OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention, paged_attention, to_fp8)
 
 __all__ = [
     "OPS",
@@ -31,4 +32,5 @@ __all__ = [
     "qk_norm_rope",
     "relu_squared",
     "rms_norm",
+    "to_fp8",
 ]

@@ -1,16 +1,17 @@
-"""The MLPs' activations."""
+"""The MLPs' activations, on [tokens, width]. With `fp8_scale` the result is FP8."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels.dispatch import Op
+from omni_kernels.fp8 import quantized_if_asked
 
 
 @Op
-def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate).mul_(up)
+def gated_silu(gate: Tensor, up: Tensor, fp8_scale: Tensor | None = None) -> Tensor:
+    return quantized_if_asked(F.silu(gate).mul_(up), fp8_scale)
 
 
 @Op
-def relu_squared(x: Tensor) -> Tensor:
-    return x.relu().square_()
+def relu_squared(x: Tensor, fp8_scale: Tensor | None = None) -> Tensor:
+    return quantized_if_asked(x.relu().square_(), fp8_scale)

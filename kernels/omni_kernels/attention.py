@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels.dispatch import Op
+from omni_kernels.fp8 import quantized_if_asked
 from omni_kernels.precision import is_emulated
 
-DENSE_MIN_TOKENS = 1024  # from here on a row fills a GPU alone, and torch's cuDNN or FlashAttention takes it
+DENSE_MIN_TOKENS = 1024  # From here on a row fills a GPU alone, and a dense backend takes its own keys.
 _PADDED_MAX_KEYS = 256  # up to here a loop over rows costs more than padding them does
 
 
@@ -75,14 +76,22 @@ class AttentionRows:
 
 @Op
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, rows: AttentionRows, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    prefix_k: Tensor | None,
+    prefix_v: Tensor | None,
+    rows: AttentionRows,
+    causal: bool,
+    fp8_scale: Tensor | None = None,
 ) -> Tensor:
     """q: [tokens, heads, head_dim]; k, v: [tokens, kv_heads, head_dim]; the prefix likewise, and it is only read.
 
-    With `causal`, a token sees all of its prefix but only the row's tokens up to itself.
+    With `causal`, a token sees all of its prefix but only the row's tokens up to itself. With `fp8_scale` the result
+    is FP8.
     """
     if not causal and prefix_k is not None and prefix_v is not None and rows.padded_prefixes:
-        return _attend_padded(q, (prefix_k, k), (prefix_v, v), *rows.padded_prefixes)
+        return quantized_if_asked(_attend_padded(q, (prefix_k, k), (prefix_v, v), *rows.padded_prefixes), fp8_scale)
     out = q.new_empty(q.shape)
     for start, length, prefix_start, prefix_length in rows.spans:
         own, stored = slice(start, start + length), slice(prefix_start, prefix_start + prefix_length)
@@ -91,7 +100,7 @@ def attention(
             keys = torch.cat([prefix_k[stored].transpose(0, 1), keys], 1)
             values = torch.cat([prefix_v[stored].transpose(0, 1), values], 1)
         (_attend_causally if causal else _attend_fully)(q[own], keys, values, out[own])
-    return out
+    return quantized_if_asked(out, fp8_scale)
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor | None, **options: Any) -> Tensor:

@@ -1,6 +1,12 @@
-"""Flash attention over two sources, so a prefix is read where it lies and all rows share one launch."""
+"""Flash attention over two sources, so a prefix is read where it lies and all rows share one launch.
+
+Long rows attend to their own keys through a dense backend, and the kernel goes on from that result with the prefix.
+So K/V is never joined, and the backend's shapes, for which cuDNN makes a plan each, do not depend on the prompt.
+"""
 
 import math
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,12 +14,38 @@ import triton.language as tl
 from torch import Tensor
 
 from omni_kernels.attention import AttentionRows
-from omni_kernels.attention import attention as op
+from omni_kernels.dense import DenseBackend, dense_backends
+from omni_kernels.fp8 import new_output
+from omni_kernels.fp8_triton import store_output
+from omni_kernels.layout import contiguous_tokens
+
+LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(LOG2_E)
+# The running maximum starts finite, so that a query that sees none of a tile's keys gets zeros and not NaN.
+NO_PEAK = tl.constexpr(-1e30)
+_MOST_REGISTERS = 255  # With no limit given, the assembler may spill a few to fit one more block on a multiprocessor.
 
 
-def tile(dtype: torch.dtype) -> tuple[int, int, int]:
-    """Queries, keys and warps. With heads of 128, larger tiles spill registers: `python -m benchmarks.registers`."""
-    return (16, 16, 8) if dtype == torch.float32 else (64, 32, 4)
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+FLOAT32_TILE = Tile(16, 16, 8, 2)
+SMALL_TILE = Tile(64, 32, 4, 2)
+LARGE_TILE = Tile(128, 64, 8, 3)  # It spills registers on sm_80, and needs more shared memory than sm_89 has.
+HALF_PRECISION_TILES = (SMALL_TILE, LARGE_TILE)
+
+
+def default_tile(q: Tensor, *, dense: bool = False) -> Tile:
+    """Short rows need small tiles to fill a GPU. `make gpu` times the candidates."""
+    if q.dtype == torch.float32:
+        return FLOAT32_TILE
+    if dense and q.is_cuda and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] == 9:
+        return LARGE_TILE
+    return SMALL_TILE
 
 
 @triton.jit
@@ -31,78 +63,138 @@ def fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, stored, visible, scale):
 @triton.jit
 def _absorb(
     mixed, total, peak, q, k_ptr, v_ptr, count, last_visible, scale,
-    STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
+    K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Fold `count` keys into the running softmax. Query i sees keys 0..last_visible[i]."""
     dims = tl.arange(0, q.shape[1])[None, :]
+    keys = tl.arange(0, BLOCK_K)
     for first in range(0, count, BLOCK_K):
-        keys = first + tl.arange(0, BLOCK_K)
-        offsets = keys[:, None] * STRIDE + dims
-        inside = (keys[:, None] < count) & (dims < HEAD_DIM)
-        visible = keys[None, :] <= last_visible[:, None]
-        mixed, total, peak = fold_keys(mixed, total, peak, q, k_ptr + offsets, v_ptr + offsets, inside, visible, scale)
+        inside = (first + keys[:, None] < count) & (dims < HEAD_DIM)
+        visible = first + keys[None, :] <= last_visible[:, None]
+        k_ptrs = k_ptr + keys[:, None] * K_STRIDE + dims
+        v_ptrs = v_ptr + keys[:, None] * V_STRIDE + dims
+        mixed, total, peak = fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, inside, visible, scale)
+        k_ptr += BLOCK_K * K_STRIDE
+        v_ptr += BLOCK_K * V_STRIDE
     return mixed, total, peak
 
 
 @triton.jit
 def attention_kernel(
-    q_ptr, k_ptr, v_ptr, prefix_k_ptr, prefix_v_ptr, out_ptr, rows_ptr, scale,
+    q_ptr, k_ptr, v_ptr, prefix_k_ptr, prefix_v_ptr, own_ptr, own_lse_ptr, out_ptr, fp8_scale_ptr, rows_ptr, scale,
+    own_row_stride, own_token_stride, own_head_stride,
+    K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, PREFIX_K_STRIDE: tl.constexpr, PREFIX_V_STRIDE: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     # A block of queries mixes tokens and the heads of one group, so K/V is loaded once for all of them.
-    first, kv_head, row = tl.program_id(0) * BLOCK_Q, tl.program_id(1), rows_ptr + 4 * tl.program_id(2)
-    start, length = tl.load(row).to(tl.int64), tl.load(row + 1)
+    first, kv_head, row = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2).to(tl.int64)
+    entry = rows_ptr + 4 * row
+    start, length = tl.load(entry).to(tl.int64), tl.load(entry + 1)
     if first >= length * GROUP:
         return
     queries = first + tl.arange(0, BLOCK_Q)
-    tokens, dims = queries // GROUP, tl.arange(0, BLOCK_D)[None, :]
-    offsets = ((((start + tokens) * KV_HEADS + kv_head) * GROUP + queries % GROUP) * HEAD_DIM)[:, None] + dims
+    tokens, heads = queries // GROUP, kv_head * GROUP + queries % GROUP
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    offsets = (((start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM)[:, None] + dims
     inside = (tokens[:, None] < length) & (dims < HEAD_DIM)
     q = tl.load(q_ptr + offsets, inside, 0.0)
-
-    mixed = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    total = tl.zeros([BLOCK_Q], tl.float32)
-    peak = tl.full([BLOCK_Q], float("-inf"), tl.float32)
     everyone = tl.zeros([BLOCK_Q], tl.int32)
-    if prefix_k_ptr is not None:
-        base, stored = (tl.load(row + 2).to(tl.int64) * KV_HEADS + kv_head) * HEAD_DIM, tl.load(row + 3)
-        mixed, total, peak = _absorb(
-            mixed, total, peak, q, prefix_k_ptr + base, prefix_v_ptr + base, stored, everyone + stored - 1, scale,
-            KV_HEADS * HEAD_DIM, HEAD_DIM, BLOCK_K,
-        )  # fmt: skip
-    if CAUSAL:
-        count, last_visible = tl.minimum(length, (first + BLOCK_Q - 1) // GROUP + 1), tokens
+
+    if own_ptr is not None:
+        # A normalized result is a running softmax whose peak is the log-sum-exp and whose weights sum to one.
+        own = row * own_row_stride + tokens.to(tl.int64) * own_token_stride + heads.to(tl.int64) * own_head_stride
+        mixed = tl.load(own_ptr + own[:, None] + dims, inside, 0.0).to(tl.float32)
+        total = tl.full([BLOCK_Q], 1.0, tl.float32)
+        lse_ptrs = own_lse_ptr + (row * KV_HEADS * GROUP + heads) * length + tokens
+        peak = tl.load(lse_ptrs, tokens < length, 0.0) * _LOG2_E
     else:
-        count, last_visible = length, everyone + length - 1
-    base = (start * KV_HEADS + kv_head) * HEAD_DIM
-    mixed, total, peak = _absorb(
-        mixed, total, peak, q, k_ptr + base, v_ptr + base, count, last_visible, scale,
-        KV_HEADS * HEAD_DIM, HEAD_DIM, BLOCK_K,
-    )  # fmt: skip
-    tl.store(out_ptr + offsets, mixed / total[:, None], inside)
+        mixed = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+        total = tl.zeros([BLOCK_Q], tl.float32)
+        peak = tl.full([BLOCK_Q], NO_PEAK, tl.float32)
+        if CAUSAL:
+            count, last_visible = tl.minimum(length, (first + BLOCK_Q - 1) // GROUP + 1), tokens
+        else:
+            count, last_visible = length, everyone + length - 1
+        k_ptr += start * K_STRIDE + kv_head * HEAD_DIM
+        v_ptr += start * V_STRIDE + kv_head * HEAD_DIM
+        mixed, total, peak = _absorb(
+            mixed, total, peak, q, k_ptr, v_ptr, count, last_visible, scale, K_STRIDE, V_STRIDE, HEAD_DIM, BLOCK_K
+        )
+
+    if prefix_k_ptr is not None:
+        prefix_start, stored = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3)
+        prefix_k_ptr += prefix_start * PREFIX_K_STRIDE + kv_head * HEAD_DIM
+        prefix_v_ptr += prefix_start * PREFIX_V_STRIDE + kv_head * HEAD_DIM
+        mixed, total, peak = _absorb(
+            mixed, total, peak, q, prefix_k_ptr, prefix_v_ptr, stored, everyone + stored - 1, scale,
+            PREFIX_K_STRIDE, PREFIX_V_STRIDE, HEAD_DIM, BLOCK_K,
+        )  # fmt: skip
+    store_output(out_ptr + offsets, mixed / total[:, None], inside, fp8_scale_ptr)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, rows: AttentionRows, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    prefix_k: Tensor | None,
+    prefix_v: Tensor | None,
+    rows: AttentionRows,
+    causal: bool,
+    fp8_scale: Tensor | None = None,
 ) -> Tensor:
-    if rows.variant == "dense" and q.dtype != torch.float32:
-        return op.torch_version(q, k, v, prefix_k, prefix_v, rows, causal)
-    return ragged_attention(q, k, v, prefix_k, prefix_v, rows, causal)
+    k, v = contiguous_tokens(k), contiguous_tokens(v)
+    backend = None
+    if rows.variant == "dense":
+        backend = next(iter(dense_backends(q[None], k[None], v[None], causal).values()), None)
+    tile = default_tile(q, dense=rows.variant == "dense")
+    return attend(q, k, v, prefix_k, prefix_v, rows, causal, fp8_scale, backend=backend, tile=tile)
 
 
-def ragged_attention(
-    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, rows: AttentionRows, causal: bool
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    prefix_k: Tensor | None,
+    prefix_v: Tensor | None,
+    rows: AttentionRows,
+    causal: bool,
+    fp8_scale: Tensor | None = None,
+    *,
+    backend: DenseBackend | None,
+    tile: Tile,
 ) -> Tensor:
+    """`attention` by a given route. Without a backend, the kernel takes the rows' own keys too."""
+    q, k, v = q.contiguous(), contiguous_tokens(k), contiguous_tokens(v)
+    prefix_strides = (0, 0)
+    if prefix_k is not None and prefix_v is not None:
+        prefix_k, prefix_v = contiguous_tokens(prefix_k), contiguous_tokens(prefix_v)
+        prefix_strides = (prefix_k.stride(0), prefix_v.stride(0))
     _, kv_heads, head_dim = k.shape
     group = q.shape[1] // kv_heads
-    block_q, block_k, warps = tile(q.dtype)
-    inputs = [None if x is None else x.contiguous() for x in (q, k, v, prefix_k, prefix_v)]
-    out = q.new_empty(q.shape)
-    attention_kernel[(triton.cdiv(rows.longest * group, block_q), kv_heads, len(rows.spans))](
-        *inputs, out, rows.table, math.log2(math.e) / math.sqrt(head_dim),
-        GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim, CAUSAL=causal,
-        BLOCK_Q=block_q, BLOCK_K=block_k, BLOCK_D=max(16, triton.next_power_of_2(head_dim)),
-        num_warps=warps, num_stages=2,
-    )  # fmt: skip
+    out = new_output(q, fp8_scale)
+
+    def launch(table: Tensor, longest: int, own: Tensor | None = None, own_lse: Tensor | None = None) -> None:
+        own_strides = (0, 0, 0) if own is None else own.stride()[:3]
+        attention_kernel[(triton.cdiv(longest * group, tile.queries), kv_heads, len(table))](
+            q, k, v, prefix_k, prefix_v, own, own_lse, out, fp8_scale, table, LOG2_E / math.sqrt(head_dim),
+            *own_strides,
+            K_STRIDE=k.stride(0), V_STRIDE=v.stride(0),
+            PREFIX_K_STRIDE=prefix_strides[0], PREFIX_V_STRIDE=prefix_strides[1],
+            GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim, CAUSAL=causal,
+            BLOCK_Q=tile.queries, BLOCK_K=tile.keys, BLOCK_D=max(16, triton.next_power_of_2(head_dim)),
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=_MOST_REGISTERS,
+        )  # fmt: skip
+
+    if backend is None:
+        launch(rows.table, rows.longest)
+        return out
+    first_row = 0
+    for length, spans in groupby(rows.spans, lambda span: span[1]):  # Neighbours of one length make one batch.
+        count = len(list(spans))
+        start = rows.spans[first_row][0]
+        batch = [x[start : start + count * length].unflatten(0, (count, length)) for x in (q, k, v)]
+        own, own_lse = backend(batch[0], batch[1], batch[2], causal)
+        launch(rows.table[first_row : first_row + count], length, own, own_lse.contiguous())
+        first_row += count
     return out

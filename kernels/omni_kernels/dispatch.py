@@ -14,7 +14,8 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # relative L2
+# Relative L2 errors.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 6e-2}
 
 
 def _triton_device_type() -> str | None:
@@ -26,7 +27,8 @@ def _triton_device_type() -> str | None:
 class Op(Generic[P, R]):
     """Decorates a torch function whose Triton twin has the same name in the module `<its own>_triton`.
 
-    The first call of each variant runs both. If they disagree, or Triton fails, the op warns and stays with torch.
+    Each variant runs both, until they have agreed on an input that would expose a wrong kernel. If they disagree, or
+    Triton fails, the op warns and stays with torch.
     """
 
     def __init__(self, torch_version: Callable[P, R]) -> None:
@@ -35,6 +37,7 @@ class Op(Generic[P, R]):
         self.torch_version = torch_version
         self.triton_device_type = _triton_device_type()
         self.checked: set[Hashable] = set()
+        self.inconclusive_checks = 0  # A pass that raises this count is not ready to be captured in a CUDA graph.
         self.traced: Callable[P, R] = torch_version  # what `torch.compile` sees; tracing.py sets it
 
     @cached_property
@@ -51,37 +54,84 @@ class Op(Generic[P, R]):
         if first.device.type != self.triton_device_type:
             return self.torch_version(*args, **kwargs)
         variant = tuple(map(_variant, (*args, *kwargs.values())))
-        with torch.cuda.device_of(first):  # Triton launches on the current device
-            if variant in self.checked:
+        with torch.cuda.device_of(first):  # Triton launches on the current device.
+            if self.is_trusted(variant):
                 return self.triton_version(*args, **kwargs)
-            expected = self.torch_version(*args, **kwargs)
-            try:
-                result = self.triton_version(*args, **kwargs)
-                require_close(result, expected)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                self.triton_device_type = None
-                warnings.warn(
-                    f"The Triton {self.name} failed its check, so torch's runs instead: {error}", stacklevel=2
-                )
-                return expected
-        self.checked.add(variant)
+            return self._check(variant, args, kwargs)
+
+    def is_trusted(self, variant: Hashable) -> bool:
+        return variant in self.checked
+
+    def _check(self, variant: Hashable, args: Any, kwargs: Any) -> R:
+        expected = self.torch_version(*args, **kwargs)
+        if not is_finite(expected):
+            self.inconclusive_checks += 1
+            return expected
+        try:
+            result = self.triton_version(*args, **kwargs)
+            require_close(result, expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self.triton_device_type = None
+            warnings.warn(f"The Triton {self.name} failed its check, so torch's runs instead: {error}", stacklevel=3)
+            return expected
+        if self._would_expose_a_fault(expected, args, kwargs):
+            self.checked.add(variant)
+        else:
+            self.inconclusive_checks += 1
         return result
+
+    def _would_expose_a_fault(self, expected: R, args: Any, kwargs: Any) -> bool:
+        """No input may be constant, and the result has to depend on the first one.
+
+        For example, attention over equal values gives the same result for any queries.
+        """
+        if any(_is_constant(argument) for argument in (*args, *kwargs.values())):
+            return False
+        first, *rest = args
+        if first.numel() == 0:
+            return True
+        torch_version: Any = self.torch_version
+        without_first = torch_version(torch.zeros_like(first), *rest, **kwargs)
+        return not all(_is_close(*pair, margin=2) for pair in _pairs(without_first, expected))
 
 
 def _variant(argument: object) -> Hashable:
     """What selects another compiled kernel: everything but the number of tokens."""
     if isinstance(argument, Tensor):
-        return argument.dtype, argument.shape[1:]
-    return argument if isinstance(argument, bool) else getattr(argument, "variant", argument is None)
+        return argument.dtype, argument.shape[1:], argument.stride()
+    if isinstance(argument, bool):
+        return argument
+    return getattr(argument, "variant", argument is None)
+
+
+def _is_constant(argument: object) -> bool:
+    """Only activations count. A norm's weights may well all be one."""
+    if not isinstance(argument, Tensor) or argument.ndim < 2 or argument.numel() < 2:
+        return False
+    return bool(argument.amin() == argument.amax())
+
+
+def _pairs(result: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
+    if isinstance(expected, tuple):
+        return list(zip(result, expected, strict=True))
+    return [(result, expected)]
+
+
+def _is_close(result: Tensor, expected: Tensor, margin: float = 1) -> bool:
+    error = (result.float() - expected.float()).norm()
+    return bool(error <= margin * TOLERANCES[expected.dtype] * expected.float().norm())
+
+
+def is_finite(result: Any) -> bool:
+    tensors = result if isinstance(result, tuple) else (result,)
+    return all(tensor.float().isfinite().all() for tensor in tensors)
 
 
 def require_close(result: Any, expected: Any) -> None:
-    if isinstance(expected, tuple):
-        for pair in zip(result, expected, strict=True):
-            require_close(*pair)
-    elif expected is not None and expected.isfinite().all():
-        error, size = (result.float() - expected.float()).norm(), expected.float().norm()
-        if not error <= TOLERANCES[expected.dtype] * size:
-            raise ArithmeticError(f"relative error {error / size:.2g} in {expected.dtype}")
+    """Both are a tensor or a tuple of tensors. A NaN on either side fails."""
+    for actual, wanted in _pairs(result, expected):
+        if not _is_close(actual, wanted):
+            error = (actual.float() - wanted.float()).norm() / wanted.float().norm()
+            raise ArithmeticError(f"relative error {error:.2g} in {wanted.dtype}")

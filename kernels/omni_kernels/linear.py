@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from omni_kernels.fp8 import FP8, to_fp8
 from omni_kernels.precision import is_emulated
 
 _WIDENED_ELEMENTS = 2**21  # of a weight at a time, so that the float32 copy stays in the cache
@@ -67,8 +68,12 @@ def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (out if bias is None else out + bias).to(x.dtype)
 
 
-def fp8_linear(x: Tensor, weight: Tensor, input_scale: Tensor, weight_scale: Tensor) -> Tensor:
-    """A native FP8 product. x: [tokens, width]; a real value is the stored one times its float32 scale."""
-    largest = torch.finfo(weight.dtype).max
-    quantized = (x.float() / input_scale).clamp_(-largest, largest).to(weight.dtype)
-    return torch._scaled_mm(quantized, weight.T, input_scale, weight_scale, out_dtype=x.dtype)
+def fp8_linear(
+    x: Tensor, weight: Tensor, input_scale: Tensor, weight_scale: Tensor, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """A native FP8 product. x: [tokens, width]; a real value is the stored one times its float32 scale.
+
+    An x that is FP8 already was quantized by the op that made it, and needs an `out_dtype`.
+    """
+    quantized = x if x.dtype == FP8 else to_fp8(x, input_scale)
+    return torch._scaled_mm(quantized, weight.T, input_scale, weight_scale, out_dtype=out_dtype or x.dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from omni_kernels.dispatch import Op
+from omni_kernels.fp8 import quantized_if_asked
 
 _SMALL = 2**14  # elements, up to which one call beats fewer passes over memory
 
@@ -17,13 +18,15 @@ def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @Op
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x: [tokens, width]."""
-    return normalized(x, weight, eps).to(x.dtype)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, fp8_scale: Tensor | None = None) -> Tensor:
+    """x: [tokens, width]. With `fp8_scale` the result is FP8."""
+    return quantized_if_asked(normalized(x, weight, eps).to(x.dtype), fp8_scale)
 
 
 @Op
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum, both in the residual's dtype."""
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual`, and that sum, both in the residual's dtype. With `fp8_scale` the norm is FP8."""
     total = (x + residual).to(residual.dtype)
-    return normalized(total, weight, eps).to(total.dtype), total
+    return quantized_if_asked(normalized(total, weight, eps).to(total.dtype), fp8_scale), total

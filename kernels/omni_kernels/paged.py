@@ -10,6 +10,19 @@ from torch import Tensor
 
 from omni_kernels.attention import sdpa
 from omni_kernels.dispatch import Op
+from omni_kernels.transfer import send
+
+MOST_KEY_SPLITS = 32
+_PAGES_PER_SPLIT = 4  # With fewer keys than this, merging the splits costs more than they save.
+
+
+def key_splits(rows: int, longest: int, pages: int) -> int:
+    """How many blocks of a GPU share each row's keys. Unsplit, one decoding row would use a block per K/V head.
+
+    It depends on shapes alone, so a CUDA graph can keep it.
+    """
+    query_blocks = rows * -(-longest // 16)
+    return max(1, min(pages // _PAGES_PER_SPLIT, MOST_KEY_SPLITS // query_blocks))
 
 
 class PagedRow(NamedTuple):
@@ -40,17 +53,19 @@ class PagedRows:
         self.rows, self.page_size, self.device = rows, page_size, device
         self.starts = [0, *accumulate(row.length for row in rows)]
         self.longest = max(row.length for row in rows)
-        self.variant = self.longest == 1  # decoding has a kernel of its own size
+        self.key_splits = key_splits(len(rows), self.longest, max(len(row.pages) for row in rows))
+        self.variant = (self.longest == 1, self.key_splits > 1)  # Decoding and split keys have kernels of their own.
 
     @cached_property
     def slots(self) -> Tensor:
-        return torch.tensor([slot for row in self.rows for slot in row.slots(self.page_size)], device=self.device)
+        slots = [slot for row in self.rows for slot in row.slots(self.page_size)]
+        return send(torch.tensor(slots), self.device)
 
     @cached_property
     def table(self) -> Tensor:
         width = max(len(row.pages) for row in self.rows)
         table = [row.entry(start, width) for start, row in zip(self.starts, self.rows, strict=False)]
-        return torch.tensor(table, dtype=torch.int32, device=self.device)
+        return send(torch.tensor(table, dtype=torch.int32), self.device)
 
     @cached_property
     def plans(self) -> list[tuple[int | Tensor, int, Tensor | bool]]:
@@ -87,8 +102,12 @@ class FixedRows(NamedTuple):
         return False
 
     @property
-    def variant(self) -> tuple[str, bool]:
-        return "fixed", self.longest == 1
+    def key_splits(self) -> int:
+        return key_splits(len(self.table), self.longest, self.table.shape[1] - 5)
+
+    @property
+    def variant(self) -> tuple[str, bool, bool]:
+        return "fixed", self.longest == 1, self.key_splits > 1
 
 
 @Op

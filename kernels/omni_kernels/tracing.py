@@ -10,6 +10,7 @@ from torch import Tensor
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.dispatch import Op
+from omni_kernels.fp8 import new_output, to_fp8
 from omni_kernels.linear import linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.rope import qk_norm_rope
@@ -33,27 +34,43 @@ def _opaque(name: str, schema: str, run: Callable[..., Any], like: Callable[...,
 
 def _fuse_unless_triton(op: Op, like: Callable[..., Any]) -> None:
     opaque = _opaque(op.name, torch.library.infer_schema(op.torch_version, mutates_args=()), op, like)
-    op.traced = lambda x, *rest: (opaque if op.backend(x.device) == "triton" else op.torch_version)(x, *rest)
+
+    def traced(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        version = opaque if op.backend(x.device) == "triton" else op.torch_version
+        return version(x, *args, **kwargs)
+
+    op.traced = traced
 
 
 def _attend_by_tables(*arguments: Any) -> Tensor:
-    q, k, v, prefix_k, prefix_v, table, host_table, causal = arguments
-    return attention(q, k, v, prefix_k, prefix_v, AttentionRows.of_tables(table, host_table), causal)
+    q, k, v, prefix_k, prefix_v, table, host_table, causal, fp8_scale = arguments
+    return attention(q, k, v, prefix_k, prefix_v, AttentionRows.of_tables(table, host_table), causal, fp8_scale)
 
 
 def _trace_attention(
-    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor | None, prefix_v: Tensor | None, rows: AttentionRows, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    prefix_k: Tensor | None,
+    prefix_v: Tensor | None,
+    rows: AttentionRows,
+    causal: bool,
+    fp8_scale: Tensor | None = None,
 ) -> Tensor:
     """The rows go in as tensors, so that another prompt length is no other graph."""
-    return _attention(q, k, v, prefix_k, prefix_v, rows.table, rows.host_table, causal)
+    return _attention(q, k, v, prefix_k, prefix_v, rows.table, rows.host_table, causal, fp8_scale)
 
 
-_TABLES = "(Tensor q, Tensor k, Tensor v, Tensor? prefix_k, Tensor? prefix_v, Tensor table, Tensor host, bool causal)"
-_attention = _opaque("attention", f"{_TABLES} -> Tensor", _attend_by_tables, lambda q, *_: q)
+_ATTENTION_SCHEMA = (
+    "(Tensor q, Tensor k, Tensor v, Tensor? prefix_k, Tensor? prefix_v, Tensor table, Tensor host_table, bool causal, "
+    "Tensor? fp8_scale) -> Tensor"
+)
+_attention = _opaque("attention", _ATTENTION_SCHEMA, _attend_by_tables, lambda q, *rest: new_output(q, rest[-1]))
 attention.traced = _trace_attention
 _opaque("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear, F.linear)
-_fuse_unless_triton(rms_norm, lambda x, *_: x)
-_fuse_unless_triton(add_rms_norm, lambda x, residual, *_: (residual, residual))
+_fuse_unless_triton(rms_norm, lambda x, weight, eps, scale=None: new_output(x, scale))
+_fuse_unless_triton(add_rms_norm, lambda x, total, weight, eps, scale=None: (new_output(total, scale), total))
 _fuse_unless_triton(qk_norm_rope, lambda q, k, *_: (q, k))
-_fuse_unless_triton(gated_silu, lambda gate, up: gate)
-_fuse_unless_triton(relu_squared, lambda x: x)
+_fuse_unless_triton(gated_silu, lambda gate, up, scale=None: new_output(gate, scale))
+_fuse_unless_triton(relu_squared, lambda x, scale=None: new_output(x, scale))
+_fuse_unless_triton(to_fp8, new_output)

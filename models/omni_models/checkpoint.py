@@ -10,9 +10,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict, snapshot_download
+from huggingface_hub import snapshot_download, split_torch_state_dict_into_shards
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 BUILTIN = Path(__file__).parent / "builtin"
@@ -148,8 +149,15 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
+    """The Hub's own writer would take the weights of a fused product, which share one storage, for duplicates."""
+    sizes = {key: torch.empty_like(weight, device="meta") for key, weight in weights.items()}
     pattern = WEIGHTS + "{suffix}.safetensors"
-    save_torch_state_dict(weights, folder, filename_pattern=pattern, max_shard_size=max_shard_size)
+    split = split_torch_state_dict_into_shards(sizes, filename_pattern=pattern, max_shard_size=max_shard_size)
+    for name, keys in split.filename_to_tensors.items():
+        save_file({key: weights[key].cpu().contiguous() for key in keys}, folder / name, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / f"{WEIGHTS}.safetensors.index.json", index)
 
 
 def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Mapping[str, Sequence[int]]) -> None:

@@ -21,10 +21,13 @@ class CompiledLayers:
     def __init__(self, **options: Any) -> None:
         self.call = torch.compile(_call, fullgraph=True, **options)
 
-    def __call__(self, layers: Iterable[tuple[nn.Module, Attend]], hidden_states: Tensor, rope: Rope) -> Tensor:
+    def __call__(
+        self, layers: Iterable[nn.Module], hidden_states: Tensor, rope: Rope, attends: Iterable[Attend]
+    ) -> Tensor:
+        """`run_layers`, compiled."""
         rope = Rope(vary(rope.cos, 0), vary(rope.sin, 0))
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
-            for layer, attend in layers:
+            for layer, attend in zip(layers, attends, strict=True):
                 hidden_states = self.call(layer, vary(hidden_states, 0), rope, attend)
         return hidden_states
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from omni_models.cosmos3.media_attention import if_approximate
 from omni_pipelines.batch.jobs import Job, Source, load_jobs
 from omni_pipelines.batch.manifest import Manifest
 from omni_pipelines.batch.replica import Outcome, Replica, Setup, group_jobs
@@ -83,14 +84,17 @@ def _setup(
     if isinstance(model, str | os.PathLike):
         name = model = os.fspath(model)
         choice = read_choice(step_cache) if step_cache else None
+        attention = if_approximate(load_options.get("attention_backend"))
     elif on_ray or load_options:
         raise ValueError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
     else:
         name, choice = model.name_or_path or "", active_choice(model.transformer, step_cache)
+        attention = model.transformer.approximate_attention
     cache = to_json(choice) if choice else None  # as data, since a worker may not have the file
     setup = Setup(model, load_options, step_cache and cache, metadata)
     adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
-    loading = {key: value for key, value in (("lora", adapters), ("quantize", load_options.get("quantize"))) if value}
+    changes = {"lora": adapters, "quantize": load_options.get("quantize"), "attention_backend": attention}
+    loading = {key: value for key, value in changes.items() if value}
     return setup, {"model": name.rstrip("/"), "cache": cache, "metadata": metadata, **loading}
 
 

@@ -18,7 +18,7 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
 from omni_models import Branch, Cosmos3VFMTransformer
-from omni_models.cosmos3.media_attention import MediaAttention, StackInput, run_layers
+from omni_models.cosmos3.media_attention import MediaAttention, StackInput
 from omni_models.cosmos3.parallel import run_shared
 from omni_models.decoder import Rope, join
 from omni_models.ranks import Ranks
@@ -38,15 +38,16 @@ class _Shared(nn.Module):
         self.ranks, self.layer = ranks, layer
 
     def forward(self, hidden_states: Tensor, rope: Rope, attend: MediaAttention) -> Tensor:
-        return run_shared(self.ranks, partial(run_layers, [self.layer]), StackInput(hidden_states, rope, attend))
+        return run_shared(self.ranks, lambda own: self.layer(*own), StackInput(hidden_states, rope, attend))
 
 
 class CacheDit(Predictor):
     def __init__(self, model: Cosmos3VFMTransformer, cache_config: Any, calibrator_config: Any) -> None:
         super().__init__(model)
-        if model.compiled or model.shards:
+        if model.fixed or model.shards:
             raise ValueError(
-                "cache-dit runs the layers itself, so not with `compile` or `shard_weights`. SeaCache does."
+                "cache-dit runs the layers itself, so not with `compile`, `cuda_graphs` or `shard_weights`. "
+                "SeaCache does."
             )
         ranks = model.ranks
         self.layers = nn.ModuleList(_Shared(ranks, layer) for layer in model.gen_layers) if ranks else model.gen_layers
@@ -77,7 +78,7 @@ class CacheDit(Predictor):
                     previous[key] if key in previous else self._new_blocks(step, self.cached.get(sample, []))
                 )
                 selected = inputs.select([[sample] if place in group else [] for place in places])
-                parts = selected.per_sample(self.model._gen_stack(selected, [blocks]))
+                parts = selected.per_sample(self.model.norm_moe_gen(blocks(*selected)))
                 outputs |= {(place, sample): part for place, part in zip(group, parts, strict=True)}
                 context = blocks.context_manager.get_context(_NAME)
                 self.cached[sample] = context.get_cached_steps()

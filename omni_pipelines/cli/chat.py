@@ -22,6 +22,8 @@ class Chat(Placement):
     """A Hub id or a folder: Llama, Qwen, Cosmos3 or Fast-dLLM v2. Or mini-text, which only describes solids."""
     compile: bool = False
     """Replay decoding as graphs on a GPU, or compile it on a CPU."""
+    cuda_graphs: bool = False
+    """Replay decoding as graphs on a GPU."""
     system: str | None = None
     max_new_tokens: int | None = None
     temperature: float | None = None

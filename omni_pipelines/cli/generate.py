@@ -103,6 +103,7 @@ class Generate(Sampling):
             pipeline_class(mode).check_arguments(**arguments)
             if step_cache := (saved.get("cache") if self.cache is None else self.step_cache()):
                 arguments["step_cache"] = step_cache
+            self.attention_backend = self.attention_backend or saved.get("attention_backend")
             pipeline = self._load(self.model_name(saved.get("model")), mode, arguments)
             output = elsewhere / output.name if elsewhere else output
             if mode == "image":

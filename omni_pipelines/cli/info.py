@@ -52,6 +52,8 @@ class Info:
         import torch
 
         from omni_kernels import OPS
+        from omni_kernels.attention import DENSE_MIN_TOKENS
+        from omni_kernels.dense import long_row_backend
         from omni_pipelines import Cosmos3ImagePipeline
 
         device = torch.device(pick_device(self.device))
@@ -71,6 +73,7 @@ class Info:
         for op in OPS:
             untried = op.backend(device) == "triton" and not op.checked
             print(f"  {op.name}: {op.backend(device)}{' (checked at first use)' * untried}")
+        print(f"attention from {DENSE_MIN_TOKENS:,} tokens a row, in bfloat16: {long_row_backend(device)}")
         return 0
 
 

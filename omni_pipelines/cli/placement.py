@@ -44,6 +44,10 @@ class Loading(Placement):
     """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
     compile: bool = False
     """Compile the step, and on a GPU replay it as a graph. It pays over many pictures."""
+    cuda_graphs: bool = False
+    """On a GPU, replay the step and the upsampler as graphs, without compiling. Pictures and short clips gain."""
+    attention_backend: str | None = None
+    """One of diffusers' names, such as flash or sage. The fastest exact backend if left out."""
 
     def model_name(self, otherwise: str | None = None) -> str:
         if (name := self.model or otherwise or "mini") == "mini":
@@ -51,8 +55,14 @@ class Loading(Placement):
         return name
 
     def given_options(self) -> dict[str, Any]:
-        own = {"low_memory": self.low_memory, "quantize": self.quantize, "lora": dict(map(_adapter, self.lora))}
-        own |= {"compile": self.compile}
+        own = {
+            "low_memory": self.low_memory,
+            "quantize": self.quantize,
+            "lora": dict(map(_adapter, self.lora)),
+            "compile": self.compile,
+            "cuda_graphs": self.cuda_graphs,
+            "attention_backend": self.attention_backend,
+        }
         options = super().given_options() | {name: value for name, value in own.items() if value}
         return options | ({} if self.safety_checker else {"safety_checker": None})
 

@@ -106,6 +106,8 @@ class Cosmos3Pipeline(PlacedPipeline, LoraMethods):
         lora: Mapping[str, float] | None = None,
         parallel: Parallelism | None = None,
         compile: bool = False,
+        cuda_graphs: bool = False,
+        attention_backend: str | None = None,
         **options: Any,
     ) -> Self:
         """Load a Hub id, a folder or "mini", in the checkpoint's own dtype unless one is given.
@@ -118,6 +120,8 @@ class Cosmos3Pipeline(PlacedPipeline, LoraMethods):
             lora: Adapters to load and make active: a weight for each file, folder or Hub id.
             parallel: Under torchrun, share each call between the processes. Each takes its own GPU.
             compile: Call `compile()` at the end.
+            cuda_graphs: Call `enable_cuda_graphs()` at the end.
+            attention_backend: For `transformer.set_attention_backend`, such as "flash" or "sage".
             options: Components to use in place of the checkpoint's, the constructor's flags, and the Hub's
                 `revision`, `cache_dir`, `token`, `local_files_only` and `force_download`.
         """
@@ -148,6 +152,10 @@ class Cosmos3Pipeline(PlacedPipeline, LoraMethods):
             pipeline.load_lora_weights(source)
         if lora:
             pipeline.set_adapters(pipeline._adapters[-len(lora) :], list(lora.values()))
+        if attention_backend is not None:
+            pipeline.transformer.set_attention_backend(attention_backend)
+        if cuda_graphs:
+            pipeline.enable_cuda_graphs()
         return pipeline.compile() if compile else pipeline
 
     @classmethod

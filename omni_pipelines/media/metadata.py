@@ -16,11 +16,16 @@ METADATA_VERSION = 1
 
 
 def metadata_json(
-    pipeline: str | None, model: str | None, settings: Mapping[str, Any], cache: Mapping[str, Any] | None
+    pipeline: str | None,
+    model: str | None,
+    settings: Mapping[str, Any],
+    cache: Mapping[str, Any] | None,
+    approximate_attention: str | None = None,
 ) -> str:
     """ASCII, so that every container can hold it."""
     record = {"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings}
-    return json.dumps(record | ({"cache": cache} if cache else {}))
+    approximations = {"cache": cache, "attention_backend": approximate_attention}
+    return json.dumps(record | {name: value for name, value in approximations.items() if value})
 
 
 def parameters_text(metadata: str) -> str:
@@ -44,7 +49,7 @@ def _quoted(value: str) -> str:
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
-    """The `pipeline`, `model`, `settings` and perhaps `cache` that made a picture or clip."""
+    """The `pipeline`, `model`, `settings` and perhaps `cache` and `attention_backend` that made a picture or clip."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}.")
@@ -60,6 +65,7 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     if version != METADATA_VERSION:
         raise ValueError(f"{file} has settings of version {version!r}. Upgrade omni-pipelines to read them.")
     kinds: dict[str, Any] = {"pipeline": str, "settings": dict, "model": str | None, "cache": dict | None}
+    kinds["attention_backend"] = str | None
     if wrong := [name for name, kind in kinds.items() if not isinstance(record.get(name), kind)]:
         raise ValueError(f"The settings in {file} are damaged: see their `{wrong[0]}`.")
     return record

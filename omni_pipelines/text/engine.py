@@ -160,7 +160,8 @@ class Engine:
         positions, before = torch.arange(count, device=device), torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         attend = PagedAttention([(pool, kernels.PagedRow(0, count, count, range(pool.capacity)))])
-        self.model.logits(self.model(torch.zeros_like(positions), positions, attend)[:rows])
+        ids = positions % spec.vocab_size  # They vary, because the kernels check themselves on this first pass.
+        self.model.logits(self.model(ids, positions, attend)[:rows])
         return torch.cuda.max_memory_allocated(device) - before
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import omni_kernels as kernels
 from omni_models.compiling import CompiledLayers, vary
+from omni_models.decoder import run_layers
 from omni_models.llm.models import CausalLM
 from omni_models.replay import Replays
 from omni_pipelines.kv.storage import PagePool
@@ -21,20 +22,25 @@ class FixedAttention(NamedTuple):
     """The `Attend` of one layer. Padding has no slot of its own: it stores the first token's K/V once more."""
 
     pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]
-    slots: Tensor
+    own_pages: Tensor  # the page in which each token stores K/V
+    own_offsets: Tensor  # and the place in it
     sources: Tensor  # the token whose K/V each one stores
     rows: kernels.FixedRows
 
     def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        size = self.pages.shape[2]
-        self.pages[:, self.slots // size, self.slots % size] = torch.stack([k, v])[:, self.sources]
+        self.pages[:, self.own_pages, self.own_offsets] = torch.stack([k, v])[:, self.sources]
         return kernels.paged_attention(q, self.pages[0], self.pages[1], self.rows)
 
 
 class FixedPasses:
-    def __init__(self, model: CausalLM, *, cuda_graphs: bool, **options: Any) -> None:
-        self.model, self.replays, self.compiled = model, Replays(graphs=cuda_graphs), CompiledLayers(**options)
+    def __init__(self, model: CausalLM, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
+        self.model, self.replays, self.compiled = model, Replays(graphs=cuda_graphs), compiled
         self.weights: object = None  # the engine says when they change
+
+    def takes(self, rows: Sequence[kernels.PagedRow]) -> bool:
+        """Prompts are not read here, since their lengths vary too much."""
+        is_worthwhile = self.compiled is not None or self.replays.is_in_use(self.model.device)
+        return is_worthwhile and all(row.length <= row.block for row in rows)
 
     def run(self, pool: PagePool, rows: Sequence[kernels.PagedRow], ids: Sequence[Sequence[int]]) -> tuple[Tensor, Any]:
         """The hidden states, and where each row's start. Rows, queries and pages are padded to powers of two."""
@@ -57,14 +63,11 @@ class FixedPasses:
         ids, positions, slots, sources = tokens
         hidden_states, rope = self.model.embed(ids, positions)
         rows = kernels.FixedRows(vary(table, 0, 1), len(ids) // len(table))
-        vary(slots, 0), vary(sources, 0)
-        attends = [FixedAttention(vary(pages, 1), slots, sources, rows) for pages in pool.layers]
-        layers = zip(self.model.layers, attends, strict=True)
-        if kernels.paged_attention.backend(pool.device) == "torch":
-            return self.compiled(layers, hidden_states, rope)
-        for layer, attend in layers:  # Triton's kernels and a graph leave the compiler nothing to gain
-            hidden_states = layer(hidden_states, rope, attend)
-        return hidden_states
+        places = [vary(x, 0) for x in (slots // pool.shape.tokens, slots % pool.shape.tokens, sources)]
+        attends = [FixedAttention(vary(pages, 1), places[0], places[1], places[2], rows) for pages in pool.layers]
+        # Triton's kernels and a graph leave the compiler nothing to gain.
+        compiled = self.compiled if kernels.paged_attention.backend(pool.device) == "torch" else None
+        return (compiled or run_layers)(self.model.layers, hidden_states, rope, attends)
 
 
 def _bucket(count: int) -> int:

@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
+from omni_models.compiling import CompiledLayers
 from omni_models.llm.models import CausalLM, Cosmos3Reasoner
 from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
@@ -53,6 +54,7 @@ class TextPipeline:
         enable_tokenization_cache: True, or a `TokenizationCacheConfig` to set its sizes.
         max_batch_size: Requests in one pass.
         max_batch_tokens: Tokens in one pass. A longer prompt is read in chunks.
+        cuda_graphs: Call `enable_cuda_graphs()`.
         defaults: Settings for the calls that leave them out, such as `decoding_strategy`.
     """
 
@@ -68,6 +70,7 @@ class TextPipeline:
         max_batch_tokens: int = 2048,
         generation_config: Mapping[str, Any] | None = None,
         upsampling: Mapping[str, Any] | None = None,
+        cuda_graphs: bool = False,
         **defaults: Any,
     ) -> None:
         if not isinstance(kv_cache_config, KVCacheConfig | None):
@@ -86,6 +89,8 @@ class TextPipeline:
         self._template_options, self.defaults = defaults.pop("chat_template_kwargs", None), defaults
         self._defaults = (checkpoint_settings(generation) if model.mask_token_id is None else trained) | defaults
         self._settings({})
+        if cuda_graphs:
+            self.enable_cuda_graphs()
 
     @classmethod
     def from_pretrained(
@@ -120,10 +125,18 @@ class TextPipeline:
             cuda_graphs: False keeps the shapes, and launches each kernel from the host.
             options: For `torch.compile`.
         """
+        return self._use_fixed_passes("`compile`", cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
+
+    def enable_cuda_graphs(self) -> Self:
+        """On a GPU, replay decode and refine passes as graphs. This needs no compiling."""
+        fixed = self._engine.fixed
+        return self._use_fixed_passes("`cuda_graphs`", cuda_graphs=True, compiled=fixed.compiled if fixed else None)
+
+    def _use_fixed_passes(self, feature: str, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> Self:
         if self._engine.cache_class is not PagedCache:
-            raise ValueError("`compile` needs the one pool of the V2 manager: set use_kv_cache_manager_v2=True.")
+            raise ValueError(f"{feature} needs the one pool of the V2 manager: set use_kv_cache_manager_v2=True.")
         with self._engine.paused():
-            self._engine.fixed = FixedPasses(self.model, cuda_graphs=cuda_graphs, **options)
+            self._engine.fixed = FixedPasses(self.model, cuda_graphs=cuda_graphs, compiled=compiled)
         return self
 
     @property

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import omni_kernels as kernels
+from omni_kernels.transfer import send
 from omni_models.decoder import join
 from omni_models.llm.models import CausalLM
 from omni_pipelines.kv.storage import PagePool
@@ -47,16 +48,16 @@ def run_pass(model: CausalLM, cache: Any, pieces: Sequence[Piece], fixed: FixedP
         for piece, window, own in zip(pieces, windows, pages, strict=True)
     ]
     with torch.autocast(model.device.type, enabled=False):  # the thread that steps may be another request's
-        if fixed is not None and all(row.length <= row.block for row in rows):
+        if fixed is not None and fixed.takes(rows):
             hidden_states, starts = fixed.run(pools[0], rows, [window.ids for window in windows])
         else:
             ids = [token for window in windows for token in window.ids]
             positions = [at for row in rows for at in range(row.first, row.first + row.length)]
             attend = PagedAttention(list(zip(pools, rows, strict=True)))
-            hidden_states = model(*torch.tensor([ids, positions], device=model.device), attend)
+            hidden_states = model(*send(torch.tensor([ids, positions]), model.device), attend)
             starts = [0, *accumulate(row.length for row in rows)]
         wanted = [start + row for start, window in zip(starts, windows, strict=False) for row in window.logits]
-        index = torch.tensor(wanted, dtype=torch.long).to(model.device, non_blocking=True)
+        index = send(torch.tensor(wanted, dtype=torch.long), model.device)
         logits = model.logits(hidden_states[index])
 
     parts = logits.split([len(piece.window.logits) for piece in pieces])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from omni_kernels.transfer import send
 from omni_pipelines.text.settings import Settings
 
 
@@ -24,7 +25,7 @@ class Sampler:
         settings = self.settings
         self._penalize(logits, written)
         if len(self.banned):
-            self.banned = self.banned.to(logits.device)
+            self.banned = send(self.banned, logits.device)
             logits.index_fill_(1, self.banned, -torch.inf)
         if settings.temperature == 0:
             best, tokens = (logits.softmax(1) if confident else logits).max(1)
@@ -37,7 +38,7 @@ class Sampler:
             weights = weights * (weights.cumsum(1) - weights < settings.top_p)
         totals = weights.cumsum(1)
         draws = 1 - torch.rand(len(logits), 1, generator=self.generator)  # above 0, so never a token of weight 0
-        picked = torch.searchsorted(totals, draws.to(logits.device) * totals[:, -1:]).clamp_(max=kept - 1)
+        picked = torch.searchsorted(totals, send(draws, logits.device) * totals[:, -1:]).clamp_(max=kept - 1)
         tokens = picked if order is None else order.gather(1, picked)
         return torch.cat([tokens.float(), weights.gather(1, picked) / totals[:, -1:]], 1)
 
@@ -45,9 +46,10 @@ class Sampler:
         """As in transformers, repetition counts the prompt too. As in OpenAI's API, presence and frequency do not."""
         settings = self.settings
         if (factor := settings.repetition_penalty) != 1:
-            seen = torch.tensor([*self.prompt, *written], device=logits.device)
+            seen = send(torch.tensor([*self.prompt, *written]), logits.device)
             scores = logits[:, seen]
             logits[:, seen] = torch.where(scores > 0, scores / factor, scores * factor)
         if written and (settings.presence_penalty or settings.frequency_penalty):
-            counts = torch.tensor(written).bincount(minlength=logits.shape[1]).to(logits.device)
+            tokens = send(torch.tensor(written), logits.device)
+            counts = logits.new_zeros(logits.shape[1]).index_add_(0, tokens, logits.new_ones(len(tokens)))
             logits -= settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts

@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 
 import omni_kernels as kernels
+from omni_kernels.fp8 import FP8
 
 EPS = 1e-5
+FP8_WRITERS = (kernels.rms_norm, kernels.add_rms_norm, kernels.gated_silu, kernels.relu_squared, kernels.attention)
 
 
 def naive_norm(x, weight):
@@ -56,6 +58,7 @@ NAIVE = {
     "gated_silu": lambda gate, up: gate * gate.sigmoid() * up,
     "relu_squared": lambda x: F.relu(x) ** 2,
     "attention": naive_attention,
+    "to_fp8": lambda x, scale: (x / scale).clamp(-448, 448),
 }
 
 
@@ -74,6 +77,7 @@ def cases(dtype, device):
         yield kernels.add_rms_norm, (strided(tokens, width), strided(tokens, width), weight(width), EPS)
         yield kernels.gated_silu, (5 * strided(tokens, width), strided(tokens, width))
         yield kernels.relu_squared, (strided(tokens, width),)
+        yield kernels.to_fp8, (strided(tokens, width), torch.tensor(0.004, device=device))  # Some values saturate.
 
     for tokens, q_heads, k_heads, dim, q_norm, k_norm in [
         (1, 6, 3, 20, 1, 1),
@@ -103,6 +107,8 @@ def cases(dtype, device):
         ([Row(0, 1, 1, [3]), Row(70, 1, 71, [9, 2, 4, 5, 0])], 16, 6, 2, 20),  # decoding
         ([Row(0, 37, 37, [1, 2]), Row(33, 7, 40, [5, 3]), Row(32, 1, 33, [5, 0])], 32, 4, 1, 128),  # prefill, a chunk
         ([Row(0, 24, 24, [7, 1, 6, 2, 0, 3], 8), Row(10, 2, 16, [4, 5, 8, 9], 8)], 4, 2, 2, 8),  # blocks, a sub-block
+        ([Row(39, 1, 40, [9, 2, 4, 5, 0, 1, 3, 8, 7, 6]), Row(2, 1, 3, [9])], 4, 4, 2, 8),  # split keys, an empty split
+        ([Row(68, 4, 72, [9, 2, 4, 5, 0, 1, 3, 8, 7])], 8, 2, 1, 20),  # split keys under several queries
     ]:
         pages = torch.full((2, 10, size, kv_heads, dim), torch.nan, device=device, dtype=dtype)
         for row in rows:
@@ -111,15 +117,33 @@ def cases(dtype, device):
         q = 2 * strided(sum(row.length for row in rows), heads, dim)
         yield kernels.paged_attention, (q, *pages, kernels.PagedRows(rows, size, device))
         longest, rows = max(row.length for row in rows), [*rows, Row(0, 0, 0, [])]
+        width = 1 + max(len(row.pages) for row in rows)
         table = torch.tensor(
-            [row.entry(n * longest, 7) for n, row in enumerate(rows)], dtype=torch.int32, device=device
+            [row.entry(n * longest, width) for n, row in enumerate(rows)], dtype=torch.int32, device=device
         )
         q = 2 * strided(len(rows) * longest, heads, dim)
         yield kernels.paged_attention, (q, *pages, kernels.FixedRows(table, longest))
 
 
+def results_of(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
 def assert_same(actual, expected, dtype):
-    tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype]
-    for got, wanted in zip(*(x if isinstance(x, tuple) else (x,) for x in (actual, expected)), strict=True):
+    tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, FP8: 5e-2}[dtype]
+    for got, wanted in zip(results_of(actual), results_of(expected), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, dtype)
         assert (got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm()
+
+
+def result_dtype(op, dtype):
+    return FP8 if op is kernels.to_fp8 else dtype
+
+
+def assert_writes_fp8(version, op, dtype, device):
+    """With a scale, an op's first result is its usual one, quantized."""
+    for other, arguments in cases(dtype, device):
+        if other is op:
+            usual = results_of(op.torch_version(*arguments))[0].double()
+            scale = (usual.abs().max().clamp(min=1) / 600).float()  # The largest values saturate.
+            assert_same(results_of(version(*arguments, scale))[0], NAIVE["to_fp8"](usual, scale), FP8)

@@ -3,7 +3,7 @@ import torch
 
 import omni_kernels as kernels
 from omni_kernels.dispatch import Op
-from tests.kernels.cases import NAIVE, assert_same, cases
+from tests.kernels.cases import FP8_WRITERS, NAIVE, assert_same, assert_writes_fp8, cases, result_dtype
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -13,9 +13,14 @@ def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype):
     assert mine
     for arguments in mine:
         exact = [x.double() if isinstance(x, torch.Tensor) else x for x in arguments]
-        assert_same(op.torch_version(*arguments), NAIVE[op.name](*exact), dtype)
+        assert_same(op.torch_version(*arguments), NAIVE[op.name](*exact), result_dtype(op, dtype))
         for x, y in zip(arguments, exact, strict=True):
             assert not torch.is_tensor(x) or torch.allclose(x.double(), y, 0, 0, equal_nan=True)
+
+
+@pytest.mark.parametrize("op", FP8_WRITERS, ids=lambda op: op.name)
+def test_torch_version_writes_fp8(op):
+    assert_writes_fp8(op.torch_version, op, torch.bfloat16, "cpu")
 
 
 @pytest.mark.parametrize("rows", [(1,), (4,), (5,), (23,), (33,), (2, 3, 7)])
@@ -29,36 +34,59 @@ def test_every_route_of_linear(rows, shape, monkeypatch):
     assert_same(result, x.double() @ weight.double().T + bias, torch.float32)
 
 
-def op_with(triton_version):
-    op = Op(lambda x: 2 * x)
+def op_with(triton_version, torch_version=lambda x: 2 * x):
+    op = Op(torch_version)
     op.triton_device_type, op.triton_version = "cpu", triton_version
     return op
 
 
 @pytest.mark.parametrize("kernel", [lambda x: 2.01 * x, lambda x: x * torch.nan, lambda x: 1 / 0])
 def test_a_wrong_or_failing_kernel_warns_once_and_torch_takes_over(kernel, recwarn):
-    op, x = op_with(kernel), torch.ones(3, 2)
+    op, x = op_with(kernel), torch.randn(3, 2)
     assert torch.equal(op(x), 2 * x) and torch.equal(op(x), 2 * x)
     assert ["failed its check" in str(warning.message) for warning in recwarn] == [True]
     assert op.backend(x.device) == "torch"
 
 
-def test_each_variant_of_a_kernel_is_checked():
-    op = op_with(lambda x: 2 * x + (1e-6 if x.shape[1] == 2 else 1))
-    assert [op(torch.ones(tokens, 2)).min() > 2 for tokens in (1, 5)] == [True, True]
+def test_each_variant_of_a_kernel_is_checked_once():
+    checks = []
+    op = op_with(lambda x: 2 * x + (0 if x.shape[1] == 2 else 1), lambda x: checks.append(len(x)) or 2 * x)
+    op(torch.randn(4, 2)), op(torch.randn(5, 2))
+    assert set(checks) == {4}
     with pytest.warns(UserWarning, match="relative error"):
-        assert op(torch.ones(1, 3)).max() == 2
+        op(torch.randn(4, 3))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_check_on_input_that_is_not_finite_does_not_count(value):
+    op = op_with(lambda x: 3 * x)
+    op(torch.tensor([[1.0, value]]))
+    with pytest.warns(UserWarning, match="failed its check"):
+        assert op(torch.tensor([[1.0, 2.0]])).tolist() == [[2, 4]]
 
 
 def test_a_long_row_does_not_vouch_for_the_kernel_that_short_rows_use():
-    op, right = Op(kernels.attention.torch_version), kernels.attention.torch_version
-    op.triton_device_type = "cpu"
-    op.triton_version = lambda q, *rest: right(q, *rest) + (len(q) < 1024)
+    right = kernels.attention.torch_version
+    op = op_with(lambda q, *rest: right(q, *rest) + (len(q) < 1024), right)
 
     def attend(tokens):
-        x = torch.ones(tokens, 1, 8)
-        return op(x, x, x, None, None, kernels.AttentionRows([tokens], None, "cpu"), False)
+        return op(*torch.randn(3, tokens, 1, 8), None, None, kernels.AttentionRows([tokens], None, "cpu"), False)
 
     attend(1024)
+    assert op.checked
     with pytest.warns(UserWarning, match="failed its check"):
-        assert attend(8).max() < 1.5
+        attend(8)
+
+
+@pytest.mark.parametrize("first_values", [torch.zeros(1, 1, 8), torch.randn(1, 1, 8)], ids=["zeros", "one token"])
+def test_a_kernel_that_ignores_q_is_caught_after_a_prompt_that_hides_it(first_values):
+    """A prompt of one repeated token has equal values, and then any queries give the same result."""
+    right = kernels.paged_attention.torch_version
+    op = op_with(lambda q, *rest: right(torch.zeros_like(q), *rest), right)
+    rows = kernels.PagedRows([kernels.PagedRow(0, 16, 16, [0])], 16, "cpu")
+    q, k, v = torch.randn(3, 16, 1, 8)
+
+    op(q, k[None], first_values.repeat(16, 1, 1)[None], rows)
+    assert not op.checked
+    with pytest.warns(UserWarning, match="failed its check"):
+        assert torch.equal(op(q, k[None], v[None], rows), right(q, k[None], v[None], rows))

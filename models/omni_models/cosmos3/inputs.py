@@ -1,13 +1,12 @@
 """What a call hands to the transformer, and the cache that the transformer fills for it."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from omni_kernels import AttentionRows
 from omni_models.decoder import KV, Rope, join
 
 Text = tuple[int, ...]  # token ids
@@ -54,11 +53,12 @@ class TextKV:
     layers: Layers
     texts: tuple[Text, ...]  # one for each sample
     spans: Spans
+    whole: Layers | None = None  # the K/V of several branches, if `layers` is a view into that
+    offset: int = 0  # where that view starts
 
     @classmethod
     def pack(cls, texts: Sequence[Text], computed: Mapping[Text, Layers]) -> "TextKV":
-        parts = [computed[text] for text in dict.fromkeys(texts)]
-        layers = tuple((join([kv[0] for kv in kvs]), join([kv[1] for kv in kvs])) for kvs in zip(*parts, strict=True))
+        layers = _concatenated([computed[text] for text in dict.fromkeys(texts)])
         return cls(layers, tuple(texts), cls.spans_of(texts))
 
     @staticmethod
@@ -67,17 +67,38 @@ class TextKV:
         ends = dict(zip(distinct, accumulate(map(len, distinct)), strict=True))
         return tuple((ends[text] - len(text), len(text)) for text in texts)
 
+    def shares_storage_with(self, other: "TextKV") -> bool:
+        return self.whole is not None and other.whole is not None and self.whole[0][0] is other.whole[0][0]
+
     @property
     def lengths(self) -> tuple[int, ...]:
         return tuple(length for _, length in self.spans)
 
 
+def joined(texts: Sequence[TextKV]) -> list[TextKV]:
+    """The same as views into one K/V, so that a layer's attention is one launch for all branches."""
+    if len(texts) == 1 or all(text.shares_storage_with(texts[0]) for text in texts):
+        return list(texts)
+    whole = _concatenated([text.layers for text in texts])
+    views, offset = [], 0
+    for text in texts:
+        end = offset + length_of(text.layers)
+        layers = tuple((k[offset:end], v[offset:end]) for k, v in whole)
+        views.append(replace(text, layers=layers, whole=whole, offset=offset))
+        offset = end
+    return views
+
+
+def _concatenated(parts: Sequence[Layers]) -> Layers:
+    """Only K and V, without Edge's third tensor."""
+    return tuple((join([kv[0] for kv in kvs]), join([kv[1] for kv in kvs])) for kvs in zip(*parts, strict=True))
+
+
 @dataclass(frozen=True)
 class MediaTables:
-    """RoPE for a branch's media tokens, and where attention finds each sample's."""
+    """RoPE for a branch's media tokens."""
 
     rope: Rope
-    rows: AttentionRows
     built_for: Hashable  # the text spans and the branch's layout
 
 

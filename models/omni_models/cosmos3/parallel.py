@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_models.cosmos3.config import Cosmos3Config
-from omni_models.cosmos3.media_attention import MediaAttention, StackInput
+from omni_models.cosmos3.media_attention import MediaAttention, StackInput, quantized
 from omni_models.decoder import Rope
 from omni_models.ranks import Ranks
 
@@ -29,7 +29,7 @@ def require_divisible(config: Cosmos3Config, ranks: Ranks) -> None:
 def run_shared(ranks: Ranks, run: Callable[[StackInput], Tensor], inputs: StackInput) -> Tensor:
     """What `run(inputs)` gives."""
     branches = inputs.attend.branches
-    rows = [(place, sample) for place, branch in enumerate(branches) for sample in range(len(branch.rows.spans))]
+    rows = [(place, sample) for place, branch in enumerate(branches) for sample in range(len(branch.texts))]
     ends = [-(-len(rows) * group // ranks.groups) for group in range(ranks.groups + 1)]
     tokens_before = [0, *accumulate(branches[place].tokens for place, _ in rows)]
     counts = [tokens_before[end] - tokens_before[start] for start, end in pairwise(ends)]
@@ -55,22 +55,22 @@ class _HeadwiseAttention(MediaAttention):
     """Padding is cut off before attention, so any number of tokens is exact. The text's K/V never travels."""
 
     def __init__(self, ranks: Ranks, whole: MediaAttention, total: int) -> None:
-        kv_heads = whole.branches[0].text[0][0].shape[1]
+        kv_heads = whole.text[0][0].shape[1]
         self.ranks, self.total, self.copies = ranks, total, max(1, ranks.group_size // kv_heads)
         first = ranks.place * kv_heads // ranks.group_size
         own = slice(first, first + max(1, kv_heads // ranks.group_size))
-        texts = (tuple((k[:, own], v[:, own]) for k, v in branch.text) for branch in whole.branches)
-        branches = [branch._replace(text=text) for branch, text in zip(whole.branches, texts, strict=True)]
-        super().__init__(branches, whole.fp8_products)
+        text = tuple((k[:, own], v[:, own]) for k, v in whole.text)
+        super().__init__(text, whole.branches, whole.fp8_products, whole.backend)
 
-    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor, fp8_scale: Tensor | None = None) -> Tensor:
         size, each = self.ranks.group_size, len(q)
         if self.copies > 1:  # more processes than K/V heads
             k, v = k.repeat_interleave(self.copies, 1), v.repeat_interleave(self.copies, 1)
         parts = [x.unflatten(1, (size, -1)).transpose(0, 1) for x in (q, k, v)]  # [rank, tokens, its heads, head_dim]
         whole = self.ranks.exchange(torch.cat(parts, 2)).flatten(0, 1)[: self.total]
         mixed = super().__call__(index, *whole.split([part.shape[2] for part in parts], 1))
-        return self.ranks.exchange(_padded(mixed, size * each).unflatten(0, (size, each))).transpose(0, 1).flatten(1, 2)
+        by_rank = self.ranks.exchange(_padded(mixed, size * each).unflatten(0, (size, each)))
+        return quantized(by_rank.transpose(0, 1).flatten(1, 2), fp8_scale)
 
 
 def _padded(x: Tensor, tokens: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Layers whose parameters stay on the meta device. For each use, a copy gets its weights from a file or the ranks."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor, nn
 
 from omni_models import checkpoint
 from omni_models.cosmos3.keys import published_key
+from omni_models.memory import free_bytes
 from omni_models.ranks import Ranks
 
 _ALIGNMENT = 256  # bytes
+_HOST_ROOM_FOR_PINNING = 3  # times the tower's size. Pinned memory cannot be evicted, and torch rounds its size up.
 
 
 def _with_weights(module: nn.Module, stored: Mapping[nn.Parameter, Tensor], device: torch.device) -> nn.Module:
@@ -26,11 +29,35 @@ def _absent(module: nn.Module) -> dict[str, nn.Parameter]:
     return {key.replace(".base_layer", ""): weight for key, weight in module.named_parameters() if weight.is_meta}
 
 
+class _FlatLayout:
+    """Where a layer's absent weights lie in one buffer of bytes, which travels in one copy."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.places: dict[str, tuple[slice, torch.dtype]] = {}
+        self.nbytes = 0
+        for key, weight in _absent(layer).items():
+            self.places[key] = (slice(self.nbytes, self.nbytes + weight.nbytes), weight.dtype)
+            self.nbytes += weight.nbytes + -weight.nbytes % _ALIGNMENT
+
+    def views(self, layer: nn.Module, buffer: Tensor) -> dict[nn.Parameter, Tensor]:
+        views = {}
+        for key, weight in _absent(layer).items():
+            span, dtype = self.places[key]
+            views[weight] = buffer[span].view(dtype).view(weight.shape)
+        return views
+
+    def write(self, layer: nn.Module, stored: Mapping[nn.Parameter, Tensor], buffer: Tensor) -> None:
+        for weight, view in self.views(layer, buffer).items():
+            view.copy_(stored[weight])
+
+
 class TextSource:
     """The files of a streamed text tower."""
 
     def __init__(self, files: checkpoint.WeightFiles) -> None:
         self.files = files
+        self._pinned: dict[int, Tensor] | None = None  # by layer, if the host has room to keep them
+        self._pinned_layout: dict[str, tuple[slice, torch.dtype]] = {}
 
     def mapped(self, name: str, module: nn.Module) -> dict[nn.Parameter, Tensor]:
         keys = {weight: published_key(f"{name}.{key}") for key, weight in _absent(module).items()}
@@ -38,37 +65,71 @@ class TextSource:
         return {weight: stored[key] for weight, key in keys.items()}
 
     def filled(self, name: str, module: nn.Module, device: torch.device) -> nn.Module:
-        return _with_weights(module, self.mapped(name, module), device)
+        return _with_weights(module, self.mapped(name, module), device).to(device)  # `to` packs the weights.
+
+    def stream(self, layers: nn.ModuleList, device: torch.device) -> Iterator[nn.Module]:
+        """The text layers with their weights, one after the other."""
+        if device.type == "cuda":
+            return self._fetched_ahead(layers, device)
+        return (self.filled(f"text_layers.{index}", layer, device) for index, layer in enumerate(layers))
+
+    def _fetched_ahead(self, layers: nn.ModuleList, device: torch.device) -> Iterator[nn.Module]:
+        """A second stream copies the next layer from pinned memory while this one runs, so two are on the GPU."""
+        layout = _FlatLayout(layers[0])
+        kept = self._kept_for(layout, len(layers))
+        computing, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+
+        def fetch(index: int) -> Tensor:
+            pinned = kept[index] if kept and index in kept else self._pin(index, layers[index], layout)
+            if kept is not None:
+                kept[index] = pinned
+            buffer = torch.empty_like(pinned, device=device)
+            copying.wait_stream(computing)  # An earlier layer may still be reading this memory.
+            with torch.cuda.stream(copying):
+                return buffer.copy_(pinned, non_blocking=True)
+
+        try:
+            buffers = deque([fetch(0)])
+            for index, layer in enumerate(layers):
+                computing.wait_stream(copying)
+                if index + 1 < len(layers):
+                    buffers.append(fetch(index + 1))
+                yield _with_weights(layer, layout.views(layer, buffers.popleft()), device)
+        finally:
+            computing.wait_stream(copying)  # After an error, a buffer is freed while it is being filled.
+
+    def _kept_for(self, layout: _FlatLayout, count: int) -> dict[int, Tensor] | None:
+        """A change of dtype changes the layout, and so starts anew."""
+        if layout.places != self._pinned_layout:
+            self._pinned = None
+            has_room = free_bytes(torch.device("cpu")) > _HOST_ROOM_FOR_PINNING * count * layout.nbytes
+            self._pinned, self._pinned_layout = {} if has_room else None, layout.places
+        return self._pinned
+
+    def _pin(self, index: int, layer: nn.Module, layout: _FlatLayout) -> Tensor:
+        pinned = torch.empty(layout.nbytes, dtype=torch.uint8, pin_memory=True)
+        layout.write(layer, self.mapped(f"text_layers.{index}", layer), pinned)
+        return pinned
 
 
 class ShardedLayers:
     """Each rank keeps an equal share of every layer's bytes. A layer is gathered while the one before it runs."""
 
     def __init__(self, source: TextSource, layers: nn.ModuleList, ranks: Ranks) -> None:
-        self.ranks, self.shares = ranks, []
-        self.layout: dict[str, tuple[slice, torch.dtype]] = {}  # the same for every layer
-        end = 0
-        for key, weight in _absent(layers[0]).items():
-            self.layout[key] = (slice(end, end + weight.nbytes), weight.dtype)
-            end += weight.nbytes + -weight.nbytes % _ALIGNMENT
-        each = -(-end // ranks.size)
+        self.ranks, self.layout, self.shares = ranks, _FlatLayout(layers[0]), []
+        each = -(-self.layout.nbytes // ranks.size)
         for index, layer in enumerate(layers):
-            stored = source.mapped(f"gen_layers.{index}", layer)
             whole = torch.zeros(each * ranks.size, dtype=torch.uint8)
-            for key, weight in _absent(layer).items():
-                whole[self.layout[key][0]].view(weight.dtype).copy_(stored[weight].flatten())
+            self.layout.write(layer, source.mapped(f"gen_layers.{index}", layer), whole)
             self.shares.append(whole[ranks.rank * each : (ranks.rank + 1) * each].to(ranks.device, copy=True))
 
     def filled(self, layers: nn.ModuleList) -> Iterator[nn.Module]:
         coming = self.ranks.gather(self.shares[0])
         for index, layer in enumerate(layers, 1):
-            whole, stored = coming.result().flatten(), {}
+            whole = coming.result().flatten()
             if index < len(layers):
                 coming = self.ranks.gather(self.shares[index])
-            for key, weight in _absent(layer).items():
-                span, dtype = self.layout[key]
-                stored[weight] = whole[span].view(dtype).view(weight.shape)
-            yield _with_weights(layer, stored, whole.device)
+            yield _with_weights(layer, self.layout.views(layer, whole), whole.device)
 
 
 def keeping_meta(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 import omni_kernels as kernels
+from omni_kernels.transfer import send
 from omni_models.cosmos3 import positions
 from omni_models.cosmos3.inputs import Layers, Text, length_of
-from omni_models.decoder import KV
+from omni_models.decoder import KV, Residual
 
 if TYPE_CHECKING:
     from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
@@ -31,16 +32,17 @@ def _read_by_layer(
     tails = [_Tail(start, len(text), device) for text, start in texts.items()]
     hidden_states = _embed(model, [text[tail.first :] for text, tail in zip(texts, tails, strict=True)], device)
     ropes = [positions.text_rope(model.spec, tail.first, tail.end, device) for tail in tails]
-    for index in range(len(model.text_layers)):
-        layer = model.resident(f"text_layers.{index}")
-        hidden_states = list(map(layer, hidden_states, ropes, tails, (tail.keep for tail in tails)))
-        del layer  # before the next one comes in
+    residuals = [Residual(embedded) for embedded in hidden_states]
+    source = model.text_source
+    for layer in source.stream(model.text_layers, device) if source else model.text_layers:
+        residuals = list(map(layer, residuals, ropes, tails, (tail.keep for tail in tails)))
+        del layer  # before another one comes in
     return {text: tuple(tail.layers) for text, tail in zip(texts, tails, strict=True)}
 
 
 def _embed(model: "Cosmos3VFMTransformer", texts: list[Text], device: torch.device) -> list[Tensor]:
     if model.text_source is None:
-        return [model.embed_tokens(torch.tensor(text, device=device)) for text in texts]
+        return [model.embed_tokens(send(torch.tensor(text), device)) for text in texts]
     (table,) = model.text_source.mapped("embed_tokens", model.embed_tokens).values()  # only these rows are read
     return [table[list(text)].to(device, model.dtype) for text in texts]
 

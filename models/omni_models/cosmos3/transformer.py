@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,26 +13,28 @@ from diffusers.loaders import PeftAdapterMixin
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-import omni_kernels as kernels
 from omni_models import checkpoint
+from omni_models.compiling import CompiledLayers
 from omni_models.cosmos3 import positions, streaming, weights
-from omni_models.cosmos3.compiled import CompiledStack
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
+from omni_models.cosmos3.fixed import FixedStack
 from omni_models.cosmos3.inputs import (
     Branch,
     MediaTables,
     Segment,
     Text,
     TextKV,
+    joined,
     length_of,
     real_texts,
     text_lengths,
 )
-from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput, run_layers
+from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput, if_approximate
 from omni_models.cosmos3.parallel import require_divisible, run_shared
 from omni_models.cosmos3.text_pass import read_texts
-from omni_models.decoder import Linear, RMSNorm, Rope, decoder_stack, join
+from omni_models.decoder import RMSNorm, Rope, decoder_stack, join, run_layers
+from omni_models.projections import Linear
 from omni_models.ranks import Parallelism, Ranks
 
 
@@ -48,7 +51,8 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
         self.step_cache: Any = None  # a setting that pipelines read; the history of a call is theirs to keep
         self.text_source: streaming.TextSource | None = None  # with `low_memory`
-        self.compiled: CompiledStack | None = None
+        self.fixed: FixedStack | None = None  # with `compile` or CUDA graphs
+        self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
         self.shards: streaming.ShardedLayers | None = None
         width = spec.hidden_size
@@ -91,35 +95,66 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
     def _gen_preprocess(self, branches: Sequence[Branch], timesteps: Tensor) -> StackInput:
         """Bring each cache up to date and embed the media. With full caches, nothing is read from the device."""
         cached = self._fill_caches(branches)
-        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)[:, None, None]
+        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)[:, None, None].to(self.dtype)
         tokens = [join([self._embed(segment, time) for segment in branch.segments], 1) for branch in branches]
         rope = Rope(*map(join, zip(*(tables.rope for _, tables in cached), strict=True)))
-        attend = MediaAttention(
-            [
-                BranchRows(text.layers, tables.rows, part.shape[1], branch.control_weights)
-                for (text, tables), part, branch in zip(cached, tokens, branches, strict=True)
-            ]
-        )
+        rows = []
+        for (text, _), part, branch in zip(cached, tokens, branches, strict=True):
+            spans = tuple((text.offset + start, length) for start, length in text.spans)
+            rows.append(BranchRows(spans, part.shape[1], branch.control_weights))
+        attend = MediaAttention(text.whole or text.layers, rows, backend=self.attention_backend)
         return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, attend)
 
-    def _gen_stack(self, inputs: StackInput, layers: Sequence[nn.Module] | None = None) -> Tensor:
-        """`layers` stands in for the tower's, and sees whole rows whatever the ranks do."""
-        if layers is not None:
-            return self.norm_moe_gen(run_layers(layers, inputs))
-        return self.norm_moe_gen(
-            run_shared(self.ranks, self._own_layers, inputs) if self.ranks else self._own_layers(inputs)
-        )
+    def _gen_stack(self, inputs: StackInput) -> Tensor:
+        hidden_states = run_shared(self.ranks, self._own_layers, inputs) if self.ranks else self._own_layers(inputs)
+        return self.norm_moe_gen(hidden_states)
 
     def _own_layers(self, inputs: StackInput) -> Tensor:
-        if self.compiled is not None and self.compiled.takes(inputs):
-            return self.compiled(self.gen_layers, inputs)
-        return run_layers(self.shards.filled(self.gen_layers) if self.shards else self.gen_layers, inputs)
+        if self.fixed is not None and self.fixed.takes(inputs.attend):
+            return self.fixed(self.gen_layers, inputs)
+        layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
+        return run_layers(layers, inputs.hidden_states, inputs.rope, repeat(inputs.attend))
 
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> None:
         """Compile the generation tower, and on a GPU replay it as a graph. `options` are `torch.compile`'s."""
+        self._require_whole_layers("`compile`")
+        self.fixed = FixedStack(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
+
+    def enable_cuda_graphs(self) -> None:
+        """On a GPU, replay the generation tower as a graph. This needs no compiling."""
+        self._require_whole_layers("`cuda_graphs`")
+        self.fixed = FixedStack(cuda_graphs=True, compiled=self.compiled)
+
+    @property
+    def compiled(self) -> CompiledLayers | None:
+        return self.fixed.compiled if self.fixed else None
+
+    def release_graphs(self) -> None:
+        """Free the CUDA graphs and their buffers. The next call records them again."""
+        if self.fixed is not None:
+            self.fixed.release()
+
+    def _require_whole_layers(self, feature: str) -> None:
         if self.ranks and (self.ranks.group_size > 1 or self.shards):
-            raise ValueError("`compile` goes with parallel guidance, but not with split tokens or sharded weights.")
-        self.compiled = CompiledStack(cuda_graphs=cuda_graphs, **options)
+            raise ValueError(f"{feature} goes with parallel guidance, but not with split tokens or sharded weights.")
+
+    def set_attention_backend(self, backend: str) -> None:
+        """Let media tokens attend through one of diffusers' backends, such as "flash" or "sage"."""
+        super().set_attention_backend(backend)  # It checks the name, and that the backend is installed.
+        self.attention_backend = backend.lower()
+
+    def reset_attention_backend(self) -> None:
+        """Go back to the fastest exact backend that is present."""
+        self.attention_backend = None
+
+    @property
+    def approximate_attention(self) -> str | None:
+        return if_approximate(self.attention_backend)
+
+    def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
+        super().fuse_lora(*args, **kwargs)
+        for layer in (*self.text_layers, *self.gen_layers):  # peft has put each merged weight in a tensor of its own.
+            layer.pack_weights()
 
     def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
         velocities, start = [], 0
@@ -145,11 +180,11 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
                 )
 
         known = {text: layers for branch in branches for text, layers in branch.cache.known.items()}
-        if new := {text for texts in unread.values() for text in texts if length_of(known.get(text)) < len(text)}:
+        if new := {text for own in unread.values() for text in own if length_of(known.get(text)) < len(text)}:
             known |= read_texts(self, {text: known.get(text) for text in new}, branches[0].segments[0].latents.device)
+        texts = joined([branch.cache.cached_kv or TextKV.pack(unread[id(branch)], known) for branch in branches])
         filled = []
-        for branch in branches:
-            text = branch.cache.cached_kv or TextKV.pack(unread[id(branch)], known)
+        for branch, text in zip(branches, texts, strict=True):
             tables = branch.cache.cached_freqs_gen if branch.cache.cached_kv else None
             filled.append((text, tables or self._media_tables(branch, text)))
         for branch, pair in zip(branches, filled, strict=True):
@@ -172,15 +207,12 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         return self.norm_moe_gen.weight.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self.compiled is not None:
-            self.compiled.release()
+        self.release_graphs()
         return super()._apply(fn if self.text_source is None else streaming.keeping_meta(fn), recurse)
 
     def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
-        (segments, weighted), device = branch.layout, branch.segments[0].latents.device
-        rope, counts = positions.media_rope(self.spec, text.lengths, segments, device), self._token_counts(branch)
-        rows = kernels.AttentionRows([sum(counts[-2:] if weighted else counts)] * len(text.spans), text.spans, device)
-        return MediaTables(rope, rows, (text.spans, branch.layout))
+        (segments, _), device = branch.layout, branch.segments[0].latents.device
+        return MediaTables(positions.media_rope(self.spec, text.lengths, segments, device), (text.spans, branch.layout))
 
     def _token_counts(self, branch: Branch) -> list[int]:
         return [math.prod(positions.token_grid(self.spec, segment.geometry)) for segment in branch.segments]
@@ -196,7 +228,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
             case "action":
                 tokens = self.action_proj_in(patchify(latents, 1), segment.domain) + self.action_modality_embed
         for run in segment.noisy_runs:
-            tokens[:, run] += time.to(tokens.dtype)
+            tokens[:, run].add_(time)
         return tokens.flatten(1, 2)
 
     def _project(self, segment: Segment, hidden_states: Tensor) -> Tensor | None:
@@ -211,6 +243,8 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
                 predicted = unpatchify(self.audio_proj_out(hidden_states), 1, 1, 1)
             case "action":
                 predicted = unpatchify(self.action_proj_out(hidden_states, segment.domain), 1, 1, 1)
+        if not segment.clean_frames:
+            return predicted.to(torch.float32, memory_format=torch.contiguous_format)
         velocity = predicted.new_zeros(predicted.shape, dtype=torch.float32)
         for run in runs:
             velocity[:, :, run] = predicted[:, :, run]

@@ -10,6 +10,7 @@ from torch import nn
 from omni_models import checkpoint
 from omni_models.cosmos3.keys import published_key
 from omni_models.cosmos3.streaming import ShardedLayers, TextSource
+from omni_models.projections import Fp8Linear
 from omni_models.ranks import Ranks
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
@@ -55,8 +56,23 @@ def load_weights(
                 quantization.quantize_(layer, getattr(quantization, QUANTIZATIONS[quantize])())
     absent = TEXT_PARTS * bool(low_memory or sharers) + ("gen_layers.",) * bool(sharers)
     load(lambda key: not key.startswith(absent))
+    if is_fp8:
+        _note_shared_input_scales(model, files)
     model.text_source = TextSource(files) if absent else None
     model.shards = ShardedLayers(model.text_source, model.gen_layers, sharers) if sharers else None
+
+
+def _note_shared_input_scales(model: Any, files: checkpoint.WeightFiles) -> None:
+    """Calibration gives layers that read one input the same scale. That is checked here, so that no pass has to."""
+    keys = {module: published_key(f"{name}.input_scale") for name, module in _fp8_layers(model.gen_layers)}
+    scales = files.read(keys.values())
+    for layer in model.gen_layers:
+        groups = (layer.qkv_projs, layer.mlp_projs)
+        layer.shares_input_scales = all(len({scales[keys[one]].item() for one in group}) == 1 for group in groups)
+
+
+def _fp8_layers(gen_layers: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [pair for pair in gen_layers.named_modules(prefix="gen_layers") if isinstance(pair[1], Fp8Linear)]
 
 
 def save_weights(model: Any, folder: Path, max_shard_size: int | str) -> None:

@@ -1,6 +1,7 @@
 """One network, and a small class for each published architecture that says how it differs."""
 
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from omni_models.cosmos3 import keys as cosmos3_keys
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.decoder import Attend, DecoderConfig, Linear, RMSNorm, Rope, decoder_stack
+from omni_models.decoder import Attend, DecoderConfig, RMSNorm, Rope, decoder_stack, run_layers
 from omni_models.llm.config import TextConfig
 from omni_models.memory import is_group_offloaded
+from omni_models.projections import Linear
 
 _IN_LAYER = {
     "input_norm": "input_layernorm",
@@ -44,9 +46,7 @@ class CausalLM(nn.Module):
     def forward(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Packed [tokens] to [tokens, width]. `attend` stores the K/V."""
         hidden_states, rope = self.embed(ids, positions)
-        for layer in self.layers:
-            hidden_states = layer(hidden_states, rope, attend)
-        return hidden_states
+        return run_layers(self.layers, hidden_states, rope, repeat(attend))
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:
         self.frequencies = self.frequencies.to(ids.device)

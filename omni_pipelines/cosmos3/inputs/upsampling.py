@@ -130,7 +130,7 @@ class Upsamplers:
             apply_forward_hook(lambda _: None)(pipeline.transformer)
         if is_reasoner and pipeline.transformer.text_source is not None:
             with self.swapping, generation_tower_aside(pipeline.transformer):
-                use(Upsampler(TextPipeline.from_pipe(pipeline)))
+                use(Upsampler(_build(None, pipeline)))
         else:
             use(self._find(choice, pipeline))
 
@@ -140,11 +140,23 @@ class Upsamplers:
         if choice is not True and not isinstance(choice, str | os.PathLike):
             raise ValueError(f"`upsample` should be True, a TextPipeline, its name or an Upsampler (got {choice!r}).")
         name = pipeline.defaults.upsampler if choice is True else choice
-        key = (name, pipeline.transformer, pipeline._execution_device)
+        key = (name, pipeline.transformer, pipeline._execution_device, _uses_graphs(pipeline))
         with self._lock:
             if key not in self._kept:
                 self._kept = {}
-                self._kept[key] = (
-                    TextPipeline.from_pretrained(name, device_map=key[2]) if name else TextPipeline.from_pipe(pipeline)
-                )
+                self._kept[key] = _build(name, pipeline)
             return Upsampler(self._kept[key])
+
+
+def _build(name: Any, pipeline: Any) -> TextPipeline:
+    """The model of this name, or without one the pipeline's own reasoner."""
+    if name:
+        llm = TextPipeline.from_pretrained(name, device_map=pipeline._execution_device)
+    else:
+        llm = TextPipeline.from_pipe(pipeline)
+    return llm.enable_cuda_graphs() if _uses_graphs(pipeline) else llm
+
+
+def _uses_graphs(pipeline: Any) -> bool:
+    fixed = pipeline.transformer.fixed
+    return fixed is not None and fixed.cuda_graphs and pipeline._execution_device.type == "cuda"

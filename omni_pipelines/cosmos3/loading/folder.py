@@ -7,11 +7,12 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, ModelMixin, SchedulerMixin
+from diffusers import AutoencoderKLWan, ModelMixin, SchedulerMixin
 
 from omni_models import CheckpointError, Cosmos3VFMTransformer
 from omni_models.checkpoint import WeightFiles, locate, read_json, staged, write_json
 from omni_models.cosmos3.weights import PUBLISHED_CLASS
+from omni_models.sound_tokenizer import Cosmos3AVAEAudioTokenizer
 from omni_pipelines.defaults import DEFAULTS, CheckpointDefaults, read_defaults
 from omni_pipelines.media.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer
@@ -40,9 +41,7 @@ def read_folder(
         "scheduler": lambda: _read_scheduler(folder / "scheduler", index),
         "text_tokenizer": lambda: read_tokenizer(folder / "text_tokenizer"),
         "vae": lambda: _read_model(AutoencoderKLWan, folder / "vae", dtype),
-        "sound_tokenizer": lambda: (
-            _read_model(Cosmos3AVAEAudioTokenizer, folder / "sound_tokenizer", dtype) if has_sound else None
-        ),
+        "sound_tokenizer": lambda: _read_sound_tokenizer(folder / "sound_tokenizer", dtype) if has_sound else None,
         "transformer": lambda: Cosmos3VFMTransformer.from_pretrained(
             folder / "transformer", torch_dtype=dtype, **loading
         ),
@@ -77,6 +76,12 @@ def _read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
     if sigmas := index.get("distilled_sigmas") or (fixed or {}).get("t_list"):
         scheduler.register_to_config(fixed_step_sampler_config=(fixed or {}) | {"t_list": sigmas})
     return scheduler
+
+
+def _read_sound_tokenizer(folder: Path, dtype: torch.dtype | None) -> Cosmos3AVAEAudioTokenizer:
+    """In the file's own dtype, since converting the weights would read them."""
+    tokenizer = _read_model(Cosmos3AVAEAudioTokenizer, folder, None).defer_loading()
+    return tokenizer if dtype is None else tokenizer.type(dtype)
 
 
 def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None) -> ModelMixin:

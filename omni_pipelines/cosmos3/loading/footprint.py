@@ -19,6 +19,7 @@ from omni_pipelines.media.files import PathLike
 
 TEXT_TOKENS = 4500  # a long caption and NVIDIA's negative prompt
 _TILE_PIXELS = 256 * 256
+_LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Estimator:
         for key, weight in self.model.named_parameters():
             stored = 1 if weight.dtype.itemsize == 1 else size
             text_tower += weight.numel() * stored * key.startswith(TEXT_PARTS)
-            if not (low_memory and key.startswith(TEXT_PARTS)) or key.startswith("text_layers.0."):
+            if not (low_memory and key.startswith(TEXT_PARTS)) or key.startswith(_LAYERS_IN_FLIGHT):
                 weights += weight.numel() * (1 if quantize and "_layers." in key and weight.ndim == 2 else stored)
         weights = max(weights, text_tower if reasoner and low_memory else 0)
         weights += size * sum(map(torch.numel, self.vae.parameters()))

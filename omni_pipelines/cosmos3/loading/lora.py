@@ -79,8 +79,7 @@ class LoraMethods:
 
     def _drop_graphs(self) -> None:
         """A call looks for changed weights only as it starts, and a callback may change them."""
-        if self.transformer.compiled is not None:
-            self.transformer.compiled.release()
+        self.transformer.release_graphs()
 
 
 def _read(source: PathLike, weight_name: str | None, hub_options: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict]:

@@ -27,10 +27,22 @@ class PlacedPipeline(DiffusionPipeline):
             cuda_graphs: On a GPU, replay the tower as a graph for pictures and short clips, which launches bound.
             options: For `torch.compile`.
         """
-        if is_offloaded(self.transformer):
-            raise ValueError("`compile` does not go with an offload, whose weights keep moving. `low_memory` does.")
+        self._require_no_offload("`compile`")
         self.transformer.compile(cuda_graphs=cuda_graphs, **options)
         return self
+
+    def enable_cuda_graphs(self) -> Self:
+        """On a GPU, replay the generation tower and the upsampler as graphs, without compiling.
+
+        It holds for every pipeline that shares the transformer. Pictures and short clips gain, which launches bound.
+        """
+        self._require_no_offload("`cuda_graphs`")
+        self.transformer.enable_cuda_graphs()
+        return self
+
+    def _require_no_offload(self, feature: str) -> None:
+        if is_offloaded(self.transformer):
+            raise ValueError(f"{feature} does not go with an offload, whose weights keep moving. `low_memory` does.")
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         if not hasattr(self, "_offload_device"):  # model offload comes by here after every call
@@ -55,8 +67,8 @@ class PlacedPipeline(DiffusionPipeline):
         super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
 
     def _require_movable(self) -> None:
-        if self.transformer.compiled or self.transformer.ranks:
-            raise ValueError("An offload does not go with `compile` or `parallel`. `low_memory` does.")
+        if self.transformer.fixed or self.transformer.ranks:
+            raise ValueError("An offload does not go with `compile`, `cuda_graphs` or `parallel`. `low_memory` does.")
 
     def _require_resident(self) -> None:
         self._require_movable()
@@ -97,8 +109,7 @@ def generation_tower_aside(transformer: Any) -> Iterator[None]:
     if transformer.shards is not None:  # it is a fraction of itself already
         yield
         return
-    if transformer.compiled is not None:
-        transformer.compiled.release()
+    transformer.release_graphs()
     transformer.gen_layers.to("cpu")
     try:
         yield

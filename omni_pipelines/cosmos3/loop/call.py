@@ -33,7 +33,8 @@ R = TypeVar("R", bound=Request, covariant=True)
 class Call(Generic[R]):
     def __init__(self, shared: "Cosmos3Pipeline", request: R, step_cache: Choice | None) -> None:
         self.step_cache = step_cache
-        self.request, self.recipe, self.stats = request, find_recipe(request.recipe), Stats()
+        self.request, self.recipe = request, find_recipe(request.recipe)
+        self.stats = Stats(approximate_attention=shared.transformer.approximate_attention)
         self.device: torch.device = shared._execution_device
         self.chat = shared._input_processor()
         self.captions: list[str] | None = None

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 from diffusers import SchedulerMixin
 
+from omni_pipelines.cosmos3.loop.stochastic_euler import StochasticEuler
 from omni_pipelines.cosmos3.loop.unipc import HostUniPC
+
+_STAND_INS = (HostUniPC, StochasticEuler)  # for the stock schedulers whose steps would wait for the GPU
 
 # With these, a scheduler takes the sigmas it is given as they are.
 _NO_RESPACING = {
@@ -32,10 +35,10 @@ def start_scheduler(
     smallest = 1 / template.config.num_train_timesteps
     first, last = (1 - smallest, 0) if native_grid else (1, smallest)
     grid = np.linspace(first, last, steps + 1)[:-1]
-    kind: Any = HostUniPC if HostUniPC.stands_in_for(template) else type(template)
+    kind: Any = next((kind for kind in _STAND_INS if kind.stands_in_for(template)), type(template))
     sigmas: Any
     if isinstance(flow_shift, str):
-        scheduler = kind.from_config(template.config) if kind is HostUniPC else copy.deepcopy(template)
+        scheduler = kind.from_config(template.config) if kind in _STAND_INS else copy.deepcopy(template)
         sigmas = distilled_sigmas(template) or (grid if native_grid else None)
     else:
         overrides = {key: value for key, value in _NO_RESPACING.items() if accepts(template.__init__, key)}

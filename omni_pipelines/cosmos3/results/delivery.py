@@ -1,6 +1,7 @@
 """Takes decoded frames as they come, and either gathers them for the output or streams them to files."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -30,15 +31,26 @@ class Delivery(ExitStack):
 
     def add(self, sample: int, chunks: Iterable[Tensor]) -> None:
         """Chunks of [frames, 3, height, width] in -1..1, in order."""
+        checked = (check_frames(self.call.pipeline.safety_checker, chunk * 0.5 + 0.5) for chunk in chunks)
         with self.call.timed("decode"):
-            for chunk in chunks:
-                pixels = check_frames(self.call.pipeline.safety_checker, chunk * 0.5 + 0.5)
-                if self.paths:
-                    self._writer(sample)(to_bytes(pixels))
-                elif self.call.request.output_type == "pil":
-                    self.gathered[sample] += to_output(pixels, "pil")
-                else:
-                    self.gathered[sample].append(pixels)
+            if self.paths:
+                self._write(sample, checked)
+            elif self.call.request.output_type == "pil":
+                self.gathered[sample] += [frame for pixels in checked for frame in to_output(pixels, "pil")]
+            else:
+                self.gathered[sample] += checked
+
+    def _write(self, sample: int, chunks: Iterable[Tensor]) -> None:
+        """A thread encodes each chunk while the next one is decoded. At most one is pending, so memory stays flat."""
+        with ThreadPoolExecutor(1, "omni-encoder") as encoder:
+            pending = None
+            for pixels in chunks:
+                frames = to_bytes(pixels)
+                if pending is not None:
+                    pending.result()
+                pending = encoder.submit(self._writer(sample), frames)
+            if pending is not None:
+                pending.result()
 
     @property
     def frames(self) -> Any:
@@ -52,7 +64,8 @@ class Delivery(ExitStack):
         if sample not in self.writers:
             request, record = self.call.request, self.call.record()
             sound = sound_of(self.audio, sample, _sample_rate(self.call, self.audio))
-            metadata = metadata_json(request.kind, record["model"], record["settings"][sample], record["cache"])
+            settings, attention = record["settings"][sample], self.call.stats.approximate_attention
+            metadata = metadata_json(request.kind, record["model"], settings, record["cache"], attention)
             writer = video_writer(self.paths[sample], request.fps, sound, metadata if request.save_metadata else None)
             self.writers[sample] = self.enter_context(writer)
         return self.writers[sample]

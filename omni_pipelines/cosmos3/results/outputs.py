@@ -30,6 +30,7 @@ class Stats:
     text_tokens_computed: int = 0
     text_tokens_reused: int = 0  # read from the cache by passes that would otherwise have computed them
     seconds: dict[str, float] = field(default_factory=dict)
+    approximate_attention: str | None = None  # the attention backend, if it is one that changes the result
 
 
 @dataclass(repr=False)
@@ -156,7 +157,10 @@ def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | Non
 
 
 def _record(output: ImageOutput | VideoOutput, pipeline: str | None, sample: int) -> str | None:
-    return metadata_json(pipeline, output.model, output.settings[sample], output.cache) if output.settings else None
+    if not output.settings:
+        return None
+    attention = output.stats.approximate_attention if output.stats else None
+    return metadata_json(pipeline, output.model, output.settings[sample], output.cache, attention)
 
 
 def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:

@@ -1,0 +1,7 @@
+import sys
+
+import tyro
+
+from benchmarks.gpu.runner import run
+
+sys.exit(tyro.cli(run))

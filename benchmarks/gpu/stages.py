@@ -1,0 +1,50 @@
+"""One stage, in this process: `python -m benchmarks.gpu.stages SIZE STAGE LOG`. The runner starts it."""
+
+import json
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu import checks, kernels, nano
+from benchmarks.gpu.sizes import SIZES, Finding, Findings, Size
+
+STAGES: dict[str, Callable[[Size], Findings]] = {
+    "machine": checks.machine,
+    "kernel-checks": lambda _: checks.tests("kernel_checks.py"),
+    "kernel-timings": kernels.timings,
+    "mini": checks.mini,
+    "images": partial(nano.rows, nano.IMAGES),
+    "pipeline-checks": lambda _: checks.tests("launch_checks.py", "pipeline_checks.py"),
+    "text-checks": lambda _: checks.tests("text_checks.py"),
+    "clips": partial(nano.rows, nano.CLIPS),
+    "text": nano.text,
+    "compile": partial(nano.rows, nano.COMPILED),
+    "loading": nano.loading,
+}
+
+
+def main(size: str, stage: str, log: str) -> None:
+    def note(finding: Finding) -> None:
+        print(finding["name"], *(f"{key}: {value}" for key, value in finding.items() if key != "name"), sep=" | ")
+        with Path(log).open("a") as file:
+            print(json.dumps(finding), file=file)
+
+    # A kernel or graph that gives way to a slower route would pass every comparison, and spoil the timings.
+    warnings.filterwarnings("error", "The Triton|A CUDA graph|`cuda_graphs`|The decode would not fit")
+    try:
+        if not torch.cuda.is_available():
+            raise RuntimeError("torch finds no NVIDIA GPU. `make gpu-dry` runs without one.")
+        note({"name": "card", "model": torch.cuda.get_device_properties().name})
+        for finding in STAGES[stage](SIZES[size]):
+            note(finding)
+    except Exception:
+        note({"name": stage, "error": traceback.format_exc()})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,13 @@
+"""The memory layout that the Triton kernels read."""
+
+from torch import Tensor
+
+
+def contiguous_tokens(x: Tensor) -> Tensor:
+    """Each token's values lie together, with any stride between tokens. A part of a fused product is not copied."""
+    expected_stride = 1
+    for size, stride in zip(x.shape[:0:-1], x.stride()[:0:-1], strict=True):
+        if size > 1 and stride != expected_stride:
+            return x.contiguous()
+        expected_stride *= size
+    return x

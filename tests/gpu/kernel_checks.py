@@ -1,0 +1,76 @@
+"""Each Triton kernel against its torch version, and each route of attention against the naive one."""
+
+import pytest
+import torch
+
+import omni_kernels as kernels
+from omni_kernels import attention_triton
+from omni_kernels.attention import DENSE_MIN_TOKENS
+from omni_kernels.dense import dense_backends, long_row_backend
+from omni_kernels.fp8 import FP8
+from tests.kernels.cases import FP8_WRITERS, assert_same, assert_writes_fp8, cases, naive_attention, result_dtype
+
+CUDA = torch.device("cuda")
+HALF = torch.bfloat16
+needs_fp8 = pytest.mark.skipif(not kernels.has_fp8_products(CUDA), reason="This GPU has no FP8.")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, id=op.name, marks=[needs_fp8] if op is kernels.to_fp8 else []) for op in kernels.OPS]
+)
+def test_triton_version_matches_torch(op, dtype):
+    for other, arguments in cases(dtype, CUDA):
+        if other is op:
+            assert_same(op.triton_version(*arguments), op.torch_version(*arguments), result_dtype(op, dtype))
+
+
+@needs_fp8
+@pytest.mark.parametrize("op", FP8_WRITERS, ids=lambda op: op.name)
+def test_triton_version_writes_fp8(op):
+    assert_writes_fp8(op.triton_version, op, HALF, CUDA)
+
+
+@needs_fp8
+def test_an_fp8_product_matches_the_dequantized_one():
+    x = torch.randn(16, 64, device=CUDA, dtype=HALF)
+    weight = (40 * torch.randn(32, 64, device=CUDA)).to(FP8)
+    input_scale, weight_scale = (torch.tensor(scale, device=CUDA) for scale in (0.01, 0.003))
+    expected = x.double() @ (weight.double() * weight_scale).T
+    actual = kernels.fp8_linear(x, weight, input_scale, weight_scale)
+    assert actual.dtype == HALF
+    assert (actual - expected).norm() <= 0.06 * expected.norm()
+
+
+def fused_qkv(tokens, heads, kv_heads, head_dim):
+    """Views into one tensor, as a fused product gives them."""
+    fused = torch.randn(tokens, heads + 2 * kv_heads, head_dim, device=CUDA, dtype=HALF)
+    return fused.split([heads, kv_heads, kv_heads], 1)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("tile", attention_triton.HALF_PRECISION_TILES, ids=str)
+def test_every_tile_and_dense_backend(tile, causal):
+    q, k, v = fused_qkv(2 * 70 + 33, 4, 2, 32)
+    _, prefix_k, prefix_v = fused_qkv(90, 4, 2, 32)
+    rows = kernels.AttentionRows([70, 70, 33], [(5, 70), (0, 0), (75, 15)], CUDA)
+    expected = naive_attention(*(x.double() for x in (q, k, v, prefix_k, prefix_v)), rows, causal)
+
+    backends = dense_backends(q[None], k[None], v[None], causal)
+    assert "FlashAttention-2" in backends
+    for backend in (None, *backends.values()):
+        actual = attention_triton.attend(q, k, v, prefix_k, prefix_v, rows, causal, backend=backend, tile=tile)
+        assert_same(actual, expected, HALF)
+
+
+def test_a_long_row_takes_the_dense_route():
+    q, k, v = fused_qkv(DENSE_MIN_TOKENS, 1, 1, 16)
+    rows = kernels.AttentionRows([DENSE_MIN_TOKENS], [(5, 70)], CUDA)
+    expected = naive_attention(*(x.double() for x in (q, k, v, k, v)), rows, False)
+    assert_same(kernels.attention.triton_version(q, k, v, k, v, rows, False), expected, HALF)
+    assert long_row_backend(CUDA) in dense_backends(q[None], k[None], v[None], False)
+
+
+def test_a_backend_that_the_user_turned_off_is_not_chosen():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        assert long_row_backend(CUDA).startswith("FlashAttention")

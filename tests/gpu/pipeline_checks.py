@@ -1,0 +1,279 @@
+"""Every mode and option on CUDA, against the same call on the CPU. A host wait inside a denoising step is an error."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import omni_kernels as kernels
+from omni_pipelines import (
+    Cosmos3ActionPipeline,
+    Cosmos3ImagePipeline,
+    Cosmos3OmniPipeline,
+    Cosmos3TransferPipeline,
+    Cosmos3VideoPipeline,
+    SeaCacheConfig,
+    render_batch,
+)
+from tests.checkpoints import assert_close, assert_differs, load, seeded, write_adapter, write_fp8
+from tests.gpu import IS_PRETEND, pretend_only
+from tests.gpu.counts import logged
+from tests.media import read_clip, smooth_frames
+from tests.pretend_cuda import memory
+from tests.pretend_cuda.streams import LOG
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:The Triton", "error:A CUDA graph", "error:`cuda_graphs`", "ignore:.*(is not made for|take effect)"
+)
+
+# Triton's interpreter is slow, so the texts are short.
+TERSE = {"negative_prompt": "no", "use_system_prompt": False, "add_resolution_template": False}
+BASE = {"prompt": "a cube", "num_inference_steps": 3, "seed": 0, "output_type": "pt"}
+PICTURE = BASE | TERSE | {"height": 32, "width": 48}
+CLIP = PICTURE | {"num_frames": 5, "add_duration_template": False}
+FRAMES = smooth_frames(5, 32, 48)
+CONTROLS = {"depth": FRAMES, "edge": FRAMES[::-1]}
+WEIGHTS = {"depth": 1, "edge": 2}
+ROBOT = BASE | {"domain_name": "umi", "chunk_size": 4, "resolution_tier": 256, "num_inference_steps": 2}
+TRANSFER = CLIP | {"controls": CONTROLS, "num_video_frames_per_chunk": 5}
+MODES = {
+    "pictures": (Cosmos3ImagePipeline, PICTURE | {"prompt": ["a cube", "a red cone"]}),
+    "image to video with sound": (Cosmos3VideoPipeline, CLIP | {"image": FRAMES[0], "enable_sound": True}),
+    "video to video": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "num_frames": 9}),
+    "transfer": (Cosmos3TransferPipeline, TRANSFER | {"control_guidance": 1.5}),
+    "weighted controls": (Cosmos3TransferPipeline, TRANSFER | {"control_weights": WEIGHTS}),
+    "policy": (Cosmos3ActionPipeline, ROBOT | {"image": FRAMES[0]}),
+    "forward dynamics": (Cosmos3ActionPipeline, ROBOT | {"image": FRAMES[0], "actions": torch.ones(4, 10)}),
+    "inverse dynamics": (Cosmos3ActionPipeline, ROBOT | {"video": FRAMES}),
+}
+
+
+def never_waiting(pipe, **arguments):
+    """The call's result. After its first step, which checks kernels and records graphs, no step may wait."""
+
+    def watch(pipe, step, timestep, tensors):
+        torch.cuda.set_sync_debug_mode("error" if step < pipe.num_timesteps - 1 else "default")
+
+    try:
+        return pipe(**arguments, callback_on_step_end=watch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def assert_same_output(actual, expected, tolerance=1e-4):
+    for name in ("images", "frames", "audio", "actions"):
+        if (wanted := getattr(expected, name, None)) is not None:
+            assert_close(getattr(actual, name), wanted, tolerance)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode(ours, folder_of, mode):
+    kind, arguments = MODES[mode]
+    actual = never_waiting(load(folder_of("nano"), kind, device_map="cuda"), **arguments)
+    assert_same_output(actual, ours("nano", kind)(**arguments))
+
+
+@pytest.mark.parametrize(("family", "frames"), [("nano", 1), ("edge", 5)])
+def test_kernels_and_graphs_match_diffusers(folder_of, stock, family, frames):
+    pipe = load(folder_of(family), Cosmos3OmniPipeline, device_map="cuda", cuda_graphs=True)
+    arguments = {name: value for name, value in CLIP.items() if name != "seed"} | {"num_frames": frames}
+    with logged() as launches:
+        for prompt in ("a cube", "a longer prompt"):
+            arguments["prompt"] = prompt
+            actual = never_waiting(pipe, **arguments, generator=seeded())
+            assert_close(actual.video, stock(family)(**arguments, generator=seeded()).video)
+    assert kernels.attention.checked
+    assert all(op.backend(pipe.device) == "triton" for op in kernels.OPS)
+    assert launches["graph"] == 6 or not IS_PRETEND  # One recording serves both prompts.
+
+
+def test_a_distilled_checkpoint(ours, folder_of):
+    arguments = PICTURE | {"num_inference_steps": None, "negative_prompt": None}
+    actual = never_waiting(load(folder_of("distilled"), device_map="cuda"), **arguments)
+    assert_same_output(actual, ours("distilled")(**arguments))
+
+
+def test_half_precision(ours, folder_of):
+    pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda", dtype=torch.float16, cuda_graphs=True)
+    assert_same_output(never_waiting(pipe, **CLIP), ours("nano", Cosmos3VideoPipeline)(**CLIP), 0.02)
+
+
+def test_compiled_layers_keep_the_triton_kernels(ours, folder_of):
+    pipe, traced = load(folder_of("nano"), device_map="cuda"), []
+    if IS_PRETEND:  # Inductor needs a real GPU.
+        pipe.compile(backend=lambda graph, _: traced.append(graph.code) or graph)
+    else:
+        pipe.compile()
+    assert_same_output(never_waiting(pipe, **PICTURE), ours("nano")(**PICTURE))
+    for name in ("qk_norm_rope", "attention", "add_rms_norm", "gated_silu") if IS_PRETEND else ():
+        assert all(f"omni.{name}" in code for code in traced) and traced
+
+
+def test_threads_record_graphs_side_by_side(ours, folder_of):
+    pipes = [load(folder_of("nano"), device_map="cuda", cuda_graphs=True) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(lambda pipe: pipe(**PICTURE), pipes):
+            assert_same_output(result, ours("nano")(**PICTURE))
+
+
+def test_low_memory_fetches_the_text_tower_without_blocking_copies(ours, folder_of):
+    pipe = load(folder_of("nano"), device_map="cuda", low_memory=True, cuda_graphs=True)
+    with logged("waits") as waits:
+        assert_same_output(never_waiting(pipe, **PICTURE), ours("nano")(**PICTURE))
+    assert not [place for place in waits if "copy" in place and "streaming.py" in place]
+
+
+OFFLOADS = {
+    "model": lambda pipe: pipe.enable_model_cpu_offload(device="cuda"),
+    "sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device="cuda"),
+    "leaves": lambda pipe: pipe.enable_group_offload(torch.device("cuda"), offload_type="leaf_level"),
+    "blocks": lambda pipe: pipe.enable_group_offload(torch.device("cuda"), num_blocks_per_group=2),
+}
+
+
+@pytest.mark.parametrize("offload", OFFLOADS)
+def test_offloads(ours, folder_of, offload):
+    """All but the first copy weights in every step, so they may wait."""
+    pipe, arguments = load(folder_of("nano"), Cosmos3VideoPipeline), CLIP | {"enable_sound": True, "image": FRAMES[0]}
+    OFFLOADS[offload](pipe)
+    actual = never_waiting(pipe, **arguments) if offload == "model" else pipe(**arguments)
+    assert_same_output(actual, ours("nano", Cosmos3VideoPipeline)(**arguments))
+    assert not any(weight.is_cuda for weight in pipe.transformer.gen_layers.parameters())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="This needs two GPUs.")
+@pytest.mark.parametrize("device_map", ["cuda:1", "balanced"])
+def test_a_second_device(ours, folder_of, device_map):
+    pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map=device_map, cuda_graphs=True)
+    assert torch.device("cuda:1") in (pipe.transformer.device, pipe.vae.device)
+    arguments = CLIP | {"enable_sound": True, "image": FRAMES[0]}
+    assert_same_output(never_waiting(pipe, **arguments), ours("nano", Cosmos3VideoPipeline)(**arguments))
+
+
+def test_fused_products_take_no_more_memory_and_save_as_published(ours, folder_of, tmp_path):
+    pipe = load(folder_of("nano"), device_map="cuda")
+    storages = {weight.untyped_storage() for weight in pipe.transformer.parameters()}
+    weights = list(pipe.transformer.parameters())
+    assert len(storages) == len(weights) - 3 * 6  # In each of six layers, five weights share two tensors.
+    assert sum(storage.nbytes() for storage in storages) == sum(weight.nbytes for weight in weights)
+    pipe.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(**PICTURE).images, ours("nano")(**PICTURE).images)
+
+
+def test_pictures_leave_the_sound_tokenizer_in_its_file(folder_of):
+    pipe = load(folder_of("nano"), device_map="cuda")
+    pipe(**PICTURE | {"num_inference_steps": 1})
+    assert pipe.sound_tokenizer.device.type == "cuda"
+    assert not any(weight.is_cuda for weight in pipe.sound_tokenizer.parameters())
+
+
+def test_lora_with_fused_products_and_graphs(folder_of, tmp_path):
+    adapter = write_adapter(tmp_path, folder_of("nano"), ["add_q_proj", "to_v", "up_proj"])
+    on_cpu, pipe = load(folder_of("nano")), load(folder_of("nano"), device_map="cuda", cuda_graphs=True)
+    plain = never_waiting(pipe, **PICTURE).images
+    for one in (on_cpu, pipe):
+        one.load_lora_weights(adapter)
+    expected = on_cpu(**PICTURE).images
+    assert_differs(expected, plain)
+    assert_close(never_waiting(pipe, **PICTURE).images, expected)
+
+    pipe.fuse_lora()
+    assert_close(never_waiting(pipe, **PICTURE).images, expected)
+    layer = pipe.transformer.gen_layers[0]
+    assert layer.q_proj.weight.untyped_storage() is layer.v_proj.weight.untyped_storage()
+    pipe.unfuse_lora()
+    pipe.unload_lora_weights()
+    assert_close(never_waiting(pipe, **PICTURE).images, plain)
+
+
+@pytest.mark.skipif(not kernels.has_fp8_products(torch.device("cuda")), reason="This GPU has no FP8.")
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_fp8_products_need_no_pass_of_their_own(folder, cuda_graphs):
+    write_fp8(folder, first_steps=0, last_steps=0)
+    pipe = load(folder, device_map="cuda", dtype=torch.float16, cuda_graphs=cuda_graphs)
+    with logged() as launches:
+        actual = never_waiting(pipe, **PICTURE)
+    assert_same_output(actual, load(folder)(**PICTURE), 0.05)
+    if IS_PRETEND:
+        assert launches["_scaled_mm"] >= 21
+        assert not launches["to_fp8_kernel"]
+
+
+def test_torchao(folder_of):
+    pytest.importorskip("torchao")
+    actual = never_waiting(load(folder_of("nano"), device_map="cuda", quantize="int8"), **PICTURE)
+    assert_same_output(actual, load(folder_of("nano"), quantize="int8")(**PICTURE))
+
+
+@pytest.mark.parametrize("name", ["seacache", "cache-dit"])
+def test_a_step_cache_waits_only_for_its_decision(ours, folder_of, name):
+    if name == "seacache":
+        cache = SeaCacheConfig(threshold=9, retention_steps=1)
+    else:
+        settings = {"Fn_compute_blocks": 1, "max_warmup_steps": 1, "residual_diff_threshold": 0.9}
+        cache = pytest.importorskip("cache_dit").DBCacheConfig(**settings)
+    pipe, totals = load(folder_of("nano"), device_map="cuda", cuda_graphs=name == "seacache"), []
+    arguments = PICTURE | {"step_cache": cache, "num_inference_steps": 5}
+    actual = pipe(**arguments, callback_on_step_end=lambda *_: totals.append(LOG.waits.total()))
+    expected = ours("nano")(**arguments)
+    assert_same_output(actual, expected)
+    assert actual.stats.passes_skipped == expected.stats.passes_skipped > 0
+    assert max(np.diff(totals)) <= (1 if name == "seacache" else 2)  # cache-dit decides for each branch.
+
+
+def test_a_session_never_waits_even_in_its_first_step(folder_of):
+    pipe = load(folder_of("nano"), device_map="cuda")
+    first = pipe(**PICTURE, session="alice")
+    with logged("waits") as waits:
+        again = pipe(**PICTURE, session="alice")
+    assert torch.equal(first.images, again.images) and again.stats.text_tokens_computed == 0
+    assert not [place for place in waits if "transformer.py" in place or "inputs.py" in place]
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_the_upsampler_replays_graphs(ours, folder_of, low_memory, monkeypatch):
+    monkeypatch.setattr("omni_pipelines.cosmos3.inputs.upsampling.INSTRUCTION", "{prompt}")
+    pipe = load(folder_of("nano"), device_map="cuda", cuda_graphs=True, low_memory=low_memory)
+    if IS_PRETEND:  # The engine's full-size trial pass would take the interpreter minutes.
+        monkeypatch.setattr("omni_pipelines.text.engine.Engine._peak_of_a_pass", lambda *_: 0)
+    monkeypatch.setattr("omni_pipelines.TextPipeline.max_positions", 40)
+    with logged() as launches, pytest.warns(UserWarning, match="no caption"):
+        actual = pipe(**PICTURE | {"num_inference_steps": 1}, upsample=True)
+    assert_same_output(actual, ours("nano")(**PICTURE | {"num_inference_steps": 1}))
+    assert launches["graph"] > 5 or not IS_PRETEND
+
+
+def test_a_batch_of_pictures_and_a_clip(ours, folder_of, tmp_path):
+    picture, clip = ({name: value for name, value in job.items() if name != "output_type"} for job in (PICTURE, CLIP))
+    jobs = [picture | {"name": "a"}, picture | {"name": "b", "seed": 1}, clip | {"name": "c"}]
+    render_batch(jobs, tmp_path, load(folder_of("nano"), device_map="cuda"))
+    expected = ours("nano")(**picture | {"seed": 1}).images[0]
+    assert abs(np.array(Image.open(tmp_path / "b.png"), int) - np.array(expected)).max() <= 1
+    assert len(read_clip(tmp_path / "c.mp4")) == 5
+
+
+@pretend_only
+def test_running_out_of_memory_names_the_phase_and_leaves_the_pipeline_usable(ours, folder_of):
+    pipe = load(folder_of("nano"), device_map="cuda")
+    with memory.only_free(20_000), pytest.raises(torch.OutOfMemoryError, match="phase 'denoise'"):
+        pipe(**PICTURE)
+    assert_same_output(pipe(**PICTURE), ours("nano")(**PICTURE))
+
+
+@pretend_only
+@pytest.mark.parametrize("frames", [1, 5])
+def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames, monkeypatch):
+    monkeypatch.setattr("omni_models.wan_vae.decode_bytes", lambda *_, **__: 0)  # The estimate does not foresee it.
+    pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda")
+    pipe.vae.enable_tiling(32, 32, 32, 32)
+    arguments = CLIP | {"height": 128, "width": 128, "num_frames": frames, "num_inference_steps": 1}
+    torch.cuda.reset_peak_memory_stats()
+    tiled = pipe(**arguments).frames.cpu()
+    tiled_peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    pipe.vae.disable_tiling()
+    with memory.only_free(tiled_peak), pytest.warns(UserWarning, match="tiled"):
+        assert_close(pipe(**arguments).frames, tiled, 1e-6)
+    assert not pipe.vae.use_tiling

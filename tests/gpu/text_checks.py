@@ -1,0 +1,60 @@
+"""The text engine on CUDA, against transformers or the same call on the CPU."""
+
+import pytest
+import torch
+
+import omni_kernels as kernels
+from omni_pipelines import TextPipeline
+from tests.gpu import IS_PRETEND, pretend_only
+from tests.gpu.counts import logged
+from tests.llms import greedy
+
+pytestmark = pytest.mark.filterwarnings("error:The Triton", "error:A CUDA graph", "error:`cuda_graphs`")
+
+SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.5}
+
+
+def on_gpu(folder, **options):
+    """The engine first measures a pass of `max_batch_tokens`, which Triton's interpreter needs to be small."""
+    return TextPipeline.from_pretrained(folder, **{"device_map": "cuda", "max_batch_tokens": 32} | options)
+
+
+@pytest.mark.parametrize(("family", "cuda_graphs"), [("qwen3", False), ("qwen2", True), ("llama", True)])
+def test_greedy_text_matches_transformers(llm_folder, family, cuda_graphs):
+    folder, prompts = llm_folder(family), [list(range(40)), [5], [7, 9]]
+    device = f"cuda:{torch.cuda.device_count() - 1}"
+    llm = on_gpu(folder, device_map=device, cuda_graphs=cuda_graphs)
+    with logged() as launches:
+        assert llm(prompts, max_new_tokens=4).token_ids == [greedy(folder, prompt, 4) for prompt in prompts]
+    assert kernels.paged_attention.checked
+    assert bool(launches["graph"]) == cuda_graphs or not IS_PRETEND
+
+
+def test_a_long_context_is_split_between_blocks(llm_folder):
+    folder, prompt = llm_folder("qwen3"), list(range(260))
+    with logged() as launches:
+        result = on_gpu(folder)([prompt], max_new_tokens=3)
+    assert result.token_ids == [greedy(folder, prompt, 3)]
+    assert launches["merge_splits_kernel"] or not IS_PRETEND
+
+
+def test_block_diffusion(llm_folder):
+    folder, settings = llm_folder("dllm"), {"max_new_tokens": 12, "threshold": 0.3}
+    llm = on_gpu(folder, cuda_graphs=True)
+    expected = TextPipeline.from_pretrained(folder)([[3, 4, 5]], **settings)
+    assert llm([[3, 4, 5]], **settings).token_ids == expected.token_ids
+
+
+@pretend_only
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_sampled_token_costs_one_blocking_copy(llm_folder, cuda_graphs, record_property):
+    folder, settings = llm_folder("qwen3"), SAMPLED | {"seed": 1, "max_new_tokens": 6}
+    llm = on_gpu(folder, cuda_graphs=cuda_graphs)
+    llm([[4, 9, 2]], **settings)  # This checks the kernels and records the graph.
+    with logged("waits") as waits:
+        result = llm([[8, 1, 3]], **settings)
+    assert result.token_ids == TextPipeline.from_pretrained(folder)([[8, 1, 3]], **settings).token_ids
+    copies = waits.pop("a copy to the host in runner.py:run_pass")
+    record_property("blocking copies for each token", copies / 6)
+    assert copies == 6
+    assert waits.total() == 1  # Once in a call, a sample of the weights shows whether the cached K/V still holds.
