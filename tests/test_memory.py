@@ -155,7 +155,7 @@ def test_a_decode_that_would_not_fit_is_tiled(pipe, monkeypatch):
 
 def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
     monkeypatch.setitem(kernels.precision._CPU_HAS, torch.bfloat16, False)
-    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((5, 1024), (3000, 1024), (3000,)))
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((5, 1024), (5000, 1024), (5000,)))
     assert_close(kernels.linear(x, weight, bias), x.double() @ weight.double().T + bias, 3e-3)
     pipe = load(folder_of("nano"), dtype=torch.bfloat16)
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -166,6 +166,18 @@ def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
     assert heavy and {event.input_dtypes[0] for event in heavy} == {"float"}
     assert pipe.dtype == pipe.vae.dtype == torch.bfloat16
     assert_close(image, draw(load(folder_of("nano"))), 0.1)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "c10::BFloat16"), (64, "float")])
+def test_slow_bfloat16_instructions_serve_only_products_with_few_rows(rows, dtype, monkeypatch):
+    monkeypatch.setitem(kernels.precision._CPU_HAS, torch.bfloat16, True)
+    monkeypatch.setattr(kernels.precision, "_HAS_SLOW_BFLOAT16", True)
+    x, weight = torch.randn(rows, 64).bfloat16(), torch.randn(32, 64).bfloat16()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out = kernels.linear(x, weight)
+    assert [event.input_dtypes[0] for event in profile.events() if event.name == "aten::mm"] == [dtype]
+    assert out.dtype == torch.bfloat16
+    assert_close(out, x.double() @ weight.double().T, 3e-3)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omni_kernels.dispatch import Op
 from omni_kernels.fp8 import quantized_if_asked
-from omni_kernels.precision import is_emulated
+from omni_kernels.precision import is_faster_in_float32
 
 DENSE_MIN_TOKENS = 1024  # From here on a row fills a GPU alone, and a dense backend takes its own keys.
 _PADDED_MAX_KEYS = 256  # up to here a loop over rows costs more than padding them does
@@ -104,7 +104,7 @@ def attention(
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor | None, **options: Any) -> Tensor:
-    if is_emulated(q.dtype, q.device):
+    if is_faster_in_float32(q):
         q, k, v = q.float(), k.float(), v.float()
     return F.scaled_dot_product_attention(q, k, v, *mask, **options)  # type: ignore[arg-type]
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omni_kernels.fp8 import FP8, to_fp8
-from omni_kernels.precision import is_emulated
+from omni_kernels.precision import is_faster_in_float32
 
-_WIDENED_ELEMENTS = 2**21  # of a weight at a time, so that the float32 copy stays in the cache
+_WIDENED_ELEMENTS = 2**22  # of a weight at a time, so that the float32 copy stays in the cache
 _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512")
 # Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
@@ -29,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return _traced(x, weight, bias)
     if x.dtype != torch.float32:
-        return _in_float32(x, weight, bias) if is_emulated(x.dtype, x.device) else F.linear(x, weight, bias)
+        return _in_float32(x, weight, bias) if is_faster_in_float32(x) else F.linear(x, weight, bias)
     if not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
         if x.ndim == 2 and x.shape[0] <= _FEW_ROWS and weight.numel() >= _SHARED_MIN_ELEMENTS:
             return _few_rows(x, weight) if bias is None else _few_rows(x, weight).add_(bias)
@@ -64,7 +64,8 @@ def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     wide, rows = x.float(), max(1, _WIDENED_ELEMENTS // weight.shape[1])
-    out = torch.cat([linear(wide, part.float()) for part in weight.split(rows)], -1)
+    parts = [linear(wide, part.float()) for part in weight.split(rows)]
+    out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     return (out if bias is None else out + bias).to(x.dtype)
 
 

@@ -6,11 +6,22 @@ _CPU_HAS = {
     torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
     torch.float16: torch.cpu._is_amx_fp16_supported(),
 }
+# Without AMX, Intel's cores multiply bfloat16 at about 60% of their float32 rate. AMD's are faster in bfloat16.
+_CPU = torch.cpu.get_capabilities()
+_HAS_SLOW_BFLOAT16 = "Intel" in _CPU.get("cpu_name", "") and not _CPU.get("amx_bf16")
+_WIDENING_MIN_ROWS = 64  # With fewer, the conversion costs more than the faster product saves.
 
 
 def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
     """Such a CPU multiplies half-precision matrices several times more slowly than float32 ones."""
     return device.type == "cpu" and not _CPU_HAS.get(dtype, True)
+
+
+def is_faster_in_float32(x: torch.Tensor) -> bool:
+    """Whether a product with x, which is [..., rows, width], gains from converting both operands."""
+    if is_emulated(x.dtype, x.device):
+        return True
+    return x.is_cpu and x.dtype == torch.bfloat16 and _HAS_SLOW_BFLOAT16 and x.shape[:-1].numel() >= _WIDENING_MIN_ROWS
 
 
 def has_fp8_products(device: torch.device) -> bool:
