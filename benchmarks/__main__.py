@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -17,16 +17,16 @@ from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
 from benchmarks.floor import Measured, Rate
 from benchmarks.models import TOKENIZER, Pair, build_pair, build_vae, load_tokenizer
+from benchmarks.sharing import mixed_row, threads_row
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.comparison import TOLERANCES, compare
+from omni_pipelines.apps.comparison import TOLERANCES, compare
 from omni_pipelines.media.text_files import read_text
 
-ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", *text.ROWS)
+ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", *text.ROWS)
 
 
 def _edit(cold: Cosmos3ImagePipeline, repeats: int) -> bool:
     """Against our own cold call. Each edit is new, so the warm side always has a tail to compute."""
-    cold.disable_cache()
     warm = type(cold)(**cold.components, enable_safety_checker=False)
     warm.set_progress_bar_config(disable=True)
     opening = caption_of_length(cold.text_tokenizer, 1550)
@@ -78,7 +78,6 @@ def main(
         sys.exit(f"There is no row {min(unknown)}. The rows are {', '.join(ROWS)}.")
     precision = getattr(torch, dtype)
 
-    @cache
     def quarter() -> Pair:
         return build_pair(configs.QUARTER, configs.SMALL_VAE, load_tokenizer(tokenizer), "cpu", precision)
 
@@ -92,7 +91,9 @@ def main(
             return _report(decoding.measure(decoding.ROWS[name], vae, Rate("cpu", precision), repeats))
         if name == "edit":
             return _edit(quarter().ours, repeats)
-        return batch_row(repeats) if name == "batch" else text.ROWS[name](repeats)
+        if name == "mixed":
+            return mixed_row(quarter().ours, repeats)
+        return {"batch": batch_row, "threads": threads_row, **text.ROWS}[name](repeats)
 
     if differing := [name for name in rows if not agrees(name)]:
         sys.exit(f"The outputs differ in {', '.join(differing)}.")

@@ -9,7 +9,7 @@ from typing import Any
 import tyro
 
 from omni_pipelines import TextPipeline
-from omni_pipelines.cli.placement import Placement
+from omni_pipelines.apps.cli.placement import Placement
 from omni_pipelines.media.text_files import read_text
 
 _NUMBER = re.compile(r"(?<!\w)-?\d+(?:,\d{3})*(?:\.\d+)?")

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 from mini.evaluate import held_out
-from omni_models.checkpoint import BUILTIN
+from omni_models.loading.files import BUILTIN
 from omni_pipelines import Cosmos3ImagePipeline, render_batch
-from omni_pipelines.comparison import compare
+from omni_pipelines.apps.comparison import compare
 
 COUNT = 200
 

@@ -7,8 +7,8 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from benchmarks.floor import Measured, Rate, counted_flops
-from omni_models.wan_vae import decode_clip
-from omni_pipelines.comparison import compare
+from omni_models.vae.wan import decode_clip
+from omni_pipelines.apps.comparison import compare
 
 
 @dataclass(frozen=True)

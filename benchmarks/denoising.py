@@ -12,7 +12,7 @@ from benchmarks.captions import caption_of_length
 from benchmarks.floor import Measured, Rate, denoising_flops
 from benchmarks.models import Pair
 from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig
-from omni_pipelines.comparison import compare, diffusers_twin
+from omni_pipelines.apps.comparison import compare, diffusers_twin
 
 CUBE, FLAWS = "A red cube on a white table, studio lighting.", "blurry, distorted"
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import omni_kernels
 from omni_models.cosmos3.config import Cosmos3Config
-from omni_pipelines.comparison import TOLERANCES, Comparison, timed
+from omni_pipelines.apps.comparison import TOLERANCES, Comparison, timed
 
 
 class Rate:

@@ -20,9 +20,9 @@ from safetensors.torch import save_file
 
 from benchmarks import configs
 from benchmarks.models import TOKENIZER, load_tokenizer
-from omni_models.checkpoint import WEIGHTS, write_json
+from omni_models.loading.files import WEIGHTS, write_json
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.comparison import Comparison, relative_error, timed
+from omni_pipelines.apps.comparison import Comparison, relative_error, timed
 
 CALL: dict[str, Any] = {
     "prompt": "A red cube on a white table, studio lighting.",

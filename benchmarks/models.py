@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.configs import SCHEDULER
 from omni_models import Cosmos3VFMTransformer
-from omni_models.checkpoint import BUILTIN
-from omni_models.cosmos3.keys import published_key
+from omni_models.loading.files import BUILTIN
+from omni_models.loading.keys import COSMOS3_KEYS
 from omni_pipelines import Cosmos3ImagePipeline
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +58,9 @@ def build_pair(
         transformer = Cosmos3VFMTransformer(**config).eval().requires_grad_(False)
     # Both models hold the same parameters, so there is still one copy when a GPU packs ours for fused products.
     weights = theirs.state_dict(keep_vars=True)
-    transformer.load_state_dict({key: weights[published_key(key)] for key in transformer.state_dict()}, assign=True)
+    transformer.load_state_dict(
+        {key: weights[COSMOS3_KEYS.published(key)] for key in transformer.state_dict()}, assign=True
+    )
 
     vae, scheduler = build_vae(vae_config, device, dtype), diffusers.UniPCMultistepScheduler(**SCHEDULER)
     ours = Cosmos3ImagePipeline(transformer.to(device), tokenizer, vae, scheduler, enable_safety_checker=False)

@@ -18,7 +18,7 @@ from benchmarks.captions import caption_of_length
 from benchmarks.models import TOKENIZER as SMOLLM
 from mini.evaluate_text import held_out_prompts
 from omni_pipelines import TextPipeline
-from omni_pipelines.comparison import Comparison, compare, timed
+from omni_pipelines.apps.comparison import Comparison, compare, timed
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

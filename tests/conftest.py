@@ -5,10 +5,10 @@ from functools import cache
 import diffusers
 import pytest
 
-from omni_models.checkpoint import BUILTIN
+from omni_models.loading.files import BUILTIN
 from omni_pipelines import Cosmos3ImagePipeline
-from tests.checkpoints import quiet, write_checkpoint
-from tests.llms import write_llm
+from tests.helpers.checkpoints import quiet, write_checkpoint
+from tests.helpers.llms import write_llm
 
 
 def pytest_collection_finish():

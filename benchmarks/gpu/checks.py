@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.gpu.sizes import Finding, Findings, Size
-from omni_pipelines import cli
+from omni_pipelines.apps import cli
 
 _ERROR_CHARACTERS = 3000
 

@@ -13,7 +13,7 @@ from omni_kernels.attention_triton import HALF_PRECISION_TILES, attend
 from omni_kernels.dense import dense_backends
 from omni_kernels.fp8 import FP8
 from omni_models.cosmos3.config import Cosmos3Config
-from omni_models.replay import CudaGraphs
+from omni_models.runtime.graphs import CudaGraphs
 
 CUDA = torch.device("cuda")
 _PAGE_SIZE = 32

@@ -11,9 +11,9 @@ from benchmarks import decoding, denoising
 from benchmarks.floor import Measured, Rate
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from benchmarks.models import OFFLINE_TOKENIZER, Pair, build_pair, load_tokenizer
-from omni_models.checkpoint import WeightFiles, write_weights
+from omni_models.loading.files import WeightFiles, write_weights
 from omni_pipelines import TextPipeline
-from omni_pipelines.comparison import timed
+from omni_pipelines.apps.comparison import timed
 
 Rows = Mapping[str, denoising.Row | decoding.Row]
 

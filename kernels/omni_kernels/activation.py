@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import Op, needs_gradient
 from omni_kernels.fp8 import quantized_if_asked
 
 
@@ -14,4 +14,6 @@ def gated_silu(gate: Tensor, up: Tensor, fp8_scale: Tensor | None = None) -> Ten
 
 @Op
 def relu_squared(x: Tensor, fp8_scale: Tensor | None = None) -> Tensor:
-    return quantized_if_asked(x.relu().square_(), fp8_scale)
+    positive = x.relu()
+    squared = positive.square() if needs_gradient(x) else positive.square_()
+    return quantized_if_asked(squared, fp8_scale)

@@ -51,7 +51,7 @@ class Op(Generic[P, R]):
         if torch.compiler.is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
             return self.traced(*args, **kwargs)
         first: Any = args[0]
-        if first.device.type != self.triton_device_type:
+        if first.device.type != self.triton_device_type or needs_gradient(*args, *kwargs.values()):
             return self.torch_version(*args, **kwargs)
         variant = tuple(map(_variant, (*args, *kwargs.values())))
         with torch.cuda.device_of(first):  # Triton launches on the current device.
@@ -95,6 +95,11 @@ class Op(Generic[P, R]):
         torch_version: Any = self.torch_version
         without_first = torch_version(torch.zeros_like(first), *rest, **kwargs)
         return not all(_is_close(*pair, margin=2) for pair in _pairs(without_first, expected))
+
+
+def needs_gradient(*arguments: object) -> bool:
+    """The Triton versions have no backward pass, and neither have the torch versions' in-place shortcuts."""
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
 
 
 def _variant(argument: object) -> Hashable:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from omni_kernels.dispatch import needs_gradient
 from omni_kernels.fp8 import FP8, to_fp8
 from omni_kernels.precision import is_faster_in_float32
 
@@ -15,10 +16,6 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512"
 # Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
 _ONEDNN_MIN_PRODUCTS = 2**21 if _CPU == "AVX512" else 2**23
 _FEW_ROWS, _SHARED_MIN_ELEMENTS, _SWAPPED_MIN_ELEMENTS = 32, 2**16, 2**20
-
-# glibc keeps freed memory up to twice the largest block that it has seen freed, of at most 32 MiB. Until it has seen
-# one, each layer's results go back to the system and are faulted in again, which costs a fifth of a prefill.
-torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,7 +27,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _traced(x, weight, bias)
     if x.dtype != torch.float32:
         return _in_float32(x, weight, bias) if is_faster_in_float32(x) else F.linear(x, weight, bias)
-    if not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
+    if not (needs_gradient(x, weight, bias) or torch.is_autocast_enabled("cpu")):
         if x.ndim == 2 and x.shape[0] <= _FEW_ROWS and weight.numel() >= _SHARED_MIN_ELEMENTS:
             return _few_rows(x, weight) if bias is None else _few_rows(x, weight).add_(bias)
         if _HAS_ONEDNN and x.numel() * weight.shape[0] >= _ONEDNN_MIN_PRODUCTS:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import Op, needs_gradient
 from omni_kernels.fp8 import quantized_if_asked
 
 _SMALL = 2**14  # elements, up to which one call beats fewer passes over memory
@@ -11,7 +11,7 @@ _SMALL = 2**14  # elements, up to which one call beats fewer passes over memory
 
 def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The float32 result. `vector_norm` reads x once, where `rms_norm` also writes its squares."""
-    if torch.compiler.is_dynamo_compiling() or x.numel() <= _SMALL:
+    if torch.compiler.is_dynamo_compiling() or x.numel() <= _SMALL or needs_gradient(x, weight):
         return torch.rms_norm(x.float(), weight.shape, weight.float(), eps)
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     return (x * norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import Op, needs_gradient
 from omni_kernels.norm import normalized
 
 
@@ -22,7 +22,7 @@ def qk_norm_rope(
 def _norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
     wide = x.float() if weight is None else normalized(x, weight, eps)
     low, high = wide.chunk(2, -1)
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or needs_gradient(wide):
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
     out = x.new_empty(x.shape, dtype=torch.float32)
     out_low, out_high = out.chunk(2, -1)

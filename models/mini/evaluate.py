@@ -10,7 +10,7 @@ import tyro
 from mini.scenes import MOTIONS, Scene, draw, random_scene
 from mini.scorer import follows, shows
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline
-from omni_pipelines.comparison import timed
+from omni_pipelines.apps.comparison import timed
 
 # Each has words that are not in the tokenizer's list, or an order of parts that phrasing.py cannot give, or both.
 ONE_SOLID = [

@@ -17,7 +17,7 @@ from mini.descriptions import description, is_held_out, random_prompt
 from mini.scenes import COLOURS, PLACES, SHAPES, TABLES
 from mini.tokenizer import CHAT_TEMPLATE
 from mini.training import fast_precision, fit
-from omni_models.checkpoint import read_json, write_json
+from omni_models.loading.files import read_json, write_json
 
 CONFIG = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 CONFIG |= {"num_key_value_heads": 2, "max_position_embeddings": 512, "tie_word_embeddings": True}

@@ -16,7 +16,7 @@ from mini.padded_forward import predict_velocity, read_text
 from mini.phrasing import Claims, add_metadata, describe, describe_nothing
 from mini.scenes import CLIP_FRAMES, COLOURS, MOTIONS, PLACES, SHAPES, TABLES, TURNS, Scene, draw, moved, random_scene
 from mini.training import fast_precision, fit
-from omni_models.wan_layers import encode_frame
+from omni_models.vae.wan_layers import encode_frame
 
 CONFIG = {
     "hidden_size": 160,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mini.scenes import SIZE, Scene, draw, random_scene
 from mini.training import fast_precision, fit
-from omni_models.wan_layers import decode_frame, encode_frame
+from omni_models.vae.wan_layers import decode_frame, encode_frame
 
 CONFIG = {
     "base_dim": 16,

@@ -1,38 +1,38 @@
 """Cosmos3 as a world model: what actions lead to, which actions were taken, and which to take."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_models import Segment
-from omni_models.wan_vae import encode_clip
+from omni_models.cosmos3.inputs import Segment
+from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.inputs.clip_requests import ActionMode, ActionRequest
-from omni_pipelines.cosmos3.inputs.embodiments import Embodiment, find_embodiment, read_actions
-from omni_pipelines.cosmos3.inputs.prompts import Shot, action_caption
-from omni_pipelines.cosmos3.inputs.recipes import find_recipe
-from omni_pipelines.cosmos3.inputs.requests import OutputType, Prompt
-from omni_pipelines.cosmos3.inputs.tiers import tier_size, warn_if_untrained
-from omni_pipelines.cosmos3.loop.call import Call
-from omni_pipelines.cosmos3.loop.denoise import denoise
-from omni_pipelines.cosmos3.loop.guidance import Guide
-from omni_pipelines.cosmos3.loop.segments import (
-    decode_sound,
-    frames_on_grid,
-    require_sound,
-    sound_segments,
-    vision_segment,
-)
-from omni_pipelines.cosmos3.results.delivery import clip_output, deliver
-from omni_pipelines.cosmos3.results.outputs import Rendered
-from omni_pipelines.media.files import PathLike
-from omni_pipelines.media.fit import as_vae_input
-from omni_pipelines.media.read import Clip, is_path, read_image, read_video
+from omni_pipelines.cosmos3.branches import text_branch
+from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
+from omni_pipelines.cosmos3.serving import call_arguments
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.diffusion.guidance import Guide
+from omni_pipelines.diffusion.run import Run
+from omni_pipelines.diffusion.sampling import Noise, Sampling
+from omni_pipelines.media.actions import read_actions
+from omni_pipelines.media.fit import as_vae_input, fit, stretch_as_diffusers_video
+from omni_pipelines.media.read import Clip, read_image, read_video
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.clip_requests import ActionMode, ActionRequest
+from omni_pipelines.spec.embodiments import Embodiment, find_embodiment
+from omni_pipelines.spec.files import PathLike, is_path
+from omni_pipelines.spec.prompts import Shot, action_caption
+from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import tier_size, warn_if_untrained
+from omni_pipelines.spec.values import Prompt
 
 POLICY_CHUNK = 16
 
@@ -40,9 +40,8 @@ POLICY_CHUNK = 16
 class Cosmos3ActionPipeline(Cosmos3Pipeline):
     """Cosmos3 for robots, vehicles and cameras. A chunk of n actions spans n + 1 frames."""
 
-    _schema = ActionRequest
+    _request_class = ActionRequest
 
-    @torch.no_grad()
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -66,8 +65,10 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,
+        sound_latents: Tensor | None = None,
         action_latents: Tensor | None = None,
         recipe: str = "nvidia",
+        lora: Mapping[str, float] | None = None,
         session: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
@@ -94,52 +95,103 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         Returns:
             An `ActionOutput`, or `(frames, audio, actions)` without `return_dict`.
         """
-        arguments = dict(locals())
-        own_fps = read_video(video).fps if is_path(video) and find_recipe(recipe).follows_input else None
-        call = self._begin(ActionRequest, arguments, {"fps": own_fps} if own_fps else None)
-        return clip_output(call, render_action(call))
+        arguments = call_arguments(locals())
+        return self._serve(_action_output, ActionRequest, arguments, input_clip=_video_file(arguments))
 
 
-def render_action(call: Call[ActionRequest]) -> Rendered:
-    request, spec = call.request, call.pipeline.transformer.spec
-    with call.timed("prepare"):
-        require_sound(call)
-        body = find_embodiment(request.domain_name)
-        if not spec.action_gen or body.width > spec.action_dim or body.domain >= spec.num_embodiment_domains:
-            raise ValueError(
-                f"This checkpoint has no action head for `domain_name` {request.domain_name!r}. Cosmos3-Nano has."
-            )
-        actions = None if request.actions is None else read_actions(request.actions, body.width, len(request.prompt))
-        clips = [read_video(source) for source in request.video or ()]
-        clips += [Clip.of([read_image(source)]) for source in request.image or ()]
-        steps = _chunk_size(request, actions, clips)
-        request.require_room(*tier_size(request.resolution_tier, *clips[0].size), steps + 1)
-        num_frames = frames_on_grid(call, steps + 1, f"A chunk of {steps} actions", up=False)  # none past the last
-        if num_frames == 1 and actions is not None:
-            raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")
+class _Plan(NamedTuple):
+    """What follows from the request and its inputs, before any model runs. Sizes are (height, width)."""
 
-        given, canvas = _observe(call, clips, steps + 1 if request.mode == "inverse_dynamics" else 1)
-        warn_if_untrained(call, *canvas, num_frames)
-        shape = (*call.pipeline._latent_shape(num_frames, *canvas)[:2], *given.shape[-2:])
-        segments = [vision_segment(call, call.noise(shape, request.latents), given), *sound_segments(call, num_frames)]
-        segments.append(_action_segment(call, body, steps, actions))
-        shot = Shot(*canvas, steps + 1, request.fps)
+    body: Embodiment
+    clips: list[Clip]
+    actions: Tensor | None  # those that were given
+    steps: int  # actions in the chunk
+    num_frames: int
+    trimmed: tuple[int, int]  # the input, without the few pixels past a multiple of the VAE's stride
+    content: tuple[int, int]  # the same, scaled down to fit on the canvas
+    canvas: tuple[int, int]  # the size of the resolution tier
+
+
+def _video_file(arguments: Mapping[str, Any]) -> Clip | None:
+    """A file has a frame rate, which the clip may follow."""
+    video = arguments.get("video")
+    return read_video(video) if is_path(video) else None
+
+
+def _action_output(request: ActionRequest, components: Components, sampling: Sampling) -> Any:
+    return clip_output(request, components, sampling, render_action(request, components, sampling))
+
+
+def render_action(request: ActionRequest, components: Components, sampling: Sampling) -> Rendered:
+    with sampling.timed("prepare"):
+        require_sound(request, components)
+        _require_action_head(request, components)
+        plan = _plan(request, components.checkpoint)
+        given = _encode_observation(request, components, plan)
+        channels, latent_frames, *_ = components.latent_shape(plan.num_frames, *plan.canvas)
+        noise = sampling.noise.draw((channels, latent_frames, *given.shape[-2:]), request.latents)
+        segments = [vision_segment(components.checkpoint, request.fps, noise, given)]
+        segments += sound_segments(request, components, sampling.noise, plan.num_frames)
+        segments.append(_action_segment(request, components, sampling.noise, plan))
+
+        shot = Shot(*plan.canvas, plan.steps + 1, request.fps)
         captions = [action_caption(text, shot, request.view_point) for text in request.prompt]
-        wanted, unwanted = (
-            call.branch(texts, shot.system_prompt, segments) for texts in (captions, request.negative_prompt)
+        positive = text_branch(request, components.tokenizer, captions, shot.system_prompt, segments)
+        negative = text_branch(request, components.tokenizer, request.negative_prompt, shot.system_prompt, segments)
+        run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
+
+    latents, *sound, action_latents = components.denoise(run)
+
+    audio = decode_sound(components, sampling, *sound) if sound else None
+    predicted = None
+    if plan.actions is None:
+        predicted = action_latents[:, : plan.body.width, :, 0, 0].mT.contiguous().cpu()  # [batch, steps, width]
+    return Rendered(decode_frames(request, components, sampling, latents, audio), plan.num_frames, audio, predicted)
+
+
+def action_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+    request = resolve(ActionRequest, arguments, checkpoint, _video_file(arguments))
+    plan = _plan(request, checkpoint)
+    height, width = plan.content
+    return Workload(width, height, plan.num_frames, request.batch)
+
+
+def _require_action_head(request: ActionRequest, components: Components) -> None:
+    spec, body = components.transformer.spec, find_embodiment(request.domain_name)
+    if not spec.action_gen or body.width > (spec.action_dim or 0) or body.domain >= spec.num_embodiment_domains:
+        raise ValueError(
+            f"This checkpoint has no action head for `domain_name` {request.domain_name!r}. Cosmos3-Nano has."
         )
 
-    latents, *sound, stepped = denoise(call, wanted, [Guide(unwanted, request.guidance_interval)])
 
-    audio = decode_sound(call, *sound) if sound else None
-    predicted = stepped[:, : body.width, :, 0, 0].mT.contiguous().cpu() if actions is None else None
-    return Rendered(deliver(call, latents, audio), num_frames, audio, predicted)
+def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
+    body = find_embodiment(request.domain_name)
+    actions = None if request.actions is None else read_actions(request.actions, body.width, len(request.prompt))
+    clips = [read_video(source) for source in request.video or ()]
+    clips += [Clip.of([read_image(source)]) for source in request.image or ()]
+    steps = _chunk_size(request, actions, clips)
+
+    height, width = _trimmed_size(clips, checkpoint.spatial_stride)
+    canvas = tier_size(request.resolution_tier, height, width)
+    request.require_room(*canvas, steps + 1)
+    scale = min(canvas[0] / height, canvas[1] / width, 1.0)
+    content = (max(1, int(scale * height + 0.5)), max(1, int(scale * width + 0.5)))
+
+    # The count is rounded down, since no frame can follow the last action.
+    num_frames = frames_on_grid(checkpoint, steps + 1, f"A chunk of {steps} actions", round_up=False)
+    if num_frames == 1 and actions is not None:
+        raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")
+    warn_if_untrained(request, checkpoint, *canvas, num_frames)
+    return _Plan(body, clips, actions, steps, num_frames, (height, width), content, canvas)
 
 
 def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip]) -> int:
-    if actions is None and request.mode == "policy":
+    if actions is not None:
+        name, spans = "actions", {actions.shape[1]}
+    elif request.mode == "policy":
         return request.chunk_size or POLICY_CHUNK
-    name, spans = ("video", {clip.length - 1 for clip in clips}) if actions is None else ("actions", {actions.shape[1]})
+    else:
+        name, spans = "video", {clip.length - 1 for clip in clips}
     steps = request.chunk_size or min(spans)
     if not steps:
         raise ValueError("`video` should have at least two frames, for an action to lie between them.")
@@ -149,44 +201,58 @@ def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip
     return steps
 
 
-def _observe(call: Call[ActionRequest], clips: list[Clip], count: int) -> tuple[Tensor, tuple[int, int]]:
-    """The latents of each sample's first `count` frames, and the size of the canvas that they were encoded on.
+def _trimmed_size(clips: list[Clip], stride: int) -> tuple[int, ...]:
+    sizes = {tuple(max(stride, side - side % stride) for side in clip.size) for clip in clips}
+    if len(sizes) > 1:
+        raise ValueError(f"The images or videos of one batch should have one size (got {sorted(sizes)}).")
+    return sizes.pop()
+
+
+def _encode_observation(request: ActionRequest, components: Components, plan: _Plan) -> Tensor:
+    """The latents of the frames that the model is shown: all of them for inverse dynamics, and otherwise the first.
 
     As in training, frames lie in the corner of their tier's canvas and are mirrored to fill it. The filling is cut
     from the latents again.
     """
-    vae = call.pipeline.vae
-    step = vae.config.scale_factor_spatial
-    sizes = {tuple(max(step, side - side % step) for side in clip.size) for clip in clips}
-    if len(sizes) > 1:
-        raise ValueError(f"The images or videos of one batch should have one size (got {sorted(sizes)}).")
-    ((height, width),) = sizes
-    canvas = tier_size(call.request.resolution_tier, height, width)
-    scale = min(canvas[0] / height, canvas[1] / width, 1.0)
-    content = [max(1, int(scale * side + 0.5)) for side in (height, width)]
-    spare = [whole - part for whole, part in zip(canvas, content, strict=True)]
-
-    def shrink(frame: Tensor) -> Tensor:
-        pixels = as_vae_input([call.recipe.trim_observation(frame, height, width)])[0]
-        return F.interpolate(pixels, content, mode="bicubic", antialias=True) if scale < 1 else pixels
+    count = plan.steps + 1 if request.mode == "inverse_dynamics" else 1
+    (height, width), stride = plan.content, components.checkpoint.spatial_stride
+    below, right = plan.canvas[0] - height, plan.canvas[1] - width
+    can_mirror = below < height and right < width
 
     encoded = []
-    for clip in clips:
-        frames = [shrink(frame) for frame in islice(clip.frames(), count)]
-        pixels = torch.cat(frames + frames[-1:] * (count - len(frames)), 1)
-        mirrors = spare[0] < content[0] and spare[1] < content[1]
-        pixels = F.pad(pixels, (0, spare[1], 0, spare[0]), "reflect" if mirrors else "replicate")
-        encoded.append(encode_clip(vae, pixels[None])[..., : max(1, content[0] // step), : max(1, content[1] // step)])
-    return torch.cat(call.request.per_sample(encoded)), canvas
+    for clip in plan.clips:
+        frames = [_shrink(request, plan, frame) for frame in islice(clip.frames(), count)]
+        frames += frames[-1:] * (count - len(frames))
+        pixels = F.pad(torch.cat(frames, 1), (0, right, 0, below), "reflect" if can_mirror else "replicate")
+        latents = encode_clip(components.vae, pixels[None])
+        encoded.append(latents[..., : max(1, height // stride), : max(1, width // stride)])
+    return torch.cat(request.per_sample(encoded))
 
 
-def _action_segment(call: Call[ActionRequest], body: Embodiment, steps: int, actions: Tensor | None) -> Segment:
-    request, padded_width = call.request, call.pipeline.transformer.spec.action_dim
-    values = call.noise((steps, padded_width), request.action_latents, "action_latents")[..., : body.width]
-    if actions is not None:
-        rows = torch.arange(steps).clamp(max=actions.shape[1] - 1)
-        values = torch.stack(request.per_sample(list(actions[:, rows]))).to(call.device)
-    latents = F.pad(values, (0, padded_width - body.width)).mT[..., None, None]
-    clean = frozenset(() if actions is None else range(steps))
-    stride = call.pipeline.vae.config.scale_factor_temporal
-    return Segment(latents, "action", request.fps, stride, clean, body.domain, body.width)
+def _shrink(request: ActionRequest, plan: _Plan, frame: Tensor) -> Tensor:
+    """One frame to [3, 1, height, width] in -1..1, at the size that it has on the canvas."""
+    trim = stretch_as_diffusers_video if request.rules.resizes_as_diffusers else fit
+    pixels = as_vae_input([trim(frame, *plan.trimmed)])[0]
+    if plan.content == plan.trimmed:
+        return pixels
+    return F.interpolate(pixels, plan.content, mode="bicubic", antialias=True)
+
+
+def _action_segment(request: ActionRequest, components: Components, noise: Noise, plan: _Plan) -> Segment:
+    padded_width, width = components.transformer.spec.action_dim or 0, plan.body.width
+    # Noise is drawn even if the actions are given, so that a generator ends in the same state as in diffusers.
+    values = noise.draw((plan.steps, padded_width), request.action_latents, "action_latents")[..., :width]
+    clean_frames: frozenset[int] = frozenset()
+    if plan.actions is not None:
+        rows = torch.arange(plan.steps).clamp(max=plan.actions.shape[1] - 1)  # The last action is repeated.
+        values = torch.stack(request.per_sample(list(plan.actions[:, rows]))).to(components.device)
+        clean_frames = frozenset(range(plan.steps))
+    return Segment(
+        F.pad(values, (0, padded_width - width)).mT[..., None, None],
+        "action",
+        rate=request.fps,
+        stride=components.checkpoint.temporal_stride,
+        clean_frames=clean_frames,
+        domain=plan.body.domain,
+        used_channels=width,
+    )

@@ -1,30 +1,37 @@
 """Text to image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omni_models import Segment
-from omni_models.wan_vae import decode_images
+from omni_models.cosmos3.inputs import Segment
+from omni_models.vae.wan import decode_images
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.inputs.prompts import Shot
-from omni_pipelines.cosmos3.inputs.requests import ImageRequest, OutputType, Prompt
-from omni_pipelines.cosmos3.inputs.tiers import warn_if_untrained
-from omni_pipelines.cosmos3.loop.denoise import denoise
-from omni_pipelines.cosmos3.loop.guidance import Guide
-from omni_pipelines.cosmos3.results.outputs import ImageOutput
-from omni_pipelines.cosmos3.results.safety import check_frames
+from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.outputs import ImageOutput, common_fields
+from omni_pipelines.cosmos3.safety import check_frames
+from omni_pipelines.cosmos3.serving import call_arguments
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.diffusion.guidance import Guide
+from omni_pipelines.diffusion.run import Run
+from omni_pipelines.diffusion.sampling import Sampling
 from omni_pipelines.media.pixels import to_output
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.prompts import Shot
+from omni_pipelines.spec.requests import ImageRequest, OutputType
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import warn_if_untrained
+from omni_pipelines.spec.values import Prompt
 
 
 class Cosmos3ImagePipeline(Cosmos3Pipeline):
     """Cosmos3 for pictures: `pipe("a red cube on a white table").images[0]`. One pipeline serves many threads."""
 
-    _schema = ImageRequest
+    _request_class = ImageRequest
 
-    @torch.no_grad()
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -42,6 +49,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         latents: Tensor | None = None,
         upsample: Any = None,
         recipe: str = "nvidia",
+        lora: Mapping[str, float] | None = None,
         session: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
@@ -65,6 +73,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             upsample: Expand a short prompt first: True for the model's own reasoner, or a `TextPipeline`, its name
                 or an `Upsampler`. The result has the `.captions`.
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
+            lora: For this call alone: a weight for each loaded adapter that is to be active. `{}` turns all off.
             session: A name under which this call's text K/V and RoPE tables are kept for the next; see `sessions`.
             step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.
             use_system_prompt: Put Cosmos3's system prompt first.
@@ -78,20 +87,30 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         Returns:
             An `ImageOutput`, or `(images,)` without `return_dict`.
         """
-        call = self._begin(ImageRequest, locals())
-        request = call.request
-        with call.timed("prepare"):
-            warn_if_untrained(call, request.height, request.width)
-            noise = call.noise(self._latent_shape(1, request.height, request.width), request.latents)
-            shot = Shot(request.height, request.width, states_resolution=request.add_resolution_template)
-            wanted, unwanted = call.branches(shot, [Segment(noise)])
+        return self._serve(render_image, ImageRequest, call_arguments(locals()))
 
-        (images,) = denoise(call, wanted, [Guide(unwanted, request.guidance_interval)])
 
-        if request.output_type != "latent":
-            with call.timed("decode"):
-                pixels = decode_images(self.vae, images).mul_(0.5).add_(0.5)
-                pixels = torch.cat([check_frames(self.safety_checker, image) for image in pixels.split(1)])
-                images = to_output(pixels, request.output_type)
-        self.maybe_free_model_hooks()
-        return ImageOutput(images, **call.record()) if request.return_dict else (images,)
+def render_image(request: ImageRequest, components: Components, sampling: Sampling) -> Any:
+    with sampling.timed("prepare"):
+        warn_if_untrained(request, components.checkpoint, request.height, request.width)
+        noise = sampling.noise.draw(components.latent_shape(1, request.height, request.width), request.latents)
+        shot = Shot(request.height, request.width, states_resolution=request.add_resolution_template)
+        positive, negative = prompt_branches(request, components.tokenizer, shot, [Segment(noise)])
+        run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
+
+    (images,) = components.denoise(run)
+
+    if request.output_type != "latent":
+        with sampling.timed("decode"):
+            pixels = decode_images(components.vae, images).mul_(0.5).add_(0.5)
+            pixels = torch.cat([check_frames(components.safety_checker, image) for image in pixels.split(1)])
+            images = to_output(pixels, request.output_type)
+    if not request.return_dict:
+        return (images,)
+    return ImageOutput(images, **common_fields(request, components.name, sampling))
+
+
+def image_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+    request = resolve(ImageRequest, arguments, checkpoint)
+    warn_if_untrained(request, checkpoint, request.height, request.width)
+    return Workload(request.width, request.height, samples=request.batch)

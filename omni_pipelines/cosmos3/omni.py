@@ -1,4 +1,4 @@
-"""diffusers' `Cosmos3OmniPipeline`, argument for argument, on our loop."""
+"""diffusers' `Cosmos3OmniPipeline`, argument for argument, on our engine."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from omni_pipelines.cosmos3.action import render_action
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.inputs.clip_requests import ActionRequest, VideoRequest
-from omni_pipelines.cosmos3.inputs.embodiments import find_embodiment, read_actions
-from omni_pipelines.cosmos3.inputs.requests import OutputType
+from omni_pipelines.cosmos3.serving import call_arguments
 from omni_pipelines.cosmos3.video import render_video
+from omni_pipelines.media.actions import read_actions
+from omni_pipelines.spec.clip_requests import ActionRequest, VideoRequest
+from omni_pipelines.spec.embodiments import find_embodiment
+from omni_pipelines.spec.requests import OutputType
 
 _SHARED = (
     *("prompt", "negative_prompt", "fps", "num_inference_steps", "guidance_scale", "enable_sound", "generator"),
@@ -35,7 +37,6 @@ class CosmosActionCondition(diffusers.CosmosActionCondition):
 class Cosmos3OmniPipeline(Cosmos3Pipeline):
     """Change a script's import to this class and it gives the same numbers, sooner."""
 
-    @torch.no_grad()
     def __call__(
         self,
         prompt: str | list[str],
@@ -73,25 +74,16 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
 
         An input that diffusers would silently drop is an error here.
         """
-        given = dict(locals())
+        given = call_arguments(locals())
         _refuse_what_would_be_dropped(given)
-        arguments = {name: given[name] for name in _SHARED} | {"recipe": "diffusers"}
-        arguments |= {
-            name: given[name][None] for name in ("sound_latents", "action_latents") if given[name] is not None
-        }
         if action is None:
-            arguments |= {
-                name: given[name] for name in (*_VIDEO_ONLY, "add_resolution_template", "add_duration_template")
-            }
-            kept = {"condition_frame_indexes_vision": tuple(condition_frame_indexes_vision)}
-            kept_otherwise = (*kept.values(), condition_video_keep) != ((0, 1), "first")
-            arguments |= {**kept, "condition_video_keep": condition_video_keep} if kept_otherwise else {}
-            rendered = render_video(self._begin(VideoRequest, arguments, checked=enable_safety_check))
+            rendered = self._serve(
+                render_video, VideoRequest, _video_arguments(given), safety_check=enable_safety_check
+            )
         else:
-            names = ("mode", "chunk_size", "domain_name", "resolution_tier", "image", "video", "view_point")
-            arguments |= {name: getattr(action, name) for name in names} | {"actions": action.raw_actions}
-            rendered = render_action(self._begin(ActionRequest, arguments, checked=enable_safety_check))
-        self.maybe_free_model_hooks()
+            rendered = self._serve(
+                render_action, ActionRequest, _action_arguments(given), safety_check=enable_safety_check
+            )
 
         frames = rendered.frames if output_type == "latent" else rendered.frames[0]
         sound = None if rendered.audio is None else rendered.audio[0]
@@ -101,14 +93,42 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         return (frames, sound) if action is None else (frames, sound, actions)
 
 
+def _shared_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = {name: given[name] for name in _SHARED} | {"recipe": "diffusers"}
+    for name in ("sound_latents", "action_latents"):
+        if given[name] is not None:
+            arguments[name] = given[name][None]  # diffusers gives these no batch dimension.
+    return arguments
+
+
+def _video_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = _shared_arguments(given)
+    arguments |= {name: given[name] for name in (*_VIDEO_ONLY, "add_resolution_template", "add_duration_template")}
+    # Ours refuses these two without a `video`, so diffusers' defaults count as left out.
+    indexes, end = tuple(given["condition_frame_indexes_vision"]), given["condition_video_keep"]
+    if (indexes, end) != ((0, 1), "first"):
+        arguments |= {"condition_frame_indexes_vision": indexes, "condition_video_keep": end}
+    return arguments
+
+
+def _action_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    action = given["action"]
+    names = ("mode", "chunk_size", "domain_name", "resolution_tier", "image", "video", "view_point")
+    return _shared_arguments(given) | {name: getattr(action, name) for name in names} | {"actions": action.raw_actions}
+
+
+def _pipeline_for_batches(given: dict[str, Any]) -> str:
+    if given["action"] is not None:
+        return "Cosmos3ActionPipeline"
+    return "Cosmos3ImagePipeline" if given["num_frames"] == 1 else "Cosmos3VideoPipeline"
+
+
 def _refuse_what_would_be_dropped(given: dict[str, Any]) -> None:
     action = given["action"]
     for name in ("prompt", "negative_prompt", "generator"):
         if isinstance(given[name], list | tuple) and len(given[name]) > 1:
-            kind = "Action" if action else "Image" if given["num_frames"] == 1 else "Video"
-            raise ValueError(
-                f"This class makes one sample, so `{name}` takes one. For a batch use Cosmos3{kind}Pipeline."
-            )
+            other = _pipeline_for_batches(given)
+            raise ValueError(f"This class makes one sample, so `{name}` takes one. For a batch use {other}.")
     if given["image"] is not None and given["num_frames"] == 1:
         raise ValueError("`image` would be ignored with one frame. Cosmos3VideoPipeline animates it over more frames.")
     if action is None and given["action_latents"] is not None:

@@ -5,38 +5,47 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from omni_models import Branch, Segment, TextCache
-from omni_models.wan_vae import decode_clip, encode_clip
+from omni_models.cosmos3.inputs import Branch, Segment, TextCache
+from omni_models.vae.wan import decode_clip, encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.inputs.clip_requests import TransferRequest, control_sources
-from omni_pipelines.cosmos3.inputs.prompts import Shot
-from omni_pipelines.cosmos3.inputs.recipes import find_recipe
-from omni_pipelines.cosmos3.inputs.requests import OutputType, Prompt
-from omni_pipelines.cosmos3.inputs.tiers import tier_size, warn_if_untrained
-from omni_pipelines.cosmos3.loop.call import Call
-from omni_pipelines.cosmos3.loop.denoise import denoise
-from omni_pipelines.cosmos3.loop.guidance import Guide
-from omni_pipelines.cosmos3.loop.segments import frames_on_grid, vision_segment
-from omni_pipelines.cosmos3.results.delivery import Delivery, clip_output
-from omni_pipelines.cosmos3.results.outputs import Rendered
-from omni_pipelines.media.controls import Strength, derive_control, opencv
-from omni_pipelines.media.files import PathLike
-from omni_pipelines.media.fit import as_vae_input
+from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.delivery import Delivery, Rendered, clip_output
+from omni_pipelines.cosmos3.segments import frames_on_grid, vision_segment
+from omni_pipelines.cosmos3.serving import call_arguments
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.diffusion.guidance import Guide
+from omni_pipelines.diffusion.run import Run
+from omni_pipelines.diffusion.sampling import Noise, Sampling
+from omni_pipelines.media.controls import derive_control, opencv
+from omni_pipelines.media.fit import as_vae_input, fit_video_frame
 from omni_pipelines.media.read import Clip, read_video
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.clip_requests import (
+    Strength,
+    TransferRequest,
+    control_sources,
+)
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.prompts import Shot
+from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import warn_if_untrained
+from omni_pipelines.spec.values import Prompt
 
 
 class Cosmos3TransferPipeline(Cosmos3Pipeline):
     """Cosmos3 under controls: `pipe(prompt, controls={"depth": "depth.mp4"}).save("clip.mp4")`."""
 
-    _schema = TransferRequest
+    _request_class = TransferRequest
 
-    @torch.no_grad()
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -64,6 +73,7 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         recipe: str = "nvidia",
+        lora: Mapping[str, float] | None = None,
         session: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
@@ -95,160 +105,217 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         Returns:
             A `VideoOutput`, or `(frames, None)` without `return_dict`.
         """
-        arguments = dict(locals())
-        clips, source = _open_inputs(controls, video)
-        call = self._begin(TransferRequest, arguments, self._suited_to(clips, recipe, sized=bool(height or width)))
-        return clip_output(call, _render(call, clips, source))
-
-    def _suited_to(self, clips: Mapping[str, Clip], recipe_name: str, *, sized: bool) -> dict[str, Any]:
-        """Defaults that follow the controls: their kind, frame rate and shape."""
-        recipe = find_recipe(recipe_name)
-        if not (recipe.follows_input and clips):
-            return {}
-        (name, first), *others = clips.items()
-        suited = {} if others else dict(recipe.control_defaults[name])
-        if first.fps:
-            suited["fps"] = first.fps
-        if not sized:
-            suited["height"], suited["width"] = tier_size(480 if self._family == "edge" else 720, *first.size)
-        return suited
+        arguments = call_arguments(locals())
+        inputs = _open_inputs(arguments)
+        return self._serve(
+            partial(_render_transfer, inputs), TransferRequest, arguments, input_clip=inputs.first_control
+        )
 
 
-def _open_inputs(controls: Any, video: Any) -> tuple[dict[str, Clip], Clip | None]:
-    """A control to derive stands for the source clip here. What is missing is left for the request to report."""
+class _Inputs(NamedTuple):
+    controls: dict[str, Clip]  # A control that is to be derived has the source clip here.
+    source: Clip | None
+
+    @property
+    def first_control(self) -> Clip | None:
+        return next(iter(self.controls.values()), None)
+
+
+class _Chunking(NamedTuple):
+    """In frames."""
+
+    total: int
+    length: int  # of a chunk
+    overlap: int  # that two chunks share
+
+
+def _open_inputs(arguments: Mapping[str, Any]) -> _Inputs:
+    """The inputs are opened before `resolve`, because some defaults follow them. That reports a missing clip."""
     try:
-        sources = control_sources(controls)
+        sources = control_sources(arguments.get("controls"))
     except ValueError as error:
         raise ValueError(f"`controls` {error}.") from None
-    source = None if video is None else read_video(video)
-    clips = {
-        name: source if clip is None else read_video(clip, f"controls[{name!r}]") for name, clip in sources.items()
-    }
-    return {name: clip for name, clip in clips.items() if clip is not None}, source
+    source = None if arguments.get("video") is None else read_video(arguments["video"])
+    controls = {}
+    for name, given in sources.items():
+        if given is not None:
+            controls[name] = read_video(given, f"controls[{name!r}]")
+        elif source is not None:
+            controls[name] = source
+    return _Inputs(controls, source)
 
 
-def _render(call: Call[TransferRequest], clips: dict[str, Clip], source: Clip | None) -> Rendered:
-    request, vae = call.request, call.pipeline.vae
-    with call.timed("prepare"):
-        total, length, overlap = _plan(call, clips)
-        request.require_room(request.height, request.width, length)
-        warn_if_untrained(call, request.height, request.width, length)
-        windows = [_windows(_control_frames(call, name, clip, total), length, overlap) for name, clip in clips.items()]
-        openings = _first_frames(call, source, length)
-        stated = (request.add_resolution_template, request.add_duration_template)
-        shot = Shot(request.height, request.width, length, request.fps, *stated, controls=tuple(clips))
-        wanted, unwanted = call.branches(shot, ())
-        weights = [request.control_weights[name] for name in clips] if request.control_weights else []
-        wanted, unwanted = (
-            replace(b, control_weights=tuple(w / sum(weights) for w in weights)) for b in (wanted, unwanted)
-        )
-        uncontrolled = replace(wanted, cache=TextCache(), control_weights=())
+def _render_transfer(inputs: _Inputs, request: TransferRequest, components: Components, sampling: Sampling) -> Any:
+    with sampling.timed("prepare"):
+        total, length, overlap = _plan_chunks(request, inputs, components.checkpoint)
+        control_frames = [_control_frames(request, name, clip, total) for name, clip in inputs.controls.items()]
+        control_chunks = [_overlapping_chunks(frames, length, overlap) for frames in control_frames]
+        first_pixels = _first_pixels(request, inputs.source, length)
+        branches = _branches(request, components, length)
 
     done = 0
-    with Delivery(call) as delivery:
-        for controls in zip(*windows, strict=True):
-            with call.timed("prepare"):
-                segments = _segments(call, controls, openings, length)
-            latents = _denoise_chunk(call, segments, wanted, unwanted, uncontrolled)
-            if request.output_type == "latent":
-                return Rendered(latents[:, :, : math.ceil((total - 1) / vae.config.scale_factor_temporal) + 1], total)
+    with Delivery(request, components, sampling) as delivery:
+        for controls in zip(*control_chunks, strict=True):
+            with sampling.timed("prepare"):
+                segments = _segments(request, components, sampling.noise, controls, first_pixels)
+                run = _chunk_run(request, components, sampling, branches, segments)
+            latents = components.denoise(run)[-1]
+            if request.output_type == "latent":  # There is only one chunk.
+                latent_frames = math.ceil((total - 1) / components.checkpoint.temporal_stride) + 1
+                return clip_output(request, components, sampling, Rendered(latents[:, :, :latent_frames], total))
+
             repeated = overlap if done else 0
             fresh = min(length - repeated, total - done)
-            tails = [deque[Tensor](maxlen=overlap) for _ in latents]
-            for sample, tail in enumerate(tails):
-                frames = _keeping(tail, chain.from_iterable(decode_clip(vae, latents[sample])))
-                delivery.add(sample, (frame[None] for frame in islice(frames, repeated, repeated + fresh)))
-            openings, done = [torch.stack(list(tail), 1)[None] for tail in tails if tail], done + fresh
-            if call.pipeline.interrupt:
+            first_pixels = _deliver_chunk(delivery, components, latents, range(repeated, repeated + fresh), overlap)
+            done += fresh
+            if sampling.steering.interrupt:
                 break
-    return Rendered(delivery.frames, done)
+    return clip_output(request, components, sampling, Rendered(delivery.frames, done))
 
 
-def _plan(call: Call[TransferRequest], clips: dict[str, Clip]) -> tuple[int, int, int]:
-    """Frames in all, frames in a chunk, and the frames that two chunks share."""
-    request, stride = call.request, call.pipeline.vae.config.scale_factor_temporal
-    lengths = {name: min(clip.length, request.num_frames or clip.length) for name, clip in clips.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(
-            f"`controls` differ in length: {lengths}. Pass num_frames={min(lengths.values())} to cut them."
-        )
+def transfer_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+    inputs = _open_inputs(arguments)
+    request = resolve(TransferRequest, arguments, checkpoint, inputs.first_control)
+    length = _plan_chunks(request, inputs, checkpoint).length
+    return Workload(request.width, request.height, length, request.batch, vision_segments=len(inputs.controls) + 1)
+
+
+def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoint) -> _Chunking:
+    total, stride = _total_frames(request, inputs), checkpoint.temporal_stride
+    for name in ("num_conditional_frames", "num_first_chunk_conditional_frames"):
+        count = getattr(request, name)
+        if count and (spare := (count - 1) % stride):
+            warnings.warn(f"`{name}` should be {stride}k+1: only {count - spare} of {count} take effect.", stacklevel=2)
+
+    if request.num_video_frames_per_chunk and total > 1:
+        asked = request.num_video_frames_per_chunk
+        length = frames_on_grid(checkpoint, asked, "`num_video_frames_per_chunk`", round_up=True)
+    else:
+        length = math.ceil((total - 1) / stride) * stride + 1
+    has_several = total > length
+    if has_several and request.num_conditional_frames >= length:
+        raise ValueError(f"`num_conditional_frames` should be less than the {length} frames of a chunk.")
+    if has_several and request.output_type == "latent":
+        raise ValueError(f"`output_type` 'latent' needs a single chunk, but {total} frames take several of {length}.")
+    request.require_room(request.height, request.width, length)
+    warn_if_untrained(request, checkpoint, request.height, request.width, length)
+    return _Chunking(total, length, request.num_conditional_frames if has_several else 0)
+
+
+def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
+    lengths = {name: min(clip.length, request.num_frames or clip.length) for name, clip in inputs.controls.items()}
     total = min(lengths.values())
+    if total != max(lengths.values()):
+        raise ValueError(f"`controls` differ in length: {lengths}. Pass num_frames={total} to cut them.")
     if total < (request.num_frames or 0):
         warnings.warn(f"`num_frames` is {request.num_frames}, but the controls end after {total}.", stacklevel=2)
-    for name in ("num_conditional_frames", "num_first_chunk_conditional_frames"):
-        if (count := getattr(request, name)) and (spare := (count - 1) % stride):
-            warnings.warn(f"`{name}` should be {stride}k+1: only {count - spare} of {count} take effect.", stacklevel=2)
-    length = math.ceil((total - 1) / stride) * stride + 1
-    if request.num_video_frames_per_chunk and total > 1:
-        length = frames_on_grid(call, request.num_video_frames_per_chunk, "`num_video_frames_per_chunk`", up=True)
-    if total <= length:
-        return total, length, 0
-    if request.num_conditional_frames >= length:
-        raise ValueError(f"`num_conditional_frames` should be less than the {length} frames of a chunk.")
-    if request.output_type == "latent":
-        raise ValueError(f"`output_type` 'latent' needs a single chunk, but {total} frames take several of {length}.")
-    return total, length, request.num_conditional_frames
+    return total
 
 
-def _control_frames(call: Call[TransferRequest], name: str, clip: Clip, total: int) -> Iterator[Tensor]:
-    request = call.request
-    frames = (call.recipe.fit_video(frame, request.height, request.width) for frame in islice(clip.frames(), total))
+def _fitted_frames(request: TransferRequest, clip: Clip, count: int) -> Iterator[Tensor]:
+    frames = islice(clip.frames(), count)
+    return (fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames)
+
+
+def _control_frames(request: TransferRequest, name: str, clip: Clip, total: int) -> Iterator[Tensor]:
+    frames = _fitted_frames(request, clip, total)
     if request.controls[name] is not None:
         return frames
-    opencv()  # say now if it is missing
-    strength = (request.edge_threshold if name == "edge" else request.blur_strength) or "medium"
-    return (derive_control(name, frame, strength) for frame in frames)
+    opencv()  # If it is missing, say so before any work.
+    strength = request.edge_threshold if name == "edge" else request.blur_strength
+    return (derive_control(name, frame, strength or "medium") for frame in frames)
 
 
-def _windows(frames: Iterator[Tensor], length: int, overlap: int) -> Iterator[list[Tensor]]:
-    """Overlapping runs of `length` frames. A short one is filled by playing it backwards and forwards."""
+def _overlapping_chunks(frames: Iterator[Tensor], length: int, overlap: int) -> Iterator[list[Tensor]]:
+    """A last chunk that is too short is filled by playing it backwards and forwards."""
     carried: list[Tensor] = []
     while fresh := list(islice(frames, length - len(carried))):
-        window = carried + fresh
-        while len(window) < length:
-            window += window[:0:-1] or window
-        yield window[:length]
-        carried = window[length - overlap : length]
+        chunk = carried + fresh
+        while len(chunk) < length:
+            backwards = chunk[:0:-1]
+            chunk += backwards or chunk
+        yield chunk[:length]
+        carried = chunk[length - overlap : length]
 
 
-def _first_frames(call: Call[TransferRequest], source: Clip | None, length: int) -> list[Tensor]:
-    request, count = call.request, call.request.num_first_chunk_conditional_frames
+def _first_pixels(request: TransferRequest, source: Clip | None, length: int) -> list[Tensor]:
+    """The frames of the source clip that every sample starts with, if any."""
+    count = request.num_first_chunk_conditional_frames
     if source is None or not count:
         return []
-    if count > min(source.length, length - 1):
-        raise ValueError(
-            f"`num_first_chunk_conditional_frames` should be at most {min(source.length, length - 1)} here."
-        )
-    frames = islice(source.frames(), count)
-    return [as_vae_input(call.recipe.fit_video(frame, request.height, request.width) for frame in frames)]
+    most = min(source.length, length - 1)
+    if count > most:
+        raise ValueError(f"`num_first_chunk_conditional_frames` should be at most {most} here.")
+    return [as_vae_input(_fitted_frames(request, source, count))]
+
+
+def _branches(request: TransferRequest, components: Components, length: int) -> tuple[Branch, Branch, Branch]:
+    """The prompts, the negative prompts, and the prompts without controls. Their text caches serve every chunk."""
+    shot = Shot(
+        request.height,
+        request.width,
+        length,
+        request.fps,
+        request.add_resolution_template,
+        request.add_duration_template,
+        controls=tuple(request.controls),
+    )
+    positive, negative = prompt_branches(request, components.tokenizer, shot, segments=())
+    uncontrolled = replace(positive, cache=TextCache())
+    if request.control_weights:
+        total = sum(request.control_weights[name] for name in request.controls)
+        shares = tuple(request.control_weights[name] / total for name in request.controls)
+        positive, negative = replace(positive, control_weights=shares), replace(negative, control_weights=shares)
+    return positive, negative, uncontrolled
 
 
 def _segments(
-    call: Call[TransferRequest], controls: Iterable[list[Tensor]], openings: list[Tensor], length: int
+    request: TransferRequest,
+    components: Components,
+    noise: Noise,
+    controls: Sequence[list[Tensor]],
+    first_pixels: list[Tensor],
 ) -> tuple[Segment, ...]:
-    """The controls, all clean, then the target. `openings` has its first pixels: none, one for all, or one each."""
-    request, vae = call.request, call.pipeline.vae
-    noise = call.noise(call.pipeline._latent_shape(length, request.height, request.width), None)
-    segments = [vision_segment(call, noise, encode_clip(vae, as_vae_input(frames))) for frames in controls]
-    given = torch.cat([encode_clip(vae, pixels) for pixels in openings]) if openings else None
-    return (*segments, vision_segment(call, noise, given))
+    """The controls, which are all clean, and then the target. `first_pixels` has none, one for all, or one each."""
+    vae, checkpoint = components.vae, components.checkpoint
+    start = noise.draw(components.latent_shape(len(controls[0]), request.height, request.width))
+    encoded_controls = [encode_clip(vae, as_vae_input(frames)) for frames in controls]
+    first_latents = torch.cat([encode_clip(vae, pixels) for pixels in first_pixels]) if first_pixels else None
+    return tuple(vision_segment(checkpoint, request.fps, start, given) for given in (*encoded_controls, first_latents))
 
 
-def _denoise_chunk(
-    call: Call[TransferRequest], segments: tuple[Segment, ...], wanted: Branch, unwanted: Branch, uncontrolled: Branch
-) -> Tensor:
-    """Control guidance first, then text guidance on its result. The branches' caches serve every chunk."""
-    request = call.request
+def _chunk_run(
+    request: TransferRequest,
+    components: Components,
+    sampling: Sampling,
+    branches: tuple[Branch, Branch, Branch],
+    segments: tuple[Segment, ...],
+) -> Run:
+    """Control guidance applies first, and text guidance then applies to its result."""
+    positive, negative, uncontrolled = branches
+    target_alone = replace(uncontrolled, segments=segments[-1:])
     guides = [
-        Guide(
-            replace(uncontrolled, segments=segments[-1:]), request.control_guidance_interval, request.control_guidance
-        ),
-        Guide(replace(unwanted, segments=segments), request.guidance_interval),
+        Guide(target_alone, request.control_guidance_interval, request.control_guidance),
+        Guide(replace(negative, segments=segments), request.guidance_interval),
     ]
-    return denoise(call, replace(wanted, segments=segments), guides)[-1]
+    return Run(request, sampling, components.transformer, replace(positive, segments=segments), guides)
 
 
-def _keeping(tail: deque[Tensor], frames: Iterable[Tensor]) -> Iterator[Tensor]:
+def _deliver_chunk(
+    delivery: Delivery, components: Components, latents: Tensor, wanted: range, overlap: int
+) -> list[Tensor]:
+    """Delivers each sample's `wanted` frames, and returns its last frames, with which its next chunk starts."""
+    next_pixels = []
+    for sample, clip in enumerate(latents):
+        last_frames: deque[Tensor] = deque(maxlen=overlap)
+        frames = _remembering(last_frames, chain.from_iterable(decode_clip(components.vae, clip)))
+        delivery.add(sample, (frame[None] for frame in islice(frames, wanted.start, wanted.stop)))
+        if last_frames:
+            next_pixels.append(torch.stack(list(last_frames), 1)[None])
+    return next_pixels
+
+
+def _remembering(last_frames: deque[Tensor], frames: Iterable[Tensor]) -> Iterator[Tensor]:
     for frame in frames:
-        tail.append(frame)
+        last_frames.append(frame)
         yield frame

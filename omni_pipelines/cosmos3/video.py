@@ -1,41 +1,40 @@
 """Video from text, from a first frame or from the start of a clip, with or without sound."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from omni_models.wan_vae import encode_clip
+from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.inputs.clip_requests import VideoRequest
-from omni_pipelines.cosmos3.inputs.prompts import Shot
-from omni_pipelines.cosmos3.inputs.requests import OutputType, Prompt
-from omni_pipelines.cosmos3.inputs.tiers import warn_if_untrained
-from omni_pipelines.cosmos3.loop.call import Call
-from omni_pipelines.cosmos3.loop.denoise import denoise
-from omni_pipelines.cosmos3.loop.guidance import Guide
-from omni_pipelines.cosmos3.loop.segments import (
-    decode_sound,
-    frames_on_grid,
-    require_sound,
-    sound_segments,
-    vision_segment,
-)
-from omni_pipelines.cosmos3.results.delivery import clip_output, deliver
-from omni_pipelines.cosmos3.results.outputs import Rendered
-from omni_pipelines.media.files import PathLike
-from omni_pipelines.media.fit import as_vae_input, fit
-from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
+from omni_pipelines.cosmos3.serving import call_arguments
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.diffusion.guidance import Guide
+from omni_pipelines.diffusion.run import Run
+from omni_pipelines.diffusion.sampling import Sampling
+from omni_pipelines.media.fit import as_vae_input, fit, fit_video_frame
+from omni_pipelines.media.read import Clip, read_image, read_video
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.clip_requests import VideoRequest
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.prompts import Shot
+from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import warn_if_untrained
+from omni_pipelines.spec.values import Prompt
 
 
 class Cosmos3VideoPipeline(Cosmos3Pipeline):
     """Cosmos3 for clips: `pipe("a blue sphere moving left").save("clip.mp4")`."""
 
-    _schema = VideoRequest
+    _request_class = VideoRequest
 
-    @torch.no_grad()
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -61,6 +60,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         sound_latents: Tensor | None = None,
         upsample: Any = None,
         recipe: str = "nvidia",
+        lora: Mapping[str, float] | None = None,
         session: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
@@ -91,57 +91,78 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         Returns:
             A `VideoOutput`, or `(frames, audio)` without `return_dict`.
         """
-        call = self._begin(VideoRequest, locals())
-        return clip_output(call, render_video(call))
+        return self._serve(_video_output, VideoRequest, call_arguments(locals()))
 
 
-def render_video(call: Call[VideoRequest]) -> Rendered:
-    request, pipeline = call.request, call.pipeline
-    with call.timed("prepare"):
-        require_sound(call)
-        num_frames = frames_on_grid(call, request.num_frames, "`num_frames`")
-        shape = pipeline._latent_shape(num_frames, request.height, request.width)
-        warn_if_untrained(call, request.height, request.width, num_frames)
-        noise = call.noise(shape, request.latents)
-        segments = [vision_segment(call, noise, *_conditions(call, shape[1])), *sound_segments(call, num_frames)]
-        stated_frames = max(num_frames, request.num_frames)  # diffusers rounds down, yet states what was asked for
+def _video_output(request: VideoRequest, components: Components, sampling: Sampling) -> Any:
+    return clip_output(request, components, sampling, render_video(request, components, sampling))
+
+
+def render_video(request: VideoRequest, components: Components, sampling: Sampling) -> Rendered:
+    with sampling.timed("prepare"):
+        require_sound(request, components)
+        num_frames = _frame_count(request, components.checkpoint)
+        shape = components.latent_shape(num_frames, request.height, request.width)
+        noise = sampling.noise.draw(shape, request.latents)
+        given, kept_frames = _given_latents(request, components, latent_frames=shape[1])
+        segments = [vision_segment(components.checkpoint, request.fps, noise, given, kept_frames)]
+        segments += sound_segments(request, components, sampling.noise, num_frames)
         shot = Shot(
             request.height,
             request.width,
-            stated_frames,
+            max(num_frames, request.num_frames),  # diffusers rounds down, yet states the count that was asked for.
             request.fps,
             request.add_resolution_template,
             request.add_duration_template,
         )
-        wanted, unwanted = call.branches(shot, segments)
+        positive, negative = prompt_branches(request, components.tokenizer, shot, segments)
+        run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
 
-    latents, *sound = denoise(call, wanted, [Guide(unwanted, request.guidance_interval)])
+    latents, *sound = components.denoise(run)
 
-    audio = decode_sound(call, *sound) if sound else None
-    return Rendered(deliver(call, latents, audio), num_frames, audio)
+    audio = decode_sound(components, sampling, *sound) if sound else None
+    return Rendered(decode_frames(request, components, sampling, latents, audio), num_frames, audio)
 
 
-def _conditions(call: Call[VideoRequest], latent_frames: int) -> tuple[Tensor | None, list[int]]:
+def video_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+    request = resolve(VideoRequest, arguments, checkpoint)
+    return Workload(request.width, request.height, _frame_count(request, checkpoint), request.batch)
+
+
+def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
+    count = frames_on_grid(checkpoint, request.num_frames, "`num_frames`", round_up=request.rules.rounds_frames_up)
+    warn_if_untrained(request, checkpoint, request.height, request.width, count)
+    return count
+
+
+def _given_latents(
+    request: VideoRequest, components: Components, latent_frames: int
+) -> tuple[Tensor | None, list[int]]:
     """The clip's first latents, and which of them to keep. Only the frames that those depend on are encoded."""
-    request, vae = call.request, call.pipeline.vae
-    if request.image is None and request.video is None:
+    if request.image is not None:
+        kept, subject = [0], "`image`"
+    elif request.video is not None:
+        kept = sorted(set(request.condition_frame_indexes_vision or (0, 1)))
+        subject = f"`video` (`condition_frame_indexes_vision` {kept})"
+    else:
         return None, []
-    kept = [0] if request.video is None else sorted(set(request.condition_frame_indexes_vision or (0, 1)))
     if kept[-1] >= latent_frames or len(kept) == latent_frames:
-        source = "`image`" if request.video is None else f"`video` (`condition_frame_indexes_vision` {kept})"
-        raise ValueError(f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {source}.")
+        raise ValueError(
+            f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {subject}."
+        )
 
-    if request.video is None:
+    if request.image is not None:
         clips = [[fit(read_image(source), request.height, request.width)] for source in request.image]
     else:
-        clips = [_opening(call, source, kept[-1] * vae.config.scale_factor_temporal + 1) for source in request.video]
-    return torch.cat(request.per_sample([encode_clip(vae, as_vae_input(clip)) for clip in clips])), kept
+        count = kept[-1] * components.checkpoint.temporal_stride + 1
+        clips = [_given_frames(request, read_video(source), count) for source in request.video]
+    encoded = [encode_clip(components.vae, as_vae_input(clip)) for clip in clips]
+    return torch.cat(request.per_sample(encoded)), kept
 
 
-def _opening(call: Call[VideoRequest], source: Any, count: int) -> list[Tensor]:
-    request, clip = call.request, read_video(source)
+def _given_frames(request: VideoRequest, clip: Clip, count: int) -> list[Tensor]:
     if clip.length < count:
         raise ValueError(f"`video` has {clip.length} frames, but `condition_frame_indexes_vision` needs {count}.")
     first = clip.length - count if request.condition_video_keep == "last" else 0
     frames = islice(clip.frames(), first, first + count)
-    return [call.recipe.fit_video(frame, request.height, request.width) for frame in frames]
+    return [fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames]

@@ -1,104 +1,80 @@
-"""What the engine runs on: a manager together with its memory, in either version."""
+"""A page manager together with the memory behind its pages."""
 
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
-from omni_pipelines.kv.config import V2_ONLY, KVCacheConfig, KVCacheStats
+from omni_pipelines.kv.config import V2_ONLY, KVCacheConfig
 from omni_pipelines.kv.manager import Lease, PagedManager
 from omni_pipelines.kv.storage import PageFile, PagePool, PageShape, copy_page
 
 
 class PagedCache(PagedManager):
-    """V2."""
+    """The one K/V cache, for sessions and for the text engine.
 
-    def __init__(self, config: KVCacheConfig, shape: PageShape, pages: int, device: torch.device) -> None:
-        self.pool, host_pages = PagePool(shape, pages, device), config.host_cache_size // shape.nbytes
+    V1 is this same cache with nothing shared: no prefix is reused, and a suspended request is computed again.
+    """
+
+    def __init__(
+        self, config: KVCacheConfig, shape: PageShape, pages: int, device: torch.device, *, is_v2: bool = True
+    ) -> None:
+        self.is_v2 = is_v2
+        self.pool = PagePool(shape, pages, device)
+        host_pages = config.host_cache_size // shape.nbytes
         tiers: list[PagePool | PageFile] = [self.pool, PagePool(shape, host_pages, torch.device("cpu"))]
         capacities = [pages, host_pages]
         if config.disk_cache_size:
             tiers.append(PageFile(shape, config.disk_cache_path))
             capacities.append(config.disk_cache_size // shape.nbytes)
-        reuse = (config.enable_block_reuse, config.enable_partial_reuse)
         super().__init__(
-            capacities, shape.tokens, partial(copy_page, tiers), *reuse, config.secondary_offload_min_priority
+            capacities,
+            shape.tokens,
+            copy=partial(copy_page, tiers),
+            reuse=is_v2 and config.enable_block_reuse,
+            partial_reuse=config.enable_partial_reuse,
+            offload_min_priority=config.secondary_offload_min_priority,
         )
+
+    def suspend(self, lease: Lease) -> None:
+        if self.is_v2:
+            super().suspend(lease)
+        else:
+            self.release(lease)
 
     def resize(self, capacity: int) -> None:
         super().resize(capacity)
         self.pool.resize(capacity)
 
-    def locate(self, lease: Lease) -> tuple[PagePool, Sequence[int]]:
-        self.pool.ensure(max(pages := lease.pages) + 1)
-        return self.pool, pages
+    def pages_of(self, lease: Lease) -> Sequence[int]:
+        """The lease's pages in the pool, which grows to hold them."""
+        pages = lease.pages
+        self.pool.ensure(max(pages) + 1)
+        return pages
 
 
-class ContiguousCache:
-    """V1: memory of its own for each request, and nothing shared. A suspended request is computed again."""
-
-    def __init__(self, config: KVCacheConfig, shape: PageShape, pages: int, device: torch.device) -> None:
-        self.shape, self.capacity, self.page_size, self.device = shape, pages, shape.tokens, device
-        self.pools: dict[Lease, PagePool] = {}
-
-    @property
-    def in_use(self) -> int:
-        return sum(pool.capacity for pool in self.pools.values())
-
-    @property
-    def stats(self) -> KVCacheStats:
-        return KVCacheStats(free_pages=self.capacity - self.in_use, used_pages=self.in_use)
-
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
-    def start(self, lease: Lease, tokens: Sequence[int], reserve: int, align: int = 1) -> bool:
-        if self.in_use + self.pages_for(reserve) > self.capacity:
-            return False
-        self.pools[lease] = PagePool(self.shape, self.pages_for(reserve), self.device)
-        return True
-
-    def reserve(self, lease: Lease, tokens: int) -> bool:
-        missing = max(0, self.pages_for(tokens) - self.pools[lease].capacity)
-        if missing and self.in_use + missing > self.capacity:
-            return False
-        self.pools[lease].capacity += missing
-        return True
-
-    def commit(self, lease: Lease, tokens: Sequence[int], length: int, *, last: bool = False) -> None:
-        lease.length = length
-
-    def release(self, lease: Lease) -> None:
-        self.pools.pop(lease, None)
-        lease.length = 0
-
-    suspend = release
-
-    def locate(self, lease: Lease) -> tuple[PagePool, Sequence[int]]:
-        pool = self.pools[lease]
-        pool.ensure(pool.capacity)
-        return pool, range(pool.capacity)
-
-
-def cache_class(config: KVCacheConfig, preferred: object) -> type[PagedCache] | type[ContiguousCache]:
+def uses_v2(config: KVCacheConfig, preferred: object) -> bool:
     """An explicit setting wins over the model's preference."""
-    paged = config.use_kv_cache_manager_v2
-    if paged == "auto":
+    is_v2 = config.use_kv_cache_manager_v2
+    if is_v2 == "auto":
         if preferred not in ("V1", "V2", None):
             raise ValueError(f"A model should prefer the KV cache manager 'V1', 'V2' or None (got {preferred!r}).")
-        paged = preferred == "V2"
-    if not paged and (unused := config.model_fields_set & set(V2_ONLY)):
+        is_v2 = preferred == "V2"
+    if not is_v2 and (unused := config.model_fields_set & set(V2_ONLY)):
         raise ValueError(f"`{min(unused)}` needs the V2 manager: set use_kv_cache_manager_v2=True.")
-    return PagedCache if paged else ContiguousCache
+    return is_v2
 
 
 def quota_pages(config: KVCacheConfig, shape: PageShape, spare_bytes: int, default_fraction: float) -> int:
-    """Settled before a manager is built, whichever limits the config gives."""
-    limits = [int(spare_bytes * (config.free_gpu_memory_fraction or default_fraction)) // shape.nbytes]
-    if config.max_tokens or config.max_gpu_total_bytes:
-        limits = limits if config.free_gpu_memory_fraction else [spare_bytes // shape.nbytes]
-        limits += [-(-config.max_tokens // shape.tokens)] if config.max_tokens else []
-        limits += [config.max_gpu_total_bytes // shape.nbytes] if config.max_gpu_total_bytes else []
+    """The pages that the device may hold: the smallest of the limits that the config gives."""
+    limits = []
+    if config.max_tokens:
+        limits.append(-(-config.max_tokens // shape.tokens))
+    if config.max_gpu_total_bytes:
+        limits.append(config.max_gpu_total_bytes // shape.nbytes)
+    # The default fraction applies only if no other limit is given.
+    fraction = config.free_gpu_memory_fraction or (1 if limits else default_fraction)
+    limits.append(int(spare_bytes * fraction) // shape.nbytes)
     if min(limits) < 1:
         raise ValueError(f"The K/V cache's quota is less than one page of {shape.nbytes:,} bytes.")
     return min(limits)

@@ -47,6 +47,19 @@ class PagePool:
             if old.shape[1] > capacity:
                 self.layers[index] = self._allocate(capacity).copy_(old[:, :capacity])
 
+    def gather(self, pages: Sequence[int], length: int) -> tuple[tuple[Tensor, ...], ...]:
+        """A copy of a sequence's first tokens: for each layer and plane, [length, heads, head_dim]."""
+        index = torch.tensor(pages, device=self.device)
+        return tuple(tuple(layer.index_select(1, index).flatten(1, 2)[:, :length]) for layer in self.layers)
+
+    def scatter(self, pages: Sequence[int], layers: Sequence[Sequence[Tensor]], start: int, end: int) -> None:
+        """Stores a sequence's tokens from `start` to `end`. `layers` is in the form that `gather` gives."""
+        size = self.shape.tokens
+        slots = (torch.tensor(pages)[:, None] * size + torch.arange(size)).flatten()[start:end].to(self.device)
+        for stored, planes in zip(self.layers, layers, strict=True):
+            new = torch.stack([plane[start:end].to(stored.dtype) for plane in planes])
+            stored.flatten(1, 2).index_copy_(1, slots, new)
+
     def read(self, page: int) -> Tensor:
         self.ensure(page + 1)  # a page can be moved before anything was written to it
         return torch.stack([layer[:, page] for layer in self.layers])

@@ -1,4 +1,8 @@
-"""The prefix tree. Blocks are found by their exact tokens, so there is no hash that could collide."""
+"""The prefix tree. Blocks are found by their exact keys, so there is no hash of a prefix that could collide.
+
+A position's key is its token id, or `tagged` if more than the id decides its K/V. What concerns a whole sequence, such
+as its adapters, is its lease's salt instead.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
@@ -7,6 +11,15 @@ from operator import attrgetter
 from typing import NamedTuple
 
 _BY_TOKENS = attrgetter("tokens")
+_TOKEN_BITS = 32
+
+
+def tagged(token: int, tag: bytes) -> int:
+    """The key of a token that stands for other content, as a picture's placeholder does for that picture.
+
+    It is still an integer, so keys stay sortable. It equals no token id, and no key with another token or tag.
+    """
+    return token | int.from_bytes(b"\x01" + tag) << _TOKEN_BITS
 
 
 class Place(NamedTuple):

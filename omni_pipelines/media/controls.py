@@ -1,15 +1,14 @@
 """Edge and blur controls from a source frame, with the filters and settings that Cosmos3 was trained on."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omni_pipelines.extras import require
+from omni_pipelines.spec.clip_requests import Strength
+from omni_pipelines.spec.extras import require
 
-Strength = Literal["very_low", "low", "medium", "high", "very_high"]
-DERIVABLE = ("edge", "blur")
 _CANNY = {"very_low": (20, 50), "low": (50, 100), "medium": (100, 200), "high": (200, 300), "very_high": (300, 400)}
 # How many times smaller the frame is made for the bilateral filter, and then for the loss of detail.
 _SHRINK = {"very_low": (1, 4), "low": (4, 4), "medium": (2, 10), "high": (1, 16), "very_high": (4, 16)}

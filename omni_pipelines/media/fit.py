@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from omni_pipelines.spec.recipes import Recipe
+
 Resize = Callable[[Tensor, int, int], Tensor]
 _MOST_OVERHANG = 8
 
@@ -36,6 +38,11 @@ def fit_as_diffusers_video(frame: Tensor, height: int, width: int) -> Tensor:
     if frame.shape[1] * width == frame.shape[2] * height:
         return stretch_as_diffusers_video(frame, height, width)
     return _cover(frame, height, width, stretch_as_diffusers_video)
+
+
+def fit_video_frame(frame: Tensor, height: int, width: int, recipe: Recipe) -> Tensor:
+    resize = fit_as_diffusers_video if recipe.resizes_as_diffusers else fit
+    return resize(frame, height, width)
 
 
 def _cover(frame: Tensor, height: int, width: int, resize: Resize) -> Tensor:

@@ -8,9 +8,8 @@ from typing import Any
 import av
 from PIL import ExifTags, Image
 
-from omni_pipelines.limits import require_within
-from omni_pipelines.media.files import PathLike
-from omni_pipelines.media.text_files import parse_json
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.limits import parse_json, require_within
 
 METADATA_VERSION = 1
 

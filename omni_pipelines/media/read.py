@@ -3,7 +3,6 @@
 A frame is [3, height, width] from 0 to 255: uint8, or float32 if the source was finer. Transparency lies on white.
 """
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,10 +17,10 @@ import torch
 from PIL import Image, ImageOps, ImageSequence
 from torch import Tensor
 
-from omni_pipelines.limits import require_within
+from omni_pipelines.spec.files import STILL_SUFFIXES, is_path, is_picture
+from omni_pipelines.spec.limits import require_within
 
-_STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
-_PILLOW_CLIP_SUFFIXES = (".gif", ".webp", ".apng", *_STILL_SUFFIXES)
+_PILLOW_CLIP_SUFFIXES = (".gif", ".webp", ".apng", *STILL_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,6 @@ class Clip:
     def size(self) -> tuple[int, int]:
         _, height, width = next(self.frames()).shape
         return height, width
-
-
-def is_path(source: object) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def is_picture(source: Any) -> bool:
-    """Tells the frames of one clip from the clips of a batch."""
-    if is_path(source):
-        return Path(source).suffix.lower() in _STILL_SUFFIXES
-    return isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
 
 
 def read_image(source: Any, name: str = "image") -> Tensor:

@@ -1,13 +1,12 @@
 """Text files as people save them."""
 
 import codecs
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from omni_pipelines.limits import require_shallow, require_within
+from omni_pipelines.spec.limits import parse_json, require_within
 
 
 def read_text(path: Path) -> str:
@@ -39,17 +38,6 @@ def read_text(path: Path) -> str:
 def _is_garbled(data: bytearray) -> bool:
     """Western text has neither UTF-8's sequences nor long runs outside ASCII."""
     return not data.decode(errors="ignore").isascii() or re.search(rb"[\x80-\xff]{5}", data) is not None
-
-
-def parse_json(text: str | bytes, **options: Any) -> Any:
-    """Any fault is a `ValueError`, nesting past the limit too."""
-    try:
-        value = json.loads(text, **options)
-    except RecursionError:
-        raise ValueError("It is nested too deeply.") from None
-    if isinstance(text, bytes) or text.count("{") + text.count("[") > 1:
-        require_shallow(value, "It")
-    return value
 
 
 def read_json_file(path: Path) -> Any:

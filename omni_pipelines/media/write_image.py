@@ -6,8 +6,9 @@ from typing import Any
 
 from PIL import ExifTags, Image, PngImagePlugin
 
-from omni_pipelines.media.files import IMAGE_SUFFIXES, replacing, require_suffix
+from omni_pipelines.media.files import replacing
 from omni_pipelines.media.metadata import parameters_text
+from omni_pipelines.spec.files import IMAGE_SUFFIXES, require_suffix
 
 _JPEG_EXIF_LIMIT = 65_000
 

@@ -12,8 +12,9 @@ import av
 import numpy as np
 from PIL import Image
 
-from omni_pipelines.media.files import VIDEO_SUFFIXES, replacing, require_suffix
+from omni_pipelines.media.files import replacing
 from omni_pipelines.media.write_image import exif_with
+from omni_pipelines.spec.files import check_clip_format
 
 AddFrames = Callable[[np.ndarray], None]  # takes uint8 [frames, height, width, 3]
 _BT709 = 1  # FFmpeg's number for this matrix and these primaries
@@ -31,17 +32,10 @@ def frame_rate(fps: float) -> Fraction:
     return ntsc if fps != round(fps) and abs(ntsc - fps) < 0.005 and ntsc else Fraction(fps).limit_denominator(10000)
 
 
-def check_format(path: Path, fps: float) -> str:
-    suffix = require_suffix(path, VIDEO_SUFFIXES)
-    if suffix == ".gif" and fps > 50:
-        raise ValueError(f"A GIF cannot play at {fps:g} frames a second; 50 is the most. Use .mp4 or .webp.")
-    return suffix
-
-
 @contextmanager
 def video_writer(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
     """`metadata` goes in the comment of an MP4 or GIF, and in the EXIF image description of a WebP."""
-    suffix = check_format(path, fps)
+    suffix = check_clip_format(path, fps)
     if sound is not None and suffix != ".mp4":
         warnings.warn(f"{path.name} cannot hold the clip's sound. Save it as .mp4 to keep that.", stacklevel=2)
     with replacing(path) as partial:

@@ -9,16 +9,16 @@ from dataclasses import replace
 import torch
 
 import omni_kernels as kernels
-from omni_models.fingerprint import fingerprint
 from omni_models.llm.models import CausalLM
-from omni_models.memory import free_bytes
-from omni_models.replay import frozen_state
-from omni_pipelines.kv.caches import cache_class, quota_pages
+from omni_models.runtime.fingerprint import fingerprint
+from omni_models.runtime.graphs import frozen_state
+from omni_models.runtime.memory import free_bytes, keep_freed_memory
+from omni_pipelines.kv.caches import PagedCache, quota_pages, uses_v2
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
 from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.request import Request
-from omni_pipelines.text.runner import PagedAttention, run_pass
+from omni_pipelines.text.runner import run_model, run_pass
 from omni_pipelines.text.scheduler import Scheduler
 
 
@@ -28,12 +28,14 @@ class Engine:
     ) -> None:
         self.model, self.config, self.shares_device = model, config, shares_device
         self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
-        self.cache_class = cache_class(config, model.get_preferred_kv_cache_manager_version(model.config))
+        self.is_v2 = uses_v2(config, model.get_preferred_kv_cache_manager_version(model.config))
         self.scheduler: Scheduler | None = None
         self.fixed: FixedPasses | None = None
         self._unplaced: list[Request] = []
         self._weights: object = None
+        self._changes_seen = model.weights_lock.changes
         self._turns, self._busy, self._wanted = threading.Condition(), False, 0
+        keep_freed_memory()
 
     @property
     def stats(self) -> KVCacheStats:
@@ -44,11 +46,7 @@ class Engine:
     def submit(self, requests: list[Request]) -> None:
         """All of them or none."""
         with self._turn():
-            if (weights := (fingerprint(self.model), self.model.device)) != self._weights:
-                self._forget()
-                self._weights = weights
-            if self.fixed is not None:
-                self.fixed.weights = frozen_state(self.model)
+            self._notice_new_weights()
             for request in requests:
                 if error := _too_large(request, self._ready()):
                     raise error
@@ -102,7 +100,17 @@ class Engine:
             self._busy = False
             self._turns.notify_all()
 
+    def _notice_new_weights(self) -> None:
+        self._changes_seen = self.model.weights_lock.changes
+        if (weights := (fingerprint(self.model), self.model.device)) != self._weights:
+            self._forget()
+            self._weights = weights
+        if self.fixed is not None:
+            self.fixed.weights = frozen_state(self.model)
+
     def _step(self) -> None:
+        if self.model.weights_lock.changes != self._changes_seen:  # A stream does not hold the lock between its pieces.
+            self._notice_new_weights()
         scheduler = self._ready()
         try:
             if pieces := scheduler.plan():
@@ -145,7 +153,7 @@ class Engine:
         pages = quota_pages(
             self.config, shape, spare, 0.9 if device.type == "cuda" and not self.shares_device else 0.25
         )
-        cache = self.cache_class(self.config, shape, pages, device)
+        cache = PagedCache(self.config, shape, pages, device, is_v2=self.is_v2)
         return Scheduler(cache, self.max_batch_size, self.max_batch_tokens, self.config.max_util_for_resume)
 
     @torch.inference_mode()
@@ -157,11 +165,12 @@ class Engine:
             return 4 * (count * 4 * (spec.intermediate_size + spec.hidden_size) + rows * spec.vocab_size)
         pool = PagePool(shape, -(-count // shape.tokens), device)
         pool.ensure(pool.capacity)
-        positions, before = torch.arange(count, device=device), torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        attend = PagedAttention([(pool, kernels.PagedRow(0, count, count, range(pool.capacity)))])
-        ids = positions % spec.vocab_size  # They vary, because the kernels check themselves on this first pass.
-        self.model.logits(self.model(ids, positions, attend)[:rows])
+        row = kernels.PagedRow(0, count, count, range(pool.capacity))
+        # The ids vary, because the kernels check themselves on this first pass.
+        ids = [position % spec.vocab_size for position in range(count)]
+        self.model.logits(run_model(self.model, pool, [row], ids)[:rows])
         return torch.cuda.max_memory_allocated(device) - before
 
 

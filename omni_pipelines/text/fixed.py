@@ -2,34 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import omni_kernels as kernels
-from omni_models.compiling import CompiledLayers, vary
-from omni_models.decoder import run_layers
+from omni_models.layers.attend import Attend, PagedAttention
+from omni_models.layers.decoder import run_layers
 from omni_models.llm.models import CausalLM
-from omni_models.replay import Replays
+from omni_models.runtime.compiling import CompiledLayers, vary
+from omni_models.runtime.graphs import Replays
 from omni_pipelines.kv.storage import PagePool
 
 _NO_ROW = kernels.PagedRow(first=0, length=0, context=0, pages=())
 _FEWEST_PAGES = 4
-
-
-class FixedAttention(NamedTuple):
-    """The `Attend` of one layer. Padding has no slot of its own: it stores the first token's K/V once more."""
-
-    pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]
-    own_pages: Tensor  # the page in which each token stores K/V
-    own_offsets: Tensor  # and the place in it
-    sources: Tensor  # the token whose K/V each one stores
-    rows: kernels.FixedRows
-
-    def __call__(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.pages[:, self.own_pages, self.own_offsets] = torch.stack([k, v])[:, self.sources]
-        return kernels.paged_attention(q, self.pages[0], self.pages[1], self.rows)
 
 
 class FixedPasses:
@@ -63,8 +50,10 @@ class FixedPasses:
         ids, positions, slots, sources = tokens
         hidden_states, rope = self.model.embed(ids, positions)
         rows = kernels.FixedRows(vary(table, 0, 1), len(ids) // len(table))
-        places = [vary(x, 0) for x in (slots // pool.shape.tokens, slots % pool.shape.tokens, sources)]
-        attends = [FixedAttention(vary(pages, 1), places[0], places[1], places[2], rows) for pages in pool.layers]
+        own_pages, own_offsets = vary(slots // pool.shape.tokens, 0), vary(slots % pool.shape.tokens, 0)
+        attends: list[Attend] = [
+            PagedAttention(vary(pages, 1), rows, own_pages, own_offsets, vary(sources, 0)) for pages in pool.layers
+        ]
         # Triton's kernels and a graph leave the compiler nothing to gain.
         compiled = self.compiled if kernels.paged_attention.backend(pool.device) == "torch" else None
         return (compiled or run_layers)(self.model.layers, hidden_states, rope, attends)

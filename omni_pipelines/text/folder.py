@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from pydantic import ValidationError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-from omni_models.checkpoint import CheckpointError, locate, read_json
-from omni_models.llm.loading import build_empty, load_weights
-from omni_models.llm.models import CausalLM, Cosmos3Reasoner
-from omni_pipelines.defaults import read_defaults
-from omni_pipelines.media.files import PathLike
+from omni_models.cosmos3.config import Cosmos3Config
+from omni_models.llm.models import ARCHITECTURES, CausalLM, Cosmos3Reasoner
+from omni_models.loading.files import CheckpointError, locate, read_json
+from omni_pipelines.media.defaults_file import default_dtype, read_defaults
+from omni_pipelines.spec.files import PathLike
 
 _SMALL_FILES = ["config.json", "generation_config.json", "omni_defaults.json", "transformer/config.json"]
 _SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "text_tokenizer/*"]
@@ -21,18 +22,49 @@ _SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json"
 def read_text_folder(name: PathLike, dtype: torch.dtype | None, hub_options: Mapping[str, Any]) -> dict[str, Any]:
     """A `TextPipeline`'s constructor arguments. Weights are fetched only once the config is known to be usable."""
     folder = locate(name, _SMALL_FILES, **hub_options)
-    model: CausalLM = build_empty(folder)
+    model = build_empty(folder)
     is_cosmos3, defaults = isinstance(model, Cosmos3Reasoner), read_defaults(folder)
     tokenizer = read_tokenizer(folder / "text_tokenizer" if is_cosmos3 else folder)
     weights = ["transformer/*.safetensors*"] if is_cosmos3 else ["model*.safetensors*"]
     folder = locate(name, weights, **hub_options)
     generation = folder / "generation_config.json"
     return {
-        "model": load_weights(model, folder, dtype or defaults.dtype),
+        "model": model.load_weights(folder, dtype or default_dtype(defaults)),
         "tokenizer": tokenizer,
         "generation_config": read_json(generation) if generation.exists() else {},
         "upsampling": defaults.upsampling,
     }
+
+
+def build_empty(folder: Path) -> CausalLM:
+    """The model on the meta device. None of the folder's own code is run."""
+    cosmos3_path = folder / "transformer/config.json"  # In a Cosmos3 folder the root config is misleading.
+    is_cosmos3 = cosmos3_path.exists()
+    path = cosmos3_path if is_cosmos3 else folder / "config.json"
+    build = _build_reasoner if is_cosmos3 else _build_language_model
+    try:
+        with torch.device("meta"):
+            return build(folder, read_json(path))
+    except ValidationError as error:
+        causes = "; ".join(f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip() for fault in error.errors())
+        raise CheckpointError(f"{path} cannot be used: {causes}") from None
+
+
+def _build_reasoner(folder: Path, config: dict[str, Any]) -> CausalLM:
+    if not str(config.get("_class_name")).startswith("Cosmos3"):
+        raise CheckpointError(f"{folder} holds a {config.get('_class_name')}, which writes no text.")
+    fields = Cosmos3Config(**config).model_dump()
+    if "max_position_embeddings" in config:
+        fields["max_position_embeddings"] = config["max_position_embeddings"]
+    return Cosmos3Reasoner(**fields)
+
+
+def _build_language_model(folder: Path, config: dict[str, Any]) -> CausalLM:
+    name = next(iter(config.get("architectures") or ()), None)
+    if name not in ARCHITECTURES:
+        known = ", ".join([*ARCHITECTURES, "Cosmos3"])
+        raise CheckpointError(f"{folder} holds a {name}. The supported architectures are {known}.")
+    return ARCHITECTURES[str(name)](**config)
 
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:

@@ -12,12 +12,12 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from omni_models.checkpoint import HUB_OPTIONS, chosen_dtype
-from omni_models.compiling import CompiledLayers
 from omni_models.llm.models import CausalLM, Cosmos3Reasoner
-from omni_pipelines.kv.caches import PagedCache
+from omni_models.loading.files import HUB_OPTIONS, chosen_dtype
+from omni_models.runtime.compiling import CompiledLayers
+from omni_models.runtime.rollback import restored_on_error
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
-from omni_pipelines.media.files import PathLike
+from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.decoding import Autoregressive, Decoding
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
@@ -114,7 +114,8 @@ class TextPipeline:
         return cls(Cosmos3Reasoner.sharing(pipeline.transformer), pipeline.text_tokenizer, **options)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        with self._engine.paused():
+        """Move the model once the running calls have ended. If that fails, it stays as it was."""
+        with self.model.weights_lock.changing(), self._engine.paused(), restored_on_error(self.model):
             self.model.to(*args, **kwargs)
         return self
 
@@ -125,16 +126,14 @@ class TextPipeline:
             cuda_graphs: False keeps the shapes, and launches each kernel from the host.
             options: For `torch.compile`.
         """
-        return self._use_fixed_passes("`compile`", cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
+        return self._use_fixed_passes(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> Self:
         """On a GPU, replay decode and refine passes as graphs. This needs no compiling."""
         fixed = self._engine.fixed
-        return self._use_fixed_passes("`cuda_graphs`", cuda_graphs=True, compiled=fixed.compiled if fixed else None)
+        return self._use_fixed_passes(cuda_graphs=True, compiled=fixed.compiled if fixed else None)
 
-    def _use_fixed_passes(self, feature: str, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> Self:
-        if self._engine.cache_class is not PagedCache:
-            raise ValueError(f"{feature} needs the one pool of the V2 manager: set use_kv_cache_manager_v2=True.")
+    def _use_fixed_passes(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> Self:
         with self._engine.paused():
             self._engine.fixed = FixedPasses(self.model, cuda_graphs=cuda_graphs, compiled=compiled)
         return self
@@ -195,7 +194,7 @@ class TextPipeline:
                 )
         own = zip(prompts, seeds, each or [{}] * len(prompts), strict=True)
         requests = [self._request(one, {"seed": number, **settings, **more}) for one, number, more in own]
-        with self._running(requests):
+        with self.model.weights_lock.using(), self._running(requests):
             for request in requests:
                 self._wait(request, lambda: False)
         return TextOutput(
@@ -238,7 +237,8 @@ class TextPipeline:
 
     def _wait(self, request: Request, ready: Any) -> bool:
         """Until `ready()` or the request's end. True if it goes on."""
-        self._engine.wait(lambda: request.finished or ready())
+        with self.model.weights_lock.using():
+            self._engine.wait(lambda: request.finished or ready())
         if request.error is not None:
             raise request.error
         return not request.finished
@@ -246,7 +246,8 @@ class TextPipeline:
     @contextmanager
     def _running(self, requests: list[Request]) -> Iterator[None]:
         try:
-            self._engine.submit(requests)
+            with self.model.weights_lock.using():
+                self._engine.submit(requests)
             yield
         finally:
             self._engine.cancel(requests)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from omni_pipelines.arguments import Arguments, Count, Index, Real
 from omni_pipelines.kv.config import DEFAULT_PRIORITY, Priority
+from omni_pipelines.spec.arguments import Arguments, Count, Index, Real
 
 Share = Annotated[Real, Field(ge=0, le=1)]
 Strategy = Literal["autoregressive", "fast_dllm_v2", "multi_bd"]

@@ -17,10 +17,10 @@ from omni_pipelines import (
     SeaCacheConfig,
     render_batch,
 )
-from tests.checkpoints import assert_close, assert_differs, load, seeded, write_adapter, write_fp8
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
-from tests.media import read_clip, smooth_frames
+from tests.helpers.checkpoints import assert_close, assert_differs, load, seeded, write_adapter, write_fp8
+from tests.helpers.media import read_clip, smooth_frames
 from tests.pretend_cuda import memory
 from tests.pretend_cuda.streams import LOG
 
@@ -181,7 +181,7 @@ def test_lora_with_fused_products_and_graphs(folder_of, tmp_path):
 
     pipe.fuse_lora()
     assert_close(never_waiting(pipe, **PICTURE).images, expected)
-    layer = pipe.transformer.gen_layers[0]
+    layer = pipe.transformer.gen_layers[0].self_attn
     assert layer.q_proj.weight.untyped_storage() is layer.v_proj.weight.untyped_storage()
     pipe.unfuse_lora()
     pipe.unload_lora_weights()
@@ -234,7 +234,7 @@ def test_a_session_never_waits_even_in_its_first_step(folder_of):
 
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_the_upsampler_replays_graphs(ours, folder_of, low_memory, monkeypatch):
-    monkeypatch.setattr("omni_pipelines.cosmos3.inputs.upsampling.INSTRUCTION", "{prompt}")
+    monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.INSTRUCTION", "{prompt}")
     pipe = load(folder_of("nano"), device_map="cuda", cuda_graphs=True, low_memory=low_memory)
     if IS_PRETEND:  # The engine's full-size trial pass would take the interpreter minutes.
         monkeypatch.setattr("omni_pipelines.text.engine.Engine._peak_of_a_pass", lambda *_: 0)
@@ -265,7 +265,7 @@ def test_running_out_of_memory_names_the_phase_and_leaves_the_pipeline_usable(ou
 @pretend_only
 @pytest.mark.parametrize("frames", [1, 5])
 def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames, monkeypatch):
-    monkeypatch.setattr("omni_models.wan_vae.decode_bytes", lambda *_, **__: 0)  # The estimate does not foresee it.
+    monkeypatch.setattr("omni_models.vae.wan.decode_bytes", lambda *_, **__: 0)  # The estimate does not foresee it.
     pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda")
     pipe.vae.enable_tiling(32, 32, 32, 32)
     arguments = CLIP | {"height": 128, "width": 128, "num_frames": frames, "num_inference_steps": 1}

@@ -7,7 +7,7 @@ import omni_kernels as kernels
 from omni_pipelines import TextPipeline
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
-from tests.llms import greedy
+from tests.helpers.llms import greedy
 
 pytestmark = pytest.mark.filterwarnings("error:The Triton", "error:A CUDA graph", "error:`cuda_graphs`")
 

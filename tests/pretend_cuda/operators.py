@@ -178,6 +178,6 @@ def counting_only():
     with (
         mock.patch(f"{__name__}._interpret", lambda *_, **__: None),
         mock.patch("omni_kernels.dispatch.Op.is_trusted", lambda *_: True),
-        mock.patch.multiple("omni_models.replay", is_finite=lambda _: True, require_close=lambda *_: None),
+        mock.patch.multiple("omni_models.runtime.graphs", is_finite=lambda _: True, require_close=lambda *_: None),
     ):
         yield

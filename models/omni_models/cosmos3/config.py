@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 
-from omni_models.decoder import DecoderConfig
+from omni_models.layers.config import DecoderConfig
 
 
 class Cosmos3Config(BaseModel):
@@ -66,7 +66,8 @@ class Cosmos3Config(BaseModel):
         if not self.quantization_config or self.quantization_config.get("weight_only"):
             return False
         policy = (self.quantization_config.get("runtime") or {}).get("diffusion_step_policy") or {}
-        first, last = ((policy.get(end) or {}).get("count", 0) for end in ("first_steps", "last_steps"))
+        first = (policy.get("first_steps") or {}).get("count", 0)
+        last = (policy.get("last_steps") or {}).get("count", 0)
         return policy.get("default_mode", "native") == "native" and first <= step < steps - last
 
     def tower(self, *, text: bool) -> DecoderConfig:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omni_models.projections import moving_only
+from omni_models.layers.linear import moving_only
 
 _WAVES = 128
 

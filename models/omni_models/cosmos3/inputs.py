@@ -7,15 +7,17 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from omni_models.decoder import KV, Rope, join
+from omni_models.layers.attention import KV
+from omni_models.layers.rope import Rope
+from omni_models.layers.tensors import join
 
 Text = tuple[int, ...]  # token ids
-Layers = tuple[KV, ...]
+Layers = tuple[KV, ...]  # the K/V of each layer
 Spans = tuple[tuple[int, int], ...]  # each sample's (start, length); equal texts share one
 
 
 class Geometry(NamedTuple):
-    """All of a segment that its positions depend on."""
+    """The properties of a segment that its positions depend on."""
 
     kind: str
     grid: tuple[int, ...]  # frames, height and width of its latents
@@ -58,7 +60,7 @@ class TextKV:
 
     @classmethod
     def pack(cls, texts: Sequence[Text], computed: Mapping[Text, Layers]) -> "TextKV":
-        layers = _concatenated([computed[text] for text in dict.fromkeys(texts)])
+        layers = join_kv([computed[text] for text in dict.fromkeys(texts)])
         return cls(layers, tuple(texts), cls.spans_of(texts))
 
     @staticmethod
@@ -75,11 +77,11 @@ class TextKV:
         return tuple(length for _, length in self.spans)
 
 
-def joined(texts: Sequence[TextKV]) -> list[TextKV]:
-    """The same as views into one K/V, so that a layer's attention is one launch for all branches."""
+def in_one_buffer(texts: Sequence[TextKV]) -> list[TextKV]:
+    """The same K/V as views into one buffer, so that a layer's attention is one kernel launch for all branches."""
     if len(texts) == 1 or all(text.shares_storage_with(texts[0]) for text in texts):
         return list(texts)
-    whole = _concatenated([text.layers for text in texts])
+    whole = join_kv([text.layers for text in texts])
     views, offset = [], 0
     for text in texts:
         end = offset + length_of(text.layers)
@@ -89,9 +91,14 @@ def joined(texts: Sequence[TextKV]) -> list[TextKV]:
     return views
 
 
-def _concatenated(parts: Sequence[Layers]) -> Layers:
-    """Only K and V, without Edge's third tensor."""
-    return tuple((join([kv[0] for kv in kvs]), join([kv[1] for kv in kvs])) for kvs in zip(*parts, strict=True))
+def join_kv(parts: Sequence[Layers]) -> Layers:
+    """Several texts' K and V, one after the other. Edge's third tensor is left out, since media does not read it."""
+    layers = []
+    for kvs in zip(*parts, strict=True):
+        keys = join([kv[0] for kv in kvs])
+        values = join([kv[1] for kv in kvs])
+        layers.append((keys, values))
+    return tuple(layers)
 
 
 @dataclass(frozen=True)
@@ -108,7 +115,7 @@ class TextCache:
 
     cached_kv: TextKV | None = None
     cached_freqs_gen: MediaTables | None = None
-    # The K/V of texts or of their starts, which a miss need not compute. It leaves the whole texts here.
+    # Before a miss, the K/V of cached prefixes, so that only the rest is computed. After it, that of the whole texts.
     known: Mapping[Text, Layers] = field(default_factory=dict)
 
 
@@ -120,8 +127,12 @@ class Branch:
     text_mask: Tensor  # [batch, tokens]: 1 for a real token
     segments: tuple[Segment, ...]
     cache: TextCache = field(default_factory=TextCache)
-    # One for each segment but the last, all of one size and summing to 1: each then attends with the last alone.
+    # For transfer: a weight for each control, which is every segment but the last. The weights sum to 1.
     control_weights: tuple[float, ...] = ()
+
+    @property
+    def batch(self) -> int:
+        return len(self.segments[0].latents)
 
     @property
     def layout(self) -> tuple[tuple[Geometry, ...], bool]:
@@ -134,12 +145,15 @@ def length_of(layers: Layers | None) -> int:
 
 def text_lengths(branch: Branch) -> tuple[int, ...]:
     """Check the mask and count its real tokens. This reads from the mask's device."""
-    ids, mask, batch = branch.text_ids, branch.text_mask.cpu(), len(branch.segments[0].latents)
+    ids, mask, batch = branch.text_ids, branch.text_mask.cpu(), branch.batch
     if mask.ndim != 2 or mask.shape != ids.shape or len(mask) != batch:
         shapes = f"{list(ids.shape)} and {list(mask.shape)}"
         raise ValueError(f"`text_ids` and `text_mask` must both be [batch = {batch}, tokens], got {shapes}.")
     real = mask == 1
-    if not ((real | (mask == 0)).all() and real[:, :1].sum() == batch and (real[:, :-1] >= real[:, 1:]).all()):
+    is_binary = (real | (mask == 0)).all()
+    starts_with_one = real[:, :1].sum() == batch
+    is_padded_on_the_right = (real[:, :-1] >= real[:, 1:]).all()
+    if not (is_binary and starts_with_one and is_padded_on_the_right):
         raise ValueError("Each row of `text_mask` must be one or more ones, followed only by zeros.")
     return tuple(real.sum(1).tolist())
 

@@ -1,8 +1,4 @@
-"""Positions on the time, height and width axes, and their RoPE tables.
-
-Media positions start past 15,000, where half precision cannot tell neighbours apart. So everything here is float32,
-uses no op that autocast lowers, and is kept in no buffer that `.to()` could round.
-"""
+"""Where text and media tokens lie on the time, height and width axes, and their RoPE tables."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +8,7 @@ from torch import Tensor
 
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.inputs import Geometry
-from omni_models.decoder import Rope
+from omni_models.layers.rope import Rope, build_rope, interleaved_axes, rope_frequencies
 
 
 def token_grid(config: Cosmos3Config, geometry: Geometry) -> tuple[int, int, int]:
@@ -22,32 +18,32 @@ def token_grid(config: Cosmos3Config, geometry: Geometry) -> tuple[int, int, int
 
 
 def text_rope(config: Cosmos3Config, start: int, end: int, device: torch.device) -> Rope:
-    return _tables(config, torch.arange(start, end, dtype=torch.float32)[:, None].expand(-1, 3), device)
+    """A text token has the same position on all three axes."""
+    positions = torch.arange(start, end, dtype=torch.float32)
+    return _tables(config, positions[:, None].expand(-1, 3), device)
 
 
 def media_rope(
     config: Cosmos3Config, text_lengths: Sequence[int], segments: Sequence[Geometry], device: torch.device
 ) -> Rope:
-    """Sample after sample. A sample's segments all start at the same time: they play together."""
+    """The tables of one sample after another. A sample's segments play together, so all start at the same time."""
     starts = torch.tensor(text_lengths, dtype=torch.float32) + config.unified_3d_mrope_temporal_modality_margin
-    shifted_axes = torch.tensor([True] + [not config.unified_3d_mrope_reset_spatial_ids] * 2)
-    offsets = torch.cat([_offsets(config, geometry) for geometry in segments])
-    return _tables(config, (offsets + starts[:, None, None] * shifted_axes).flatten(0, 1), device)
+    shifts_space = not config.unified_3d_mrope_reset_spatial_ids
+    origins = starts[:, None] * torch.tensor([True, shifts_space, shifts_space])  # [samples, 3]
+    offsets = torch.cat([_offsets(config, geometry) for geometry in segments])  # [tokens, 3]
+    return _tables(config, (origins[:, None] + offsets).flatten(0, 1), device)
 
 
 def _offsets(config: Cosmos3Config, geometry: Geometry) -> Tensor:
     times, rows, columns = (torch.arange(size, dtype=torch.float32) for size in token_grid(config, geometry))
     if geometry.kind == "action":
-        times += 1  # an action sits at the frame it leads to
+        times += 1  # An action sits at the frame that it leads to.
     if config.enable_fps_modulation and len(times) > 1:
         times = times / geometry.rate * (config.base_fps / geometry.stride)
-    return torch.cartesian_prod(times, rows, columns)  # [tokens, 3]
+    return torch.cartesian_prod(times, rows, columns)
 
 
 def _tables(config: Cosmos3Config, positions: Tensor, device: torch.device) -> Rope:
-    pairs = torch.arange(config.head_dim // 2)
-    frequencies = 1 / config.rope_theta ** (2 * pairs.float() / config.head_dim)
-    # Pairs take the axes in turn. Once height or width has had its share, time takes its place.
-    axes = (pairs % 3) * (pairs // 3 < torch.tensor(config.rope_axes_dim)[pairs % 3])
-    angles = positions.to(device)[:, axes.to(device)] * frequencies.to(device)
-    return Rope(angles.cos(), angles.sin())
+    frequencies = rope_frequencies(config.head_dim, config.rope_theta)
+    axes = interleaved_axes(len(frequencies), config.rope_axes_dim)
+    return build_rope(positions.to(device), frequencies.to(device), axes.to(device))

@@ -3,58 +3,59 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from diffusers import ConfigMixin, ModelMixin
-from diffusers.loaders import PeftAdapterMixin
+from diffusers import ConfigMixin
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from omni_models import checkpoint
-from omni_models.compiling import CompiledLayers
-from omni_models.cosmos3 import positions, streaming, weights
+from omni_models.cosmos3 import positions
+from omni_models.cosmos3.changes import GuardedWeights
+from omni_models.cosmos3.checkpoint import load_transformer, save_transformer
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
 from omni_models.cosmos3.fixed import FixedStack
-from omni_models.cosmos3.inputs import (
-    Branch,
-    MediaTables,
-    Segment,
-    Text,
-    TextKV,
-    joined,
-    length_of,
-    real_texts,
-    text_lengths,
-)
-from omni_models.cosmos3.media_attention import BranchRows, MediaAttention, StackInput, if_approximate
-from omni_models.cosmos3.parallel import require_divisible, run_shared
-from omni_models.cosmos3.text_pass import read_texts
-from omni_models.decoder import RMSNorm, Rope, decoder_stack, join, run_layers
-from omni_models.projections import Linear
-from omni_models.ranks import Parallelism, Ranks
+from omni_models.cosmos3.inputs import Branch, Segment
+from omni_models.cosmos3.media_attention import BranchRows, if_approximate
+from omni_models.cosmos3.parallel import require_divisible, run_across_ranks
+from omni_models.cosmos3.prefill import TextTower
+from omni_models.cosmos3.stack_input import StackInput
+from omni_models.cosmos3.text_cache import fill_caches
+from omni_models.layers.attend import Attend
+from omni_models.layers.decoder import decoder_stack, run_layers
+from omni_models.layers.linear import Linear
+from omni_models.layers.norms import RMSNorm
+from omni_models.layers.rope import Rope
+from omni_models.layers.tensors import join
+from omni_models.loading.files import CheckpointError, chosen_dtype, locate, read_json
+from omni_models.loading.keys import COSMOS3_KEYS
+from omni_models.runtime.compiling import CompiledLayers
+from omni_models.runtime.memory import is_offloaded
+from omni_models.runtime.ranks import Parallelism, Ranks
+from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_meta
 
 
-class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
-    """The generator of Cosmos3 Nano, Super and Edge, for inference. It takes the keys of `config.json`."""
+class Cosmos3VFMTransformer(GuardedWeights, ConfigMixin):
+    """The generator of Cosmos3 Nano, Super and Edge. It takes the keys of `config.json`."""
 
     config_name = "config.json"
     _no_split_modules = ["DecoderLayer"]
     _keep_in_fp32_modules = ["time_embedder"]
+    _keys = COSMOS3_KEYS
 
     def __init__(self, **config: Any) -> None:
         super().__init__()
         self.spec = spec = Cosmos3Config(**config)
         self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
-        self.step_cache: Any = None  # a setting that pipelines read; the history of a call is theirs to keep
-        self.text_source: streaming.TextSource | None = None  # with `low_memory`
+        self.step_cache: Any = None  # Pipelines read this setting. Each run keeps its own history.
+        self.text_source: WeightStream | None = None  # with `low_memory`
         self.fixed: FixedStack | None = None  # with `compile` or CUDA graphs
         self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
-        self.shards: streaming.ShardedLayers | None = None
+        self.shards: ShardedLayers | None = None
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))
@@ -74,7 +75,6 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
             self.action_proj_out = DomainLinear(width, spec.action_dim, spec.num_embodiment_domains)
             self.action_modality_embed = nn.Parameter(torch.zeros(width))
 
-    @torch.no_grad()
     def forward(
         self,
         branches: Sequence[Branch],
@@ -86,34 +86,88 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         """Predict velocities at `timesteps` ([batch] or [1], from 0 to 1000), filling each branch's cache as needed.
 
         Returns, for each branch and segment, float32 in the shape of its latents, or None if every frame is clean.
-        A step cache passes its own `stack`, which calls `_gen_stack` for the samples that it does not skip.
+        `stack` takes the place of `_gen_stack`. Through it, step caches skip rows and the engine shares the pass.
         """
-        inputs = self._gen_preprocess(branches, timesteps)
-        inputs.attend.fp8_products = fp8_products
-        return self._gen_postprocess((stack or self._gen_stack)(inputs), branches)
+        inputs = self._gen_preprocess(branches, timesteps, fp8_products=fp8_products)
+        hidden_states = (stack or self._gen_stack)(inputs)
+        return self._gen_postprocess(hidden_states, branches)
 
-    def _gen_preprocess(self, branches: Sequence[Branch], timesteps: Tensor) -> StackInput:
-        """Bring each cache up to date and embed the media. With full caches, nothing is read from the device."""
-        cached = self._fill_caches(branches)
-        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)[:, None, None].to(self.dtype)
-        tokens = [join([self._embed(segment, time) for segment in branch.segments], 1) for branch in branches]
-        rope = Rope(*map(join, zip(*(tables.rope for _, tables in cached), strict=True)))
-        rows = []
-        for (text, _), part, branch in zip(cached, tokens, branches, strict=True):
-            spans = tuple((text.offset + start, length) for start, length in text.spans)
-            rows.append(BranchRows(spans, part.shape[1], branch.control_weights))
-        attend = MediaAttention(text.whole or text.layers, rows, backend=self.attention_backend)
-        return StackInput(join([part.flatten(0, 1) for part in tokens]), rope, attend)
+    def _gen_preprocess(
+        self, branches: Sequence[Branch], timesteps: Tensor, *, fp8_products: bool = False
+    ) -> StackInput:
+        """Brings each cache up to date and embeds the media. With full caches, nothing is read from the device."""
+        cached = fill_caches(TextTower(self.spec, self.embed_tokens, self.text_layers, self.text_source), branches)
+        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)
+        time = time[:, None, None].to(self.dtype)  # [batch, frames, tokens, width], to broadcast
+
+        tokens, rows = [], []
+        for branch, (text, _) in zip(branches, cached, strict=True):
+            embedded = join([self._embed(segment, time) for segment in branch.segments], 1)
+            tokens.append(embedded.flatten(0, 1))
+            rows.append(BranchRows(text.spans, embedded.shape[1], branch.control_weights).shifted(text.offset))
+        ropes = [tables.rope for _, tables in cached]
+        rope = Rope(join([rope.cos for rope in ropes]), join([rope.sin for rope in ropes]))
+        first_text, _ = cached[0]
+        all_text = first_text.whole or first_text.layers
+        return StackInput(join(tokens), rope, all_text, rows, self.attention_backend, fp8_products)
 
     def _gen_stack(self, inputs: StackInput) -> Tensor:
-        hidden_states = run_shared(self.ranks, self._own_layers, inputs) if self.ranks else self._own_layers(inputs)
+        """The generation tower and its final norm. It changes nothing, so a failed pass can simply be run again."""
+        if self.ranks is None:
+            hidden_states = self._run_layers(inputs, inputs.attends())
+        else:
+            hidden_states = run_across_ranks(self.ranks, self._run_layers, inputs)
         return self.norm_moe_gen(hidden_states)
 
-    def _own_layers(self, inputs: StackInput) -> Tensor:
-        if self.fixed is not None and self.fixed.takes(inputs.attend):
-            return self.fixed(self.gen_layers, inputs)
+    def _run_layers(self, inputs: StackInput, attends: list[Attend]) -> Tensor:
+        if self.fixed is not None and self.fixed.takes(self.gen_layers, inputs, attends):
+            return self.fixed(self.gen_layers, inputs, attends)
         layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
-        return run_layers(layers, inputs.hidden_states, inputs.rope, repeat(inputs.attend))
+        return run_layers(layers, inputs.hidden_states, inputs.rope, attends, fp8_products=inputs.fp8_products)
+
+    def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
+        """Projects each segment's tokens back to the shape of its latents."""
+        velocities, start = [], 0
+        for branch in branches:
+            sizes = [math.prod(positions.token_grid(self.spec, segment.geometry)) for segment in branch.segments]
+            end = start + branch.batch * sum(sizes)
+            by_segment = hidden_states[start:end].unflatten(0, (branch.batch, -1)).split(sizes, 1)
+            velocities.append([self._project(*pair) for pair in zip(branch.segments, by_segment, strict=True)])
+            start = end
+        return velocities
+
+    def _embed(self, segment: Segment, time: Tensor) -> Tensor:
+        """[batch, tokens, width]. `time` is embedded once per sample and broadcast over the noisy frames."""
+        latents = segment.latents.to(self.dtype)
+        match segment.kind:
+            case "vision":
+                tokens = self.proj_in(patchify(latents, self.spec.latent_patch_size))
+            case "sound":
+                tokens = self.audio_proj_in(patchify(latents, 1)) + self.audio_modality_embed
+            case "action":
+                tokens = self.action_proj_in(patchify(latents, 1), segment.domain) + self.action_modality_embed
+        for run in segment.noisy_runs:
+            tokens[:, run].add_(time)
+        return tokens.flatten(1, 2)
+
+    def _project(self, segment: Segment, hidden_states: Tensor) -> Tensor | None:
+        if not (runs := segment.noisy_runs):
+            return None
+        frames, height, width = segment.geometry.grid
+        hidden_states = hidden_states.unflatten(1, (frames, -1))
+        match segment.kind:
+            case "vision":
+                predicted = unpatchify(self.proj_out(hidden_states), self.spec.latent_patch_size, height, width)
+            case "sound":
+                predicted = unpatchify(self.audio_proj_out(hidden_states), 1, 1, 1)
+            case "action":
+                predicted = unpatchify(self.action_proj_out(hidden_states, segment.domain), 1, 1, 1)
+        if not segment.clean_frames:
+            return predicted.to(torch.float32, memory_format=torch.contiguous_format)
+        velocity = predicted.new_zeros(predicted.shape, dtype=torch.float32)
+        for run in runs:
+            velocity[:, :, run] = predicted[:, :, run]
+        return velocity
 
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> None:
         """Compile the generation tower, and on a GPU replay it as a graph. `options` are `torch.compile`'s."""
@@ -140,61 +194,21 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
 
     def set_attention_backend(self, backend: str) -> None:
         """Let media tokens attend through one of diffusers' backends, such as "flash" or "sage"."""
-        super().set_attention_backend(backend)  # It checks the name, and that the backend is installed.
-        self.attention_backend = backend.lower()
+        with self.weights_lock.changing():
+            super().set_attention_backend(backend)  # It checks the name, and that the backend is installed.
+            self.attention_backend = backend.lower()
 
     def reset_attention_backend(self) -> None:
         """Go back to the fastest exact backend that is present."""
-        self.attention_backend = None
+        with self.weights_lock.changing():
+            self.attention_backend = None
 
     @property
     def approximate_attention(self) -> str | None:
         return if_approximate(self.attention_backend)
 
-    def fuse_lora(self, *args: Any, **kwargs: Any) -> None:
-        super().fuse_lora(*args, **kwargs)
-        for layer in (*self.text_layers, *self.gen_layers):  # peft has put each merged weight in a tensor of its own.
-            layer.pack_weights()
-
-    def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
-        velocities, start = [], 0
-        for branch in branches:
-            batch, sizes = len(branch.segments[0].latents), self._token_counts(branch)
-            samples = hidden_states[start : (start := start + batch * sum(sizes))].unflatten(0, (batch, -1))
-            velocities.append(list(map(self._project, branch.segments, samples.split(sizes, 1))))
-        return velocities
-
-    def _fill_caches(self, branches: Sequence[Branch]) -> list[tuple[TextKV, MediaTables]]:
-        """Every check comes before any work, and the caches change only once all of the work has succeeded."""
-        unread: dict[int, list[Text]] = {}
-        for branch in branches:
-            text, tables = branch.cache.cached_kv, branch.cache.cached_freqs_gen
-            if text is None:
-                unread[id(branch)] = real_texts(branch)
-            elif tables is None:
-                if (lengths := text_lengths(branch)) != text.lengths:
-                    raise ValueError(f"`text_mask` has real lengths {lengths}, but the cached K/V has {text.lengths}.")
-            elif tables.built_for != (text.spans, branch.layout):
-                raise ValueError(
-                    "`cached_freqs_gen` was built for other texts or segments. Set it to None to rebuild it."
-                )
-
-        known = {text: layers for branch in branches for text, layers in branch.cache.known.items()}
-        if new := {text for own in unread.values() for text in own if length_of(known.get(text)) < len(text)}:
-            known |= read_texts(self, {text: known.get(text) for text in new}, branches[0].segments[0].latents.device)
-        texts = joined([branch.cache.cached_kv or TextKV.pack(unread[id(branch)], known) for branch in branches])
-        filled = []
-        for branch, text in zip(branches, texts, strict=True):
-            tables = branch.cache.cached_freqs_gen if branch.cache.cached_kv else None
-            filled.append((text, tables or self._media_tables(branch, text)))
-        for branch, pair in zip(branches, filled, strict=True):
-            branch.cache.cached_kv, branch.cache.cached_freqs_gen = pair
-            if id(branch) in unread:
-                branch.cache.known = {text: known[text] for text in unread[id(branch)]}
-        return filled
-
     def resident(self, name: str) -> nn.Module:
-        """A part of the text tower with its weights: itself, or if it is streamed, a copy that holds them."""
+        """A part of the text tower with its weights in memory. If the tower is streamed, that is a filled copy."""
         module = self.get_submodule(name)
         return module if self.text_source is None else self.text_source.filled(name, module, self.device)
 
@@ -207,48 +221,9 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         return self.norm_moe_gen.weight.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.release_graphs()
-        return super()._apply(fn if self.text_source is None else streaming.keeping_meta(fn), recurse)
-
-    def _media_tables(self, branch: Branch, text: TextKV) -> MediaTables:
-        (segments, _), device = branch.layout, branch.segments[0].latents.device
-        return MediaTables(positions.media_rope(self.spec, text.lengths, segments, device), (text.spans, branch.layout))
-
-    def _token_counts(self, branch: Branch) -> list[int]:
-        return [math.prod(positions.token_grid(self.spec, segment.geometry)) for segment in branch.segments]
-
-    def _embed(self, segment: Segment, time: Tensor) -> Tensor:
-        """[batch, tokens, width]. `time` is embedded once per sample and broadcast over the noisy frames."""
-        latents = segment.latents.to(self.norm_moe_gen.weight.dtype)
-        match segment.kind:
-            case "vision":
-                tokens = self.proj_in(patchify(latents, self.spec.latent_patch_size))
-            case "sound":
-                tokens = self.audio_proj_in(patchify(latents, 1)) + self.audio_modality_embed
-            case "action":
-                tokens = self.action_proj_in(patchify(latents, 1), segment.domain) + self.action_modality_embed
-        for run in segment.noisy_runs:
-            tokens[:, run].add_(time)
-        return tokens.flatten(1, 2)
-
-    def _project(self, segment: Segment, hidden_states: Tensor) -> Tensor | None:
-        if not (runs := segment.noisy_runs):
-            return None
-        frames, height, width = segment.latents.shape[2:]
-        hidden_states = hidden_states.unflatten(1, (frames, -1))
-        match segment.kind:
-            case "vision":
-                predicted = unpatchify(self.proj_out(hidden_states), self.spec.latent_patch_size, height, width)
-            case "sound":
-                predicted = unpatchify(self.audio_proj_out(hidden_states), 1, 1, 1)
-            case "action":
-                predicted = unpatchify(self.action_proj_out(hidden_states, segment.domain), 1, 1, 1)
-        if not segment.clean_frames:
-            return predicted.to(torch.float32, memory_format=torch.contiguous_format)
-        velocity = predicted.new_zeros(predicted.shape, dtype=torch.float32)
-        for run in runs:
-            velocity[:, :, run] = predicted[:, :, run]
-        return velocity
+        """Every move and change of dtype comes through here. An offload moves the weights as part of a call."""
+        with nullcontext() if is_offloaded(self) else self._changing_weights():
+            return super()._apply(fn if self.text_source is None else keeping_meta(fn), recurse)
 
     def enable_cache(self, config: Any) -> None:
         """diffusers' spelling of `pipe.enable_cache`. Here the config is checked when a pipeline is next called."""
@@ -262,7 +237,7 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
 
     @property
     def is_cache_enabled(self) -> bool:
-        return self.step_cache is not None or getattr(self, "_is_cached", False)  # the latter is cache-dit's mark
+        return self.step_cache is not None or getattr(self, "_is_cached", False)  # cache-dit sets the latter.
 
     def require_no_step_cache(self) -> None:
         if self.is_cache_enabled:
@@ -282,22 +257,23 @@ class Cosmos3VFMTransformer(ModelMixin, ConfigMixin, PeftAdapterMixin):
         **hub_options: Any,
     ) -> Self:
         """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error."""
-        dtype = checkpoint.chosen_dtype(torch_dtype, dtype)
+        dtype = chosen_dtype(torch_dtype, dtype)
         patterns = [f"{subfolder}/{name}".lstrip("/") for name in ("config.json", "*.safetensors*")]
-        folder = checkpoint.locate(pretrained_model_name_or_path, patterns, **hub_options) / subfolder
+        folder = locate(pretrained_model_name_or_path, patterns, **hub_options) / subfolder
         try:
             with torch.device("meta"):
-                model = cls(**checkpoint.read_json(folder / cls.config_name))
+                model = cls(**read_json(folder / cls.config_name))
         except ValidationError as error:
-            raise checkpoint.CheckpointError(f"{folder / cls.config_name} cannot be used: {error}") from error
+            raise CheckpointError(f"{folder / cls.config_name} cannot be used: {error}") from error
 
         if parallel is not None:
             model.ranks = Ranks(parallel.guidance_ranks, parallel.timeout_seconds)
             require_divisible(model.spec, model.ranks)
-        sharers = model.ranks if parallel and parallel.shard_weights else None
-        weights.load_weights(model, folder, dtype, low_memory=low_memory, quantize=quantize, sharers=sharers)
-        return model.eval()
+        sharded = parallel is not None and parallel.shard_weights
+        load_transformer(model, folder, dtype, low_memory=low_memory, quantize=quantize, sharded=sharded)
+        return model
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
         """Write the published layout, which diffusers' `Cosmos3OmniTransformer` loads too."""
-        weights.save_weights(self, Path(save_directory), max_shard_size)
+        with self.weights_lock.using():
+            save_transformer(self, Path(save_directory), max_shard_size)

@@ -1,13 +1,10 @@
 """A language model's `config.json`, or the text part of one, under transformers' names."""
 
-import math
 from typing import Any, Literal
 
-import torch
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
 
-from omni_models.decoder import DecoderConfig
+from omni_models.layers.config import DecoderConfig
 
 _ROPE_KEYS = {
     "default": (),
@@ -59,18 +56,15 @@ class TextConfig(BaseModel):
         return usual | config | theta | {"rope_scaling": rope | {"rope_type": kind}}
 
     def decoder(self, **traits: bool) -> DecoderConfig:
-        widths = (self.hidden_size, self.intermediate_size, self.num_attention_heads, self.num_key_value_heads)
-        gated = self.hidden_act == "silu"
-        return DecoderConfig(self.num_hidden_layers, *widths, self.head_dim, self.rms_norm_eps, gated, **traits)
-
-    def rope_frequencies(self) -> Tensor:
-        """Float32 [head_dim / 2], on the host."""
-        scaling = self.rope_scaling
-        frequencies = 1 / self.rope_theta ** (torch.arange(0, self.head_dim, 2, device="cpu").float() / self.head_dim)
-        if scaling["rope_type"] == "linear":
-            return frequencies / scaling["factor"]
-        if scaling["rope_type"] == "llama3":  # slow pairs are stretched, fast ones kept, and those between blended
-            turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
-            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            return torch.lerp(frequencies / scaling["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))
-        return frequencies
+        """`traits` are the fields in which architectures differ."""
+        return DecoderConfig(
+            num_layers=self.num_hidden_layers,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            num_heads=self.num_attention_heads,
+            num_kv_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            eps=self.rms_norm_eps,
+            gated=self.hidden_act == "silu",
+            **traits,
+        )

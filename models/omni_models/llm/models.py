@@ -1,57 +1,64 @@
 """One network, and a small class for each published architecture that says how it differs."""
 
-from dataclasses import replace
-from itertools import repeat
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from omni_models.cosmos3 import keys as cosmos3_keys
-from omni_models.cosmos3.config import Cosmos3Config
-from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.decoder import Attend, DecoderConfig, RMSNorm, Rope, decoder_stack, run_layers
+from omni_models.layers.attend import Attend
+from omni_models.layers.config import DecoderConfig
+from omni_models.layers.decoder import decoder_stack, run_layers
+from omni_models.layers.linear import Linear
+from omni_models.layers.norms import RMSNorm
+from omni_models.layers.rope import Rope, build_rope, rope_frequencies
 from omni_models.llm.config import TextConfig
-from omni_models.memory import is_group_offloaded
-from omni_models.projections import Linear
-
-_IN_LAYER = {
-    "input_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "norm_rope.q_weight": "self_attn.q_norm.weight",
-    "norm_rope.k_weight": "self_attn.k_norm.weight",
-    **{name: f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj")},
-    **{name: f"mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj")},
-}
+from omni_models.loading.files import WeightFiles
+from omni_models.loading.keys import COSMOS3_REASONER_KEYS, LANGUAGE_MODEL_KEYS, VISION_LANGUAGE_MODEL_KEYS, KeyMap
+from omni_models.loading.weights import StoredWeights, load_weights
+from omni_models.runtime.memory import is_group_offloaded
+from omni_models.runtime.weights_lock import WeightsLock
 
 
 class CausalLM(nn.Module):
     """Takes the keys of `config.json`. Shapes come from its inner `text_config`, if it has one."""
 
-    prefix: ClassVar[str] = "model."
+    keys: ClassVar[KeyMap] = LANGUAGE_MODEL_KEYS
 
     def __init__(self, **config: Any) -> None:
         super().__init__()
         self.config = config
         outer = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
         self.spec = spec = TextConfig(**(config.get("text_config") or config) | outer)
-        self.frequencies = spec.rope_frequencies()  # no buffer, which `.to(dtype)` would round
+        self.weights_lock = WeightsLock()
+        self.frequencies = rope_frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
         self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size)
         self.layers = decoder_stack(self.decoder_config())
         self.norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
         self.lm_head = Linear(spec.hidden_size, spec.vocab_size, bias=False)
-        if spec.tie_word_embeddings:
+        self._tie_head()
+
+    def _tie_head(self) -> None:
+        if self.spec.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Packed [tokens] to [tokens, width]. `attend` stores the K/V."""
+    def load_weights(self, folder: Path, dtype: torch.dtype | None) -> Self:
+        """Fills a model that is on the meta device, in the checkpoint's own dtype unless one is given."""
+        load_weights(self, StoredWeights(self._files_in(folder), self.keys), dtype, is_unused=self.is_unused)
+        self._tie_head()
+        return self
+
+    def _files_in(self, folder: Path) -> WeightFiles:
+        return WeightFiles(folder, "model")
+
+    def forward(self, ids: Tensor, positions: Tensor, attends: list[Attend]) -> Tensor:
+        """Packed [tokens] to [tokens, width]. Each layer's `Attend` stores its K/V."""
         hidden_states, rope = self.embed(ids, positions)
-        return run_layers(self.layers, hidden_states, rope, repeat(attend))
+        return run_layers(self.layers, hidden_states, rope, attends)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:
         self.frequencies = self.frequencies.to(ids.device)
-        angles = positions[:, None] * self.frequencies
-        return self.embed_tokens(ids), Rope(angles.cos(), angles.sin())
+        return self.embed_tokens(ids), build_rope(positions, self.frequencies)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Float32 [tokens, vocabulary]."""
@@ -61,7 +68,9 @@ class CausalLM(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return getattr(getattr(self.norm, "_hf_hook", None), "execution_device", None) or self.norm.weight.device
+        """Where it computes. Under sequential offload that is not where its weights are."""
+        offload_hook = getattr(self.norm, "_hf_hook", None)
+        return getattr(offload_hook, "execution_device", None) or self.norm.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -80,18 +89,10 @@ class CausalLM(nn.Module):
         """One of "V1" and "V2", or None for no preference, which means V1."""
         return None
 
-    @classmethod
-    def published_key(cls, key: str) -> str:
-        if not key.startswith("layers."):
-            return key if key.startswith("lm_head") else cls.prefix + key
-        _, index, rest = key.split(".", 2)
-        ours = next(name for name in _IN_LAYER if rest.startswith(name))
-        return f"{cls.prefix}layers.{index}.{_IN_LAYER[ours]}{rest.removeprefix(ours)}"
-
-    @classmethod
-    def is_unused(cls, published: str) -> bool:
+    def is_unused(self, published: str) -> bool:
         """Whether a checkpoint's tensor belongs to a part that writing text does not need."""
-        return published.endswith("rotary_emb.inv_freq")
+        is_tied_head = self.spec.tie_word_embeddings and "lm_head" in published
+        return is_tied_head or published.endswith("rotary_emb.inv_freq")
 
 
 class LlamaForCausalLM(CausalLM):
@@ -128,42 +129,48 @@ class Qwen3ForCausalLM(Qwen2ForCausalLM):
 class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
     """Its text decoder alone."""
 
-    prefix = "model.language_model."
+    keys = VISION_LANGUAGE_MODEL_KEYS
 
-    @classmethod
-    def is_unused(cls, published: str) -> bool:
-        return published.startswith("model.visual.")
+    def is_unused(self, published: str) -> bool:
+        return published.startswith("model.visual.") or super().is_unused(published)
 
 
 class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
-    """Cosmos3's text tower. Takes the keys of `transformer/config.json`."""
+    """Cosmos3's text tower as a language model. It takes the fields of a `Cosmos3Config`."""
 
-    def __init__(self, **config: Any) -> None:
-        longest = config.get("max_position_embeddings", 131072)
-        self._tower = (spec := Cosmos3Config(**config)).tower(text=True)
-        super().__init__(**spec.model_dump(exclude={"quantization_config"}), max_position_embeddings=longest)
+    keys = COSMOS3_REASONER_KEYS
+
+    def __init__(
+        self, *, quantization_config: dict[str, Any] | None, max_position_embeddings: int = 131072, **config: Any
+    ) -> None:
+        self._is_fp8 = bool(quantization_config)
+        super().__init__(**config, max_position_embeddings=max_position_embeddings)
 
     def decoder_config(self) -> DecoderConfig:
-        return replace(self._tower, export_k_norm=False)
+        spec = self.spec
+        return spec.decoder(attention_bias=spec.attention_bias, qk_norm=spec.qk_norm_for_text, fp8=self._is_fp8)
 
     @classmethod
-    def sharing(cls, transformer: Cosmos3VFMTransformer) -> Self:
+    def sharing(cls, transformer: Any) -> Self:
+        """The reasoner of a loaded `Cosmos3VFMTransformer`, on the same weights and under the same lock."""
         if is_group_offloaded(transformer):
             raise ValueError("The reasoner does not go with group offload. It does with `low_memory` or model offload.")
         with torch.device("meta"):
             model = cls(**transformer.spec.model_dump())
-        names = ("embed_tokens", "text_layers", "norm", "lm_head")
-        model.embed_tokens, model.layers, model.norm, model.lm_head = map(transformer.resident, names)  # type: ignore[assignment]
+        model.weights_lock = transformer.weights_lock
+        model.embed_tokens = transformer.resident("embed_tokens")
+        model.layers = transformer.resident("text_layers")
+        model.norm = transformer.resident("norm")
+        model.lm_head = transformer.resident("lm_head")
         return model
 
-    @classmethod
-    def published_key(cls, key: str) -> str:
-        return cosmos3_keys.published_key(f"text_{key}" if key.startswith("layers.") else key)
+    def _files_in(self, folder: Path) -> WeightFiles:
+        return WeightFiles(folder / "transformer", strip="model.")
 
-    @classmethod
-    def is_unused(cls, published: str) -> bool:
-        generator = any(mark in published for mark in ("_gen", "add_", "_added_", "_quantizer."))
-        return generator or not published.startswith(("layers.", "embed_tokens.", "norm.", "lm_head."))
+    def is_unused(self, published: str) -> bool:
+        is_in_text_tower = published.startswith(("layers.", "embed_tokens.", "norm.", "lm_head."))
+        is_generators = any(mark in published for mark in ("_gen", "add_", "_added_"))
+        return not is_in_text_tower or is_generators or "_quantizer." in published
 
 
 ARCHITECTURES: dict[str, type[CausalLM]] = {

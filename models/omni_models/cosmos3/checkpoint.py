@@ -1,0 +1,79 @@
+"""What is particular to loading and saving Cosmos3's transformer: streamed or sharded towers, and FP8 scales."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from omni_models.layers.sublayer import Sublayer
+from omni_models.loading.adapters import adapter_names
+from omni_models.loading.files import WeightFiles, staged, write_json, write_weights
+from omni_models.loading.keys import COSMOS3_KEYS
+from omni_models.loading.weights import QUANTIZATIONS, StoredWeights, load_weights
+from omni_models.runtime.streaming import ShardedLayers, WeightStream
+
+PUBLISHED_CLASS = "Cosmos3OmniTransformer"
+TEXT_PARTS = ("embed_tokens.", "text_layers.", "norm.", "lm_head.")
+
+
+def load_transformer(
+    model: Any, folder: Path, dtype: torch.dtype | None, *, low_memory: bool, quantize: str | None, sharded: bool
+) -> None:
+    """Fills a transformer that is on the meta device."""
+    is_fp8 = bool(model.spec.quantization_config)
+    if quantize is not None and (quantize not in QUANTIZATIONS or is_fp8):
+        raise ValueError(
+            f"`quantize` should be int8 or fp8, for a checkpoint that is not quantized (got {quantize!r})."
+        )
+    if quantize is not None and sharded:
+        raise ValueError("`quantize` does not go with `shard_weights`. An FP8 checkpoint does.")
+
+    left_out: tuple[str, ...] = ()
+    if low_memory or sharded:
+        left_out += TEXT_PARTS
+    if sharded:
+        left_out += ("gen_layers.",)
+
+    def is_calibration_data(key: str) -> bool:
+        return is_fp8 and "_quantizer." in key
+
+    stored = StoredWeights(WeightFiles(folder, strip="model."), COSMOS3_KEYS)
+    load_weights(model, stored, dtype, is_unused=is_calibration_data, left_out=left_out, quantize=quantize)
+    if is_fp8:
+        _note_shared_input_scales(model.gen_layers, stored)
+    if left_out:
+        model.text_source = WeightStream(stored.read)
+    if sharded:
+        model.shards = ShardedLayers(model.text_source, "gen_layers", model.gen_layers, model.ranks)
+
+
+def _note_shared_input_scales(gen_layers: nn.Module, stored: StoredWeights) -> None:
+    """Calibration gives projections that read one input the same scale. Checking that here spares each pass a wait."""
+    names = {module: name for name, module in gen_layers.named_modules(prefix="gen_layers")}
+    for sublayer in names:
+        if isinstance(sublayer, Sublayer):
+            scales = stored.read(f"{names[linear]}.input_scale" for linear in sublayer.input_projections)
+            sublayer.shares_input_scale = len({scale.item() for scale in scales.values()}) == 1
+
+
+def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> None:
+    if adapter_names(model):
+        raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
+    if any(type(weight) is not nn.Parameter for weight in model.parameters()):
+        raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
+    if model.shards is not None:
+        raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")
+
+    weights = model.state_dict()
+    if model.text_source is not None:
+        for prefix in TEXT_PARTS:
+            name = prefix.removesuffix(".")
+            filled = model.text_source.filled(name, model.get_submodule(name), torch.device("cpu"))
+            weights |= filled.state_dict(prefix=prefix)
+    config = model.spec.model_dump()
+    if not config["quantization_config"]:
+        del config["quantization_config"]
+    with staged(folder) as aside:
+        write_weights(aside, {COSMOS3_KEYS.published(name): x for name, x in weights.items()}, max_shard_size)
+        write_json(aside / model.config_name, {"_class_name": PUBLISHED_CLASS, **config})

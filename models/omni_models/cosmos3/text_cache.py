@@ -1,0 +1,65 @@
+"""Brings each branch's `TextCache` up to date: the text's K/V, and the RoPE tables of its media."""
+
+from collections.abc import Sequence
+
+from omni_models.cosmos3 import positions
+from omni_models.cosmos3.inputs import (
+    Branch,
+    Layers,
+    MediaTables,
+    Text,
+    TextKV,
+    in_one_buffer,
+    length_of,
+    real_texts,
+    text_lengths,
+)
+from omni_models.cosmos3.prefill import TextTower
+
+
+def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[TextKV, MediaTables]]:
+    """Every check comes before any work, and the caches change only once all of the work has succeeded."""
+    for branch in branches:
+        _require_valid_cache(branch)
+    missing = {place: real_texts(branch) for place, branch in enumerate(branches) if branch.cache.cached_kv is None}
+
+    computed = _prefill(tower, branches, [text for texts in missing.values() for text in texts])
+    packed = [branch.cache.cached_kv or TextKV.pack(missing[place], computed) for place, branch in enumerate(branches)]
+    filled = []
+    for place, (branch, kv) in enumerate(zip(branches, in_one_buffer(packed), strict=True)):
+        tables = branch.cache.cached_freqs_gen
+        if tables is None or place in missing:  # Media positions start after the text, so new text needs new tables.
+            tables = _media_tables(tower, branch, kv)
+        filled.append((kv, tables))
+
+    for place, (branch, (kv, tables)) in enumerate(zip(branches, filled, strict=True)):
+        branch.cache.cached_kv, branch.cache.cached_freqs_gen = kv, tables
+        if place in missing:
+            branch.cache.known = {text: computed[text] for text in missing[place]}
+    return filled
+
+
+def _require_valid_cache(branch: Branch) -> None:
+    kv, tables = branch.cache.cached_kv, branch.cache.cached_freqs_gen
+    if kv is None:
+        return
+    if tables is None:
+        if (lengths := text_lengths(branch)) != kv.lengths:
+            raise ValueError(f"`text_mask` has real lengths {lengths}, but the cached K/V has {kv.lengths}.")
+    elif tables.built_for != (kv.spans, branch.layout):
+        raise ValueError("`cached_freqs_gen` was built for other texts or segments. Set it to None to rebuild it.")
+
+
+def _prefill(tower: TextTower, branches: Sequence[Branch], texts: Sequence[Text]) -> dict[Text, Layers]:
+    """The K/V of each text. What any branch already knows of it is not computed again."""
+    known = {text: layers for branch in branches for text, layers in branch.cache.known.items()}
+    prefixes = {text: known.get(text) for text in texts if length_of(known.get(text)) < len(text)}
+    if not prefixes:
+        return known
+    return known | tower.prefill(prefixes, branches[0].segments[0].latents.device)
+
+
+def _media_tables(tower: TextTower, branch: Branch, kv: TextKV) -> MediaTables:
+    geometries = [segment.geometry for segment in branch.segments]
+    rope = positions.media_rope(tower.config, kv.lengths, geometries, branch.segments[0].latents.device)
+    return MediaTables(rope, (kv.spans, branch.layout))

@@ -1,0 +1,1 @@
+"""The decoder layer and its parts. Every network here is built from them."""

@@ -1,0 +1,86 @@
+"""The one decoder layer. Both of Cosmos3's towers and every language model are stacks of it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from omni_models.layers.attend import Attend
+from omni_models.layers.attention import KeepKV, SelfAttention
+from omni_models.layers.config import DecoderConfig
+from omni_models.layers.mlp import MLP
+from omni_models.layers.norms import AddRMSNorm, Residual
+from omni_models.layers.rope import Rope
+
+_CPU_MLP_TOKENS = 1024
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DecoderConfig, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.is_last = index == config.num_layers - 1
+        self.input_norm = AddRMSNorm(config.hidden_size, config.eps)
+        self.self_attn = SelfAttention(config)
+        self.mlp_norm = AddRMSNorm(config.hidden_size, config.eps)
+        self.mlp = MLP(config)
+
+    def forward(
+        self,
+        hidden_states: Tensor | Residual,
+        rope: Rope,
+        attend: Attend | list[Attend],
+        *,
+        fp8_products: bool = False,
+        keep_kv: KeepKV | None = None,
+    ) -> Any:
+        """Returns a tensor for a tensor, and a `Residual` for a `Residual`.
+
+        Args:
+            attend: This layer's, or a list for the whole stack, since cache-dit gives all layers the same arguments.
+            fp8_products: Run the products of an FP8 checkpoint in FP8, instead of dequantizing its weights.
+            keep_kv: Receives the layer's K/V. The pass is then run only for that, so the last layer stops there.
+        """
+        if isinstance(attend, list):
+            attend = attend[self.index]
+        if isinstance(hidden_states, Residual):
+            return self._run(hidden_states, rope, attend, fp8_products, keep_kv)
+        return self._run(Residual(hidden_states), rope, attend, fp8_products, keep_kv).total()
+
+    def _run(self, x: Residual, rope: Rope, attend: Attend, fp8_products: bool, keep_kv: KeepKV | None) -> Residual:
+        fp8_result = x.stream.dtype if fp8_products else None
+        normed, stream = self.input_norm(x, self.self_attn.input_scale() if fp8_result else None)
+        if keep_kv is not None and self.is_last:
+            keep_kv(self.self_attn.kv_alone(normed, rope))
+            return Residual(stream)
+        attended = self.self_attn(normed, rope, attend, fp8_result, keep_kv)
+
+        if torch.compiler.is_dynamo_compiling() or not stream.is_cpu or stream.shape[0] <= _CPU_MLP_TOKENS:
+            return self._feed_forward(stream, attended, fp8_result)
+        # A CPU runs a long sequence's MLP in parts. malloc would map its large tensors anew each time, and the page
+        # faults cost ten times as much as filling them.
+        count = -(-len(stream) // _CPU_MLP_TOKENS)
+        parts = zip(stream.tensor_split(count), attended.tensor_split(count), strict=True)
+        return Residual(torch.cat([self._feed_forward(*part, fp8_result).total() for part in parts]))
+
+    def _feed_forward(self, stream: Tensor, attended: Tensor, fp8_result: torch.dtype | None) -> Residual:
+        normed, stream = self.mlp_norm(Residual(stream, attended), self.mlp.input_scale() if fp8_result else None)
+        return Residual(stream, self.mlp(normed, fp8_result))
+
+
+def decoder_stack(config: DecoderConfig) -> nn.ModuleList:
+    return nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_layers))
+
+
+def run_layers(
+    layers: Iterable[nn.Module], hidden_states: Tensor, rope: Rope, attends: list[Attend], *, fp8_products: bool = False
+) -> Tensor:
+    """hidden_states: [tokens, width]. `attends` has an entry for each layer."""
+    residual = Residual(hidden_states)
+    for layer in layers:
+        if isinstance(layer, DecoderLayer):
+            residual = layer(residual, rope, attends[layer.index], fp8_products=fp8_products)
+        else:  # cache-dit has put one wrapper in the place of all layers, and that takes a tensor.
+            residual = Residual(layer(residual.total(), rope, attends, fp8_products=fp8_products))
+    return residual.total()

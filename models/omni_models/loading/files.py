@@ -1,0 +1,174 @@
+"""Finds, reads and writes checkpoint files: JSON and safetensors, never pickle."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download, split_torch_state_dict_into_shards
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+BUILTIN = Path(__file__).parent.parent / "builtin"
+WEIGHTS = "diffusion_pytorch_model"
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+
+
+class CheckpointError(OSError):
+    """A checkpoint is missing, damaged, or not one that this package runs."""
+
+
+def locate(name: str | os.PathLike[str], patterns: Sequence[str], **hub_options: Any) -> Path:
+    """The folder of a built-in name, a local path or a Hub id. Only files that match `patterns` are downloaded."""
+    if unknown_options := sorted(hub_options.keys() - set(HUB_OPTIONS)):
+        raise TypeError(f"`{unknown_options[0]}` is not an option here. The Hub's are {', '.join(HUB_OPTIONS)}.")
+    builtin = sorted(folder.name for folder in BUILTIN.glob("*"))
+    folder = BUILTIN / name if name in builtin else Path(name).expanduser()
+    if folder.is_dir():
+        if hub_options.get("revision") is not None:
+            raise ValueError(f"`revision` selects a version on the Hub, but {str(name)!r} is on this machine.")
+        return folder
+    unknown = f"{str(name)!r} is not a folder, a built-in model ({', '.join(builtin)}) or a Hub repository"
+    if not isinstance(name, str) or "/" not in name:
+        raise CheckpointError(f"{unknown}.")
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), **hub_options))
+    except HFValidationError as error:
+        raise CheckpointError(f"{unknown}.") from error
+    except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
+        raise CheckpointError(f"{unknown} that can be reached: {error}") from error
+
+
+def chosen_dtype(*spellings: Any) -> torch.dtype | None:
+    """From `torch_dtype` and `dtype`. None and "auto" leave it to the checkpoint."""
+    given = set(spellings) - {None, "auto"}
+    if len(given) > 1 or not given <= {torch.float32, torch.bfloat16, torch.float16}:
+        raise ValueError(f"`torch_dtype` should be torch.float32, torch.bfloat16 or torch.float16 (got {given}).")
+    return next(iter(given), None)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json also takes a BOM and UTF-16
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing.") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+class WeightFiles:
+    """A component's safetensors: its single file, or the shards that its index names. Tensors are mapped, not read."""
+
+    def __init__(self, folder: Path, stem: str = WEIGHTS, *, strip: str = "") -> None:
+        index, shards = folder / f"{stem}.safetensors.index.json", [f"{stem}.safetensors"]
+        if index.exists():
+            homes = read_json(index).get("weight_map")
+            if not homes or not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+                raise CheckpointError(f"{index} has no `weight_map` from tensors to files.")
+            shards = sorted(set(homes.values()))
+        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+            raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Is the download complete?")
+        self.folder = folder
+        self.shapes: dict[str, torch.Size] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}
+        self._versions = {(folder / shard).absolute(): _version(folder / shard) for shard in shards}
+        for path in self._versions:
+            with self._open(path) as file:
+                for key in file.offset_keys():
+                    shape = file.get_slice(key).get_shape()
+                    is_scale = key.endswith("_scale") and shape == [1]  # which some writers give no dimension
+                    self.shapes[key.removeprefix(strip)] = torch.Size(() if is_scale else shape)
+                    self._homes[key.removeprefix(strip)] = (path, key)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Reads tensors through a fresh memory map, which is released with them."""
+        tensors: dict[str, Tensor] = {}
+        for path, group in groupby(sorted(keys, key=self._homes.__getitem__), lambda key: self._homes[key][0]):
+            with self._open(path) as file:
+                tensors |= {key: file.get_tensor(self._homes[key][1]).view(self.shapes[key]) for key in group}
+        return tensors
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        return self.read([key])[key].dtype
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        if not path.exists() or _version(path) != self._versions[path]:
+            raise CheckpointError(f"{path} has changed since the model was loaded from it. Load the model again.")
+        try:
+            with safe_open(path, "pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise CheckpointError(f"{path} is cut short, damaged or a Git LFS pointer: {error}") from error
+
+
+def _version(path: Path) -> tuple[int, int]:
+    return (stat := path.stat()).st_size, stat.st_mtime_ns
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A place to write a checkpoint, whose files move into `folder` once all of them are whole.
+
+    That also keeps the old files readable meanwhile, which may be the memory that the weights are mapped from.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", dir=folder) as aside:
+        try:
+            yield Path(aside)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write in {folder}: {error}") from error
+        moves = {folder / file.relative_to(aside): file for file in Path(aside).rglob("*") if file.is_file()}
+        for target, file in moves.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    for home in {target.parent for target in moves if target.name.startswith(WEIGHTS)}:
+        for stale in {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")} - moves.keys():
+            stale.unlink()
+
+
+def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
+    """The Hub's own writer would take the weights of a fused product, which share one storage, for duplicates."""
+    sizes = {key: torch.empty_like(weight, device="meta") for key, weight in weights.items()}
+    pattern = WEIGHTS + "{suffix}.safetensors"
+    split = split_torch_state_dict_into_shards(sizes, filename_pattern=pattern, max_shard_size=max_shard_size)
+    for name, keys in split.filename_to_tensors.items():
+        save_file({key: weights[key].cpu().contiguous() for key in keys}, folder / name, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / f"{WEIGHTS}.safetensors.index.json", index)
+
+
+def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Mapping[str, Sequence[int]]) -> None:
+    """Both map a tensor's name to its shape."""
+    misshapen = [
+        f"{key} is {list(shape)} for {list(expected[key])}"
+        for key, shape in found.items()
+        if key in expected and shape != expected[key]
+    ]
+    faults = {
+        "missing": sorted(expected.keys() - found.keys()),
+        "unexpected": sorted(found.keys() - expected.keys()),
+        "misshapen": misshapen,
+    }
+    lines = [
+        f"{len(keys)} {fault} ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})"
+        for fault, keys in faults.items()
+        if keys
+    ]
+    if lines:
+        raise CheckpointError(f"The weights in {folder} do not fit its config.json: {'; '.join(lines)}.")

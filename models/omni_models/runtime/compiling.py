@@ -1,0 +1,44 @@
+"""`torch.compile` for a stack of decoder layers. One layer's graph serves them all, so depth costs no compile time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from omni_models.layers.attend import Attend
+from omni_models.layers.rope import Rope
+
+_MOST_GRAPHS = 64  # in a process. Each width, dtype and set of adapters has a graph of its own.
+
+
+def _call(layer: nn.Module, hidden_states: Tensor, rope: Rope, attend: Attend, fp8_products: bool) -> Tensor:
+    return layer(hidden_states, rope, attend, fp8_products=fp8_products)
+
+
+class CompiledLayers:
+    """The compiled form of `run_layers`. A graph break is an error."""
+
+    def __init__(self, **options: Any) -> None:
+        self.call = torch.compile(_call, fullgraph=True, **options)
+
+    def __call__(
+        self,
+        layers: Iterable[nn.Module],
+        hidden_states: Tensor,
+        rope: Rope,
+        attends: list[Attend],
+        *,
+        fp8_products: bool = False,
+    ) -> Tensor:
+        rope = Rope(vary(rope.cos, 0), vary(rope.sin, 0))
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            for layer, attend in zip(layers, attends, strict=True):
+                hidden_states = self.call(layer, vary(hidden_states, 0), rope, attend, fp8_products)
+        return hidden_states
+
+
+def vary(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Tells the compiler that these sizes will change. Widths stay constants, which makes for better loops."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
+    return tensor

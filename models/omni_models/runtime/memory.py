@@ -1,0 +1,34 @@
+"""How much memory there is, and whether weights are being swapped out of it."""
+
+from functools import cache
+
+import psutil
+import torch
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each layer's results to the system. Faulting them in again costs a fifth of a prefill.
+
+    glibc keeps freed memory up to twice the largest block that it has seen freed, for blocks of at most 32 MiB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def is_group_offloaded(model: torch.nn.Module) -> bool:
+    return any("offload" in name for name in getattr(getattr(model, "_diffusers_hook", None), "hooks", ()))
+
+
+def is_offloaded(model: torch.nn.Module) -> bool:
+    return hasattr(model, "_hf_hook") or is_group_offloaded(model)

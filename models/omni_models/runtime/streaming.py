@@ -1,0 +1,144 @@
+"""Modules whose parameters stay on the meta device. For each use, a copy is filled from a file or from other ranks."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from omni_models.runtime.memory import free_bytes
+from omni_models.runtime.ranks import Ranks
+
+_ALIGNMENT = 256  # bytes
+_HOST_ROOM_FOR_PINNING = 3  # times the tower's size. Pinned memory cannot be evicted, and torch rounds its size up.
+
+
+def _with_weights(module: nn.Module, stored: Mapping[nn.Parameter, Tensor], device: torch.device) -> nn.Module:
+    """A copy of the module that holds these weights. The module itself never changes, so threads can stream at once."""
+    weights = {id(weight): weight for weight in module.parameters()}
+    for empty, tensor in stored.items():
+        weights[id(empty)] = nn.Parameter(tensor.to(device, empty.dtype), requires_grad=False)
+    return copy.deepcopy(module, weights)
+
+
+def _absent(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that have no data, under the names that they had before a LoRA wrapped their layer."""
+    return {key.replace(".base_layer", ""): weight for key, weight in module.named_parameters() if weight.is_meta}
+
+
+class _FlatLayout:
+    """Where a layer's absent weights lie in one buffer of bytes, which travels in one copy."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.places: dict[str, tuple[slice, torch.dtype]] = {}
+        self.nbytes = 0
+        for key, weight in _absent(layer).items():
+            self.places[key] = (slice(self.nbytes, self.nbytes + weight.nbytes), weight.dtype)
+            self.nbytes += weight.nbytes + -weight.nbytes % _ALIGNMENT
+
+    def views(self, layer: nn.Module, buffer: Tensor) -> dict[nn.Parameter, Tensor]:
+        views = {}
+        for key, weight in _absent(layer).items():
+            span, dtype = self.places[key]
+            views[weight] = buffer[span].view(dtype).view(weight.shape)
+        return views
+
+    def write(self, layer: nn.Module, stored: Mapping[nn.Parameter, Tensor], buffer: Tensor) -> None:
+        for weight, view in self.views(layer, buffer).items():
+            view.copy_(stored[weight])
+
+
+class WeightStream:
+    """Fills modules from a checkpoint. `read` gives memory-mapped tensors for our parameter names."""
+
+    def __init__(self, read: Callable[[Iterable[str]], dict[str, Tensor]]) -> None:
+        self._read = read
+        self._pinned: dict[int, Tensor] | None = None  # by layer, if the host has room to keep them
+        self._pinned_layout: dict[str, tuple[slice, torch.dtype]] = {}
+
+    def mapped(self, name: str, module: nn.Module) -> dict[nn.Parameter, Tensor]:
+        keys = {weight: f"{name}.{key}" for key, weight in _absent(module).items()}
+        stored = self._read(keys.values())
+        return {weight: stored[key] for weight, key in keys.items()}
+
+    def filled(self, name: str, module: nn.Module, device: torch.device) -> nn.Module:
+        return _with_weights(module, self.mapped(name, module), device).to(device)  # `to` packs the weights.
+
+    def layers(self, name: str, layers: nn.ModuleList, device: torch.device) -> Iterator[nn.Module]:
+        """The layers of a stack with their weights, one after the other."""
+        if device.type == "cuda":
+            return self._fetched_ahead(name, layers, device)
+        return (self.filled(f"{name}.{index}", layer, device) for index, layer in enumerate(layers))
+
+    def _fetched_ahead(self, name: str, layers: nn.ModuleList, device: torch.device) -> Iterator[nn.Module]:
+        """A second stream copies the next layer from pinned memory while this one runs, so two are on the GPU."""
+        layout = _FlatLayout(layers[0])
+        kept = self._kept_for(layout, len(layers))
+        computing, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+
+        def fetch(index: int) -> Tensor:
+            pinned = kept.get(index) if kept else None
+            if pinned is None:
+                pinned = self._pin(f"{name}.{index}", layers[index], layout)
+            if kept is not None:
+                kept[index] = pinned
+            buffer = torch.empty_like(pinned, device=device)
+            copying.wait_stream(computing)  # An earlier layer may still be reading this memory.
+            with torch.cuda.stream(copying):
+                return buffer.copy_(pinned, non_blocking=True)
+
+        try:
+            buffers = deque([fetch(0)])
+            for index, layer in enumerate(layers):
+                computing.wait_stream(copying)
+                if index + 1 < len(layers):
+                    buffers.append(fetch(index + 1))
+                yield _with_weights(layer, layout.views(layer, buffers.popleft()), device)
+        finally:
+            computing.wait_stream(copying)  # After an error, a buffer is freed while it is being filled.
+
+    def _kept_for(self, layout: _FlatLayout, count: int) -> dict[int, Tensor] | None:
+        """The pinned layers to reuse, or None if the host has no room to keep them. A new dtype starts anew."""
+        if layout.places != self._pinned_layout:
+            self._pinned = None
+            has_room = free_bytes(torch.device("cpu")) > _HOST_ROOM_FOR_PINNING * count * layout.nbytes
+            self._pinned, self._pinned_layout = {} if has_room else None, layout.places
+        return self._pinned
+
+    def _pin(self, name: str, layer: nn.Module, layout: _FlatLayout) -> Tensor:
+        pinned = torch.empty(layout.nbytes, dtype=torch.uint8, pin_memory=True)
+        layout.write(layer, self.mapped(name, layer), pinned)
+        return pinned
+
+
+class ShardedLayers:
+    """Each rank keeps an equal share of every layer's bytes. A layer is gathered while the one before it runs."""
+
+    def __init__(self, source: WeightStream, name: str, layers: nn.ModuleList, ranks: Ranks) -> None:
+        self.ranks, self.layout, self.shares = ranks, _FlatLayout(layers[0]), []
+        each = -(-self.layout.nbytes // ranks.size)
+        for index, layer in enumerate(layers):
+            whole = torch.zeros(each * ranks.size, dtype=torch.uint8)
+            self.layout.write(layer, source.mapped(f"{name}.{index}", layer), whole)
+            self.shares.append(whole[ranks.rank * each : (ranks.rank + 1) * each].to(ranks.device, copy=True))
+
+    def filled(self, layers: nn.ModuleList) -> Iterator[nn.Module]:
+        coming = self.ranks.gather(self.shares[0])
+        for index, layer in enumerate(layers, 1):
+            whole = coming.result().flatten()
+            if index < len(layers):
+                coming = self.ranks.gather(self.shares[index])
+            yield _with_weights(layer, self.layout.views(layer, whole), whole.device)
+
+
+def keeping_meta(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """What `.to()` does to a tensor, except that one without data only takes the dtype."""
+
+    def convert_unless_meta(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return convert(tensor)
+        new_dtype = convert(torch.empty(0, dtype=tensor.dtype)).dtype
+        return tensor.to(new_dtype)
+
+    return convert_unless_meta

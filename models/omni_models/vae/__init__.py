@@ -1,0 +1,1 @@
+"""The autoencoders between latents and pixels or sound."""

@@ -1,0 +1,147 @@
+"""Between pixels and the transformer's normalized latents, through diffusers' Wan VAE.
+
+The stock module keeps a clip's convolution state on itself. Nothing here does, so threads can share one VAE.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor
+
+from omni_kernels import is_emulated
+from omni_kernels.transfer import send
+from omni_models.runtime.memory import free_bytes, is_out_of_memory
+from omni_models.vae.wan_layers import WanPass, decode_frame
+
+_PIXELS_PER_PASS = 2**18  # Small images, or a small clip's frames, share a pass. More would only cost memory.
+
+
+def _statistics(vae: AutoencoderKLWan, device: torch.device) -> tuple[Tensor, Tensor]:
+    mean, std = send(torch.tensor([vae.config.latents_mean, vae.config.latents_std], dtype=vae.dtype), device)
+    return mean.view(-1, 1, 1, 1), 1 / std.view(-1, 1, 1, 1)
+
+
+def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    mean, inverse_std = _statistics(vae, vae.device)
+    return latents.to(mean) / inverse_std + mean
+
+
+def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip: bool) -> int:
+    """An estimate of the decoder's working memory, in tensors of its last stage.
+
+    A picture's peak is 14 of them, and a clip's, with its frames and history, is 85. The rest is for cuDNN's workspace.
+    """
+    width = config.get("decoder_base_dim") or config["base_dim"]
+    return (100 if clip else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
+
+
+def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
+    """Where half precision is emulated, a float32 copy pays for itself within one picture."""
+    return copy.deepcopy(vae).float() if is_emulated(vae.dtype, vae.device) else vae
+
+
+def _pixels_per_frame(vae: AutoencoderKLWan, latents: Tensor) -> int:
+    return latents.shape[-2:].numel() * vae.config.scale_factor_spatial**2
+
+
+def _steps_per_chunk(vae: AutoencoderKLWan, pixels_per_frame: int) -> int:
+    """How many latent frames of a clip share a pass."""
+    return max(1, _PIXELS_PER_PASS // (pixels_per_frame * vae.config.scale_factor_temporal))
+
+
+@apply_forward_hook
+@torch.no_grad()
+def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    """[batch, channels, 1, h, w] to float32 [batch, 3, height, width] in -1..1."""
+    return torch.cat(list(_tiled_if_need_be(_image_groups, _fast(vae), latents, clip=False)))
+
+
+@apply_forward_hook
+@torch.no_grad()
+def decode_clip(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
+    """One sample's [channels, frames, h, w] to float32 chunks of [frames, 3, height, width] in -1..1.
+
+    Memory does not grow with the clip, except with tiling, where it is all one chunk.
+    """
+    if latents.shape[1] == 1:
+        yield decode_images(vae, latents[None])
+    else:
+        yield from _tiled_if_need_be(_clip_chunks, _fast(vae), latents[None], clip=True)
+
+
+def _tiled_if_need_be(
+    decode: Callable[[AutoencoderKLWan, Tensor], Iterator[Tensor]],
+    vae: AutoencoderKLWan,
+    latents: Tensor,
+    *,
+    clip: bool,
+) -> Iterator[Tensor]:
+    """If memory is short or runs out, the remaining pictures are decoded in tiles, so the denoising is not lost."""
+    raw = _denormalize(vae, latents)
+    needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), vae.dtype.itemsize, clip=clip)
+    delivered = 0
+    if vae.use_tiling or needed <= free_bytes(vae.device):
+        try:
+            for pictures in decode(vae, raw):
+                yield pictures
+                delivered += len(pictures)
+            return
+        except (RuntimeError, MemoryError) as error:
+            if vae.use_tiling or not is_out_of_memory(error):
+                raise
+
+    # The retry is outside the handler, whose traceback holds the tensors of the failed attempt.
+    warnings.warn("The decode would not fit in memory, so it is tiled, which changes it slightly.", stacklevel=2)
+    tiled = copy.copy(vae)
+    tiled.enable_tiling()
+    for pictures in decode(tiled, raw):
+        if len(pictures) > delivered:
+            yield pictures[delivered:]
+        delivered = max(0, delivered - len(pictures))
+
+
+def _image_groups(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
+    group_size = 1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // _pixels_per_frame(vae, raw))
+    for group in raw.split(group_size):
+        if vae.use_tiling:
+            yield copy.copy(vae).decode(group).sample[:, :, 0].float()
+        else:
+            yield decode_frame(vae, group[:, :, 0]).float().clamp_(-1, 1)
+
+
+def _clip_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
+    if vae.use_tiling:
+        yield copy.copy(vae).decode(raw).sample[0].transpose(0, 1).float()
+        return
+    wan_pass = WanPass(vae)
+    chunks = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
+    for chunk in chunks:
+        pixels = wan_pass.decode(chunk, last=chunk is chunks[-1])
+        yield pixels[0].transpose(0, 1).float().clamp(-1, 1)
+
+
+@apply_forward_hook
+@torch.no_grad()
+def encode_clip(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
+    """[batch, 3, frames, height, width] in -1..1, on any device, to float32 [batch, channels, latent frames, h, w].
+
+    The VAE is causal, so the start of a clip encodes to the start of its latents. Frames past the last whole step
+    in time are left out.
+    """
+    vae = _fast(vae)
+    stride, weight = vae.config.scale_factor_temporal, vae.quant_conv.weight
+    if vae.use_tiling:
+        raw = copy.copy(vae).encode(pixels.to(weight)).latent_dist.mode()
+    else:
+        frames = 1 + (pixels.shape[2] - 1) // stride * stride
+        chunk_frames = stride * _steps_per_chunk(vae, len(pixels) * pixels.shape[-2:].numel())
+        chunks = pixels[:, :, :frames].tensor_split(list(range(1, frames, chunk_frames)), 2)
+        wan_pass = WanPass(vae)
+        raw = torch.cat([wan_pass.encode(chunk.to(weight), last=chunk is chunks[-1]) for chunk in chunks], 2)
+    mean, inverse_std = _statistics(vae, raw.device)
+    return ((raw - mean) * inverse_std).float()

@@ -1,0 +1,192 @@
+"""A Wan VAE's layers on pictures and clips, with less arithmetic than the stock modules need.
+
+Tensors are channels last: [batch, frames, height, width, channels]. A causal convolution skips the taps that would
+meet the zeros before a clip, so a picture needs only 2-D convolutions. Upsampling is computed by phases.
+The code reads the stock modules' weights and keeps nothing on them, so threads can share the VAE.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+
+from omni_models.layers.tensors import join
+
+_CHANNELS_PER_PART = 256
+
+
+class WanPass:
+    """One batch of clips through the encoder or the decoder, in consecutive chunks of frames."""
+
+    def __init__(self, vae: AutoencoderKLWan) -> None:
+        self.vae, self.patch_size = vae, vae.config.patch_size or 1
+        self._history: dict[nn.Module, Tensor] = {}  # the last input frames of each convolution over time
+        self._is_first_chunk = True
+        self._is_last_chunk = False
+
+    def decode(self, latents: Tensor, *, last: bool) -> Tensor:
+        """Raw latents [batch, channels, frames, h, w] to pixels [batch, 3, frames, height, width], not clamped."""
+        decoder = self.vae.decoder
+        layers = [self.vae.post_quant_conv, decoder.conv_in, decoder.mid_block, *decoder.up_blocks]
+        layers += [decoder.norm_out, decoder.nonlinearity, decoder.conv_out]
+        return wan.unpatchify(self._run(layers, latents, last), self.patch_size)
+
+    def encode(self, pixels: Tensor, *, last: bool) -> Tensor:
+        """Pixels [batch, 3, frames, height, width] in -1..1 to the posterior's mean.
+
+        The first chunk has one frame more than a whole number of steps in time.
+        """
+        encoder = self.vae.encoder
+        layers = [encoder.conv_in, *encoder.down_blocks, encoder.mid_block]
+        layers += [encoder.norm_out, encoder.nonlinearity, encoder.conv_out, self.vae.quant_conv]
+        return self._run(layers, wan.patchify(pixels, self.patch_size), last)[:, : self.vae.config.z_dim]
+
+    def _run(self, layers: list[nn.Module], chunk: Tensor, last: bool) -> Tensor:
+        self._is_last_chunk = last
+        out = self._chain(layers, chunk.movedim(1, -1).contiguous())
+        self._is_first_chunk = False
+        return out.movedim(-1, 1)
+
+    def _chain(self, layers: Iterable[nn.Module | None], x: Tensor) -> Tensor:
+        for layer in layers:
+            if layer is not None:
+                x = self._apply(layer, x)
+        return x
+
+    def _apply(self, layer: nn.Module, x: Tensor) -> Tensor:
+        match layer:
+            case wan.WanCausalConv3d():
+                return self._convolve_causally(layer, x)
+            case wan.WanRMS_norm():
+                return _normalize(x, layer.gamma.flatten().to(x.dtype))
+            case nn.SiLU():  # It always follows a norm, whose result nothing else holds.
+                return F.silu(x, inplace=True)
+            case wan.WanResidualBlock():
+                act = layer.nonlinearity
+                branch = self._chain([layer.norm1, act, layer.conv1, layer.norm2, act, layer.conv2], x)
+                return branch.add_(self._apply(layer.conv_shortcut, x))
+            case wan.WanMidBlock():
+                first, second = layer.resnets
+                return self._chain([first, *layer.attentions, second], x)
+            case wan.WanResample() if layer.mode.startswith("up"):
+                if layer.mode == "upsample3d":
+                    x = self._double_frames(layer.time_conv, x)
+                return _in_parts(partial(_per_frame, _upsample), layer.resample[1], x)
+            case wan.WanResample():
+                x = _per_frame(layer.resample, x)
+                return self._halve_frames(layer.time_conv, x) if layer.mode == "downsample3d" else x
+            case wan.WanResidualDownBlock():
+                return self._chain([*layer.resnets, layer.downsampler], x) + self._apply(layer.avg_shortcut, x)
+            case wan.WanResidualUpBlock():
+                branch = self._chain([*layer.resnets, layer.upsampler], x)
+                if layer.avg_shortcut is None:
+                    return branch
+                # The clip's first frame is not doubled in time, and takes the shortcut's last slot.
+                return branch.add_(_duplicate_up(layer.avg_shortcut, x)[:, -branch.shape[1] :])
+            case wan.WanUpBlock():
+                return self._chain([*layer.resnets, *(layer.upsamplers or ())], x)
+            case _:
+                return layer(x.movedim(-1, 1)).movedim(1, -1).contiguous()
+
+    def _with_history(self, conv: nn.Module, x: Tensor, frames: int) -> Tensor:
+        """x behind the up to `frames` frames that this convolution saw last."""
+        earlier = self._history.pop(conv, None)
+        window = x if earlier is None else torch.cat([earlier, x], 1)
+        if frames and not self._is_last_chunk:
+            self._history[conv] = window[:, -frames:].clone()
+        return window
+
+    def _convolve_causally(self, conv: Any, x: Tensor) -> Tensor:
+        taps = conv.weight.shape[2]
+        window = self._with_history(conv, x, taps - 1)
+        earlier = window.shape[1] - x.shape[1]
+        # The clip's first frames have fewer frames before them than the kernel has taps.
+        windows = [window[:, :seen] for seen in range(earlier + 1, min(taps, window.shape[1] + 1))]
+        if window.shape[1] >= taps:
+            windows.append(window)
+        return join([_in_parts(_convolve, conv, frames) for frames in windows], 1)
+
+    def _double_frames(self, conv: nn.Module, x: Tensor) -> Tensor:
+        """The clip's first frame stays single, and the convolution never sees it."""
+        parts = []
+        if self._is_first_chunk:
+            parts, x = [x[:, :1]], x[:, 1:]
+        if x.shape[1]:
+            pairs = self._convolve_causally(conv, x).unflatten(-1, (2, -1))
+            parts.append(pairs.movedim(-2, 2).flatten(1, 2))
+        return join(parts, 1)
+
+    def _halve_frames(self, conv: Any, x: Tensor) -> Tensor:
+        """The clip's first frame passes unchanged. Each later pair is convolved with the frame before it."""
+        parts = [x[:, :1]] if self._is_first_chunk else []
+        window = self._with_history(conv, x, 1)
+        if window.shape[1] > 1:
+            parts.append(_in_parts(partial(_convolve, time_stride=2), conv, window))
+        return join(parts, 1)
+
+
+@apply_forward_hook
+def decode_frame(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    """Raw latents [batch, channels, h, w] to pixels [batch, 3, height, width], near -1..1 but not clamped."""
+    return WanPass(vae).decode(latents[:, :, None], last=True)[:, :, 0]
+
+
+@apply_forward_hook
+def encode_frame(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
+    """Pixels [batch, 3, height, width] in -1..1 to the posterior's mean [batch, channels, h, w]."""
+    return WanPass(vae).encode(pixels[:, :, None], last=True)[:, :, 0]
+
+
+def _normalize(x: Tensor, gain: Tensor) -> Tensor:
+    """On a CPU `rms_norm` is not fused, and writes three tensors of this size."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return F.rms_norm(x, gain.shape, gain, 1e-24 / len(gain))
+    return (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=1e-12)).mul_(gain * len(gain) ** 0.5)
+
+
+def _in_parts(convolve: Callable[[Tensor, Tensor, Tensor], Tensor], conv: Any, x: Tensor) -> Tensor:
+    """A CPU takes some output channels at a time, since rearranging a large weight whole costs as much as using it."""
+    size = _CHANNELS_PER_PART if x.is_cpu else conv.out_channels
+    return join([convolve(x, *part) for part in zip(conv.weight.split(size), conv.bias.split(size), strict=True)], -1)
+
+
+def _per_frame(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Applies a function of [pictures, channels, height, width] to every frame."""
+    out = function(x.flatten(0, 1).movedim(-1, 1), *arguments, **options)
+    return out.movedim(1, -1).unflatten(0, x.shape[:2]).contiguous()
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor, time_stride: int = 1) -> Tensor:
+    """Padded in space but not in time. With fewer frames than taps, the kernel's last taps are used."""
+    weight, padding = weight[:, :, -x.shape[1] :], weight.shape[-1] // 2
+    if weight.shape[2] == 1:
+        flat_weight = weight[:, :, 0].contiguous(memory_format=torch.channels_last)
+        return _per_frame(F.conv2d, x, flat_weight, bias, padding=padding)
+    weight = weight.contiguous(memory_format=torch.channels_last_3d)
+    out = F.conv3d(x.movedim(-1, 1), weight, bias, (time_stride, 1, 1), (0, padding, padding))
+    return out.movedim(1, -1).contiguous()
+
+
+def _upsample(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Doubling each pixel and then a 3×3 convolution, with 4/9 of the products: each of four phases sees 2×2 pixels."""
+    taps = torch.tensor([[[1.0, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [phase, pixel, the taps that meet it]
+    sums = torch.einsum("pia,qjb->pqijab", taps, taps).reshape(16, 9).to(weight, non_blocking=True)
+    phases = (sums @ weight.flatten(2).mT).view(-1, 2, 2, weight.shape[1]).movedim(-1, 1)  # channels last
+    doubled = F.pixel_shuffle(F.conv2d(x, phases, bias.repeat_interleave(4), padding=1), 2)
+    return doubled[..., 1:-1, 1:-1]
+
+
+def _duplicate_up(shortcut: wan.DupUp3D, x: Tensor) -> Tensor:
+    """The shortcut repeats channels and spreads them over time and space."""
+    batch, frames, height, width, _ = x.shape
+    time, side = shortcut.factor_t, shortcut.factor_s
+    slots = torch.arange(shortcut.out_channels * shortcut.factor, device=x.device)
+    sources = slots.view(shortcut.out_channels, -1).T.flatten() // shortcut.repeats
+    spread = x.gather(-1, sources.expand(*x.shape[:-1], -1)).unflatten(-1, (time, side, side, -1))
+    return spread.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(batch, frames * time, height * side, width * side, -1)

@@ -1,0 +1,111 @@
+"""One value of a job, as a spreadsheet, a JSON writer or a person spells it."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from omni_pipelines.spec.limits import parse_json, require_within
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([ ,.'’_])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
+_SPREADSHEET_ERRORS = ("#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#ERROR!")
+_TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1", "1.0", "x", "wahr", "vrai", "verdadero"), True)
+_TRUTH |= dict.fromkeys(("false", "no", "n", "off", "0", "0.0", "falsch", "faux", "falso"), False)
+
+
+def _plain(value: Any) -> str:
+    """Without the marks that make a spreadsheet keep a number as text."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("−", "-").removeprefix("'")
+    return text[2:-1] if text.startswith('="') and text.endswith('"') else text
+
+
+def whole(value: Any) -> int:
+    if type(value) is int:
+        return value
+    text = _plain(value)
+    if text.isdecimal():
+        return int(text)
+    if re.fullmatch(r"\d{1,3}[.,]000", text):
+        raise ValueError(f"could be {text[:-4]} or {text[:-4]}000; write it without the {text[-4]!r}")
+    if grouped := _GROUPED.fullmatch(text):
+        return int(re.split("[.,]", text.replace(grouped[1], ""))[0])
+    if not _NUMBER.fullmatch(text) or (number := Decimal(text.replace(",", "."))) != number.to_integral():
+        raise ValueError("should be a whole number")
+    if int(number.as_tuple().exponent) > 0 or (isinstance(value, float) and abs(value) >= 2**53):
+        raise ValueError("has lost its last digits, as long numbers do in a spreadsheet; format the column as text")
+    return int(number)
+
+
+def real(value: Any) -> float:
+    """No setting runs into the thousands, so a comma is a decimal one."""
+    if not _NUMBER.fullmatch(text := _plain(value)):
+        raise ValueError("should be a number")
+    return float(text.replace(",", "."))
+
+
+def shift(value: Any) -> float | str:
+    return "scheduler" if _plain(value) == "scheduler" else real(value)
+
+
+def truth(value: Any) -> bool:
+    if _plain(value) not in _TRUTH:
+        raise ValueError("should be true or false")
+    return _TRUTH[_plain(value)]
+
+
+def upsampler(value: Any) -> bool | str:
+    return truth(value) if _plain(value) in _TRUTH else word(value)
+
+
+def word(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError("should be text")
+    if (text := str(value).strip()) in _SPREADSHEET_ERRORS:
+        raise ValueError("is a spreadsheet's error message")
+    return text
+
+
+def choice(value: Any) -> str:
+    return word(value).lower()
+
+
+def prompt(value: Any) -> str:
+    """A caption given as an object becomes the text that the pipeline would make of it."""
+    if isinstance(value, list | tuple):
+        raise ValueError("should be one prompt; give each its own job")
+    text = json.dumps(dict(value), default=str) if isinstance(value, Mapping) else word(value)
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("holds half of a character (a lone surrogate)")
+    require_within("prompt_characters", len(text), "is too long: it")
+    return text
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else re.split(r"\s*[,;\s–-]\s*", _plain(value).strip("[]() "))
+
+
+def reals(value: Any) -> list[float]:
+    return [real(item) for item in _items(value)]
+
+
+def wholes(value: Any) -> list[int]:
+    return [whole(item) for item in _items(value)]
+
+
+def pairs(value: Any) -> dict[str, Any]:
+    """An object, or text such as `edge; depth=depth.mp4`."""
+    if isinstance(value, str):
+        value = parse_json(value) if value.lstrip().startswith(("{", "[")) else re.split(r";|,(?!\d)", value)
+    if isinstance(value, Mapping):
+        return {choice(name): item for name, item in value.items()}
+    if not isinstance(value, list | tuple):
+        raise ValueError("should be pairs, as in `edge=edges.mp4; depth=depth.mp4`")
+    split = [word(item).partition("=") for item in value if word(item)]
+    return {choice(name): item.strip() or None for name, _, item in split}
+
+
+def weights(value: Any) -> dict[str, float]:
+    return {name: real(item) for name, item in pairs(value).items()}

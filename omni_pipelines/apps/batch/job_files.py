@@ -1,0 +1,131 @@
+"""Job files to rows of untyped values, each with the place where it stands."""
+
+import csv
+import difflib
+import io
+import json
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from omni_pipelines.apps.batch.columns import COLUMNS, column_of, columns_of
+from omni_pipelines.apps.batch.yaml_files import read_yaml
+from omni_pipelines.media.text_files import read_text
+from omni_pipelines.spec.limits import parse_json
+
+_WHOLE_LINE = "\x1f"  # a delimiter that no file has, for a table of one column
+_ROWS_ABOVE_HEADER = 30
+
+
+class Row(NamedTuple):
+    place: str  # such as "jobs.csv, line 3"
+    cells: Any  # a dict from header to value, or just a prompt
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    if (read := _READERS.get(path.suffix.lower())) is None:
+        raise ValueError(f"{path}: a job file's name should end in {', '.join(_READERS)}.")
+    try:
+        yield from read(read_text(path).replace("\ufeff", "").rstrip("\x1a"), path)
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply.") from None
+
+
+def _lines(text: str, path: Path) -> Iterator[Row]:
+    return (Row(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_lines(text: str, path: Path) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield Row(f"{path}, line {number}", _json_value(line, path, number))
+
+
+def _json(text: str, path: Path) -> Iterator[Row]:
+    content = _json_value(text, path, 1)
+    if not isinstance(content, list):
+        return iter([Row(str(path), content)])
+    return (Row(f"{path}, item {number}", item) for number, item in enumerate(content, 1))
+
+
+def _json_value(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return parse_json(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        hint = " For one job on each line, name the file .jsonl." * (error.msg == "Extra data")
+        cause = f"not valid JSON at column {error.colno} ({error.msg}).{hint}"
+        raise ValueError(f"{path}, line {first_line + error.lineno - 1}: {cause}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}, from line {first_line}: {error}") from None
+
+
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError(f"`{Counter(key for key, _ in pairs).most_common(1)[0][0]}` is given twice.")
+    return values
+
+
+def _yaml(text: str, path: Path) -> Iterator[Row]:
+    return (Row(f"{path}, line {line}", value) for line, value in read_yaml(text, path))
+
+
+def _table(text: str, path: Path) -> Iterator[Row]:
+    delimiter, header_line = _find_header(text, path)
+    header, *lines = islice(io.StringIO(text), header_line, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    headers = [cell.strip() for cell in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))]
+    # Where the header has no space behind its delimiters, one behind a prompt shows that it ran into the next column.
+    prose = [
+        n for n, name in enumerate(headers) if column_of(name).endswith("prompt") and f"{delimiter} " not in header
+    ]
+    try:
+        columns_of(tuple(filter(None, headers)))
+    except ValueError as error:
+        raise ValueError(f"{path}, line {header_line + 1}: {error}") from None
+    while True:
+        first = reader.line_num
+        place = f"{path}, line {header_line + first + 2}"
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            advice = 'A cell that starts with " has to end with one, and a " inside it is written twice.'
+            raise ValueError(f"{place}: {error}. {advice}") from None
+        filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
+        stray = [cell for index, cell in filled.items() if index >= len(headers) or not headers[index]]
+        after = [(filled[n], filled[n + 1]) for n in prose if n in filled and n + 1 in filled]
+        spilt = [
+            tail for head, tail in after if f"{head}{delimiter} {tail}" in lines[first] and any(map(str.isalpha, tail))
+        ]
+        if stray or spilt:
+            fault = (
+                f"{stray[0][:60]!r} stands under no header" if stray else f"{spilt[0][:60]!r} may be part of the prompt"
+            )
+            raise ValueError(f"{place}: {fault}. A cell with {delimiter!r} in it needs quotes.")
+        if any(cell.strip() != headers[index] for index, cell in filled.items()):  # not empty, nor the header again
+            yield Row(place, {headers[index]: cell for index, cell in filled.items()})
+
+
+def _find_header(text: str, path: Path) -> tuple[str, int]:
+    """The delimiter and the number of lines above the header: of the lines that name `prompt`, the fullest."""
+    candidates = []
+    for number, line in enumerate(islice(io.StringIO(text), _ROWS_ABOVE_HEADER)):
+        delimiter = max((_WHOLE_LINE, *",;\t|"), key=line.count)
+        names = [column_of(cell) for cell in line.split(delimiter)]
+        if "prompt" in names or "prompt_file" in names or (len(names) > 1 and _misspells_prompt(names)):
+            candidates.append((-sum(name in COLUMNS for name in names), number, delimiter))
+    if not candidates:
+        first = text.strip().partition("\n")[0][:60]
+        raise ValueError(f"{path} needs a header with a column `prompt` (its first line is {first!r}).")
+    _, number, delimiter = min(candidates)
+    return delimiter, number
+
+
+def _misspells_prompt(names: list[str]) -> bool:
+    return not set(names).isdisjoint(COLUMNS) and bool(difflib.get_close_matches("prompt", names))
+
+
+_READERS = {".txt": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
+_READERS |= {".yaml": _yaml, ".yml": _yaml}

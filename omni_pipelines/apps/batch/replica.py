@@ -1,0 +1,148 @@
+"""One copy of the model, which turns groups of jobs into the bytes of their files."""
+
+import dataclasses
+import gc
+import json
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+
+from omni_models.runtime.memory import is_out_of_memory
+from omni_pipelines.apps.batch.columns import INPUTS, map_inputs
+from omni_pipelines.apps.batch.jobs import Job
+from omni_pipelines.apps.pipelines import pipeline_class
+
+DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
+IMAGES_PER_BATCH = 16
+_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
+
+
+class Outcome(NamedTuple):
+    job: Job
+    files: dict[str, bytes] = {}
+    settings: dict[str, Any] | None = None
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What a replica needs besides its jobs."""
+
+    model: Any  # a name or a loaded pipeline
+    load_options: Mapping[str, Any]
+    step_cache: Any
+    metadata: bool
+
+
+def _varying(job: Job) -> list[str]:
+    """The arguments in which the jobs of one call may differ."""
+    names = ("prompt", "negative_prompt", "seed", *(["image"] if job.pipeline == "video" else []))
+    return [name for name in names if name in job.arguments]
+
+
+def _shape(job: Job) -> str:
+    return json.dumps([job.pipeline, job.arguments | dict.fromkeys(_varying(job))], sort_keys=True)
+
+
+def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
+    """By default clips go one by one, since a single one of Cosmos3's fills a GPU."""
+    groups: list[list[Job]] = []
+    filling: dict[str, list[Job]] = {}
+    for job in jobs:
+        shape, limit = _shape(job), batch_size or (IMAGES_PER_BATCH if job.pipeline == "image" else 1)
+        if shape not in filling or len(filling[shape]) == limit:
+            filling[shape] = []
+            groups.append(filling[shape])
+        filling[shape].append(job)
+    return groups
+
+
+class Replica:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.loaded = setup, setup.model
+        if isinstance(setup.model, str):
+            device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
+            self.loaded = pipeline_class("image").from_pretrained(setup.model, **{**device, **setup.load_options})
+        self.pipelines: dict[str, Any] = {}
+        self.fits: dict[str, int] = {}  # by shape, the largest batch still worth trying
+        self.rendering, self.stopped = threading.Lock(), threading.Event()
+
+    def render_all(self, groups: Iterable[list[Job]]) -> Iterator[list[Outcome]]:
+        waiting = iter(groups)
+        with ThreadPoolExecutor(DEPTH) as pool:
+            try:
+                running = {pool.submit(self.render, group) for group in islice(waiting, DEPTH)}
+                while running:
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    running |= {pool.submit(self.render, group) for group in islice(waiting, len(done))}
+                    yield from (future.result() for future in done)
+            finally:
+                self.stopped.set()
+
+    def render(self, group: list[Job], inputs: Mapping[str, bytes] | None = None) -> list[Outcome]:
+        """`inputs` holds the input files by path, for a machine that does not have them."""
+        with TemporaryDirectory() as folder:
+            copies = {path: Path(folder, f".{n}{Path(path).suffix}") for n, path in enumerate(inputs or ())}
+            for path, data in (inputs or {}).items():
+                copies[path].write_bytes(data)
+            with self.rendering:
+                results = self._isolating(group, copies)
+            return [self._encode(job, result, Path(folder)) for job, result in zip(group, results, strict=True)]
+
+    def _isolating(self, group: list[Job], copies: Mapping[str, Path]) -> list[Any]:
+        """An output or an error message for each job. A group that fails is halved, down to the job at fault."""
+        shape = _shape(group[0])
+        if self.stopped.is_set():
+            return ["Stopped."] * len(group)
+        if len(group) <= self.fits.get(shape, len(group)):
+            try:
+                output = self._call(group, copies)
+                return [_one_sample(output, index) for index in range(len(group))]
+            except Exception as error:
+                message, too_large = _describe(error), is_out_of_memory(error)
+            if too_large:  # only here, past the handler, does the traceback let go of the call's tensors
+                gc.collect()
+                torch.cuda.empty_cache()
+                self.fits[shape] = (len(group) + 1) // 2
+            if len(group) == 1:
+                return [message]
+        half = (len(group) + 1) // 2
+        return self._isolating(group[:half], copies) + self._isolating(group[half:], copies)
+
+    def _call(self, group: list[Job], copies: Mapping[str, Path]) -> Any:
+        mode = group[0].pipeline
+        if mode not in self.pipelines:
+            self.pipelines[mode] = pipeline_class(mode).from_pipe(self.loaded)
+            self.pipelines[mode].set_progress_bar_config(disable=True)
+        each = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
+        arguments = each[0] | {name: [one[name] for one in each] for name in _varying(group[0])}
+        return self.pipelines[mode](**arguments, step_cache=self.setup.step_cache, callback_on_step_end=self._on_step)
+
+    def _on_step(self, *_: Any) -> None:
+        if self.stopped.is_set():
+            raise InterruptedError
+
+    def _encode(self, job: Job, result: Any, folder: Path) -> Outcome:
+        if isinstance(result, str):
+            return Outcome(job, error=result)
+        result.settings[0] |= {name: job.arguments[name] for name in (*INPUTS, "controls") if name in job.arguments}
+        try:
+            paths = result.save(folder / job.name, metadata=self.setup.metadata)
+        except (ValueError, OSError) as error:
+            return Outcome(job, error=_describe(error))
+        return Outcome(job, {path.name: path.read_bytes() for path in paths}, result.settings[0])
+
+
+def _one_sample(output: Any, index: int) -> Any:
+    fields = {name: output[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in output}
+    return dataclasses.replace(output, **fields)
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"

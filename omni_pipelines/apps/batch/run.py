@@ -1,0 +1,130 @@
+"""Runs a batch: plans what is missing, renders it here or on a cluster, and records each result as it comes."""
+
+import os
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from omni_models.cosmos3.media_attention import if_approximate
+from omni_pipelines.apps.batch.jobs import Job, Source, load_jobs
+from omni_pipelines.apps.batch.manifest import Manifest
+from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup, group_jobs
+from omni_pipelines.apps.batch.sheet import SHEET
+from omni_pipelines.diffusion.step_caches.choices import active_choice, read_choice, to_json
+from omni_pipelines.spec.files import PathLike
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    folder: Path
+    rendered: list[Path]
+    skipped: list[Path]  # done by an earlier run
+    failed: dict[str, str]  # the reason, by file name
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.rendered)} rendered, {len(self.skipped)} already done, {len(self.failed)} failed"
+        return f"{counts}. See {self.folder / SHEET}"
+
+
+def render_batch(
+    jobs: "Source | Iterable[Source]",
+    folder: PathLike,
+    model: Any = "mini",
+    *,
+    batch_size: int | None = None,
+    step_cache: Any = None,
+    metadata: bool = True,
+    overwrite: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    progress: bool = True,
+    **load_options: Any,
+) -> BatchReport:
+    """Render the jobs that `folder` does not hold yet. A job that fails is reported, and the rest go on.
+
+    Args:
+        jobs: What `load_jobs` returns or takes.
+        model: A Hub id, a folder, "mini", or a loaded pipeline. By name it goes to a GPU if there is one.
+        batch_size: The most jobs in one call. If left out, 16 images or one clip.
+        step_cache: What `enable_cache` takes.
+        metadata: Keep the prompt and settings inside each file.
+        overwrite: Render every job again, and replace files of the same names whoever wrote them.
+        workers: Replicas of the model on a local Ray cluster, or on the one at `ray_address`.
+        ray_address: A Ray cluster to join. Without `workers`, each of its GPUs gets a replica.
+        load_options: For `from_pretrained`.
+    """
+    for name, value in (("batch_size", batch_size), ("workers", workers)):
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise ValueError(f"`{name}` should be at least 1 (got {value!r}).")
+    on_ray = workers is not None or ray_address is not None
+    setup, origin = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
+    # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
+    checked, target = load_jobs(jobs), Path(folder).expanduser()
+
+    with Manifest.locked(target, origin) as manifest:
+        pending = manifest.plan(checked, overwrite=overwrite)
+        # Grouped before the finished jobs are taken out, so that a resumed run groups alike.
+        groups = [[job for job in group if job.name in pending] for group in group_jobs(checked, batch_size)]
+        outcomes = _outcomes(setup, list(filter(None, groups)), workers, ray_address)
+        counts = {"total": len(checked), "initial": len(checked) - len(pending)}
+        with closing(outcomes), tqdm(**counts, unit="job", smoothing=0.05, disable=not progress) as bar:
+            failed = _record_all(manifest, outcomes, bar)
+    rendered = [target / job.name for job in checked if job.name in pending and job.name not in failed]
+    return BatchReport(target, rendered, [target / job.name for job in checked if job.name not in pending], failed)
+
+
+def _setup(
+    model: Any, load_options: dict[str, Any], step_cache: Any, metadata: bool, *, on_ray: bool
+) -> tuple[Setup, dict[str, Any]]:
+    """What a replica needs, and what the manifest says about it."""
+    if isinstance(model, str | os.PathLike):
+        name = model = os.fspath(model)
+        choice = read_choice(step_cache) if step_cache else None
+        attention = if_approximate(load_options.get("attention_backend"))
+    elif on_ray or load_options:
+        raise ValueError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
+    else:
+        name, choice = model.name_or_path or "", active_choice(model.transformer, step_cache)
+        attention = model.transformer.approximate_attention
+    cache = to_json(choice) if choice else None  # as data, since a worker may not have the file
+    setup = Setup(model, load_options, step_cache and cache, metadata)
+    adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
+    changes = {"lora": adapters, "quantize": load_options.get("quantize"), "attention_backend": attention}
+    loading = {key: value for key, value in changes.items() if value}
+    return setup, {"model": name.rstrip("/"), "cache": cache, "metadata": metadata, **loading}
+
+
+def _outcomes(
+    setup: Setup, groups: list[list[Job]], workers: int | None, ray_address: str | None
+) -> Generator[list[Outcome], None, None]:
+    if not groups:
+        return  # without loading the model
+    if workers is None and ray_address is None:
+        yield from Replica(setup).render_all(groups)
+    else:
+        from omni_pipelines.apps.batch.cluster import render_on_ray
+
+        yield from render_on_ray(setup, groups, workers, ray_address)
+
+
+def _record_all(manifest: Manifest, outcomes: Iterable[list[Outcome]], bar: Any) -> dict[str, str]:
+    failed = {}
+    manifest.save()
+    try:
+        for group in outcomes:
+            for outcome in group:
+                manifest.record(outcome)
+                if outcome.error is not None:
+                    failed[outcome.job.name] = f"{outcome.job.place}: {outcome.error}"
+                    bar.set_postfix(failed=len(failed), refresh=False)
+            bar.update(len(group))
+    except BaseException:
+        with suppress(OSError):  # the appended lines already tell a rerun all that it needs
+            manifest.save()
+        raise
+    manifest.save()
+    return failed

@@ -1,0 +1,3 @@
+from omni_pipelines.apps.cli import main
+
+raise SystemExit(main())

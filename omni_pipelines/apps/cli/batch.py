@@ -1,0 +1,60 @@
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+import omni_pipelines
+from omni_pipelines.apps.cli.sampling import Sampling
+
+_SHOWN_FAILURES = 20
+
+
+@dataclass
+class Batch(Sampling):
+    """Render a file of jobs to a folder. Run it again to do only what is missing or has changed.
+
+    The sampling flags are defaults for what a job leaves out.
+    """
+
+    jobs: tyro.conf.Positional[tuple[str, ...]]
+    """Files or globs: .txt with a prompt on each line, .csv, .tsv, .json, .jsonl or .yaml."""
+    output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
+    """The folder for the results, manifest.jsonl and index.html."""
+    dry_run: bool = False
+    """Check the jobs and print them as JSON lines, without loading a model."""
+    batch_size: int | None = None
+    """The most jobs in one call. If left out, 16 images or one clip."""
+    overwrite: bool = False
+    """Render every job again, and replace files of the same names whoever wrote them."""
+    workers: int | None = None
+    """Replicas of the model, on a local Ray cluster unless --ray-address is given."""
+    ray_address: str | None = None
+    """A Ray cluster to join. Without --workers, each of its GPUs gets a replica."""
+
+    def run(self) -> int:
+        if self.output is None and not self.dry_run:
+            raise ValueError("Name a folder for the results, as in: omni batch jobs.csv -o renders")
+        if any(value is not None and value < 1 for value in (self.batch_size, self.workers)):
+            raise ValueError("--batch-size and --workers should be at least 1.")
+        step_cache = self.step_cache()
+        jobs = omni_pipelines.load_jobs(self.jobs, **self.arguments(), count=self.count)
+        if self.output is None or self.dry_run:
+            sys.stdout.writelines(json.dumps(job.as_row()) + "\n" for job in jobs)
+            return 0
+        model = self.model_name()
+        if self.ray_address:  # The workers' devices are not known here.
+            options = self.given_options()
+        else:
+            options = self.fitted_options(model, ((job.pipeline, job.arguments) for job in jobs))
+        options |= {name: getattr(self, name) for name in ("batch_size", "overwrite", "workers", "ray_address")}
+        with self.naming_flags():
+            report = omni_pipelines.render_batch(
+                jobs, self.output, model, step_cache=step_cache, metadata=self.metadata, **options
+            )
+        for name, reason in list(report.failed.items())[:_SHOWN_FAILURES]:
+            print(f"omni: {name} failed. {reason}", file=sys.stderr)
+        print(report)
+        return 1 if report.failed else 0

@@ -1,0 +1,95 @@
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
+
+import tyro
+
+import omni_pipelines
+from omni_pipelines.apps.cli.placement import Placement
+
+_OWN = ("message", "model", "system", "device", "dtype", "compile")
+
+
+@dataclass
+class Chat(Placement):
+    """Talk to a language model. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves."""
+
+    message: tyro.conf.Positional[str | None] = None
+    """Answer this and leave. Piped input counts as one message."""
+    model: Annotated[str, tyro.conf.arg(aliases=["-m"])] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hub id or a folder: Llama, Qwen, Cosmos3 or Fast-dLLM v2. Or mini-text, which only describes solids."""
+    compile: bool = False
+    """Replay decoding as graphs on a GPU, or compile it on a CPU."""
+    cuda_graphs: bool = False
+    """Replay decoding as graphs on a GPU."""
+    system: str | None = None
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    """0 is greedy. The checkpoint's own if left out."""
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    decoding_strategy: Literal["autoregressive", "fast_dllm_v2", "multi_bd"] | None = None
+    """The checkpoint's own if left out. The flags below are for the two diffusion strategies."""
+    threshold: float | None = None
+    block_size: int | None = None
+    sub_block_size: int | None = None
+    use_block_cache: bool = False
+    buffer_size: int | None = None
+    add_block_threshold: float | None = None
+    semi_complete_threshold: float | None = None
+
+    def run(self) -> int:
+        import torch
+
+        given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OWN}
+        settings = {name: value for name, value in given.items() if value is not None and value is not False}
+        options: dict[str, Any] = self.load_options()
+        if options["device_map"] == "cpu":
+            options.setdefault("torch_dtype", torch.float32)  # many CPUs only emulate bfloat16
+        llm = omni_pipelines.TextPipeline.from_pretrained(
+            self.model, enable_tokenization_cache=True, **options, **settings
+        )
+        if self.compile:
+            llm.compile()
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        if self.message is not None or not sys.stdin.isatty():
+            message = sys.stdin.read().strip() if self.message is None else self.message
+            if not message:
+                raise ValueError("There is no message to answer.")
+            self._answer(llm, [*opening, {"role": "user", "content": message}], [])
+            return 0
+        history = list(opening)
+        for message in _typed():
+            history = list(opening) if message == "/clear" else self._turn(llm, history, message)
+        return 0
+
+    def _turn(self, llm: Any, history: list[dict[str, str]], message: str) -> list[dict[str, str]]:
+        asked, pieces = [*history, {"role": "user", "content": message}], []  # type: ignore[var-annotated]
+        try:
+            self._answer(llm, asked, pieces)
+        except KeyboardInterrupt:
+            print()
+        except ValueError as error:
+            print(f"omni: {error} /clear starts anew.", file=sys.stderr)
+            return history
+        return [*asked, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _answer(self, llm: Any, messages: list[dict[str, str]], pieces: list[str]) -> None:
+        with closing(llm.stream(messages, seed=self.seed)) as stream:
+            for piece in stream:
+                pieces.append(piece)
+                print(piece, end="", flush=True)
+        print()
+
+
+def _typed() -> Iterator[str]:
+    try:
+        while True:
+            if message := input("> ").strip():
+                yield message
+    except EOFError:
+        print()

@@ -1,0 +1,69 @@
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+import tyro
+
+from omni_pipelines.apps.cli.placement import Placement
+
+
+@dataclass
+class Check(Placement):
+    """Compare numbers and speed with diffusers on one image, holding one copy of the model at a time."""
+
+    model: tyro.conf.Positional[str]
+    """A Hub id, a folder, or mini."""
+    prompt: str = "A red cube on a white table, studio lighting."
+    height: int = 256
+    width: int = 256
+    steps: int | None = None
+    """35, or a distilled checkpoint's own."""
+    repeats: int = 3
+    tolerance: float | None = None
+    """The relative L2 error of the pixels that still passes: 1e-4 in float32, 0.05 in float16, 0.2 in bfloat16."""
+
+    def run(self) -> int:
+        import torch
+
+        from omni_pipelines import Cosmos3ImagePipeline
+        from omni_pipelines.apps.comparison import TOLERANCES, Comparison, diffusers_twin, relative_error, timed
+
+        if self.repeats < 1:
+            raise ValueError(f"--repeats should be at least 1 (got {self.repeats}).")
+        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions keep only ten bits
+        arguments: dict[str, Any] = {"prompt": self.prompt, "height": self.height, "width": self.width}
+        if self.steps is not None:
+            arguments["num_inference_steps"] = self.steps
+
+        pipeline = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
+        pipeline.set_progress_bar_config(disable=True)
+        pipeline.sessions.limit(max_bytes=0)  # every run reads its text anew
+        print(f"Comparing {self.model} at {self.width}x{self.height} in {pipeline.dtype} on {pipeline.device}")
+        tolerance = TOLERANCES[pipeline.dtype] if self.tolerance is None else self.tolerance
+
+        def draw_here() -> torch.Tensor:
+            return pipeline(**arguments, seed=0, recipe="diffusers", output_type="pt").images
+
+        ours = [timed(draw_here) for _ in range(1 + self.repeats)][1:]  # the first run warms up
+        dtype, device = pipeline.dtype, pipeline.device
+        pipeline.transformer = None
+        gc.collect()
+        peer = diffusers_twin(pipeline, _diffusers_transformer(self.model, dtype).to(device))
+
+        def draw_there() -> torch.Tensor:
+            return peer(**arguments, num_frames=1, generator=torch.Generator().manual_seed(0), output_type="pt")
+
+        theirs = [timed(draw_there) for _ in range(1 + self.repeats)][1:]
+
+        error = relative_error(ours[-1][0], theirs[-1][0])
+        print(Comparison([seconds for _, seconds in ours], [seconds for _, seconds in theirs], error))
+        print(f"{'Agrees' if error <= tolerance else 'DIFFERS'}: the tolerance is {tolerance:g}")
+        return 0 if error <= tolerance else 1
+
+
+def _diffusers_transformer(model: str, dtype: object) -> Any:
+    from diffusers import Cosmos3OmniTransformer
+
+    from omni_models.loading.files import locate
+
+    return Cosmos3OmniTransformer.from_pretrained(locate(model, ["transformer/*.json"]) / "transformer", dtype=dtype)

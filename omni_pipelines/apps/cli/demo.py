@@ -1,0 +1,58 @@
+import os
+import sys
+from dataclasses import dataclass
+
+import omni_pipelines
+from omni_pipelines.apps.cli.placement import Loading
+from omni_pipelines.spec.extras import require
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
+
+
+@dataclass
+class Demo(Loading):
+    """Serve a page for making images and clips. Only this machine can reach it, unless you ask for more."""
+
+    host: str = "127.0.0.1"
+    port: int | None = None
+    """7860, or the next free one."""
+    auth: str | None = None
+    """USER:PASSWORD to sign in with. The variable OMNI_AUTH keeps it out of the list of processes."""
+    share: bool = False
+    """Also open a public link through Gradio's servers."""
+    cache: str = "seacache"
+    """What the page's step-cache switch turns on: seacache, or a file from `omni tune-cache`."""
+    upsampler: str | None = None
+    """A language model to expand prompts, in place of the model's own reasoner."""
+    queue_size: int | None = None
+    """Requests that may wait; 16 if left out."""
+    max_pixels: int | None = None
+    """In a frame. This and the next two default to a little above what Cosmos3 was trained for."""
+    max_frames: int | None = None
+    max_steps: int | None = None
+
+    def run(self) -> int:
+        auth = os.environ.get("OMNI_AUTH") if self.auth is None else self.auth
+        user, _, password = (auth or "").partition(":")
+        if auth is not None and not (user and password):
+            raise ValueError("--auth should be USER:PASSWORD.")
+        if self.port is not None and not 0 < self.port < 2**16:
+            raise ValueError(f"--port should be from 1 to 65535 (got {self.port}).")
+        if auth is None and (self.share or self.host not in _LOOPBACK):
+            print("omni: warning: anyone who can reach the page can use it. See --auth.", file=sys.stderr)
+        os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+        page = require("omni_pipelines.apps.demo.page", "demo")
+        given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}
+        limits = omni_pipelines.DemoLimits(**{name: value for name, value in given.items() if value is not None})
+        model = self.model_name()
+        options = self.fitted_options(model, [("image", {}), ("video", {})])
+        pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
+        page.build_demo(pipeline, limits=limits, step_cache=self.cache, upsample=self.upsampler or True).launch(
+            server_name=self.host,
+            server_port=self.port,
+            share=self.share,
+            auth=(user, password) if auth else None,
+            max_file_size="30mb",
+            **page.LAUNCH_OPTIONS,
+        )
+        return 0

@@ -1,0 +1,74 @@
+"""Applies the memory plan to a command's options, and tells the user what was chosen or what would do."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from omni_models.runtime import memory
+from omni_pipelines.cosmos3.memory_plan import Estimator, Loading, gib
+from omni_pipelines.cosmos3.workload import Workload
+
+
+def fitted(
+    model: str, calls: Iterable[tuple[str, dict[str, Any]]], options: dict[str, Any], *, strict: bool
+) -> dict[str, Any]:
+    estimator = Estimator.of(model)
+    measured = _first_workload(estimator, calls, strict=strict)
+    if measured is None:
+        return options
+    workload, uses_reasoner = measured
+
+    def need(loading: Loading) -> int:
+        return estimator.footprint(workload, loading, tiled=True, uses_reasoner=uses_reasoner).total
+
+    device = torch.device(options["device_map"])
+    free = memory.free_bytes(device)
+    asked = Loading(
+        options.get("torch_dtype", estimator.dtype), bool(options.get("low_memory")), options.get("quantize")
+    )
+    ways = estimator.ways_to_load(asked, may_change_dtype="torch_dtype" not in options)
+    chosen = next((way for way in ways if need(way) <= free), None)
+    if chosen is None:
+        advice = _advice(estimator, need, asked, device)
+        raise MemoryError(f"{model} needs about {gib(need(ways[-1]))} on {device}, where {gib(free)} is free. {advice}")
+
+    how = f"on {device} in {str(chosen.dtype).removeprefix('torch.')}"
+    if chosen.low_memory:
+        how += ", streaming the text tower"
+    print(f"omni: running {how}: about {gib(need(chosen))} of {gib(free)} free", file=sys.stderr)
+    changes: dict[str, Any] = {"low_memory": chosen.low_memory}
+    if chosen.dtype != asked.dtype:
+        changes["torch_dtype"] = chosen.dtype
+    return options | changes
+
+
+def _first_workload(
+    estimator: Estimator, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool
+) -> tuple[Workload, bool] | None:
+    """The size of the first call that can run, and whether it upsamples with the model's own reasoner."""
+    for mode, arguments in calls:
+        try:
+            with warnings.catch_warnings(action=None if strict else "ignore"):
+                return estimator.workload(mode, arguments), arguments.get("upsample") is True
+        except (ValueError, OSError):
+            if strict:
+                raise
+    return None
+
+
+def _advice(estimator: Estimator, need: Callable[[Loading], int], asked: Loading, device: torch.device) -> str:
+    lean = Loading(torch.bfloat16, low_memory=True, quantize=asked.quantize)
+    quantized = Loading(torch.bfloat16, low_memory=True, quantize="int8")
+    free, remedies = memory.free_bytes(device), []
+    if need(lean) <= free:
+        remedies.append(f"--dtype bfloat16 ({gib(need(lean))})")
+    elif need(quantized) <= free and not estimator.model.spec.quantization_config:
+        remedies.append(f"--low-memory --quantize int8 ({gib(need(quantized))})")
+    if device.type != "cpu" and need(lean) <= memory.free_bytes(torch.device("cpu")):
+        remedies += ["--device cpu", "enable_group_offload in Python"]
+    if not remedies:
+        return "Try a smaller size, or Cosmos3-Edge."
+    return f"This would do: {', or '.join(remedies)}."

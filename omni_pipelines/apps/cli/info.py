@@ -1,0 +1,95 @@
+import platform
+import warnings
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+
+import tyro
+
+from omni_pipelines.apps.cli.placement import pick_device
+
+
+@dataclass
+class Info:
+    """Show the device, the versions and which kernels are in use; or for a MODEL, the memory that it needs."""
+
+    model: tyro.conf.Positional[str | None] = None
+    """A Hub id or a folder. Only its configs are fetched."""
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    """With this, only a clip of so many frames is shown, or for 1 a picture."""
+    device: str | None = None
+    """Such as cpu, cuda or cuda:1. A GPU if there is one."""
+
+    def run(self) -> int:
+        sizes = {"width": self.width, "height": self.height, "num_frames": self.frames}
+        given = {name: value for name, value in sizes.items() if value is not None}
+        if given and (self.model is None or min(given.values()) < 1):
+            raise ValueError("--width, --height and --frames go with a MODEL, and should be at least 1.")
+        return self._machine() if self.model is None else self._memory(self.model, given)
+
+    def _memory(self, model: str, given: dict[str, int]) -> int:
+        import torch
+
+        from omni_models.runtime.memory import free_bytes
+        from omni_pipelines.cosmos3.memory_plan import Estimator, Loading, gib
+
+        estimator, device = Estimator.of(model), torch.device(pick_device(self.device))
+        dtype = estimator.dtype
+        print(f"{model} in {str(dtype).removeprefix('torch.')}, computed; {device} has {gib(free_bytes(device))} free")
+        ways = {"as it is": Loading(dtype), "--low-memory": Loading(dtype, low_memory=True)}
+        if not estimator.model.spec.quantization_config:
+            ways["--quantize int8"] = Loading(dtype, quantize="int8")
+            ways["both"] = Loading(dtype, low_memory=True, quantize="int8")
+
+        if self.frames is None:
+            modes = [mode for mode in ("image", "video") if estimator.checkpoint.supports(mode)]
+        elif self.frames == 1:
+            modes = ["image"]
+            del given["num_frames"]
+        else:
+            modes = ["video"]
+        for mode in modes:
+            with warnings.catch_warnings(action="ignore"):  # They concern the picture, and none is made here.
+                workload = estimator.workload(mode, given)
+            length = f", {workload.frames} frames" if workload.frames > 1 else ""
+            print(f"{mode}, {workload.width}x{workload.height}{length}")
+            for name, loading in ways.items():
+                need = estimator.footprint(workload, loading)
+                print(f"  {name:16} {gib(need.total):>10}  ({gib(need.weights)} of weights)")
+        return 0
+
+    def _machine(self) -> int:
+        import torch
+
+        from omni_kernels import OPS
+        from omni_kernels.attention import DENSE_MIN_TOKENS
+        from omni_kernels.dense import long_row_backend
+        from omni_pipelines import Cosmos3ImagePipeline
+
+        device = torch.device(pick_device(self.device))
+        hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            hardware = f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}"
+        print(f"device: {device} ({hardware})\npython: {platform.python_version()}")
+        for package in ("omni-pipelines", "torch", "triton", "diffusers", "transformers"):
+            print(f"{package}: {_version(package)}")
+
+        # A Triton kernel is only trusted after its first call, so make one before reporting.
+        pipeline = Cosmos3ImagePipeline.from_pretrained("mini", device_map=device)
+        pipeline.set_progress_bar_config(disable=True)
+        pipeline("", height=16, width=16, num_inference_steps=1, output_type="latent")
+        print("kernels:")
+        for op in OPS:
+            untried = op.backend(device) == "triton" and not op.checked
+            print(f"  {op.name}: {op.backend(device)}{' (checked at first use)' * untried}")
+        print(f"attention from {DENSE_MIN_TOKENS:,} tokens a row, in bfloat16: {long_row_backend(device)}")
+        return 0
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

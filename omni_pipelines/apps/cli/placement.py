@@ -1,0 +1,100 @@
+"""The flags that say which model runs, and where."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from omni_pipelines.apps.pipelines import ABOUT_MINI
+
+
+@dataclass(kw_only=True)
+class Placement:
+    device: str | None = None
+    """Such as cpu, cuda or cuda:1. A GPU if there is one."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The checkpoint's own if left out, or bfloat16 where float32 would not fit."""
+
+    def given_options(self) -> dict[str, Any]:
+        """For `from_pretrained` on any machine."""
+        import torch
+
+        options = {"device_map": self.device, "torch_dtype": self.dtype and getattr(torch, self.dtype)}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def load_options(self) -> dict[str, Any]:
+        """For `from_pretrained` on this one."""
+        return self.given_options() | {"device_map": pick_device(self.device)}
+
+
+@dataclass(kw_only=True)
+class Loading(Placement):
+    model: Annotated[str | None, tyro.conf.arg(aliases=["-m"])] = None
+    """A Hub id, a folder, or mini (the default): a miniature that knows only coloured solids on a table."""
+    safety_checker: bool = True
+    """Use NVIDIA's guardrail if the checkpoint asks for it."""
+
+    low_memory: bool = False
+    """Stream the text tower, for half the memory. It comes on by itself where the model would not fit otherwise."""
+    quantize: Literal["int8", "fp8"] | None = None
+    """Store the weights in 8 bits, which changes the picture a little."""
+    lora: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
+    compile: bool = False
+    """Compile the step, and on a GPU replay it as a graph. It pays over many pictures."""
+    cuda_graphs: bool = False
+    """On a GPU, replay the step and the upsampler as graphs, without compiling. Pictures and short clips gain."""
+    attention_backend: str | None = None
+    """One of diffusers' names, such as flash or sage. The fastest exact backend if left out."""
+
+    def model_name(self, otherwise: str | None = None) -> str:
+        if (name := self.model or otherwise or "mini") == "mini":
+            print(ABOUT_MINI, "For anything else, use --model nvidia/Cosmos3-Nano.", file=sys.stderr)
+        return name
+
+    def given_options(self) -> dict[str, Any]:
+        own = {
+            "low_memory": self.low_memory,
+            "quantize": self.quantize,
+            "lora": dict(map(_adapter, self.lora)),
+            "compile": self.compile,
+            "cuda_graphs": self.cuda_graphs,
+            "attention_backend": self.attention_backend,
+        }
+        options = super().given_options() | {name: value for name, value in own.items() if value}
+        return options | ({} if self.safety_checker else {"safety_checker": None})
+
+    def fitted_options(
+        self, model: str, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool = False
+    ) -> dict[str, Any]:
+        """`load_options`, with what was left open chosen so that the first of the calls that can run will fit.
+
+        Args:
+            calls: Each is a mode and its arguments.
+            strict: Raise a faulty call's error here. Otherwise that call is passed over, and fails when it runs.
+        """
+        from omni_pipelines.apps.cli.fitting import fitted
+
+        return fitted(model, calls, self.load_options(), strict=strict)
+
+
+def _adapter(text: str) -> tuple[str, float]:
+    name, _, weight = text.rpartition("=")
+    try:
+        return (name, float(weight)) if name else (text, 1.0)
+    except ValueError:
+        return text, 1.0
+
+
+def pick_device(name: str | None) -> str:
+    import torch
+
+    if name is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"--device {name} cannot be used here: {str(error).splitlines()[0]}") from None
+    return name

@@ -1,0 +1,63 @@
+"""A flag for each setting that the requests declare."""
+
+from dataclasses import field, make_dataclass
+from typing import Annotated, Any, get_args, get_origin
+
+import tyro
+
+from omni_pipelines.spec.modes import MODES, SETTINGS
+
+# The setting that each flag stands for.
+SETTING_OF = {
+    setting.short_name or name: name for name, setting in SETTINGS.items() if setting.form and setting.has_flag
+}
+
+
+def _is_off_by_default(name: str) -> bool:
+    fields = [request.model_fields[name] for request in MODES.values() if name in request.model_fields]
+    return all(declared.default is False for declared in fields)
+
+
+def _flag_field(flag: str, name: str) -> tuple[str, Any, Any]:
+    setting, tyro_types = SETTINGS[name], tyro.conf
+    kind: Any
+    default: Any
+    if get_origin(setting.form) is dict:  # The flag is repeated, with NAME=VALUE each time.
+        kind, default = tyro_types.UseAppendAction[tuple[str, ...]], ()
+    elif setting.form is bool and _is_off_by_default(name):
+        kind, default = tyro_types.FlagCreatePairsOff[bool], False
+    else:
+        kind, default = setting.form | None, None
+    return flag, Annotated[kind, tyro.conf.arg(help=setting.help)], field(default=default)
+
+
+SettingFlags: Any = make_dataclass("SettingFlags", [_flag_field(*pair) for pair in SETTING_OF.items()], kw_only=True)
+
+
+def given_settings(flags: Any) -> dict[str, Any]:
+    """The flags that the user gave, under the settings' own names."""
+    given = {}
+    for declared in SettingFlags.__dataclass_fields__.values():
+        value, name = getattr(flags, declared.name), SETTING_OF[declared.name]
+        if value == declared.default:
+            continue
+        if get_origin(SETTINGS[name].form) is dict:
+            value = _pairs(as_flag(declared.name), value, get_args(SETTINGS[name].form)[1])
+        given[name] = value
+    return given
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _pairs(flag: str, items: tuple[str, ...], value_type: type) -> dict[str, Any]:
+    texts = {name: text for name, _, text in (item.partition("=") for item in items)}
+    if len(texts) < len(items):
+        raise ValueError(f"{flag} names a control twice.")
+    if value_type is not float:
+        return {name: text or None for name, text in texts.items()}
+    try:
+        return {name: float(text) for name, text in texts.items()}
+    except ValueError:
+        raise ValueError(f"{flag} takes NAME=NUMBER once for each control, as in edge=0.7") from None

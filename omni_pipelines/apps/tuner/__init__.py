@@ -1,0 +1,1 @@
+"""Finds the fastest step cache that stays above a quality floor."""

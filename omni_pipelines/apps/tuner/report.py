@@ -1,0 +1,76 @@
+"""The tuner's three files: settings, a plot of speed against quality, and pictures side by side."""
+
+import json
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from omni_pipelines.apps.tuner.search import Floor, Score, Tuning
+from omni_pipelines.diffusion.step_caches.choices import to_json
+from omni_pipelines.media.files import replacing
+
+SETTINGS, PLOT, SHEET = "cache.json", "plot.png", "sheet.png"
+_SHEET_ROWS = 6
+
+
+def write_report(folder: Path, tuning: Tuning, floor: Floor, title: str) -> list[Path]:
+    """Without a winner there is only the plot."""
+    figures = {PLOT: _plot(tuning, floor, title)} | ({SHEET: _sheet(tuning)} if tuning.winner else {})
+    for name, figure in figures.items():
+        with replacing(folder / name) as partial:
+            figure.savefig(partial, dpi=110)
+    if tuning.winner is None:
+        return [folder / PLOT]
+    chosen = next(score for candidate, score in tuning.trials if candidate is tuning.winner)
+    measured = {
+        "for": title,
+        "floor": vars(floor),
+        "choosing": _figures(chosen),
+        "checking": _figures(tuning.checks[-1][1]),
+    }
+    with replacing(folder / SETTINGS) as partial:
+        partial.write_text(json.dumps(to_json(tuning.winner.choice) | {"measured": measured}, indent=2) + "\n")
+    return [folder / name for name in (*figures, SETTINGS)]
+
+
+def _figures(score: Score) -> dict[str, float]:
+    return {"speedup": round(score.speedup, 2), "psnr": round(score.psnr, 1), "ssim": round(score.ssim, 4)}
+
+
+def _plot(tuning: Tuning, floor: Floor, title: str) -> Figure:
+    figure = Figure((8, 5), layout="constrained")
+    axes = figure.subplots()
+    for method, marker in zip(dict.fromkeys(c.method for c, _ in tuning.trials), "os^D", strict=False):
+        scores = [score for candidate, score in tuning.trials if candidate.method == method]
+        axes.scatter([score.speedup for score in scores], [score.psnr for score in scores], marker=marker, label=method)
+    for candidate, score in tuning.trials:
+        axes.annotate(candidate.label, (score.speedup, score.psnr), (5, 3), textcoords="offset points", size=7)
+        if candidate is tuning.winner:
+            axes.scatter(score.speedup, score.psnr, 220, "none", edgecolors="black", label="chosen")
+    axes.axhline(floor.psnr, color="grey", linestyle="--", linewidth=1, label="floor")
+    axes.set(xlabel="times faster than without a cache", ylabel="PSNR of the worst prompt (dB)")
+    axes.set_title(title, parse_math=False)
+    figure.supxlabel("Labels: SeaCache's threshold/most skips in a row, cache-dit's threshold, or the steps.", size=8)
+    axes.legend()
+    return figure
+
+
+def _sheet(tuning: Tuning) -> Figure:
+    candidate, score = tuning.checks[-1]
+    rows = list(zip(tuning.check_prompts, tuning.references, score.stills, strict=True))[:_SHEET_ROWS]
+    height, width, _ = tuning.references[0].shape
+    figure = Figure((10, 0.4 + 3 * len(rows) * height / width), layout="constrained")
+    grid = figure.subplots(len(rows), 3, squeeze=False)
+    for cells, (prompt, reference, still) in zip(grid, rows, strict=True):
+        difference = np.minimum(8 * np.abs(still.astype(int) - reference), 255)
+        for axes, pixels in zip(cells, (reference, still, difference), strict=True):
+            axes.imshow(pixels)
+            axes.set(xticks=[], yticks=[])
+        cells[0].set_ylabel(textwrap.fill(str(prompt), 28, max_lines=3), size=8, parse_math=False)
+    for axes, heading in zip(
+        grid[0], ("no cache", f"{candidate.method} {candidate.label}", "difference × 8"), strict=True
+    ):
+        axes.set_title(heading)
+    return figure

@@ -1,1 +1,0 @@
-"""Work that need not be done again: text across calls (sessions), and steps within a call (step caches)."""

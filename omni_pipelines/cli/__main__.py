@@ -1,3 +1,0 @@
-from omni_pipelines.cli import main
-
-raise SystemExit(main())

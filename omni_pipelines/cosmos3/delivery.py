@@ -1,0 +1,140 @@
+"""From a clip's finished latents to its output. Frames are gathered, or streamed to files as they are decoded."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor
+
+from omni_models.vae.wan import decode_clip
+from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.outputs import ActionOutput, VideoOutput, common_fields, sound_of
+from omni_pipelines.cosmos3.safety import check_frames
+from omni_pipelines.diffusion.sampling import Sampling
+from omni_pipelines.media.actions import write_actions
+from omni_pipelines.media.files import numbered
+from omni_pipelines.media.metadata import metadata_json
+from omni_pipelines.media.pixels import to_bytes, to_output
+from omni_pipelines.media.write_video import AddFrames, video_writer
+from omni_pipelines.spec.clip_requests import ClipRequest
+from omni_pipelines.spec.files import ACTIONS_SUFFIX
+
+
+class Rendered(NamedTuple):
+    """A mode's decoded result, before it takes the form of our outputs or of diffusers'."""
+
+    frames: Any
+    num_frames: int
+    audio: Tensor | None = None  # It fills its last latent, and so is a little longer than the picture.
+    actions: Tensor | None = None
+
+
+class Delivery(ExitStack):
+    """Takes each sample's frames in order. The files of `save_to` appear only if the `with` block succeeds."""
+
+    def __init__(
+        self, request: ClipRequest, components: Components, sampling: Sampling, audio: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.request, self.components, self.sampling, self.audio = request, components, sampling, audio
+        self.paths = numbered(request.save_to, request.batch) if request.save_to else []
+        self.gathered: list[list[Any]] = [[] for _ in range(request.batch)]
+        self.writers: dict[int, AddFrames] = {}
+
+    def add(self, sample: int, chunks: Iterable[Tensor]) -> None:
+        """Each chunk is [frames, 3, height, width] in -1..1."""
+        checked = (check_frames(self.components.safety_checker, chunk * 0.5 + 0.5) for chunk in chunks)
+        with self.sampling.timed("decode"):
+            if self.paths:
+                self._write(sample, checked)
+            elif self.request.output_type == "pil":
+                self.gathered[sample] += [frame for pixels in checked for frame in to_output(pixels, "pil")]
+            else:
+                self.gathered[sample] += checked
+
+    @property
+    def frames(self) -> Any:
+        """The `frames` of the output."""
+        if self.paths:
+            return self.paths
+        if self.request.output_type == "pil":
+            return self.gathered
+        every_frame = torch.cat([chunk for chunks in self.gathered for chunk in chunks])
+        frames = to_output(every_frame, self.request.output_type)
+        return frames.reshape(self.request.batch, -1, *frames.shape[1:])
+
+    def _write(self, sample: int, chunks: Iterable[Tensor]) -> None:
+        """A thread encodes each chunk while the next one is decoded. At most one is pending, so memory stays flat."""
+        with ThreadPoolExecutor(1, "omni-encoder") as encoder:
+            pending = None
+            for pixels in chunks:
+                frames = to_bytes(pixels)
+                if pending is not None:
+                    pending.result()
+                pending = encoder.submit(self._writer(sample), frames)
+            if pending is not None:
+                pending.result()
+
+    def _writer(self, sample: int) -> AddFrames:
+        if sample not in self.writers:
+            sound = sound_of(self.audio, sample, _sample_rate(self.components, self.audio))
+            metadata = self._metadata(sample) if self.request.save_metadata else None
+            writer = video_writer(self.paths[sample], self.request.fps, sound, metadata)
+            self.writers[sample] = self.enter_context(writer)
+        return self.writers[sample]
+
+    def _metadata(self, sample: int) -> str:
+        fields = common_fields(self.request, self.components.name, self.sampling)
+        attention = self.sampling.stats.approximate_attention
+        return metadata_json(self.request.kind, fields["model"], fields["settings"][sample], fields["cache"], attention)
+
+
+def decode_frames(
+    request: ClipRequest, components: Components, sampling: Sampling, latents: Tensor, audio: Tensor | None
+) -> Any:
+    if request.output_type == "latent":
+        return latents
+    with Delivery(request, components, sampling, audio) as delivery:
+        for sample, clip in enumerate(latents):
+            delivery.add(sample, decode_clip(components.vae, clip))
+    return delivery.frames
+
+
+def decode_sound(components: Components, sampling: Sampling, latents: Tensor) -> Tensor:
+    """Returns [batch, channels, samples] in -1..1."""
+    with sampling.timed("decode"):
+        return _decode_sound(components.sound_tokenizer, latents[..., 0, 0])
+
+
+@apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
+def _decode_sound(tokenizer: Any, latents: Tensor) -> Tensor:
+    return tokenizer.decode(latents.to(tokenizer.device, tokenizer.dtype))
+
+
+def clip_output(request: ClipRequest, components: Components, sampling: Sampling, rendered: Rendered) -> Any:
+    frames, num_frames, audio, actions = rendered
+    sample_rate = _sample_rate(components, audio)
+    if audio is not None and sample_rate:
+        audio = audio[..., : round(num_frames / request.fps * sample_rate)]
+    if request.save_to:
+        write_actions(actions, [path.with_suffix(ACTIONS_SUFFIX) for path in frames])
+    if not request.return_dict:
+        return (frames, audio, actions) if request.kind == "action" else (frames, audio)
+
+    fields = common_fields(request, components.name, sampling)
+    fields |= {
+        "fps": request.fps,
+        "sample_rate": sample_rate,
+        "pipeline": request.kind,
+        "output_type": "file" if request.save_to else request.output_type,
+    }
+    if request.kind == "action":
+        return ActionOutput(frames, audio, actions=actions, **fields)
+    return VideoOutput(frames, audio, **fields)
+
+
+def _sample_rate(components: Components, audio: Tensor | None) -> int | None:
+    return None if audio is None else components.sound_tokenizer.config.sampling_rate

@@ -1,0 +1,139 @@
+"""A pipeline's folder in the published layout: what is read from it, and what is written."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import AutoencoderKLWan, ModelMixin, SchedulerMixin
+
+from omni_models.cosmos3.checkpoint import PUBLISHED_CLASS
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json, staged, write_json
+from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
+from omni_pipelines.media.defaults_file import DEFAULTS, default_dtype, read_defaults
+from omni_pipelines.spec.checkpoint import CheckpointDefaults
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.text.folder import read_tokenizer
+
+INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+NEGATIVE = "assets/negative_prompt.json"
+FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
+_WEIGHTED = ("transformer", "vae", "sound_tokenizer")
+
+
+def read_folder(
+    name: PathLike, dtype: torch.dtype | None, given: Mapping[str, Any], hub_options: Mapping[str, Any], **loading: Any
+) -> dict[str, Any]:
+    """A pipeline's constructor arguments. What is `given` is neither downloaded nor loaded.
+
+    The root `config.json`, the root weight index and `vision_encoder/` describe the reasoner, and are never read.
+    """
+    patterns = [INDEX, MODULAR_INDEX, DEFAULTS, NEGATIVE, "scheduler/*", "text_tokenizer/*"]
+    patterns += [f"{part}/{file}" for part in _WEIGHTED if part not in given for file in ("*.json", "*.safetensors")]
+    folder = locate(name, patterns, **hub_options)
+    index = read_index(folder)
+    defaults = read_defaults(folder)
+    dtype = dtype or default_dtype(defaults)
+    has_sound = (index.get("sound_tokenizer") or [None])[0] is not None
+    loaders = {  # the quick ones first, so that their faults show at once
+        "scheduler": lambda: read_scheduler(folder / "scheduler", index),
+        "text_tokenizer": lambda: read_tokenizer(folder / "text_tokenizer"),
+        "vae": lambda: _read_model(AutoencoderKLWan, folder / "vae", dtype),
+        "sound_tokenizer": lambda: _read_sound_tokenizer(folder / "sound_tokenizer", dtype) if has_sound else None,
+        "transformer": lambda: Cosmos3VFMTransformer.from_pretrained(
+            folder / "transformer", torch_dtype=dtype, **loading
+        ),
+    }
+    flags = {flag: index[flag] for flag in FLAGS if flag in index}
+    return {
+        **flags,
+        "defaults": defaults,
+        "video_negative_prompt": read_negative_prompt(folder),
+        **{part: load() for part, load in loaders.items() if part not in given},
+        **given,
+    }
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    modular = read_json(folder / MODULAR_INDEX) if (folder / MODULAR_INDEX).exists() else {}
+    index = modular if modular and not (folder / INDEX).exists() else modular | read_json(folder / INDEX)
+    if not str(index.get("_class_name")).startswith("Cosmos3"):
+        raise CheckpointError(f"{folder} holds a {index.get('_class_name')}, not a Cosmos3 pipeline.")
+    return index
+
+
+def read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
+    config = read_json(folder / "scheduler_config.json")
+    kind = getattr(diffusers, str(config.get("_class_name")), None)
+    if not (isinstance(kind, type) and issubclass(kind, SchedulerMixin)):
+        raise CheckpointError(f"{folder} names {config.get('_class_name')!r}, which is no scheduler of diffusers.")
+    # Distilled checkpoints give their sigmas here, in the modular index, or in both.
+    fixed = config.pop("fixed_step_sampler_config", None)
+    config.pop("fixed_step_requires_explicit_sigmas", None)
+    scheduler: SchedulerMixin = kind.from_config(config)  # type: ignore[attr-defined]
+    if sigmas := index.get("distilled_sigmas") or (fixed or {}).get("t_list"):
+        scheduler.register_to_config(fixed_step_sampler_config=(fixed or {}) | {"t_list": sigmas})
+    return scheduler
+
+
+def read_negative_prompt(folder: Path) -> str | None:
+    return json.dumps(read_json(folder / NEGATIVE)) if (folder / NEGATIVE).exists() else None
+
+
+def _read_sound_tokenizer(folder: Path, dtype: torch.dtype | None) -> Cosmos3AVAEAudioTokenizer:
+    """In the file's own dtype, since converting the weights would read them."""
+    tokenizer = _read_model(Cosmos3AVAEAudioTokenizer, folder, None).defer_loading()
+    return tokenizer if dtype is None else tokenizer.type(dtype)
+
+
+def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None) -> ModelMixin:
+    """One of diffusers' own models, which would only warn about a missing weight."""
+    read_json(folder / "config.json")
+    files = WeightFiles(folder)
+    try:
+        dtype = dtype or files.dtype_of(next(iter(files.shapes)))
+        model, report = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
+    except ValueError as error:
+        raise CheckpointError(f"The weights in {folder} do not fit its config.json: {error}") from error
+    if missing := report["missing_keys"]:
+        raise CheckpointError(f"The weights in {folder} lack {len(missing)} tensors, such as {sorted(missing)[0]}.")
+    return model.requires_grad_(False)
+
+
+def write_folder(
+    folder: Path,
+    components: Mapping[str, Any],
+    config: Mapping[str, Any],
+    defaults: CheckpointDefaults,
+    video_negative_prompt: str | None,
+    shard_size: int | str,
+) -> None:
+    with staged(folder) as aside:
+        _write_components(aside, components, config, shard_size)
+        _write_defaults(aside, defaults, video_negative_prompt)
+        outdated = [name for name in (MODULAR_INDEX, DEFAULTS) if not (aside / name).exists()]
+    for name in outdated:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str, Any], shard_size: int | str) -> None:
+    """Under diffusers' class names, so that diffusers and every pipeline here can load it."""
+    index: dict[str, Any] = {"_class_name": "Cosmos3OmniPipeline", "_diffusers_version": diffusers.__version__}
+    for name, part in parts.items():
+        index[name] = [None, None]
+        if part is not None and name != "safety_checker":
+            part.save_pretrained(folder / name, **({"max_shard_size": shard_size} if name in _WEIGHTED else {}))
+            library = "transformers" if name == "text_tokenizer" else "diffusers"
+            index[name] = [library, PUBLISHED_CLASS if name == "transformer" else type(part).__name__]
+    write_json(folder / INDEX, index | {flag: config[flag] for flag in FLAGS})
+
+
+def _write_defaults(folder: Path, defaults: CheckpointDefaults, video_negative_prompt: str | None) -> None:
+    if defaults != CheckpointDefaults():
+        write_json(folder / DEFAULTS, defaults.model_dump())
+    if video_negative_prompt is not None:
+        (folder / NEGATIVE).parent.mkdir(exist_ok=True)
+        write_json(folder / NEGATIVE, json.loads(video_negative_prompt))

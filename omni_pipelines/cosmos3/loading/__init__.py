@@ -1,1 +1,0 @@
-"""From a folder to weights on a device: files, placement, adapters, memory."""

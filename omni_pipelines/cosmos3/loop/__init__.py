@@ -1,1 +1,0 @@
-"""The state of one call, and the denoising loop."""

@@ -1,0 +1,148 @@
+"""How much memory a call needs, and how to load the model so that it fits. It reads configs, but no weights."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan
+from pydantic import ValidationError
+
+from omni_models.cosmos3.checkpoint import TEXT_PARTS
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.loading.files import CheckpointError, locate, read_json
+from omni_models.vae.wan import decode_bytes
+from omni_pipelines.cosmos3.action import action_workload
+from omni_pipelines.cosmos3.components import describe_checkpoint
+from omni_pipelines.cosmos3.folder import (
+    INDEX,
+    MODULAR_INDEX,
+    NEGATIVE,
+    read_index,
+    read_negative_prompt,
+    read_scheduler,
+)
+from omni_pipelines.cosmos3.image import image_workload
+from omni_pipelines.cosmos3.transfer import transfer_workload
+from omni_pipelines.cosmos3.video import video_workload
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.media.defaults_file import DEFAULTS, default_dtype, read_defaults
+from omni_pipelines.spec.files import PathLike
+
+TEXT_TOKENS = 4500  # a long caption and NVIDIA's negative prompt
+_TILE_PIXELS = 256 * 256
+_LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
+_CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX, MODULAR_INDEX, DEFAULTS, NEGATIVE]
+_WORKLOADS = {
+    "image": image_workload,
+    "video": video_workload,
+    "action": action_workload,
+    "transfer": transfer_workload,
+}
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The options of `from_pretrained` that decide how much memory the weights take."""
+
+    dtype: torch.dtype
+    low_memory: bool = False
+    quantize: str | None = None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int  # bytes
+    working: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working
+
+
+class Estimator:
+    def __init__(self, folder: Path) -> None:
+        config = read_json(folder / "transformer/config.json")
+        with torch.device("meta"):
+            self.vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json"))
+            try:
+                self.model = Cosmos3VFMTransformer(**config)
+            except ValidationError as error:
+                raise CheckpointError(f"{folder / 'transformer/config.json'} cannot be used: {error}") from error
+
+        has_index = (folder / INDEX).exists() or (folder / MODULAR_INDEX).exists()
+        index = read_index(folder) if has_index else {}
+        scheduler = read_scheduler(folder / "scheduler", index) if (folder / "scheduler").exists() else None
+        defaults, negative = read_defaults(folder), read_negative_prompt(folder)
+        self.checkpoint = describe_checkpoint(self.model.spec, self.vae.config, scheduler, index, defaults, negative)
+        stated_dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        self.dtype: torch.dtype = default_dtype(defaults) or getattr(torch, stated_dtype)
+
+    @classmethod
+    def of(cls, name: PathLike) -> "Estimator":
+        return cls(locate(name, _CONFIGS))
+
+    def workload(self, mode: str, arguments: Mapping[str, Any]) -> Workload:
+        """The size that this call would run at. It raises the errors that the call would, and opens its inputs."""
+        return _WORKLOADS[mode]({"prompt": "", **arguments}, self.checkpoint)
+
+    def footprint(
+        self, workload: Workload, loading: Loading, *, tiled: bool = False, uses_reasoner: bool = False
+    ) -> Footprint:
+        """`tiled` counts on the VAE's fallback to tiles, and `uses_reasoner` on upsampling with the text tower."""
+        spec, itemsize = self.model.spec, loading.dtype.itemsize
+        weights = self._transformer_bytes(loading)
+        if uses_reasoner and loading.low_memory:  # The whole text tower then takes the generation tower's place.
+            weights = max(weights, self._text_tower_bytes(loading))
+        weights += itemsize * sum(weight.numel() for weight in self.vae.parameters())
+
+        pixels = workload.width * workload.height
+        decoding = decode_bytes(
+            self.vae.config, min(pixels, _TILE_PIXELS) if tiled else pixels, itemsize, clip=workload.frames > 1
+        )
+        values_per_token = 3 * spec.intermediate_size + 4 * (
+            spec.hidden_size + spec.num_attention_heads * spec.head_dim
+        )
+        largest_pass = max(self._media_tokens(workload), TEXT_TOKENS) * values_per_token * itemsize
+        text_kv = TEXT_TOKENS * spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
+        # Text K/V is there twice: once for the call, and once in the store for the next.
+        return Footprint(weights, 2 * text_kv + max(largest_pass, decoding))
+
+    def ways_to_load(self, asked: Loading, *, may_change_dtype: bool) -> list[Loading]:
+        """What was asked for, and then ever leaner ways: first streaming the text tower, then bfloat16."""
+        dtypes = [asked.dtype]
+        if may_change_dtype and asked.dtype == torch.float32:
+            dtypes.append(torch.bfloat16)
+        streaming = [True] if asked.low_memory else [False, True]
+        return [Loading(dtype, low_memory, asked.quantize) for dtype in dtypes for low_memory in streaming]
+
+    def _media_tokens(self, workload: Workload) -> int:
+        patch_side = self.checkpoint.spatial_stride * self.model.spec.latent_patch_size
+        latent_frames, _, _ = self.checkpoint.latent_grid(workload.frames, workload.height, workload.width)
+        per_segment = latent_frames * math.ceil(workload.width / patch_side) * math.ceil(workload.height / patch_side)
+        return workload.branches * workload.samples * workload.vision_segments * per_segment
+
+    def _transformer_bytes(self, loading: Loading) -> int:
+        total = 0
+        for name, weight in self.model.named_parameters():
+            if loading.low_memory and name.startswith(TEXT_PARTS) and not name.startswith(_LAYERS_IN_FLIGHT):
+                continue
+            is_quantized = loading.quantize and "_layers." in name and weight.ndim == 2
+            total += weight.numel() if is_quantized else _stored_bytes(weight, loading.dtype)
+        return total
+
+    def _text_tower_bytes(self, loading: Loading) -> int:
+        """A streamed tower is never quantized."""
+        weights = [weight for name, weight in self.model.named_parameters() if name.startswith(TEXT_PARTS)]
+        return sum(_stored_bytes(weight, loading.dtype) for weight in weights)
+
+
+def _stored_bytes(weight: torch.Tensor, dtype: torch.dtype) -> int:
+    is_fp8 = weight.dtype.itemsize == 1
+    return weight.numel() * (1 if is_fp8 else dtype.itemsize)
+
+
+def gib(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -1,0 +1,158 @@
+"""What pipelines return: the media, how to make it again, and what it cost."""
+
+import base64
+import html
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from diffusers.utils import BaseOutput
+from torch import Tensor
+
+from omni_pipelines.diffusion.sampling import Sampling
+from omni_pipelines.diffusion.stats import Stats
+from omni_pipelines.diffusion.step_caches.choices import to_json
+from omni_pipelines.media.actions import write_actions
+from omni_pipelines.media.files import numbered
+from omni_pipelines.media.metadata import metadata_json
+from omni_pipelines.media.pixels import to_pil
+from omni_pipelines.media.write_image import write_image
+from omni_pipelines.media.write_video import Sound, video_writer
+from omni_pipelines.spec.files import ACTIONS_SUFFIX, PathLike
+from omni_pipelines.spec.requests import Request
+
+
+def common_fields(request: Request, model_name: str | None, sampling: Sampling) -> dict[str, Any]:
+    """The fields that every output carries."""
+    return {
+        "seeds": list(sampling.noise.seeds),
+        "settings": request.saved_settings(sampling.noise.seeds),
+        "stats": sampling.stats,
+        "model": model_name,
+        "cache": to_json(sampling.step_cache) if sampling.step_cache else None,
+        "captions": request.prompt if getattr(request, "upsample", None) else None,
+    }
+
+
+@dataclass(repr=False)
+class ImageOutput(BaseOutput):
+    """`images` is a list of PIL images, or one array or tensor, as `output_type` asked.
+
+    `seeds` has None where the noise came from a `generator` or `latents`. Otherwise `pipe(**settings[i])` draws
+    image i again.
+    """
+
+    images: Any
+    seeds: list[int | None] | None = None
+    settings: list[dict[str, Any]] | None = None
+    stats: Stats | None = None
+    model: str | None = None
+    cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
+    captions: list[str] | None = None  # what `upsample` made of each sample's prompt
+
+    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
+        """Write PNG, JPEG or WebP with the settings inside, numbering the names if there are several images."""
+        if _is_latent(self.images):
+            raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
+        paths = numbered(path, len(self.images))
+        for index, (image, target) in enumerate(zip(to_pil(self.images), paths, strict=True)):
+            write_image(image, target, _record(self, "image", index) if metadata else None)
+        return paths
+
+    def __repr__(self) -> str:
+        return f"ImageOutput({len(self.images)} images, seeds={self.seeds})"
+
+    def _repr_html_(self) -> str | None:
+        if _is_latent(self.images):
+            return None
+        tags = []
+        for image, settings in zip(to_pil(self.images), self.settings or [{}] * len(self.images), strict=True):
+            image.save(buffer := io.BytesIO(), "PNG")
+            tags.append(f"<img {_attributes('image/png', buffer.getvalue(), settings)}>")
+        return "".join(tags)
+
+
+@dataclass(repr=False)
+class VideoOutput(BaseOutput):
+    """`frames` has a clip for each sample: a list of PIL images, a slice of one array or tensor, or a file's path.
+
+    `audio` is [batch, channels, samples] in -1..1, as long as the picture, or None.
+    """
+
+    frames: Any
+    audio: Tensor | None = None
+    fps: float | None = None
+    sample_rate: int | None = None
+    seeds: list[int | None] | None = None
+    settings: list[dict[str, Any]] | None = None
+    stats: Stats | None = None
+    model: str | None = None
+    cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
+    captions: list[str] | None = None  # what `upsample` made of each sample's prompt
+    pipeline: str | None = None
+    output_type: str | None = None
+
+    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
+        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several clips."""
+        if self.output_type in ("latent", "file"):
+            held = "latents" if self.output_type == "latent" else f"only the path {self.frames[0]}"
+            raise ValueError(f"This output holds {held}. Call the pipeline with output_type='pil' to get frames.")
+        paths = numbered(path, len(self.frames))
+        for index, target in enumerate(paths):
+            record = _record(self, self.pipeline, index) if metadata else None
+            with video_writer(target, self.fps or 24, sound_of(self.audio, index, self.sample_rate), record) as add:
+                for image in to_pil(self.frames[index]):
+                    add(np.asarray(image)[None])
+        return paths
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self.frames)} clips, seeds={self.seeds})"
+
+    def _repr_html_(self) -> str | None:
+        if self.output_type in ("latent", "file"):
+            return None
+        with TemporaryDirectory() as folder:
+            clips = [path.read_bytes() for path in VideoOutput.save(self, Path(folder, "clip.mp4"), metadata=False)]
+        pairs = zip(clips, self.settings or [{}] * len(clips), strict=True)
+        playing = "controls loop" if self.audio is not None else "controls loop autoplay muted"
+        return "".join(f"<video {playing} {_attributes('video/mp4', *pair)}></video>" for pair in pairs)
+
+
+@dataclass(repr=False)
+class ActionOutput(VideoOutput):
+    """`actions` is [batch, chunk_size, the domain's width], or None for forward dynamics, which predicts none."""
+
+    actions: Tensor | None = None
+
+    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
+        """Write the clips, with predicted actions beside them as `NAME.actions.json`; or to a .json, those alone."""
+        if Path(path).suffix.lower() == ".json":
+            if self.actions is None:
+                raise ValueError("Forward dynamics predicts no actions. Save its clip as .mp4, .gif or .webp.")
+            return write_actions(self.actions, numbered(path, len(self.actions)))
+        paths = super().save(path, metadata=metadata)
+        return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
+
+
+def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
+    return None if audio is None or rate is None else Sound(audio[sample].float().cpu().numpy(), rate)
+
+
+def _record(output: ImageOutput | VideoOutput, pipeline: str | None, sample: int) -> str | None:
+    if not output.settings:
+        return None
+    attention = output.stats.approximate_attention if output.stats else None
+    return metadata_json(pipeline, output.model, output.settings[sample], output.cache, attention)
+
+
+def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:
+    label = html.escape(f"{settings.get('prompt', '')[:200]} (seed {settings.get('seed')})")
+    source = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    return f'src="{source}" title="{label}" aria-label="{label}" style="display:inline;margin:2px"'
+
+
+def _is_latent(images: Any) -> bool:
+    return isinstance(images, Tensor) and images.ndim == 5

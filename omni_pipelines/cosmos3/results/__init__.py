@@ -1,1 +1,0 @@
-"""From finished latents to outputs and files."""

@@ -1,0 +1,92 @@
+"""Finds the language model that a call's `upsample` argument means, and makes room for it if need be."""
+
+import gc
+import os
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from diffusers.utils.accelerate_utils import apply_forward_hook
+
+from omni_models.llm.models import Cosmos3Reasoner
+from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.upsampling import Upsampler
+from omni_pipelines.text.pipeline import TextPipeline
+
+
+class Upsamplers:
+    """Keeps the one model that it last had to load or build."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[tuple[Any, ...], TextPipeline] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def captions(
+        self, choice: Any, components: Components, prompts: Sequence[str], seeds: Sequence[int], seconds: float | None
+    ) -> list[str]:
+        transformer = components.transformer
+        uses_reasoner = choice is True and not components.checkpoint.defaults.upsampler
+        if uses_reasoner:
+            # The reasoner bypasses the transformer's `forward`, which is where model offload would fetch the weights.
+            apply_forward_hook(lambda _: None)(transformer)
+        if not uses_reasoner or transformer.text_source is None:
+            return self._find(choice, components)(prompts, seeds=seeds, seconds=seconds)
+
+        def with_towers_swapped() -> list[str]:
+            with _generation_tower_on_the_host(transformer):
+                return Upsampler(_build(None, components))(prompts, seeds=seeds, seconds=seconds)
+
+        return components.engine.between_passes(with_towers_swapped)
+
+    def _find(self, choice: Any, components: Components) -> Upsampler:
+        if isinstance(choice, Upsampler):
+            return choice
+        if isinstance(choice, TextPipeline):
+            return Upsampler(choice)
+        if choice is not True and not isinstance(choice, str | os.PathLike):
+            raise ValueError(f"`upsample` should be True, a TextPipeline, its name or an Upsampler (got {choice!r}).")
+        name = components.checkpoint.defaults.upsampler if choice is True else choice
+        key = (name or components.transformer, components.device, _uses_graphs(components))
+        with self._lock:
+            if key not in self._kept:
+                self._kept = {}  # The old model is freed before the new one loads.
+                self._kept[key] = _build(name, components)
+            return Upsampler(self._kept[key])
+
+
+def _build(name: Any, components: Components) -> TextPipeline:
+    """The model of this name, or without a name the checkpoint's own reasoner."""
+    if name:
+        llm = TextPipeline.from_pretrained(name, device_map=components.device)
+    else:
+        llm = TextPipeline(Cosmos3Reasoner.sharing(components.transformer), components.tokenizer.tokenizer)
+    return llm.enable_cuda_graphs() if _uses_graphs(components) else llm
+
+
+def _uses_graphs(components: Components) -> bool:
+    fixed = components.transformer.fixed
+    return fixed is not None and fixed.cuda_graphs and components.device.type == "cuda"
+
+
+@contextmanager
+def _generation_tower_on_the_host(transformer: Any) -> Iterator[None]:
+    """Makes room on a GPU for a streamed text tower, which is read in whole to write captions."""
+    if transformer.shards is not None:  # Sharded weights already leave enough room.
+        yield
+        return
+    device = transformer.device
+    transformer.release_graphs()
+    try:
+        transformer.gen_layers.to("cpu")
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They would keep the text tower while the other comes back.
+        raise
+    finally:
+        gc.collect()
+        transformer.gen_layers.to(device)

@@ -1,0 +1,31 @@
+"""Classifier-free guidance: which branches a step needs, and how their velocities combine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from omni_models.cosmos3.inputs import Branch
+
+Velocities = list[Tensor | None]  # one for each segment of a branch, or None for a segment that is all clean
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A branch to steer away from. Its segments are the last ones of the main branch."""
+
+    branch: Branch
+    interval: tuple[float, float] | None  # the timesteps at which it applies, or None for all
+    scale: float | None = None  # None follows `guidance_scale`, which a callback may change.
+
+
+def guided(main: Velocities, guides: Sequence[Velocities], scales: Sequence[float]) -> Velocities:
+    """Applies each guide to the result of those before it."""
+    result = list(main)
+    for guide, scale in zip(guides, scales, strict=True):
+        for index, away in enumerate(guide, len(main) - len(guide)):
+            towards = result[index]
+            if away is not None and towards is not None:
+                result[index] = torch.lerp(away, towards, scale)
+    return result

@@ -1,0 +1,17 @@
+"""The count of a call's work."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Stats:
+    """The work of one call. Here a pass is one sample under one guidance branch at one step."""
+
+    steps: int = 0
+    passes_run: int = 0
+    passes_skipped: int = 0
+    text_tokens_computed: int = 0
+    text_tokens_reused: int = 0  # read from the cache by passes that would otherwise have computed them
+    seconds: dict[str, float] = field(default_factory=dict)
+    approximate_attention: str | None = None  # the attention backend, if it is one that changes the result
+    steps_shared: int = 0  # in which the generation tower ran together with another call's rows

@@ -1,0 +1,158 @@
+"""A choice of step cache as data: what `enable_cache` takes, and the file that `omni tune-cache` writes."""
+
+import dataclasses
+import math
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from diffusers import SeaCacheConfig
+from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError
+
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_pipelines.diffusion.step_caches.predictor import Predictor
+from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
+from omni_pipelines.media.text_files import read_json_file
+from omni_pipelines.spec.extras import require
+from omni_pipelines.spec.files import is_path
+
+
+@dataclasses.dataclass(frozen=True)
+class FewerSteps:
+    """No cache, but a lower default for `num_inference_steps`. Sometimes that is the better trade."""
+
+    num_inference_steps: PositiveInt
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheDitChoice:
+    cache_config: Any
+    calibrator_config: Any = None
+
+
+Choice: TypeAlias = SeaCacheConfig | CacheDitChoice | FewerSteps
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    omni_cache: Literal[1]
+    method: Literal["seacache", "cache-dit", "steps"]
+    settings: dict[str, Any] = {}
+    calibrator: dict[str, Any] | None = None  # for cache-dit
+    measured: Any = None  # for people to read
+
+
+def load_cache_dit() -> Any:
+    """Also tells cache-dit about our transformer."""
+    library = require("cache_dit", "cache-dit")
+    import_module("omni_pipelines.diffusion.step_caches.dbcache")
+    return library
+
+
+def read_choice(config: Any, layers: float = math.inf, calibrator_config: Any = None) -> Choice:
+    """A checked, private copy of what `enable_cache` was given."""
+    if isinstance(config, str) and config == "seacache":
+        config = SeaCacheConfig()
+    elif is_path(config):
+        config = _read_file(config)
+    elif isinstance(config, dict):
+        config = _parsed(config, "This dict")
+    if type(config).__module__.startswith("cache_dit."):
+        config, calibrator_config = CacheDitChoice(config, calibrator_config), None
+    if calibrator_config is not None:
+        raise ValueError("`calibrator_config` goes with a cache_dit.DBCacheConfig.")
+    if not isinstance(config, Choice):
+        kinds = "a SeaCacheConfig, a cache_dit.DBCacheConfig, 'seacache' or a file from `omni tune-cache`"
+        raise TypeError(f"A step cache should be {kinds} (got {type(config).__name__}).")
+    if isinstance(config, SeaCacheConfig) and config.raw_vision_callback is not None:
+        raise ValueError("`raw_vision_callback` reads the arguments of diffusers' transformer. Leave it out.")
+    if isinstance(config, CacheDitChoice):
+        _check_cache_dit(config.cache_config, config.calibrator_config, layers)
+        return CacheDitChoice(dataclasses.replace(config.cache_config), config.calibrator_config)
+    return dataclasses.replace(config)
+
+
+def _check_cache_dit(config: Any, calibrator: Any, layers: float) -> None:
+    library = load_cache_dit()
+    if getattr(config, "cache_type", None) != library.CacheType.DBCache:
+        raise ValueError(f"Of cache-dit's methods, DBCacheConfig is supported (got {type(config).__name__}).")
+    if not isinstance(calibrator, library.CalibratorConfig | None):
+        raise TypeError(
+            f"`calibrator_config` should be, say, cache_dit.TaylorSeerCalibratorConfig() (got {calibrator!r})."
+        )
+    for field in dataclasses.fields(config):
+        if isinstance(value := getattr(config, field.name), str) and not isinstance(field.default, str):
+            raise TypeError(f"`{field.name}` should not be a string (got {value!r}).")
+    if config.Fn_compute_blocks < 1 or config.Fn_compute_blocks + config.Bn_compute_blocks >= layers:
+        raise ValueError(
+            f"`Fn_compute_blocks` should be at least 1, and together with `Bn_compute_blocks` less than the model's "
+            f"{layers} layers (got {config.Fn_compute_blocks} and {config.Bn_compute_blocks})."
+        )
+
+
+def _read_file(path: Any) -> Choice:
+    if not Path(path).expanduser().is_file():
+        raise FileNotFoundError(f"The step cache {str(path)!r} is neither 'seacache' nor a file.")
+    return _parsed(read_json_file(Path(path).expanduser()), path)
+
+
+def _parsed(content: Any, source: object) -> Choice:
+    try:
+        return from_json(content)
+    except (ValidationError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{source} is no step-cache file of this version: {error}") from None
+
+
+def from_json(content: Any) -> Choice:
+    file = _File.model_validate(content)
+    if file.calibrator is not None and file.method != "cache-dit":
+        raise ValueError("`calibrator` goes with the method cache-dit")
+    if file.method == "seacache":
+        return SeaCacheConfig(**file.settings)
+    if file.method == "steps":
+        return TypeAdapter(FewerSteps).validate_python(dataclasses.asdict(FewerSteps(**file.settings)))
+    library = load_cache_dit()
+    kinds = {kind.calibrator_type: kind for kind in library.CalibratorConfig.__subclasses__()}
+    calibrator = file.calibrator
+    if calibrator is not None:
+        calibrator = kinds[calibrator.get("calibrator_type", "taylorseer")](**calibrator)
+    return CacheDitChoice(library.DBCacheConfig(**file.settings), calibrator)
+
+
+def to_json(choice: Choice) -> dict[str, Any]:
+    def plain(config: Any) -> dict[str, Any]:
+        kept = {name: value for name, value in vars(config).items() if not isinstance(value, Enum | None)}
+        return {name: np.asarray(value).tolist() for name, value in kept.items()}  # NumPy's numbers too
+
+    if not isinstance(choice, CacheDitChoice):
+        return {
+            "omni_cache": 1,
+            "method": "steps" if isinstance(choice, FewerSteps) else "seacache",
+            "settings": plain(choice),
+        }
+    calibrator = {"calibrator": plain(choice.calibrator_config)} if choice.calibrator_config else {}
+    return {"omni_cache": 1, "method": "cache-dit", "settings": plain(choice.cache_config), **calibrator}
+
+
+def active_choice(model: Cosmos3VFMTransformer, for_call: Any) -> Choice | None:
+    """The call's own step cache, or else the one that is on, whether through us or `cache_dit.enable_cache`."""
+    layers = model.spec.num_hidden_layers
+    config = model.step_cache if for_call is None else for_call
+    if getattr(model, "_is_cached", False):
+        if config is not None:
+            raise ValueError("Two step caches are on. Call cache_dit.disable_cache on the one enabled through it.")
+        return read_choice(
+            model._context_kwargs["cache_config"], layers, model._context_kwargs.get("calibrator_config")
+        )
+    return None if config is None or config is False else read_choice(config, layers)
+
+
+def new_predictor(model: Cosmos3VFMTransformer, choice: Choice | None) -> Predictor:
+    if isinstance(choice, CacheDitChoice):
+        from omni_pipelines.diffusion.step_caches.dbcache import CacheDit
+
+        return CacheDit(model, choice.cache_config, choice.calibrator_config)
+    return SeaCache(model, choice) if isinstance(choice, SeaCacheConfig) else Predictor(model)

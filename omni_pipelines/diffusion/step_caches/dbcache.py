@@ -1,0 +1,127 @@
+"""cache-dit's DBCache and calibrators on our generation tower. This module needs the `cache-dit` package.
+
+cache-dit averages its distance over all that it is given, and keeps one state per transformer. So each sample of each
+call gets a context and a wrapper of its own around the shared layers, and the transformer is left as it is.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from cache_dit import BlockAdapter, ForwardPattern
+from cache_dit.caching.block_adapters import BlockAdapterRegister
+from cache_dit.caching.cache_blocks import UnifiedBlocks, apply_stats
+from cache_dit.caching.cache_contexts import ContextManager
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+
+from omni_models.cosmos3.inputs import Branch
+from omni_models.cosmos3.parallel import run_across_ranks
+from omni_models.cosmos3.stack_input import StackInput
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.layers.attend import Attend
+from omni_models.layers.tensors import join
+from omni_models.runtime.ranks import Ranks
+from omni_pipelines.diffusion.step_caches.predictor import Predictor, Step, Tower
+
+_NAME = "gen_layers"
+_PATTERN = ForwardPattern.Pattern_3  # hidden states in, hidden states out
+# The class's own `forward`: the one that `cache_dit.enable_cache` puts on the instance cannot serve two threads.
+_forward = apply_forward_hook(Cosmos3VFMTransformer.forward)
+
+
+class _AcrossRanks(nn.Module):
+    """A layer that the processes run together. cache-dit sees the same whole rows on each, and so decides alike."""
+
+    def __init__(self, ranks: Ranks, layer: nn.Module) -> None:
+        super().__init__()
+        self.ranks, self.layer = ranks, layer
+
+    def forward(self, hidden_states: Tensor, inputs: StackInput) -> Tensor:
+        return run_across_ranks(self.ranks, self._run_share, inputs._replace(hidden_states=hidden_states))
+
+    def _run_share(self, share: StackInput, attends: list[Attend]) -> Tensor:
+        return self.layer(share.hidden_states, share.rope, attends, fp8_products=share.fp8_products)
+
+
+class CacheDit(Predictor):
+    def __init__(self, model: Cosmos3VFMTransformer, cache_config: Any, calibrator_config: Any) -> None:
+        super().__init__(model)
+        if model.fixed or model.shards:
+            raise ValueError(
+                "cache-dit runs the layers itself, so not with `compile`, `cuda_graphs` or `shard_weights`. "
+                "SeaCache does."
+            )
+        self.layers = model.gen_layers
+        if model.ranks is not None:
+            self.layers = nn.ModuleList(_AcrossRanks(model.ranks, layer) for layer in model.gen_layers)
+        self.separate = bool(cache_config.enable_separate_cfg)
+        # Contexts start anew for each call and never alternate between branches, so these two must not act again.
+        self.settings = {"cache_config": replace(cache_config, enable_separate_cfg=False, num_inference_steps=None)}
+        self.settings |= {"calibrator_config": calibrator_config} if calibrator_config else {}
+        self.blocks: dict[tuple[int, tuple[int, ...]], Any] = {}  # by sample and branches
+        self.cached: dict[int, list[int]] = {}  # the steps that each sample has skipped
+
+    def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
+        forward = partial(_forward, self.model) if getattr(self.model, "_is_cached", False) else self.model
+        own_stack = partial(self._stack, branches, step.number)  # cache-dit decides between layers, so it cannot share.
+        return forward(
+            branches, step.timestep, fp8_products=self.uses_fp8(step), stack=lambda inputs: tower(inputs, own_stack)
+        )
+
+    def _stack(self, branches: Sequence[Branch], step: int, inputs: StackInput) -> Tensor:
+        places, batch = range(len(branches)), len(branches[0].segments[0].latents)
+        outputs: dict[tuple[int, int], Tensor] = {}
+        previous, self.blocks = self.blocks, {}  # when a branch joins or leaves, its group's history no longer fits
+        for group in [[place] for place in places] if self.separate else [list(places)]:
+            for sample in range(batch):
+                key = (sample, tuple(id(branches[place].cache) for place in group))
+                blocks = self.blocks[key] = (
+                    previous[key] if key in previous else self._new_blocks(step, self.cached.get(sample, []))
+                )
+                selected = inputs.select([[sample] if place in group else [] for place in places])
+                parts = selected.per_sample(self._run_blocks(blocks, selected))
+                outputs |= {(place, sample): part for place, part in zip(group, parts, strict=True)}
+                context = blocks.context_manager.get_context(_NAME)
+                self.cached[sample] = context.get_cached_steps()
+                self.skipped += len(group) * (context.get_current_step() in self.cached[sample])
+        if getattr(self.model, "_is_cached", False):  # for `cache_dit.summary`
+            apply_stats(self.model, _NAME, blocks.context_manager)
+        return join([outputs[key] for key in sorted(outputs)])
+
+    def _run_blocks(self, blocks: Any, inputs: StackInput) -> Tensor:
+        if self.model.ranks is None:
+            output = blocks(inputs.hidden_states, inputs.rope, inputs.attends(), fp8_products=inputs.fp8_products)
+        else:
+            output = blocks(inputs.hidden_states, inputs)
+        return self.model.norm_moe_gen(output)
+
+    def _new_blocks(self, step: int, cached_steps: list[int]) -> Any:
+        """With no history, but counting steps from the start of the call, as masks and caps do."""
+        kind = self.settings["cache_config"].cache_type
+        manager = ContextManager(name=_NAME, cache_type=kind, persistent_context=True)
+        context = manager.reset_context(_NAME, name=_NAME, **copy.deepcopy(self.settings))
+        context.executed_steps = context.transformer_executed_steps = step
+        context.cached_steps = [earlier for earlier in cached_steps if earlier < step]
+        if mask := context.cache_config.steps_computation_mask:
+            context.cache_config.steps_computation_mask = [int(full or n == step) for n, full in enumerate(mask)]
+        names = {"cache_prefix": _NAME, "cache_context": _NAME}
+        options = {"forward_pattern": _PATTERN, "check_forward_pattern": False, "check_num_outputs": False}
+        return UnifiedBlocks(self.layers, self.model, context_manager=manager, cache_type=kind, **names, **options)
+
+
+def _adapter(stock: Any, pipe: Any, **options: Any) -> BlockAdapter:
+    model = pipe.transformer
+    if not isinstance(model, Cosmos3VFMTransformer):
+        return stock(pipe, **options)
+    model.require_no_step_cache()
+    # Given `pipe=`, cache-dit would patch `__call__` on the pipeline's class, and so on every instance.
+    return BlockAdapter(
+        transformer=model, blocks=model.gen_layers, forward_pattern=_PATTERN, check_forward_pattern=False, **options
+    )
+
+
+# `cache_dit.enable_cache(pipe)` picks an adapter by how the class's name starts, and "Cosmos" is taken.
+BlockAdapterRegister.register("Cosmos")(partial(_adapter, BlockAdapterRegister._adapters["Cosmos"]))

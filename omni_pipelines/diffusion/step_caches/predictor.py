@@ -1,0 +1,41 @@
+"""What a run asks of a step cache."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+import omni_kernels as kernels
+from omni_models.cosmos3.inputs import Branch
+from omni_models.cosmos3.stack_input import StackInput
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+
+Stack = Callable[[StackInput], Tensor]
+
+
+class Tower(Protocol):
+    """Runs the generation tower when it is this run's turn. With `own_stack`, that runs instead, and runs alone."""
+
+    def __call__(self, inputs: StackInput, own_stack: Stack | None = None, /) -> Tensor: ...
+
+
+class Step(NamedTuple):
+    number: int  # from 0
+    total: int
+    sigma: float
+    timestep: Tensor  # [1], on the device
+
+
+class Predictor:
+    """Computes every row of every step. A step cache extends it, and keeps the history of its one run."""
+
+    def __init__(self, model: Cosmos3VFMTransformer) -> None:
+        self.model = model
+        self.skipped = 0  # rows so far. A row is one sample under one branch.
+
+    def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
+        return self.model(branches, step.timestep, stack=tower, fp8_products=self.uses_fp8(step))
+
+    def uses_fp8(self, step: Step) -> bool:
+        allowed = self.model.spec.allows_fp8_products(step.number, step.total)
+        return allowed and kernels.has_fp8_products(step.timestep.device)

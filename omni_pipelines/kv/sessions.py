@@ -1,0 +1,151 @@
+"""Keeps text work across calls, under one memory budget."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from omni_models.cosmos3.inputs import Layers, MediaTables, Text
+from omni_pipelines.kv.manager import Lease
+from omni_pipelines.kv.text_store import TextStore
+
+
+class TextOrigin(NamedTuple):
+    """What computed a text's K/V."""
+
+    weights: Hashable  # The store holds the texts of one set of weights, and is emptied when they change.
+    adapters: Hashable  # Those that a call chose. Texts of different adapters are kept side by side.
+
+
+class BranchState(NamedTuple):
+    handles: list[Lease]  # into the store
+    tables: MediaTables | None
+
+
+@dataclass
+class Session:
+    branches: dict[int, BranchState] = field(default_factory=dict)  # by their place in the pass
+    pins: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(2 * state.tables.rope.cos.nbytes for state in self.branches.values() if state.tables)
+
+
+class SessionManager:
+    """A pipeline's `sessions`. Every call's text K/V goes to one store, where any later call finds it or its start.
+
+    A named session also keeps its RoPE tables, and its texts outlast those that no session holds. Past a limit the
+    least recently used go first, but never a session in use.
+    """
+
+    def __init__(self, max_bytes: int = 2 * 2**30, max_sessions: int = 256, max_tokens: int = 2**14) -> None:
+        self._store = TextStore()
+        self._weights: Hashable = None
+        self._sessions: OrderedDict[str, Session] = OrderedDict()
+        self._lock = threading.RLock()
+        self._limits: dict[str, int] = {}
+        self.limit(max_bytes=max_bytes, max_sessions=max_sessions, max_tokens=max_tokens)
+
+    def limit(
+        self, *, max_bytes: int | None = None, max_sessions: int | None = None, max_tokens: int | None = None
+    ) -> None:
+        """`max_bytes=0` keeps nothing."""
+        limits = {"max_bytes": max_bytes, "max_sessions": max_sessions, "max_tokens": max_tokens}
+        given = {name: value for name, value in limits.items() if value is not None}
+        for name, value in given.items():
+            if not value >= 0:
+                raise ValueError(f"`{name}` should be 0 or more (got {value!r}).")
+        with self._changing():
+            self._limits |= given
+            self._store.limit(self._limits["max_bytes"], self._limits["max_tokens"])
+            self._trim()
+
+    @property
+    def nbytes(self) -> int:
+        """The pages of text K/V, which texts with the same start share, and RoPE tables."""
+        with self._lock:
+            return self._store.nbytes + sum(session.nbytes for session in self._sessions.values())
+
+    @property
+    def names(self) -> list[str]:
+        """From the least recently used to the most."""
+        with self._lock:
+            return list(self._sessions)
+
+    def release(self, name: str) -> None:
+        """Forget a session, if it exists, and free the texts that no other session holds."""
+        with self._changing():
+            self._close(name, forget=True)
+
+    def clear(self) -> None:
+        """Forget everything. Running calls keep what they have."""
+        with self._lock:
+            self._sessions.clear()
+            self._store.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self._limits.values())  # a copy of a pipeline starts cold
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Ctrl-C or a lack of memory may land in the middle of the bookkeeping, which is then not to be trusted."""
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self.clear()
+                raise
+
+    @contextmanager
+    def _pinned(self, name: str | None, origin: TextOrigin) -> Iterator[Session]:
+        """A call's session. One without a name holds nothing, so it never pushes a named one out."""
+        with self._changing():
+            if origin.weights != self._weights:
+                self._store.clear()
+                self._weights = origin.weights
+                for session in self._sessions.values():
+                    session.branches.clear()
+            session = Session()
+            if name is not None:
+                session = self._sessions[name] = self._sessions.pop(name, session)
+            session.pins += 1
+        try:
+            yield session
+        finally:
+            with self._changing():
+                session.pins -= 1
+                self._trim()
+
+    def _lookup(self, origin: TextOrigin, text: Text) -> Layers | None:
+        with self._lock:
+            return self._store.get(text, origin.adapters) if origin.weights == self._weights else None
+
+    def _keep(
+        self, origin: TextOrigin, session: Session, place: int, texts: Mapping[Text, Layers], tables: MediaTables | None
+    ) -> None:
+        with self._changing():
+            if origin.weights != self._weights:  # Another call has come since, under another autocast state.
+                return
+            held = any(session is open_one for open_one in self._sessions.values())
+            if old := session.branches.pop(place, None):
+                self._store.release(old.handles)
+            handles = [self._store.put(text, origin.adapters, layers, hold=held) for text, layers in texts.items()]
+            session.branches[place] = BranchState(list(filter(None, handles)), tables)
+            self._trim()
+
+    def _close(self, name: str, *, forget: bool = False) -> None:
+        for state in self._sessions.pop(name, Session()).branches.values():
+            self._store.release(state.handles, forget=forget)
+
+    def _trim(self) -> None:
+        while True:
+            too_large = self.nbytes > self._limits["max_bytes"]
+            if too_large and self._store.evict():
+                continue
+            idle = next((name for name, session in self._sessions.items() if not session.pins), None)
+            if idle is None or not (too_large or len(self._sessions) > self._limits["max_sessions"]):
+                return
+            self._close(idle)

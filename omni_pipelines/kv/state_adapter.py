@@ -1,0 +1,72 @@
+"""Moves a branch's text K/V and RoPE tables between the sessions and the cache that the transformer reads."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from omni_models.cosmos3.inputs import Branch, TextKV, length_of, real_texts
+from omni_models.loading.adapters import lora_layers
+from omni_models.runtime.fingerprint import fingerprint
+from omni_models.runtime.memory import is_offloaded
+from omni_models.runtime.precision import autocast_dtype
+from omni_pipelines.kv.sessions import Session, SessionManager, TextOrigin
+
+
+class Cosmos3StateAdapter:
+    """One call's access to cached text. K/V and tables are each restored only if they are valid.
+
+    Args:
+        name: The call's `session`.
+        transformer: The shared `Cosmos3VFMTransformer`, not a view of it with other adapters.
+        adapters: The call's `lora`.
+    """
+
+    def __init__(
+        self,
+        sessions: SessionManager,
+        name: str | None,
+        transformer: Any,
+        device: torch.device,
+        adapters: Mapping[str, float] | None = None,
+    ) -> None:
+        self._sessions, self._name = sessions, name
+        self._session = Session()
+        tower = fingerprint(transformer.embed_tokens, transformer.text_layers, probe=not is_offloaded(transformer))
+        weights = (tower, transformer.spec.model_dump_json(), device, autocast_dtype(device))
+        self._origin = TextOrigin(weights, _text_adapters(transformer, adapters))
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keeps the call's session from being evicted."""
+        with self._sessions._pinned(self._name, self._origin) as self._session:
+            yield
+
+    def restore(self, place: int, branch: Branch) -> None:
+        """Before the branch's first pass. `place` tells it from the call's other branches."""
+        texts, cache = real_texts(branch), branch.cache
+        found = {text: self._sessions._lookup(self._origin, text) for text in dict.fromkeys(texts)}
+        cache.known = {text: layers for text, layers in found.items() if layers is not None}
+        if all(length_of(layers) == len(text) for text, layers in found.items()):
+            cache.cached_kv = TextKV.pack(texts, cache.known)
+        state = self._session.branches.get(place)
+        if state is not None and state.tables is not None:
+            fits = state.tables.built_for == (TextKV.spans_of(texts), branch.layout)
+            cache.cached_freqs_gen = state.tables if fits else None
+
+    def capture(self, place: int, branch: Branch) -> None:
+        """After the branch's first pass. What was restored is stored again too, since it may have been evicted."""
+        cache = branch.cache
+        self._sessions._keep(self._origin, self._session, place, cache.known, cache.cached_freqs_gen)
+        cache.known = {}
+
+
+def _text_adapters(transformer: Any, adapters: Mapping[str, float] | None) -> Hashable:
+    """The part of a call's choice that changes text K/V. Adapters of the generation tower alone leave it the same."""
+    if adapters is None:
+        return None
+    in_text_tower = {name for layer in lora_layers(transformer.text_layers) for name in layer.lora_A}
+    if not in_text_tower:
+        return None
+    return tuple(sorted((name, weight) for name, weight in adapters.items() if name in in_text_tower))

@@ -1,0 +1,46 @@
+"""Actions from and to JSON files: a list of rows, as in NVIDIA's examples."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_pipelines.media.files import replacing
+from omni_pipelines.media.text_files import read_json_file
+from omni_pipelines.spec.files import is_path
+
+
+def read_actions(source: Any, width: int, prompts: int) -> Tensor:
+    """A tensor, array, list or JSON file of [steps, width] or [prompts, steps, width], as the latter."""
+    label, values = "`actions`", source
+    if is_path(source):
+        label, values = f"`actions` in {source}", read_json_file(Path(source).expanduser())
+    elif isinstance(source, Tensor):
+        values = source.detach().float().cpu()
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{label} should have {width} values in every row.") from None
+    if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
+        raise ValueError(f"{label} should be a list of rows that hold only finite numbers.")
+
+    has_rows = array.ndim >= 2 and array.size > 0 and array.shape[-1] == width
+    fits_the_prompts = array.shape[:-2] in ((), (1,), (prompts,))
+    if not (has_rows and fits_the_prompts):
+        raise ValueError(
+            f"{label} should be [steps, {width}] for this domain, or that for each prompt (got {list(array.shape)})."
+        )
+    return torch.tensor(array.astype(np.float32)).reshape(-1, *array.shape[-2:])
+
+
+def write_actions(actions: Tensor | None, paths: list[Path]) -> list[Path]:
+    """Writes a file for each sample, or none if there are no actions."""
+    if actions is None:
+        return []
+    for rows, path in zip(actions.tolist(), paths, strict=True):
+        with replacing(path) as partial:
+            partial.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    return paths

@@ -1,0 +1,54 @@
+"""What `resolve` needs to know about a checkpoint. All of it can be read from the configs, without weights."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class CheckpointDefaults(BaseModel):
+    """`omni_defaults.json`, in which a checkpoint may say how it is best used."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format_version: Literal[1] = 1
+    torch_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    modes: list[Literal["image", "video", "action", "transfer"]] | None = None  # those that it was trained for
+    image: dict[str, Any] = {}  # arguments, which override the default recipe's
+    video: dict[str, Any] = {}
+    upsampler: str | None = None  # the model that `upsample=True` means, if not its own reasoner
+    upsampling: dict[str, Any] = {}  # for a language model: the arguments of its `Upsampler`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """The default values stand for a checkpoint that is not known yet, and that so rules nothing out."""
+
+    is_edge: bool = False
+    distilled_steps: int | None = None
+    spatial_stride: int = 1  # pixels for each latent, along the height and the width
+    temporal_stride: int = 4  # frames for each latent frame after the first
+    uses_system_prompt: bool = False
+    uses_native_schedule: bool = False
+    video_negative_prompt: str | None = ""  # its assets/negative_prompt.json, or None if it has no such file
+    defaults: CheckpointDefaults = field(default_factory=CheckpointDefaults)
+
+    @property
+    def family(self) -> Literal["base", "edge", "distilled"]:
+        if self.distilled_steps:
+            return "distilled"
+        return "edge" if self.is_edge else "base"
+
+    @property
+    def trained_modes(self) -> list[Any] | None:
+        """None if it may be used for every mode."""
+        if self.defaults.modes:
+            return self.defaults.modes
+        return ["image", "video"] if self.distilled_steps else None
+
+    def supports(self, mode: str) -> bool:
+        return self.trained_modes is None or mode in self.trained_modes
+
+    def latent_grid(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
+        latent_frames = (frames - 1) // self.temporal_stride + 1
+        return latent_frames, height // self.spatial_stride, width // self.spatial_stride

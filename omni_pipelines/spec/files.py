@@ -1,0 +1,50 @@
+"""What can be told about an input or output file from its name, before any work."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")  # that are written
+VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
+STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")  # that are read, and never hold a clip
+ACTIONS_SUFFIX = ".actions.json"
+PathLike = str | os.PathLike[str]
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def is_picture(source: Any) -> bool:
+    """Tells the frames of one clip from the clips of a batch."""
+    if is_path(source):
+        return Path(source).suffix.lower() in STILL_SUFFIXES
+    return isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
+
+
+def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"Cannot write {str(path)!r}: the name should end in {', '.join(suffixes)}.")
+    return path.suffix.lower()
+
+
+def check_clip_format(path: Path, fps: float) -> str:
+    suffix = require_suffix(path, VIDEO_SUFFIXES)
+    if suffix == ".gif" and fps > 50:
+        raise ValueError(f"A GIF cannot play at {fps:g} frames a second; 50 is the most. Use .mp4 or .webp.")
+    return suffix
+
+
+def require_writable(path: Path) -> None:
+    """Tries the folder now, so that a render is not lost at its end."""
+    folder = path.expanduser().parent
+    if path.expanduser().is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(f"Cannot write in {folder}: {error.strerror}.") from None

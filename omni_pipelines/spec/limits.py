@@ -1,0 +1,58 @@
+"""What is refused before it can take all memory or time. `OMNI_MAX_PIXELS` and its kin change a limit."""
+
+import json
+import os
+from typing import Any
+
+LIMITS = {  # name: what it counts, and the most
+    "prompt_characters": ("characters in a prompt", 100_000),
+    "pixels": ("pixels in a frame", 4096 * 4096),
+    "frames": ("frames denoised at once", 4_001),
+    "steps": ("steps", 10_000),
+    "samples": ("samples in a call", 1_024),
+    "call_pixels": ("pixels in all the frames of a call", 2**32),
+    "input_pixels": ("pixels in an input picture", 2**27),
+    "file_bytes": ("bytes in a text file", 2**28),
+    "nesting": ("levels of nesting", 64),
+    "jobs": ("jobs", 1_000_000),
+}
+
+
+def limit(name: str) -> int:
+    variable = f"OMNI_MAX_{name.upper()}"
+    if (given := os.environ.get(variable)) is None:
+        return LIMITS[name][1]
+    if not given.isdecimal():
+        raise ValueError(f"{variable} should be a whole number (got {given!r}).")
+    return int(given)
+
+
+def require_within(name: str, amount: int, subject: object = "That") -> None:
+    if amount > (most := limit(name)):
+        shown = f"{amount:,}" if amount < 10**18 else "very many"
+        raise ValueError(
+            f"{subject} has {shown} {LIMITS[name][0]}, and the limit is {most:,}. "
+            f"The environment variable OMNI_MAX_{name.upper()} changes it."
+        )
+
+
+def require_shallow(value: Any, subject: object = "That") -> None:
+    """Walks level by level, without recursion. A container that appears many times in a level is looked at once."""
+    level, depth = [value], 0
+    while containers := {id(item): item for item in level if isinstance(item, dict | list | tuple)}:
+        depth += 1
+        require_within("nesting", depth, subject)
+        level = []
+        for container in containers.values():
+            level += container.values() if isinstance(container, dict) else container
+
+
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """Any fault is a `ValueError`, nesting past the limit too."""
+    try:
+        value = json.loads(text, **options)
+    except RecursionError:
+        raise ValueError("It is nested too deeply.") from None
+    if isinstance(text, bytes) or text.count("{") + text.count("[") > 1:
+        require_shallow(value, "It")
+    return value

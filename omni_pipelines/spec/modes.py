@@ -1,0 +1,39 @@
+"""The modes and all of their settings, which the apps need before any model is loaded."""
+
+from collections.abc import Container
+
+from omni_pipelines.spec.clip_requests import ActionRequest, TransferRequest, VideoRequest
+from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from omni_pipelines.spec.requests import ImageRequest, Request
+
+MODES: dict[str, type[Request]] = {
+    request.kind: request for request in (ImageRequest, VideoRequest, TransferRequest, ActionRequest)
+}
+SETTINGS = {name: setting for request in MODES.values() for name, setting in request.settings().items()}
+_PARAMETERS = {mode: request.parameters() for mode, request in MODES.items()}
+
+
+def request_class(mode: str) -> type[Request]:
+    if mode not in MODES:
+        raise ValueError(f"`pipeline` should be one of {', '.join(MODES)} (got {mode!r}).")
+    return MODES[mode]
+
+
+def parameters_of(mode: str) -> frozenset[str]:
+    return _PARAMETERS[request_class(mode).kind]
+
+
+def mode_for(arguments: Container[str], suffix: str = "") -> str:
+    """The mode that these arguments call for. `suffix` is that of the file to write."""
+    if "controls" in arguments:
+        return "transfer"
+    if any(name in arguments for name in ("domain_name", "actions", "mode")):
+        return "action"
+    if any(name in arguments for name in ("image", "video", "num_frames", "fps", "enable_sound")):
+        return "video"
+    return "video" if suffix.lower() in (".mp4", ".gif") else "image"
+
+
+def suffixes_of(mode: str) -> tuple[str, ...]:
+    """The file types that a mode writes. The usual one comes first."""
+    return IMAGE_SUFFIXES if mode == "image" else VIDEO_SUFFIXES

@@ -1,0 +1,114 @@
+"""The text that Cosmos3 was trained to read. The fixed sentences are its input format, to the letter."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from omni_pipelines.spec.limits import parse_json
+from omni_pipelines.spec.recipes import Recipe
+
+SYSTEM_PROMPT = "You are a helpful assistant who will generate {medium}s from a give prompt."  # "give" is as trained
+TRANSFER_SYSTEM_PROMPT = (
+    "You are a helpful assistant that generates images or videos following the user's instructions and control "
+    "signals (edge maps, blur, depth, or segmentation)."
+)
+DURATION = "The video is {no}{seconds:.1f} seconds long and is {no}of {fps:.0f} FPS."
+RESOLUTION = "This {medium} is {no}of {height}x{width} resolution."
+FOLLOW_CONTROLS = (
+    "Follow the {names} control video precisely: shape, contour, silhouette, position, and motion of every visible "
+    "structure must align with the {names} signal at every frame."
+)
+FRAMINGS = {
+    "ego_view": "This video is captured from a first-person perspective looking at the scene.",
+    "third_person_view": (
+        "This video is captured from a third-person perspective looking towards the agent from the front."
+    ),
+    "wrist_view": "This video is captured from a wrist-mounted camera.",
+    "concat_view": "This video contains concatenated views from multiple camera perspectives.",
+}
+ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
+
+
+@dataclass(frozen=True)
+class Shot:
+    """What a prompt's metadata says about the output."""
+
+    height: int
+    width: int
+    num_frames: int = 1
+    fps: float = 24.0
+    states_resolution: bool = True
+    states_duration: bool = True
+    controls: tuple[str, ...] = ()
+
+    @property
+    def medium(self) -> str:
+        return "image" if self.num_frames == 1 else "video"
+
+    @property
+    def seconds(self) -> float:
+        return self.num_frames / self.fps
+
+    @property
+    def system_prompt(self) -> str:
+        return TRANSFER_SYSTEM_PROMPT if self.controls else SYSTEM_PROMPT.format(medium=self.medium)
+
+    def sentences(self, *, negated: bool) -> list[str]:
+        no = "not " * negated
+        duration = DURATION.format(no=no, seconds=self.seconds, fps=self.fps)
+        resolution = RESOLUTION.format(no=no, medium=self.medium, height=self.height, width=self.width)
+        return [duration] * (self.states_duration and self.num_frames > 1) + [resolution] * self.states_resolution
+
+    def stamp(self, caption: dict[str, Any]) -> dict[str, Any]:
+        """The caption with its metadata fields overwritten, each in the place where it stood."""
+        if self.num_frames == 1:
+            caption = {key: value for key, value in caption.items() if key not in ("duration", "fps")}
+        elif self.states_duration:
+            caption = caption | {"duration": f"{int(self.seconds)}s", "fps": float(self.fps)}
+        if self.states_resolution:
+            across, down = min(ASPECT_RATIOS, key=lambda ratio: abs(ratio[0] / ratio[1] - self.width / self.height))
+            caption = caption | {"resolution": {"H": self.height, "W": self.width}, "aspect_ratio": f"{across},{down}"}
+        return caption
+
+
+def format_prompt(prompt: str, shot: Shot, recipe: Recipe) -> str:
+    caption = json_object(prompt) if recipe.rewrites_json else None
+    text = (
+        _append(prompt, shot.sentences(negated=False), recipe) if caption is None else json.dumps(shot.stamp(caption))
+    )
+    if shot.controls and recipe.names_controls:
+        return f"{text} {FOLLOW_CONTROLS.format(names=', '.join(shot.controls))}"
+    return text
+
+
+def action_caption(instruction: str, shot: Shot, view_point: str) -> str:
+    instruction = instruction.strip()
+    if instruction and instruction[-1] not in ".!?":
+        instruction += "."
+    span = "0:00-{}:{:02d}".format(*divmod(round(shot.seconds), 60))
+    caption = {
+        "cinematography": {"framing": FRAMINGS[view_point]},
+        "actions": [{"time": span, "description": instruction}],
+    }
+    return json.dumps(shot.stamp(caption))
+
+
+def format_negative(prompt: str, shot: Shot, recipe: Recipe) -> str:
+    text = _append(prompt, shot.sentences(negated=recipe.negates_metadata), recipe)
+    return text.lstrip(".").strip() if recipe.strips_prompt else text
+
+
+def _append(text: str, sentences: list[str], recipe: Recipe) -> str:
+    text = text.strip() if recipe.strips_prompt else text
+    for sentence in sentences:
+        text = text.rstrip(".")
+        text = f"{text}. {sentence}" if text or recipe.strips_prompt else sentence
+    return text
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    try:
+        parsed = parse_json(text)
+    except ValueError:
+        return None
+    return parsed if isinstance(parsed, dict) else None

@@ -1,0 +1,129 @@
+"""The arguments that every mode takes, and those of pictures. Each is declared here once."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from omni_pipelines.spec.arguments import Arguments, Count, Real
+from omni_pipelines.spec.limits import require_within
+from omni_pipelines.spec.recipes import RECIPES, Recipe
+from omni_pipelines.spec.settings import Setting
+from omni_pipelines.spec.values import FlowShift, Generators, Interval, Latents, Prompt, Seeds, Texts
+
+OutputType = Literal["pil", "np", "pt", "latent"]
+Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False)]
+
+
+class Request(Arguments):
+    """A call's arguments after `resolve`: complete, checked and frozen."""
+
+    kind: ClassVar[str]  # the mode's name
+    omitted: ClassVar[frozenset[str]] = frozenset()  # inherited fields that this mode does not take
+
+    prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)]
+    negative_prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)] = [""]
+    seed: Annotated[Seeds, Setting(int, "With --count, the seeds count up from it.", per_sample=True)] = None
+    num_inference_steps: Annotated[Count, Setting(int, short_name="steps")]
+    guidance_scale: Annotated[Real, Setting(float, "1 turns guidance off.", short_name="guidance")]
+    guidance_interval: Annotated[
+        Interval | None,
+        Setting(tuple[float, float], "Guide only between these timesteps, which run from 1000 down to 0."),
+    ] = None
+    flow_shift: Annotated[
+        FlowShift, Setting(float | Literal["scheduler"], "Larger values spend more steps at high noise.")
+    ]
+    recipe: Annotated[str, Setting(Literal["nvidia", "diffusers"], "nvidia if left out.")]
+    use_system_prompt: Annotated[bool, Setting(bool, "Put Cosmos3's system prompt first.")]
+    lora: Annotated[dict[str, Real] | None, Setting(None)] = None
+
+    copies: Count = 1  # samples for each prompt; a mode gives it diffusers' name as an alias
+    generator: Generators = None
+    latents: Latents = None
+    session: str | None = None
+    step_cache: Any = None
+    output_type: OutputType = "pil"
+    return_dict: bool = True
+    callback_on_step_end: Callable[..., Any] | None = None
+    callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
+
+    @classmethod
+    def parameters(cls) -> frozenset[str]:
+        """The names in the signature of this mode's pipeline."""
+        return frozenset(field.alias or name for name, field in cls.model_fields.items()) - cls.omitted
+
+    @classmethod
+    def settings(cls) -> dict[str, Setting]:
+        fields = {name: field for name, field in cls.model_fields.items() if name not in cls.omitted}
+        return {name: mark for name, field in fields.items() for mark in field.metadata if isinstance(mark, Setting)}
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        require_within("steps", self.num_inference_steps, "`num_inference_steps`")
+        require_within("samples", self.batch, "The batch")
+        if len(self.negative_prompt) not in (1, len(self.prompt)):
+            counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
+            raise ValueError(f"`negative_prompt` should be one for all prompts or one for each (got {counts})")
+        if self.seed is not None and self.generator is not None:
+            raise ValueError("Pass `seed` or `generator`, not both")
+        for name, value in (("seed", self.seed), ("generator", self.generator)):
+            if isinstance(value, list) and len(value) != self.batch:
+                raise ValueError(f"`{name}` should have one entry for each of {self.batch} samples (got {len(value)})")
+        return self
+
+    def require_room(self, height: int, width: int, frames: int) -> None:
+        require_within("pixels", height * width, "`width` by `height`")
+        require_within("frames", frames, "The clip")
+        require_within("call_pixels", self.batch * frames * height * width, "The batch")
+
+    @property
+    def rules(self) -> Recipe:
+        """The recipe that `recipe` names."""
+        return RECIPES[self.recipe]
+
+    @property
+    def batch(self) -> int:
+        return len(self.prompt) * self.copies
+
+    def per_sample(self, values: Sequence[Any]) -> list[Any]:
+        """Spreads one value, or one for each prompt, over the samples."""
+        return [value for value in values for _ in range(self.batch // len(values))]
+
+    def shared_settings(self) -> dict[str, Any]:
+        """The saved settings that all samples have in common."""
+        names = [name for name, setting in self.settings().items() if setting.saved and not setting.per_sample]
+        return self.model_dump(include=set(names), exclude_none=True)
+
+    def saved_settings(self, seeds: Sequence[int | None]) -> list[dict[str, Any]]:
+        """For each sample, the arguments that make it again."""
+        shared = self.shared_settings()
+        samples = zip(self.per_sample(self.prompt), self.per_sample(self.negative_prompt), seeds, strict=True)
+        return [
+            {"prompt": prompt, "negative_prompt": negative, "seed": seed, **self.inputs_of(index), **shared}
+            for index, (prompt, negative, seed) in enumerate(samples)
+        ]
+
+    def inputs_of(self, sample: int) -> dict[str, Any]:
+        """The paths of a sample's input files, for its saved settings."""
+        return {}
+
+
+class Sized(Request):
+    """A request that states the size of its output."""
+
+    height: Annotated[Count, Setting(int)]
+    width: Annotated[Count, Setting(int)]
+    add_resolution_template: Annotated[bool, Setting(bool, "State the size in the prompt, as in training.")] = True
+    add_negative_template: Annotated[bool, Setting(bool, "State it in the negative prompt too.")] = True
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        self.require_room(self.height, self.width, 1)
+        return self
+
+
+class ImageRequest(Sized):
+    kind = "image"
+
+    copies: Count = Field(1, alias="num_images_per_prompt")
+    upsample: Upsample = None

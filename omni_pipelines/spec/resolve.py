@@ -1,0 +1,120 @@
+"""The one place where a call's arguments, the recipe and the checkpoint's defaults meet."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar
+
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.clip_requests import control_sources
+from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
+from omni_pipelines.spec.requests import Request, Sized
+from omni_pipelines.spec.tiers import tier_size
+
+R = TypeVar("R", bound=Request)
+_UNKNOWN_CHECKPOINT = Checkpoint()
+_NO_NEGATIVE_PROMPT = "The checkpoint has no assets/negative_prompt.json, so `negative_prompt` is empty."
+
+
+class InputClip(Protocol):
+    """The clip that a call follows: its first control, or the video that actions are read from."""
+
+    @property
+    def fps(self) -> float | None: ...
+
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+
+def resolve(
+    request_class: type[R],
+    arguments: Mapping[str, Any],
+    checkpoint: Checkpoint = _UNKNOWN_CHECKPOINT,
+    input_clip: InputClip | None = None,
+) -> R:
+    """The request, or a `ValueError` that names the argument at fault. None means that one was left out.
+
+    An argument that was left out takes the value that suits the input clip, or else that of `default_arguments`.
+    Without a checkpoint, this checks as much as can be known before one is loaded.
+    """
+    mode = request_class.kind
+    given = {name: value for name, value in arguments.items() if value is not None}
+    recipe = given.setdefault("recipe", DEFAULT_RECIPE)
+    defaults = _stated_defaults(mode, recipe, checkpoint)
+    if input_clip is not None and find_recipe(recipe).follows_input:
+        defaults |= _suited_to(input_clip, given, checkpoint)
+    merged = defaults | given
+    if "negative_prompt" not in merged and mode in find_recipe(recipe).checkpoint_negative_modes:
+        if checkpoint.video_negative_prompt is None:
+            warnings.warn(_NO_NEGATIVE_PROMPT, stacklevel=2)
+        merged["negative_prompt"] = checkpoint.video_negative_prompt or ""
+
+    request = request_class.check(merged)
+    _check_against(checkpoint, request)
+    return request
+
+
+def default_arguments(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `resolve` takes for the arguments that are left out, if there is no input clip."""
+    defaults = _stated_defaults(mode, recipe_name, checkpoint)
+    if mode in find_recipe(recipe_name).checkpoint_negative_modes:
+        defaults.setdefault("negative_prompt", checkpoint.video_negative_prompt or "")
+    return defaults
+
+
+def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Each source below overrides those before it."""
+    recipe = find_recipe(recipe_name)
+    if not checkpoint.supports(mode):
+        trained = " and ".join(checkpoint.trained_modes or ())
+        raise ValueError(f"This checkpoint was trained for {trained} only, not for {mode}.")
+
+    defaults: dict[str, Any] = {"use_system_prompt": checkpoint.uses_system_prompt}
+    defaults |= recipe.defaults[mode]
+    defaults |= recipe.family_defaults.get(checkpoint.family, {}).get(mode, {})
+    if recipe_name == DEFAULT_RECIPE:
+        defaults |= getattr(checkpoint.defaults, mode, {})
+    return defaults | _fixed_by_distillation(checkpoint)
+
+
+def _suited_to(clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    suited: dict[str, Any] = {}
+    if "controls" in given:
+        first, *others = control_sources(given["controls"])
+        if not others:
+            suited |= find_recipe(given["recipe"]).control_defaults[first]
+        if "height" not in given and "width" not in given:
+            tier = 480 if checkpoint.family == "edge" else 720
+            suited["height"], suited["width"] = tier_size(tier, *clip.size)
+    if clip.fps:
+        suited["fps"] = clip.fps
+    return suited
+
+
+def _fixed_by_distillation(checkpoint: Checkpoint) -> dict[str, Any]:
+    if not checkpoint.distilled_steps:
+        return {}
+    return {
+        "num_inference_steps": checkpoint.distilled_steps,
+        "flow_shift": "scheduler",
+        "guidance_scale": 1.0,
+        "guidance_interval": None,
+        "negative_prompt": [""],
+    }
+
+
+def _check_against(checkpoint: Checkpoint, request: Request) -> None:
+    if isinstance(request, Sized):
+        _require_multiple("height", request.height, checkpoint.spatial_stride)
+        _require_multiple("width", request.width, checkpoint.spatial_stride)
+    for name, value in _fixed_by_distillation(checkpoint).items():
+        if getattr(request, name) != value:
+            steps = checkpoint.distilled_steps
+            raise ValueError(f"This distilled checkpoint takes {steps} unguided steps: leave `{name}` out.")
+
+
+def _require_multiple(name: str, size: int, stride: int) -> None:
+    if size % stride == 0:
+        return
+    below = size - size % stride
+    nearest = f"{below} or {below + stride}" if below else str(stride)
+    raise ValueError(f"`{name}` should be a multiple of {stride}, such as {nearest} (got {size}).")

@@ -1,0 +1,27 @@
+"""The mark that makes a field of a request a setting."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A marked field is saved with the result, and becomes a column of job files and a flag of `omni`.
+
+    A field without this mark, such as a callback or a tensor, can only be given in Python and is never saved.
+
+    Args:
+        form: The plain type in which a user writes it in a flag or a cell. With None it has no flag and no column.
+        help: What `omni generate --help` says about it.
+        short_name: The flag's name, and another name for the column. The field's own name if left out.
+        per_sample: Samples may differ in it, so `Request.saved_settings` records it for each.
+        saved: False for a setting whose effect is already part of another, as upsampling is of the prompt.
+        has_flag: False if the command line has flags of its own for it.
+    """
+
+    form: Any
+    help: str = ""
+    short_name: str | None = None
+    per_sample: bool = False
+    saved: bool = True
+    has_flag: bool = True

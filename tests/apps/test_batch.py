@@ -1,0 +1,217 @@
+import json
+import time
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from PIL import Image
+
+from omni_pipelines import Cosmos3ImagePipeline, SeaCacheConfig, load_jobs, read_metadata, render_batch
+from omni_pipelines.apps.cli import main
+from tests.helpers.caps import files_capped
+from tests.helpers.media import smooth_frames, write_clip
+from tests.helpers.processes import omni
+
+SMALL = {"width": 32, "height": 32, "steps": 3}
+JOBS = [{"name": f"n{n}", "prompt": "a red cube" + " and more" * n, "seed": n, **SMALL} for n in range(6)]
+
+
+def manifest(folder):
+    return {entry["file"]: entry for entry in map(json.loads, (folder / "manifest.jsonl").read_text().splitlines())}
+
+
+def pixels(source):
+    return np.asarray(source if isinstance(source, Image.Image) else Image.open(source)).astype(int)
+
+
+def assert_same_pictures(folder, other):
+    names = sorted(path.name for path in other.glob("*.png"))
+    assert names and sorted(path.name for path in folder.glob("*.png")) == names
+    assert max(abs(pixels(folder / name) - pixels(other / name)).max() for name in names) <= 1
+
+
+def batch_sizes(pipe, fail_above=None):
+    sizes = []
+
+    def note(model, arguments):
+        sizes.append(len(arguments[0][0].segments[0].latents))
+        if fail_above is not None and sizes[-1] > fail_above:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    pipe.transformer.register_forward_pre_hook(note)
+    return sizes
+
+
+def test_compatible_jobs_share_a_call_and_equal_their_solo_runs(pipe, tmp_path):
+    jobs, sizes = load_jobs([*JOBS[:3], JOBS[3] | {"width": 48}, *JOBS[4:]]), batch_sizes(pipe)
+    report = render_batch(jobs, tmp_path, pipe, batch_size=4)
+    assert sorted(sizes[::3]) == [1, 1, 4] and not report.failed
+    for job, path in zip(jobs, report.rendered, strict=True):
+        assert abs(pixels(path) - pixels(pipe(**job.arguments).images[0])).max() <= 1
+        entry = manifest(tmp_path)[job.name]
+        assert entry["status"] == "done" and entry["seed"] == job.arguments["seed"]
+        assert entry["settings"] == read_metadata(path)["settings"]
+
+
+def test_a_rerun_does_only_what_is_missing_or_changed(pipe, tmp_path):
+    def rendered(jobs, **options):
+        return [path.stem for path in render_batch(jobs, tmp_path, pipe, **options).rendered]
+
+    rendered(JOBS)
+    assert rendered(JOBS[::-1]) == []
+    (tmp_path / "n0.png").unlink()
+    (tmp_path / "n1.png").write_bytes(b"")
+    with (tmp_path / "manifest.jsonl").open("a") as file:
+        file.write('{"omni_batch": 1, "file": "n')
+    assert rendered([*JOBS[:2], JOBS[2] | {"seed": 9}, JOBS[3]]) == ["n0", "n1", "n2"]
+    assert rendered(JOBS[4:]) == []
+    assert rendered(JOBS[4:], step_cache=SeaCacheConfig()) == rendered(JOBS[4:], overwrite=True) == ["n4", "n5"]
+
+
+def test_every_mode_and_a_bad_job_among_good_ones(folder_of, tmp_path, capsys):
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
+    (tmp_path / "broken.png").write_text("no picture")
+    write_clip(tmp_path / "clip.mp4", smooth_frames(5, 32, 32))
+    (tmp_path / "jobs.csv").write_text(
+        "name,prompt,image,frames,sound,controls,domain,chunk_size,width,height,num_video_frames_per_chunk\n"
+        "still.jpg,a,,,,,,,32,32\ngood,b,first.png,5,yes,,,,32,32\nbad,c,broken.png,5,yes,,,,32,32\n"
+        "guided.gif,d,,,,depth=clip.mp4,,,32,32,5\nplan,e,first.png,,,,umi,4\nodd,f,,,,,,,30,32\n"
+    )
+    out = tmp_path / "out"
+    command = ["batch", str(tmp_path / "jobs.csv"), "-o", str(out), "-m", str(folder_of("nano")), "--steps", "2"]
+    assert main([*command, "--batch-size", "2"]) == 1
+    assert "jobs.csv, line 4: `image`" in capsys.readouterr().err
+    assert [entry["status"] for entry in manifest(out).values()] == ["done", "done", "failed", "done", "done", "failed"]
+    assert len(json.loads((out / "plan.actions.json").read_text())) == 4
+    assert read_metadata(out / "good.mp4")["settings"]["image"] == str(tmp_path / "first.png")
+
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "first.png")  # an input counts by its content
+    Image.new("RGB", (32, 32)).save(tmp_path / "broken.png")
+    main(command)
+    assert "3 rendered, 2 already done, 1 failed" in capsys.readouterr().out
+
+
+def test_the_batch_is_halved_when_memory_runs_out_and_stays_so(pipe, tmp_path):
+    jobs = load_jobs(JOBS, count=4)
+    render_batch(jobs, tmp_path / "whole", pipe, batch_size=8)
+    sizes = batch_sizes(pipe, fail_above=2)
+    assert not render_batch(jobs, tmp_path / "halved", pipe, batch_size=8).failed
+    assert [size for size in sizes if size > 2] == [8, 4]
+    assert_same_pictures(tmp_path / "halved", tmp_path / "whole")
+
+
+def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
+    (tmp_path / "jobs.txt").write_text("".join(f"cube number {n}\n" for n in range(40)))
+    flags = [str(tmp_path / "jobs.txt"), "-m", str(folder_of("nano")), "--width", "32", "--height", "32"]
+    flags += ["--steps", "20", "--batch-size", "3", "-o"]
+    killed = tmp_path / "killed"
+    with omni("batch", *flags, killed) as process:  # which ends with kill -9
+        while len(list(killed.glob("*.png"))) < 5 and process.is_alive():
+            time.sleep(0.002)
+    early = {path: path.stat().st_mtime_ns for path in killed.glob("*.png")}
+    assert 5 <= len(early) < 40
+    assert main(["batch", *flags, str(killed)]) == main(["batch", *flags, str(tmp_path / "whole")]) == 0
+    assert_same_pictures(killed, tmp_path / "whole")
+    assert all(path.stat().st_mtime_ns == written for path, written in early.items())
+    assert not (killed / ".partial").exists()
+
+
+def test_a_write_that_fails_stops_the_run_and_loses_nothing(pipe, tmp_path):
+    """A cap on file size stands in for a full disk: the manifest's appended line is cut short, as it would be."""
+    jobs = load_jobs(JOBS, count=5)
+    with files_capped(20_000), pytest.raises(OSError, match="run the same batch again"):
+        render_batch(jobs, tmp_path / "full", pipe, progress=False)
+    assert 0 < len(render_batch(jobs, tmp_path / "full", pipe).skipped) < len(jobs)
+    render_batch(jobs, tmp_path / "whole", pipe)
+    assert_same_pictures(tmp_path / "full", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["n0.png", "index.html", "manifest.jsonl"])
+def test_other_peoples_files_are_left_alone(pipe, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises((FileExistsError, ValueError), match=name):
+        render_batch(JOBS, tmp_path, pipe)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_second_run_on_the_folder_is_refused(pipe, tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(OSError, match="Another run"):
+        render_batch(JOBS, tmp_path, pipe)
+    assert not list(tmp_path.glob("*.jsonl"))
+
+
+def test_a_manifest_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
+    line = '{"omni_batch": 1, "file": "a.png", "status": "done", "key": "b00a882c58a16e8c39fcf2df14826290", '
+    line += '"settings": {}, "bytes": {"a.png": 3}}'
+    (tmp_path / "manifest.jsonl").write_text(line)
+    (tmp_path / "a.png").write_text("png")
+    job = {"name": "a", "prompt": "a cube", "seed": 1, "steps": 2}
+    assert render_batch(job, tmp_path, "mini").skipped == [tmp_path / "a.png"]
+    (tmp_path / "manifest.jsonl").write_text(line.replace(": 1", ": 2"))
+    with pytest.raises(ValueError, match="Upgrade"):
+        render_batch(job, tmp_path, "mini")
+
+
+def test_the_contact_sheet_keeps_prompts_as_text(pipe, tmp_path):
+    prompt = '"><script>alert(1)</script> & co'
+    render_batch([{"name": "a#b '%", "prompt": prompt, **SMALL}], tmp_path, pipe)
+    tags, texts, parser = {}, [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.update({tag: dict(attributes)}),
+        texts.append,
+    )
+    parser.feed((tmp_path / "index.html").read_text())
+    assert "script" not in tags and prompt in texts and tags["img"]["src"] == "a%23b%20%27%25.png"
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "clip.mp4", "clip.gif"])
+def test_generate_from_a_file_makes_it_again(tmp_path, monkeypatch, folder_of, name):
+    monkeypatch.chdir(tmp_path)
+    flags = ["-m", str(folder_of("nano")), "--width", "32", "--height", "48", "--cache", "seacache", "--steps", "9"]
+    assert main(["generate", "a café", *flags, *["--frames", "5"] * name.startswith("clip"), "-o", name]) == 0
+    assert main(["generate", "--from", name, "-o", f"again-{name}"]) == 0
+    assert (tmp_path / f"again-{name}").read_bytes() == (tmp_path / name).read_bytes()
+    assert main(["generate", "--from", name, "--seed", "5", "--cache", "none", "-o", f"other-{name}"]) == 0
+    first, other = read_metadata(name), read_metadata(f"other-{name}")
+    assert other["settings"] == first["settings"] | {"seed": 5} and "cache" in first and "cache" not in other
+
+
+def test_generate_from_refuses_what_it_cannot_make_again(ours, tmp_path, capsys):
+    result = ours("nano")("a", width=32, height=32, num_inference_steps=1, generator=torch.Generator())
+    result.save(tmp_path / "no-seed.png")
+    result.save(tmp_path / "bare.png", metadata=False)
+    result.settings[0] |= {"seed": 1, "session": "x"}
+    result.save(tmp_path / "foreign.png")
+    (tmp_path / "junk.png").write_text("junk")
+    assert Image.open(tmp_path / "bare.png").text == {}
+    for name, message in {
+        "no-seed": "Give --seed",
+        "bare": "no settings",
+        "foreign": "'session'",
+        "junk": "damaged",
+    }.items():
+        assert main(["generate", "--from", str(tmp_path / f"{name}.png"), "-o", str(tmp_path / "out.png")]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_pngs_carry_the_usual_parameters(tmp_path):
+    result = Cosmos3ImagePipeline.from_pretrained("mini")(
+        "ein Würfel 立", "blur", seed=3, num_inference_steps=2, guidance_scale=2
+    )
+    (path,) = result.save(tmp_path / "a.png")
+    expected = "ein Würfel 立\nNegative prompt: blur\nSteps: 2, CFG scale: 2.0, Seed: 3, Size: 128x128, Model: mini"
+    assert Image.open(path).text["parameters"] == expected
+
+
+def test_a_mistyped_rerun_and_an_edited_file_lose_nothing(folder_of, tmp_path):
+    model = folder_of("nano")
+    render_batch(JOBS, tmp_path, model)
+    with pytest.raises(FileExistsError, match="was made by"):
+        render_batch(JOBS, tmp_path, "mini")
+    with pytest.raises(TypeError):
+        render_batch([job | {"steps": 9} for job in JOBS], tmp_path, model, no_such_option=1)
+    (tmp_path / "n1.png").write_text("my edit")
+    assert render_batch(JOBS, tmp_path, model).rendered == [tmp_path / "n1.png"]
+    assert (tmp_path / "kept/n1-1.png").read_text() == "my edit"

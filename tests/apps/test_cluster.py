@@ -1,0 +1,103 @@
+"""Real local Ray clusters, on loopback."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+from PIL import Image
+
+from omni_pipelines import read_metadata, render_batch
+from omni_pipelines.apps.batch.cluster import LOCAL_ENVIRONMENT
+from tests.apps.test_batch import assert_same_pictures, manifest
+from tests.helpers.processes import omni, status_of
+
+
+def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
+    rows = "".join(f",cube {n},32,32,20\n" for n in range(30))
+    (tmp_path / "jobs.csv").write_text(f"name,prompt,width,height,steps,image,frames\n{rows}clip,a,32,32,2,first.png,5")
+    out, model = tmp_path / "ray", str(folder_of("nano"))
+    command = ["batch", tmp_path / "jobs.csv", "-m", model, "-o", out, "--workers", "2", "--batch-size", "2"]
+    with omni(*command) as process:
+        busy, driver = [], psutil.Process(process.pid)
+        while not busy and process.is_alive():
+            time.sleep(0.05)
+            if any(out.glob("*.png")):
+                busy = [child for child in driver.children(True) if "_Worker.render" in _title(child)]
+        processes = [driver, *driver.children(True)]
+        listening = {c.laddr.ip for p in processes for c in _connections(p) if c.status == "LISTEN"}
+        busy[0].kill()
+        assert len(list(out.glob("*.png"))) < 30
+        assert status_of(process) == 0, process.said()
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert {entry["status"] for entry in manifest(out).values()} == {"done"}
+    assert read_metadata(out / "clip.mp4")["settings"]["image"] == str(tmp_path / "first.png")
+    render_batch(tmp_path / "jobs.csv", tmp_path / "here", model)
+    assert_same_pictures(out, tmp_path / "here")
+
+
+def _title(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
+def _connections(process):
+    try:
+        return process.net_connections()
+    except psutil.Error:
+        return []
+
+
+def run_with_local_environment(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(
+        command, env=os.environ | LOCAL_ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def test_joining_a_cluster_whose_workers_cannot_see_the_inputs(folder_of, tmp_path):
+    """The job's file is removed as soon as the driver has read it for sending."""
+    script = """
+import sys
+from pathlib import Path
+from ray.cluster_utils import Cluster
+from omni_pipelines import render_batch
+from omni_pipelines.apps.batch import cluster
+
+first, out, model = sys.argv[1:]
+class Vanishing(type(Path())):
+    def read_bytes(self):
+        data = super().read_bytes()
+        self.unlink()
+        return data
+cluster.Path = Vanishing
+head = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+job = {"prompt": "a", "image": first, "frames": 5, "width": 32, "height": 32, "steps": 2}
+print(render_batch(job, out, model, ray_address=head.address))
+head.shutdown()
+"""
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
+    assert "1 rendered" in run_with_local_environment(
+        script, tmp_path / "first.png", tmp_path / "out", folder_of("nano")
+    )
+    assert not (tmp_path / "first.png").exists()
+
+
+def test_rays_cloud_detection_opens_no_socket():
+    script = """
+import sys
+from ray._common.usage.usage_lib import get_cloud_from_metadata_requests
+
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        print("tried")
+        raise SystemExit
+sys.addaudithook(refuse)
+get_cloud_from_metadata_requests()
+print("finished")
+"""
+    assert run_with_local_environment(script).split() == ["finished"]

@@ -1,0 +1,82 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from omni_pipelines import (
+    Cosmos3VideoPipeline,
+    TextPipeline,
+    UnsafeContentError,
+    Upsampler,
+    read_metadata,
+    render_batch,
+)
+from omni_pipelines.apps.cli import main
+
+SMALL = {"height": 32, "width": 32, "num_inference_steps": 2}
+CAPTION = {"subjects": [{"description": "a cube"}], "context": "a test"}
+
+
+class Scripted:
+    """No model here can write a real caption, so this one gives a fixed answer."""
+
+    upsampling, defaults, max_positions = {}, {}, 9000
+
+    def __init__(self, answer):
+        self.answer, self.asked = answer, []
+
+    def __call__(self, chats, **settings):
+        self.asked += [chat[0]["content"] for chat in chats]
+        return SimpleNamespace(texts=[self.answer] * len(chats))
+
+
+def test_a_json_caption_is_used_returned_and_saved(pipe, tmp_path):
+    llm = Scripted(f"<think>{{hm}}</think>\n```json\n{json.dumps(CAPTION, indent=1)}\n```")
+    result = pipe(["a {form} cube", {"context": "given"}], upsample=Upsampler(llm), seed=0, **SMALL)
+    assert result.captions == [json.dumps(CAPTION), '{"context": "given"}']
+    assert result.images == pipe([CAPTION, {"context": "given"}], seed=0, **SMALL).images
+    assert read_metadata(result.save(tmp_path / "a.png")[0])["settings"]["prompt"] == result.captions[0]
+    assert (
+        len(llm.asked) == 1 and llm.asked[0].endswith("a picture:\na {form} cube") and "quadrant_scan" in llm.asked[0]
+    )
+    Cosmos3VideoPipeline.from_pipe(pipe)(
+        "a", "", upsample=Upsampler(llm, "{medium}: {prompt}"), num_frames=5, fps=10, **SMALL
+    )
+    assert llm.asked[1] == "a clip of 0.5 seconds: a"
+
+
+@pytest.mark.parametrize("answer", ["", "A nice cube.", '{"subjects": [', '{"context": null}'])
+def test_no_caption_falls_back_with_a_warning(pipe, answer):
+    with pytest.warns(UserWarning, match="no caption"):
+        assert pipe("a cube", upsample=Upsampler(Scripted(answer)), **SMALL).captions == ["a cube"]
+
+
+def test_true_means_the_models_own_reasoner(pipe):
+    passes = []
+    pipe.transformer.lm_head.register_forward_hook(lambda *_: passes.append(1))
+    pipe.transformer.lm_head.weight[pipe.text_tokenizer.eos_token_id] *= 30  # so that it soon ends
+    with pytest.warns(UserWarning, match="no caption"):
+        result = pipe("a cube", upsample=True, seed=0, **SMALL)
+    assert passes and "upsample" in result.stats.seconds and result.images == pipe("a cube", seed=0, **SMALL).images
+
+
+def test_each_sample_gets_the_caption_of_its_own_seed(pipe):
+    upsampler = Upsampler(TextPipeline.from_pipe(pipe), "{prompt}", plain_text=True, max_new_tokens=8)
+    both = pipe("a cube", upsample=upsampler, seed=4, num_images_per_prompt=2, **SMALL)
+    assert both.captions[0] != both.captions[1] == pipe("a cube", upsample=upsampler, seed=5, **SMALL).captions[0]
+    assert len(pipe(["a", "b"], upsample=upsampler, generator=torch.Generator(), **SMALL).captions) == 2
+
+
+def test_the_safety_checker_sees_the_caption(pipe):
+    pipe.safety_checker = SimpleNamespace(check_text_safety=lambda text: "blood" not in text)
+    with pytest.raises(UnsafeContentError):
+        pipe("a cube", upsample=Upsampler(Scripted("blood"), plain_text=True), **SMALL)
+
+
+def test_mini_text_from_the_command_line_and_in_a_batch(ours, tmp_path):
+    expected = ours("mini")("a red cube", upsample=TextPipeline.from_pretrained("mini-text"), num_inference_steps=1)
+    assert main(["generate", "a red cube", "--upsample", "--steps", "1", "-o", str(tmp_path / "a.png")]) == 0
+    render_batch([{"name": "b", "prompt": "a red cube", "upsample": "yes", "steps": 1}], tmp_path / "batch", "mini")
+    for name in ("a.png", "batch/b.png"):
+        assert read_metadata(tmp_path / name)["settings"]["prompt"] == expected.captions[0] != "a red cube"

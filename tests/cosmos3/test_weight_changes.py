@@ -1,0 +1,161 @@
+"""Weights change between calls, and wholly or not at all."""
+
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+
+import pytest
+import torch
+
+from omni_pipelines import Cosmos3VideoPipeline, TextPipeline
+from tests.helpers.adapters import random_adapter
+from tests.helpers.checkpoints import assert_close, assert_differs, load
+
+SMALL = {"height": 32, "width": 32, "num_inference_steps": 3, "seed": 0, "output_type": "pt"}
+CHANGES = {
+    "load": lambda pipe: pipe.load_lora_weights(random_adapter(1), "second"),
+    "set": lambda pipe: pipe.set_adapters("style", 0.2),
+    "fuse": lambda pipe: pipe.fuse_lora(0.5),
+    "unload": lambda pipe: pipe.unload_lora_weights(),
+    "to": lambda pipe: pipe.to(torch.bfloat16),
+    "the transformer's to": lambda pipe: pipe.transformer.bfloat16(),
+    "the transformer's disable_lora": lambda pipe: pipe.transformer.disable_lora(),
+    "a sibling's": lambda pipe: Cosmos3VideoPipeline.from_pipe(pipe).set_adapters("style", 0.2),
+}
+
+
+def draw(pipe, **changes):
+    return pipe("a cube", **SMALL | changes).images
+
+
+@pytest.fixture
+def adapted(pipe):
+    pipe.load_lora_weights(random_adapter(0), "style")
+    return pipe
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_waits_for_the_running_call_and_goes_before_later_ones(adapted, change):
+    before, lock, futures = draw(adapted), adapted.transformer.weights_lock, []
+    with ThreadPoolExecutor(2) as pool:
+
+        def meanwhile(_, step, *__):
+            if step == 0:
+                futures.append(pool.submit(CHANGES[change], adapted))
+                wait_until(lambda: lock._changers)
+                futures.append(pool.submit(draw, adapted))
+                assert torch.equal(draw(adapted), before)  # A call from the callback does not queue behind the change.
+            assert not any(future.done() for future in futures)
+
+        during = draw(adapted, callback_on_step_end=meanwhile)
+    futures[0].result()
+    assert torch.equal(during, before)
+    assert torch.equal(futures[1].result(), draw(adapted))
+    assert_differs(draw(adapted), before)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_from_a_callback_is_refused(adapted, change):
+    before = draw(adapted)
+    with pytest.raises(RuntimeError, match="cannot change from inside a call"):
+        draw(adapted, callback_on_step_end=lambda *_: CHANGES[change](adapted))
+    assert torch.equal(draw(adapted), before)
+
+
+def interrupted_at(number, action, interrupt):
+    """Calls `interrupt` as `action` enters its function with this number. Returns how many it entered."""
+    entered = count()
+
+    def trace(frame, *_):
+        is_ours_or_pefts = frame.f_globals.get("__name__", "").startswith(("omni_", "peft", "torch.nn"))
+        if is_ours_or_pefts and next(entered) == number:
+            interrupt()
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.settrace(trace)
+    try:
+        with suppress(KeyboardInterrupt):
+            action()
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGINT, handler)
+    return next(entered)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # if it lands in a closing generator
+@pytest.mark.parametrize("change", ["load", "set", "fuse", "unload", "to"])
+def test_ctrl_c_leaves_all_of_a_change_or_none(folder_of, change):
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("Only the main thread receives signals.")
+
+    def picture_after(number):
+        pipe = load(folder_of("nano"))
+        pipe.load_lora_weights(random_adapter(0), "style")
+        entered = interrupted_at(number, lambda: CHANGES[change](pipe), lambda: signal.raise_signal(signal.SIGINT))
+        return draw(pipe), entered
+
+    (nothing, _), (everything, total) = picture_after(0), picture_after(None)
+    assert_differs(nothing, everything)
+    for number in range(total // 12, total, total // 12):
+        picture, _ = picture_after(number)
+        assert torch.equal(picture, nothing) or torch.equal(picture, everything)
+
+
+def test_a_move_that_fails_midway_leaves_every_component_as_it_was(pipe, monkeypatch):
+    def no_room(*_, **__):
+        raise torch.OutOfMemoryError
+
+    before = draw(pipe)
+    monkeypatch.setattr(pipe.vae.decoder, "_apply", no_room)
+    with pytest.raises(torch.OutOfMemoryError):
+        pipe.to(torch.float16)
+    assert pipe.dtype == pipe.vae.dtype == pipe.sound_tokenizer.dtype == torch.float32
+    assert torch.equal(draw(pipe), before)
+
+
+def test_a_fuse_that_fails_midway_is_undone(adapted, monkeypatch):
+    def no_room(*_, **__):
+        raise torch.OutOfMemoryError
+
+    before = draw(adapted)
+    monkeypatch.setattr(adapted.transformer.gen_layers[1].mlp.up_proj, "merge", no_room)
+    with pytest.raises(torch.OutOfMemoryError):
+        adapted.fuse_lora(0.5)
+    assert_close(draw(adapted), before, 1e-5)
+    adapted.set_adapters("style", 0.5)  # This would be refused if any layer were still fused.
+
+
+def test_a_refused_fuse_leaves_the_base_model_exactly_as_it_was(pipe):
+    plain, broken = draw(pipe), random_adapter(0)
+    broken["layers.2.mlp_moe_gen.up_proj.lora_B.weight"][0, 0] = torch.nan
+    pipe.load_lora_weights(broken, "style")
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        pipe.fuse_lora()
+    with pytest.raises(ValueError, match="no adapter 'stile'"):
+        pipe.fuse_lora(adapter_names=["stile"])
+    pipe.unload_lora_weights()
+    assert torch.equal(draw(pipe), plain)
+
+
+def test_a_reasoners_stream_goes_on_with_the_new_weights(pipe):
+    llm, settings = TextPipeline.from_pipe(pipe), {"max_new_tokens": 12, "ignore_eos": True}
+    drafts = llm.drafts([5, 6, 7], **settings)
+    next(drafts)
+    (first_token,) = llm([5, 6, 7], **settings | {"max_new_tokens": 1}).token_ids[0]
+    written = list(llm._engine.scheduler.running[0].token_ids)
+    assert written[0] == first_token
+    pipe.load_lora_weights({key: 5 * tensor for key, tensor in random_adapter(0).items()})
+    *_, text = drafts
+    rest = llm([5, 6, 7, *written], **settings | {"max_new_tokens": 12 - len(written)}).token_ids[0]
+    assert text == llm.tokenizer.decode(written + rest, skip_special_tokens=True)

@@ -1,0 +1,117 @@
+"""The manager alone. A page's content is stood in for by the salt and the tokens that each slot depends on."""
+
+from random import Random
+
+import pytest
+
+from omni_pipelines.kv.manager import Lease, PagedManager
+from omni_pipelines.kv.tree import Place, tagged
+
+PAGE = 4
+
+
+class World:
+    def __init__(self, *capacities, **options):
+        self.memory, self.tokens = {}, {}
+        self.manager = PagedManager(capacities, PAGE, self.copy, **options)
+
+    def copy(self, source, target):
+        self.memory[target] = dict(self.memory.get(source, {}))
+
+    def run(self, lease, tokens):
+        """Start or go on, check what the cache claims to have, and compute the rest. Returns how much it had."""
+        manager = self.manager
+        if not (
+            manager.reserve(lease, len(tokens)) if lease.running else manager.start(lease, tokens[:-1], len(tokens))
+        ):
+            return None
+        self.tokens[lease], known = tokens, lease.length
+        for at in range(len(tokens)):
+            page = self.memory.setdefault(Place(0, lease.pages[at // PAGE]), {})
+            if at < known:
+                assert page[at % PAGE] == (lease.salt, tokens[: at + 1])
+            page[at % PAGE] = (lease.salt, tokens[: at + 1])
+        manager.commit(lease, tokens, len(tokens))
+        return known
+
+    def end(self, lease, **options):
+        if lease.running:
+            self.manager.commit(lease, self.tokens[lease], lease.length, last=True)
+        self.manager.release(lease, **options)
+        del self.tokens[lease]
+
+    def once(self, tokens, **options):
+        known = self.run(lease := Lease(**options), list(tokens))
+        self.end(lease)
+        return known
+
+    def audit(self):
+        manager = self.manager
+        indexed = {block for root in manager.roots.values() for block in root.subtree() if block is not root}
+        leased = [block for lease in self.tokens for block in lease.blocks if block.place]
+        places = [block.place for block in indexed | set(leased)]
+        assert None not in places and len(set(places)) == len(places)
+        for index, tier in enumerate(manager.tiers):
+            assert sum(place.tier == index for place in places) == tier.used <= tier.capacity
+            assert all(place.page < tier.capacity for place in places if place.tier == index)
+        running = {block for lease in self.tokens if lease.running for block in lease.blocks}
+        assert all(block.place.tier == 0 for block in running) and all(root.children for root in manager.roots.values())
+        stats = manager.stats
+        assert stats.used_pages == len(running)
+        assert stats.free_pages + stats.cached_pages + stats.used_pages == manager.capacity
+        for lease in self.tokens:  # nothing open is indexed
+            assert not indexed & set(lease.blocks[lease.length // PAGE :])
+
+
+@pytest.mark.parametrize("capacities", [(8,), (8, 3), (6, 2, 5), (12, 0, 30)])
+@pytest.mark.parametrize("seed", range(12))
+def test_pages_always_add_up_and_hold_what_they_claim(capacities, seed):
+    rng, world = Random(seed), World(*capacities, partial_reuse=seed % 4 > 0)
+    for _ in range(400):
+        lease, action = rng.choice([*world.tokens, None]), rng.random()
+        if lease is None:
+            tokens = rng.choices([0, 1], [6, 1], k=rng.randint(1, 18))
+            world.run(Lease(rng.choice([None, None, "salt"]), rng.choice([10, 35, 35, 90])), tokens)
+        elif action < 0.5:
+            world.run(lease, world.tokens[lease] + rng.choices([0, 1], [6, 1], k=rng.randint(1, 3)))
+        elif action < 0.75 and lease.running:
+            world.manager.suspend(lease)
+        else:
+            world.end(lease, forget=action > 0.95)
+        world.audit()
+    stats = world.manager.stats
+    assert stats.reused_tokens and stats.dropped and (stats.onboarded or len(capacities) == 1)
+
+
+def test_whole_and_partial_reuse_and_the_salt():
+    for options, expected in [({}, 6), ({"partial_reuse": False}, 4), ({"reuse": False}, 0)]:
+        world = World(8, **options)
+        world.once("abcdefg")
+        assert (world.once("abcdefXY"), world.once("abcdefXY", salt="other")) == (expected, 0)
+
+
+def test_low_priority_goes_first_then_the_least_recently_used():
+    world = World(3)
+    world.once("aaaa", priority=90), world.once("bbbb"), world.once("cccc")
+    world.once("dddd")
+    assert [world.manager.find(None, text)[1] for text in ("aaaa", "bbbb", "cccc", "dddd")] == [4, 0, 4, 4]
+
+
+def test_blocks_move_down_and_back_unless_their_priority_is_too_low():
+    world = World(2, 1, 4)
+    world.once("aaaaaaaa"), world.once("bbbbbbbb", priority=10), world.once("cccccccc")
+    assert (world.once("aaaaaaaa"), world.once("bbbbbbbb")) == (7, 0)
+
+
+def test_a_tagged_token_is_shared_only_with_the_same_content():
+    def chat_about(picture):
+        return [1, 2, 3, 4, 5, *(tagged(9, picture) for _ in range(6)), 6, 7]
+
+    world = World(40)
+    reused = []
+    for tokens in (chat_about(b"cat"), chat_about(b"dog"), chat_about(b"cat"), [1, 2, 3, 4, 5, *[9] * 6, 6, 7]):
+        reused.append(world.run(lease := Lease(), tokens))
+        world.manager.commit(lease, tokens, len(tokens), last=True)
+        world.manager.release(lease)
+    assert reused == [0, 5, 12, 5]
+    assert len({9, tagged(9, b""), tagged(9, b"\0"), tagged(8, b"\0")}) == 4

@@ -1,0 +1,206 @@
+"""Compiled steps and graph replay. Most tests trace for real but skip code generation, which takes half a minute."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import diffusers
+import peft
+import pytest
+import torch
+
+import omni_kernels as kernels
+from benchmarks.configs import SCHEDULER
+from omni_models.runtime.graphs import Replays
+from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, SeaCacheConfig
+from omni_pipelines.diffusion.schedulers.schedule import start_scheduler
+from omni_pipelines.diffusion.schedulers.unipc import HostUniPC
+from omni_pipelines.text.fixed import FixedPasses
+from tests.helpers.checkpoints import assert_close, assert_differs, seeded
+from tests.helpers.graphs import record_graphs_on_the_cpu
+from tests.helpers.llms import force_suspensions, greedy, poison_new_pages, random_ids
+from tests.helpers.media import smooth_frames
+from tests.helpers.tripwires import host_reads
+from tests.models.cosmos3.test_text_cache import TIMESTEP, make_branch
+from tests.text.test_text_engine import load
+
+SMALL = {"height": 64, "width": 96, "num_inference_steps": 3, "output_type": "latent", "seed": 0}
+pytestmark = pytest.mark.filterwarnings("error:A CUDA graph")
+
+
+@pytest.fixture
+def counting():
+    """A backend that runs what was traced, and lists it."""
+
+    def backend(graph, inputs):
+        backend.graphs.append(graph)
+        return graph
+
+    backend.graphs = []
+    torch.compiler.reset()
+    return backend
+
+
+@pytest.mark.parametrize("sound", [False, True])
+def test_a_step_never_waits_for_the_device(ours, sound):
+    with ExitStack() as watching:
+        seen = []
+
+        def watch(pipe, step, *_):
+            seen.append(watching.enter_context(host_reads())) if step == 0 else step == 4 and watching.close()
+
+        arguments = SMALL | {"num_inference_steps": 5, "guidance_interval": (300, 1000), "callback_on_step_end": watch}
+        ours("nano", Cosmos3VideoPipeline)(
+            "a", "b", **arguments, num_frames=5, image=smooth_frames(1)[0], enable_sound=sound
+        )
+    assert seen == [[]]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 35])
+@pytest.mark.parametrize("changes", [{}, {"use_karras_sigmas": False, "flow_shift": 10.0}, {"disable_corrector": [1]}])
+def test_our_unipc_equals_diffusers(steps, changes):
+    theirs = diffusers.UniPCMultistepScheduler(**SCHEDULER | changes)
+    own = start_scheduler(theirs, steps, "scheduler", native_grid=False)
+    theirs.set_timesteps(steps)
+    x = y = torch.randn(2, 3, 4, generator=seeded())
+    for timestep in theirs.timesteps:
+        x, y = (one.step((3 * z).sin(), timestep, z).prev_sample for one, z in ((own, x), (theirs, y)))
+        assert_close(x, y, 1e-5)
+    assert type(own) is HostUniPC
+    assert not HostUniPC.stands_in_for(diffusers.UniPCMultistepScheduler(**SCHEDULER, solver_order=3))
+
+
+def test_the_whole_full_hit_traces_without_a_break(pipe, counting):
+    branches = [make_branch(), make_branch((3, 12))]
+    expected = pipe.transformer(branches, TIMESTEP)
+    actual = torch.compile(pipe.transformer, fullgraph=True, backend=counting)(branches, TIMESTEP)
+    assert_close(actual[1][0], expected[1][0], 1e-5)
+    assert len(counting.graphs) == 1
+
+
+def test_one_graph_serves_every_layer_prompt_seed_step_and_size(ours, pipe, counting):
+    pipe.compile(backend=counting)
+    calls = [
+        {"prompt": "a cube"},
+        {"prompt": "a far longer prompt " * 90, "negative_prompt": "blurry", "seed": 5, "num_inference_steps": 2},
+        {"prompt": ["a", "b c", "d"], "height": 48},
+        {"prompt": "a cube", "step_cache": SeaCacheConfig(0.5), "num_inference_steps": 8},
+    ]
+    for call in calls:
+        assert_close(pipe(**SMALL | call).images, ours("nano")(**SMALL | call).images, 1e-5)
+    assert len(counting.graphs) == 1
+
+
+def test_the_generated_code_gives_diffusers_numbers(pipe, stock):
+    arguments = {"prompt": "a cube"} | {name: value for name, value in SMALL.items() if name != "seed"}
+    actual = pipe.compile()(**arguments, seed=0, recipe="diffusers").images
+    assert_close(actual, stock("nano")(**arguments, num_frames=1, generator=seeded()).video)
+
+
+def test_a_replay_follows_new_prompts_threads_and_adapters(ours, pipe, counting, monkeypatch):
+    log = record_graphs_on_the_cpu(monkeypatch)
+    prompts = ["a cube", "a longer prompt about a sphere", "c", "d e f"]
+
+    def check_on_threads():
+        with ThreadPoolExecutor(4) as pool:
+            for prompt, actual in zip(prompts, pool.map(lambda text: pipe(text, **SMALL).images, prompts), strict=True):
+                assert_close(actual, ours("nano")(prompt, **SMALL).images, 1e-5)
+
+    pipe.compile(backend=counting).disable_pass_sharing()
+    check_on_threads()
+    assert log == ["record"] + ["replay"] * 12
+    pipe.enable_pass_sharing()
+    check_on_threads()
+    long = "more text than the buffer holds " * 90
+    assert_close(pipe(long, **SMALL).images, ours("nano")(long, **SMALL).images, 1e-5)
+
+    before = pipe("a cube", **SMALL).images
+    pipe.transformer.add_adapter(peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False), "style")
+    for weight in (1.0, 0.4):
+        pipe.set_adapters("style", weight)
+        replayed, compiled, pipe.transformer.fixed = pipe("a cube", **SMALL).images, pipe.transformer.fixed, None
+        assert_close(replayed, pipe("a cube", **SMALL).images, 1e-5), assert_differs(replayed, before)
+        before, pipe.transformer.fixed = replayed, compiled
+
+
+def test_rows_that_need_the_hosts_numbers_say_so_and_are_never_recorded(pipe, counting, monkeypatch):
+    log = record_graphs_on_the_cpu(monkeypatch)
+    pipe.compile(backend=counting)("a cube", **SMALL | {"height": 1024, "width": 1024, "num_inference_steps": 2})
+    assert not log
+    assert [kernels.AttentionRows([tokens], None, torch.device("cpu")).eager for tokens in (9, 1024)] == [False, True]
+    assert kernels.AttentionRows([9], None, torch.device("meta")).eager  # a device where Triton does not run
+    assert kernels.PagedRows([kernels.PagedRow(0, 1, 1, [0])], 4, "cpu").eager
+    assert not kernels.FixedRows(torch.zeros(1, 6), 1).eager
+
+
+def test_a_wrong_graph_is_noticed_at_once(monkeypatch):
+    record_graphs_on_the_cpu(monkeypatch)
+    replays, factors = Replays(graphs=True), iter([2, 3, 2])
+    with pytest.warns(UserWarning, match="failed its check"):
+        results = [replays.run(0, lambda x: x * next(factors), [torch.ones(1)], torch.device("cpu")) for _ in "ab"]
+    assert results == [2, 2]
+
+
+def test_graphs_without_a_gpu_say_so_and_change_nothing(ours, pipe):
+    pipe.enable_cuda_graphs()
+    with pytest.warns(UserWarning, match="`cuda_graphs` has no effect on cpu"):
+        assert torch.equal(pipe("a", **SMALL).images, ours("nano")("a", **SMALL).images)
+    with pytest.raises(ValueError, match=r"offload does not go with .*`cuda_graphs`"):
+        pipe.enable_model_cpu_offload(device="cpu")
+
+
+def test_what_compile_does_not_go_with(pipe, counting):
+    import cache_dit
+
+    pipe.compile(backend=counting)
+    with pytest.raises(ValueError, match="offload does not go with `compile`"):
+        pipe.enable_model_cpu_offload(device="cpu")
+    with pytest.raises(ValueError, match="cache-dit runs the layers itself"):
+        pipe("a", **SMALL, step_cache=cache_dit.DBCacheConfig(Fn_compute_blocks=1))
+    controls = {
+        "controls": dict.fromkeys(("depth", "seg"), smooth_frames(1)),
+        "control_weights": {"depth": 1, "seg": 2},
+    }
+    with pytest.warns(UserWarning, match="`control_weights` are not compiled"):
+        Cosmos3TransferPipeline.from_pipe(pipe)("a", "b", **SMALL, **controls)
+
+
+@pytest.mark.parametrize("stress", [False, True])
+def test_replayed_decoding_equals_transformers_as_the_batch_shrinks(llm_folder, counting, monkeypatch, stress):
+    """Rows that have ended leave the buffers to padding, while their pages go to others."""
+    log, folder = record_graphs_on_the_cpu(monkeypatch), llm_folder("qwen3")
+    poison_new_pages(monkeypatch)
+    if stress:
+        force_suspensions(monkeypatch, evict=False)
+    llm = load(folder, {"max_tokens": 256, "tokens_per_block": 8}, max_batch_size=4).compile(backend=counting)
+    prompts, counts = random_ids(5, 31, 17, 40, 9, 1, 12), [4, 20, 9, 14, 3, 11, 6]
+    expected = [greedy(folder, *pair) for pair in zip(prompts, counts, strict=True)]
+    for _ in ("cold", "warm"):
+        assert llm(prompts, each=[{"max_new_tokens": count} for count in counts]).token_ids == expected
+    assert log.count("replay") > 2 * log.count("record") > 0
+    assert len(counting.graphs) == 2  # several rows, and one
+
+
+def test_padding_reads_and_writes_no_kv(llm_folder, monkeypatch):
+    record_graphs_on_the_cpu(monkeypatch)
+    llm = load(llm_folder("dllm"), {"tokens_per_block": 32})
+    llm([[1] * 100], max_new_tokens=1)
+    pool, fixed = llm._engine.scheduler.cache.pool, FixedPasses(llm.model, cuda_graphs=True, compiled=None)
+    rows = [kernels.PagedRow(0, 4, 4, [page], 4) for page in (1, 2, 3, 0)]
+    full, _ = fixed.run(pool, rows, [[5, 6, 7, 8]] * 4)
+    for layer in pool.layers:
+        layer.fill_(torch.nan)
+    fewer, starts = fixed.run(pool, [*rows[:2], kernels.PagedRow(0, 3, 3, [3], 4)], [[5, 6, 7, 8]] * 2 + [[5, 6, 7]])
+    assert torch.equal(fewer[: starts[2]], full[: starts[2]]) and fewer.isfinite().all()
+    for layer in pool.layers:
+        assert layer.isfinite().all(0).flatten(2).all(2).sum(1).tolist()[:4] == [0, 4, 4, 3]
+
+
+def test_replayed_diffusion_equals_eager_in_a_batch_of_every_mode(llm_folder, counting, monkeypatch):
+    log, folder = record_graphs_on_the_cpu(monkeypatch), llm_folder("dllm")
+    poison_new_pages(monkeypatch)
+    each = [{"use_block_cache": n != 1, "max_new_tokens": 20 + 9 * n, "threshold": 0.5} for n in range(3)]
+    prompts = random_ids(7, 32, 45)
+    actual = load(folder).compile(backend=counting)(prompts, each=each)
+    assert actual.token_ids == load(folder)(prompts, each=each).token_ids and "replay" in log
+    on_v1 = load(folder, {"use_kv_cache_manager_v2": False}).compile(backend=counting)
+    assert on_v1(prompts, each=each).token_ids == actual.token_ids
