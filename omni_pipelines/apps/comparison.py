@@ -48,7 +48,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def timed(job: Callable[[], Tensor]) -> tuple[Tensor, float]:
-    """The job's result, on the host so that a GPU has finished, and its seconds."""
+    """The job's result and its time in seconds. Copying the result to the host waits for the GPU to finish."""
     started = time.perf_counter()
     with torch.no_grad():
         result = job().cpu()
@@ -77,7 +77,7 @@ class Comparison:
 def compare(
     ours: Callable[[], Tensor], theirs: Callable[[], Tensor], repeats: int, before: Callable[[], None] = lambda: None
 ) -> Comparison:
-    """Take turns, so that a machine that speeds up or slows down treats both alike. Warm both up first."""
+    """Alternates the two jobs, so that drift in the machine's speed affects both alike. Warm both up first."""
 
     def run(job: Callable[[], Tensor]) -> tuple[Tensor, float]:
         before()
@@ -85,7 +85,8 @@ def compare(
 
     our_seconds, their_seconds, errors = [], [], []
     for _ in range(repeats):
-        (actual, our_time), (expected, their_time) = run(ours), run(theirs)
+        actual, our_time = run(ours)
+        expected, their_time = run(theirs)
         our_seconds.append(our_time)
         their_seconds.append(their_time)
         errors.append(relative_error(actual, expected))

@@ -1,1 +1,1 @@
-"""Many jobs to a folder of files, on one machine or several."""
+"""Batch rendering of many jobs into a folder, on one machine or several."""

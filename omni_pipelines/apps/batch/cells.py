@@ -1,4 +1,4 @@
-"""One value of a job, as a spreadsheet, a JSON writer or a person spells it."""
+"""Parsers for a job's values, which accept the spellings that spreadsheets, JSON writers and people use."""
 
 import json
 import re
@@ -17,9 +17,12 @@ _TRUTH |= dict.fromkeys(("false", "no", "n", "off", "0", "0.0", "falsch", "faux"
 
 
 def _plain(value: Any) -> str:
-    """Without the marks that make a spreadsheet keep a number as text."""
-    text = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("−", "-").removeprefix("'")
-    return text[2:-1] if text.startswith('="') and text.endswith('"') else text
+    """Normalized lowercase text, without the `'` or `="..."` that makes a spreadsheet keep a number as text."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
+    text = text.replace("−", "-").removeprefix("'")
+    if text.startswith('="') and text.endswith('"'):
+        return text[2:-1]
+    return text
 
 
 def whole(value: Any) -> int:
@@ -31,17 +34,25 @@ def whole(value: Any) -> int:
     if re.fullmatch(r"\d{1,3}[.,]000", text):
         raise ValueError(f"could be {text[:-4]} or {text[:-4]}000; write it without the {text[-4]!r}")
     if grouped := _GROUPED.fullmatch(text):
-        return int(re.split("[.,]", text.replace(grouped[1], ""))[0])
-    if not _NUMBER.fullmatch(text) or (number := Decimal(text.replace(",", "."))) != number.to_integral():
+        ungrouped = text.replace(grouped[1], "")  # Group 1 is the thousands separator.
+        return int(re.split("[.,]", ungrouped)[0])
+
+    if not _NUMBER.fullmatch(text):
         raise ValueError("should be a whole number")
-    if int(number.as_tuple().exponent) > 0 or (isinstance(value, float) and abs(value) >= 2**53):
+    number = Decimal(text.replace(",", "."))
+    if number != number.to_integral():
+        raise ValueError("should be a whole number")
+    has_positive_exponent = int(number.as_tuple().exponent) > 0
+    is_inexact_float = isinstance(value, float) and abs(value) >= 2**53
+    if has_positive_exponent or is_inexact_float:
         raise ValueError("has lost its last digits, as long numbers do in a spreadsheet; format the column as text")
     return int(number)
 
 
 def real(value: Any) -> float:
-    """No setting runs into the thousands, so a comma is a decimal one."""
-    if not _NUMBER.fullmatch(text := _plain(value)):
+    """A comma is read as a decimal point, since no setting reaches the thousands."""
+    text = _plain(value)
+    if not _NUMBER.fullmatch(text):
         raise ValueError("should be a number")
     return float(text.replace(",", "."))
 
@@ -63,7 +74,8 @@ def upsampler(value: Any) -> bool | str:
 def word(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("should be text")
-    if (text := str(value).strip()) in _SPREADSHEET_ERRORS:
+    text = str(value).strip()
+    if text in _SPREADSHEET_ERRORS:
         raise ValueError("is a spreadsheet's error message")
     return text
 
@@ -73,7 +85,7 @@ def choice(value: Any) -> str:
 
 
 def prompt(value: Any) -> str:
-    """A caption given as an object becomes the text that the pipeline would make of it."""
+    """A caption given as an object is serialized to JSON, as the pipeline would do."""
     if isinstance(value, list | tuple):
         raise ValueError("should be one prompt; give each its own job")
     text = json.dumps(dict(value), default=str) if isinstance(value, Mapping) else word(value)
@@ -84,7 +96,10 @@ def prompt(value: Any) -> str:
 
 
 def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else re.split(r"\s*[,;\s–-]\s*", _plain(value).strip("[]() "))
+    if isinstance(value, list | tuple):
+        return list(value)
+    text = _plain(value).strip("[]() ")
+    return re.split(r"\s*[,;\s–-]\s*", text)
 
 
 def reals(value: Any) -> list[float]:
@@ -98,7 +113,8 @@ def wholes(value: Any) -> list[int]:
 def pairs(value: Any) -> dict[str, Any]:
     """An object, or text such as `edge; depth=depth.mp4`."""
     if isinstance(value, str):
-        value = parse_json(value) if value.lstrip().startswith(("{", "[")) else re.split(r";|,(?!\d)", value)
+        is_json = value.lstrip().startswith(("{", "["))
+        value = parse_json(value) if is_json else re.split(r";|,(?!\d)", value)
     if isinstance(value, Mapping):
         return {choice(name): item for name, item in value.items()}
     if not isinstance(value, list | tuple):

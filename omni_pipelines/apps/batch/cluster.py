@@ -1,6 +1,7 @@
 """Replicas as Ray actors. Inputs travel with their jobs and files come back as bytes, so no disk is shared."""
 
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,11 +15,11 @@ from omni_pipelines.apps.batch.replica import DEPTH, Outcome, Replica, Setup
 from omni_pipelines.spec.extras import require
 
 ATTEMPTS = 3
-# For the processes of a cluster that we start. Even with reports off, Ray asks the clouds' metadata addresses where
-# it runs; a proxy without a host makes those requests fail before they open a socket.
+# The environment of a cluster that we start. Even with usage stats off, Ray queries the cloud metadata addresses to
+# learn where it runs. A proxy without a host makes those requests fail before they open a socket.
 LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Ray on loopback everywhere
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on every system.
     "http_proxy": "http://",
     "no_proxy": "localhost,127.0.0.1",
 }
@@ -31,7 +32,7 @@ class _Task(NamedTuple):
 
 class _Worker:
     def load(self, setup: Setup, environment: Mapping[str, str | None]) -> None:
-        _set_environment(environment)  # the user's own proxy settings again, for downloads
+        _set_environment(environment)  # Restore the user's proxy settings, which downloads need.
         self.replica = Replica(setup)
 
     def render(self, group: list[Job], inputs: dict[str, bytes]) -> list[Outcome]:
@@ -42,8 +43,10 @@ def render_on_ray(
     setup: Setup, groups: list[list[Job]], workers: int | None, address: str | None
 ) -> Iterator[list[Outcome]]:
     with _connected(address) as (ray, environment):
-        count, resources = _replicas(ray, workers, on_cpu=str(setup.load_options.get("device_map")) == "cpu")
-        pool = _Pool(ray, ray.remote(max_concurrency=DEPTH, **resources)(_Worker), (setup, environment), groups)
+        on_cpu = str(setup.load_options.get("device_map")) == "cpu"
+        count, resources = _replicas(ray, workers, on_cpu=on_cpu)
+        actor_class = ray.remote(max_concurrency=DEPTH, **resources)(_Worker)
+        pool = _Pool(ray, actor_class, (setup, environment), groups)
         try:
             yield from pool.run(min(count, len(groups)))
         finally:
@@ -52,10 +55,15 @@ def render_on_ray(
 
 
 class _Pool:
-    """Ray's own restarts would hold a dead worker's jobs until its machine is back. Here the others take them."""
+    """Schedules groups on actors, and gives a dead actor's jobs to the others.
+
+    Ray's own actor restarts are not used, because they hold those jobs until the actor's machine is back.
+    """
 
     def __init__(self, ray: Any, worker: Any, to_load: tuple[Any, ...], groups: list[list[Job]]) -> None:
-        self.ray, self.worker, self.to_load = ray, worker, to_load
+        self.ray = ray
+        self.worker = worker
+        self.to_load = to_load
         self.waiting = deque(map(_Task, groups))
         self.running: dict[Any, tuple[Any, _Task | None]] = {}  # a worker with no task is loading
         self.alive: list[Any] = []
@@ -71,22 +79,26 @@ class _Pool:
             outcomes: list[Outcome] = []
             try:
                 outcomes = self.ray.get(reference) or []
-                self.ready += [actor] * (task is None)
+                if task is None:
+                    self.ready.append(actor)
             except self.ray.exceptions.RayTaskError as error:
                 raise error.cause from None
             except self.ray.exceptions.RayError as error:
-                lost_loading += task is None
+                if task is None:
+                    lost_loading += 1
                 if lost_loading >= ATTEMPTS * count:
                     raise ChildProcessError(f"Workers keep dying while they load the model: {error}") from None
-                outcomes = self._bury(actor, task, str(error).splitlines()[0])
+                outcomes = self._handle_death(actor, task, str(error).splitlines()[0])
             self._hand_out()
             yield outcomes
 
     def _start(self) -> None:
-        self.alive.append(actor := self.worker.remote())
+        actor = self.worker.remote()
+        self.alive.append(actor)
         self.running[actor.load.remote(*self.to_load)] = (actor, None)
 
-    def _bury(self, actor: Any, task: _Task | None, cause: str) -> list[Outcome]:
+    def _handle_death(self, actor: Any, task: _Task | None, cause: str) -> list[Outcome]:
+        """Replaces the actor and requeues its task. Returns a failed outcome once a job has no attempts left."""
         if actor in self.alive:
             self.alive.remove(actor)
             self.ready = [other for other in self.ready if other != actor]
@@ -94,11 +106,15 @@ class _Pool:
             self._start()
         if task is None:
             return []
-        group, deaths = task.group, task.deaths + 1
+        group = task.group
+        deaths = task.deaths + 1
         if deaths == 1:
             self.waiting.appendleft(_Task(group, deaths))
-        elif len(group) > 1:  # twice is no accident: the group is too large, or one of its jobs is at fault
-            self.waiting.extendleft(_Task(half, 1) for half in (group[len(group) // 2 :], group[: len(group) // 2]))
+        elif len(group) > 1:
+            # A second death suggests that the group is too large or that one of its jobs is at fault, so split it.
+            middle = len(group) // 2
+            self.waiting.appendleft(_Task(group[middle:], deaths=1))
+            self.waiting.appendleft(_Task(group[:middle], deaths=1))
         elif deaths < ATTEMPTS:
             self.waiting.appendleft(_Task(group, deaths))
         else:
@@ -106,40 +122,55 @@ class _Pool:
         return []
 
     def _hand_out(self) -> None:
-        """A retry has its worker to itself, so that it takes no other job down with it."""
+        """Fills the ready actors evenly. A retry runs alone on its actor, so another crash affects no other job."""
         for depth in range(DEPTH):
             for actor in self.ready:
                 held = [task for owner, task in self.running.values() if owner == actor and task]
-                if self.waiting and len(held) == depth and not (held and (held[0].deaths or self.waiting[0].deaths)):
-                    task = self.waiting.popleft()
-                    inputs = {}
-                    for path in {path for job in task.group for path in input_paths(job.arguments)}:
-                        with suppress(OSError):  # the worker then fails the job that needs it
-                            inputs[path] = Path(path).read_bytes()
-                    self.running[actor.render.remote(task.group, inputs)] = (actor, task)
+                if not self.waiting or len(held) != depth:
+                    continue
+                if held and (held[0].deaths or self.waiting[0].deaths):
+                    continue
+                task = self.waiting.popleft()
+                reference = actor.render.remote(task.group, _read_inputs(task.group))
+                self.running[reference] = (actor, task)
+
+
+def _read_inputs(group: list[Job]) -> dict[str, bytes]:
+    """The contents of the group's input files, by path."""
+    paths = {path for job in group for path in input_paths(job.arguments)}
+    inputs = {}
+    for path in paths:
+        with suppress(OSError):  # The worker then fails the job that needs this file.
+            inputs[path] = Path(path).read_bytes()
+    return inputs
 
 
 def _replicas(ray: Any, workers: int | None, *, on_cpu: bool) -> tuple[int, dict[str, Any]]:
-    """How many, and what each takes: a GPU, or else its share of a machine's cores."""
+    """The number of replicas and the Ray resources of each: a GPU, or else a share of a machine's cores."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     if not nodes:
         raise ValueError("The Ray cluster has no machine that takes work.")
-    if gpus := 0 if on_cpu else int(sum(node.get("GPU", 0) for node in nodes)):
+    gpus = 0 if on_cpu else int(sum(node.get("GPU", 0) for node in nodes))
+    if gpus:
         if workers and workers > gpus:
             raise ValueError(f"`workers` is {workers}, but a worker takes a GPU and there are {gpus}.")
         return workers or gpus, {"num_gpus": 1, "num_cpus": 1}
     count = workers or len(nodes)
-    cores = min(node["CPU"] for node in nodes) / -(-count // len(nodes))
-    return count, {"num_cpus": int(cores) or int(cores * 100) / 100}
+    replicas_per_node = math.ceil(count / len(nodes))
+    cores = min(node["CPU"] for node in nodes) / replicas_per_node
+    if cores >= 1:
+        return count, {"num_cpus": int(cores)}
+    return count, {"num_cpus": int(cores * 100) / 100}
 
 
 @contextmanager
 def _connected(address: str | None) -> Iterator[tuple[Any, dict[str, str | None]]]:
-    """Ray, and the variables that its workers should put back."""
+    """Connects to Ray. Yields the module, and the environment variables that its workers should restore."""
     before = _set_environment({} if address else LOCAL_ENVIRONMENT)
     try:
         ray = require("ray", extra="ray")
-        if borrowed := ray.is_initialized():  # the caller's own connection
+        borrowed = ray.is_initialized()  # The caller has its own connection, which we leave open.
+        if borrowed:
             if address not in (None, "auto"):
                 raise ValueError("This process has already joined a Ray cluster, so `ray_address` can only be 'auto'.")
         elif address:
@@ -153,15 +184,17 @@ def _connected(address: str | None) -> Iterator[tuple[Any, dict[str, str | None]
             ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
     finally:
         _set_environment(before)
+    proxies = {name: value for name, value in before.items() if name.endswith("proxy")}
+    to_restore = {} if borrowed else proxies
     try:
-        yield ray, {} if borrowed else {name: value for name, value in before.items() if name.endswith("proxy")}
+        yield ray, to_restore
     finally:
         if not borrowed:
             ray.shutdown()
 
 
 def _set_environment(values: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Returns what they were."""
+    """Sets the variables, or unsets those that are None. Returns their previous values."""
     before = {name: os.environ.pop(name, None) for name in values}
     os.environ.update({name: value for name, value in values.items() if value is not None})
     return before

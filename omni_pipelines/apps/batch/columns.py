@@ -64,7 +64,7 @@ _ALIASES = {
 
 @lru_cache(4096)
 def column_of(header: str) -> str:
-    """`Negative Prompt`, `negative-prompt` and `negativePrompt` are one column. It may be an unknown one."""
+    """`Negative Prompt`, `negative-prompt` and `negativePrompt` give the same column name, which may be unknown."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", header))
     name = "_".join(re.findall(r"[^\W_]+", spaced.lower()))
     return _ALIASES.get(name, name)
@@ -76,7 +76,7 @@ def is_note(header: object) -> bool:
 
 @lru_cache(256)
 def columns_of(headers: tuple[Any, ...]) -> list[str | None]:
-    """None stands for a column of notes, whose header starts with # or _."""
+    """The column of each header. It is None for a column of notes, whose header starts with # or _."""
     names = [None if is_note(header) else column_of(str(header)) for header in headers]
     for header, name in zip(headers, names, strict=True):
         if name is not None and name not in COLUMNS:
@@ -93,16 +93,22 @@ def _advice(name: str) -> str:
 
 def read_values(given: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Typed values by column, without the empty ones."""
-    given, values = list(given), {}
-    for name, (_, value) in zip(columns_of(tuple(header for header, _ in given)), given, strict=True):
+    given = list(given)
+    names = columns_of(tuple(header for header, _ in given))
+    values = {}
+    for name, (_, value) in zip(names, given, strict=True):
+        if name is None or value is None:
+            continue
         is_blank = isinstance(value, str) and not value.strip()
-        if name is None or value is None or (is_blank and name != "negative_prompt"):  # which "" turns off
+        if is_blank and name != "negative_prompt":  # An empty negative prompt turns the default one off.
             continue
         try:
             values[name] = COLUMNS[name](value)
         except ValueError as error:
             raise ValueError(f"`{name}` {str(error).rstrip('.')} (got {shown(value)}).") from None
-    return values if values.keys().isdisjoint(framework.COLUMNS) else framework.translate(values)
+    if values.keys().isdisjoint(framework.COLUMNS):
+        return values
+    return framework.translate(values)
 
 
 def with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -112,7 +118,8 @@ def with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         if source in values and name in values:
             raise ValueError(f"Give `{name}` or `{source}`, not both.")
         if source in values:
-            values[name] = cells.prompt(read_prompt_file(Path(find_file(source, values.pop(source), folder))))
+            prompt_path = find_file(source, values.pop(source), folder)
+            values[name] = cells.prompt(read_prompt_file(Path(prompt_path)))
     return map_inputs(values, lambda name, path: find_file(name, path, folder))
 
 
@@ -125,12 +132,16 @@ def map_inputs(arguments: dict[str, Any], change: Callable[[str, str], str]) -> 
 
 
 def input_paths(arguments: dict[str, Any]) -> list[str]:
-    return [path for path in (*map(arguments.get, INPUTS), *arguments.get("controls", {}).values()) if path]
+    paths = [arguments.get(name) for name in INPUTS]
+    paths.extend(arguments.get("controls", {}).values())
+    return [path for path in paths if path]
 
 
 def find_file(name: str, written: Any, folder: Path) -> str:
     written = _path(written)
     for spelling in (written, written.replace("\\", "/")):
-        if os.path.isfile(path := folder / os.path.expanduser(spelling)):  # noqa: PTH111, PTH113  # these never raise
+        # Unlike their pathlib counterparts, these two functions never raise.
+        path = folder / os.path.expanduser(spelling)  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113
             return str(path.resolve())
     raise ValueError(f"`{name}`: there is no file {str(folder / written)!r}.")

@@ -1,4 +1,4 @@
-"""cosmos-framework's job files, put in the pipelines' terms. What we cannot do as asked is an error."""
+"""Translates cosmos-framework's job files to pipeline arguments. An unsupported setting is an error."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -38,9 +38,11 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 def _control(value: Any) -> dict[str, Any]:
     known = ("control_path", "weight", *_CONTROL_KEYS)
-    if value is not True and not (isinstance(value, Mapping) and value.keys() <= set(known)):
+    if value is True:
+        return {}
+    if not isinstance(value, Mapping) or not value.keys() <= set(known):
         raise ValueError(f"should be an object with some of the keys {', '.join(known)}")
-    return {} if value is True else {key: item for key, item in value.items() if item is not None}
+    return {key: item for key, item in value.items() if item is not None}
 
 
 def _unsupported(value: Any) -> None:
@@ -68,20 +70,27 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
     for name, only in _ALWAYS.items():
         if values.get(name, only) != only:
             raise ValueError(f"`{name}` can only be {str(only).lower()} here.")
-    if "model_mode" in values:
-        if values["model_mode"] not in _MODES:
-            raise ValueError(f"`model_mode` should be one of {', '.join(_MODES)} (got {values['model_mode']!r}).")
-        if given := ours.keys() & _MODES[values["model_mode"]].keys():
+
+    model_mode = values.get("model_mode")
+    if model_mode is not None:
+        if model_mode not in _MODES:
+            raise ValueError(f"`model_mode` should be one of {', '.join(_MODES)} (got {model_mode!r}).")
+        implied = _MODES[model_mode]
+        if given := ours.keys() & implied.keys():
             raise ValueError(f"Give `model_mode` or `{min(given)}`, not both.")
-        ours |= _MODES[values["model_mode"]]
+        ours |= implied
+
     if "vision_path" in values:
-        ours["image" if Path(values["vision_path"]).suffix.lower() in _PICTURES else "video"] = values["vision_path"]
-    elif values.get("model_mode") in ("image2video", "video2video") and not {"image", "video", *CONTROLS} & {*values}:
-        raise ValueError(f"`model_mode` {values['model_mode']} needs a `vision_path`.")
+        is_picture = Path(values["vision_path"]).suffix.lower() in _PICTURES
+        input_name = "image" if is_picture else "video"
+        ours[input_name] = values["vision_path"]
+    elif model_mode in ("image2video", "video2video") and values.keys().isdisjoint(("image", "video", *CONTROLS)):
+        raise ValueError(f"`model_mode` {model_mode} needs a `vision_path`.")
+
     if ours.get("pipeline") == "image":
-        ours.pop("fps", None)  # its files give one for a picture too
+        ours.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
     if "image" in ours and ours.get("condition_frame_indexes_vision") == [0]:
-        del ours["condition_frame_indexes_vision"]  # which is what `image` means
+        del ours["condition_frame_indexes_vision"]  # `image` already conditions on the first frame.
     if "raw_action_dim" in values:
         _check_action_width(values["raw_action_dim"], ours.get("domain_name", ""))
     ours |= _controls(values) | _negative_template(values)
@@ -89,7 +98,8 @@ def translate(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_action_width(width: int, domain: str) -> None:
-    if width != (known := find_embodiment(domain).width):
+    known = find_embodiment(domain).width
+    if width != known:
         raise ValueError(f"`raw_action_dim` is {width}, but an action of {domain} has {known} numbers.")
 
 
@@ -98,8 +108,13 @@ def _controls(values: dict[str, Any]) -> dict[str, Any]:
     if not given:
         return {}
     ours = {"pipeline": "transfer", "controls": {name: item.get("control_path") for name, item in given.items()}}
-    derived = [item for item in given.values() if "control_path" not in item]  # a ready clip has had its preset
-    presets = {name: item[key] for item in derived for key, name in _CONTROL_KEYS.items() if key in item}
+    presets = {}
+    for item in given.values():
+        if "control_path" in item:  # Presets apply only to controls that we derive.
+            continue
+        for key, name in _CONTROL_KEYS.items():
+            if key in item:
+                presets[name] = item[key]
     if len(given) > 1 and any("weight" in item for item in given.values()):
         presets["control_weights"] = {name: cells.real(item.get("weight", 1)) for name, item in given.items()}
     return ours | presets
@@ -109,8 +124,9 @@ def _negative_template(values: dict[str, Any]) -> dict[str, Any]:
     mode = values.get("negative_metadata_mode", "none")
     if mode not in ("none", "same"):
         raise ValueError(f"`negative_metadata_mode` should be none or same (got {mode!r}).")
-    bare = mode == "none" and not values.get("negative_prompt_keep_metadata", True)
-    return {"add_negative_template": False} if bare else {}
+    if mode == "none" and not values.get("negative_prompt_keep_metadata", True):
+        return {"add_negative_template": False}
+    return {}
 
 
 def _size(values: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +141,8 @@ def _size(values: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
         if "aspect_ratio" in values:
             raise ValueError("With actions the clip has the shape of its input, so leave `aspect_ratio` out.")
         return {"resolution_tier": ours.get("resolution_tier", int(tier))}
-    written = values.get("aspect_ratio", "1,1" if ours.get("pipeline") == "image" else "16,9")
+    default_ratio = "1,1" if ours.get("pipeline") == "image" else "16,9"
+    written = values.get("aspect_ratio", default_ratio)
     ratio = tuple(map(int, re.findall(r"\d+", written)))
     if ratio not in ASPECT_RATIOS:
         raise ValueError(f"`aspect_ratio` should be 1:1, 4:3, 3:4, 16:9 or 9:16 (got {written!r}).")

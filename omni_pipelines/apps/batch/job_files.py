@@ -1,4 +1,4 @@
-"""Job files to rows of untyped values, each with the place where it stands."""
+"""Reads job files into rows of untyped values, each with its location for error messages."""
 
 import csv
 import difflib
@@ -25,16 +25,21 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    if (read := _READERS.get(path.suffix.lower())) is None:
+    read = _READERS.get(path.suffix.lower())
+    if read is None:
         raise ValueError(f"{path}: a job file's name should end in {', '.join(_READERS)}.")
     try:
-        yield from read(read_text(path).replace("\ufeff", "").rstrip("\x1a"), path)
+        # Drop byte order marks and the DOS end-of-file character.
+        text = read_text(path).replace("\ufeff", "").rstrip("\x1a")
+        yield from read(text, path)
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply.") from None
 
 
 def _lines(text: str, path: Path) -> Iterator[Row]:
-    return (Row(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield Row(f"{path}, line {number}", line)
 
 
 def _json_lines(text: str, path: Path) -> Iterator[Row]:
@@ -54,7 +59,9 @@ def _json_value(text: str, path: Path, first_line: int) -> Any:
     try:
         return parse_json(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
-        hint = " For one job on each line, name the file .jsonl." * (error.msg == "Extra data")
+        hint = ""
+        if error.msg == "Extra data":
+            hint = " For one job on each line, name the file .jsonl."
         cause = f"not valid JSON at column {error.colno} ({error.msg}).{hint}"
         raise ValueError(f"{path}, line {first_line + error.lineno - 1}: {cause}") from None
     except ValueError as error:
@@ -62,8 +69,10 @@ def _json_value(text: str, path: Path, first_line: int) -> Any:
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    if len(values := dict(pairs)) < len(pairs):
-        raise ValueError(f"`{Counter(key for key, _ in pairs).most_common(1)[0][0]}` is given twice.")
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"`{repeated}` is given twice.")
     return values
 
 
@@ -75,11 +84,13 @@ def _table(text: str, path: Path) -> Iterator[Row]:
     delimiter, header_line = _find_header(text, path)
     header, *lines = islice(io.StringIO(text), header_line, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    headers = [cell.strip() for cell in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))]
-    # Where the header has no space behind its delimiters, one behind a prompt shows that it ran into the next column.
-    prose = [
-        n for n, name in enumerate(headers) if column_of(name).endswith("prompt") and f"{delimiter} " not in header
-    ]
+    header_cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+    headers = [cell.strip() for cell in header_cells]
+    # If the header has no space after its delimiters, then a delimiter and a space after a prompt suggest that an
+    # unquoted prompt spilled into the next column.
+    prompt_columns = []
+    if f"{delimiter} " not in header:
+        prompt_columns = [index for index, name in enumerate(headers) if column_of(name).endswith("prompt")]
     try:
         columns_of(tuple(filter(None, headers)))
     except ValueError as error:
@@ -88,34 +99,53 @@ def _table(text: str, path: Path) -> Iterator[Row]:
         first = reader.line_num
         place = f"{path}, line {header_line + first + 2}"
         try:
-            if (cells := next(reader, None)) is None:
-                return
+            cells = next(reader, None)
         except csv.Error as error:
             advice = 'A cell that starts with " has to end with one, and a " inside it is written twice.'
             raise ValueError(f"{place}: {error}. {advice}") from None
+        if cells is None:
+            return
+
         filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
-        stray = [cell for index, cell in filled.items() if index >= len(headers) or not headers[index]]
-        after = [(filled[n], filled[n + 1]) for n in prose if n in filled and n + 1 in filled]
-        spilt = [
-            tail for head, tail in after if f"{head}{delimiter} {tail}" in lines[first] and any(map(str.isalpha, tail))
-        ]
-        if stray or spilt:
-            fault = (
-                f"{stray[0][:60]!r} stands under no header" if stray else f"{spilt[0][:60]!r} may be part of the prompt"
-            )
+        fault = _stray_cell(filled, headers) or _spilled_prompt(filled, prompt_columns, lines[first], delimiter)
+        if fault:
             raise ValueError(f"{place}: {fault}. A cell with {delimiter!r} in it needs quotes.")
-        if any(cell.strip() != headers[index] for index, cell in filled.items()):  # not empty, nor the header again
+        # Skip empty rows and repeats of the header.
+        if any(cell.strip() != headers[index] for index, cell in filled.items()):
             yield Row(place, {headers[index]: cell for index, cell in filled.items()})
 
 
+def _stray_cell(filled: dict[int, str], headers: list[str]) -> str | None:
+    """Describes the first cell that has no header, if there is one."""
+    for index, cell in filled.items():
+        if index >= len(headers) or not headers[index]:
+            return f"{cell[:60]!r} stands under no header"
+    return None
+
+
+def _spilled_prompt(filled: dict[int, str], prompt_columns: list[int], line: str, delimiter: str) -> str | None:
+    """Describes the first cell that looks like the rest of an unquoted prompt, if there is one."""
+    for index in prompt_columns:
+        if index not in filled or index + 1 not in filled:
+            continue
+        prompt, following = filled[index], filled[index + 1]
+        if f"{prompt}{delimiter} {following}" in line and any(map(str.isalpha, following)):
+            return f"{following[:60]!r} may be part of the prompt"
+    return None
+
+
 def _find_header(text: str, path: Path) -> tuple[str, int]:
-    """The delimiter and the number of lines above the header: of the lines that name `prompt`, the fullest."""
+    """The delimiter, and the number of lines above the header.
+
+    Among the lines that name a prompt column, the header is the first with the most known columns.
+    """
     candidates = []
     for number, line in enumerate(islice(io.StringIO(text), _ROWS_ABOVE_HEADER)):
         delimiter = max((_WHOLE_LINE, *",;\t|"), key=line.count)
         names = [column_of(cell) for cell in line.split(delimiter)]
         if "prompt" in names or "prompt_file" in names or (len(names) > 1 and _misspells_prompt(names)):
-            candidates.append((-sum(name in COLUMNS for name in names), number, delimiter))
+            known_columns = sum(name in COLUMNS for name in names)
+            candidates.append((-known_columns, number, delimiter))
     if not candidates:
         first = text.strip().partition("\n")[0][:60]
         raise ValueError(f"{path} needs a header with a column `prompt` (its first line is {first!r}).")
@@ -124,8 +154,17 @@ def _find_header(text: str, path: Path) -> tuple[str, int]:
 
 
 def _misspells_prompt(names: list[str]) -> bool:
-    return not set(names).isdisjoint(COLUMNS) and bool(difflib.get_close_matches("prompt", names))
+    if set(names).isdisjoint(COLUMNS):
+        return False
+    return bool(difflib.get_close_matches("prompt", names))
 
 
-_READERS = {".txt": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
-_READERS |= {".yaml": _yaml, ".yml": _yaml}
+_READERS = {
+    ".txt": _lines,
+    ".csv": _table,
+    ".tsv": _table,
+    ".json": _json,
+    ".jsonl": _json_lines,
+    ".yaml": _yaml,
+    ".yml": _yaml,
+}

@@ -1,4 +1,4 @@
-"""From rows to checked jobs, each with its pipeline, seed and file name. Nothing here depends on chance."""
+"""Turns rows into validated jobs, each with its pipeline, seed and file name. The result is deterministic."""
 
 import glob
 import json
@@ -48,10 +48,14 @@ def load_jobs(sources: "Source | Iterable[Source]", **defaults: Any) -> list[Job
         sources: A job file, a glob, a dict of one job's columns, or a list of those.
         defaults: Values for the columns that a job leaves out, such as `width=512`.
     """
-    resolver, faults = _Resolver(defaults), []
-    for source, folder in _expand([sources] if isinstance(sources, str | os.PathLike | Mapping | Job) else sources):
+    resolver = _Resolver(defaults)
+    if isinstance(sources, str | os.PathLike | Mapping | Job):
+        sources = [sources]
+    faults = []
+    for source, folder in _expand(sources):
         try:
-            for row in [source] if isinstance(source, Row) else read_rows(source):
+            rows = [source] if isinstance(source, Row) else read_rows(source)
+            for row in rows:
                 try:
                     resolver.add(row, folder)
                 except ValueError as error:
@@ -59,8 +63,10 @@ def load_jobs(sources: "Source | Iterable[Source]", **defaults: Any) -> list[Job
         except ValueError as error:
             faults.append(str(error))
     if faults:
-        more = [f"... and {len(faults) - _SHOWN_FAULTS} more."] * (len(faults) > _SHOWN_FAULTS)
-        raise JobFileError("\n".join(faults[:_SHOWN_FAULTS] + more))
+        lines = faults[:_SHOWN_FAULTS]
+        if len(faults) > _SHOWN_FAULTS:
+            lines.append(f"... and {len(faults) - _SHOWN_FAULTS} more.")
+        raise JobFileError("\n".join(lines))
     if not resolver.jobs:
         raise JobFileError("There are no jobs.")
     if resolver.unused:
@@ -69,7 +75,7 @@ def load_jobs(sources: "Source | Iterable[Source]", **defaults: Any) -> list[Job
 
 
 def _expand(sources: Iterable[Any]) -> Iterator[tuple[Row | Path, Path]]:
-    """Rows and files, each with the folder that its paths start from."""
+    """Rows and files, each with the folder that its relative paths are resolved against."""
     seen = set()
     for number, source in enumerate(sources, 1):
         if isinstance(source, Job):
@@ -78,8 +84,11 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Row | Path, Path]]:
             yield Row(f"job {number}", source), Path()
         else:
             pattern = os.path.expanduser(source)  # noqa: PTH111
-            found = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH113, PTH207
-            if not (files := [Path(match) for match in found if Path(match).is_file()]):
+            matches = [pattern]
+            if not os.path.isfile(pattern):  # noqa: PTH113
+                matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+            files = [Path(match) for match in matches if Path(match).is_file()]
+            if not files:
                 raise FileNotFoundError(f"No job file matches {str(source)[:200]!r}.")
             for file in files:
                 if file.resolve() not in seen:
@@ -89,14 +98,15 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Row | Path, Path]]:
 
 class _Resolver:
     def __init__(self, defaults: Mapping[str, Any]) -> None:
-        if theirs := {column_of(name) for name in defaults} & framework.COLUMNS.keys():
+        theirs = {column_of(name) for name in defaults} & framework.COLUMNS.keys()
+        if theirs:
             raise ValueError(f"`{min(theirs)}` depends on the job, so it cannot have a default. Use our own columns.")
         self.content_of = cache(names.file_digest)
         self.defaults = with_files(read_values(defaults.items()), Path())
         if "name" in self.defaults:
             raise ValueError("`name` cannot have a default, since names have to differ.")
         self.unused = self.defaults.keys() - {"pipeline", "count"}
-        self.jobs: dict[str, Job] = {}  # by stem, as a file system that ignores case sees it
+        self.jobs: dict[str, Job] = {}  # by case-folded stem, since some file systems ignore case
         self.repeats: Counter[str] = Counter()
         self.checked: set[str] = set()
 
@@ -109,14 +119,13 @@ class _Resolver:
         arguments = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
         self.unused -= arguments.keys()
         arguments |= own
-        if mode == "image":  # these two say that it is no clip
+        if mode == "image":  # Drop `num_frames=1` and `enable_sound=False`, which only say that it is an image.
             arguments = {name: value for name, value in arguments.items() if _STILL.get(name) != value}
         self._check(mode, arguments, suffix, count)
 
-        # Equal rows ask for several pictures, so their seeds count up. Rows that differ in a setting share a seed.
-        identity = names.digest(
-            json.dumps([mode, map_inputs(own, lambda _, path: self.content_of(path))], sort_keys=True)
-        )
+        # Identical rows ask for several samples, so their seeds count up. Rows that differ in a setting share a seed.
+        by_content = map_inputs(own, lambda _, path: self.content_of(path))
+        identity = names.digest(json.dumps([mode, by_content], sort_keys=True))
         earlier = self.repeats[identity]
         self.repeats[identity] += count
         seed = arguments.pop("seed", -1)
@@ -124,20 +133,28 @@ class _Resolver:
             seed = int(names.digest(arguments["prompt"])[:7], 16) + earlier
         elif "seed" not in own:
             seed += earlier
+
         for copy in range(count):
             if stem:
-                name = names.safe_stem(stem) + f"-{copy + 1}" * (count > 1)
+                name = names.safe_stem(stem)
+                if count > 1:
+                    name += f"-{copy + 1}"
             else:
-                name = names.stem_for(arguments["prompt"], identity) + f"-{earlier + copy + 1}" * (earlier + copy > 0)
+                name = names.stem_for(arguments["prompt"], identity)
+                number = earlier + copy + 1
+                if number > 1:
+                    name += f"-{number}"
             if other := self.jobs.get(name.casefold()):
                 raise ValueError(f"The name {name!r} is taken by {other.place}.")
             settings = {"prompt": arguments["prompt"], "seed": seed + copy} | dict(sorted(arguments.items()))
-            self.jobs[name.casefold()] = Job(name + (suffix or suffixes_of(mode)[0]), mode, settings, row.place)
+            file_name = name + (suffix or suffixes_of(mode)[0])
+            self.jobs[name.casefold()] = Job(file_name, mode, settings, row.place)
 
     def _mode(self, own: dict[str, Any], suffix: str) -> str:
-        """A picture's name counts for more than a default that only a clip could use."""
+        """Infers the pipeline. An image suffix in the job's name outranks defaults that apply only to clips."""
         given = own if suffix in (".png", ".jpg", ".jpeg") else self.defaults | own
-        return mode_for([name for name, value in given.items() if _STILL.get(name) != value], suffix)
+        telling = [name for name, value in given.items() if _STILL.get(name) != value]
+        return mode_for(telling, suffix)
 
     def _check(self, mode: str, arguments: dict[str, Any], suffix: str, count: int) -> None:
         if "prompt" not in arguments:
@@ -149,8 +166,10 @@ class _Resolver:
             raise ValueError(f"`seed` should be from 0 to 2**63 - 1 (got {arguments['seed']}).")
         if suffix and suffix not in suffixes_of(mode):
             raise ValueError(f"The `name` of this {mode} job cannot end in {suffix}.")
+        # Jobs that differ only in their prompts and seed are validated once.
         shared = arguments | {"prompt": "", "negative_prompt": "", "seed": 0}
-        if (key := repr((mode, shared))) not in self.checked:
+        key = repr((mode, shared))
+        if key not in self.checked:
             if unfit := arguments.keys() - parameters_of(mode):
                 raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
             resolve(request_class(mode), shared)
@@ -158,28 +177,30 @@ class _Resolver:
 
 
 def _written(row: Row, folder: Path) -> dict[str, Any]:
+    """The row's typed values, on top of those of its `defaults_file` if it has one."""
     cells = {"prompt": row.cells} if isinstance(row.cells, str) else row.cells
     if not isinstance(cells, Mapping):
         raise ValueError(f"A job should be a prompt or an object with a `prompt` (got {ascii(cells)[:60]}).")
     if "defaults_file" not in cells:
         return read_values(cells.items())
-    below = list(read_rows(Path(find_file("defaults_file", cells["defaults_file"], folder))))
-    if len(below) != 1 or not isinstance(below[0].cells, Mapping):
+    defaults_path = find_file("defaults_file", cells["defaults_file"], folder)
+    default_rows = list(read_rows(Path(defaults_path)))
+    if len(default_rows) != 1 or not isinstance(default_rows[0].cells, Mapping):
         raise ValueError("`defaults_file` should hold one object.")
-    merged = {
-        column_of(str(key)): (key, value)
-        for key, value in [*below[0].cells.items(), *cells.items()]
-        if not is_note(key)
-    }
+    merged = {}
+    for key, value in [*default_rows[0].cells.items(), *cells.items()]:
+        if not is_note(key):
+            merged[column_of(str(key))] = (key, value)
     return read_values(pair for name, pair in merged.items() if name != "defaults_file")
 
 
 def _split(name: str) -> tuple[str, str]:
-    """A suffix chooses the format. Other dots are part of the name."""
+    """Splits a name into its stem and the suffix that chooses the format. Other dots are part of the name."""
     stem, dot, ending = name.rpartition(".")
     suffix = f"{dot}{ending.lower()}"
     if suffix in (".mov", ".webm", ".mkv", ".avi", ".tif", ".tiff", ".bmp", ".avif"):
-        raise ValueError(
-            f"`name` ends in {suffix}. The formats are {', '.join(sorted({*IMAGE_SUFFIXES, *VIDEO_SUFFIXES}))}."
-        )
-    return (stem, suffix) if suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES else (name, "")
+        formats = ", ".join(sorted({*IMAGE_SUFFIXES, *VIDEO_SUFFIXES}))
+        raise ValueError(f"`name` ends in {suffix}. The formats are {formats}.")
+    if suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES:
+        return stem, suffix
+    return name, ""

@@ -1,4 +1,4 @@
-"""A batch's folder and its `manifest.jsonl`, which is what lets a rerun go on. docs/batch.md has the format."""
+"""A batch's folder and its `manifest.jsonl`, which lets a rerun resume. docs/batch.md has the format."""
 
 import json
 import shutil
@@ -20,15 +20,24 @@ from omni_pipelines.spec.files import ACTIONS_SUFFIX, require_writable
 from omni_pipelines.spec.limits import parse_json
 
 MANIFEST_VERSION = 1
-MANIFEST, KEPT = "manifest.jsonl", "kept"
+MANIFEST = "manifest.jsonl"
+KEPT = "kept"
+_ENTRY_START = b'{"omni_batch"'
+_REQUIRED_FIELDS = {"file": str, "status": str, "settings": dict}
 
 
 class Manifest:
-    """A file has a line with its size before it exists, and its last line counts. So any other is somebody else's."""
+    """Append-only log of a batch's outputs, in which the last entry for a file is the valid one.
+
+    An entry, with the file's size, is written before its file. So a file without one is not ours, and is replaced
+    only with `overwrite`.
+    """
 
     def __init__(self, folder: Path, origin: Mapping[str, Any]) -> None:
-        self.folder, self.path, self.origin = folder, folder / MANIFEST, origin
-        self.staging = folder / ".partial"  # what a killed run left here is never taken for a result
+        self.folder = folder
+        self.path = folder / MANIFEST
+        self.origin = origin
+        self.staging = folder / ".partial"  # Files are written here first, so a killed run leaves no partial result.
         self.entries = _read(self.path)
         self.planned: dict[str, dict[str, Any]] = {}
         self.overwrite = False
@@ -36,7 +45,7 @@ class Manifest:
     @classmethod
     @contextmanager
     def locked(cls, folder: Path, origin: Mapping[str, Any]) -> Iterator["Manifest"]:
-        """`origin` is what all jobs' files depend on, such as the model."""
+        """Opens the manifest under a file lock. `origin` holds what every output depends on, such as the model."""
         require_writable(folder / MANIFEST)
         try:
             held = FileLock(folder / ".lock").acquire(blocking=False)
@@ -52,32 +61,44 @@ class Manifest:
 
     def plan(self, jobs: Sequence[Job], *, overwrite: bool) -> set[str]:
         """The names of the jobs that are missing or changed. Entries of other jobs are kept."""
-        content_of, self.overwrite = cache(names.file_digest), overwrite
+        self.overwrite = overwrite
+        content_of = cache(names.file_digest)
         for job in jobs:
             by_content = map_inputs(job.arguments, lambda _, path: content_of(path))
             key = names.digest(json.dumps([self.origin, job.pipeline, by_content], sort_keys=True))[:32]
-            entry = self.entries.pop(job.name, {})  # and back in, to keep them in the order of the jobs
+            entry = self.entries.pop(job.name, {})  # Reinserted below, so that entries follow the jobs' order.
             is_whole = self._is_whole(entry)
             if not overwrite:
                 self._protect(job, entry, is_whole)
             if overwrite or entry.get("key") != key or not is_whole:
-                facts = {"file": job.name, "status": "pending", "seed": job.arguments["seed"], "key": key}
-                new = {"omni_batch": MANIFEST_VERSION, **facts, "pipeline": job.pipeline, **self.origin}
-                self.planned[job.name] = new | {"settings": job.arguments, "bytes": entry.get("bytes", {})}
+                self.planned[job.name] = {
+                    "omni_batch": MANIFEST_VERSION,
+                    "file": job.name,
+                    "status": "pending",
+                    "seed": job.arguments["seed"],
+                    "key": key,
+                    "pipeline": job.pipeline,
+                    **self.origin,
+                    "settings": job.arguments,
+                    "bytes": entry.get("bytes", {}),
+                }
             # A finished file keeps its entry until it is replaced, so a mistyped flag loses nothing.
             self.entries[job.name] = entry if is_whole else self.planned[job.name]
         if not (overwrite or is_ours(self.folder / SHEET)):
             raise FileExistsError(_in_the_way(self.folder / SHEET))
-        if clash := self.planned.keys() & {Path(path).name for path in _inputs_in(self.folder, jobs)}:
+        input_names = {Path(path).name for path in _inputs_in(self.folder, jobs)}
+        if clash := self.planned.keys() & input_names:
             raise ValueError(f"{self.folder / min(clash)} is both an input and an output of these jobs.")
         return set(self.planned)
 
     def record(self, outcome: Outcome) -> None:
-        """The line comes before the files. If they never arrive, their sizes tell."""
+        """Appends the entry, then moves the files into place. A rerun detects an interruption from their sizes."""
         planned = self.planned.pop(outcome.job.name)
-        sizes = {name: len(data) for name, data in outcome.files.items()}
-        done = {"status": "done", "settings": outcome.settings, "bytes": sizes}
-        entry = planned | (done if outcome.error is None else {"status": "failed", "error": outcome.error})
+        if outcome.error is None:
+            sizes = {name: len(data) for name, data in outcome.files.items()}
+            entry = planned | {"status": "done", "settings": outcome.settings, "bytes": sizes}
+        else:
+            entry = planned | {"status": "failed", "error": outcome.error}
         for name, data in outcome.files.items():
             with _explained(self.folder / name):
                 (self.staging / name).write_bytes(data)
@@ -89,9 +110,11 @@ class Manifest:
             (self.staging / name).replace(self.folder / name)
 
     def save(self) -> None:
-        """One line for each file, and the contact sheet."""
-        self._write(MANIFEST, "".join(json.dumps(entry) + "\n" for entry in self.entries.values()).encode())
-        self._write(SHEET, contact_sheet(list(self.entries.values())).encode(errors="replace"))
+        """Rewrites the manifest with one line for each file, and the contact sheet."""
+        entries = list(self.entries.values())
+        lines = "".join(json.dumps(entry) + "\n" for entry in entries)
+        self._write(MANIFEST, lines.encode())
+        self._write(SHEET, contact_sheet(entries).encode(errors="replace"))
 
     def _write(self, name: str, data: bytes) -> None:
         with _explained(self.folder / name):
@@ -99,23 +122,39 @@ class Manifest:
             (self.staging / name).replace(self.folder / name)
 
     def _is_whole(self, entry: Mapping[str, Any]) -> bool:
+        """Whether the job is done, and all its files have their recorded sizes."""
         with suppress(OSError, KeyError):
             sizes = entry["bytes"].items()
-            return entry["status"] == "done" and all((self.folder / n).stat().st_size == size for n, size in sizes)
+            if entry["status"] == "done":
+                return all((self.folder / name).stat().st_size == size for name, size in sizes)
         return False
 
     def _protect(self, job: Job, entry: Mapping[str, Any], is_whole: bool) -> None:
+        """Refuses to replace another model's output, or a file that no batch wrote."""
         path = self.folder / job.name
-        if is_whole and (model := entry.get("model", self.origin["model"])) != self.origin["model"]:
+        model = entry.get("model", self.origin["model"])
+        if is_whole and model != self.origin["model"]:
             raise FileExistsError(f"{path} was made by {model}. Name that model, use another folder, or `overwrite`.")
-        for file in (path, path.with_suffix(ACTIONS_SUFFIX)) if job.pipeline == "action" else (path,):
+        files = [path]
+        if job.pipeline == "action":
+            files.append(path.with_suffix(ACTIONS_SUFFIX))
+        for file in files:
             if not entry and file.exists():
                 raise FileExistsError(_in_the_way(file))
 
     def _keep_if_edited(self, path: Path, written: int | None) -> None:
-        if not self.overwrite and path.exists() and path.stat().st_size not in (0, written):
-            (kept := self.folder / KEPT).mkdir(exist_ok=True)
-            path.replace(next(free for n in count(1) if not (free := kept / f"{path.stem}-{n}{path.suffix}").exists()))
+        """Moves a file whose size has changed since we wrote it to `kept/`, under an unused name."""
+        if self.overwrite or not path.exists():
+            return
+        if path.stat().st_size in (0, written):
+            return
+        kept = self.folder / KEPT
+        kept.mkdir(exist_ok=True)
+        for number in count(1):
+            target = kept / f"{path.stem}-{number}{path.suffix}"
+            if not target.exists():
+                path.replace(target)
+                return
 
 
 @contextmanager
@@ -136,20 +175,27 @@ def _inputs_in(folder: Path, jobs: Sequence[Job]) -> set[str]:
     return {path for path in paths if Path(path).parent == folder.resolve()}
 
 
+def _has_required_fields(entry: Mapping[str, Any]) -> bool:
+    return all(isinstance(entry.get(name), kind) for name, kind in _REQUIRED_FIELDS.items())
+
+
 def _read(path: Path) -> dict[str, dict[str, Any]]:
+    if not path.exists():
+        return {}
     entries = {}
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
             entry = parse_json(line)
         except ValueError:
-            if line.startswith(b'{"omni_batch"'[: len(line)]) or not line.strip(b"\0 "):
-                continue  # cut short by a kill or a full disk, so its job is done again
+            starts_like_entry = line.startswith(_ENTRY_START[: len(line)])
+            is_blank = not line.strip(b"\0 ")
+            if starts_like_entry or is_blank:
+                continue  # A kill or a full disk truncated this line, so its job runs again.
             entry = None
         version = entry.get("omni_batch") if isinstance(entry, dict) else None
         if isinstance(version, int) and version > MANIFEST_VERSION:
             raise ValueError(f"{path} is of version {version}. Upgrade omni-pipelines to go on with it.")
-        kinds = {"file": str, "status": str, "settings": dict}
-        if version != MANIFEST_VERSION or not all(isinstance(entry.get(name), kind) for name, kind in kinds.items()):
+        if version != MANIFEST_VERSION or not _has_required_fields(entry):
             raise ValueError(f"{path}, line {number} is not from a batch. Move the file, or choose another folder.")
         entries[entry["file"]] = entry
     return entries

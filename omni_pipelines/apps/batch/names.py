@@ -24,11 +24,14 @@ def safe_stem(name: str) -> str:
         stem = "".join(character if character.isprintable() else "_" for character in stem)
     stem = re.sub(r"^[.\s-]+|[.\s]+$", "_", stem) or "_"
     if len(stem.encode()) > _LONGEST:
-        return f"{stem.encode()[: _LONGEST - 9].decode(errors='ignore')}-{digest(name)[:8]}"
+        start = stem.encode()[: _LONGEST - 9].decode(errors="ignore")  # 9 bytes for the hyphen and the hash
+        return f"{start}-{digest(name)[:8]}"
     return f"_{stem}" if _DEVICES.match(stem) else stem
 
 
 def stem_for(prompt: str, identity: str) -> str:
-    """For a job without a name. It does not depend on the row's number, so rows can be added and moved."""
-    words = "-".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", prompt[:80]).lower()))[:32].rstrip("-")
-    return f"{words or 'job'}-{digest(identity)[:10]}"
+    """The stem for an unnamed job. It does not depend on the row's number, so rows can be added and moved."""
+    opening = unicodedata.normalize("NFC", prompt[:80]).lower()
+    words = re.findall(r"[^\W_]+", opening)
+    slug = "-".join(words)[:32].rstrip("-")
+    return f"{slug or 'job'}-{digest(identity)[:10]}"

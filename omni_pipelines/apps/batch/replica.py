@@ -42,20 +42,26 @@ class Setup:
 
 def _varying(job: Job) -> list[str]:
     """The arguments in which the jobs of one call may differ."""
-    names = ("prompt", "negative_prompt", "seed", *(["image"] if job.pipeline == "video" else []))
+    names = ["prompt", "negative_prompt", "seed"]
+    if job.pipeline == "video":
+        names.append("image")
     return [name for name in names if name in job.arguments]
 
 
 def _shape(job: Job) -> str:
-    return json.dumps([job.pipeline, job.arguments | dict.fromkeys(_varying(job))], sort_keys=True)
+    """A key that is equal for jobs that can be batched in one call."""
+    shared = job.arguments | dict.fromkeys(_varying(job))
+    return json.dumps([job.pipeline, shared], sort_keys=True)
 
 
 def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
-    """By default clips go one by one, since a single one of Cosmos3's fills a GPU."""
+    """Groups jobs into batches. By default clips are not batched, since one Cosmos3 clip fills a GPU."""
     groups: list[list[Job]] = []
     filling: dict[str, list[Job]] = {}
     for job in jobs:
-        shape, limit = _shape(job), batch_size or (IMAGES_PER_BATCH if job.pipeline == "image" else 1)
+        shape = _shape(job)
+        default_limit = IMAGES_PER_BATCH if job.pipeline == "image" else 1
+        limit = batch_size or default_limit
         if shape not in filling or len(filling[shape]) == limit:
             filling[shape] = []
             groups.append(filling[shape])
@@ -65,13 +71,16 @@ def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
 
 class Replica:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.loaded = setup, setup.model
+        self.setup = setup
+        self.loaded = setup.model
         if isinstance(setup.model, str):
             device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
-            self.loaded = pipeline_class("image").from_pretrained(setup.model, **{**device, **setup.load_options})
+            options = {**device, **setup.load_options}
+            self.loaded = pipeline_class("image").from_pretrained(setup.model, **options)
         self.pipelines: dict[str, Any] = {}
         self.fits: dict[str, int] = {}  # by shape, the largest batch still worth trying
-        self.rendering, self.stopped = threading.Lock(), threading.Event()
+        self.rendering = threading.Lock()
+        self.stopped = threading.Event()
 
     def render_all(self, groups: Iterable[list[Job]]) -> Iterator[list[Outcome]]:
         waiting = iter(groups)
@@ -88,15 +97,16 @@ class Replica:
     def render(self, group: list[Job], inputs: Mapping[str, bytes] | None = None) -> list[Outcome]:
         """`inputs` holds the input files by path, for a machine that does not have them."""
         with TemporaryDirectory() as folder:
-            copies = {path: Path(folder, f".{n}{Path(path).suffix}") for n, path in enumerate(inputs or ())}
-            for path, data in (inputs or {}).items():
+            copies = {}
+            for number, (path, data) in enumerate((inputs or {}).items()):
+                copies[path] = Path(folder, f".{number}{Path(path).suffix}")
                 copies[path].write_bytes(data)
             with self.rendering:
                 results = self._isolating(group, copies)
             return [self._encode(job, result, Path(folder)) for job, result in zip(group, results, strict=True)]
 
     def _isolating(self, group: list[Job], copies: Mapping[str, Path]) -> list[Any]:
-        """An output or an error message for each job. A group that fails is halved, down to the job at fault."""
+        """An output or an error message for each job. A group that fails is bisected to find the job at fault."""
         shape = _shape(group[0])
         if self.stopped.is_set():
             return ["Stopped."] * len(group)
@@ -105,8 +115,10 @@ class Replica:
                 output = self._call(group, copies)
                 return [_one_sample(output, index) for index in range(len(group))]
             except Exception as error:
-                message, too_large = _describe(error), is_out_of_memory(error)
-            if too_large:  # only here, past the handler, does the traceback let go of the call's tensors
+                message = _describe(error)
+                too_large = is_out_of_memory(error)
+            # Free memory outside the handler, because inside it the traceback still holds the call's tensors.
+            if too_large:
                 gc.collect()
                 torch.cuda.empty_cache()
                 self.fits[shape] = (len(group) + 1) // 2
@@ -120,8 +132,10 @@ class Replica:
         if mode not in self.pipelines:
             self.pipelines[mode] = pipeline_class(mode).from_pipe(self.loaded)
             self.pipelines[mode].set_progress_bar_config(disable=True)
-        each = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
-        arguments = each[0] | {name: [one[name] for one in each] for name in _varying(group[0])}
+        per_job = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
+        arguments = dict(per_job[0])
+        for name in _varying(group[0]):
+            arguments[name] = [job_arguments[name] for job_arguments in per_job]
         return self.pipelines[mode](**arguments, step_cache=self.setup.step_cache, callback_on_step_end=self._on_step)
 
     def _on_step(self, *_: Any) -> None:
@@ -131,12 +145,14 @@ class Replica:
     def _encode(self, job: Job, result: Any, folder: Path) -> Outcome:
         if isinstance(result, str):
             return Outcome(job, error=result)
+        # Record the original paths of the inputs, since the call may have read temporary copies.
         result.settings[0] |= {name: job.arguments[name] for name in (*INPUTS, "controls") if name in job.arguments}
         try:
             paths = result.save(folder / job.name, metadata=self.setup.metadata)
         except (ValueError, OSError) as error:
             return Outcome(job, error=_describe(error))
-        return Outcome(job, {path.name: path.read_bytes() for path in paths}, result.settings[0])
+        files = {path.name: path.read_bytes() for path in paths}
+        return Outcome(job, files, result.settings[0])
 
 
 def _one_sample(output: Any, index: int) -> Any:
@@ -145,4 +161,6 @@ def _one_sample(output: Any, index: int) -> Any:
 
 
 def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, ValueError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -63,18 +63,20 @@ def render_batch(
     on_ray = workers is not None or ray_address is not None
     setup, origin = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
     # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
-    checked, target = load_jobs(jobs), Path(folder).expanduser()
+    checked = load_jobs(jobs)
+    target = Path(folder).expanduser()
 
     with Manifest.locked(target, origin) as manifest:
         pending = manifest.plan(checked, overwrite=overwrite)
-        # Grouped before the finished jobs are taken out, so that a resumed run groups alike.
+        # Group before removing the finished jobs, so that a resumed run forms the same batches.
         groups = [[job for job in group if job.name in pending] for group in group_jobs(checked, batch_size)]
         outcomes = _outcomes(setup, list(filter(None, groups)), workers, ray_address)
         counts = {"total": len(checked), "initial": len(checked) - len(pending)}
         with closing(outcomes), tqdm(**counts, unit="job", smoothing=0.05, disable=not progress) as bar:
             failed = _record_all(manifest, outcomes, bar)
     rendered = [target / job.name for job in checked if job.name in pending and job.name not in failed]
-    return BatchReport(target, rendered, [target / job.name for job in checked if job.name not in pending], failed)
+    skipped = [target / job.name for job in checked if job.name not in pending]
+    return BatchReport(target, rendered, skipped, failed)
 
 
 def _setup(
@@ -88,9 +90,10 @@ def _setup(
     elif on_ray or load_options:
         raise ValueError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
     else:
-        name, choice = model.name_or_path or "", active_choice(model.transformer, step_cache)
+        name = model.name_or_path or ""
+        choice = active_choice(model.transformer, step_cache)
         attention = model.transformer.approximate_attention
-    cache = to_json(choice) if choice else None  # as data, since a worker may not have the file
+    cache = to_json(choice) if choice else None  # Sent as data, since a worker may not have the file.
     setup = Setup(model, load_options, step_cache and cache, metadata)
     adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
     changes = {"lora": adapters, "quantize": load_options.get("quantize"), "attention_backend": attention}
@@ -123,7 +126,7 @@ def _record_all(manifest: Manifest, outcomes: Iterable[list[Outcome]], bar: Any)
                     bar.set_postfix(failed=len(failed), refresh=False)
             bar.update(len(group))
     except BaseException:
-        with suppress(OSError):  # the appended lines already tell a rerun all that it needs
+        with suppress(OSError):  # The appended entries are enough for a rerun to resume.
             manifest.save()
         raise
     manifest.save()

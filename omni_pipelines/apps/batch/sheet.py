@@ -33,15 +33,21 @@ def is_ours(path: Path) -> bool:
 
 
 def contact_sheet(entries: Sequence[Mapping[str, Any]]) -> str:
-    counts = ", ".join(f"{count} {status}" for status, count in Counter(entry["status"] for entry in entries).items())
-    return f"{_HEAD}<h1>{escape(counts)}</h1>\n<main>\n{''.join(map(_figure, entries))}</main>\n"
+    counts = Counter(entry["status"] for entry in entries)
+    heading = ", ".join(f"{count} {status}" for status, count in counts.items())
+    figures = "".join(map(_figure, entries))
+    return f"{_HEAD}<h1>{escape(heading)}</h1>\n<main>\n{figures}</main>\n"
 
 
 def _figure(entry: Mapping[str, Any]) -> str:
-    prompt, address = str(entry["settings"].get("prompt", "")), quote(entry["file"], safe="", errors="replace")
-    caption = escape(prompt[:_LONGEST_CAPTION]) + "…" * (len(prompt) > _LONGEST_CAPTION)
+    prompt = str(entry["settings"].get("prompt", ""))
+    address = quote(entry["file"], safe="", errors="replace")
+    caption = escape(prompt[:_LONGEST_CAPTION])
+    if len(prompt) > _LONGEST_CAPTION:
+        caption += "…"
     if entry["status"] != "done":
-        media = f'<p class="{escape(entry["status"])}">{escape(str(entry.get("error", "Not rendered yet")))}</p>'
+        reason = str(entry.get("error", "Not rendered yet"))
+        media = f'<p class="{escape(entry["status"])}">{escape(reason)}</p>'
     elif address.endswith(".mp4"):
         media = f'<video src="{address}" controls loop muted preload="metadata"></video>'
     else:

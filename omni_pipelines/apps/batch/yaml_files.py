@@ -1,4 +1,4 @@
-"""YAML jobs, with JSON's rules for values: to YAML itself, `no` is false and `16:9` is 969."""
+"""Reads YAML jobs with JSON's rules for values, because under YAML's own, `no` is false and `16:9` is 969."""
 
 import json
 import re
@@ -17,34 +17,45 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 def read_yaml(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each job with its line. A cell stays text, for its column to read."""
+    """Yields each job with its line number. Scalar cells stay text, which their column's parser reads."""
     lines = [*re.split("[\n\x85\u2028\u2029]", text), ""]
     try:
         _require_shallow(text, path)
         for document in yaml.compose_all(text, _LOADER):
-            for node in document.value if isinstance(document, yaml.SequenceNode) else [document]:
-                if (value := _Job(path, lines).read(node)) is not None:
+            for node in _as_list(document):
+                value = _Job(path, lines).read(node)
+                if value is not None:
                     yield node.start_mark.line + 1, value
     except yaml.YAMLError as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
         cause = getattr(error, "problem", error)
         raise ValueError(f"{path}{line}: not valid YAML ({cause}). Text with ': ' in it needs quotes.") from None
 
 
+def _as_list(node: Any) -> list[Any]:
+    """The items of a sequence node, or else the node alone."""
+    return node.value if isinstance(node, yaml.SequenceNode) else [node]
+
+
 def _require_shallow(text: str, path: Path) -> None:
-    """Before the C loader sees it, which recurses until it crashes."""
+    """Checks the nesting depth up front, because the C loader recurses without a limit and would crash."""
     depth = 0
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
-            require_within("nesting", depth := depth + 1, path)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+            depth += 1
+            require_within("nesting", depth, path)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
 
 
 class _Job:
-    """Aliases and merges are followed here, within a budget, because the library's have none."""
+    """Reads one job. It expands aliases and merges within a size budget, because PyYAML sets no limit on them."""
 
     def __init__(self, path: Path, lines: list[str]) -> None:
-        self.path, self.lines, self.budget = path, lines, 4 * limit("prompt_characters")
+        self.path = path
+        self.lines = lines
+        self.budget = 4 * limit("prompt_characters")
 
     def read(self, node: Any) -> Any:
         if not isinstance(node, yaml.MappingNode):
@@ -60,22 +71,29 @@ class _Job:
             return [self._value(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return {key: self._value(item) for key, item in self._pairs(node)}
-        if not node.style and re.match(r" +#\S", self.lines[node.end_mark.line][node.end_mark.column :]):
-            raise self._fault(node, "YAML takes ' #' for a comment. Put the text in quotes.")
+        is_plain = not node.style  # neither quoted nor a block scalar
+        if is_plain:
+            rest_of_line = self.lines[node.end_mark.line][node.end_mark.column :]
+            if re.match(r" +#\S", rest_of_line):
+                raise self._fault(node, "YAML takes ' #' for a comment. Put the text in quotes.")
         if node.tag.endswith(":null"):
             return None
-        is_typed = not (is_cell or node.style) and _JSON_SCALAR.fullmatch(node.value)
-        return json.loads(node.value) if is_typed else node.value
+        if is_plain and not is_cell and _JSON_SCALAR.fullmatch(node.value):
+            return json.loads(node.value)
+        return node.value
 
     def _pairs(self, node: Any) -> Iterator[tuple[str, Any]]:
-        """What `<<` merges in comes first, so that the node's own pairs win."""
+        """Yields the pairs that `<<` merges in first, so that the node's own pairs override them."""
         if not isinstance(node, yaml.MappingNode):
             raise self._fault(node, "only a mapping can be merged.")
         self._spend(node)
-        for merged in (item for key, item in node.value if key.tag == _MERGE):
-            for source in reversed(merged.value) if isinstance(merged, yaml.SequenceNode) else [merged]:
-                yield from self._pairs(source)
-        yield from ((self._name(key), item) for key, item in node.value if key.tag != _MERGE)
+        for key, item in node.value:
+            if key.tag == _MERGE:
+                for source in reversed(_as_list(item)):
+                    yield from self._pairs(source)
+        for key, item in node.value:
+            if key.tag != _MERGE:
+                yield self._name(key), item
 
     def _name(self, key: Any) -> str:
         if not isinstance(key, yaml.ScalarNode):

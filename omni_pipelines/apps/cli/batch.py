@@ -1,3 +1,5 @@
+"""`omni batch`: renders job files to a folder."""
+
 import json
 import sys
 from dataclasses import dataclass

@@ -1,3 +1,5 @@
+"""`omni chat`: a conversation with a language model in the terminal."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,7 +11,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
 
-_OWN = ("message", "model", "system", "device", "dtype", "compile")
+_OWN = ("message", "model", "system", "device", "dtype", "compile")  # flags that are not passed on as settings
 
 
 @dataclass
@@ -64,11 +66,16 @@ class Chat(Placement):
             return 0
         history = list(opening)
         for message in _typed():
-            history = list(opening) if message == "/clear" else self._turn(llm, history, message)
+            if message == "/clear":
+                history = list(opening)
+                continue
+            history = self._turn(llm, history, message)
         return 0
 
     def _turn(self, llm: Any, history: list[dict[str, str]], message: str) -> list[dict[str, str]]:
-        asked, pieces = [*history, {"role": "user", "content": message}], []  # type: ignore[var-annotated]
+        """Returns the history with the message and its answer. An interrupted answer is kept as far as it got."""
+        asked = [*history, {"role": "user", "content": message}]
+        pieces: list[str] = []
         try:
             self._answer(llm, asked, pieces)
         except KeyboardInterrupt:

@@ -1,3 +1,5 @@
+"""`omni check`: compares output and speed with diffusers."""
+
 import gc
 from dataclasses import dataclass
 from typing import Any
@@ -30,14 +32,14 @@ class Check(Placement):
 
         if self.repeats < 1:
             raise ValueError(f"--repeats should be at least 1 (got {self.repeats}).")
-        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions keep only ten bits
+        torch.backends.cudnn.allow_tf32 = False  # With TF32, float32 convolutions keep only ten mantissa bits.
         arguments: dict[str, Any] = {"prompt": self.prompt, "height": self.height, "width": self.width}
         if self.steps is not None:
             arguments["num_inference_steps"] = self.steps
 
         pipeline = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
         pipeline.set_progress_bar_config(disable=True)
-        pipeline.sessions.limit(max_bytes=0)  # every run reads its text anew
+        pipeline.sessions.limit(max_bytes=0)  # No prefix cache, so every run prefills its text.
         print(f"Comparing {self.model} at {self.width}x{self.height} in {pipeline.dtype} on {pipeline.device}")
         tolerance = TOLERANCES[pipeline.dtype] if self.tolerance is None else self.tolerance
 
@@ -55,10 +57,14 @@ class Check(Placement):
 
         theirs = [timed(draw_there) for _ in range(1 + self.repeats)][1:]
 
-        error = relative_error(ours[-1][0], theirs[-1][0])
-        print(Comparison([seconds for _, seconds in ours], [seconds for _, seconds in theirs], error))
-        print(f"{'Agrees' if error <= tolerance else 'DIFFERS'}: the tolerance is {tolerance:g}")
-        return 0 if error <= tolerance else 1
+        our_images, our_seconds = zip(*ours, strict=True)
+        their_images, their_seconds = zip(*theirs, strict=True)
+        error = relative_error(our_images[-1], their_images[-1])
+        print(Comparison(list(our_seconds), list(their_seconds), error))
+        agrees = error <= tolerance
+        verdict = "Agrees" if agrees else "DIFFERS"
+        print(f"{verdict}: the tolerance is {tolerance:g}")
+        return 0 if agrees else 1
 
 
 def _diffusers_transformer(model: str, dtype: object) -> Any:
@@ -66,4 +72,5 @@ def _diffusers_transformer(model: str, dtype: object) -> Any:
 
     from omni_models.loading.files import locate
 
-    return Cosmos3OmniTransformer.from_pretrained(locate(model, ["transformer/*.json"]) / "transformer", dtype=dtype)
+    folder = locate(model, ["transformer/*.json"])
+    return Cosmos3OmniTransformer.from_pretrained(folder / "transformer", dtype=dtype)

@@ -1,3 +1,5 @@
+"""`omni demo`: serves the Gradio page."""
+
 import os
 import sys
 from dataclasses import dataclass
@@ -47,7 +49,8 @@ class Demo(Loading):
         model = self.model_name()
         options = self.fitted_options(model, [("image", {}), ("video", {})])
         pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
-        page.build_demo(pipeline, limits=limits, step_cache=self.cache, upsample=self.upsampler or True).launch(
+        app = page.build_demo(pipeline, limits=limits, step_cache=self.cache, upsample=self.upsampler or True)
+        app.launch(
             server_name=self.host,
             server_port=self.port,
             share=self.share,

@@ -1,4 +1,4 @@
-"""Applies the memory plan to a command's options, and tells the user what was chosen or what would do."""
+"""Applies the memory plan to a command's options, and tells the user what was chosen or what would fit."""
 
 import sys
 import warnings
@@ -26,9 +26,8 @@ def fitted(
 
     device = torch.device(options["device_map"])
     free = memory.free_bytes(device)
-    asked = Loading(
-        options.get("torch_dtype", estimator.dtype), bool(options.get("low_memory")), options.get("quantize")
-    )
+    dtype = options.get("torch_dtype", estimator.dtype)
+    asked = Loading(dtype, low_memory=bool(options.get("low_memory")), quantize=options.get("quantize"))
     ways = estimator.ways_to_load(asked, may_change_dtype="torch_dtype" not in options)
     chosen = next((way for way in ways if need(way) <= free), None)
     if chosen is None:
@@ -62,7 +61,8 @@ def _first_workload(
 def _advice(estimator: Estimator, need: Callable[[Loading], int], asked: Loading, device: torch.device) -> str:
     lean = Loading(torch.bfloat16, low_memory=True, quantize=asked.quantize)
     quantized = Loading(torch.bfloat16, low_memory=True, quantize="int8")
-    free, remedies = memory.free_bytes(device), []
+    free = memory.free_bytes(device)
+    remedies = []
     if need(lean) <= free:
         remedies.append(f"--dtype bfloat16 ({gib(need(lean))})")
     elif need(quantized) <= free and not estimator.model.spec.quantization_config:

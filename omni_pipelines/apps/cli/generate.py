@@ -1,8 +1,9 @@
+"""`omni generate`: makes an image or a clip from flags."""
+
 import os
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from io import StringIO
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -41,17 +42,18 @@ class Generate(Sampling):
     """Under torchrun: each process holds only its share of the weights."""
 
     def run(self) -> int:
-        if not (self._is_shared and int(os.environ["RANK"])):
+        if not self._is_distributed or int(os.environ["RANK"]) == 0:
             return self._generate()
-        with TemporaryDirectory() as folder, redirect_stdout(StringIO()):  # all have the result, and one keeps it
+        # Every rank gets the result, but only rank 0 keeps its files and prints.
+        with TemporaryDirectory() as folder, redirect_stdout(StringIO()):
             return self._generate(Path(folder))
 
     @property
-    def _is_shared(self) -> bool:
+    def _is_distributed(self) -> bool:
         return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
     def _load(self, model: str, mode: str, arguments: dict[str, Any]) -> Any:
-        if not (self._is_shared or self.shard_weights or self.guidance_ranks is not None):
+        if not (self._is_distributed or self.shard_weights or self.guidance_ranks is not None):
             options = self.fitted_options(model, [(mode, arguments)], strict=True)
             return pipeline_class(mode).from_pretrained(model, **options)
         parallel = omni_pipelines.Parallelism(self.guidance_ranks, self.shard_weights)
@@ -59,18 +61,25 @@ class Generate(Sampling):
 
     def _generate(self, elsewhere: Path | None = None) -> int:
         with self.naming_flags():
-            saved, typed = self._saved(), self._arguments()
-            mode = saved.get("pipeline") or mode_for(typed, self.output.suffix if self.output else "")
+            saved = self._saved()
+            typed = self._arguments()
+            suffix = self.output.suffix if self.output else ""
+            mode = saved.get("pipeline") or mode_for(typed, suffix)
             arguments = saved.get("settings", {}) | typed
             output = self.output or Path("output").with_suffix(suffixes_of(mode)[0])
             self._check(mode, arguments, output)
-            arguments["num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"] = self.count
+            count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
+            arguments[count_name] = self.count
             resolve(request_class(mode), arguments)
-            if step_cache := (saved.get("cache") if self.cache is None else self.step_cache()):
+            step_cache = saved.get("cache") if self.cache is None else self.step_cache()
+            if step_cache:
                 arguments["step_cache"] = step_cache
             self.attention_backend = self.attention_backend or saved.get("attention_backend")
-            pipeline = self._load(self.model_name(saved.get("model")), mode, arguments)
-            output = elsewhere / output.name if elsewhere else output
+
+            model = self.model_name(saved.get("model"))
+            pipeline = self._load(model, mode, arguments)
+            if elsewhere:
+                output = elsewhere / output.name
             if mode == "image":
                 result = pipeline(**arguments)
                 paths = result.save(_unused(output, self.count), metadata=self.metadata)
@@ -80,7 +89,9 @@ class Generate(Sampling):
         for caption in result.captions or ():
             print(f"Caption: {caption}")
         for path, seed in zip(paths, result.seeds, strict=True):
-            actions = f" and {path.with_suffix(ACTIONS_SUFFIX).name}" if result.get("actions") is not None else ""
+            actions = ""
+            if result.get("actions") is not None:
+                actions = f" and {path.with_suffix(ACTIONS_SUFFIX).name}"
             print(f"Wrote {path.resolve()}{actions} (seed {seed})")
         return 0
 
@@ -88,7 +99,7 @@ class Generate(Sampling):
         if self.source is None:
             return {}
         saved = omni_pipelines.read_metadata(self.source)
-        # The file may come from a stranger, so it gets no say in anything but the picture.
+        # The file is untrusted, so it may set only what we save ourselves: the settings that determine the picture.
         allowed = {name for name, setting in request_class(saved["pipeline"]).settings().items() if setting.saved}
         if foreign := saved["settings"].keys() - allowed:
             raise ValueError(f"{self.source} has the setting {min(foreign)!r}, which this version does not save.")
@@ -98,7 +109,10 @@ class Generate(Sampling):
 
     def _arguments(self) -> dict[str, Any]:
         prompt = text_or_file("a prompt", self.prompt, "--prompt-file", self.prompt_file)
-        return self.arguments() if prompt is None else self.arguments() | {"prompt": prompt}
+        arguments = self.arguments()
+        if prompt is not None:
+            arguments["prompt"] = prompt
+        return arguments
 
     def _check(self, mode: str, arguments: dict[str, Any], output: Path) -> None:
         if "prompt" not in arguments:
@@ -107,7 +121,8 @@ class Generate(Sampling):
             raise ValueError("Actions need a --domain, such as umi or av.")
         controls = arguments.get("controls")
         files = [(name, arguments.get(name)) for name in ("image", "video", "actions")]
-        files += [("controls", path) for path in controls.values()] if isinstance(controls, dict) else []
+        if isinstance(controls, dict):
+            files += [("controls", path) for path in controls.values()]
         for name, path in files:
             if path is not None and not Path(str(path)).expanduser().is_file():
                 raise ValueError(f"`{name}`: there is no file {path}.")
@@ -118,8 +133,14 @@ class Generate(Sampling):
 
 
 def _unused(path: Path, files: int) -> Path:
+    """`path`, or else the first of `stem_2`, `stem_3`, ... under which none of the output files exists."""
+
     def taken(file: Path) -> bool:
         return file.exists() or file.with_suffix(ACTIONS_SUFFIX).exists()
 
-    names = (path if attempt == 1 else path.with_stem(f"{path.stem}_{attempt}") for attempt in count(1))
-    return next(name for name in names if not any(map(taken, numbered(name, files))))
+    candidate = path
+    attempt = 1
+    while any(taken(file) for file in numbered(candidate, files)):
+        attempt += 1
+        candidate = path.with_stem(f"{path.stem}_{attempt}")
+    return candidate

@@ -1,3 +1,5 @@
+"""`omni info`: describes this machine, or estimates a model's memory."""
+
 import platform
 import warnings
 from dataclasses import dataclass
@@ -34,7 +36,8 @@ class Info:
         from omni_models.runtime.memory import free_bytes
         from omni_pipelines.cosmos3.memory_plan import Estimator, Loading, gib
 
-        estimator, device = Estimator.of(model), torch.device(pick_device(self.device))
+        estimator = Estimator.of(model)
+        device = torch.device(pick_device(self.device))
         dtype = estimator.dtype
         print(f"{model} in {str(dtype).removeprefix('torch.')}, computed; {device} has {gib(free_bytes(device))} free")
         ways = {"as it is": Loading(dtype), "--low-memory": Loading(dtype, low_memory=True)}
@@ -50,7 +53,7 @@ class Info:
         else:
             modes = ["video"]
         for mode in modes:
-            with warnings.catch_warnings(action="ignore"):  # They concern the picture, and none is made here.
+            with warnings.catch_warnings(action="ignore"):  # They are about output quality, and nothing is rendered.
                 workload = estimator.workload(mode, given)
             length = f", {workload.frames} frames" if workload.frames > 1 else ""
             print(f"{mode}, {workload.width}x{workload.height}{length}")
@@ -82,8 +85,10 @@ class Info:
         pipeline("", height=16, width=16, num_inference_steps=1, output_type="latent")
         print("kernels:")
         for op in OPS:
-            untried = op.backend(device) == "triton" and not op.checked
-            print(f"  {op.name}: {op.backend(device)}{' (checked at first use)' * untried}")
+            backend = op.backend(device)
+            untried = backend == "triton" and not op.checked
+            note = " (checked at first use)" if untried else ""
+            print(f"  {op.name}: {backend}{note}")
         print(f"attention from {DENSE_MIN_TOKENS:,} tokens a row, in bfloat16: {long_row_backend(device)}")
         return 0
 

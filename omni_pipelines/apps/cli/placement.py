@@ -18,14 +18,15 @@ class Placement:
     """The checkpoint's own if left out, or bfloat16 where float32 would not fit."""
 
     def given_options(self) -> dict[str, Any]:
-        """For `from_pretrained` on any machine."""
+        """The `from_pretrained` options that the user gave, which hold on any machine."""
         import torch
 
-        options = {"device_map": self.device, "torch_dtype": self.dtype and getattr(torch, self.dtype)}
+        dtype = getattr(torch, self.dtype) if self.dtype else None
+        options = {"device_map": self.device, "torch_dtype": dtype}
         return {name: value for name, value in options.items() if value is not None}
 
     def load_options(self) -> dict[str, Any]:
-        """For `from_pretrained` on this one."""
+        """`given_options`, with the device chosen for this machine."""
         return self.given_options() | {"device_map": pick_device(self.device)}
 
 
@@ -50,7 +51,8 @@ class Loading(Placement):
     """One of diffusers' names, such as flash or sage. The fastest exact backend if left out."""
 
     def model_name(self, otherwise: str | None = None) -> str:
-        if (name := self.model or otherwise or "mini") == "mini":
+        name = self.model or otherwise or "mini"
+        if name == "mini":
             print(ABOUT_MINI, "For anything else, use --model nvidia/Cosmos3-Nano.", file=sys.stderr)
         return name
 
@@ -64,12 +66,14 @@ class Loading(Placement):
             "attention_backend": self.attention_backend,
         }
         options = super().given_options() | {name: value for name, value in own.items() if value}
-        return options | ({} if self.safety_checker else {"safety_checker": None})
+        if not self.safety_checker:
+            options["safety_checker"] = None
+        return options
 
     def fitted_options(
         self, model: str, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool = False
     ) -> dict[str, Any]:
-        """`load_options`, with what was left open chosen so that the first of the calls that can run will fit.
+        """`load_options`, with the unset options chosen so that the first valid call fits in memory.
 
         Args:
             calls: Each is a mode and its arguments.
@@ -81,9 +85,12 @@ class Loading(Placement):
 
 
 def _adapter(text: str) -> tuple[str, float]:
+    """Parses `SOURCE` or `SOURCE=WEIGHT`. An `=` with no number after it is part of the source."""
     name, _, weight = text.rpartition("=")
+    if not name:
+        return text, 1.0
     try:
-        return (name, float(weight)) if name else (text, 1.0)
+        return name, float(weight)
     except ValueError:
         return text, 1.0
 

@@ -52,7 +52,7 @@ class Sampling(SettingFlags, Loading):
 
     @contextmanager
     def naming_flags(self) -> Iterator[None]:
-        """Errors name the pipeline's arguments, but the user typed flags."""
+        """Rewrites the pipeline's argument names in error messages as the flags that the user typed."""
         flags = {field.name: field.name for field in fields(self) if field.name != "prompt"} | _FLAG_OF
 
         def renamed(quoted: re.Match[str]) -> str:

@@ -19,13 +19,13 @@ def _is_off_by_default(name: str) -> bool:
 
 
 def _flag_field(flag: str, name: str) -> tuple[str, Any, Any]:
-    setting, tyro_types = SETTINGS[name], tyro.conf
+    setting = SETTINGS[name]
     kind: Any
     default: Any
     if get_origin(setting.form) is dict:  # The flag is repeated, with NAME=VALUE each time.
-        kind, default = tyro_types.UseAppendAction[tuple[str, ...]], ()
+        kind, default = tyro.conf.UseAppendAction[tuple[str, ...]], ()
     elif setting.form is bool and _is_off_by_default(name):
-        kind, default = tyro_types.FlagCreatePairsOff[bool], False
+        kind, default = tyro.conf.FlagCreatePairsOff[bool], False
     else:
         kind, default = setting.form | None, None
     return flag, Annotated[kind, tyro.conf.arg(help=setting.help)], field(default=default)
@@ -38,11 +38,14 @@ def given_settings(flags: Any) -> dict[str, Any]:
     """The flags that the user gave, under the settings' own names."""
     given = {}
     for declared in SettingFlags.__dataclass_fields__.values():
-        value, name = getattr(flags, declared.name), SETTING_OF[declared.name]
+        value = getattr(flags, declared.name)
+        name = SETTING_OF[declared.name]
         if value == declared.default:
             continue
-        if get_origin(SETTINGS[name].form) is dict:
-            value = _pairs(as_flag(declared.name), value, get_args(SETTINGS[name].form)[1])
+        form = SETTINGS[name].form
+        if get_origin(form) is dict:
+            _, value_type = get_args(form)
+            value = _pairs(as_flag(declared.name), value, value_type)
         given[name] = value
     return given
 
@@ -52,7 +55,10 @@ def as_flag(name: str) -> str:
 
 
 def _pairs(flag: str, items: tuple[str, ...], value_type: type) -> dict[str, Any]:
-    texts = {name: text for name, _, text in (item.partition("=") for item in items)}
+    texts = {}
+    for item in items:
+        name, _, text = item.partition("=")
+        texts[name] = text
     if len(texts) < len(items):
         raise ValueError(f"{flag} names a control twice.")
     if value_type is not float:

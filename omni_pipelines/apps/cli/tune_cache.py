@@ -1,3 +1,5 @@
+"""`omni tune-cache`: searches for a step cache's settings on the user's prompts."""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -56,7 +58,8 @@ class TuneCache(Placement):
         floor = tuner.Floor(self.min_psnr, self.min_ssim)
         tuning = tuner.tune(pipeline, prompts, arguments, floor, print)
         height, width, _ = tuning.references[0].shape
-        title = f"{self.model}, {width}×{height}, {self.frames} frame{'s' * (self.frames > 1)}, {tuning.steps} steps"
+        unit = "frames" if self.frames > 1 else "frame"
+        title = f"{self.model}, {width}×{height}, {self.frames} {unit}, {tuning.steps} steps"
         for path in tuner_report.write_report(self.output, tuning, floor, title):
             print(f"Wrote {path.resolve()}")
         if tuning.winner is None:
@@ -69,11 +72,12 @@ class TuneCache(Placement):
         kind = omni_pipelines.Cosmos3ImagePipeline if self.frames == 1 else omni_pipelines.Cosmos3VideoPipeline
         arguments = {name: getattr(self, name) for name in ("width", "height", "negative_prompt", "recipe")}
         arguments |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance}
-        arguments |= {} if self.frames == 1 else {"num_frames": self.frames}
+        if self.frames != 1:
+            arguments["num_frames"] = self.frames
         kind.check_arguments(prompt=prompts, **arguments)
         pipeline = kind.from_pretrained(self.model, **self.load_options())
         if "fixed_step_sampler_config" in pipeline.scheduler.config:
             raise ValueError("A distilled checkpoint takes a few fixed steps, which leaves nothing to tune.")
         pipeline.set_progress_bar_config(disable=True)
-        pipeline.sessions.limit(max_bytes=0)  # or only the first setting would pay for reading the text
+        pipeline.sessions.limit(max_bytes=0)  # With a prefix cache, only the first run would pay for the prefill.
         return pipeline, arguments

@@ -30,7 +30,7 @@ EXAMPLES = {
     ],
     "video": ["A blue sphere moving left on a wooden table", "An orange cube slides to the right on a black table"],
 }
-_KEEP_FILES = (600, 3600)  # seconds: how often to look, and how old is too old
+_KEEP_FILES = (600, 3600)  # seconds: the cleanup interval, and the age at which a file is deleted
 
 
 def build_demo(
@@ -45,7 +45,7 @@ def build_demo(
     """
     studio = Studio(pipeline, limits or DemoLimits(), step_cache, upsample)
     name = pipeline.name_or_path or "Cosmos3"
-    if Path(name).expanduser().is_dir():  # where it lies is no business of a visitor's
+    if Path(name).expanduser().is_dir():  # Do not show the server's paths to visitors.
         name = f"./{Path(name).resolve().name}"
 
     def leave(request: gr.Request) -> None:
@@ -58,7 +58,7 @@ def build_demo(
             for mode in studio.pipelines:
                 with gr.Tab(mode.title()):
                     _tab(studio, mode, name)
-        gr.context.Context.root_block.unload(leave)  # which is not `page` inside somebody's own Blocks
+        gr.context.Context.root_block.unload(leave)  # Inside a caller's own Blocks, the root is not `page`.
     return page
 
 
@@ -75,16 +75,18 @@ def _tab(studio: Studio, mode: str, model_name: str) -> None:
             status = gr.Textbox(label="Seed and timings", lines=2, max_lines=8, interactive=False)
 
     def generate(request: gr.Request, *values: Any) -> Iterator[list[Any]]:
-        yield from _updates(studio, request.session_hash, mode, dict(zip(inputs, values, strict=True)), model_name)
+        by_name = dict(zip(inputs, values, strict=True))
+        yield from _updates(studio, request.session_hash, mode, by_name, model_name)
 
     # Gradio takes the API's parameter names from the signature.
     named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("request", *inputs)]
     generate.__signature__ = Signature(named)  # type: ignore[attr-defined]
 
-    async def halt(request: gr.Request) -> None:  # async, so that it needs none of the threads that renders hold
+    # This is async so that it runs even when renders hold all of Gradio's threads.
+    async def halt(request: gr.Request) -> None:
         studio.stop(request.session_hash)
 
-    # The studio has the queue, where Stop reaches a request that is still waiting.
+    # The studio queues requests in place of Gradio, so that Stop also reaches a request that is still waiting.
     wiring = {"inputs": list(inputs.values()), "outputs": [*results, status], "concurrency_limit": None}
     gr.on([start.click, inputs["prompt"].submit], generate, **wiring, show_progress="hidden", api_name=mode)
     stop.click(halt, concurrency_limit=None, api_name=f"stop_{mode}")
@@ -105,7 +107,8 @@ def _controls(studio: Studio, mode: str) -> tuple[dict[str, Any], tuple[Any, Any
         )
     with gr.Row():
         inputs["seed"] = whole(-1, label="Seed (-1: any)", min_width=130)
-        inputs["width"], inputs["height"] = (whole(defaults[side], label=side.title()) for side in ("width", "height"))
+        inputs["width"] = whole(defaults["width"], label="Width")
+        inputs["height"] = whole(defaults["height"], label="Height")
         if mode == "image":
             inputs["num_images_per_prompt"] = whole(1, label="Images")
         else:
@@ -125,7 +128,8 @@ def _controls(studio: Studio, mode: str) -> tuple[dict[str, Any], tuple[Any, Any
 
 def _updates(studio: Studio, visitor: str, mode: str, values: dict[str, Any], model_name: str) -> Iterator[list[Any]]:
     cached = bool(values.pop("cached"))
-    values["seed"] = None if values["seed"] == -1 else values["seed"]
+    if values["seed"] == -1:
+        values["seed"] = None
     unchanged = [gr.skip()] * (1 if mode == "image" else 2)
     try:
         for update in studio.render(visitor, mode, values, cached=cached):
@@ -143,11 +147,13 @@ def _updates(studio: Studio, visitor: str, mode: str, values: dict[str, Any], mo
 
 
 def _previews(mode: str, pictures: list[Any]) -> list[Any]:
-    return [pictures] if mode == "image" else [gr.update(visible=False), gr.update(value=pictures[0], visible=True)]
+    if mode == "image":
+        return [pictures]
+    return [gr.update(visible=False), gr.update(value=pictures[0], visible=True)]
 
 
 def _results(mode: str, output: Any, folder: Path) -> list[Any]:
-    """As files, which keep their settings. Gradio copies them to its own cache."""
+    """Saves the results as files, so that they keep their settings. Gradio copies them to its own cache."""
     paths = output.save(folder / f"seed-{output.seeds[0]}{suffixes_of(mode)[0]}")
     if mode == "image":
         return [[(str(path), f"seed {seed}") for path, seed in zip(paths, output.seeds, strict=True)]]
@@ -156,9 +162,14 @@ def _results(mode: str, output: Any, folder: Path) -> list[Any]:
 
 def _readable(error: Exception) -> str:
     if isinstance(error, ValueError | FloatingPointError):
-        names = {"num_inference_steps": "steps", "num_images_per_prompt": "images", "num_frames": "frames"}
+        names = {
+            "num_inference_steps": "steps",
+            "num_images_per_prompt": "images",
+            "num_frames": "frames",
+            "guidance_scale": "guidance",
+        }
         message = str(error)
-        for argument, label in (names | {"guidance_scale": "guidance"}).items():
+        for argument, label in names.items():
             message = message.replace(f"`{argument}`", label)
         return message.replace("`", "")
     if is_out_of_memory(error):
@@ -172,6 +183,6 @@ def _summary(output: Any) -> str:
     phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in stats.seconds.items())
     skipped = f"{stats.passes_skipped} of {stats.passes_run + stats.passes_skipped} passes skipped"
     captions = "".join(f"\n{caption}" for caption in output.captions or ())
-    return (
-        f"Seed {', '.join(map(str, output.seeds))}\n{sum(stats.seconds.values()):.2f} s ({phases}); {skipped}{captions}"
-    )
+    seeds = ", ".join(map(str, output.seeds))
+    total_seconds = sum(stats.seconds.values())
+    return f"Seed {seeds}\n{total_seconds:.2f} s ({phases}); {skipped}{captions}"

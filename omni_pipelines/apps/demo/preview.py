@@ -16,19 +16,27 @@ _LONGEST_SIDE = 20  # latents
 
 
 class Previewer:
-    """Decodes one frame of shrunken latents, which works for any VAE and any size."""
+    """Decodes one frame of downscaled latents, which works for any VAE and any size."""
 
     def __init__(self, vae: AutoencoderKLWan) -> None:
-        self.vae, self.due = vae, time.monotonic() + INTERVAL
+        self.vae = vae
+        self.due = time.monotonic() + INTERVAL
 
     def __call__(self, latents: Tensor) -> list[Image.Image] | None:
         """[batch, channels, frames, height, width] to a picture for each sample, or None if it is too soon."""
-        if (started := time.monotonic()) < self.due:
+        started = time.monotonic()
+        if started < self.due:
             return None
-        # Where the VAE compresses time, only the first latent frame stands for a picture on its own.
-        frame = latents[:, :, latents.shape[2] // 2 if self.vae.config.scale_factor_temporal == 1 else 0]
-        shrink = min(1, _LONGEST_SIDE / max(frame.shape[2:]))
-        small = F.adaptive_avg_pool2d(frame, [max(1, round(side * shrink)) for side in frame.shape[2:]])  # type: ignore[arg-type]
-        pictures = to_output(decode_images(self.vae, small[:, :, None]).nan_to_num() * 0.5 + 0.5, "pil")
-        self.due = started + max(INTERVAL, (time.monotonic() - started) / _SHARE)
+        # If the VAE compresses time, only the first latent frame can be decoded on its own.
+        index = latents.shape[2] // 2 if self.vae.config.scale_factor_temporal == 1 else 0
+        frame = latents[:, :, index]  # [batch, channels, height, width]
+        height, width = frame.shape[2:]
+        shrink = min(1, _LONGEST_SIDE / max(height, width))
+        size = (max(1, round(height * shrink)), max(1, round(width * shrink)))
+        small = F.adaptive_avg_pool2d(frame, size)
+        pixels = decode_images(self.vae, small[:, :, None]).nan_to_num()
+        pictures = to_output(pixels * 0.5 + 0.5, "pil")
+
+        elapsed = time.monotonic() - started
+        self.due = started + max(INTERVAL, elapsed / _SHARE)
         return pictures

@@ -1,4 +1,4 @@
-"""The demo without its page: limits, a session for each visitor, and renders that can be watched and stopped."""
+"""The demo's back end: limits, a session for each visitor, and renders that can be watched and stopped."""
 
 import threading
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class Progress(NamedTuple):
 
 
 class StoppedError(Exception):
-    """Ends a call without the decode that an interrupt would still run."""
+    """Aborts a pipeline call. Unlike an interrupt, it also skips the VAE decode."""
 
 
 @dataclass(eq=False)
@@ -70,7 +70,9 @@ class _Render:
         # A safety checker has to see a picture before the visitor does, so with one there are no previews.
         previews = self.previewer(tensors["denoised"]) if pipeline.safety_checker is None else None
         status = f"Step {step + 1} of {pipeline.num_timesteps}"
-        self.latest = Progress(status, previews or (self.latest and self.latest.previews))
+        if not previews:
+            previews = self.latest.previews if self.latest else None
+        self.latest = Progress(status, previews)
 
     def run(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         if self.stop.is_set():
@@ -81,7 +83,8 @@ class _Render:
 class Studio:
     def __init__(self, pipeline: Cosmos3Pipeline, limits: DemoLimits, step_cache: Any, upsample: Any = True) -> None:
         self.upsample = upsample
-        self.limits, self.sessions = limits, pipeline.sessions
+        self.limits = limits
+        self.sessions = pipeline.sessions
         self.step_cache = read_choice(step_cache, pipeline.transformer.spec.num_hidden_layers)
         self.pipelines: dict[str, Any] = {}
         self.defaults: dict[str, dict[str, Any]] = {}
@@ -89,7 +92,8 @@ class Studio:
             own = pipeline_class(mode).from_pipe(pipeline)
             own.set_progress_bar_config(disable=True)
             with suppress(ValueError):  # a checkpoint without this mode gets no tab for it
-                self.defaults[mode], self.pipelines[mode] = own.default_arguments(), own
+                self.defaults[mode] = own.default_arguments()
+                self.pipelines[mode] = own
         self.worker = ThreadPoolExecutor(1)  # the device takes one render at a time
         self.renders: list[_Render] = []  # the one that runs, then those that wait
         self.lock = threading.Lock()
@@ -102,25 +106,28 @@ class Studio:
             raise ValueError("Type a prompt first.")
         if not isinstance(arguments.get("image"), Image.Image | None):  # text would be taken for a path
             raise ValueError("The first frame should be an uploaded picture.")
-        arguments["upsample"] = bool(arguments.get("upsample")) and self.upsample  # never a name from the visitor
+        # The visitor can only switch upsampling on or off, and never names the model that does it.
+        arguments["upsample"] = self.upsample if arguments.get("upsample") else False
         if cached and isinstance(self.step_cache, FewerSteps):
             arguments["num_inference_steps"] = self.step_cache.num_inference_steps
         pipeline.check_arguments(**arguments)
         self.limits.check(self.defaults[mode] | arguments)
 
-        render, shown = _Render(visitor, Previewer(pipeline.vae)), None
+        render = _Render(visitor, Previewer(pipeline.vae))
+        shown = None
         with self.lock:
             if len(self.renders) > self.limits.queue_size:
                 raise ValueError("The queue is full. Try again in a moment.")
             self.renders.append(render)
-            own = {"session": visitor, "step_cache": cached and self.step_cache}
+            own = {"session": visitor, "step_cache": self.step_cache if cached else False}
             future = self.worker.submit(render.run, pipeline, arguments | own)
         try:
             while not wait([future], INTERVAL).done:
                 if render.stop.is_set():
                     raise StoppedError
                 ahead = self.renders.index(render)
-                latest = render.latest or Progress(f"Waiting for {ahead} before you" if ahead else "Starting")
+                waiting_status = f"Waiting for {ahead} before you" if ahead else "Starting"
+                latest = render.latest or Progress(waiting_status)
                 if shown is None or latest.status != shown.status:
                     is_new = shown is None or latest.previews is not shown.previews
                     yield latest if is_new else Progress(latest.status)
@@ -137,4 +144,5 @@ class Studio:
 
     def leave(self, visitor: str) -> None:
         self.stop(visitor)
-        self.worker.submit(self.sessions.release, visitor)  # behind their render, which would open it again
+        # Queue the release behind the visitor's render, which would otherwise reopen the session.
+        self.worker.submit(self.sessions.release, visitor)

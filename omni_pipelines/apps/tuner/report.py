@@ -16,8 +16,10 @@ _SHEET_ROWS = 6
 
 
 def write_report(folder: Path, tuning: Tuning, floor: Floor, title: str) -> list[Path]:
-    """Without a winner there is only the plot."""
-    figures = {PLOT: _plot(tuning, floor, title)} | ({SHEET: _sheet(tuning)} if tuning.winner else {})
+    """Writes the files and returns their paths. Without a winner, only the plot is written."""
+    figures = {PLOT: _plot(tuning, floor, title)}
+    if tuning.winner:
+        figures[SHEET] = _sheet(tuning)
     for name, figure in figures.items():
         with replacing(folder / name) as partial:
             figure.savefig(partial, dpi=110)
@@ -30,8 +32,9 @@ def write_report(folder: Path, tuning: Tuning, floor: Floor, title: str) -> list
         "choosing": _figures(chosen),
         "checking": _figures(tuning.checks[-1][1]),
     }
+    settings = to_json(tuning.winner.choice) | {"measured": measured}
     with replacing(folder / SETTINGS) as partial:
-        partial.write_text(json.dumps(to_json(tuning.winner.choice) | {"measured": measured}, indent=2) + "\n")
+        partial.write_text(json.dumps(settings, indent=2) + "\n")
     return [folder / name for name in (*figures, SETTINGS)]
 
 
@@ -42,7 +45,8 @@ def _figures(score: Score) -> dict[str, float]:
 def _plot(tuning: Tuning, floor: Floor, title: str) -> Figure:
     figure = Figure((8, 5), layout="constrained")
     axes = figure.subplots()
-    for method, marker in zip(dict.fromkeys(c.method for c, _ in tuning.trials), "os^D", strict=False):
+    methods = dict.fromkeys(candidate.method for candidate, _ in tuning.trials)
+    for method, marker in zip(methods, "os^D", strict=False):
         scores = [score for candidate, score in tuning.trials if candidate.method == method]
         axes.scatter([score.speedup for score in scores], [score.psnr for score in scores], marker=marker, label=method)
     for candidate, score in tuning.trials:
@@ -69,8 +73,7 @@ def _sheet(tuning: Tuning) -> Figure:
             axes.imshow(pixels)
             axes.set(xticks=[], yticks=[])
         cells[0].set_ylabel(textwrap.fill(str(prompt), 28, max_lines=3), size=8, parse_math=False)
-    for axes, heading in zip(
-        grid[0], ("no cache", f"{candidate.method} {candidate.label}", "difference × 8"), strict=True
-    ):
+    headings = ("no cache", f"{candidate.method} {candidate.label}", "difference × 8")
+    for axes, heading in zip(grid[0], headings, strict=True):
         axes.set_title(heading)
     return figure

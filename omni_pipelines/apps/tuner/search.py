@@ -46,8 +46,8 @@ class Floor:
 
 @dataclass(frozen=True)
 class Tuning:
-    trials: list[tuple[Candidate, Score]]  # on the prompts for choosing
-    checks: list[tuple[Candidate, Score]]  # on the others, fastest first, until one passed
+    trials: list[tuple[Candidate, Score]]  # on the prompts used for ranking
+    checks: list[tuple[Candidate, Score]]  # on the held-out prompts, fastest first, until one passed
     winner: Candidate | None
     steps: int
     check_prompts: Sequence[Any]
@@ -67,34 +67,43 @@ def candidates(steps: int, layers: int) -> list[Candidate]:
             taylor = CacheDitChoice(config, library.TaylorSeerCalibratorConfig())
             found.append(Candidate("cache-dit", f"{threshold:g}", CacheDitChoice(config)))
             found.append(Candidate("cache-dit + TaylorSeer", f"{threshold:g}", taylor))
-    fewer = sorted({round(steps * share) for share in (0.8, 0.65, 0.5, 0.4, 0.3)} - {0, steps}, reverse=True)
+    step_counts = {round(steps * share) for share in (0.8, 0.65, 0.5, 0.4, 0.3)}
+    fewer = sorted(step_counts - {0, steps}, reverse=True)
     return found + [Candidate("fewer steps", str(count), FewerSteps(count)) for count in fewer]
 
 
 class Bench:
-    """Renders prompts one at a time from fixed seeds, without a cache and then with any."""
+    """Renders prompts one at a time from fixed seeds, first without a cache and then with each one to score."""
 
     def __init__(self, pipeline: Any, prompts: Sequence[Any], arguments: Mapping[str, Any], first_seed: int) -> None:
-        self.pipeline, self.prompts, self.arguments, self.first_seed = pipeline, prompts, dict(arguments), first_seed
+        self.pipeline = pipeline
+        self.prompts = prompts
+        self.arguments = dict(arguments)
+        self.first_seed = first_seed
         self.clips, self.seconds = self._render(self.arguments)
 
     def score(self, choice: Choice) -> Score:
+        overrides = vars(choice) if isinstance(choice, FewerSteps) else {}
         self.pipeline.enable_cache(choice)
         try:
-            clips, seconds = self._render(self.arguments | (vars(choice) if isinstance(choice, FewerSteps) else {}))
+            clips, seconds = self._render(self.arguments | overrides)
         finally:
             self.pipeline.disable_cache()
         pairs = list(zip(clips, self.clips, strict=True))
-        worst_psnr, worst_ssim = (min(metric(*pair) for pair in pairs) for metric in (psnr, ssim))
-        return Score(self.seconds / seconds, worst_psnr, worst_ssim, [clip[-1].copy() for clip in clips])
+        worst_psnr = min(psnr(clip, reference) for clip, reference in pairs)
+        worst_ssim = min(ssim(clip, reference) for clip, reference in pairs)
+        stills = [clip[-1].copy() for clip in clips]
+        return Score(self.seconds / seconds, worst_psnr, worst_ssim, stills)
 
     def _render(self, arguments: Mapping[str, Any]) -> tuple[list[np.ndarray], float]:
-        clips, seconds = [], 0.0
+        clips = []
+        seconds = 0.0
         for seed, prompt in enumerate(self.prompts, self.first_seed):
             started = perf_counter()
             pixels = self.pipeline(prompt, **arguments, seed=seed, output_type="np")[0]
             seconds += perf_counter() - started
-            clips.append((255 * pixels).round().astype(np.uint8).reshape(-1, *pixels.shape[-3:]))
+            pixels = (255 * pixels).round().astype(np.uint8)
+            clips.append(pixels.reshape(-1, *pixels.shape[-3:]))  # [frames, height, width, 3]
         return clips, seconds
 
 
@@ -112,23 +121,29 @@ def ssim(clip: np.ndarray, reference: np.ndarray) -> float:
 def tune(
     pipeline: Any, prompts: Sequence[Any], arguments: Mapping[str, Any], floor: Floor, say: Callable[[str], None]
 ) -> Tuning:
-    """Every other prompt is kept back, to check the choice on prompts that played no part in ranking it."""
+    """Ranks the candidates on every other prompt, and checks the fastest on the held-out ones."""
     warm_up = pipeline(prompts[0], **arguments)
-    steps, layers = warm_up.stats.steps, pipeline.transformer.spec.num_hidden_layers
+    steps = warm_up.stats.steps
+    layers = pipeline.transformer.spec.num_hidden_layers
     choosing = Bench(pipeline, prompts[::2], arguments, 0)
     trials = []
     for candidate in candidates(steps, layers):
-        trials.append((candidate, choosing.score(candidate.choice)))
-        say(f"{candidate.method} {candidate.label}: {trials[-1][1]}")
+        score = choosing.score(candidate.choice)
+        trials.append((candidate, score))
+        say(f"{candidate.method} {candidate.label}: {score}")
 
     checking = Bench(pipeline, prompts[1::2], arguments, len(prompts))
-    checks, winner = [], None
+    checks = []
+    winner = None
     for candidate, score in sorted(trials, key=lambda trial: -trial[1].speedup):
-        if floor.admits(score) and score.speedup > 1.05:  # less is within the noise of timing
-            checks.append((candidate, checking.score(candidate.choice)))
-            passed = floor.admits(checks[-1][1])
-            say(f"{candidate.method} {candidate.label} {'passes' if passed else 'fails'} its check: {checks[-1][1]}")
+        if floor.admits(score) and score.speedup > 1.05:  # A smaller speedup is within timing noise.
+            check = checking.score(candidate.choice)
+            checks.append((candidate, check))
+            passed = floor.admits(check)
+            verdict = "passes" if passed else "fails"
+            say(f"{candidate.method} {candidate.label} {verdict} its check: {check}")
             if passed:
                 winner = candidate
                 break
-    return Tuning(trials, checks, winner, steps, checking.prompts, [clip[-1] for clip in checking.clips])
+    references = [clip[-1] for clip in checking.clips]
+    return Tuning(trials, checks, winner, steps, checking.prompts, references)
