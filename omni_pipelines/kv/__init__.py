@@ -1,1 +1,1 @@
-"""K/V caches: bookkeeping in integers, apart from the tensors that it describes."""
+"""Paged K/V caches. The bookkeeping uses page numbers only, and is separate from the tensors."""

@@ -11,9 +11,9 @@ from omni_pipelines.kv.storage import PageFile, PagePool, PageShape, copy_page
 
 
 class PagedCache(PagedManager):
-    """The one K/V cache, for sessions and for the text engine.
+    """The K/V cache of both the sessions and the text engine.
 
-    V1 is this same cache with nothing shared: no prefix is reused, and a suspended request is computed again.
+    V1 is the same cache without sharing: it reuses no prefix, and a preempted request is recomputed.
     """
 
     def __init__(
@@ -60,7 +60,8 @@ def uses_v2(config: KVCacheConfig, preferred: object) -> bool:
         if preferred not in ("V1", "V2", None):
             raise ValueError(f"A model should prefer the KV cache manager 'V1', 'V2' or None (got {preferred!r}).")
         is_v2 = preferred == "V2"
-    if not is_v2 and (unused := config.model_fields_set & set(V2_ONLY)):
+    unused = config.model_fields_set & set(V2_ONLY)
+    if not is_v2 and unused:
         raise ValueError(f"`{min(unused)}` needs the V2 manager: set use_kv_cache_manager_v2=True.")
     return is_v2
 
@@ -69,11 +70,14 @@ def quota_pages(config: KVCacheConfig, shape: PageShape, spare_bytes: int, defau
     """The pages that the device may hold: the smallest of the limits that the config gives."""
     limits = []
     if config.max_tokens:
-        limits.append(-(-config.max_tokens // shape.tokens))
+        pages_for_max_tokens = -(-config.max_tokens // shape.tokens)  # rounded up
+        limits.append(pages_for_max_tokens)
     if config.max_gpu_total_bytes:
         limits.append(config.max_gpu_total_bytes // shape.nbytes)
     # The default fraction applies only if no other limit is given.
-    fraction = config.free_gpu_memory_fraction or (1 if limits else default_fraction)
+    fraction = config.free_gpu_memory_fraction
+    if not fraction:
+        fraction = 1 if limits else default_fraction
     limits.append(int(spare_bytes * fraction) // shape.nbytes)
     if min(limits) < 1:
         raise ValueError(f"The K/V cache's quota is less than one page of {shape.nbytes:,} bytes.")

@@ -8,13 +8,17 @@ from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, NonNegativeInt
 DEFAULT_PRIORITY = 35
 Priority = Annotated[int, Field(ge=0, le=100)]
 V2_ONLY = (
-    *("enable_block_reuse", "enable_partial_reuse", "host_cache_size", "disk_cache_size", "disk_cache_path"),
+    "enable_block_reuse",
+    "enable_partial_reuse",
+    "host_cache_size",
+    "disk_cache_size",
+    "disk_cache_path",
     "secondary_offload_min_priority",
 )
 
 
 class KVCacheConfig(BaseModel):
-    """Of the three limits on the device, the smallest wins. Memory is taken as it is needed, up to that."""
+    """The smallest of the three limits on device memory is the quota. Memory is allocated on demand, up to it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -43,7 +47,10 @@ class KVCacheConfig(BaseModel):
 
 @dataclass
 class KVCacheStats:
-    """The first three are the device's pages now, and add up to its quota. From `allocated_pages` on, totals."""
+    """Free, cached and used pages are current counts on the device, and add up to its quota.
+
+    The fields from `allocated_pages` on are running totals.
+    """
 
     free_pages: int = 0
     cached_pages: int = 0

@@ -1,4 +1,8 @@
-"""KV cache manager V2: shared pages under a prefix tree, over tiers of memory. Its owner holds the lock."""
+"""KV cache manager V2: pages shared through a prefix tree, over tiers of memory. The caller must hold a lock.
+
+A running lease locks its blocks, which keeps them on the device. A suspended (preempted) lease only holds them: they
+may be offloaded, but are evicted last. Any other block in the tree is cached for reuse.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,18 +14,18 @@ from omni_pipelines.kv.tree import Block, Place
 
 @dataclass(eq=False)
 class Lease:
-    """One sequence's blocks. The first `shared` are a path in the tree, and the first `length` tokens are final."""
+    """One sequence's block table."""
 
     salt: Hashable = None
     priority: int = DEFAULT_PRIORITY
     blocks: list[Block] = field(default_factory=list)
-    shared: int = 0
-    length: int = 0
+    shared: int = 0  # This many leading blocks are a path in the prefix tree.
+    length: int = 0  # This many leading tokens have their final K/V.
     running: bool = False
 
     @property
     def pages(self) -> list[int]:
-        """Ask anew for each pass: a commit or a resume may change them."""
+        """The page numbers. Read them again for each pass, because a commit or a resume may change them."""
         return [block.place.page for block in self.blocks if block.place]
 
 
@@ -36,7 +40,7 @@ class PagedManager:
 
     def __post_init__(self) -> None:
         self.tiers = list(map(Tier, self.capacities))
-        self.roots: dict[Hashable, Block] = {}  # only equal salts share
+        self.roots: dict[Hashable, Block] = {}  # one prefix tree for each salt
         self._counts = KVCacheStats()
 
     @property
@@ -50,20 +54,27 @@ class PagedManager:
     @property
     def stats(self) -> KVCacheStats:
         device = self.tiers[0]
-        pages = {"free_pages": device.capacity - device.used, "cached_pages": device.used - device.locked}
-        lower = sum(tier.used for tier in self.tiers[1:])
-        return replace(self._counts, **pages, used_pages=device.locked, offloaded_pages=lower)
+        return replace(
+            self._counts,
+            free_pages=device.capacity - device.used,
+            cached_pages=device.used - device.locked,
+            used_pages=device.locked,
+            offloaded_pages=sum(tier.used for tier in self.tiers[1:]),
+        )
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def find(self, salt: Hashable, tokens: Sequence[int], align: int = 1) -> tuple[list[Block], int]:
-        """The blocks with the longest known start of `tokens`, and its length, a multiple of `align`."""
+        """The blocks of the longest cached prefix of `tokens`, and its length, a multiple of `align`."""
+        granularity = align if self.partial_reuse else self.page_size
         path: list[Block] = []
-        node, length = self.roots.get(salt), 0
-        while node is not None and length == len(path) * self.page_size:
-            node, matched = node.closest_child(tuple(tokens[length : length + self.page_size]))
-            matched -= matched % (align if self.partial_reuse else self.page_size)
+        length = 0
+        node = self.roots.get(salt)
+        while node is not None and length == len(path) * self.page_size:  # A partly matched page ends the prefix.
+            chunk = tuple(tokens[length : length + self.page_size])
+            node, matched = node.closest_child(chunk)
+            matched -= matched % granularity
             if node is None or not matched:
                 break
             path.append(node)
@@ -71,50 +82,84 @@ class PagedManager:
         return path, length
 
     def attach(self, lease: Lease, tokens: Sequence[int]) -> bool:
-        """Start a lease that will only read, if all of `tokens` is on the device."""
+        """Start a read-only lease. False unless all of `tokens` is cached on the device."""
         path, length = self.find(lease.salt, tokens)
-        if length < len(tokens) or any(block.place and block.place.tier for block in path):
+        if length < len(tokens) or any(block.is_offloaded for block in path):
             return False
         for block in path:
-            self._update(block, locks=1, priority=lease.priority)
-        lease.blocks, lease.shared, lease.length, lease.running = path, len(path), length, True
+            self._lock(block, lease.priority)
+        lease.blocks = path
+        lease.shared = len(path)
+        lease.length = length
+        lease.running = True
         return True
 
     def start(self, lease: Lease, tokens: Sequence[int], reserve: int, align: int = 1) -> bool:
-        """Start or resume a lease with room for `reserve` tokens, reusing what it can of `tokens`. False if no room.
+        """Start or resume a lease with room for `reserve` tokens, reusing a prefix of `tokens`. False if no room.
 
-        Afterwards `lease.length` says how much need not be computed: a multiple of `align`.
+        Afterwards `lease.length` is the number of tokens that need no prefill, a multiple of `align`.
         """
-        kept = next((n for n, block in enumerate(lease.blocks) if block.place is None), len(lease.blocks))
-        self._cut(lease, kept)
-        resumed = bool(lease.blocks)
-        path, length = (lease.blocks, 0) if resumed else self.find(lease.salt, tokens, align)
-        partial = path.pop() if length % self.page_size else None  # to copy, since the lease will write behind it
-        needed = max(self.pages_for(reserve), len(path)) - sum(block.locks > 0 for block in path)
-        if self.in_use + needed > self.capacity:
+        self._truncate_at_lost_block(lease)
+        if lease.blocks:
+            return self._resume(lease, reserve)
+        return self._start_from_prefix(lease, tokens, reserve, align)
+
+    def _resume(self, lease: Lease, reserve: int) -> bool:
+        if not self._has_room(lease.blocks, reserve):
             return False
-        for block in path:  # all of them first, or fetching one could push out the next
-            self._update(block, locks=1, holds=-resumed, priority=lease.priority)
-        for block in path:
-            self._fetch(block)
-        lease.blocks, lease.running = path, True
-        if not resumed:
-            lease.shared, lease.length = len(path), len(path) * self.page_size
-        if partial is not None:
-            self._update(partial, holds=1)
+        for block in lease.blocks:
+            self._lock(block, lease.priority)
+            self._unhold(block)
+        self._onboard_all(lease.blocks)
+        lease.running = True
         self.reserve(lease, reserve)
-        if partial is not None:
-            self._update(partial, holds=-1)
-            if partial.place and (target := lease.blocks[lease.shared].place):  # a full pool may have dropped it
-                self.copy(partial.place, target)
-                lease.length = length
-                self._counts.partial_reuses += 1
-        if not resumed:
-            self._counts.reused_tokens += lease.length
-            self._counts.missed_tokens += len(tokens) - lease.length
         return True
 
+    def _start_from_prefix(self, lease: Lease, tokens: Sequence[int], reserve: int, align: int) -> bool:
+        path, length = self.find(lease.salt, tokens, align)
+        # A partly matched block is copied instead of shared, because the lease will write after the match.
+        partial = path.pop() if length % self.page_size else None
+        if not self._has_room(path, reserve):
+            return False
+
+        for block in path:
+            self._lock(block, lease.priority)
+        self._onboard_all(path)
+        lease.blocks = path
+        lease.shared = len(path)
+        lease.length = len(path) * self.page_size
+        lease.running = True
+
+        if partial is None:
+            self.reserve(lease, reserve)
+        else:
+            self._hold(partial)  # so that it is evicted last while the new pages are allocated
+            self.reserve(lease, reserve)
+            self._unhold(partial)
+            self._copy_partial(lease, partial, length)
+
+        self._counts.reused_tokens += lease.length
+        self._counts.missed_tokens += len(tokens) - lease.length
+        return True
+
+    def _has_room(self, blocks: Sequence[Block], reserve: int) -> bool:
+        """Whether a lease that starts with `blocks` fits on the device with `reserve` tokens."""
+        pages = max(self.pages_for(reserve), len(blocks))
+        already_locked = sum(1 for block in blocks if block.locks > 0)
+        return self.in_use + pages - already_locked <= self.capacity
+
+    def _copy_partial(self, lease: Lease, partial: Block, length: int) -> None:
+        """Copy a partly matched block into the lease's first private page, which extends its prefix to `length`."""
+        if partial.place is None:  # A full pool has evicted it.
+            return
+        target = lease.blocks[lease.shared].place
+        if target is not None:
+            self.copy(partial.place, target)
+            lease.length = length
+            self._counts.partial_reuses += 1
+
     def reserve(self, lease: Lease, tokens: int) -> bool:
+        """Allocate pages until the lease has room for `tokens` tokens. False if they do not fit."""
         missing = self.pages_for(tokens) - len(lease.blocks)
         if self.in_use + missing > self.capacity:
             return False
@@ -124,41 +169,55 @@ class PagedManager:
         return True
 
     def commit(self, lease: Lease, tokens: Sequence[int], length: int, *, last: bool = False) -> None:
-        """The K/V of `tokens[:length]` is final, so its whole pages are shared. With `last`, a part-filled one too."""
-        lease.length, size = length, self.page_size
-        shareable = self.pages_for(length) if last and self.partial_reuse else length // size
-        for index in range(lease.shared, shareable if self.reuse else 0):
-            own, chunk = lease.blocks[index], tuple(tokens[index * size : min(length, (index + 1) * size)])
-            parent = lease.blocks[index - 1] if index else self.roots.setdefault(lease.salt, Block())
-            twin, matched = parent.closest_child(chunk)
-            if twin is None or matched < len(chunk):
-                parent.adopt(own, chunk)
-            else:  # another lease came first
-                self._update(twin, locks=1, priority=lease.priority)
-                if twin.place and twin.place.tier and len(twin.tokens) == len(chunk):
-                    twin.place, own.place = own.place, twin.place
-                self._drop(own)
-                self._fetch(twin)
-                lease.blocks[index] = twin
+        """Mark the K/V of `tokens[:length]` as final and share its full pages. With `last`, share a partial one too."""
+        lease.length = length
+        if not self.reuse:
+            return
+        size = self.page_size
+        shareable = length // size
+        if last and self.partial_reuse:
+            shareable = self.pages_for(length)
+        for index in range(lease.shared, shareable):
+            end = min(length, (index + 1) * size)
+            self._share(lease, index, tuple(tokens[index * size : end]))
             lease.shared = index + 1
 
+    def _share(self, lease: Lease, index: int, chunk: tuple[int, ...]) -> None:
+        """Insert the lease's block into the prefix tree, or replace it with a block there that has the same tokens."""
+        own = lease.blocks[index]
+        parent = lease.blocks[index - 1] if index else self.roots.setdefault(lease.salt, Block())
+        existing, matched = parent.closest_child(chunk)
+        if existing is None or matched < len(chunk):
+            parent.adopt(own, chunk)
+            return
+
+        # Another lease committed these tokens first.
+        self._lock(existing, lease.priority)
+        if existing.is_offloaded and len(existing.tokens) == len(chunk):
+            existing.place, own.place = own.place, existing.place  # Taking over our device page saves a copy.
+        self._drop(own)
+        self._onboard(existing)
+        lease.blocks[index] = existing
+
     def suspend(self, lease: Lease) -> None:
-        """Its pages may now move down a tier. Where there is none they can be lost, and `start` says what is left."""
-        for block in reversed(lease.blocks):  # so that a child leaves before its parent
-            self._update(block, locks=-1, holds=1)
+        """Preempt a lease. Its pages may be offloaded, or lost if no tier takes them. `start` finds what is left."""
+        for block in reversed(lease.blocks):  # so that a child is evicted before its parent
+            self._hold(block)
+            self._unlock(block)
         lease.running = False
 
     def release(self, lease: Lease, *, forget: bool = False) -> None:
-        """Shared blocks stay for others to reuse. With `forget`, only those that something else needs."""
+        """End a lease. Its shared blocks stay cached. With `forget`, only those that something else needs stay."""
         blocks = list(lease.blocks)
-        self._cut(lease, 0)
-        for block in reversed(blocks) if forget else ():
-            if not (block.children or block.locks or block.holds):
-                self._drop(block)
+        self._truncate(lease, 0)
+        if forget:
+            for block in reversed(blocks):
+                if not (block.children or block.locks or block.holds):
+                    self._drop(block)
         lease.running = False
 
     def evict(self, *, held: bool) -> bool:
-        """Free a device page of a cached block, or with `held` of any that is not locked."""
+        """Evict one cached block from the device. With `held`, a suspended lease's block may be evicted too."""
         victim = self.tiers[0].victim()
         if victim is None or (victim.holds and not held):
             return False
@@ -166,53 +225,97 @@ class PagedManager:
         return True
 
     def resize(self, capacity: int) -> None:
-        """While no lease runs. What stays moves to the pages below `capacity`."""
+        """Set the device's capacity, and move the remaining blocks to pages below it. No lease may be running."""
         device = self.tiers[0]
         while device.used > capacity and self.evict(held=True):
             pass
         for block in device.unlocked:
             if block.place is not None and block.place.page >= capacity:
-                self.copy(block.place, target := Place(0, device.take()))
+                target = Place(0, device.take())
+                self.copy(block.place, target)
                 device.give_back(block.place.page)
                 block.place = target
         device.capacity = capacity
 
-    def _cut(self, lease: Lease, kept: int) -> None:
+    def _truncate_at_lost_block(self, lease: Lease) -> None:
+        """A suspended lease may have lost blocks to eviction. Only those before the first lost one are usable."""
+        kept = 0
+        for block in lease.blocks:
+            if block.place is None:
+                break
+            kept += 1
+        self._truncate(lease, kept)
+
+    def _truncate(self, lease: Lease, kept: int) -> None:
+        """Release all of the lease's blocks after the first `kept`."""
         for block in reversed(lease.blocks[kept:]):
-            self._update(block, locks=-lease.running, holds=-(not lease.running))
-            if block.parent is None:
+            if lease.running:
+                self._unlock(block)
+            else:
+                self._unhold(block)
+            if block.parent is None:  # It is not in the tree, so nothing can reuse it.
                 self._drop(block)
         del lease.blocks[kept:]
-        lease.shared, lease.length = min(lease.shared, kept), min(lease.length, kept * self.page_size)
+        lease.shared = min(lease.shared, kept)
+        lease.length = min(lease.length, kept * self.page_size)
 
-    def _update(self, block: Block, *, locks: int = 0, holds: int = 0, priority: int = 0) -> None:
-        """Also makes it the most recently used."""
-        block.locks, block.holds = block.locks + locks, block.holds + holds
+    def _lock(self, block: Block, priority: int) -> None:
+        block.locks += 1
         block.priority = max(block.priority, priority)
-        if block.place is not None:
-            self.tiers[block.place.tier].dequeue(block)
-            if not block.locks:
-                self.tiers[block.place.tier].enqueue(block)
+        self._touch(block)
+
+    def _unlock(self, block: Block) -> None:
+        block.locks -= 1
+        self._touch(block)
+
+    def _hold(self, block: Block) -> None:
+        block.holds += 1
+        self._touch(block)
+
+    def _unhold(self, block: Block) -> None:
+        block.holds -= 1
+        self._touch(block)
+
+    def _touch(self, block: Block) -> None:
+        """Make it the most recently used block of its eviction queue. A locked block is in no queue."""
+        if block.place is None:
+            return
+        tier = self.tiers[block.place.tier]
+        tier.dequeue(block)
+        if not block.locks:
+            tier.enqueue(block)
 
     def _device_page(self) -> Place:
         while self.tiers[0].used >= self.capacity and self.evict(held=True):
             pass
         return Place(0, self.tiers[0].take())
 
-    def _fetch(self, block: Block) -> None:
-        if block.place is not None and block.place.tier:
+    def _onboard_all(self, blocks: Sequence[Block]) -> None:
+        """The blocks must all be locked first, or onboarding one could evict the next."""
+        for block in blocks:
+            self._onboard(block)
+
+    def _onboard(self, block: Block) -> None:
+        """Bring an offloaded block back to the device."""
+        if block.is_offloaded:
             self._move(block, self._device_page())
             self._counts.onboarded += 1
 
     def _push_down(self, block: Block) -> None:
-        """To the next tier that has room or a block of no more worth, or else out of the cache."""
+        """Evict a block from its tier: offload it if it is worth keeping, and otherwise drop it.
+
+        It goes to the first lower tier that has room, or that can evict a block of no higher rank.
+        """
         assert block.place is not None
         worth_keeping = block.holds or block.priority >= self.offload_min_priority
-        for index in range(block.place.tier + 1, len(self.tiers) if worth_keeping else 0):
+        lower_tiers = range(block.place.tier + 1, len(self.tiers)) if worth_keeping else ()
+        for index in lower_tiers:
             tier = self.tiers[index]
-            if tier.used >= tier.capacity and (victim := tier.victim()) and rank_of(victim) <= rank_of(block):
-                self._push_down(victim)
-            if block.place is None:  # the victim was its ancestor
+            if tier.used >= tier.capacity:
+                victim = tier.victim()
+                if victim is not None and rank_of(victim) <= rank_of(block):
+                    self._push_down(victim)
+            if block.place is None:  # The victim was its ancestor, so it was dropped too.
                 return
             if tier.used < tier.capacity:
                 self._move(block, Place(index, tier.take()))
@@ -235,11 +338,12 @@ class PagedManager:
             block.place = None
 
     def _drop(self, block: Block) -> None:
-        """With all that follows it, which nothing could reach any more."""
+        """Remove a block from the cache, with its descendants, which no lookup could reach any more."""
         parent = block.parent
         block.detach()
         for lost in list(block.subtree()):
             self._free(lost)
-            lost.parent, lost.children = None, []
-        if parent is not None and parent.place is None and not parent.children:
+            lost.parent = None
+            lost.children = []
+        if parent is not None and parent.place is None and not parent.children:  # an empty root
             self.roots = {salt: root for salt, root in self.roots.items() if root is not parent}

@@ -1,4 +1,4 @@
-"""Keeps text work across calls, under one memory budget."""
+"""Caches text K/V and RoPE tables across calls, under one memory budget."""
 
 import threading
 from collections import OrderedDict
@@ -35,10 +35,10 @@ class Session:
 
 
 class SessionManager:
-    """A pipeline's `sessions`. Every call's text K/V goes to one store, where any later call finds it or its start.
+    """A pipeline's `sessions`. Every call's text K/V goes to one store, where later calls reuse it or a prefix of it.
 
-    A named session also keeps its RoPE tables, and its texts outlast those that no session holds. Past a limit the
-    least recently used go first, but never a session in use.
+    A named session also keeps its RoPE tables, and its texts are evicted after those that no session holds. Over a
+    limit, the least recently used sessions are evicted first, but never one that is in use.
     """
 
     def __init__(self, max_bytes: int = 2 * 2**30, max_sessions: int = 256, max_tokens: int = 2**14) -> None:
@@ -65,7 +65,7 @@ class SessionManager:
 
     @property
     def nbytes(self) -> int:
-        """The pages of text K/V, which texts with the same start share, and RoPE tables."""
+        """The size of the RoPE tables and of the text K/V pages, which texts with a common prefix share."""
         with self._lock:
             return self._store.nbytes + sum(session.nbytes for session in self._sessions.values())
 
@@ -91,7 +91,7 @@ class SessionManager:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Ctrl-C or a lack of memory may land in the middle of the bookkeeping, which is then not to be trusted."""
+        """Takes the lock, and clears the cache on any error: Ctrl-C or OOM may leave the bookkeeping inconsistent."""
         with self._lock:
             try:
                 yield
@@ -101,7 +101,7 @@ class SessionManager:
 
     @contextmanager
     def _pinned(self, name: str | None, origin: TextOrigin) -> Iterator[Session]:
-        """A call's session. One without a name holds nothing, so it never pushes a named one out."""
+        """Pins a call's session. An unnamed one holds nothing, so it never evicts a named one."""
         with self._changing():
             if origin.weights != self._weights:
                 self._store.clear()
@@ -110,7 +110,8 @@ class SessionManager:
                     session.branches.clear()
             session = Session()
             if name is not None:
-                session = self._sessions[name] = self._sessions.pop(name, session)
+                session = self._sessions.pop(name, session)
+                self._sessions[name] = session  # now the most recently used
             session.pins += 1
         try:
             yield session
@@ -121,7 +122,9 @@ class SessionManager:
 
     def _lookup(self, origin: TextOrigin, text: Text) -> Layers | None:
         with self._lock:
-            return self._store.get(text, origin.adapters) if origin.weights == self._weights else None
+            if origin.weights != self._weights:
+                return None
+            return self._store.get(text, origin.adapters)
 
     def _keep(
         self, origin: TextOrigin, session: Session, place: int, texts: Mapping[Text, Layers], tables: MediaTables | None
@@ -130,22 +133,28 @@ class SessionManager:
             if origin.weights != self._weights:  # Another call has come since, under another autocast state.
                 return
             held = any(session is open_one for open_one in self._sessions.values())
-            if old := session.branches.pop(place, None):
+            old = session.branches.pop(place, None)
+            if old is not None:
                 self._store.release(old.handles)
             handles = [self._store.put(text, origin.adapters, layers, hold=held) for text, layers in texts.items()]
             session.branches[place] = BranchState(list(filter(None, handles)), tables)
             self._trim()
 
     def _close(self, name: str, *, forget: bool = False) -> None:
-        for state in self._sessions.pop(name, Session()).branches.values():
+        session = self._sessions.pop(name, None)
+        if session is None:
+            return
+        for state in session.branches.values():
             self._store.release(state.handles, forget=forget)
 
     def _trim(self) -> None:
+        """Evict unheld pages, and then idle sessions, until the limits are met or nothing more can be evicted."""
         while True:
             too_large = self.nbytes > self._limits["max_bytes"]
             if too_large and self._store.evict():
                 continue
+            too_many = len(self._sessions) > self._limits["max_sessions"]
             idle = next((name for name, session in self._sessions.items() if not session.pins), None)
-            if idle is None or not (too_large or len(self._sessions) > self._limits["max_sessions"]):
+            if idle is None or not (too_large or too_many):
                 return
             self._close(idle)

@@ -31,7 +31,8 @@ class Cosmos3StateAdapter:
         device: torch.device,
         adapters: Mapping[str, float] | None = None,
     ) -> None:
-        self._sessions, self._name = sessions, name
+        self._sessions = sessions
+        self._name = name
         self._session = Session()
         tower = fingerprint(transformer.embed_tokens, transformer.text_layers, probe=not is_offloaded(transformer))
         weights = (tower, transformer.spec.model_dump_json(), device, autocast_dtype(device))
@@ -44,8 +45,9 @@ class Cosmos3StateAdapter:
             yield
 
     def restore(self, place: int, branch: Branch) -> None:
-        """Before the branch's first pass. `place` tells it from the call's other branches."""
-        texts, cache = real_texts(branch), branch.cache
+        """Fill the branch's cache before its first pass. `place` is its index among the call's branches."""
+        texts = real_texts(branch)
+        cache = branch.cache
         found = {text: self._sessions._lookup(self._origin, text) for text in dict.fromkeys(texts)}
         cache.known = {text: layers for text, layers in found.items() if layers is not None}
         if all(length_of(layers) == len(text) for text, layers in found.items()):
@@ -56,14 +58,14 @@ class Cosmos3StateAdapter:
             cache.cached_freqs_gen = state.tables if fits else None
 
     def capture(self, place: int, branch: Branch) -> None:
-        """After the branch's first pass. What was restored is stored again too, since it may have been evicted."""
+        """Store the branch's cache after its first pass. That includes restored K/V, which may have been evicted."""
         cache = branch.cache
         self._sessions._keep(self._origin, self._session, place, cache.known, cache.cached_freqs_gen)
         cache.known = {}
 
 
 def _text_adapters(transformer: Any, adapters: Mapping[str, float] | None) -> Hashable:
-    """The part of a call's choice that changes text K/V. Adapters of the generation tower alone leave it the same."""
+    """The call's adapters that change text K/V. Those that touch only the generation tower are left out."""
     if adapters is None:
         return None
     in_text_tower = {name for layer in lora_layers(transformer.text_layers) for name in layer.lora_A}

@@ -1,4 +1,4 @@
-"""The tensors and the file behind page numbers."""
+"""The memory behind page numbers: tensors on the device or the host, and a file on the disk."""
 
 import math
 import tempfile
@@ -27,19 +27,21 @@ class PageShape(NamedTuple):
 
 
 class PagePool:
-    """Grows on demand, a layer at a time, so that growing never needs room for two pools."""
+    """Grows on demand, one layer at a time, so that growing never needs memory for two whole pools."""
 
     def __init__(self, shape: PageShape, capacity: int, device: torch.device) -> None:
         self.shape, self.capacity, self.device = shape, capacity, device
         self.layers = [self._allocate(0) for _ in range(shape.layers)]  # each [planes, pages, tokens, heads, head_dim]
 
     def ensure(self, pages: int) -> None:
-        if pages > (size := self.layers[-1].shape[1]):
-            larger = max(pages, min(2 * pages, self.capacity))  # room ahead, so that the next request copies nothing
-            for index, old in enumerate(self.layers):
-                grown = self._allocate(larger)
-                grown[:, :size] = old[:, :size]
-                self.layers[index] = grown
+        size = self.layers[-1].shape[1]
+        if pages <= size:
+            return
+        larger = max(pages, min(2 * pages, self.capacity))  # Allocate ahead, so that the next request copies nothing.
+        for index, old in enumerate(self.layers):
+            grown = self._allocate(larger)
+            grown[:, :size] = old[:, :size]
+            self.layers[index] = grown
 
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
@@ -55,7 +57,8 @@ class PagePool:
     def scatter(self, pages: Sequence[int], layers: Sequence[Sequence[Tensor]], start: int, end: int) -> None:
         """Stores a sequence's tokens from `start` to `end`. `layers` is in the form that `gather` gives."""
         size = self.shape.tokens
-        slots = (torch.tensor(pages)[:, None] * size + torch.arange(size)).flatten()[start:end].to(self.device)
+        all_slots = torch.tensor(pages)[:, None] * size + torch.arange(size)  # [pages, tokens]
+        slots = all_slots.flatten()[start:end].to(self.device)
         for stored, planes in zip(self.layers, layers, strict=True):
             new = torch.stack([plane[start:end].to(stored.dtype) for plane in planes])
             stored.flatten(1, 2).index_copy_(1, slots, new)
@@ -75,10 +78,11 @@ class PagePool:
 
 
 class PageFile:
-    """It has no name, so it is gone with the process and no other reads it."""
+    """Pages in an unnamed temporary file, which no other process reads and which is deleted when this one ends."""
 
     def __init__(self, shape: PageShape, folder: Path | None) -> None:
-        self.shape, self.file = shape, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.shape = shape
+        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
     def read(self, page: int) -> Tensor:
@@ -92,4 +96,5 @@ class PageFile:
 
 
 def copy_page(tiers: Sequence[PagePool | PageFile], source: Place, target: Place) -> None:
-    tiers[target.tier].write(target.page, tiers[source.tier].read(source.page))
+    data = tiers[source.tier].read(source.page)
+    tiers[target.tier].write(target.page, data)

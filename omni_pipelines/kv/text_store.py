@@ -1,4 +1,4 @@
-"""Where the generator's text K/V lives between calls: the text engine's paged manager, grown on demand."""
+"""Keeps the generator's text K/V between calls, in the same paged cache as the text engine's, grown on demand."""
 
 from collections.abc import Hashable, Iterable
 
@@ -14,29 +14,38 @@ _SHARE_OF_FREE_MEMORY = 0.5
 
 
 class TextStore:
-    """For one set of weights. The session manager holds the lock."""
+    """The text K/V of one set of weights. The session manager holds the lock."""
 
     def __init__(self) -> None:
-        self._cache: PagedCache | None = None  # shaped after the first text that comes
+        self._cache: PagedCache | None = None  # created for the first text, which gives the page shape
         self._handles: set[Lease] = set()
-        self._max_bytes = self._max_tokens = self._room = 0
+        self._max_bytes = 0
+        self._max_tokens = 0
+        self._room = 0  # the bytes of device memory that it may take, measured when the cache is created
 
     @property
     def nbytes(self) -> int:
-        return self._cache.tiers[0].used * self._cache.pool.shape.nbytes if self._cache else 0
+        if self._cache is None:
+            return 0
+        return self._cache.tiers[0].used * self._cache.pool.shape.nbytes
 
     def limit(self, max_bytes: int, max_tokens: int) -> None:
-        self._max_bytes, self._max_tokens = max_bytes, max_tokens
-        if cache := self._cache:
-            pages = min(int(min(max_bytes, self._room)) // cache.pool.shape.nbytes, cache.pages_for(max_tokens))
-            cache.resize(pages)
+        self._max_bytes = max_bytes
+        self._max_tokens = max_tokens
+        cache = self._cache
+        if cache is not None:
+            pages_by_bytes = int(min(max_bytes, self._room)) // cache.pool.shape.nbytes
+            pages_by_tokens = cache.pages_for(max_tokens)
+            cache.resize(min(pages_by_bytes, pages_by_tokens))
 
     def get(self, text: Text, salt: Hashable) -> Layers | None:
-        """A copy of the K/V of the text, or of its longest known start.
+        """A copy of the K/V of the text, or of its longest cached prefix.
 
-        Less than a page is not worth it, and would make a short prompt's bits depend on the prompts before it.
+        A prefix shorter than a page is ignored. It saves little, and would make a short prompt's exact result depend
+        on earlier prompts.
         """
-        if (cache := self._cache) is None:
+        cache = self._cache
+        if cache is None:
             return None
         blocks, length = cache.find(salt, text)
         if length < min(len(text), cache.page_size):
@@ -44,12 +53,14 @@ class TextStore:
         return cache.pool.gather(Lease(blocks=blocks).pages, length)
 
     def put(self, text: Text, salt: Hashable, layers: Layers, *, hold: bool) -> Lease | None:
-        """As much of its start as fits. With `hold` it may push out what others hold, and a handle comes back."""
+        """Store the longest prefix of the text that fits. With `hold`, it may evict held pages and returns a handle."""
         cache = self._cache or self._open(layers)
         lease = Lease(salt)
         if not cache.attach(lease, text):
-            room = cache.capacity - (0 if hold else cache.tiers[0].held)
-            length = min(len(text), max(0, room) * cache.page_size)
+            available_pages = cache.capacity
+            if not hold:
+                available_pages = max(0, available_pages - cache.tiers[0].held)
+            length = min(len(text), available_pages * cache.page_size)
             if not length or not cache.start(lease, text[:length], length, align=cache.page_size):
                 return None
             first_new = lease.shared * cache.page_size
@@ -76,14 +87,16 @@ class TextStore:
         return evicted
 
     def clear(self) -> None:
-        self._cache, self._handles = None, set()
+        self._cache = None
+        self._handles = set()
 
     def _free_if_empty(self) -> None:
         if not self.nbytes:
             self.clear()
 
     def _open(self, layers: Layers) -> PagedCache:
-        planes, k = layers[0], layers[0][0]
+        planes = layers[0]
+        k = planes[0]  # [tokens, kv_heads, head_dim]
         shape = PageShape(len(layers), len(planes), _CONFIG.tokens_per_block, k.shape[1], k.shape[2], k.dtype)
         self._cache = PagedCache(_CONFIG, shape, 0, k.device)
         self._room = int(free_bytes(k.device) * _SHARE_OF_FREE_MEMORY)

@@ -1,4 +1,4 @@
-"""The pages of one kind of memory, and the order in which their blocks leave it."""
+"""The page allocator and the eviction order of one tier of memory: the device, the host or the disk."""
 
 import heapq
 
@@ -7,9 +7,11 @@ from omni_pipelines.kv.tree import Block
 
 class Tier:
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.used = capacity, 0
+        self.capacity = capacity
+        self.used = 0
         self._freed: list[int] = []  # a heap: taking the lowest page lets the storage grow on demand
-        self._queues: dict[tuple[bool, int], dict[Block, None]] = {}  # by held and priority; the oldest first
+        # The unlocked blocks, in one queue for each `rank_of`, with the least recently used first.
+        self._queues: dict[tuple[bool, int], dict[Block, None]] = {}
         self._queue_of: dict[Block, tuple[bool, int]] = {}
 
     @property
@@ -33,19 +35,25 @@ class Tier:
         heapq.heappush(self._freed, page)
 
     def enqueue(self, block: Block) -> None:
-        rank = self._queue_of[block] = rank_of(block)
+        rank = rank_of(block)
+        self._queue_of[block] = rank
         self._queues.setdefault(rank, {})[block] = None
 
     def dequeue(self, block: Block) -> None:
-        if (rank := self._queue_of.pop(block, None)) is not None:
+        rank = self._queue_of.pop(block, None)
+        if rank is not None:
             del self._queues[rank][block]
             if not self._queues[rank]:
                 del self._queues[rank]
 
     def victim(self) -> Block | None:
-        """Of the blocks that are not locked: unheld before held, then by priority, then the least recently used."""
-        return next(iter(self._queues[min(self._queues)])) if self._queues else None
+        """The next unlocked block to evict: unheld before held, then the lowest priority, then least recently used."""
+        if not self._queues:
+            return None
+        lowest_rank = min(self._queues)
+        return next(iter(self._queues[lowest_rank]))
 
 
 def rank_of(block: Block) -> tuple[bool, int]:
+    """Blocks of a lower rank are evicted first."""
     return block.holds > 0, block.priority

@@ -1,7 +1,7 @@
 """The prefix tree. Blocks are found by their exact keys, so there is no hash of a prefix that could collide.
 
-A position's key is its token id, or `tagged` if more than the id decides its K/V. What concerns a whole sequence, such
-as its adapters, is its lease's salt instead.
+A position's key is its token id, or a `tagged` id if its K/V depends on more than the id. Anything that affects the
+whole sequence, such as its adapters, goes into the lease's salt instead.
 """
 
 from bisect import bisect_left, insort
@@ -19,7 +19,8 @@ def tagged(token: int, tag: bytes) -> int:
 
     It is still an integer, so keys stay sortable. It equals no token id, and no key with another token or tag.
     """
-    return token | int.from_bytes(b"\x01" + tag) << _TOKEN_BITS
+    tag_number = int.from_bytes(b"\x01" + tag)  # The leading 1 keeps the tag's leading zeros significant.
+    return token | (tag_number << _TOKEN_BITS)
 
 
 class Place(NamedTuple):
@@ -31,37 +32,50 @@ class Place(NamedTuple):
 class Block:
     """One page of K/V. It is private to its lease until it is committed, which gives it tokens and a parent."""
 
-    place: Place | None = None  # None once it is lost, and for a root
+    place: Place | None = None  # None once it is dropped, and for a root
     tokens: tuple[int, ...] = ()
     parent: "Block | None" = None
     children: list["Block"] = field(default_factory=list)  # in the order of their tokens
-    locks: int = 0  # by running leases: it has to stay on the device
-    holds: int = 0  # by suspended ones: it may move down, and is the last to be dropped
+    locks: int = 0  # running leases that use it. A locked block stays on the device.
+    holds: int = 0  # suspended leases that use it. A held block may be offloaded, and is dropped last.
     priority: int = 0
 
+    @property
+    def is_offloaded(self) -> bool:
+        return self.place is not None and self.place.tier != 0
+
     def closest_child(self, tokens: tuple[int, ...]) -> tuple["Block | None", int]:
-        """The child that starts with the most of these tokens, and how many. In sorted order it is a neighbour."""
+        """The child that has the longest common prefix with `tokens`, and that prefix's length."""
+        # The children are sorted, so the best one is next to where `tokens` would be inserted.
         at = bisect_left(self.children, tokens, key=_BY_TOKENS)
-        near = [(child, _shared(child.tokens, tokens)) for child in self.children[max(0, at - 1) : at + 1]]
-        return max(near, key=lambda pair: pair[1], default=(None, 0))
+        neighbours = self.children[max(0, at - 1) : at + 1]
+        matches = [(child, _common_prefix_length(child.tokens, tokens)) for child in neighbours]
+        return max(matches, key=lambda match: match[1], default=(None, 0))
 
     def adopt(self, child: "Block", tokens: tuple[int, ...]) -> None:
-        child.parent, child.tokens = self, tokens
+        child.parent = self
+        child.tokens = tokens
         insort(self.children, child, key=_BY_TOKENS)
 
     def detach(self) -> None:
         if self.parent is not None:
-            del self.parent.children[bisect_left(self.parent.children, self.tokens, key=_BY_TOKENS)]
+            siblings = self.parent.children
+            index = bisect_left(siblings, self.tokens, key=_BY_TOKENS)
+            del siblings[index]
             self.parent = None
 
     def subtree(self) -> Iterator["Block"]:
         stack = [self]
         while stack:
-            yield (block := stack.pop())
+            block = stack.pop()
+            yield block
             stack += block.children
 
 
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+def _common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
     if one == other:
         return len(one)
-    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    for index, (a, b) in enumerate(zip(one, other, strict=False)):
+        if a != b:
+            return index
+    return min(len(one), len(other))

@@ -1,4 +1,4 @@
-"""What a decoding strategy is to the engine, and the plain one."""
+"""The interface between the engine and a decoding strategy, and autoregressive decoding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,22 +15,24 @@ class Window(NamedTuple):
 
     start: int  # the first one's position
     ids: Sequence[int]
-    context: int  # they see positions below this
+    context: int  # the tokens attend to positions below this
     logits: Sequence[int]  # the rows whose logits it needs
     settled: int  # after the pass, the K/V below this position is final
 
 
 class Decoding:
-    """One request's state. The engine sees to it that `tokens` before the window have their K/V."""
+    """One request's decoding state. The engine prefills the `tokens` that come before the window."""
 
-    block = 1  # the attention block, to which reuse and chunks align
+    block = 1  # the attention block size. Prefix reuse and prefill chunks are aligned to it.
 
     def __init__(self, prompt: Sequence[int], sampler: Sampler) -> None:
-        self.tokens, self.prompt_length, self.sampler = list(prompt), len(prompt), sampler
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.sampler = sampler
 
     @property
     def written(self) -> list[int]:
-        """The new tokens that have no gap before them."""
+        """The generated tokens, up to the first position that is still open."""
         return self.tokens[self.prompt_length :]
 
     @property
@@ -40,8 +42,10 @@ class Decoding:
 
     @property
     def longest(self) -> int:
-        """The most positions that it will ever need."""
-        return -(-(self.prompt_length + self.sampler.settings.max_new_tokens) // self.block) * self.block
+        """The most positions that the request can need, rounded up to whole blocks."""
+        positions = self.prompt_length + self.sampler.settings.max_new_tokens
+        blocks = -(-positions // self.block)
+        return blocks * self.block
 
     def window(self) -> Window:
         raise NotImplementedError
@@ -53,13 +57,14 @@ class Decoding:
         raise NotImplementedError
 
     def lose_scratch(self) -> None:
-        """K/V that was stored but not settled is gone."""
+        """Called when K/V that was stored but not yet final is lost, as after a preemption."""
 
 
 class Autoregressive(Decoding):
     def window(self) -> Window:
         end = len(self.tokens)
-        return Window(end - 1, self.tokens[-1:], end, [0], end)
+        return Window(start=end - 1, ids=self.tokens[-1:], context=end, logits=[0], settled=end)
 
     def advance(self, choices: Choices) -> None:
-        self.tokens.append(choices[0][0])
+        token, _ = choices[0]
+        self.tokens.append(token)

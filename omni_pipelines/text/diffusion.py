@@ -21,23 +21,29 @@ class BlockDiffusion(Decoding):
 
     def __init__(self, prompt: Sequence[int], sampler: Sampler, mask_id: int, stop_ids: frozenset[int]) -> None:
         super().__init__(prompt, sampler)
-        self.settings, self.mask_id, self.stop_ids = sampler.settings, mask_id, stop_ids
+        self.settings = sampler.settings
+        self.mask_id = mask_id
+        self.stop_ids = stop_ids
         self.block = self.settings.block_size
         # The prompt's last block stays live even if it is whole, since its last output predicts the first new token.
         start = (len(prompt) - 1) // self.block * self.block
-        self.live: list[Any] = [*prompt[start:], *[None] * (-len(prompt) % self.block)]
+        open_positions = -len(prompt) % self.block  # up to the end of the block
+        self.live: list[Any] = list(prompt[start:]) + [None] * open_positions
         del self.tokens[start:]
 
     @property
     def draft(self) -> list[int | None]:
-        return self.tokens[self.prompt_length :] + self.live[max(0, self.prompt_length - len(self.tokens)) :]
+        live_prompt_tokens = max(0, self.prompt_length - len(self.tokens))
+        return self.tokens[self.prompt_length :] + self.live[live_prompt_tokens:]
 
     @property
     def written(self) -> list[int]:
         return list(takewhile(lambda token: token is not None, self.draft))  # type: ignore[arg-type]
 
     def choose(self, logits: Tensor) -> Tensor:
-        return self.sampler(logits, self.written, confident=True) if len(logits) else logits[:, :2]
+        if not len(logits):
+            return logits[:, :2]  # [0, 2]: no choices
+        return self.sampler(logits, self.written, confident=True)
 
     def _ids(self) -> list[int]:
         return [self.mask_id if token is None else token for token in self.live]
@@ -46,7 +52,7 @@ class BlockDiffusion(Decoding):
         return [at for at in range(first, first + count) if self.live[at] is None]
 
     def _accept(self, positions: Sequence[int], choices: Choices, *, force: bool) -> None:
-        """Write those above the threshold, or with `force` at least the most confident."""
+        """Write the choices whose confidence is above the threshold. With `force`, always write the most confident."""
         best = max(range(len(positions)), key=lambda index: choices[index][1], default=None)
         for index, (at, (token, confidence)) in enumerate(zip(positions, choices, strict=True)):
             if confidence > self.settings.threshold or (force and index == best):
@@ -64,7 +70,7 @@ class FastDLLM(BlockDiffusion):
     """Fast-dLLM v2 (arXiv 2509.26328): one block at a time, its sub-blocks from left to right."""
 
     stored: list[int] | None = None  # the ids of the block's last full pass
-    lost = False
+    lost = False  # whether the K/V of that pass is lost
 
     @property
     def mode(self) -> Mode:
@@ -76,34 +82,51 @@ class FastDLLM(BlockDiffusion):
 
     @property
     def _sub_block(self) -> int:
-        return self.live.index(None) // self.settings.sub_block_size * self.settings.sub_block_size
+        """Where the first unfinished sub-block starts."""
+        size = self.settings.sub_block_size
+        return self.live.index(None) // size * size
 
     def window(self) -> Window:
-        start, end, ids, mode = len(self.tokens), len(self.tokens) + self.block, self._ids(), self.mode
+        start = len(self.tokens)
+        end = start + self.block
+        ids = self._ids()
+        mode = self.mode
         if mode is Mode.FINAL_COMMIT:
-            return Window(start, ids, end, [self.block - 1], end)
+            return Window(start, ids, context=end, logits=[self.block - 1], settled=end)
         if mode is Mode.REPLAY:
-            return Window(start, self.stored or (), end, [], start)
-        sub_block, size = self._sub_block, self.settings.sub_block_size
-        first, count = (sub_block, size) if mode is Mode.SUB_BLOCK_REFINE else (0, self.block)
+            return Window(start, self.stored or (), context=end, logits=[], settled=start)
+
+        sub_block = self._sub_block
+        size = self.settings.sub_block_size
+        first = 0
+        if mode is Mode.SUB_BLOCK_REFINE:
+            first = sub_block
+            ids = ids[first : first + size]
         rows = [at - 1 - first for at in self._open(sub_block, size)]
-        return Window(start + first, ids[first : first + count], end, rows, start)
+        return Window(start + first, ids, context=end, logits=rows, settled=start)
 
     def advance(self, choices: Choices) -> None:
-        mode, self.lost = self.mode, False
+        mode = self.mode
+        self.lost = False
+        if mode is Mode.REPLAY:
+            return
         if mode is Mode.FINAL_COMMIT:
+            next_token, _ = choices[0]
             self.tokens += self.live
-            self.live, self.stored = [choices[0][0], *[None] * (self.block - 1)], None
-        elif mode is not Mode.REPLAY:
-            self.stored = self._ids() if mode is Mode.FULL_BUFFER_INIT else self.stored
-            self._accept(self._open(self._sub_block, self.settings.sub_block_size), choices, force=True)
+            self.live = [next_token] + [None] * (self.block - 1)
+            self.stored = None
+            return
+        if mode is Mode.FULL_BUFFER_INIT:
+            self.stored = self._ids()
+        positions = self._open(self._sub_block, self.settings.sub_block_size)
+        self._accept(positions, choices, force=True)
 
     def lose_scratch(self) -> None:
         self.lost = True
 
 
 class MultiBlock(BlockDiffusion):
-    """Several blocks in each pass: the next starts before this one is done, and a commit shares a pass with both."""
+    """Decodes several blocks in each pass. A block starts before the previous is done, and commits share the pass."""
 
     before: Tensor | None = None  # [1, vocabulary]: the last output of the newest committed block
 
@@ -113,26 +136,36 @@ class MultiBlock(BlockDiffusion):
 
     @property
     def _due(self) -> int:
-        """The positions in the finished blocks at the front, which the next pass commits."""
-        return (self.live.index(None) if None in self.live else len(self.live)) // self.block * self.block
+        """The number of positions in the leading finished blocks, which the next pass commits."""
+        filled = self.live.index(None) if None in self.live else len(self.live)
+        return filled // self.block * self.block
 
     def _progress(self, first: int) -> float:
-        return 1.0 if first < 0 else 1 - len(self._open(first, self.block)) / self.block
+        """The written fraction of the block that starts at `first`. A block before `live` is complete."""
+        if first < 0:
+            return 1.0
+        return 1 - len(self._open(first, self.block)) / self.block
 
     def window(self) -> Window:
-        start, due = len(self.tokens), self._due
-        rows = [at - 1 for at in self._open(0, len(self.live)) if at] + [due - 1] * (due > 0)
-        return Window(start, self._ids(), start + len(self.live), rows, start + due)
+        start = len(self.tokens)
+        due = self._due
+        rows = [at - 1 for at in self._open(0, len(self.live)) if at > 0]  # `before` predicts position 0.
+        if due:
+            rows.append(due - 1)  # It becomes the next `before`.
+        return Window(start, self._ids(), context=start + len(self.live), logits=rows, settled=start + due)
 
     def choose(self, logits: Tensor) -> Tensor:
         if self._due:
-            logits, self.before = logits[:-1], logits[-1:].clone()
+            self.before = logits[-1:].clone()
+            logits = logits[:-1]
         elif self.live[0] is None and self.before is not None:
             logits = torch.cat([self.before, logits])
         return super().choose(logits)
 
     def advance(self, choices: Choices) -> None:
-        due, firsts = self._due, range(0, len(self.live), self.block)
+        due = self._due
+        firsts = range(0, len(self.live), self.block)
+        # A block is forced to write a token if the previous block was nearly complete before this pass.
         forced = [self._progress(first - self.block) >= self.settings.semi_complete_threshold for first in firsts]
         for first, force in zip(firsts, forced, strict=True):
             positions = self._open(first, self.block)
@@ -145,6 +178,7 @@ class MultiBlock(BlockDiffusion):
     def _add_block(self) -> None:
         has_room = len(self.live) < self.settings.buffer_size * self.block
         is_ripe = self._progress(len(self.live) - self.block) >= self.settings.add_block_threshold
-        is_over = len(self.tokens) + len(self.live) >= self.longest or not self.stop_ids.isdisjoint(self.draft)
+        at_limit = len(self.tokens) + len(self.live) >= self.longest
+        is_over = at_limit or not self.stop_ids.isdisjoint(self.draft)
         if has_room and is_ripe and not is_over:
             self.live += [None] * self.block

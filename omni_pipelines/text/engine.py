@@ -1,4 +1,4 @@
-"""The engine has no thread of its own: of the callers who wait for a result, one steps it for all."""
+"""The text engine. It has no thread of its own: one of the waiting callers runs each step for the whole batch."""
 
 import threading
 import traceback
@@ -26,33 +26,42 @@ class Engine:
     def __init__(
         self, model: CausalLM, config: KVCacheConfig, max_batch_size: int, max_batch_tokens: int, *, shares_device: bool
     ) -> None:
-        self.model, self.config, self.shares_device = model, config, shares_device
-        self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
+        self.model = model
+        self.config = config
+        self.shares_device = shares_device
+        self.max_batch_size = max_batch_size
+        self.max_batch_tokens = max_batch_tokens
         self.is_v2 = uses_v2(config, model.get_preferred_kv_cache_manager_version(model.config))
         self.scheduler: Scheduler | None = None
         self.fixed: FixedPasses | None = None
-        self._unplaced: list[Request] = []
+        self._unplaced: list[Request] = []  # unfinished requests of a discarded scheduler, for the next one
         self._weights: object = None
         self._changes_seen = model.weights_lock.changes
-        self._turns, self._busy, self._wanted = threading.Condition(), False, 0
+        self._turns = threading.Condition()
+        self._busy = False  # whether a thread is in a step or a `_turn`
+        self._wanted = 0  # threads that wait for a `_turn`, which goes before the next step
         keep_freed_memory()
 
     @property
     def stats(self) -> KVCacheStats:
         with self._turn():
             scheduler = self.scheduler
-            return replace(scheduler.cache.stats, suspensions=scheduler.suspensions) if scheduler else KVCacheStats()
+            if scheduler is None:
+                return KVCacheStats()
+            return replace(scheduler.cache.stats, suspensions=scheduler.suspensions)
 
     def submit(self, requests: list[Request]) -> None:
-        """All of them or none."""
+        """Queue all of the requests, or none if one is too large for the K/V cache."""
         with self._turn():
             self._notice_new_weights()
             for request in requests:
-                if error := _too_large(request, self._ready()):
+                error = _too_large(request, self._ready())
+                if error is not None:
                     raise error
             self._ready().waiting.extend(requests)
 
     def wait(self, ready: Callable[[], bool]) -> None:
+        """Block until `ready()`, and run steps whenever no other thread is using the engine."""
         while True:
             with self._turns:
                 self._turns.wait_for(lambda: ready() or not (self._busy or self._wanted))
@@ -65,13 +74,13 @@ class Engine:
                 self._end_turn()
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """Needs no turn, since the garbage collector may call it in the middle of one. The next step tidies up."""
+        """Takes no lock, since the garbage collector may call it during a step. The next step frees the requests."""
         for request in requests:
             request.finish_reason = request.finish_reason or "cancelled"
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For changing the model. The cache is empty afterwards."""
+        """Stops the engine so that the model can be changed. The K/V cache is empty afterwards."""
         with self._turn():
             yield
             self._forget()
@@ -80,7 +89,7 @@ class Engine:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """The engine to oneself, ahead of the next step."""
+        """Exclusive access to the engine, granted before the next step starts."""
         with self._turns:
             self._wanted += 1
             try:
@@ -102,41 +111,48 @@ class Engine:
 
     def _notice_new_weights(self) -> None:
         self._changes_seen = self.model.weights_lock.changes
-        if (weights := (fingerprint(self.model), self.model.device)) != self._weights:
+        weights = (fingerprint(self.model), self.model.device)
+        if weights != self._weights:
             self._forget()
             self._weights = weights
         if self.fixed is not None:
             self.fixed.weights = frozen_state(self.model)
 
     def _step(self) -> None:
-        if self.model.weights_lock.changes != self._changes_seen:  # A stream does not hold the lock between its pieces.
+        # A stream releases the weights lock between its pieces, so the weights may have changed.
+        if self.model.weights_lock.changes != self._changes_seen:
             self._notice_new_weights()
         scheduler = self._ready()
         try:
-            if pieces := scheduler.plan():
+            pieces = scheduler.plan()
+            if pieces:
                 chosen = run_pass(self.model, scheduler.cache, pieces, self.fixed)
                 for piece, choices in zip(pieces, chosen, strict=True):
                     scheduler.finish(piece, choices)
             scheduler.retire()
         except BaseException as error:  # Ctrl-C may land anywhere, so no bookkeeping can be trusted after it
-            for request in scheduler.running or list(scheduler.waiting)[:1]:
+            failed = scheduler.running or list(scheduler.waiting)[:1]
+            for request in failed:
                 request.error = error if isinstance(error, Exception) else InterruptedError("Its pass was interrupted.")
             self._forget()
-            scheduler.cache = None  # or the traceback would keep the pool, and the next quota would be what is left
+            # The traceback would otherwise keep the pool alive, and the next quota would be only the memory left over.
+            del scheduler.cache
             traceback.clear_frames(error.__traceback__)
             if not isinstance(error, Exception):
                 raise
 
     def _forget(self) -> None:
-        """Unfinished requests will compute their K/V again."""
-        if old := self.scheduler:
-            self.scheduler = None
-            self._unplaced += [request for request in (*old.running, *old.waiting) if not request.finished]
-            for request in self._unplaced:
-                request.lease = request.new_lease()
+        """Discard the scheduler and its K/V cache. Unfinished requests will recompute their K/V."""
+        old = self.scheduler
+        if old is None:
+            return
+        self.scheduler = None
+        self._unplaced += [request for request in (*old.running, *old.waiting) if not request.finished]
+        for request in self._unplaced:
+            request.lease = request.new_lease()
 
     def _ready(self) -> Scheduler:
-        """The quota is settled here, at the first request, when the device is known."""
+        """The scheduler. It is created at the first request, when the device is known and the quota can be set."""
         if self.scheduler is None:
             self.scheduler = self._new_scheduler()
             for request in self._unplaced:  # the new quota may be smaller
@@ -146,24 +162,38 @@ class Engine:
         return self.scheduler
 
     def _new_scheduler(self) -> Scheduler:
-        spec, device = self.model.spec, self.model.device
-        sizes = (self.config.tokens_per_block, spec.num_key_value_heads, spec.head_dim)
-        shape = PageShape(spec.num_hidden_layers, 2, *sizes, self.model.dtype)
-        spare = free_bytes(device) - (self._peak_of_a_pass(shape) if self.config.profile_memory else 0)
-        pages = quota_pages(
-            self.config, shape, spare, 0.9 if device.type == "cuda" and not self.shares_device else 0.25
+        spec = self.model.spec
+        device = self.model.device
+        shape = PageShape(
+            layers=spec.num_hidden_layers,
+            planes=2,
+            tokens=self.config.tokens_per_block,
+            kv_heads=spec.num_key_value_heads,
+            head_dim=spec.head_dim,
+            dtype=self.model.dtype,
         )
+        spare_bytes = free_bytes(device)
+        if self.config.profile_memory:
+            spare_bytes -= self._peak_of_a_pass(shape)
+        has_own_gpu = device.type == "cuda" and not self.shares_device
+        default_fraction = 0.9 if has_own_gpu else 0.25
+        pages = quota_pages(self.config, shape, spare_bytes, default_fraction)
         cache = PagedCache(self.config, shape, pages, device, is_v2=self.is_v2)
         return Scheduler(cache, self.max_batch_size, self.max_batch_tokens, self.config.max_util_for_resume)
 
     @torch.inference_mode()
     def _peak_of_a_pass(self, shape: PageShape) -> int:
-        """Bytes, measured on a GPU and estimated elsewhere."""
-        spec, device, count = self.model.spec, self.model.device, self.max_batch_tokens
+        """The peak memory of the largest pass in bytes, measured on a GPU and estimated elsewhere."""
+        spec = self.model.spec
+        device = self.model.device
+        count = self.max_batch_tokens
         rows = self.max_batch_size if self.model.mask_token_id is None else count  # of logits
         if device.type != "cuda":
-            return 4 * (count * 4 * (spec.intermediate_size + spec.hidden_size) + rows * spec.vocab_size)
-        pool = PagePool(shape, -(-count // shape.tokens), device)
+            activations = count * 4 * (spec.intermediate_size + spec.hidden_size)
+            logits = rows * spec.vocab_size
+            return 4 * (activations + logits)  # in float32
+        pages = -(-count // shape.tokens)  # rounded up
+        pool = PagePool(shape, pages, device)
         pool.ensure(pool.capacity)
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
@@ -175,7 +205,8 @@ class Engine:
 
 
 def _too_large(request: Request, scheduler: Scheduler) -> ValueError | None:
-    cache, longest = scheduler.cache, request.decoding.longest
+    cache = scheduler.cache
+    longest = request.decoding.longest
     if cache.pages_for(longest) <= cache.capacity:
         return None
     return ValueError(

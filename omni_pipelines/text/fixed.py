@@ -1,8 +1,7 @@
-"""Decode and refine passes in a few fixed shapes: replayed as graphs on a GPU, and compiled on a CPU."""
+"""Decode and refine passes padded to a few fixed shapes: replayed as CUDA graphs on a GPU, and compiled on a CPU."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,43 +20,59 @@ _FEWEST_PAGES = 4
 
 class FixedPasses:
     def __init__(self, model: CausalLM, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
-        self.model, self.replays, self.compiled = model, Replays(graphs=cuda_graphs), compiled
-        self.weights: object = None  # the engine says when they change
+        self.model = model
+        self.replays = Replays(graphs=cuda_graphs)
+        self.compiled = compiled
+        self.weights: object = None  # identifies the model's weights. The engine updates it when they change.
 
     def takes(self, rows: Sequence[kernels.PagedRow]) -> bool:
-        """Prompts are not read here, since their lengths vary too much."""
+        """Whether this batch should run in a fixed shape. Prefills do not, since their lengths vary too much."""
         is_worthwhile = self.compiled is not None or self.replays.is_in_use(self.model.device)
         return is_worthwhile and all(row.length <= row.block for row in rows)
 
-    def run(self, pool: PagePool, rows: Sequence[kernels.PagedRow], ids: Sequence[Sequence[int]]) -> tuple[Tensor, Any]:
-        """The hidden states, and where each row's start. Rows, queries and pages are padded to powers of two."""
-        count, longest = _bucket(len(rows)), _bucket(max(row.length for row in rows))
-        width = _bucket(max(_FEWEST_PAGES, *(len(row.pages) for row in rows)))
-        starts, size = range(0, count * longest, longest), pool.shape.tokens
-        padded = [*rows, *[_NO_ROW] * (count - len(rows))]
-        table = [row.entry(start, width) for start, row in zip(starts, padded, strict=True)]
-        tokens = [(0, 0, rows[0].slots(size)[0], 0)] * (count * longest)  # id, position, slot and source
-        for start, row, own in zip(starts, rows, ids, strict=False):
-            places = range(start, start + row.length)
-            positions = range(row.first, row.first + row.length)
-            tokens[start : places.stop] = zip(own, positions, row.slots(size), places, strict=True)
+    def run(
+        self, pool: PagePool, rows: Sequence[kernels.PagedRow], ids: Sequence[Sequence[int]]
+    ) -> tuple[Tensor, Sequence[int]]:
+        """The hidden states, and each row's offset in them. Rows, queries and pages are padded to powers of two."""
+        count = _bucket(len(rows))
+        longest = _bucket(max(row.length for row in rows))
+        most_pages = max(len(row.pages) for row in rows)
+        width = _bucket(max(_FEWEST_PAGES, most_pages))
 
-        self.replays.depend_on((self.weights, tuple(layer.data_ptr() for layer in pool.layers), pool.layers[0].shape))
+        starts = range(0, count * longest, longest)
+        padded = list(rows) + [_NO_ROW] * (count - len(rows))
+        table = [row.entry(start, width) for start, row in zip(starts, padded, strict=True)]
+
+        # Each token is (id, position, slot, source). Padding has the first token's slot and source.
+        page_size = pool.shape.tokens
+        first_slot = rows[0].slots(page_size)[0]
+        tokens = [(0, 0, first_slot, 0)] * (count * longest)
+        for start, row, row_ids in zip(starts, rows, ids, strict=False):
+            sources = range(start, start + row.length)
+            positions = range(row.first, row.first + row.length)
+            tokens[start : sources.stop] = zip(row_ids, positions, row.slots(page_size), sources, strict=True)
+
+        addresses = tuple(layer.data_ptr() for layer in pool.layers)
+        self.replays.depend_on((self.weights, addresses, pool.layers[0].shape))
         inputs = [torch.tensor(table, dtype=torch.int32), torch.tensor(tokens).T.contiguous()]
-        return self.replays.run((count, longest, width), partial(self._pass, pool), inputs, pool.device), starts
+        hidden_states = self.replays.run((count, longest, width), partial(self._pass, pool), inputs, pool.device)
+        return hidden_states, starts
 
     def _pass(self, pool: PagePool, table: Tensor, tokens: Tensor) -> Tensor:
         ids, positions, slots, sources = tokens
         hidden_states, rope = self.model.embed(ids, positions)
         rows = kernels.FixedRows(vary(table, 0, 1), len(ids) // len(table))
-        own_pages, own_offsets = vary(slots // pool.shape.tokens, 0), vary(slots % pool.shape.tokens, 0)
+        own_pages = vary(slots // pool.shape.tokens, 0)
+        own_offsets = vary(slots % pool.shape.tokens, 0)
         attends: list[Attend] = [
             PagedAttention(vary(pages, 1), rows, own_pages, own_offsets, vary(sources, 0)) for pages in pool.layers
         ]
-        # Triton's kernels and a graph leave the compiler nothing to gain.
+        # With Triton kernels and a CUDA graph, `torch.compile` has nothing left to gain.
         compiled = self.compiled if kernels.paged_attention.backend(pool.device) == "torch" else None
-        return (compiled or run_layers)(self.model.layers, hidden_states, rope, attends)
+        run = compiled or run_layers
+        return run(self.model.layers, hidden_states, rope, attends)
 
 
 def _bucket(count: int) -> int:
+    """Round up to a power of two."""
     return 1 << (count - 1).bit_length()

@@ -23,7 +23,8 @@ def read_text_folder(name: PathLike, dtype: torch.dtype | None, hub_options: Map
     """A `TextPipeline`'s constructor arguments. Weights are fetched only once the config is known to be usable."""
     folder = locate(name, _SMALL_FILES, **hub_options)
     model = build_empty(folder)
-    is_cosmos3, defaults = isinstance(model, Cosmos3Reasoner), read_defaults(folder)
+    is_cosmos3 = isinstance(model, Cosmos3Reasoner)
+    defaults = read_defaults(folder)
     tokenizer = read_tokenizer(folder / "text_tokenizer" if is_cosmos3 else folder)
     weights = ["transformer/*.safetensors*"] if is_cosmos3 else ["model*.safetensors*"]
     folder = locate(name, weights, **hub_options)
@@ -46,8 +47,16 @@ def build_empty(folder: Path) -> CausalLM:
         with torch.device("meta"):
             return build(folder, read_json(path))
     except ValidationError as error:
-        causes = "; ".join(f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip() for fault in error.errors())
+        causes = _causes(error)
         raise CheckpointError(f"{path} cannot be used: {causes}") from None
+
+
+def _causes(error: ValidationError) -> str:
+    causes = []
+    for fault in error.errors():
+        location = ".".join(map(str, fault["loc"]))
+        causes.append(f"{location} {fault['msg']}".strip())
+    return "; ".join(causes)
 
 
 def _build_reasoner(folder: Path, config: dict[str, Any]) -> CausalLM:
@@ -68,15 +77,14 @@ def _build_language_model(folder: Path, config: dict[str, Any]) -> CausalLM:
 
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
-    # Without its vocabulary a tokenizer still loads, and then reads every prompt alike.
+    # A tokenizer loads even without its vocabulary file, and then gives every prompt the same ids.
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         raise CheckpointError(f"{folder / 'tokenizer.json'} is missing.")
     # transformers does not know Fast-dLLM's config. It would warn, or ask about the remote code that it names.
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     has_code = "auto_map" in config or config.get("model_type") == "Fast_dLLM_Qwen"
+    options = {"config": PreTrainedConfig()} if has_code else {}
     try:
-        return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, **{"config": PreTrainedConfig()} if has_code else {}
-        )
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     except (ValueError, KeyError, StrictDataclassError) as error:
         raise CheckpointError(f"The tokenizer in {folder}, or the config beside it, is damaged: {error}") from error

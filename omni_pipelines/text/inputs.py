@@ -17,18 +17,21 @@ CacheSwitch = bool | TokenizationCacheConfig
 
 
 class InputProcessor:
-    """Works on private copies of the tokenizer, so that threads never change it and no setting reaches its owner."""
+    """Works on private copies of the tokenizer, so that neither threads nor settings ever change the user's."""
 
-    supports_tokenization_cache = True  # a subclass may tokenize otherwise, so it has to say this again
+    supports_tokenization_cache = True  # Each subclass must set this itself, since it may tokenize differently.
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, enable_tokenization_cache: CacheSwitch = False) -> None:
         if not isinstance(enable_tokenization_cache, CacheSwitch):
             raise TypeError("`enable_tokenization_cache` should be True, False or a TokenizationCacheConfig.")
-        self.tokenizer, self.switch, self.cache = tokenizer, enable_tokenization_cache, None
+        self.tokenizer = tokenizer
+        self.switch = enable_tokenization_cache
+        self.cache: TokenizationCache | None = None
         if self.switch and not vars(type(self)).get("supports_tokenization_cache"):
             warnings.warn(f"{type(self).__name__} does not support the tokenization cache, so it is off.", stacklevel=2)
         elif self.switch:
-            self.cache = TokenizationCache(TokenizationCacheConfig() if self.switch is True else self.switch)
+            config = TokenizationCacheConfig() if self.switch is True else self.switch
+            self.cache = TokenizationCache(config)
         self._added = tokenizer.added_tokens_decoder
         # Tags such as Qwen's <think> steer the model too, though they are not marked special.
         self.control_ids = {
@@ -38,11 +41,10 @@ class InputProcessor:
         }
         self._longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control = re.compile(f"({_any_of(self._longest_first)})")
-        # The first character of each, overlapping ones too. The model's own tags, such as </think>, are not typed.
+        # Control tokens typed in a message are escaped. The assistant's own tags, such as </think>, are left alone.
         special = [token.content for token in self._added.values() if token.special]
-        self._typed, self._typed_by_model = (
-            re.compile(f"(?={_any_of(some)}).", re.S) for some in (self._longest_first, special)
-        )
+        self._typed = _first_character_of(self._longest_first)
+        self._typed_by_model = _first_character_of(special)
 
     def current(self, tokenizer: PreTrainedTokenizerFast) -> Self:
         """This one, or a new one if the tokenizer was replaced or got more tokens."""
@@ -63,6 +65,7 @@ class InputProcessor:
 
     @cached_property
     def _plain(self) -> Cutter:
+        """A tokenizer that reads control tokens as ordinary text."""
         tokenizer = self._copy()
         tokenizer.add_special_tokens(self._longest_first)
         tokenizer.encode_special_tokens = True
@@ -94,32 +97,25 @@ class InputProcessor:
         """The ids of `apply_chat_template`, except that `<|im_end|>` typed in a message stays ten characters."""
         if self.tokenizer.chat_template is None:
             raise ValueError("This model has no chat template. Pass a string, not messages.")
-        wedge = uuid4().hex  # breaks typed control tokens while the template's own are found
-
-        def defuse(value: Any, typed: re.Pattern[str]) -> Any:
-            if isinstance(value, str):
-                return typed.sub(lambda match: match[0] + wedge, value)
-            if isinstance(value, Mapping):
-                return {defuse(key, typed): defuse(item, typed) for key, item in value.items()}
-            return [defuse(item, typed) for item in value] if isinstance(value, list | tuple) else value
-
-        defused = [
-            defuse(message, self._typed_by_model if message["role"] == "assistant" else self._typed)
-            for message in map(_as_text, messages)
-        ]
+        # This marker goes inside each typed control token, so that only the template's own match after rendering.
+        marker = uuid4().hex
+        escaped = []
+        for message in map(_as_text, messages):
+            typed = self._typed_by_model if message["role"] == "assistant" else self._typed
+            escaped.append(_escape(message, typed, marker))
         options = {"add_generation_prompt": not template_options.get("continue_final_message")} | template_options
         try:
-            rendered = self.tokenizer.apply_chat_template(defused, tokenize=False, **options)
+            rendered = self.tokenizer.apply_chat_template(escaped, tokenize=False, **options)
         except TemplateError as error:
             raise ValueError(f"The model's chat template refuses these messages: {error}") from None
-        if wedge not in rendered:
+        if marker not in rendered:
             return self._ids(self.raw, rendered)
         ids = []
         for index, span in enumerate(self._control.split(rendered)):
-            if index % 2:
+            if index % 2:  # `split` alternates between text and control tokens.
                 ids.append(self.control_ids[span])
             elif span:
-                ids += self._ids(self._plain, span.replace(wedge, ""))
+                ids += self._ids(self._plain, span.replace(marker, ""))
         return ids
 
     def _ids(self, cutter: Cutter, text: str) -> list[int]:
@@ -130,6 +126,22 @@ class InputProcessor:
 
 def _any_of(tokens: Sequence[str]) -> str:
     return "|".join(map(re.escape, tokens)) or "(?!)"
+
+
+def _first_character_of(tokens: Sequence[str]) -> re.Pattern[str]:
+    """Matches the first character of every occurrence of the tokens, overlapping ones too."""
+    return re.compile(f"(?={_any_of(tokens)}).", re.S)
+
+
+def _escape(value: Any, typed: re.Pattern[str], marker: str) -> Any:
+    """Insert `marker` after each match of `typed`, in every string of a nested value."""
+    if isinstance(value, str):
+        return typed.sub(lambda match: match[0] + marker, value)
+    if isinstance(value, Mapping):
+        return {_escape(key, typed, marker): _escape(item, typed, marker) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escape(item, typed, marker) for item in value]
+    return value
 
 
 def _encodable(text: str) -> str:
@@ -143,7 +155,8 @@ def _encodable(text: str) -> str:
 def _as_text(message: Any) -> Mapping[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"A message should be a dict with a `role` and a `content` (got {ascii(message)[:60]}).")
-    if isinstance(content := message.get("content"), str) or (content is None and "tool_calls" in message):
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and "tool_calls" in message):
         return message
     if not isinstance(content, list) or not all(isinstance(part, Mapping) and "text" in part for part in content):
         raise ValueError("A message's `content` should be text. Pictures and clips are not read.")

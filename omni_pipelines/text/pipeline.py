@@ -3,11 +3,11 @@
 import numbers
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from transformers import PreTrainedTokenizerFast
@@ -41,7 +41,7 @@ class TextOutput:
     token_ids: list[list[int]]
     finish_reasons: list[str]  # "stop" or "length"
     seeds: list[int]
-    passes: list[int]  # of the model; a prompt that is read in chunks counts once
+    passes: list[int]  # of the model; a chunked prefill counts once
     reused_tokens: list[int]  # of the prompt, whose K/V was in the cache
     seconds: float
 
@@ -53,7 +53,7 @@ class TextPipeline:
         kv_cache_config: The K/V cache's version, size and tiers.
         enable_tokenization_cache: True, or a `TokenizationCacheConfig` to set its sizes.
         max_batch_size: Requests in one pass.
-        max_batch_tokens: Tokens in one pass. A longer prompt is read in chunks.
+        max_batch_tokens: Tokens in one pass. A longer prompt is prefilled in chunks.
         cuda_graphs: Call `enable_cuda_graphs()`.
         defaults: Settings for the calls that leave them out, such as `decoding_strategy`.
     """
@@ -77,18 +77,33 @@ class TextPipeline:
             raise TypeError(f"`kv_cache_config` should be a KVCacheConfig (got {type(kv_cache_config).__name__}).")
         if min(max_batch_size, max_batch_tokens) < 1:
             raise ValueError("`max_batch_size` and `max_batch_tokens` should be at least 1.")
-        self.model, self.tokenizer, self.upsampling = model, tokenizer, dict(upsampling or {})
+        self.model = model
+        self.tokenizer = tokenizer
+        self.upsampling = dict(upsampling or {})
         self._inputs = input_processor(tokenizer, enable_tokenization_cache)
-        limits = (kv_cache_config or KVCacheConfig(), max_batch_size, max_batch_tokens)
-        self._engine = Engine(model, *limits, shares_device=isinstance(model, Cosmos3Reasoner))
+        self._engine = Engine(
+            model,
+            kv_cache_config or KVCacheConfig(),
+            max_batch_size,
+            max_batch_tokens,
+            shares_device=isinstance(model, Cosmos3Reasoner),
+        )
+
         generation = generation_config or {}
-        ends = generation.get("eos_token_id", model.config.get("eos_token_id"))
-        self._eos_ids = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-        trained = {"decoding_strategy": "fast_dllm_v2", "block_size": model.spec.bd_size or 32}
-        # Fast-dLLM's file has Qwen's sampling settings, which its own decoder ignores and which inflate confidences.
-        self._template_options, self.defaults = defaults.pop("chat_template_kwargs", None), defaults
-        self._defaults = (checkpoint_settings(generation) if model.mask_token_id is None else trained) | defaults
-        self._settings({})
+        eos_ids = generation.get("eos_token_id", model.config.get("eos_token_id"))
+        if not isinstance(eos_ids, list):
+            eos_ids = [eos_ids]
+        self._eos_ids = {*eos_ids, tokenizer.eos_token_id} - {None}
+
+        self._template_options = defaults.pop("chat_template_kwargs", None)
+        self.defaults = defaults
+        if model.mask_token_id is None:
+            model_defaults = checkpoint_settings(generation)
+        else:
+            # Fast-dLLM's file has Qwen's sampling settings. Its own decoder ignores them, and they inflate confidences.
+            model_defaults = {"decoding_strategy": "fast_dllm_v2", "block_size": model.spec.bd_size or 32}
+        self._defaults = model_defaults | defaults
+        self._settings({})  # Check the defaults now, before the first call.
         if cuda_graphs:
             self.enable_cuda_graphs()
 
@@ -120,7 +135,7 @@ class TextPipeline:
         return self
 
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
-        """Run decode and refine passes from fixed buffers: as graphs on a GPU, and through `torch.compile` on a CPU.
+        """Run decode and refine passes from fixed buffers: as CUDA graphs on a GPU, with `torch.compile` on a CPU.
 
         Args:
             cuda_graphs: False keeps the shapes, and launches each kernel from the host.
@@ -129,7 +144,7 @@ class TextPipeline:
         return self._use_fixed_passes(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> Self:
-        """On a GPU, replay decode and refine passes as graphs. This needs no compiling."""
+        """On a GPU, replay decode and refine passes as CUDA graphs. This needs no compiling."""
         fixed = self._engine.fixed
         return self._use_fixed_passes(cuda_graphs=True, compiled=fixed.compiled if fixed else None)
 
@@ -162,7 +177,7 @@ class TextPipeline:
         add_special_tokens: bool | None = None,
         max_length: int | None = None,
     ) -> list[int]:
-        """A string's ids as the tokenizer gives them, or a chat's with the assistant's opener."""
+        """A string's ids as the tokenizer gives them, or a chat's ids with the generation prompt."""
         inputs = self._inputs = self._inputs.current(self.tokenizer)
         if isinstance(text, str):
             return inputs.encode(text, add_special_tokens=add_special_tokens is not False, max_length=max_length)
@@ -184,16 +199,8 @@ class TextPipeline:
             seed: One for each prompt, or a first seed to count up from. Random if left out.
             each: For each prompt, settings of its own.
         """
-        started, prompts = time.perf_counter(), _as_batch(prompt)
-        first = self._seed(seed)
-        seeds = list(first) if isinstance(first, Sequence) else [first + index for index in range(len(prompts))]
-        for name, values in (("seed", seeds), ("each", prompts if each is None else each)):
-            if len(values) != len(prompts):
-                raise ValueError(
-                    f"`{name}` should have an entry for each of {len(prompts)} prompts (got {len(values)})."
-                )
-        own = zip(prompts, seeds, each or [{}] * len(prompts), strict=True)
-        requests = [self._request(one, {"seed": number, **settings, **more}) for one, number, more in own]
+        started = time.perf_counter()
+        requests = self._requests(_as_batch(prompt), seed, each, settings)
         with self.model.weights_lock.using(), self._running(requests):
             for request in requests:
                 self._wait(request, lambda: False)
@@ -231,12 +238,11 @@ class TextPipeline:
         drafts = request.drafts = deque()
         with self._running([request]):
             while self._wait(request, lambda: bool(drafts)) or len(drafts) > 1:
-                runs = [list(run) for _, run in groupby(drafts.popleft(), lambda token: token is None)]
-                yield "".join(blank * len(run) if run[0] is None else request.tokenizer.decode(run) for run in runs)
+                yield _draft_text(request, drafts.popleft(), blank)
             yield request.text
 
-    def _wait(self, request: Request, ready: Any) -> bool:
-        """Until `ready()` or the request's end. True if it goes on."""
+    def _wait(self, request: Request, ready: Callable[[], bool]) -> bool:
+        """Wait until `ready()` or until the request ends. True if it is still running."""
         with self.model.weights_lock.using():
             self._engine.wait(lambda: request.finished or ready())
         if request.error is not None:
@@ -252,8 +258,30 @@ class TextPipeline:
         finally:
             self._engine.cancel(requests)
 
+    def _requests(
+        self,
+        prompts: Sequence[Prompt],
+        seed: int | Sequence[int] | None,
+        each: Sequence[Mapping[str, Any]] | None,
+        settings: Mapping[str, Any],
+    ) -> list[Request]:
+        first = self._seed(seed)
+        seeds = list(first) if isinstance(first, Sequence) else [first + index for index in range(len(prompts))]
+        if each is None:
+            each = [{}] * len(prompts)
+        for name, values in (("seed", seeds), ("each", each)):
+            if len(values) != len(prompts):
+                raise ValueError(
+                    f"`{name}` should have an entry for each of {len(prompts)} prompts (got {len(values)})."
+                )
+        requests = []
+        for prompt, own_seed, own_settings in zip(prompts, seeds, each, strict=True):
+            requests.append(self._request(prompt, {"seed": own_seed, **settings, **own_settings}))
+        return requests
+
     def _single(self, prompt: Prompt, settings: dict[str, Any]) -> Request:
-        if len(prompts := _as_batch(prompt)) > 1:
+        prompts = _as_batch(prompt)
+        if len(prompts) > 1:
             raise ValueError("A stream takes one prompt. Several streams at once are batched together.")
         return self._request(prompts[0], settings | {"seed": self._seed(settings.get("seed"))})
 
@@ -263,12 +291,16 @@ class TextPipeline:
 
     def _settings(self, given: Mapping[str, Any]) -> Settings:
         merged = self._defaults | {name: value for name, value in given.items() if value is not None}
-        is_diffusion, page = self.model.mask_token_id is not None, self._engine.config.tokens_per_block
-        if (strategy := merged.get("decoding_strategy")) in (["autoregressive"] if is_diffusion else list(_DIFFUSION)):
+        is_diffusion = self.model.mask_token_id is not None
+        strategy = merged.get("decoding_strategy")
+        unsupported = ["autoregressive"] if is_diffusion else list(_DIFFUSION)
+        if strategy in unsupported:
             trained = "by diffusion" if is_diffusion else "left to right"
             raise ValueError(f"This checkpoint writes {trained}, and was not trained for {strategy}.")
         settings = Settings.check(merged)
-        if is_diffusion and page % settings.block_size:  # a key depends on the rest of its block
+        # A token's K/V depends on the rest of its block, so a block must not straddle two pages.
+        page = self._engine.config.tokens_per_block
+        if is_diffusion and page % settings.block_size:
             raise ValueError(
                 f"`block_size` {settings.block_size} should divide the K/V cache's `tokens_per_block` {page}."
             )
@@ -279,23 +311,28 @@ class TextPipeline:
 
     def _request(self, prompt: Any, given: dict[str, Any]) -> Request:
         template_options = given.pop("chat_template_kwargs", None)
-        settings, spec, mask_id = self._settings(given), self.model.spec, self.model.mask_token_id
+        settings = self._settings(given)
+        spec = self.model.spec
         ids = self._prompt_ids(prompt, template_options)
         if len(ids) + settings.max_new_tokens > spec.max_position_embeddings:
             raise ValueError(
                 f"The prompt's {len(ids):,} tokens and `max_new_tokens` {settings.max_new_tokens:,} are more than "
                 f"the model's {spec.max_position_embeddings:,} positions."
             )
-        stop_ids = frozenset({*settings.stop_token_ids, *(() if settings.ignore_eos else self._eos_ids)})
-        decoding: Decoding
-        if mask_id is None:
-            decoding = Autoregressive(ids, Sampler(settings, ids))
-        else:
-            unwritable = [mask_id, *range(self._inputs.vocabulary_size, spec.vocab_size)]
-            decoding = _DIFFUSION[settings.decoding_strategy](
-                ids, Sampler(settings, ids, unwritable), mask_id, stop_ids
-            )
+        stop_ids = frozenset(settings.stop_token_ids)
+        if not settings.ignore_eos:
+            stop_ids = stop_ids.union(self._eos_ids)
+        decoding = self._new_decoding(ids, settings, stop_ids)
         return Request(decoding, stop_ids, self._inputs.raw.tokenizer)
+
+    def _new_decoding(self, ids: list[int], settings: Settings, stop_ids: frozenset[int]) -> Decoding:
+        mask_id = self.model.mask_token_id
+        if mask_id is None:
+            return Autoregressive(ids, Sampler(settings, ids))
+        padding_ids = range(self._inputs.vocabulary_size, self.model.spec.vocab_size)  # unknown to the tokenizer
+        sampler = Sampler(settings, ids, banned=[mask_id, *padding_ids])
+        strategy = _DIFFUSION[settings.decoding_strategy]
+        return strategy(ids, sampler, mask_id, stop_ids)
 
     def _prompt_ids(self, prompt: Any, template_options: Mapping[str, Any] | None) -> list[int]:
         inputs = self._inputs = self._inputs.current(self.tokenizer)
@@ -303,7 +340,8 @@ class TextPipeline:
         if template_options and not is_chat:
             raise ValueError("`chat_template_kwargs` goes with a chat.")
         if is_chat:
-            ids = inputs.encode_chat(prompt, **template_options or self._template_options or {})
+            options = template_options or self._template_options or {}
+            ids = inputs.encode_chat(prompt, **options)
         elif isinstance(prompt, str):
             ids = inputs.encode(prompt)
         elif isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt):
@@ -313,6 +351,18 @@ class TextPipeline:
         if not ids or min(ids) < 0 or max(ids) >= self.model.spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {self.model.spec.vocab_size - 1}.")
         return ids
+
+
+def _draft_text(request: Request, draft: Sequence[int | None], blank: str) -> str:
+    """Decode each run of written tokens, and put `blank` at each open position."""
+    parts = []
+    for is_open, group in groupby(draft, lambda token: token is None):
+        tokens = list(group)
+        if is_open:
+            parts.append(blank * len(tokens))
+        else:
+            parts.append(request.tokenizer.decode(cast(list[int], tokens)))
+    return "".join(parts)
 
 
 def _as_batch(prompt: Any) -> list[Any]:

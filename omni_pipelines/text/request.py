@@ -1,8 +1,9 @@
 """A request on its way through the engine: its strategy, its pages, and the text so far."""
 
 from collections import deque
-from typing import Any, Literal
+from typing import Literal
 
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from omni_pipelines.kv.manager import Lease
@@ -10,20 +11,25 @@ from omni_pipelines.text.decoding import Choices, Decoding
 
 
 class Request:
-    def __init__(self, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Any) -> None:
-        self.decoding, self.settings, self.stop_ids = decoding, decoding.sampler.settings, stop_ids
-        self.tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+    def __init__(self, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Tokenizer) -> None:
+        self.decoding = decoding
+        self.settings = decoding.sampler.settings
+        self.stop_ids = stop_ids
+        self.tokenizer = tokenizer
+        self._stream = DecodeStream(skip_special_tokens=True)
         self.lease = self.new_lease()
         self.token_ids: list[int] = []
         self.text = ""
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
         self.error: BaseException | None = None
-        self.passes, self.reused_tokens = 0, 0
-        self.drafts: deque[list[int | None]] | None = None  # one for each pass, if somebody watches
+        self.passes = 0
+        self.reused_tokens = 0
+        self.drafts: deque[list[int | None]] | None = None  # one for each pass, if the caller asked for drafts
 
     def new_lease(self) -> Lease:
-        # Another attention block gives the same tokens other keys.
-        return Lease((self.settings.cache_salt, self.decoding.block), self.settings.priority)
+        # The same tokens have different K/V under another attention block size, so that is part of the salt.
+        salt = (self.settings.cache_salt, self.decoding.block)
+        return Lease(salt, self.settings.priority)
 
     @property
     def finished(self) -> bool:
@@ -31,10 +37,17 @@ class Request:
 
     @property
     def certain_text(self) -> str:
-        """Without an end that may yet turn out to be the start of a stop string."""
-        finished, text = self.finished, self.text
-        starts = (stop[:size] for stop in (() if finished else self.settings.stop) for size in range(1, len(stop)))
-        return text[: len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)]
+        """The text that is safe to stream: without a suffix that may turn out to begin a stop string."""
+        finished = self.finished  # Read this first, since another thread may be appending the last token.
+        text = self.text
+        if finished:
+            return text
+        held_back = 0
+        for stop in self.settings.stop:
+            for size in range(1, len(stop)):
+                if text.endswith(stop[:size]):
+                    held_back = max(held_back, size)
+        return text[: len(text) - held_back]
 
     def advance(self, choices: Choices) -> None:
         self.decoding.advance(choices)
@@ -46,12 +59,30 @@ class Request:
 
     def _append(self, token: int) -> None:
         self.token_ids.append(token)
-        is_end, is_last = token in self.stop_ids, len(self.token_ids) == self.settings.max_new_tokens
-        if is_end or is_last:  # in full, for a character that the last token leaves unfinished
-            text = self.tokenizer.decode(self.token_ids[:-1] if is_end else self.token_ids)
+        is_stop_token = token in self.stop_ids
+        is_last = len(self.token_ids) == self.settings.max_new_tokens
+        # At the end everything is decoded again, since the stream holds back an incomplete character.
+        if is_stop_token:
+            text = self.tokenizer.decode(self.token_ids[:-1])
+        elif is_last:
+            text = self.tokenizer.decode(self.token_ids)
         else:
-            text = self.text + (self._stream.step(self.tokenizer, token) or "")
-        found = [at for stop in self.settings.stop if (at := text.find(stop, max(0, len(self.text) - len(stop)))) >= 0]
-        self.text = text[: min(found)] if found else text
-        if found or is_end or is_last:
-            self.finish_reason = "stop" if found or is_end else "length"
+            new_text = self._stream.step(self.tokenizer, token) or ""
+            text = self.text + new_text
+
+        stop_at = self._find_stop_string(text)
+        self.text = text if stop_at is None else text[:stop_at]
+        if is_stop_token or stop_at is not None:
+            self.finish_reason = "stop"
+        elif is_last:
+            self.finish_reason = "length"
+
+    def _find_stop_string(self, text: str) -> int | None:
+        """Where the first stop string starts in `text`. Only the end of `self.text` needs to be searched again."""
+        found = []
+        for stop in self.settings.stop:
+            search_from = max(0, len(self.text) - len(stop))
+            at = text.find(stop, search_from)
+            if at >= 0:
+                found.append(at)
+        return min(found) if found else None

@@ -22,7 +22,8 @@ def run_model(model: CausalLM, pool: PagePool, rows: Sequence[kernels.PagedRow],
     positions = [position for row in rows for position in range(row.first, row.first + row.length)]
     device_ids, device_positions = send(torch.tensor([ids, positions]), pool.device)
     table = kernels.PagedRows(rows, pool.shape.tokens, pool.device)
-    own_pages, own_offsets = table.slots // pool.shape.tokens, table.slots % pool.shape.tokens
+    own_pages = table.slots // pool.shape.tokens
+    own_offsets = table.slots % pool.shape.tokens
     attends: list[Attend] = [PagedAttention(pages, table, own_pages, own_offsets) for pages in pool.layers]
     return model(device_ids, device_positions, attends)
 
@@ -38,22 +39,26 @@ def run_pass(
         if fixed is not None and fixed.takes(rows):
             hidden_states, starts = fixed.run(cache.pool, rows, [window.ids for window in windows])
         else:
-            hidden_states = run_model(model, cache.pool, rows, [token for window in windows for token in window.ids])
+            ids = [token for window in windows for token in window.ids]
+            hidden_states = run_model(model, cache.pool, rows, ids)
             starts = [0, *accumulate(row.length for row in rows)]
         wanted = [start + row for start, window in zip(starts, windows, strict=False) for row in window.logits]
         index = send(torch.tensor(wanted, dtype=torch.long), model.device)
         logits = model.logits(hidden_states[index])
 
     parts = logits.split([len(piece.window.logits) for piece in pieces])
-    chosen = [
-        part[:, :2] if piece.is_chunk else piece.request.decoding.choose(part)
-        for piece, part in zip(pieces, parts, strict=True)
-    ]
+    chosen = []  # for each piece, [rows, 2]: a token and its probability
+    for piece, part in zip(pieces, parts, strict=True):
+        if piece.is_chunk:
+            chosen.append(part[:, :2])  # A prefill chunk has no rows of logits.
+        else:
+            chosen.append(piece.request.decoding.choose(part))
     pairs = ((int(token), score) for token, score in torch.cat(chosen).tolist())
     return [list(islice(pairs, len(part))) for part in chosen]
 
 
 def _row_of(piece: Piece, cache: PagedCache) -> kernels.PagedRow:
-    window, request = piece.window, piece.request
+    window = piece.window
+    request = piece.request
     pages = cache.pages_of(request.lease)
     return kernels.PagedRow(window.start, len(window.ids), window.context, pages, request.decoding.block)

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.text.decoding import Choices, Window
 from omni_pipelines.text.request import Request
 
@@ -11,14 +12,18 @@ from omni_pipelines.text.request import Request
 class Piece(NamedTuple):
     request: Request
     window: Window
-    is_chunk: bool  # it only catches up on known tokens, and the request's own window is still to come
+    is_chunk: bool  # a chunk of the prefill, which samples nothing. The request's own window comes in a later pass.
 
 
 class Scheduler:
-    """The oldest request always runs. To make room for it, the youngest are suspended."""
+    """The oldest request always runs. When the K/V cache is full, the youngest are preempted (suspended)."""
 
-    def __init__(self, cache: Any, max_batch_size: int, max_batch_tokens: int, max_util_for_resume: float) -> None:
-        self.cache, self.max_batch_size, self.max_batch_tokens = cache, max_batch_size, max_batch_tokens
+    def __init__(
+        self, cache: PagedCache, max_batch_size: int, max_batch_tokens: int, max_util_for_resume: float
+    ) -> None:
+        self.cache = cache
+        self.max_batch_size = max_batch_size
+        self.max_batch_tokens = max_batch_tokens
         self.max_util_for_resume = max_util_for_resume
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -27,8 +32,14 @@ class Scheduler:
     def plan(self) -> list[Piece]:
         self.retire()
         pieces: list[Piece] = []
-        budget, suspensions = self.max_batch_tokens, self.suspensions
-        while budget > 0 and (len(pieces) < len(self.running) or (suspensions == self.suspensions and self._admit())):
+        budget = self.max_batch_tokens
+        suspensions_before = self.suspensions
+        while budget > 0:
+            if len(pieces) >= len(self.running):
+                # Every running request is scheduled. Admit another, unless this pass has had to preempt one.
+                has_preempted = self.suspensions != suspensions_before
+                if has_preempted or not self._admit():
+                    break
             request = self.running[len(pieces)]
             piece = _next_piece(request, budget)
             if self.cache.reserve(request.lease, piece.window.context):
@@ -58,18 +69,21 @@ class Scheduler:
             self.waiting.remove(request)
 
     def suspend_youngest(self) -> None:
-        self.waiting.appendleft(request := self.running.pop())
+        request = self.running.pop()
+        self.waiting.appendleft(request)
         self.cache.suspend(request.lease)
         self.suspensions += 1
 
     def _admit(self) -> bool:
-        """Leaves the running requests some room to grow, or the newcomer would be suspended at once."""
+        """Start the first waiting request, if the running ones keep room to grow. Else it would soon be preempted."""
         if not self.waiting or len(self.running) == self.max_batch_size:
             return False
         if self.running and self.cache.in_use > self.max_util_for_resume * self.cache.capacity:
             return False
         request = self.waiting[0]
-        decoding, lease, window = request.decoding, request.lease, request.decoding.window()
+        decoding = request.decoding
+        lease = request.lease
+        window = decoding.window()
         if not lease.blocks or any(block.place is None for block in lease.blocks):
             decoding.lose_scratch()
         if not self.cache.start(lease, decoding.tokens[: window.start], window.context, decoding.block):
@@ -81,13 +95,17 @@ class Scheduler:
 
 
 def _next_piece(request: Request, budget: int) -> Piece:
-    """The request's window, behind the known tokens that have no K/V yet, or as many of those as fit."""
-    decoding, done, window = request.decoding, request.lease.length, request.decoding.window()
-    behind = decoding.tokens[done : window.start]
-    if behind and len(behind) + len(window.ids) > budget:
-        chunk = behind[: max(1, budget // decoding.block) * decoding.block]
-        return Piece(request, Window(done, chunk, done + len(chunk), [], done + len(chunk)), True)
-    rows = [row + len(behind) for row in window.logits]
-    return Piece(
-        request, window._replace(start=window.start - len(behind), ids=[*behind, *window.ids], logits=rows), False
-    )
+    """The request's window, after the tokens that still need a prefill. If that is over budget, a prefill chunk."""
+    decoding = request.decoding
+    computed = request.lease.length
+    window = decoding.window()
+    prefill = decoding.tokens[computed : window.start]
+    if prefill and len(prefill) + len(window.ids) > budget:
+        blocks = max(1, budget // decoding.block)
+        chunk = prefill[: blocks * decoding.block]
+        end = computed + len(chunk)
+        return Piece(request, Window(computed, chunk, context=end, logits=[], settled=end), is_chunk=True)
+
+    rows = [row + len(prefill) for row in window.logits]
+    extended = window._replace(start=window.start - len(prefill), ids=[*prefill, *window.ids], logits=rows)
+    return Piece(request, extended, is_chunk=False)

@@ -1,4 +1,4 @@
-"""One request's settings. They are frozen, so requests can share nothing that one of them could change."""
+"""One request's settings. They are frozen, so that no request can change another's."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -49,7 +49,8 @@ class Settings(Arguments):
     @model_validator(mode="after")
     def _check_strategy(self) -> Self:
         foreign = set().union(*_OPTIONS_OF.values()) - _OPTIONS_OF[self.decoding_strategy]
-        if given := foreign & self.model_fields_set:
+        given = foreign & self.model_fields_set
+        if given:
             raise ValueError(f"`{min(given)}` does not apply to the strategy {self.decoding_strategy}")
         if self.decoding_strategy == "fast_dllm_v2" and self.block_size % self.sub_block_size:
             raise ValueError(f"`sub_block_size` {self.sub_block_size} should divide `block_size` {self.block_size}")
@@ -57,7 +58,8 @@ class Settings(Arguments):
 
 
 def checkpoint_settings(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a `generation_config.json` means to transformers."""
+    """The sampling settings of a `generation_config.json`, with transformers' defaults for those that it omits."""
     given = {name: value for name, value in generation_config.items() if value is not None}
-    sampling = {"temperature": 1.0, "top_k": 50, "top_p": 1.0} if given.get("do_sample") else {}
-    return {name: given.get(name, usual) for name, usual in (sampling | {"repetition_penalty": 1.0}).items()}
+    defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0} if given.get("do_sample") else {}
+    defaults["repetition_penalty"] = 1.0
+    return {name: given.get(name, default) for name, default in defaults.items()}

@@ -43,13 +43,14 @@ class TokenizationStats:
 
 
 class Cutter:
-    """The cuts that can be proved safe for one tokenizer, which nothing else may change."""
+    """Cuts texts where that is provably safe for one tokenizer. The tokenizer must not be changed afterwards."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         added = list(tokenizer.get_added_tokens_decoder().values())
-        usable = not getattr(tokenizer.model, "dropout", None)
-        usable &= not any(token.lstrip or token.rstrip or token.single_word for token in added)
+        has_dropout = bool(getattr(tokenizer.model, "dropout", None))
+        depends_on_context = any(token.lstrip or token.rstrip or token.single_word for token in added)
+        usable = not has_dropout and not depends_on_context
         # The library takes the leftmost and longest of the tokens that it matches on raw text, and so does this.
         raw = sorted((token.content for token in added if not token.normalized), key=len, reverse=True)
         at_added = usable and raw and not tokenizer.encode_special_tokens
@@ -59,8 +60,12 @@ class Cutter:
     def pieces(self, text: str, size: int) -> Iterator[str]:
         cuts = [match.start() for match in self.added.finditer(text)] if self.added else []
         for start, end in pairwise([0, *cuts, len(text)]):
-            while self.at_words and end - start > size and (word_end := _WORD_END.search(text, start + size, end)):
-                yield text[start : (start := word_end.start())]
+            while self.at_words and end - start > size:
+                word_end = _WORD_END.search(text, start + size, end)
+                if word_end is None:
+                    break
+                yield text[start : word_end.start()]
+                start = word_end.start()
             if start < end:
                 yield text[start:end]
 
@@ -85,7 +90,9 @@ def _splits_at_spaces(tokenizer: Tokenizer) -> bool:
 
 class TokenizationCache:
     def __init__(self, config: TokenizationCacheConfig) -> None:
-        self.config, self._counts, self._lock = config, TokenizationStats(), threading.Lock()
+        self.config = config
+        self._counts = TokenizationStats()
+        self._lock = threading.Lock()
         self._ids: OrderedDict[tuple[Cutter, str], list[int]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,7 +108,7 @@ class TokenizationCache:
             self._counts.bypassed += 1
 
     def encode(self, cutter: Cutter, text: str) -> list[int]:
-        """Without special tokens. The tokenizing happens outside the lock."""
+        """The text's ids, with no special tokens added. Tokenization runs outside the lock."""
         if not (cutter.added or cutter.at_words):
             self.bypass()
             return cutter.tokenizer.encode(text, add_special_tokens=False).ids
@@ -113,7 +120,7 @@ class TokenizationCache:
         with self._lock:
             self._counts.hits += len(keys) - len(missing)
             self._counts.misses += len(missing)
-            for key in reversed(found):  # a text that is too long keeps its start
+            for key in reversed(found):  # so that a text too long for the cache keeps its prefix cached
                 self._keep(key, found[key] or [])
         result: list[int] = []
         for key in keys:
@@ -121,11 +128,12 @@ class TokenizationCache:
         return result
 
     def _keep(self, key: tuple[Cutter, str], ids: list[int]) -> None:
+        _, piece = key
         if key in self._ids:
             self._ids.move_to_end(key)
-        elif len(key[1]) <= self.config.max_characters:
+        elif len(piece) <= self.config.max_characters:
             self._ids[key] = ids
-            self._counts.characters += len(key[1])
+            self._counts.characters += len(piece)
             while len(self._ids) > self.config.max_entries or self._counts.characters > self.config.max_characters:
-                (_, piece), _ = self._ids.popitem(last=False)
-                self._counts.characters -= len(piece)
+                (_, evicted), _ = self._ids.popitem(last=False)
+                self._counts.characters -= len(evicted)
