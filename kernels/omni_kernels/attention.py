@@ -13,8 +13,8 @@ from omni_kernels.dispatch import Op
 from omni_kernels.fp8 import quantized_if_asked
 from omni_kernels.precision import is_faster_in_float32
 
-DENSE_MIN_TOKENS = 1024  # From here on a row fills a GPU alone, and a dense backend takes its own keys.
-_PADDED_MAX_KEYS = 256  # up to here a loop over rows costs more than padding them does
+DENSE_MIN_TOKENS = 1024  # A row this long fills a GPU alone, so a dense backend attends to the row's own keys.
+_PADDED_MAX_KEYS = 256  # Up to this many keys, padding the rows into one batch is faster than a loop over them.
 
 
 class AttentionRows:
@@ -27,7 +27,9 @@ class AttentionRows:
         self, lengths: Sequence[int], prefixes: Sequence[tuple[int, int]] | None, device: torch.device
     ) -> None:
         starts = [0, *accumulate(lengths)][:-1]
-        rows = zip(starts, lengths, prefixes or [(0, 0)] * len(lengths), strict=True)
+        prefixes = prefixes or [(0, 0)] * len(lengths)
+        rows = zip(starts, lengths, prefixes, strict=True)
+        # For each row: (start, length, prefix_start, prefix_length).
         self.spans = [(start, length, *prefix) for start, length, prefix in rows]
         self.host_table = torch.tensor(self.spans, dtype=torch.int32, device="cpu")
         self.table = self.host_table.to(device, non_blocking=True)
@@ -35,7 +37,9 @@ class AttentionRows:
     @classmethod
     def of_tables(cls, table: Tensor, host_table: Tensor) -> Self:
         rows = cls.__new__(cls)
-        rows.table, rows.host_table, rows.spans = table, host_table, list(map(tuple, host_table.tolist()))
+        rows.table = table
+        rows.host_table = host_table
+        rows.spans = [tuple(span) for span in host_table.tolist()]
         return rows
 
     @cached_property
@@ -44,30 +48,37 @@ class AttentionRows:
 
     @property
     def variant(self) -> str:
-        """Each route gets its own check."""
+        """The code path that these rows take. Each one gets its own check at first use."""
         return "dense" if self.longest >= DENSE_MIN_TOKENS else "ragged"
 
     @property
     def eager(self) -> bool:
-        """Whether attention slices by the host's numbers, which a CUDA graph would freeze, or reads `table`."""
-        return self.variant == "dense" or (not self.table.is_cpu and attention.backend(self.table.device) == "torch")
+        """True if attention slices by host-side lengths, which a CUDA graph would freeze. False if it reads `table`."""
+        if self.variant == "dense":
+            return True
+        return not self.table.is_cpu and attention.backend(self.table.device) == "torch"
 
     @cached_property
     def padded_prefixes(self) -> tuple[Tensor, Tensor] | None:
-        """For many small rows of one length: where each row's prefix lies, padded, and which of its keys are real."""
+        """For many short rows of equal length, what it takes to attend in one padded batch. Otherwise None.
+
+        Returns the indices of the padded prefixes, [rows * widest], and the mask of real keys, [rows, 1, 1, keys].
+        """
         widest = max(span[3] for span in self.spans)
-        if (
-            len(self.spans) < 4
-            or widest + self.longest > _PADDED_MAX_KEYS
-            or any(s[1] != self.longest for s in self.spans)
-        ):
+        padded_keys = widest + self.longest
+        if len(self.spans) < 4 or padded_keys > _PADDED_MAX_KEYS:
             return None
-        places = torch.arange(widest + self.longest, device=self.table.device)
-        real = (places < self.table[:, 3:]) | (places >= widest)
-        return ((self.table[:, 2:3] + places) * real)[:, :widest].flatten(), real[:, None, None]
+        if any(span[1] != self.longest for span in self.spans):
+            return None
+        prefix_starts = self.table[:, 2:3]
+        prefix_lengths = self.table[:, 3:]
+        places = torch.arange(padded_keys, device=self.table.device)
+        real = (places < prefix_lengths) | (places >= widest)
+        index = (prefix_starts + places) * real  # Padding points at key 0, and the mask hides it.
+        return index[:, :widest].flatten(), real[:, None, None]
 
     def select(self, rows: Sequence[int]) -> "AttentionRows":
-        """These rows alone, in rising order, with their tokens packed anew and their prefixes where they were."""
+        """A subset of the rows, given in rising order. Their tokens are repacked, and their prefixes stay in place."""
         if len(rows) == len(self.spans):
             return self
         spans = [self.spans[row] for row in rows]
@@ -91,15 +102,20 @@ def attention(
     is FP8.
     """
     if not causal and prefix_k is not None and prefix_v is not None and rows.padded_prefixes:
-        return quantized_if_asked(_attend_padded(q, (prefix_k, k), (prefix_v, v), *rows.padded_prefixes), fp8_scale)
+        index, real = rows.padded_prefixes
+        out = _attend_padded(q, (prefix_k, k), (prefix_v, v), index, real)
+        return quantized_if_asked(out, fp8_scale)
+
+    attend = _attend_causally if causal else _attend_fully
     out = q.new_empty(q.shape)
     for start, length, prefix_start, prefix_length in rows.spans:
-        own, stored = slice(start, start + length), slice(prefix_start, prefix_start + prefix_length)
+        own = slice(start, start + length)
+        stored = slice(prefix_start, prefix_start + prefix_length)
         keys, values = k[own].transpose(0, 1), v[own].transpose(0, 1)  # [kv_heads, keys, head_dim]
         if prefix_k is not None and prefix_v is not None:
             keys = torch.cat([prefix_k[stored].transpose(0, 1), keys], 1)
             values = torch.cat([prefix_v[stored].transpose(0, 1), values], 1)
-        (_attend_causally if causal else _attend_fully)(q[own], keys, values, out[own])
+        attend(q[own], keys, values, out[own])
     return quantized_if_asked(out, fp8_scale)
 
 
@@ -110,26 +126,36 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor | None, **options: Any) 
 
 
 def _attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
-    # The heads that share K/V become extra queries: larger products, and every backend of torch's accepts it.
+    # Query heads that share a K/V head are folded into the token axis. That gives larger matmuls, and works with every
+    # SDPA backend.
     grouped = q.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
     mixed = sdpa(grouped.flatten(1, 2)[None], keys[None], values[None])[0]
-    out.unflatten(1, (len(keys), -1)).transpose(0, 1).copy_(mixed.unflatten(1, (len(q), -1)))
+    grouped_out = out.unflatten(1, (len(keys), -1)).transpose(0, 1)
+    grouped_out.copy_(mixed.unflatten(1, (len(q), -1)))
 
 
 def _attend_padded(
     q: Tensor, k: tuple[Tensor, Tensor], v: tuple[Tensor, Tensor], index: Tensor, real: Tensor
 ) -> Tensor:
+    """Attends for all rows in one batch. `k` and `v` are each a pair of the prefix and the rows' own tokens."""
     by_row = (len(real), -1)
-    keys, values = (
-        torch.cat([prefix.index_select(0, index).unflatten(0, by_row), own.unflatten(0, by_row)], 1).transpose(1, 2)
-        for prefix, own in (k, v)
-    )
-    mixed = sdpa(q.unflatten(0, by_row).transpose(1, 2), keys, values, real, enable_gqa=True)
+
+    def with_prefix(prefix: Tensor, own: Tensor) -> Tensor:
+        padded_prefix = prefix.index_select(0, index).unflatten(0, by_row)
+        joined = torch.cat([padded_prefix, own.unflatten(0, by_row)], 1)
+        return joined.transpose(1, 2)  # [rows, kv_heads, keys, head_dim]
+
+    keys = with_prefix(*k)
+    values = with_prefix(*v)
+    queries = q.unflatten(0, by_row).transpose(1, 2)  # [rows, heads, tokens, head_dim]
+    mixed = sdpa(queries, keys, values, real, enable_gqa=True)
     return mixed.transpose(1, 2).flatten(0, 1).to(q.dtype)
 
 
 def _attend_causally(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     earlier = keys.shape[1] - len(q)
-    visible = q.new_ones(len(q), keys.shape[1], dtype=torch.bool).tril(earlier) if earlier else None
+    visible = None
+    if earlier:  # `is_causal` aligns its triangle with the first key, so a prefix needs an explicit mask.
+        visible = q.new_ones(len(q), keys.shape[1], dtype=torch.bool).tril(earlier)
     mixed = sdpa(q.transpose(0, 1)[None], keys[None], values[None], visible, is_causal=not earlier, enable_gqa=True)
     out.copy_(mixed[0].transpose(0, 1))

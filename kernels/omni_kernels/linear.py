@@ -10,38 +10,46 @@ from omni_kernels.dispatch import needs_gradient
 from omni_kernels.fp8 import FP8, to_fp8
 from omni_kernels.precision import is_faster_in_float32
 
-_WIDENED_ELEMENTS = 2**22  # of a weight at a time, so that the float32 copy stays in the cache
+_WIDENED_ELEMENTS = 2**22  # A weight is upcast in chunks of this size, so the float32 copy stays in the CPU cache.
 _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512")
 # Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
 _ONEDNN_MIN_PRODUCTS = 2**21 if _CPU == "AVX512" else 2**23
-_FEW_ROWS, _SHARED_MIN_ELEMENTS, _SWAPPED_MIN_ELEMENTS = 32, 2**16, 2**20
+_FEW_ROWS = 32
+_SHARED_MIN_ELEMENTS = 2**16  # From this size on, a weight is split among the threads.
+_SWAPPED_MIN_ELEMENTS = 2**20  # From this size on, oneDNN is called with swapped operands.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest route that a CPU has for this shape."""
-    # A quantized weight brings its own product.
+    # A quantized weight is a tensor subclass with its own matmul.
     if not x.is_cpu or x.dtype != weight.dtype or type(weight) not in (Tensor, nn.Parameter):
         return F.linear(x, weight, bias)
     if torch.compiler.is_dynamo_compiling():
         return _traced(x, weight, bias)
     if x.dtype != torch.float32:
-        return _in_float32(x, weight, bias) if is_faster_in_float32(x) else F.linear(x, weight, bias)
-    if not (needs_gradient(x, weight, bias) or torch.is_autocast_enabled("cpu")):
-        if x.ndim == 2 and x.shape[0] <= _FEW_ROWS and weight.numel() >= _SHARED_MIN_ELEMENTS:
-            return _few_rows(x, weight) if bias is None else _few_rows(x, weight).add_(bias)
-        if _HAS_ONEDNN and x.numel() * weight.shape[0] >= _ONEDNN_MIN_PRODUCTS:
-            return _onednn(x, weight, bias)
+        if is_faster_in_float32(x):
+            return _in_float32(x, weight, bias)
+        return F.linear(x, weight, bias)
+    if needs_gradient(x, weight, bias) or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    if x.ndim == 2 and x.shape[0] <= _FEW_ROWS and weight.numel() >= _SHARED_MIN_ELEMENTS:
+        out = _few_rows(x, weight)
+        return out if bias is None else out.add_(bias)
+    if _HAS_ONEDNN and x.numel() * weight.shape[0] >= _ONEDNN_MIN_PRODUCTS:
+        return _onednn(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
-    """These are bound by reading the weight, so every thread reads a part of it."""
+    """With few rows, the time goes to reading the weight, so each thread reads a part of it."""
     outputs, inputs = weight.shape
     parts = math.gcd(outputs, torch.get_num_threads())
     if len(x) <= 4:
-        return torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1)).view(outputs, -1).T.contiguous()
-    if _HAS_ONEDNN and weight.numel() >= _SWAPPED_MIN_ELEMENTS:  # it rearranges its second operand, so that is x
+        out = torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1))  # [parts, outputs / parts, rows]
+        return out.view(outputs, -1).T.contiguous()
+    if _HAS_ONEDNN and weight.numel() >= _SWAPPED_MIN_ELEMENTS:
+        # oneDNN repacks its second operand, so pass the small x there.
         return _onednn(weight, x, None).T.contiguous()
     out = torch.bmm(x.expand(parts, -1, -1), weight.reshape(parts, -1, inputs).mT)
     return out.transpose(0, 1).reshape(len(x), outputs)
@@ -52,7 +60,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Written out for one row, so that the compiler fuses it with its neighbours. More rows take the routes above."""
+    """Under `torch.compile`, one row becomes a multiply and a sum, which can be fused. More rows call `linear`."""
     if x.ndim != 2 or x.shape[0] != 1:
         return torch.ops.omni.linear(x, weight, bias)
     out = (x.float() * weight.float()).sum(1)[None]
@@ -60,7 +68,8 @@ def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    wide, rows = x.float(), max(1, _WIDENED_ELEMENTS // weight.shape[1])
+    wide = x.float()
+    rows = max(1, _WIDENED_ELEMENTS // weight.shape[1])
     parts = [linear(wide, part.float()) for part in weight.split(rows)]
     out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     return (out if bias is None else out + bias).to(x.dtype)

@@ -17,9 +17,9 @@ _PAGES_PER_SPLIT = 4  # With fewer keys than this, merging the splits costs more
 
 
 def key_splits(rows: int, longest: int, pages: int) -> int:
-    """How many blocks of a GPU share each row's keys. Unsplit, one decoding row would use a block per K/V head.
+    """How many GPU thread blocks share each row's keys. Unsplit, a decoding row would use only one per K/V head.
 
-    It depends on shapes alone, so a CUDA graph can keep it.
+    It depends only on shapes, so it stays valid in a CUDA graph.
     """
     query_blocks = rows * -(-longest // 16)
     return max(1, min(pages // _PAGES_PER_SPLIT, MOST_KEY_SPLITS // query_blocks))
@@ -40,17 +40,20 @@ class PagedRow(NamedTuple):
         return [self.pages[at // page_size] * page_size + at % page_size for at in positions]
 
     def entry(self, start: int, width: int) -> list[int]:
-        """Its line in a table: five numbers, then `width` pages."""
-        return [start, self.length, self.first, self.context, self.block, *self.pages, *[0] * (width - len(self.pages))]
+        """The row's line in the table: five fields, then its pages, padded with zeros to `width`."""
+        padding = [0] * (width - len(self.pages))
+        return [start, self.length, self.first, self.context, self.block, *self.pages, *padding]
 
 
 class PagedRows:
     """The rows of one pass. Built once, used by every layer."""
 
-    eager = True  # the torch version slices by the host's numbers, which a CUDA graph would freeze
+    eager = True  # The torch version slices by host-side lengths, which a CUDA graph would freeze.
 
     def __init__(self, rows: Sequence[PagedRow], page_size: int, device: torch.device) -> None:
-        self.rows, self.page_size, self.device = rows, page_size, device
+        self.rows = rows
+        self.page_size = page_size
+        self.device = device
         self.starts = [0, *accumulate(row.length for row in rows)]
         self.longest = max(row.length for row in rows)
         self.key_splits = key_splits(len(rows), self.longest, max(len(row.pages) for row in rows))
@@ -69,20 +72,20 @@ class PagedRows:
 
     @cached_property
     def plans(self) -> list[tuple[int | Tensor, int, Tensor | bool]]:
-        """For torch: each row's slots (only the first, if they are in a run), its context and its mask."""
-        plans = []
-        for row in self.rows:
-            pages, size = list(row.pages[: -(-row.context // self.page_size)]), self.page_size
-            where: int | Tensor = pages[0] * size
-            if pages != list(range(pages[0], pages[0] + len(pages))):
-                where = (
-                    (torch.tensor(pages)[:, None] * size + torch.arange(size)).flatten()[: row.context].to(self.device)
-                )
-            plans.append((where, row.context, self._mask(row)))
-        return plans
+        """For the torch version: each row's slots, its context length and its mask."""
+        return [(self._context_slots(row), row.context, self._mask(row)) for row in self.rows]
+
+    def _context_slots(self, row: PagedRow) -> int | Tensor:
+        """The slots of the row's keys, or only the first slot if they are contiguous."""
+        used_pages = -(-row.context // self.page_size)
+        pages = list(row.pages[:used_pages])
+        if pages == list(range(pages[0], pages[0] + len(pages))):
+            return pages[0] * self.page_size
+        slots = torch.tensor(pages)[:, None] * self.page_size + torch.arange(self.page_size)
+        return slots.flatten()[: row.context].to(self.device)
 
     def _mask(self, row: PagedRow) -> Tensor | bool:
-        """False if every query sees every key, and True for the plain triangle, which needs no tensor."""
+        """False if every query sees every key, True for plain causal attention, and otherwise [queries, keys]."""
         if row.first // row.block >= (row.context - 1) // row.block:
             return False
         if (row.first, row.length, row.block) == (0, row.context, 1):
@@ -92,7 +95,7 @@ class PagedRows:
 
 
 class FixedRows(NamedTuple):
-    """Rows that only a table on the device knows. Each has room for `longest` queries, and the rest come out as 0."""
+    """Rows described only by a table on the device. Each has room for `longest` queries, and unused ones give 0."""
 
     table: Tensor
     longest: int
@@ -116,43 +119,62 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     if isinstance(rows, FixedRows):
         return _attend_by_table(q, k_pages, v_pages, rows.table)
     by_slot = (1, -1, *k_pages.shape[2:])
-    k, v, outputs = k_pages.reshape(by_slot), v_pages.reshape(by_slot), []
-    if rows.longest == 1 and all(mask is False for *_, mask in rows.plans):  # a group's heads are its queries
-        grouped = q.reshape(len(q), 1, k.shape[2], -1, k.shape[3])
+    k = k_pages.reshape(by_slot)
+    v = v_pages.reshape(by_slot)
+    outputs = []
+
+    if rows.longest == 1 and all(mask is False for *_, mask in rows.plans):
+        # In decoding, the query heads that share a K/V head act as that head's queries.
+        grouped = q.reshape(len(q), 1, k.shape[2], -1, k.shape[3])  # [rows, 1, kv_heads, group, head_dim]
         for own, (where, context, _) in zip(grouped.unbind(), rows.plans, strict=True):
             outputs.append(sdpa(own, _gathered(k, where, context), _gathered(v, where, context)))
         return torch.cat(outputs).reshape(q.shape).to(q.dtype)
-    for own, (where, context, mask) in zip(q.split([row.length for row in rows.rows]), rows.plans, strict=True):
-        keys, values = _gathered(k, where, context), _gathered(v, where, context)
+
+    lengths = [row.length for row in rows.rows]
+    for own, (where, context, mask) in zip(q.split(lengths), rows.plans, strict=True):
+        keys = _gathered(k, where, context)
+        values = _gathered(v, where, context)
         visible = {"is_causal": mask} if isinstance(mask, bool) else {"attn_mask": mask}
-        outputs.append(sdpa(own.transpose(0, 1)[None], keys, values, enable_gqa=True, **visible)[0].transpose(0, 1))
+        mixed = sdpa(own.transpose(0, 1)[None], keys, values, enable_gqa=True, **visible)
+        outputs.append(mixed[0].transpose(0, 1))
     return torch.cat(outputs).to(q.dtype)
 
 
 def _gathered(slots: Tensor, where: int | Tensor, context: int) -> Tensor:
-    """[1, kv_heads, context, head_dim]."""
-    return (slots.narrow(1, where, context) if isinstance(where, int) else slots.index_select(1, where)).transpose(1, 2)
+    """One row's keys or values, as [1, kv_heads, context, head_dim]."""
+    if isinstance(where, int):
+        return slots.narrow(1, where, context).transpose(1, 2)
+    return slots.index_select(1, where).transpose(1, 2)
 
 
 def _attend_by_table(q: Tensor, k_pages: Tensor, v_pages: Tensor, table: Tensor) -> Tensor:
-    """Every shape is fixed by the table's, and no number of it reaches the host."""
+    """For CUDA graphs and compilation: all shapes follow from the table's, and its values are never read back."""
     _, length, first, context, block = table[:, :5, None, None].unbind(1)  # each [rows, 1, 1]
+    # [rows, queries, kv_heads, group, head_dim]
     queries = q.float().unflatten(0, (table.shape[0], -1)).unflatten(2, (k_pages.shape[2], -1))
     at = torch.arange(queries.shape[1], device=q.device)[:, None]
     keys = torch.arange((table.shape[1] - 5) * k_pages.shape[1], device=q.device)
-    visible = (keys < context) & (keys < ((first + at) // block + 1) * block) & (at < length)  # [rows, queries, keys]
-    k, v = (
-        torch.where((keys < context)[:, 0, :, None, None], pages[table[:, 5:]].flatten(1, 2), 0).float()
-        for pages in (k_pages, v_pages)
-    )
+    in_context = keys < context  # [rows, 1, keys]
+    block_end = ((first + at) // block + 1) * block  # [rows, queries, 1]
+    visible = in_context & (keys < block_end) & (at < length)  # [rows, queries, keys]
+
+    def gather(pages: Tensor) -> Tensor:
+        """[rows, keys, kv_heads, head_dim]. Slots past the context become 0, since they may hold NaN."""
+        return torch.where(in_context[:, 0, :, None, None], pages[table[:, 5:]].flatten(1, 2), 0).float()
+
+    k = gather(k_pages)
+    v = gather(v_pages)
     scores = _product(queries.permute(0, 2, 3, 1, 4), k.permute(0, 2, 3, 1)) * q.shape[2] ** -0.5
     visible = visible[:, None, None]
-    weights = torch.where(visible, torch.where(visible, scores, -torch.inf).softmax(-1), 0)
-    return _product(weights, v.transpose(1, 2)).permute(0, 3, 1, 2, 4).reshape(q.shape).to(q.dtype)
+    weights = torch.where(visible, scores, -torch.inf).softmax(-1)
+    weights = torch.where(visible, weights, 0)  # An unused query sees no key, so its softmax is NaN.
+    mixed = _product(weights, v.transpose(1, 2))  # [rows, kv_heads, group, queries, head_dim]
+    return mixed.permute(0, 3, 1, 2, 4).reshape(q.shape).to(q.dtype)
 
 
 def _product(x: Tensor, y: Tensor) -> Tensor:
-    """[rows, kv_heads, group, queries, n] by [rows, kv_heads, n, m]. One query is written out, to be fused."""
+    """Multiplies [rows, kv_heads, group, queries, n] by [rows, kv_heads, n, m]."""
     if torch.compiler.is_dynamo_compiling() and x.shape[3] == 1:
+        # For one query, use a multiply and a sum, which the compiler can fuse.
         return (x[..., None] * y[:, :, None, None]).sum(-2)
     return (x.flatten(2, 3) @ y).unflatten(2, x.shape[2:4])

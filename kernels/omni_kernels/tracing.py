@@ -1,4 +1,4 @@
-"""The ops under `torch.compile`. As library ops they make no graph break, and are still checked at first use."""
+"""Registers the ops with `torch.library`, so they cause no graph break and are still checked at first use."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +17,16 @@ from omni_kernels.rope import qk_norm_rope
 
 
 def _opaque(name: str, schema: str, run: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
-    """A library op that calls `run`. `like` gives tensors of its results' shapes and dtypes."""
+    """Defines a custom op that calls `run`. For tracing, `like` gives tensors with the results' shapes and dtypes."""
 
     def each(change: Callable[[Tensor], Tensor], function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps `function`, so that `change` is applied to each tensor that it returns."""
+
         def call(*arguments: Any) -> Any:
             result = function(*arguments)
-            return change(result) if isinstance(result, Tensor) else tuple(map(change, result))
+            if isinstance(result, Tensor):
+                return change(result)
+            return tuple(map(change, result))
 
         return call
 
@@ -33,7 +37,9 @@ def _opaque(name: str, schema: str, run: Callable[..., Any], like: Callable[...,
 
 
 def _fuse_unless_triton(op: Op, like: Callable[..., Any]) -> None:
-    opaque = _opaque(op.name, torch.library.infer_schema(op.torch_version, mutates_args=()), op, like)
+    """Under `torch.compile`, a Triton kernel runs as a custom op, and a torch version is traced so that it can fuse."""
+    schema = torch.library.infer_schema(op.torch_version, mutates_args=())
+    opaque = _opaque(op.name, schema, op, like)
 
     def traced(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         version = opaque if op.backend(x.device) == "triton" else op.torch_version
@@ -44,7 +50,8 @@ def _fuse_unless_triton(op: Op, like: Callable[..., Any]) -> None:
 
 def _attend_by_tables(*arguments: Any) -> Tensor:
     q, k, v, prefix_k, prefix_v, table, host_table, causal, fp8_scale = arguments
-    return attention(q, k, v, prefix_k, prefix_v, AttentionRows.of_tables(table, host_table), causal, fp8_scale)
+    rows = AttentionRows.of_tables(table, host_table)
+    return attention(q, k, v, prefix_k, prefix_v, rows, causal, fp8_scale)
 
 
 def _trace_attention(
@@ -57,7 +64,7 @@ def _trace_attention(
     causal: bool,
     fp8_scale: Tensor | None = None,
 ) -> Tensor:
-    """The rows go in as tensors, so that another prompt length is no other graph."""
+    """Passes the rows as tensors, so that a new prompt length does not cause a recompilation."""
     return _attention(q, k, v, prefix_k, prefix_v, rows.table, rows.host_table, causal, fp8_scale)
 
 

@@ -1,4 +1,4 @@
-"""A pipeline's folder in the published layout: what is read from it, and what is written."""
+"""Reads and writes a pipeline's folder, in the layout of the published checkpoints."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,8 @@ from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer
 
-INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"
 NEGATIVE = "assets/negative_prompt.json"
 FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
 _WEIGHTED = ("transformer", "vae", "sound_tokenizer")
@@ -32,13 +33,16 @@ def read_folder(
     The root `config.json`, the root weight index and `vision_encoder/` describe the reasoner, and are never read.
     """
     patterns = [INDEX, MODULAR_INDEX, DEFAULTS, NEGATIVE, "scheduler/*", "text_tokenizer/*"]
-    patterns += [f"{part}/{file}" for part in _WEIGHTED if part not in given for file in ("*.json", "*.safetensors")]
+    for part in _WEIGHTED:
+        if part not in given:
+            patterns += [f"{part}/*.json", f"{part}/*.safetensors"]
     folder = locate(name, patterns, **hub_options)
     index = read_index(folder)
     defaults = read_defaults(folder)
     dtype = dtype or default_dtype(defaults)
-    has_sound = (index.get("sound_tokenizer") or [None])[0] is not None
-    loaders = {  # the quick ones first, so that their faults show at once
+    sound_entry = index.get("sound_tokenizer") or [None]  # [library, class name]
+    has_sound = sound_entry[0] is not None
+    loaders = {  # The quick ones come first, so that their errors appear before the slow loads.
         "scheduler": lambda: read_scheduler(folder / "scheduler", index),
         "text_tokenizer": lambda: read_tokenizer(folder / "text_tokenizer"),
         "vae": lambda: _read_model(AutoencoderKLWan, folder / "vae", dtype),
@@ -58,8 +62,12 @@ def read_folder(
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    modular = read_json(folder / MODULAR_INDEX) if (folder / MODULAR_INDEX).exists() else {}
-    index = modular if modular and not (folder / INDEX).exists() else modular | read_json(folder / INDEX)
+    index = {}
+    if (folder / MODULAR_INDEX).exists():
+        index = read_json(folder / MODULAR_INDEX)
+    # A modular index is enough on its own. If both exist, the standard index takes precedence.
+    if not index or (folder / INDEX).exists():
+        index |= read_json(folder / INDEX)
     if not str(index.get("_class_name")).startswith("Cosmos3"):
         raise CheckpointError(f"{folder} holds a {index.get('_class_name')}, not a Cosmos3 pipeline.")
     return index
@@ -71,26 +79,30 @@ def read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
     if not (isinstance(kind, type) and issubclass(kind, SchedulerMixin)):
         raise CheckpointError(f"{folder} names {config.get('_class_name')!r}, which is no scheduler of diffusers.")
     # Distilled checkpoints give their sigmas here, in the modular index, or in both.
-    fixed = config.pop("fixed_step_sampler_config", None)
+    fixed = config.pop("fixed_step_sampler_config", None) or {}
     config.pop("fixed_step_requires_explicit_sigmas", None)
     scheduler: SchedulerMixin = kind.from_config(config)  # type: ignore[attr-defined]
-    if sigmas := index.get("distilled_sigmas") or (fixed or {}).get("t_list"):
-        scheduler.register_to_config(fixed_step_sampler_config=(fixed or {}) | {"t_list": sigmas})
+    sigmas = index.get("distilled_sigmas") or fixed.get("t_list")
+    if sigmas:
+        scheduler.register_to_config(fixed_step_sampler_config=fixed | {"t_list": sigmas})
     return scheduler
 
 
 def read_negative_prompt(folder: Path) -> str | None:
-    return json.dumps(read_json(folder / NEGATIVE)) if (folder / NEGATIVE).exists() else None
+    path = folder / NEGATIVE
+    if not path.exists():
+        return None
+    return json.dumps(read_json(path))
 
 
 def _read_sound_tokenizer(folder: Path, dtype: torch.dtype | None) -> Cosmos3AVAEAudioTokenizer:
-    """In the file's own dtype, since converting the weights would read them."""
+    """Loads in the file's own dtype first, because a conversion at that point would read all the weights."""
     tokenizer = _read_model(Cosmos3AVAEAudioTokenizer, folder, None).defer_loading()
     return tokenizer if dtype is None else tokenizer.type(dtype)
 
 
 def _read_model(kind: type[ModelMixin], folder: Path, dtype: torch.dtype | None) -> ModelMixin:
-    """One of diffusers' own models, which would only warn about a missing weight."""
+    """Loads a diffusers model. A missing weight is an error here, whereas diffusers would only warn."""
     read_json(folder / "config.json")
     files = WeightFiles(folder)
     try:
@@ -120,14 +132,17 @@ def write_folder(
 
 
 def _write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str, Any], shard_size: int | str) -> None:
-    """Under diffusers' class names, so that diffusers and every pipeline here can load it."""
+    """The index uses diffusers' class names, so that diffusers and every pipeline here can load the folder."""
     index: dict[str, Any] = {"_class_name": "Cosmos3OmniPipeline", "_diffusers_version": diffusers.__version__}
     for name, part in parts.items():
-        index[name] = [None, None]
-        if part is not None and name != "safety_checker":
-            part.save_pretrained(folder / name, **({"max_shard_size": shard_size} if name in _WEIGHTED else {}))
-            library = "transformers" if name == "text_tokenizer" else "diffusers"
-            index[name] = [library, PUBLISHED_CLASS if name == "transformer" else type(part).__name__]
+        if part is None or name == "safety_checker":
+            index[name] = [None, None]
+            continue
+        options = {"max_shard_size": shard_size} if name in _WEIGHTED else {}
+        part.save_pretrained(folder / name, **options)
+        library = "transformers" if name == "text_tokenizer" else "diffusers"
+        class_name = PUBLISHED_CLASS if name == "transformer" else type(part).__name__
+        index[name] = [library, class_name]
     write_json(folder / INDEX, index | {flag: config[flag] for flag in FLAGS})
 
 

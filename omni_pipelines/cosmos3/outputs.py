@@ -59,7 +59,8 @@ class ImageOutput(BaseOutput):
             raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
         paths = numbered(path, len(self.images))
         for index, (image, target) in enumerate(zip(to_pil(self.images), paths, strict=True)):
-            write_image(image, target, _record(self, "image", index) if metadata else None)
+            record = _record(self, "image", index) if metadata else None
+            write_image(image, target, record)
         return paths
 
     def __repr__(self) -> str:
@@ -69,8 +70,10 @@ class ImageOutput(BaseOutput):
         if _is_latent(self.images):
             return None
         tags = []
-        for image, settings in zip(to_pil(self.images), self.settings or [{}] * len(self.images), strict=True):
-            image.save(buffer := io.BytesIO(), "PNG")
+        all_settings = self.settings or [{}] * len(self.images)
+        for image, settings in zip(to_pil(self.images), all_settings, strict=True):
+            buffer = io.BytesIO()
+            image.save(buffer, "PNG")
             tags.append(f"<img {_attributes('image/png', buffer.getvalue(), settings)}>")
         return "".join(tags)
 
@@ -103,7 +106,8 @@ class VideoOutput(BaseOutput):
         paths = numbered(path, len(self.frames))
         for index, target in enumerate(paths):
             record = _record(self, self.pipeline, index) if metadata else None
-            with video_writer(target, self.fps or 24, sound_of(self.audio, index, self.sample_rate), record) as add:
+            sound = sound_of(self.audio, index, self.sample_rate)
+            with video_writer(target, self.fps or 24, sound, record) as add:
                 for image in to_pil(self.frames[index]):
                     add(np.asarray(image)[None])
         return paths
@@ -115,10 +119,14 @@ class VideoOutput(BaseOutput):
         if self.output_type in ("latent", "file"):
             return None
         with TemporaryDirectory() as folder:
-            clips = [path.read_bytes() for path in VideoOutput.save(self, Path(folder, "clip.mp4"), metadata=False)]
-        pairs = zip(clips, self.settings or [{}] * len(clips), strict=True)
+            paths = VideoOutput.save(self, Path(folder, "clip.mp4"), metadata=False)
+            clips = [path.read_bytes() for path in paths]
         playing = "controls loop" if self.audio is not None else "controls loop autoplay muted"
-        return "".join(f"<video {playing} {_attributes('video/mp4', *pair)}></video>" for pair in pairs)
+        tags = []
+        all_settings = self.settings or [{}] * len(clips)
+        for clip, settings in zip(clips, all_settings, strict=True):
+            tags.append(f"<video {playing} {_attributes('video/mp4', clip, settings)}></video>")
+        return "".join(tags)
 
 
 @dataclass(repr=False)
@@ -128,7 +136,10 @@ class ActionOutput(VideoOutput):
     actions: Tensor | None = None
 
     def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
-        """Write the clips, with predicted actions beside them as `NAME.actions.json`; or to a .json, those alone."""
+        """Write the clips, with predicted actions beside them as `NAME.actions.json`.
+
+        If `path` ends in .json, only the actions are written.
+        """
         if Path(path).suffix.lower() == ".json":
             if self.actions is None:
                 raise ValueError("Forward dynamics predicts no actions. Save its clip as .mp4, .gif or .webp.")
@@ -138,7 +149,9 @@ class ActionOutput(VideoOutput):
 
 
 def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
-    return None if audio is None or rate is None else Sound(audio[sample].float().cpu().numpy(), rate)
+    if audio is None or rate is None:
+        return None
+    return Sound(audio[sample].float().cpu().numpy(), rate)
 
 
 def _record(output: ImageOutput | VideoOutput, pipeline: str | None, sample: int) -> str | None:

@@ -1,4 +1,4 @@
-"""The safety-checker slot, with the interface of NVIDIA's guardrail as diffusers uses it."""
+"""The optional safety checker. It has the interface of NVIDIA's guardrail, as diffusers uses it."""
 
 import warnings
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def load_guardrail() -> SafetyChecker | None:
         warnings.warn(
             "This checkpoint asks for NVIDIA's guardrail, which is not installed, so nothing is checked. "
             "Get it with `pip install cosmos_guardrail`, or pass enable_safety_checker=False.",
-            stacklevel=1,  # one place, so Python shows it once
+            stacklevel=1,  # always the same location, so Python shows the warning only once
         )
         return None
     from cosmos_guardrail import CosmosSafetyChecker
@@ -44,7 +44,7 @@ def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None
 
 
 def check_frames(checker: SafetyChecker | None, frames: Tensor) -> Tensor:
-    """One sample's frames, [frames, 3, height, width] in 0..1."""
+    """Checks one sample's frames, [frames, 3, height, width] in 0..1, and returns them as the checker left them."""
     if checker is None:
         return frames
     checked = checker.check_video_safety(to_bytes(frames))

@@ -45,7 +45,7 @@ VIDEO_FORM = {
     "transitions": [],
     "temporal_caption": "the whole clip in one paragraph, in the order of events",
 }
-# The request comes last, so that all before it is a prefix that the K/V cache keeps.
+# The request comes last, so that the text before it is a shared prefix that the K/V cache can reuse.
 INSTRUCTION = """\
 You write captions for a generator of pictures and clips. Turn the request below into a full caption.
 Keep every object, colour, number, position and quoted word that it gives. Where it is silent, choose concrete and \
@@ -58,7 +58,9 @@ _SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 
 
 
 class Upsampler:
-    """What is left out comes from the model's own `omni_defaults.json`, or else suits Cosmos3's reasoner.
+    """Expands short prompts into captions with a language model.
+
+    Defaults come from the model's `omni_defaults.json`, or else are those that suit Cosmos3's reasoner.
 
     Args:
         instruction: The user's message. `{prompt}`, `{medium}` and `{form}` in it are filled in.
@@ -69,9 +71,15 @@ class Upsampler:
     def __init__(
         self, llm: TextPipeline, instruction: str | None = None, *, plain_text: bool | None = None, **settings: Any
     ) -> None:
-        own: dict[str, Any] = dict(llm.upsampling or _SAMPLING | {"max_new_tokens": min(4096, llm.max_positions // 2)})
-        own_instruction, own_plain_text = own.pop("instruction", INSTRUCTION), own.pop("plain_text", False)
-        self.llm, self.settings = llm, own | llm.defaults | settings
+        own: dict[str, Any]
+        if llm.upsampling:
+            own = dict(llm.upsampling)
+        else:
+            own = _SAMPLING | {"max_new_tokens": min(4096, llm.max_positions // 2)}
+        own_instruction = own.pop("instruction", INSTRUCTION)
+        own_plain_text = own.pop("plain_text", False)
+        self.llm = llm
+        self.settings = own | llm.defaults | settings
         self.instruction = own_instruction if instruction is None else instruction
         self.plain_text = own_plain_text if plain_text is None else plain_text
         if "{prompt}" not in self.instruction:
@@ -79,29 +87,48 @@ class Upsampler:
 
     def __call__(self, prompts: Sequence[str], *, seeds: Sequence[int], seconds: float | None = None) -> list[str]:
         """A caption for each prompt; `seconds` is a clip's length. A JSON caption is left as it is."""
-        captions, short = list(prompts), [n for n, prompt in enumerate(prompts) if json_object(prompt) is None]
-        if short:
-            chats = [[{"role": "user", "content": self._ask(prompts[n], seconds)}] for n in short]
-            settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self.settings}
-            output = self.llm(chats, **settings)
-            for n, answer in zip(short, output.texts, strict=True):
-                if (caption := self._caption(answer)) is None:
-                    warnings.warn(
-                        f"Upsampling gave no caption for {prompts[n][:60]!r}, so it is used as it is.", stacklevel=2
-                    )
-                captions[n] = caption or prompts[n]
+        captions = list(prompts)
+        short = [n for n, prompt in enumerate(prompts) if json_object(prompt) is None]
+        if not short:
+            return captions
+
+        chats = [[{"role": "user", "content": self._ask(prompts[n], seconds)}] for n in short]
+        settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self.settings}
+        output = self.llm(chats, **settings)
+        for n, answer in zip(short, output.texts, strict=True):
+            caption = self._caption(answer)
+            if caption is None:
+                warnings.warn(
+                    f"Upsampling gave no caption for {prompts[n][:60]!r}, so it is used as it is.", stacklevel=2
+                )
+            else:
+                captions[n] = caption
         return captions
 
     def _ask(self, prompt: str, seconds: float | None) -> str:
-        medium = "a picture" if seconds is None else f"a clip of {seconds:.1f} seconds"
-        values = {"prompt": prompt, "medium": medium, "form": json.dumps(IMAGE_FORM if seconds is None else VIDEO_FORM)}
+        if seconds is None:
+            medium = "a picture"
+            form = json.dumps(IMAGE_FORM)
+        else:
+            medium = f"a clip of {seconds:.1f} seconds"
+            form = json.dumps(VIDEO_FORM)
+        values = {"prompt": prompt, "medium": medium, "form": form}
         return re.sub(r"\{(prompt|medium|form)\}", lambda name: values[name[1]], self.instruction)
 
     def _caption(self, answer: str) -> str | None:
-        answer = answer.rpartition("</think>")[2].partition("<think>")[0].strip()
+        """The caption in the model's answer, or None if it has no usable one."""
+        after_thinking = answer.rpartition("</think>")[2]
+        answer = after_thinking.partition("<think>")[0].strip()  # also drops thinking that was cut off
         if self.plain_text:
             return answer or None
-        caption = json_object(answer[answer.find("{") : answer.rfind("}") + 1]) or {}  # without a code fence
+
+        # Take only the outermost braces, since the model may wrap its JSON in a code fence.
+        start = answer.find("{")
+        end = answer.rfind("}") + 1
+        caption = json_object(answer[start:end]) or {}
         subjects = caption.get("subjects")
-        is_filled_in = subjects not in (IMAGE_FORM["subjects"], VIDEO_FORM["subjects"])
-        return json.dumps(caption) if is_filled_in and (subjects or caption.get("background_setting")) else None
+        repeats_the_form = subjects in (IMAGE_FORM["subjects"], VIDEO_FORM["subjects"])
+        has_content = subjects or caption.get("background_setting")
+        if repeats_the_form or not has_content:
+            return None
+        return json.dumps(caption)

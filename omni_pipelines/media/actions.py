@@ -14,10 +14,15 @@ from omni_pipelines.spec.files import is_path
 
 
 def read_actions(source: Any, width: int, prompts: int) -> Tensor:
-    """A tensor, array, list or JSON file of [steps, width] or [prompts, steps, width], as the latter."""
-    label, values = "`actions`", source
+    """Reads [steps, width] or [prompts, steps, width] from a tensor, array, list or JSON file.
+
+    The result is [1 or prompts, steps, width].
+    """
+    label = "`actions`"
+    values = source
     if is_path(source):
-        label, values = f"`actions` in {source}", read_json_file(Path(source).expanduser())
+        label = f"`actions` in {source}"
+        values = read_json_file(Path(source).expanduser())
     elif isinstance(source, Tensor):
         values = source.detach().float().cpu()
     try:

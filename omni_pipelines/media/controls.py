@@ -10,7 +10,7 @@ from omni_pipelines.spec.clip_requests import Strength
 from omni_pipelines.spec.extras import require
 
 _CANNY = {"very_low": (20, 50), "low": (50, 100), "medium": (100, 200), "high": (200, 300), "very_high": (300, 400)}
-# How many times smaller the frame is made for the bilateral filter, and then for the loss of detail.
+# Two downscale factors: one for the bilateral filter, and one for the resize that removes detail.
 _SHRINK = {"very_low": (1, 4), "low": (4, 4), "medium": (2, 10), "high": (1, 16), "very_high": (4, 16)}
 
 
@@ -19,7 +19,7 @@ def opencv() -> Any:
 
 
 def derive_control(kind: str, frame: Tensor, strength: Strength) -> Tensor:
-    """Both are frames: [3, height, width] from 0 to 255."""
+    """The edge or blur control of a frame. Input and result are [3, height, width], from 0 to 255."""
     pixels = frame.float().round().to(torch.uint8).permute(1, 2, 0).contiguous().numpy()
     if kind == "edge":
         return torch.from_numpy(opencv().Canny(pixels, *_CANNY[strength])).expand(3, -1, -1)
@@ -27,13 +27,18 @@ def derive_control(kind: str, frame: Tensor, strength: Strength) -> Tensor:
 
 
 def _blur(pixels: np.ndarray, filter_shrink: int, detail_shrink: int) -> np.ndarray:
-    cv2, (height, width) = opencv(), pixels.shape[:2]
+    cv2 = opencv()
+    height, width = pixels.shape[:2]
 
     def scaled(image: np.ndarray, shrink: int, method: int) -> np.ndarray:
         return cv2.resize(image, (max(1, width // shrink), max(1, height // shrink)), interpolation=method)
 
     small = scaled(pixels, filter_shrink, cv2.INTER_AREA)
     reach = max(small.shape[:2]) / 720  # the filter's settings are for a longest side of 720
-    smooth = cv2.bilateralFilter(small, round(30 * reach) | 1, max(1, 150 * reach), max(1, 100 * reach))
-    coarse = scaled(scaled(smooth, 1, cv2.INTER_LINEAR), detail_shrink, cv2.INTER_CUBIC)
+    diameter = round(30 * reach) | 1  # must be odd
+    sigma_color = max(1, 150 * reach)
+    sigma_space = max(1, 100 * reach)
+    smooth = cv2.bilateralFilter(small, diameter, sigma_color, sigma_space)
+    full_size = scaled(smooth, 1, cv2.INTER_LINEAR)
+    coarse = scaled(full_size, detail_shrink, cv2.INTER_CUBIC)
     return scaled(coarse, 1, cv2.INTER_CUBIC)

@@ -34,7 +34,7 @@ def fit(frame: Tensor, height: int, width: int) -> Tensor:
 
 
 def fit_as_diffusers_video(frame: Tensor, height: int, width: int) -> Tensor:
-    """The same, with diffusers' numbers wherever diffusers does not stretch."""
+    """Like `fit`, with diffusers' filters. If the aspect ratios match, the result equals that of diffusers."""
     if frame.shape[1] * width == frame.shape[2] * height:
         return stretch_as_diffusers_video(frame, height, width)
     return _cover(frame, height, width, stretch_as_diffusers_video)
@@ -47,12 +47,17 @@ def fit_video_frame(frame: Tensor, height: int, width: int, recipe: Recipe) -> T
 
 def _cover(frame: Tensor, height: int, width: int, resize: Resize) -> Tensor:
     scale = max(height / frame.shape[1], width / frame.shape[2])
-    for axis, wanted in ((1, height), (2, width)):  # a strip would be scaled to many times the output
-        if (spare := frame.shape[axis] - math.ceil(_MOST_OVERHANG * wanted / scale)) > 1:
-            frame = frame.narrow(axis, spare // 2, frame.shape[axis] - spare // 2 * 2)
-    covered = math.ceil(scale * frame.shape[1]), math.ceil(scale * frame.shape[2])
-    top, left = round((covered[0] - height) / 2), round((covered[1] - width) / 2)
-    return resize(frame, *covered)[:, top : top + height, left : left + width]
+    # Crop a long, thin frame first. Otherwise it would be scaled to many times the size of the output.
+    for axis, wanted in ((1, height), (2, width)):
+        spare = frame.shape[axis] - math.ceil(_MOST_OVERHANG * wanted / scale)
+        if spare > 1:
+            margin = spare // 2
+            frame = frame.narrow(axis, margin, frame.shape[axis] - 2 * margin)
+    scaled_height = math.ceil(scale * frame.shape[1])
+    scaled_width = math.ceil(scale * frame.shape[2])
+    top = round((scaled_height - height) / 2)
+    left = round((scaled_width - width) / 2)
+    return resize(frame, scaled_height, scaled_width)[:, top : top + height, left : left + width]
 
 
 def as_vae_input(frames: Iterable[Tensor]) -> Tensor:

@@ -21,14 +21,17 @@ def metadata_json(
     cache: Mapping[str, Any] | None,
     approximate_attention: str | None = None,
 ) -> str:
-    """ASCII, so that every container can hold it."""
+    """The settings as JSON. It is pure ASCII, so that every container format can hold it."""
     record = {"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings}
-    approximations = {"cache": cache, "attention_backend": approximate_attention}
-    return json.dumps(record | {name: value for name, value in approximations.items() if value})
+    if cache:
+        record["cache"] = cache
+    if approximate_attention:
+        record["attention_backend"] = approximate_attention
+    return json.dumps(record)
 
 
 def parameters_text(metadata: str) -> str:
-    """The same in the form that image viewers and galleries know from Stable Diffusion web UI."""
+    """The metadata in Stable Diffusion web UI's format, which image viewers and galleries can show."""
     record = json.loads(metadata)
     settings = record["settings"]
     facts = {
@@ -39,12 +42,16 @@ def parameters_text(metadata: str) -> str:
         "Model": record["model"],
     }
     pairs = (f"{name}: {_quoted(str(value))}" for name, value in facts.items() if value is not None)
-    negative = [f"Negative prompt: {settings['negative_prompt']}"] if settings.get("negative_prompt") else []
-    return "\n".join([settings.get("prompt", ""), *negative, ", ".join(pairs)]).replace("\0", "")
+    lines = [settings.get("prompt", "")]
+    if settings.get("negative_prompt"):
+        lines.append(f"Negative prompt: {settings['negative_prompt']}")
+    lines.append(", ".join(pairs))
+    return "\n".join(lines).replace("\0", "")
 
 
 def _quoted(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False) if set(value) & set(",:\n") else value
+    has_separator = any(character in value for character in ",:\n")
+    return json.dumps(value, ensure_ascii=False) if has_separator else value
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
@@ -63,10 +70,16 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
         raise ValueError(f"{file} holds no settings. It was saved without metadata, or by another program.") from None
     if version != METADATA_VERSION:
         raise ValueError(f"{file} has settings of version {version!r}. Upgrade omni-pipelines to read them.")
-    kinds: dict[str, Any] = {"pipeline": str, "settings": dict, "model": str | None, "cache": dict | None}
-    kinds["attention_backend"] = str | None
-    if wrong := [name for name, kind in kinds.items() if not isinstance(record.get(name), kind)]:
-        raise ValueError(f"The settings in {file} are damaged: see their `{wrong[0]}`.")
+    kinds: dict[str, Any] = {
+        "pipeline": str,
+        "settings": dict,
+        "model": str | None,
+        "cache": dict | None,
+        "attention_backend": str | None,
+    }
+    for name, kind in kinds.items():
+        if not isinstance(record.get(name), kind):
+            raise ValueError(f"The settings in {file} are damaged: see their `{name}`.")
     return record
 
 

@@ -1,4 +1,4 @@
-"""Between the forms that pixels take: float tensors in 0..1, arrays and PIL images."""
+"""Conversions between float tensors in 0..1, arrays and PIL images."""
 
 from typing import Any
 
@@ -17,7 +17,9 @@ def to_output(pixels: Tensor, output_type: str) -> Any:
     """[count, 3, height, width] in 0..1 as diffusers returns it for "pil", "np" or "pt"."""
     if output_type == "pil":
         return [Image.fromarray(picture) for picture in to_bytes(pixels)]
-    return pixels.contiguous() if output_type == "pt" else pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    if output_type == "pt":
+        return pixels.contiguous()
+    return pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
 def to_pil(output: Any) -> list[Image.Image]:

@@ -1,6 +1,7 @@
-"""Pictures and clips in every form that people have them, read as RGB frames.
+"""Reads pictures and clips as RGB frames, from files, PIL images, arrays and tensors.
 
-A frame is [3, height, width] from 0 to 255: uint8, or float32 if the source was finer. Transparency lies on white.
+A frame is [3, height, width] from 0 to 255. It is uint8, or float32 if the source had more precision.
+Transparent pixels are blended onto white.
 """
 
 import warnings
@@ -64,21 +65,34 @@ def read_image(source: Any, name: str = "image") -> Tensor:
 def read_video(source: Any, name: str = "video") -> Clip:
     """A path, a list of pictures, or an array or tensor of frames."""
     if is_path(source):
-        return (_open_animation if Path(source).suffix.lower() in _PILLOW_CLIP_SUFFIXES else _open_video)(source, name)
-    if isinstance(source, Image.Image) or (is_picture(source) and (source.ndim == 2 or 3 in source.shape[::2])):
+        if Path(source).suffix.lower() in _PILLOW_CLIP_SUFFIXES:
+            return _open_animation(source, name)
+        return _open_video(source, name)
+    if _is_single_picture(source):
         raise ValueError(f"`{name}` should be a path, a list of frames or an array of them (got one picture).")
     frames: Any
     if not isinstance(source, list | tuple):
-        frames = _from_array(source[0] if np.shape(source)[:-4] == (1,) else source, name, one_frame=False)
+        is_batch_of_one = np.shape(source)[:-4] == (1,)
+        frames = _from_array(source[0] if is_batch_of_one else source, name, one_frame=False)
     elif not source:
         raise ValueError(f"`{name}` should have at least one frame.")
     elif all(isinstance(frame, np.ndarray | Tensor) and frame.shape == source[0].shape for frame in source):
-        # Together, because a dark frame alone does not show the range of its values.
+        # Convert the frames together, because the value range cannot be told from one dark frame.
         stacked = torch.stack(list(source)) if isinstance(source[0], Tensor) else np.stack(source)
         frames = _from_array(stacked, name, one_frame=False)
     else:
         frames = [read_image(frame, name) for frame in source]
     return Clip.of(frames)
+
+
+def _is_single_picture(source: Any) -> bool:
+    if isinstance(source, Image.Image):
+        return True
+    if not is_picture(source):
+        return False
+    is_grey = source.ndim == 2
+    is_rgb = 3 in source.shape[::2]  # channels first or last
+    return is_grey or is_rgb
 
 
 @contextmanager
@@ -100,7 +114,9 @@ def _open_animation(source: Any, name: str) -> Clip:
 
     with _reading(source, name) as path, Image.open(path) as image:
         delays = [frame.copy().info.get("duration", 0) for frame in ImageSequence.Iterator(image)]
-    return Clip(frames, delays.__len__, 1000 * len(delays) / sum(delays) if sum(delays) else None)
+    milliseconds = sum(delays)
+    fps = 1000 * len(delays) / milliseconds if milliseconds else None
+    return Clip(frames, delays.__len__, fps)
 
 
 def _open_video(source: Any, name: str) -> Clip:
@@ -113,14 +129,16 @@ def _open_video(source: Any, name: str) -> Clip:
             stream = file.streams.video[0]
             if stream.codec_context is None:
                 raise ValueError(f"`{name}`: {path} is in a codec that FFmpeg cannot decode.")
-            require_within("input_pixels", int(stream.width * stream.height * (stream.sample_aspect_ratio or 1)), path)
+            pixel_aspect = stream.sample_aspect_ratio or 1
+            require_within("input_pixels", int(stream.width * stream.height * pixel_aspect), path)
             yield file, stream
 
     def frames() -> Iterator[Tensor]:
         with opened() as (file, stream):
             for frame in file.decode(stream):
                 width = round(frame.width * (stream.sample_aspect_ratio or 1))  # some pixels are not square
-                pixels = np.rot90(frame.to_ndarray(format="rgb24", width=width), round(frame.rotation / 90))
+                quarter_turns = round(frame.rotation / 90)
+                pixels = np.rot90(frame.to_ndarray(format="rgb24", width=width), quarter_turns)
                 yield torch.from_numpy(pixels.copy()).permute(2, 0, 1)
 
     def count() -> int:
@@ -130,7 +148,8 @@ def _open_video(source: Any, name: str) -> Clip:
     with opened() as (file, stream):
         if next(file.decode(stream), None) is None:
             raise ValueError(f"`{name}`: {source} has no frames.")
-        return Clip(frames, count, float(stream.average_rate) if stream.average_rate else None)
+        fps = float(stream.average_rate) if stream.average_rate else None
+        return Clip(frames, count, fps)
 
 
 def _from_pillow(image: Image.Image) -> Tensor:
@@ -138,49 +157,64 @@ def _from_pillow(image: Image.Image) -> Tensor:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
         pixels = np.asarray(image).astype(np.uint16)
+    elif image.mode == "F":
+        pixels = np.asarray(image)
     else:
-        pixels = np.asarray(
-            image if image.mode == "F" else image.convert("RGBA" if image.has_transparency_data else "RGB")
-        )
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        pixels = np.asarray(image.convert(mode))
     return _from_array(pixels, "image", one_frame=True)[0]
 
 
 def _from_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
-    """[frames, 3, height, width]. Arrays have channels last and tensors first, unless only the other way fits."""
+    """Returns [frames, 3, height, width].
+
+    Arrays are read as channels-last and tensors as channels-first, unless only the other layout fits the shape.
+    """
     if not isinstance(source, np.ndarray | Tensor):
         raise ValueError(f"`{name}` should be a path, PIL images, an array or a tensor (got {type(source).__name__}).")
-    frames = (
-        source.detach().cpu()
-        if isinstance(source, Tensor)
-        else torch.from_numpy(source.astype(source.dtype.newbyteorder("=")))
-    )
-    frames = frames[None] if one_frame else frames
-    if frames.ndim == 3:
+    if isinstance(source, Tensor):
+        frames = source.detach().cpu()
+    else:
+        native_dtype = source.dtype.newbyteorder("=")
+        frames = torch.from_numpy(source.astype(native_dtype))
+    if one_frame:
+        frames = frames[None]
+    if frames.ndim == 3:  # grey, without a channel axis
         frames = frames[:, None]
-    elif frames.ndim == 4 and frames.shape[-1] <= 4 and (isinstance(source, np.ndarray) or frames.shape[1] > 4):
-        frames = frames.permute(0, 3, 1, 2)
+    elif frames.ndim == 4:
+        fits_channels_last = frames.shape[-1] <= 4
+        fits_channels_first = frames.shape[1] <= 4
+        if fits_channels_last and (isinstance(source, np.ndarray) or not fits_channels_first):
+            frames = frames.permute(0, 3, 1, 2)
     if frames.ndim != 4 or frames.shape[1] > 4 or not frames.numel():
         raise ValueError(f"`{name}` should hold grey, RGB or RGBA pixels (got the shape {list(source.shape)}).")
 
-    if frames.shape[1] in (2, 4):
-        colour, alpha = _scaled(frames[:, :-1], name), _scaled(frames[:, -1:], name) / 255
-        frames = colour if alpha.min() == 1 else colour * alpha + 255 * (1 - alpha)
+    has_alpha = frames.shape[1] in (2, 4)
+    if has_alpha:
+        colour = _scaled(frames[:, :-1], name)
+        alpha = _scaled(frames[:, -1:], name) / 255
+        is_opaque = alpha.min() == 1
+        frames = colour if is_opaque else colour * alpha + 255 * (1 - alpha)
     else:
         frames = _scaled(frames, name)
     return frames.expand(-1, 3, -1, -1)
 
 
 def _scaled(values: Tensor, name: str) -> Tensor:
+    """Scales to 0..255. The source's range is inferred from its dtype and its extreme values."""
     if values.dtype == torch.uint8:
         return values
     if values.dtype == torch.uint16:
         return values.float() / 257
-    fractional, values = values.is_floating_point() or values.dtype == torch.bool, values.float()
+    fractional = values.is_floating_point() or values.dtype == torch.bool
+    values = values.float()
     low, high = map(float, values.aminmax())
     if fractional and low >= -1.5 and high <= 1.5:  # filters overshoot a little, so the ends are not exact
-        if -0.25 <= low < -0.1:
+        if low < -0.25:  # from -1 to 1
+            return ((values + 1) * 127.5).clamp(0, 255)
+        if low < -0.1:
             warnings.warn(f"`{name}` goes down to {low:.2f}, and is read as running from 0 to 1.", stacklevel=2)
-        return ((values + 1) * 127.5 if low < -0.25 else values * 255).clamp(0, 255)
+        return (values * 255).clamp(0, 255)
     if low >= -8 and high <= 263:
         return values.clamp(0, 255)
     raise ValueError(f"`{name}` should run from 0 to 1, -1 to 1 or 0 to 255 (got {low:g} to {high:g}).")

@@ -1,4 +1,4 @@
-"""Text files as people save them."""
+"""Reads text, JSON and prompt files in the encodings that common editors write."""
 
 import codecs
 import os

@@ -27,8 +27,9 @@ def write_image(image: Image.Image, path: Path, metadata: str | None) -> None:
                 f"The prompts are too long for a JPEG's metadata. Save {path.name} as PNG, or without metadata."
             )
         options["exif"] = exif_with(metadata)
-    # Through memory, because Pillow takes no notice when a full disk cuts its last write short.
-    image.save(encoded := BytesIO(), Image.registered_extensions()[suffix], **options)
+    # Encode in memory first, because Pillow does not notice when a full disk truncates its last write.
+    encoded = BytesIO()
+    image.save(encoded, Image.registered_extensions()[suffix], **options)
     with replacing(path) as partial:
         partial.write_bytes(encoded.getvalue())
 

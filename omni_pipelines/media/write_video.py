@@ -27,9 +27,13 @@ class Sound(NamedTuple):
 
 
 def frame_rate(fps: float) -> Fraction:
-    """29.97 and its kin stand for 30000/1001."""
+    """The rate as a fraction. NTSC rates become exact: 29.97 gives 30000/1001."""
     ntsc = Fraction(round(fps * 1.001) * 1000, 1001)
-    return ntsc if fps != round(fps) and abs(ntsc - fps) < 0.005 and ntsc else Fraction(fps).limit_denominator(10000)
+    is_whole = fps == round(fps)
+    is_near_ntsc = ntsc != 0 and abs(ntsc - fps) < 0.005
+    if is_near_ntsc and not is_whole:
+        return ntsc
+    return Fraction(fps).limit_denominator(10000)
 
 
 @contextmanager
@@ -54,10 +58,14 @@ def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> I
             "libx264", rate=frame_rate(fps), options={"crf": "17", "x264-params": "cpu-independent=1"}
         )
         video.pix_fmt = "yuv420p"
-        tags = video.codec_context  # untagged, browsers guess the colours from the size
-        tags.colorspace, tags.color_primaries, tags.color_trc = _BT709, _BT709, _SRGB_TRANSFER
+        # Without colour tags, browsers guess the colour space from the frame size.
+        video.codec_context.colorspace = _BT709
+        video.codec_context.color_primaries = _BT709
+        video.codec_context.color_trc = _SRGB_TRANSFER
         layout = "mono" if sound and len(sound.samples) == 1 else "stereo"
-        audio = file.add_stream("aac", rate=sound.rate, layout=layout, bit_rate=256_000) if sound else None
+        audio = None
+        if sound:
+            audio = file.add_stream("aac", rate=sound.rate, layout=layout, bit_rate=256_000)
         written = 0
 
         def add(frames: np.ndarray) -> None:
@@ -67,16 +75,20 @@ def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> I
             for pixels in frames:
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
                 frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
-                frame.pts, written = written, written + 1
+                frame.pts = written
+                written += 1
                 file.mux(video.encode(frame))
 
         yield add
         file.mux(video.encode())
         if sound and audio:
+            # Cut or pad the sound to the length of the video.
             length = round(written / frame_rate(fps) * sound.rate)
-            samples = np.pad(sound.samples[:, :length], [(0, 0), (0, max(0, length - sound.samples.shape[1]))])
+            padding = max(0, length - sound.samples.shape[1])
+            samples = np.pad(sound.samples[:, :length], [(0, 0), (0, padding)])
             track = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), "fltp", layout)
-            track.sample_rate, track.pts = sound.rate, 0
+            track.sample_rate = sound.rate
+            track.pts = 0
             file.mux([*audio.encode(track), *audio.encode()])
 
 
@@ -86,10 +98,12 @@ def _animation(path: Path, fps: float, metadata: str | None) -> Iterator[AddFram
     images: list[Image.Image] = []
     yield lambda frames: images.extend(map(Image.fromarray, frames))
     # Delays are whole ticks. Rounding each frame's start, not its delay, keeps the clip's length true.
-    tick = 10 if is_gif else 1
+    tick = 10 if is_gif else 1  # milliseconds
     starts = [tick * round(1000 * index / fps / tick) for index in range(len(images) + 1)]
     options: dict[str, Any] = {} if is_gif else {"quality": 90}
-    if metadata:
-        options |= {"comment": metadata} if is_gif else {"exif": exif_with(metadata)}
+    if metadata and is_gif:
+        options["comment"] = metadata
+    elif metadata:
+        options["exif"] = exif_with(metadata)
     delays = [end - start for start, end in pairwise(starts)]
     images[0].save(path, save_all=True, append_images=images[1:], duration=delays, loop=0, **options)

@@ -41,13 +41,16 @@ def _explain(error: Mapping[str, Any]) -> str:
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not error["loc"]:
         return f"{reason.rstrip('.')}."
-    if error["type"] in ("missing", "extra_forbidden"):
-        return f"`{error['loc'][0]}` is {'required' if error['type'] == 'missing' else 'not an argument'}."
-    return f"`{error['loc'][0]}` {reason.rstrip('.')} (got {shown(error['input'])})."
+    name = error["loc"][0]
+    if error["type"] == "missing":
+        return f"`{name}` is required."
+    if error["type"] == "extra_forbidden":
+        return f"`{name}` is not an argument."
+    return f"`{name}` {reason.rstrip('.')} (got {shown(error['input'])})."
 
 
 def shown(value: Any) -> str:
-    """Short, however large or deep the value is."""
+    """An ASCII repr of at most 60 characters for error messages, however large or deep the value is."""
     brief = reprlib.Repr()
     brief.maxstring = brief.maxother = 200
     text = brief.repr(value).encode("ascii", "backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""The bodies whose actions Cosmos3 knows."""
+"""The embodiments (robots, vehicles, cameras, hands) whose action spaces Cosmos3 knows."""
 
 import difflib
 from typing import NamedTuple

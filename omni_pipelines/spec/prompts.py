@@ -1,4 +1,4 @@
-"""The text that Cosmos3 was trained to read. The fixed sentences are its input format, to the letter."""
+"""Formats prompts as Cosmos3 saw them in training. The fixed sentences must match that format exactly."""
 
 import json
 from dataclasses import dataclass
@@ -54,28 +54,35 @@ class Shot:
         return TRANSFER_SYSTEM_PROMPT if self.controls else SYSTEM_PROMPT.format(medium=self.medium)
 
     def sentences(self, *, negated: bool) -> list[str]:
-        no = "not " * negated
+        no = "not " if negated else ""
         duration = DURATION.format(no=no, seconds=self.seconds, fps=self.fps)
         resolution = RESOLUTION.format(no=no, medium=self.medium, height=self.height, width=self.width)
-        return [duration] * (self.states_duration and self.num_frames > 1) + [resolution] * self.states_resolution
+        sentences = []
+        if self.states_duration and self.num_frames > 1:
+            sentences.append(duration)
+        if self.states_resolution:
+            sentences.append(resolution)
+        return sentences
 
     def stamp(self, caption: dict[str, Any]) -> dict[str, Any]:
-        """The caption with its metadata fields overwritten, each in the place where it stood."""
+        """The caption with its metadata fields overwritten. Existing keys keep their order."""
         if self.num_frames == 1:
             caption = {key: value for key, value in caption.items() if key not in ("duration", "fps")}
         elif self.states_duration:
             caption = caption | {"duration": f"{int(self.seconds)}s", "fps": float(self.fps)}
         if self.states_resolution:
-            across, down = min(ASPECT_RATIOS, key=lambda ratio: abs(ratio[0] / ratio[1] - self.width / self.height))
+            aspect = self.width / self.height
+            across, down = min(ASPECT_RATIOS, key=lambda ratio: abs(ratio[0] / ratio[1] - aspect))
             caption = caption | {"resolution": {"H": self.height, "W": self.width}, "aspect_ratio": f"{across},{down}"}
         return caption
 
 
 def format_prompt(prompt: str, shot: Shot, recipe: Recipe) -> str:
     caption = json_object(prompt) if recipe.rewrites_json else None
-    text = (
-        _append(prompt, shot.sentences(negated=False), recipe) if caption is None else json.dumps(shot.stamp(caption))
-    )
+    if caption is None:
+        text = _append(prompt, shot.sentences(negated=False), recipe)
+    else:
+        text = json.dumps(shot.stamp(caption))
     if shot.controls and recipe.names_controls:
         return f"{text} {FOLLOW_CONTROLS.format(names=', '.join(shot.controls))}"
     return text
@@ -85,7 +92,8 @@ def action_caption(instruction: str, shot: Shot, view_point: str) -> str:
     instruction = instruction.strip()
     if instruction and instruction[-1] not in ".!?":
         instruction += "."
-    span = "0:00-{}:{:02d}".format(*divmod(round(shot.seconds), 60))
+    minutes, seconds = divmod(round(shot.seconds), 60)
+    span = f"0:00-{minutes}:{seconds:02d}"
     caption = {
         "cinematography": {"framing": FRAMINGS[view_point]},
         "actions": [{"time": span, "description": instruction}],
@@ -99,7 +107,8 @@ def format_negative(prompt: str, shot: Shot, recipe: Recipe) -> str:
 
 
 def _append(text: str, sentences: list[str], recipe: Recipe) -> str:
-    text = text.strip() if recipe.strips_prompt else text
+    if recipe.strips_prompt:
+        text = text.strip()
     for sentence in sentences:
         text = text.rstrip(".")
         text = f"{text}. {sentence}" if text or recipe.strips_prompt else sentence

@@ -4,30 +4,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-Defaults = Mapping[str, Mapping[str, Any]]  # mode: the pipeline's arguments
+Defaults = Mapping[str, Mapping[str, Any]]  # the pipeline's default arguments, by mode
 
 
 @dataclass(frozen=True)
 class Recipe:
     rewrites_json: bool  # a JSON caption gets its metadata as fields, not as sentences after the closing brace
     strips_prompt: bool
-    negates_metadata: bool  # the negative prompt says "is not of", not the prompt's own sentences
+    negates_metadata: bool  # the negative prompt's metadata says "is not of", instead of repeating the prompt's
     native_grid: bool  # noise levels start at 0.999 whatever the checkpoint says
-    interval_has_ends: bool
+    interval_has_ends: bool  # a guidance interval includes its endpoints
     rounds_frames_up: bool
     names_controls: bool  # a transfer prompt ends by saying which controls to follow
     follows_input: bool  # the fps, and for transfer the shape, default to those of the input clip
     resizes_as_diffusers: bool  # input clips go through diffusers' filters, which round differently from ours
-    checkpoint_negative_modes: tuple[str, ...]  # where the negative prompt defaults to the checkpoint's own
+    checkpoint_negative_modes: tuple[str, ...]  # the modes whose negative prompt defaults to the checkpoint's
     defaults: Defaults
     family_defaults: Mapping[str, Defaults]
-    control_defaults: Defaults  # for transfer with just this control
+    control_defaults: Defaults  # by control, for a transfer that uses only that control
 
     def within(self, interval: tuple[float, float] | None, timestep: float) -> bool:
         if interval is None:
             return True
         low, high = interval
-        return low <= timestep <= high if self.interval_has_ends else low < timestep < high
+        if self.interval_has_ends:
+            return low <= timestep <= high
+        return low < timestep < high
 
 
 def _size(width: int, height: int) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from omni_models.layers.linear import moving_only
 
-_WAVES = 128
+_WAVES = 128  # frequencies of the sinusoidal timestep embedding
 
 
 class TimeEmbedder(nn.Module):
-    """Stays float32 under autocast and through `.to(dtype)`."""
+    """The timestep embedding. It stays float32 under autocast and through `.to(dtype)`."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -24,9 +24,11 @@ class TimeEmbedder(nn.Module):
     def forward(self, times: Tensor) -> Tensor:
         """[batch] to [batch, width]."""
         waves = torch.arange(_WAVES, dtype=torch.float32, device=times.device)
-        angles = times[:, None] * torch.exp(-math.log(10000) * waves / _WAVES)
+        frequencies = torch.exp(-math.log(10000) * waves / _WAVES)
+        angles = times[:, None] * frequencies
         with torch.autocast(times.device.type, enabled=False):
-            return self.linear_2(F.silu(self.linear_1(torch.cat([angles.cos(), angles.sin()], -1))))
+            sinusoids = torch.cat([angles.cos(), angles.sin()], -1)
+            return self.linear_2(F.silu(self.linear_1(sinusoids)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(moving_only(fn), recurse)
@@ -42,7 +44,8 @@ class DomainLinear(nn.Module):
 
     def forward(self, x: Tensor, domain: int) -> Tensor:
         row = torch.full((), domain, device=x.device)
-        return x @ self.fc(row).view(x.shape[-1], -1) + self.bias(row)
+        weight = self.fc(row).view(x.shape[-1], -1)  # [in_features, out_features]
+        return x @ weight + self.bias(row)
 
 
 def patchify(latents: Tensor, patch: int) -> Tensor:
@@ -56,7 +59,7 @@ def patchify(latents: Tensor, patch: int) -> Tensor:
 
 def unpatchify(tokens: Tensor, patch: int, height: int, width: int) -> Tensor:
     """Undoes `patchify`, padding included."""
-    tiles = tokens.unflatten(3, (patch, patch, -1)).unflatten(
-        2, (math.ceil(height / patch), -1)
-    )  # [b, t, h, w, p, q, c]
-    return tiles.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)[..., :height, :width]
+    rows = math.ceil(height / patch)
+    tiles = tokens.unflatten(3, (patch, patch, -1)).unflatten(2, (rows, -1))  # [b, t, h, w, p, q, c]
+    padded = tiles.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)  # [b, c, t, h * p, w * q]
+    return padded[..., :height, :width]

@@ -43,7 +43,7 @@ class Segment:
 
     @property
     def noisy_runs(self) -> list[slice]:
-        """The frames to denoise as slices, which index a tensor without sending anything to its device."""
+        """The runs of frames to denoise. They are slices, because indexing by a slice copies nothing to the device."""
         bounds = [-1, *sorted(self.clean_frames), self.latents.shape[2]]
         return [slice(before + 1, after) for before, after in pairwise(bounds) if after > before + 1]
 
@@ -70,7 +70,9 @@ class TextKV:
         return tuple((ends[text] - len(text), len(text)) for text in texts)
 
     def shares_storage_with(self, other: "TextKV") -> bool:
-        return self.whole is not None and other.whole is not None and self.whole[0][0] is other.whole[0][0]
+        if self.whole is None or other.whole is None:
+            return False
+        return self.whole[0][0] is other.whole[0][0]
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -82,7 +84,8 @@ def in_one_buffer(texts: Sequence[TextKV]) -> list[TextKV]:
     if len(texts) == 1 or all(text.shares_storage_with(texts[0]) for text in texts):
         return list(texts)
     whole = join_kv([text.layers for text in texts])
-    views, offset = [], 0
+    views = []
+    offset = 0
     for text in texts:
         end = offset + length_of(text.layers)
         layers = tuple((k[offset:end], v[offset:end]) for k, v in whole)
@@ -92,7 +95,7 @@ def in_one_buffer(texts: Sequence[TextKV]) -> list[TextKV]:
 
 
 def join_kv(parts: Sequence[Layers]) -> Layers:
-    """Several texts' K and V, one after the other. Edge's third tensor is left out, since media does not read it."""
+    """Concatenates several texts' K and V. Edge's third tensor is left out, since media tokens do not read it."""
     layers = []
     for kvs in zip(*parts, strict=True):
         keys = join([kv[0] for kv in kvs])
@@ -115,7 +118,8 @@ class TextCache:
 
     cached_kv: TextKV | None = None
     cached_freqs_gen: MediaTables | None = None
-    # Before a miss, the K/V of cached prefixes, so that only the rest is computed. After it, that of the whole texts.
+    # Before prefill, this holds the K/V of cached prefixes, so that only the rest of each text is computed.
+    # After prefill, it holds the K/V of the whole texts.
     known: Mapping[Text, Layers] = field(default_factory=dict)
 
 
@@ -145,7 +149,9 @@ def length_of(layers: Layers | None) -> int:
 
 def text_lengths(branch: Branch) -> tuple[int, ...]:
     """Check the mask and count its real tokens. This reads from the mask's device."""
-    ids, mask, batch = branch.text_ids, branch.text_mask.cpu(), branch.batch
+    ids = branch.text_ids
+    mask = branch.text_mask.cpu()
+    batch = branch.batch
     if mask.ndim != 2 or mask.shape != ids.shape or len(mask) != batch:
         shapes = f"{list(ids.shape)} and {list(mask.shape)}"
         raise ValueError(f"`text_ids` and `text_mask` must both be [batch = {batch}, tokens], got {shapes}.")

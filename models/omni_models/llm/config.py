@@ -8,7 +8,7 @@ from omni_models.layers.config import DecoderConfig
 
 _ROPE_KEYS = {
     "default": (),
-    "mrope": (),  # its three axes agree on text
+    "mrope": (),  # For text its three axes have the same position, so it equals the default.
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
@@ -32,8 +32,8 @@ class TextConfig(BaseModel):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: Literal[False] = False
-    qk_norm_for_text: bool = True  # Cosmos3's
-    bd_size: PositiveInt | None = None  # Fast-dLLM's: the attention block that it was trained with
+    qk_norm_for_text: bool = True  # only in Cosmos3 configs
+    bd_size: PositiveInt | None = None  # only in Fast-dLLM configs: the attention block size used in training
     mask_token_id: int | None = None
 
     @model_validator(mode="before")
@@ -42,18 +42,25 @@ class TextConfig(BaseModel):
         config = {name: value for name, value in config.items() if value is not None}
         if config.get("quantization_config"):
             raise ValueError("quantized checkpoints are not supported")
-        if config.get("use_sliding_window") or set(config.get("layer_types", ())) - {"full_attention"}:
+        other_layer_types = set(config.get("layer_types", ())) - {"full_attention"}
+        if config.get("use_sliding_window") or other_layer_types:
             raise ValueError("only full attention is supported, not sliding windows or recurrent layers")
+
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         kind = rope.get("rope_type") or rope.get("type") or "default"
-        if kind not in _ROPE_KEYS or rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        rotary_factor = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+        if kind not in _ROPE_KEYS or rotary_factor != 1:
             raise ValueError(f"the RoPE scaling {kind!r} is not supported, only {', '.join(_ROPE_KEYS)} on whole heads")
         if missing := set(_ROPE_KEYS[kind]) - rope.keys():
             raise ValueError(f"the RoPE scaling {kind!r} needs `{min(missing)}`")
+
         heads = config.get("num_attention_heads") or 1
-        usual = {"num_key_value_heads": heads, "head_dim": config.get("hidden_size", 0) // heads}
-        theta = {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
-        return usual | config | theta | {"rope_scaling": rope | {"rope_type": kind}}
+        config.setdefault("num_key_value_heads", heads)
+        config.setdefault("head_dim", config.get("hidden_size", 0) // heads)
+        if "rope_theta" in rope:
+            config["rope_theta"] = rope["rope_theta"]
+        config["rope_scaling"] = rope | {"rope_type": kind}
+        return config
 
     def decoder(self, **traits: bool) -> DecoderConfig:
         """`traits` are the fields in which architectures differ."""

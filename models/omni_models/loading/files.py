@@ -71,10 +71,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 class WeightFiles:
-    """A component's safetensors: its single file, or the shards that its index names. Tensors are mapped, not read."""
+    """A component's safetensors: one file, or the shards that its index names. Tensors are memory-mapped."""
 
     def __init__(self, folder: Path, stem: str = WEIGHTS, *, strip: str = "") -> None:
-        index, shards = folder / f"{stem}.safetensors.index.json", [f"{stem}.safetensors"]
+        index = folder / f"{stem}.safetensors.index.json"
+        shards = [f"{stem}.safetensors"]
         if index.exists():
             homes = read_json(index).get("weight_map")
             if not homes or not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
@@ -84,22 +85,27 @@ class WeightFiles:
             raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Is the download complete?")
         self.folder = folder
         self.shapes: dict[str, torch.Size] = {}
-        self._homes: dict[str, tuple[Path, str]] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key in that file
         self._versions = {(folder / shard).absolute(): _version(folder / shard) for shard in shards}
         for path in self._versions:
             with self._open(path) as file:
                 for key in file.offset_keys():
                     shape = file.get_slice(key).get_shape()
-                    is_scale = key.endswith("_scale") and shape == [1]  # which some writers give no dimension
-                    self.shapes[key.removeprefix(strip)] = torch.Size(() if is_scale else shape)
-                    self._homes[key.removeprefix(strip)] = (path, key)
+                    # Some writers store a scale with shape [1] and others as a scalar. Here it is always a scalar.
+                    is_scale = key.endswith("_scale") and shape == [1]
+                    name = key.removeprefix(strip)
+                    self.shapes[name] = torch.Size(() if is_scale else shape)
+                    self._homes[name] = (path, key)
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Reads tensors through a fresh memory map, which is released with them."""
         tensors: dict[str, Tensor] = {}
-        for path, group in groupby(sorted(keys, key=self._homes.__getitem__), lambda key: self._homes[key][0]):
+        in_file_order = sorted(keys, key=self._homes.__getitem__)
+        for path, group in groupby(in_file_order, lambda key: self._homes[key][0]):
             with self._open(path) as file:
-                tensors |= {key: file.get_tensor(self._homes[key][1]).view(self.shapes[key]) for key in group}
+                for key in group:
+                    _, stored_key = self._homes[key]
+                    tensors[key] = file.get_tensor(stored_key).view(self.shapes[key])
         return tensors
 
     def dtype_of(self, key: str) -> torch.dtype:
@@ -117,14 +123,15 @@ class WeightFiles:
 
 
 def _version(path: Path) -> tuple[int, int]:
-    return (stat := path.stat()).st_size, stat.st_mtime_ns
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A place to write a checkpoint, whose files move into `folder` once all of them are whole.
+    """Yields a temporary folder for a checkpoint. Its files move into `folder` once all of them are complete.
 
-    That also keeps the old files readable meanwhile, which may be the memory that the weights are mapped from.
+    The old files stay readable until then, which matters when the weights are memory-mapped from them.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", dir=folder) as aside:
@@ -136,13 +143,20 @@ def staged(folder: Path) -> Iterator[Path]:
         for target, file in moves.items():
             target.parent.mkdir(parents=True, exist_ok=True)
             file.replace(target)
-    for home in {target.parent for target in moves if target.name.startswith(WEIGHTS)}:
-        for stale in {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")} - moves.keys():
+
+    # Remove the weight files of an earlier save that this one did not overwrite.
+    weight_folders = {target.parent for target in moves if target.name.startswith(WEIGHTS)}
+    for home in weight_folders:
+        present = {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")}
+        for stale in present - moves.keys():
             stale.unlink()
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
-    """The Hub's own writer would take the weights of a fused product, which share one storage, for duplicates."""
+    """Writes safetensors shards.
+
+    The Hub's own writer is not used, because it treats fused weights, which share one storage, as duplicates.
+    """
     sizes = {key: torch.empty_like(weight, device="meta") for key, weight in weights.items()}
     pattern = WEIGHTS + "{suffix}.safetensors"
     split = split_torch_state_dict_into_shards(sizes, filename_pattern=pattern, max_shard_size=max_shard_size)
@@ -154,7 +168,7 @@ def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int 
 
 
 def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Mapping[str, Sequence[int]]) -> None:
-    """Both map a tensor's name to its shape."""
+    """Raises if names or shapes differ. `found` and `expected` map each tensor's name to its shape."""
     misshapen = [
         f"{key} is {list(shape)} for {list(expected[key])}"
         for key, shape in found.items()
@@ -165,10 +179,13 @@ def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Ma
         "unexpected": sorted(found.keys() - expected.keys()),
         "misshapen": misshapen,
     }
-    lines = [
-        f"{len(keys)} {fault} ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})"
-        for fault, keys in faults.items()
-        if keys
-    ]
+    lines = []
+    for fault, keys in faults.items():
+        if not keys:
+            continue
+        examples = ", ".join(keys[:3])
+        if len(keys) > 3:
+            examples += ", ..."
+        lines.append(f"{len(keys)} {fault} ({examples})")
     if lines:
         raise CheckpointError(f"The weights in {folder} do not fit its config.json: {'; '.join(lines)}.")

@@ -1,4 +1,4 @@
-"""The one graph runner: passes run from fixed buffers, so that a GPU can replay them without a launch from the host."""
+"""Captures forward passes as CUDA graphs over fixed input buffers, and replays them without per-kernel launches."""
 
 import threading
 import warnings
@@ -20,7 +20,7 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class CudaGraphs:
-    """Records functions into graphs that share their working memory, which takes one pool and one stream."""
+    """Captures functions as CUDA graphs. To share working memory, they all use one memory pool and one stream."""
 
     def __init__(self) -> None:
         self.pool: Any = None
@@ -30,14 +30,16 @@ class CudaGraphs:
         return device.type == "cuda"
 
     def record(self, function: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], None], Tensor]:
-        """What replays it, and where its result appears.
+        """Returns a function that replays the graph, and the tensor that each replay writes its result to.
 
         `torch.cuda.graph` is avoided, because it synchronizes the whole device, and so stalls every other thread.
         """
         with _CAPTURING, torch.cuda.device(device):
             if self.pool is None:
-                self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-            graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+                self.pool = torch.cuda.graph_pool_handle()
+                self.stream = torch.cuda.Stream(device)
+            graph = torch.cuda.CUDAGraph()
+            caller = torch.cuda.current_stream(device)
             self.stream.wait_stream(caller)
             with torch.cuda.stream(self.stream):
                 graph.capture_begin(self.pool, capture_error_mode="thread_local")
@@ -56,10 +58,11 @@ class _Shape:
 
 
 class Replays:
-    """A set of buffers and a graph for each shape of pass. Its owner holds the lock."""
+    """Input buffers and a CUDA graph for each shape of pass. The owner must hold its lock while it uses them."""
 
     def __init__(self, *, graphs: bool) -> None:
-        self.graphs, self._recorder = graphs, CudaGraphs()
+        self.graphs = graphs
+        self._recorder = CudaGraphs()
         self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
         self._frozen: Hashable = None
 
@@ -67,15 +70,17 @@ class Replays:
         return self.graphs and self._recorder.records_on(device)
 
     def is_in_use(self, device: torch.device) -> bool:
-        """For an owner that was asked for graphs and nothing else, and so has to say if it cannot have them."""
+        """Like `records_on`, but warns if the device has no CUDA graphs. Use it when only graphs were requested."""
         if not self._recorder.records_on(device):
             warnings.warn(f"`cuda_graphs` has no effect on {device}. Move the model to an NVIDIA GPU.", stacklevel=1)
         return self.records_on(device)
 
     def depend_on(self, frozen: Hashable) -> None:
-        """`frozen` stands for all that a graph reads besides its buffers. If it has changed, the graphs go."""
+        """Drops all graphs if `frozen` has changed. It identifies everything a graph reads besides its buffers."""
         if frozen != self._frozen:
-            self._frozen, self._shapes, self._recorder = frozen, OrderedDict(), CudaGraphs()
+            self._frozen = frozen
+            self._shapes = OrderedDict()
+            self._recorder = CudaGraphs()
 
     @torch.inference_mode()
     def run(
@@ -86,10 +91,14 @@ class Replays:
         device: torch.device,
         is_eager: Callable[[], bool] = lambda: False,
     ) -> Tensor:
-        """`function(*inputs)`, which may be run twice. The inputs overwrite their buffers whole, so none is stale."""
-        if not self.records_on(device) or is_eager():  # then no buffer is worth keeping
+        """Returns `function(*inputs)`, which may be called twice. Every run overwrites the input buffers completely."""
+        if not self.records_on(device) or is_eager():  # Without a graph there is no reason to keep buffers.
             return function(*(send(x, device).clone() for x in inputs))
-        shape = self._shapes.pop(key, None) or _Shape([torch.empty_like(x, device=device) for x in inputs])
+
+        # Reinserting the shape moves it to the end, so the least recently used one is evicted.
+        shape = self._shapes.pop(key, None)
+        if shape is None:
+            shape = _Shape([torch.empty_like(x, device=device) for x in inputs])
         self._shapes[key] = shape
         if len(self._shapes) > _MOST_SHAPES:
             self._shapes.popitem(last=False)
@@ -100,8 +109,8 @@ class Replays:
             replay()
             return output.clone()
 
-        # This run compiles, and lets each kernel check itself, which may make the pass eager. A kernel that is still
-        # unchecked afterwards would wait for the host during the capture, so then a later pass is recorded instead.
+        # This warm-up run compiles, and lets each kernel run its self-check, which may make the pass eager. A kernel
+        # that is still unchecked would synchronize with the host during capture, so then a later pass is captured.
         inconclusive = _inconclusive_checks()
         expected = function(*shape.buffers)
         if not is_eager() and _inconclusive_checks() == inconclusive and is_finite(expected):
@@ -110,14 +119,14 @@ class Replays:
 
     def _record(self, shape: _Shape, function: Callable[..., Tensor], expected: Tensor) -> None:
         try:
-            replay, output = graph = self._recorder.record(lambda: function(*shape.buffers), expected.device)
+            replay, output = self._recorder.record(lambda: function(*shape.buffers), expected.device)
             replay()
             require_close(output, expected)
         except (RuntimeError, ArithmeticError) as error:
             self.graphs = False
             warnings.warn(f"A CUDA graph failed its check, so passes are launched one by one: {error}", stacklevel=2)
         else:
-            shape.graph = graph
+            shape.graph = (replay, output)
 
 
 def _inconclusive_checks() -> int:
@@ -125,5 +134,7 @@ def _inconclusive_checks() -> int:
 
 
 def frozen_state(module: nn.Module) -> Hashable:
-    """What a graph keeps of a module: its adapters' settings, and where its weights lie."""
-    return fingerprint(module, probe=False), tuple(x.data_ptr() for x in module.parameters() if type(x) is nn.Parameter)
+    """What a CUDA graph bakes in from a module: its adapters' settings and the addresses of its weights."""
+    settings = fingerprint(module, probe=False)
+    addresses = tuple(weight.data_ptr() for weight in module.parameters() if type(weight) is nn.Parameter)
+    return settings, addresses

@@ -1,4 +1,4 @@
-"""The processes that share one call, and the ways in which they talk. Only tensors travel, never pickles."""
+"""The processes that share one call, and their collectives. They send only tensors, never pickles."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,8 +17,8 @@ class Parallelism:
     """How the processes of `torchrun` share a call.
 
     Args:
-        guidance_ranks: The groups that take a share of the guidance branches each; within a group the tokens are
-            split. If left out, 2 for an even number of processes. Without guidance, give 1.
+        guidance_ranks: The number of groups that the guidance branches are divided among. Within a group the tokens
+            are split. The default is 2 for an even number of processes, and otherwise 1. Without guidance, give 1.
         shard_weights: Each process holds its share of the generation tower, and streams the text tower.
         timeout_seconds: How long to wait for another process.
     """
@@ -35,24 +35,29 @@ class Ranks:
             raise ValueError("`parallel` needs several processes: start the script with torchrun.")
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+            local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+            self.device = torch.device("cuda", local_rank)
             torch.cuda.set_device(self.device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timeout)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.groups = 2 - self.size % 2 if guidance_ranks is None else guidance_ranks
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        if guidance_ranks is None:
+            guidance_ranks = 2 if self.size % 2 == 0 else 1
+        self.groups = guidance_ranks
         if self.groups < 1 or self.size % self.groups:
             raise ValueError(f"`guidance_ranks` should divide the {self.size} processes (got {self.groups}).")
         self.group_size = self.size // self.groups
         self.group, self.place = divmod(self.rank, self.group_size)
         self._own_group, _ = dist.new_subgroups(self.group_size, timeout=timeout)
-        self._hosts = dist.new_group(backend="gloo", timeout=timeout)  # for decisions, which must not stall a GPU
+        # Control decisions go over a CPU group, so that they never stall a GPU.
+        self._hosts = dist.new_group(backend="gloo", timeout=timeout)
 
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
 
     def first_ranks(self, values: Sequence[float]) -> list[float]:
-        """Everybody gets the values of rank 0."""
+        """Broadcasts the values of rank 0 to all ranks."""
         tensor = torch.tensor(values, dtype=torch.float64)
         with _talking():
             dist.broadcast(tensor, 0, self._hosts)
@@ -65,14 +70,16 @@ class Ranks:
         return tensor.tolist()
 
     def gather(self, tensor: Tensor) -> "Gathering":
-        """Starts to bring everybody's tensor, of one shape, into [ranks, ...]."""
+        """Starts an all-gather into [ranks, ...]. The tensor must have the same shape on every rank."""
         out = tensor.new_empty(self.size, *tensor.shape)
         with _talking():
-            return Gathering(out, dist.all_gather_into_tensor(out.flatten(), tensor.flatten(), async_op=True))
+            work = dist.all_gather_into_tensor(out.flatten(), tensor.flatten(), async_op=True)
+        return Gathering(out, work)
 
     def exchange(self, parts: Tensor) -> Tensor:
-        """Within the group, part i goes to its rank i, and what comes back from that takes its place."""
-        received = torch.empty_like(parts := parts.contiguous())
+        """All-to-all within the group: part i goes to its rank i, and part i of the result comes from that rank."""
+        parts = parts.contiguous()
+        received = torch.empty_like(parts)
         with _talking():
             dist.all_to_all_single(received, parts, group=self._own_group)
         return received

@@ -1,6 +1,7 @@
 """Modules whose parameters stay on the meta device. For each use, a copy is filled from a file or from other ranks."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -23,19 +24,20 @@ def _with_weights(module: nn.Module, stored: Mapping[nn.Parameter, Tensor], devi
 
 
 def _absent(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that have no data, under the names that they had before a LoRA wrapped their layer."""
+    """The parameters on the meta device, under the names that they had before a LoRA wrapped their layer."""
     return {key.replace(".base_layer", ""): weight for key, weight in module.named_parameters() if weight.is_meta}
 
 
 class _FlatLayout:
-    """Where a layer's absent weights lie in one buffer of bytes, which travels in one copy."""
+    """The offsets of a layer's meta weights in one flat byte buffer, so that a layer is transferred in one copy."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.places: dict[str, tuple[slice, torch.dtype]] = {}
         self.nbytes = 0
         for key, weight in _absent(layer).items():
             self.places[key] = (slice(self.nbytes, self.nbytes + weight.nbytes), weight.dtype)
-            self.nbytes += weight.nbytes + -weight.nbytes % _ALIGNMENT
+            padding = -weight.nbytes % _ALIGNMENT
+            self.nbytes += weight.nbytes + padding
 
     def views(self, layer: nn.Module, buffer: Tensor) -> dict[nn.Parameter, Tensor]:
         views = {}
@@ -66,16 +68,17 @@ class WeightStream:
         return _with_weights(module, self.mapped(name, module), device).to(device)  # `to` packs the weights.
 
     def layers(self, name: str, layers: nn.ModuleList, device: torch.device) -> Iterator[nn.Module]:
-        """The layers of a stack with their weights, one after the other."""
+        """Yields the layers of a stack one at a time, with their weights loaded."""
         if device.type == "cuda":
             return self._fetched_ahead(name, layers, device)
         return (self.filled(f"{name}.{index}", layer, device) for index, layer in enumerate(layers))
 
     def _fetched_ahead(self, name: str, layers: nn.ModuleList, device: torch.device) -> Iterator[nn.Module]:
-        """A second stream copies the next layer from pinned memory while this one runs, so two are on the GPU."""
+        """Prefetches the next layer from pinned memory on a second CUDA stream, so two layers are on the GPU."""
         layout = _FlatLayout(layers[0])
         kept = self._kept_for(layout, len(layers))
-        computing, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        computing = torch.cuda.current_stream(device)
+        copying = torch.cuda.Stream(device)
 
         def fetch(index: int) -> Tensor:
             pinned = kept.get(index) if kept else None
@@ -96,14 +99,16 @@ class WeightStream:
                     buffers.append(fetch(index + 1))
                 yield _with_weights(layer, layout.views(layer, buffers.popleft()), device)
         finally:
-            computing.wait_stream(copying)  # After an error, a buffer is freed while it is being filled.
+            computing.wait_stream(copying)  # After an error, a buffer may be freed while its copy is still running.
 
     def _kept_for(self, layout: _FlatLayout, count: int) -> dict[int, Tensor] | None:
-        """The pinned layers to reuse, or None if the host has no room to keep them. A new dtype starts anew."""
+        """The pinned layers to reuse, or None if the host has no room to keep them. A new dtype clears them."""
         if layout.places != self._pinned_layout:
-            self._pinned = None
+            self._pinned = None  # Release the old layers before measuring free memory.
             has_room = free_bytes(torch.device("cpu")) > _HOST_ROOM_FOR_PINNING * count * layout.nbytes
-            self._pinned, self._pinned_layout = {} if has_room else None, layout.places
+            if has_room:
+                self._pinned = {}
+            self._pinned_layout = layout.places
         return self._pinned
 
     def _pin(self, name: str, layer: nn.Module, layout: _FlatLayout) -> Tensor:
@@ -116,12 +121,15 @@ class ShardedLayers:
     """Each rank keeps an equal share of every layer's bytes. A layer is gathered while the one before it runs."""
 
     def __init__(self, source: WeightStream, name: str, layers: nn.ModuleList, ranks: Ranks) -> None:
-        self.ranks, self.layout, self.shares = ranks, _FlatLayout(layers[0]), []
-        each = -(-self.layout.nbytes // ranks.size)
+        self.ranks = ranks
+        self.layout = _FlatLayout(layers[0])
+        self.shares: list[Tensor] = []
+        share_bytes = math.ceil(self.layout.nbytes / ranks.size)
+        start = ranks.rank * share_bytes
         for index, layer in enumerate(layers):
-            whole = torch.zeros(each * ranks.size, dtype=torch.uint8)
+            whole = torch.zeros(share_bytes * ranks.size, dtype=torch.uint8)
             self.layout.write(layer, source.mapped(f"{name}.{index}", layer), whole)
-            self.shares.append(whole[ranks.rank * each : (ranks.rank + 1) * each].to(ranks.device, copy=True))
+            self.shares.append(whole[start : start + share_bytes].to(ranks.device, copy=True))
 
     def filled(self, layers: nn.ModuleList) -> Iterator[nn.Module]:
         coming = self.ranks.gather(self.shares[0])
@@ -133,7 +141,7 @@ class ShardedLayers:
 
 
 def keeping_meta(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """What `.to()` does to a tensor, except that one without data only takes the dtype."""
+    """Wraps the conversion of `.to()`, so that a meta tensor takes the new dtype but stays on the meta device."""
 
     def convert_unless_meta(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:

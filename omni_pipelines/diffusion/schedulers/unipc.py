@@ -19,7 +19,7 @@ _PUBLISHED = {
 
 
 class HostUniPC(UniPCMultistepScheduler):
-    """Replaces the two updates alone. The noise levels, the history and the choice of order stay diffusers'."""
+    """Overrides only the predictor and corrector updates. Sigmas, history and choice of order come from diffusers."""
 
     @staticmethod
     def stands_in_for(scheduler: SchedulerMixin) -> bool:
@@ -41,13 +41,22 @@ class HostUniPC(UniPCMultistepScheduler):
         return self._advance(last_sample, self.step_index - 1, order, this_model_output)
 
     def _advance(self, x: Tensor, at: int, order: int, arrived: Tensor | None) -> Tensor:
-        """From level `at` to the next. To correct a step, `arrived` is the clean latent predicted at its end."""
+        """Steps from noise level `at` to the next.
+
+        For the corrector, `arrived` is the clean latent predicted at the end of the step. For the predictor it is None.
+        """
         earlier, latest = self.model_outputs
-        sigma, span = self._levels[at + 1], self._log_snr[at + 1] - self._log_snr[at]
+        sigma = self._levels[at + 1]
+        span = self._log_snr[at + 1] - self._log_snr[at]  # the paper's h
         share = -np.expm1(-span)
-        back, forward = (0.5, 0.0) if arrived is None else (0.0, 0.5)  # the weights of the two slopes
+
+        # The weights of two slopes: back to the earlier prediction, and forward to `arrived`.
+        if arrived is None:
+            back, forward = 0.5, 0.0
+        else:
+            back, forward = 0.0, 0.5
         if order == 2:
-            where = (self._log_snr[at - 1] - self._log_snr[at]) / span  # of the earlier prediction, in spans
+            where = (self._log_snr[at - 1] - self._log_snr[at]) / span  # the earlier prediction's offset, in spans
             if arrived is not None:
                 mean = 1 / share - 1 / span
                 back = (mean - (1 / share - 2 * mean / span)) / (1 - where)
@@ -57,4 +66,7 @@ class HostUniPC(UniPCMultistepScheduler):
             estimate = latest
         if arrived is not None:
             estimate = estimate.add(arrived - latest, alpha=float(forward))
-        return (x * float(sigma / self._levels[at])).add_(estimate, alpha=float((1 - sigma) * share))
+
+        sample_weight = float(sigma / self._levels[at])
+        estimate_weight = float((1 - sigma) * share)
+        return (x * sample_weight).add_(estimate, alpha=estimate_weight)

@@ -46,7 +46,7 @@ class _File(BaseModel):
 
 
 def load_cache_dit() -> Any:
-    """Also tells cache-dit about our transformer."""
+    """Imports cache-dit and registers our transformer with it."""
     library = require("cache_dit", "cache-dit")
     import_module("omni_pipelines.diffusion.step_caches.dbcache")
     return library
@@ -61,7 +61,8 @@ def read_choice(config: Any, layers: float = math.inf, calibrator_config: Any = 
     elif isinstance(config, dict):
         config = _parsed(config, "This dict")
     if type(config).__module__.startswith("cache_dit."):
-        config, calibrator_config = CacheDitChoice(config, calibrator_config), None
+        config = CacheDitChoice(config, calibrator_config)
+        calibrator_config = None
     if calibrator_config is not None:
         raise ValueError("`calibrator_config` goes with a cache_dit.DBCacheConfig.")
     if not isinstance(config, Choice):
@@ -84,7 +85,8 @@ def _check_cache_dit(config: Any, calibrator: Any, layers: float) -> None:
             f"`calibrator_config` should be, say, cache_dit.TaylorSeerCalibratorConfig() (got {calibrator!r})."
         )
     for field in dataclasses.fields(config):
-        if isinstance(value := getattr(config, field.name), str) and not isinstance(field.default, str):
+        value = getattr(config, field.name)
+        if isinstance(value, str) and not isinstance(field.default, str):
             raise TypeError(f"`{field.name}` should not be a string (got {value!r}).")
     if config.Fn_compute_blocks < 1 or config.Fn_compute_blocks + config.Bn_compute_blocks >= layers:
         raise ValueError(
@@ -113,41 +115,43 @@ def from_json(content: Any) -> Choice:
     if file.method == "seacache":
         return SeaCacheConfig(**file.settings)
     if file.method == "steps":
-        return TypeAdapter(FewerSteps).validate_python(dataclasses.asdict(FewerSteps(**file.settings)))
+        unchecked = FewerSteps(**file.settings)
+        return TypeAdapter(FewerSteps).validate_python(dataclasses.asdict(unchecked))
     library = load_cache_dit()
     kinds = {kind.calibrator_type: kind for kind in library.CalibratorConfig.__subclasses__()}
-    calibrator = file.calibrator
-    if calibrator is not None:
-        calibrator = kinds[calibrator.get("calibrator_type", "taylorseer")](**calibrator)
+    calibrator = None
+    if file.calibrator is not None:
+        calibrator_class = kinds[file.calibrator.get("calibrator_type", "taylorseer")]
+        calibrator = calibrator_class(**file.calibrator)
     return CacheDitChoice(library.DBCacheConfig(**file.settings), calibrator)
 
 
 def to_json(choice: Choice) -> dict[str, Any]:
     def plain(config: Any) -> dict[str, Any]:
         kept = {name: value for name, value in vars(config).items() if not isinstance(value, Enum | None)}
-        return {name: np.asarray(value).tolist() for name, value in kept.items()}  # NumPy's numbers too
+        return {name: np.asarray(value).tolist() for name, value in kept.items()}  # also converts NumPy scalars
 
     if not isinstance(choice, CacheDitChoice):
-        return {
-            "omni_cache": 1,
-            "method": "steps" if isinstance(choice, FewerSteps) else "seacache",
-            "settings": plain(choice),
-        }
-    calibrator = {"calibrator": plain(choice.calibrator_config)} if choice.calibrator_config else {}
-    return {"omni_cache": 1, "method": "cache-dit", "settings": plain(choice.cache_config), **calibrator}
+        method = "steps" if isinstance(choice, FewerSteps) else "seacache"
+        return {"omni_cache": 1, "method": method, "settings": plain(choice)}
+    content = {"omni_cache": 1, "method": "cache-dit", "settings": plain(choice.cache_config)}
+    if choice.calibrator_config:
+        content["calibrator"] = plain(choice.calibrator_config)
+    return content
 
 
 def active_choice(model: Cosmos3VFMTransformer, for_call: Any) -> Choice | None:
-    """The call's own step cache, or else the one that is on, whether through us or `cache_dit.enable_cache`."""
+    """The call's own step cache, or else the one enabled on the model by our `enable_cache` or by cache-dit's."""
     layers = model.spec.num_hidden_layers
     config = model.step_cache if for_call is None else for_call
     if getattr(model, "_is_cached", False):
         if config is not None:
             raise ValueError("Two step caches are on. Call cache_dit.disable_cache on the one enabled through it.")
-        return read_choice(
-            model._context_kwargs["cache_config"], layers, model._context_kwargs.get("calibrator_config")
-        )
-    return None if config is None or config is False else read_choice(config, layers)
+        enabled = model._context_kwargs
+        return read_choice(enabled["cache_config"], layers, enabled.get("calibrator_config"))
+    if config is None or config is False:
+        return None
+    return read_choice(config, layers)
 
 
 def new_predictor(model: Cosmos3VFMTransformer, choice: Choice | None) -> Predictor:
@@ -155,4 +159,6 @@ def new_predictor(model: Cosmos3VFMTransformer, choice: Choice | None) -> Predic
         from omni_pipelines.diffusion.step_caches.dbcache import CacheDit
 
         return CacheDit(model, choice.cache_config, choice.calibrator_config)
-    return SeaCache(model, choice) if isinstance(choice, SeaCacheConfig) else Predictor(model)
+    if isinstance(choice, SeaCacheConfig):
+        return SeaCache(model, choice)
+    return Predictor(model)

@@ -28,12 +28,12 @@ from omni_pipelines.diffusion.step_caches.predictor import Predictor, Step, Towe
 
 _NAME = "gen_layers"
 _PATTERN = ForwardPattern.Pattern_3  # hidden states in, hidden states out
-# The class's own `forward`: the one that `cache_dit.enable_cache` puts on the instance cannot serve two threads.
+# Use the class's `forward`, because the one that `cache_dit.enable_cache` puts on the instance is not thread-safe.
 _forward = apply_forward_hook(Cosmos3VFMTransformer.forward)
 
 
 class _AcrossRanks(nn.Module):
-    """A layer that the processes run together. cache-dit sees the same whole rows on each, and so decides alike."""
+    """A layer that runs across all ranks. cache-dit sees the same full rows on each rank, so all decide alike."""
 
     def __init__(self, ranks: Ranks, layer: nn.Module) -> None:
         super().__init__()
@@ -58,35 +58,50 @@ class CacheDit(Predictor):
         if model.ranks is not None:
             self.layers = nn.ModuleList(_AcrossRanks(model.ranks, layer) for layer in model.gen_layers)
         self.separate = bool(cache_config.enable_separate_cfg)
-        # Contexts start anew for each call and never alternate between branches, so these two must not act again.
-        self.settings = {"cache_config": replace(cache_config, enable_separate_cfg=False, num_inference_steps=None)}
-        self.settings |= {"calibrator_config": calibrator_config} if calibrator_config else {}
+        # Each call gets new contexts, and none alternates between branches, so cache-dit must not reset or alternate.
+        context_config = replace(cache_config, enable_separate_cfg=False, num_inference_steps=None)
+        self.settings = {"cache_config": context_config}
+        if calibrator_config:
+            self.settings["calibrator_config"] = calibrator_config
         self.blocks: dict[tuple[int, tuple[int, ...]], Any] = {}  # by sample and branches
         self.cached: dict[int, list[int]] = {}  # the steps that each sample has skipped
 
     def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
         forward = partial(_forward, self.model) if getattr(self.model, "_is_cached", False) else self.model
-        own_stack = partial(self._stack, branches, step.number)  # cache-dit decides between layers, so it cannot share.
+        # cache-dit decides between layers whether to skip, so its pass cannot be batched with those of other runs.
+        own_stack = partial(self._stack, branches, step.number)
         return forward(
             branches, step.timestep, fp8_products=self.uses_fp8(step), stack=lambda inputs: tower(inputs, own_stack)
         )
 
     def _stack(self, branches: Sequence[Branch], step: int, inputs: StackInput) -> Tensor:
-        places, batch = range(len(branches)), len(branches[0].segments[0].latents)
+        places = range(len(branches))
+        batch = len(branches[0].segments[0].latents)
+        # The branches of a group share one cache context, and so skip together.
+        groups = [[place] for place in places] if self.separate else [list(places)]
+        # Keep only the blocks that this step uses. When a branch joins or leaves, its group's history is invalid.
+        previous = self.blocks
+        self.blocks = {}
+
         outputs: dict[tuple[int, int], Tensor] = {}
-        previous, self.blocks = self.blocks, {}  # when a branch joins or leaves, its group's history no longer fits
-        for group in [[place] for place in places] if self.separate else [list(places)]:
+        for group in groups:
             for sample in range(batch):
                 key = (sample, tuple(id(branches[place].cache) for place in group))
-                blocks = self.blocks[key] = (
-                    previous[key] if key in previous else self._new_blocks(step, self.cached.get(sample, []))
-                )
+                if key in previous:
+                    self.blocks[key] = previous[key]
+                else:
+                    self.blocks[key] = self._new_blocks(step, self.cached.get(sample, []))
+                blocks = self.blocks[key]
+
                 selected = inputs.select([[sample] if place in group else [] for place in places])
                 parts = selected.per_sample(self._run_blocks(blocks, selected))
-                outputs |= {(place, sample): part for place, part in zip(group, parts, strict=True)}
+                for place, part in zip(group, parts, strict=True):
+                    outputs[place, sample] = part
+
                 context = blocks.context_manager.get_context(_NAME)
                 self.cached[sample] = context.get_cached_steps()
-                self.skipped += len(group) * (context.get_current_step() in self.cached[sample])
+                if context.get_current_step() in self.cached[sample]:
+                    self.skipped += len(group)
         if getattr(self.model, "_is_cached", False):  # for `cache_dit.summary`
             apply_stats(self.model, _NAME, blocks.context_manager)
         return join([outputs[key] for key in sorted(outputs)])
@@ -99,17 +114,26 @@ class CacheDit(Predictor):
         return self.model.norm_moe_gen(output)
 
     def _new_blocks(self, step: int, cached_steps: list[int]) -> Any:
-        """With no history, but counting steps from the start of the call, as masks and caps do."""
+        """Blocks with an empty cache. They count steps from the start of the call, as step masks and caps do."""
         kind = self.settings["cache_config"].cache_type
         manager = ContextManager(name=_NAME, cache_type=kind, persistent_context=True)
         context = manager.reset_context(_NAME, name=_NAME, **copy.deepcopy(self.settings))
         context.executed_steps = context.transformer_executed_steps = step
         context.cached_steps = [earlier for earlier in cached_steps if earlier < step]
-        if mask := context.cache_config.steps_computation_mask:
+        mask = context.cache_config.steps_computation_mask
+        if mask:  # The cache is empty, so this step must be computed in full.
             context.cache_config.steps_computation_mask = [int(full or n == step) for n, full in enumerate(mask)]
-        names = {"cache_prefix": _NAME, "cache_context": _NAME}
-        options = {"forward_pattern": _PATTERN, "check_forward_pattern": False, "check_num_outputs": False}
-        return UnifiedBlocks(self.layers, self.model, context_manager=manager, cache_type=kind, **names, **options)
+        return UnifiedBlocks(
+            self.layers,
+            self.model,
+            context_manager=manager,
+            cache_type=kind,
+            cache_prefix=_NAME,
+            cache_context=_NAME,
+            forward_pattern=_PATTERN,
+            check_forward_pattern=False,
+            check_num_outputs=False,
+        )
 
 
 def _adapter(stock: Any, pipe: Any, **options: Any) -> BlockAdapter:
@@ -123,5 +147,5 @@ def _adapter(stock: Any, pipe: Any, **options: Any) -> BlockAdapter:
     )
 
 
-# `cache_dit.enable_cache(pipe)` picks an adapter by how the class's name starts, and "Cosmos" is taken.
+# `cache_dit.enable_cache(pipe)` picks an adapter by class-name prefix. It already has one for "Cosmos", so wrap that.
 BlockAdapterRegister.register("Cosmos")(partial(_adapter, BlockAdapterRegister._adapters["Cosmos"]))

@@ -1,6 +1,6 @@
-"""SeaCache (arXiv 2602.18993): skip the generation tower while the latents' signal, seen past the noise, barely moves.
+"""SeaCache (arXiv 2602.18993): skips the generation tower while the noise-filtered latents barely change.
 
-A skipped pass adds to its input the residual of earlier full ones, which spans the layers and the final norm.
+A skipped pass adds a residual from earlier full passes to its input. The residual covers all layers and the final norm.
 """
 
 from collections import defaultdict
@@ -20,15 +20,17 @@ from omni_pipelines.diffusion.step_caches.predictor import Predictor, Step, Towe
 
 
 def signal_of(latents: Tensor, sigma: float, power: float) -> Tensor:
-    """[batch, channels, frames, height, width] through a Wiener filter for signal with a power-law spectrum."""
-    sigma, grid = min(max(sigma, 1e-6), 1 - 1e-6), latents.shape[2:]
+    """Applies a Wiener filter for a power-law spectrum to [batch, channels, frames, height, width]."""
+    sigma = min(max(sigma, 1e-6), 1 - 1e-6)
+    grid = latents.shape[2:]
     gain = torch.ones((), device=latents.device)
     for size in grid:
         noise_to_signal = sigma**2 * torch.fft.fftfreq(size, device=latents.device).abs() ** power
         along_axis = 1 / ((1 - sigma) ** 2 + noise_to_signal + 1e-16 * sigma**2)
         gain = gain[..., None] * (along_axis / along_axis.mean())
     spectrum = torch.fft.rfftn(latents.float(), dim=(2, 3, 4))
-    return torch.fft.irfftn(spectrum * gain[..., : spectrum.shape[-1]], grid, dim=(2, 3, 4)).to(latents.dtype).float()
+    filtered = torch.fft.irfftn(spectrum * gain[..., : spectrum.shape[-1]], grid, dim=(2, 3, 4))
+    return filtered.to(latents.dtype).float()
 
 
 @dataclass
@@ -36,39 +38,52 @@ class _Row:
     """One sample under one branch."""
 
     last_step: int | None = None
-    distance: float = 0.0  # since its last full pass
-    skips: int = 0
+    distance: float = 0.0  # accumulated since its last full pass
+    skips: int = 0  # consecutive skipped steps
     residuals: list[tuple[int, Tensor]] = field(default_factory=list)  # (step, residual) of the last full passes
 
     def predict(self, step: int) -> Tensor:
-        (older_step, older), (newer_step, newer) = self.residuals[0], self.residuals[-1]
-        return newer if older is newer else newer + (newer - older) * ((step - newer_step) / (newer_step - older_step))
+        """Extrapolates the residual linearly to `step`. A single stored residual is reused as it is."""
+        older_step, older = self.residuals[0]
+        newer_step, newer = self.residuals[-1]
+        if older is newer:
+            return newer
+        ahead = (step - newer_step) / (newer_step - older_step)
+        return newer + (newer - older) * ahead
 
 
 class SeaCache(Predictor):
     def __init__(self, model: Cosmos3VFMTransformer, config: SeaCacheConfig) -> None:
         super().__init__(model)
-        self.config, self.dtype = config, model.dtype
+        self.config = config
+        self.dtype = model.dtype
         self.signal: Tensor | None = None
         self.rows: dict[tuple[int, int], _Row] = defaultdict(_Row)
 
     def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
         moving = [segment for segment in branches[0].segments if segment.kind == "vision" and segment.noisy_runs]
-        if not moving:  # inverse dynamics: there is no picture to watch
+        if not moving:  # Inverse dynamics denoises no vision latents, so there is no signal to measure.
             return super().__call__(branches, step, tower)
         (picture,) = moving
-        before, now = self.signal, signal_of(picture.latents.to(self.dtype), step.sigma, self.config.power_exp)
+        before = self.signal
+        now = signal_of(picture.latents.to(self.dtype), step.sigma, self.config.power_exp)
         self.signal = now
 
         @cache
         def distances() -> list[float]:
-            """The step's one read from the device, made only if some row may skip."""
+            """Each sample's relative L1 change. This reads from the device: once a step, and only if a row may skip."""
             assert before is not None
-            own = ((now - before).abs().flatten(1).mean(1) / (before.abs().flatten(1).mean(1) + 1e-16)).tolist()
+            change = (now - before).abs().flatten(1).mean(1)
+            magnitude = before.abs().flatten(1).mean(1)
+            own = (change / (magnitude + 1e-16)).tolist()
             return self.model.ranks.first_ranks(own) if self.model.ranks else own
 
-        rows = [[self.rows[id(branch.cache), sample] for sample in range(len(now))] for branch in branches]
-        due = [[n for n, row in enumerate(group) if not self._skips(row, step, distances, n)] for group in rows]
+        rows = []
+        due = []  # for each branch, the samples that need a full pass
+        for branch in branches:
+            branch_rows = [self.rows[id(branch.cache), sample] for sample in range(len(now))]
+            rows.append(branch_rows)
+            due.append([n for n, row in enumerate(branch_rows) if not self._skips(row, step, distances, n)])
         return self.model(
             branches,
             step.timestep,
@@ -78,16 +93,19 @@ class SeaCache(Predictor):
 
     def _skips(self, row: _Row, step: Step, distances: Callable[[], list[float]], sample: int) -> bool:
         config = self.config
-        if row.last_step != step.number - 1:  # its first step, or its branch sat some out
+        if row.last_step != step.number - 1:  # This is its first step, or its branch was inactive on the last one.
             row.residuals.clear()
         row.last_step = step.number
-        may_skip = row.residuals and config.retention_steps <= step.number < step.total - config.cache_end_steps
-        if may_skip and not 0 < config.max_consecutive_cached <= row.skips:
+        in_cached_range = config.retention_steps <= step.number < step.total - config.cache_end_steps
+        at_skip_limit = config.max_consecutive_cached > 0 and row.skips >= config.max_consecutive_cached
+        if row.residuals and in_cached_range and not at_skip_limit:
             row.distance += distances()[sample]
             if row.distance < config.threshold:
-                row.skips, self.skipped = row.skips + 1, self.skipped + 1
+                row.skips += 1
+                self.skipped += 1
                 return True
-        row.distance, row.skips = 0.0, 0
+        row.distance = 0.0
+        row.skips = 0
         return False
 
     def _stack(
@@ -107,7 +125,8 @@ class SeaCache(Predictor):
                 if sample in due_samples:
                     output = next(computed)
                     row.residuals.append((step, output - hidden_states))
-                    del row.residuals[: -1 - self.config.residual_order]
+                    kept = self.config.residual_order + 1
+                    del row.residuals[:-kept]
                 else:
                     output = hidden_states + row.predict(step)
                 outputs.append(output)
