@@ -37,7 +37,7 @@ class Components:
         return self.transformer.spec.latent_channel, *self.checkpoint.latent_grid(frames, height, width)
 
     def denoise(self, run: Run) -> list[Tensor]:
-        return self.engine.finish(run, self.cached_text)
+        return self.engine.denoise(run, self.cached_text)
 
 
 def describe_checkpoint(

@@ -74,7 +74,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
                 or an `Upsampler`. The result has the `.captions`.
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
             lora: For this call alone: a weight for each loaded adapter that is to be active. `{}` turns all off.
-            session: A name under which this call's text K/V and RoPE tables are kept for the next; see `sessions`.
+            session: Any call reuses cached text K/V. A name also keeps it from eviction, and keeps the RoPE tables.
             step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.
             use_system_prompt: Put Cosmos3's system prompt first.
             add_resolution_template: State the size in the prompt, as in training. On unless the checkpoint says not.
@@ -98,11 +98,12 @@ def render_image(request: ImageRequest, components: Components, sampling: Sampli
         positive, negative = prompt_branches(request, components.tokenizer, shot, [Segment(noise)])
         run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
 
-    (images,) = components.denoise(run)
+    (latents,) = components.denoise(run)
 
+    images: Any = latents
     if request.output_type != "latent":
         with sampling.timed("decode"):
-            pixels = decode_images(components.vae, images).mul_(0.5).add_(0.5)
+            pixels = decode_images(components.vae, latents).mul_(0.5).add_(0.5)
             pixels = torch.cat([check_frames(components.safety_checker, image) for image in pixels.split(1)])
             images = to_output(pixels, request.output_type)
     if not request.return_dict:

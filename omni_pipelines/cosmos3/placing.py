@@ -9,7 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from omni_models.runtime.memory import free_bytes, is_offloaded
-from omni_models.runtime.rollback import restored_on_error
+from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
 
@@ -68,7 +68,8 @@ class PlacedPipeline(DiffusionPipeline):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As in diffusers, once the running calls have ended. If one component fails to move, all stay as they were."""
         modules = [part for part in self.components.values() if isinstance(part, torch.nn.Module)]
-        with self.transformer.weights_lock.changing(), restored_on_error(*modules):
+        dtype = dtype_among(*args, *kwargs.values())
+        with self.transformer.weights_lock.changing(), moved_wholly(*modules, dtype=dtype):
             if not hasattr(self, "_offload_device"):  # Model offload comes through here after every call.
                 self.sessions.clear()  # Its K/V would never be served again, but would hold the old device's memory.
             return super().to(*args, **kwargs)

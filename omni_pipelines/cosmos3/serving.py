@@ -33,7 +33,7 @@ def call_arguments(local_names: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ServingPipeline(CallbackAttributes, PlacedPipeline):
-    """This is the only code that reads the pipeline during a call. Nothing that it hands on leads back to it."""
+    """The only code that reads the pipeline during a call. A run just calls the callback and the progress bar."""
 
     _tokenizer: InputProcessor
 
@@ -62,7 +62,8 @@ class ServingPipeline(CallbackAttributes, PlacedPipeline):
                 request = self._upsampled(request, components, sampling)
                 check_prompts(components.safety_checker, request.prompt)
             output = render(request, components, sampling)
-        self.maybe_free_model_hooks()
+        if not self.transformer.weights_lock.in_use:  # Model offload moves the weights, so the last call does this.
+            self.maybe_free_model_hooks()
         return output
 
     def _checkpoint(self) -> Checkpoint:
@@ -102,9 +103,8 @@ class ServingPipeline(CallbackAttributes, PlacedPipeline):
         generators = request.per_sample(generator if isinstance(generator, list) else [generator])
         seeds = [generator.initial_seed() % 2**63 for generator in generators]
         seconds = request.num_frames / request.fps if request.kind == "video" else None
-        prompts = request.per_sample(request.prompt)
         with sampling.timed("upsample"):
-            captions = self._upsamplers.captions(request.upsample, components, prompts, seeds, seconds)
+            captions = self._upsamplers.captions(request, components, seeds, seconds)
         return request.model_copy(update={"prompt": captions, "copies": 1})
 
     def _current_tokenizer(self) -> InputProcessor:

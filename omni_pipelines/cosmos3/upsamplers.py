@@ -26,22 +26,25 @@ class Upsamplers:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def captions(
-        self, choice: Any, components: Components, prompts: Sequence[str], seeds: Sequence[int], seconds: float | None
-    ) -> list[str]:
-        transformer = components.transformer
+    def captions(self, request: Any, components: Components, seeds: Sequence[int], seconds: float | None) -> list[str]:
+        choice, prompts, transformer = request.upsample, request.per_sample(request.prompt), components.transformer
         uses_reasoner = choice is True and not components.checkpoint.defaults.upsampler
         if uses_reasoner:
             # The reasoner bypasses the transformer's `forward`, which is where model offload would fetch the weights.
             apply_forward_hook(lambda _: None)(transformer)
-        if not uses_reasoner or transformer.text_source is None:
-            return self._find(choice, components)(prompts, seeds=seeds, seconds=seconds)
+
+        def with_a_new_reasoner() -> list[str]:
+            return Upsampler(_build(None, components))(prompts, seeds=seeds, seconds=seconds)
 
         def with_towers_swapped() -> list[str]:
             with _generation_tower_on_the_host(transformer):
-                return Upsampler(_build(None, components))(prompts, seeds=seeds, seconds=seconds)
+                return with_a_new_reasoner()
 
-        return components.engine.between_passes(with_towers_swapped)
+        if uses_reasoner and transformer.text_source is not None:
+            return components.engine.exclusively(with_towers_swapped)
+        if uses_reasoner and request.lora is not None:  # It has this call's adapters, so it is not kept.
+            return with_a_new_reasoner()
+        return self._find(choice, components)(prompts, seeds=seeds, seconds=seconds)
 
     def _find(self, choice: Any, components: Components) -> Upsampler:
         if isinstance(choice, Upsampler):

@@ -41,7 +41,7 @@ class Engine:
         """A transformer has one engine, whichever pipelines use it."""
         return _ENGINES.setdefault(transformer, cls())
 
-    def finish(self, run: Run, cached_text: Cosmos3StateAdapter) -> list[Tensor]:
+    def denoise(self, run: Run, cached_text: Cosmos3StateAdapter) -> list[Tensor]:
         """Steps the run until it is done, and returns its latents."""
         ranks, sampling = run.model.ranks, run.sampling
         if ranks is not None:
@@ -67,8 +67,8 @@ class Engine:
         run.require_finite()
         return run.latents
 
-    def between_passes(self, work: Callable[[], T]) -> T:
-        """Does `work` while no run uses the generation tower."""
+    def exclusively(self, work: Callable[[], T]) -> T:
+        """Does `work` as a turn of its own, so that no run uses the generation tower meanwhile."""
         with self.turns.joined() as member:
             return self.turns.run(member, Job(None, tokens=0, key=None), lambda _: [work()])
 

@@ -19,7 +19,7 @@ from omni_pipelines.spec.requests import Request
 class Run:
     """Owns the latents, the schedulers and the step cache's history. Only its caller's thread ever touches it.
 
-    A step is `advance(predict(branches(), tower))`, followed by `call_back()`. `Engine.finish` repeats that until
+    A step is `advance(predict(branches(), tower))`, followed by `call_back()`. `Engine.denoise` repeats that until
     the run is `done`.
 
     Args:

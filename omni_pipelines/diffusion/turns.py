@@ -13,8 +13,9 @@ from typing import Any
 
 DEFAULT_MAX_TOKENS = 4096
 _SMALL_JOB_TOKENS = 512  # A job of up to this size joins any pass that has room, since it costs the others little.
-_WAIT_SHARE = 0.2  # of a pass's own duration, for which it may be held back so that other runs can join or go first
-_LEAST_WAIT_SECONDS = 0.05
+# A pass is held back until each absent run has been away for the longer of these two.
+_WAIT_SECONDS = 0.05
+_WAIT_SHARE = 0.2  # of the last pass of the run that is next
 _QUICK_CALLBACK_SECONDS = 0.001
 
 
@@ -35,7 +36,8 @@ class Member:
     """A run, as the queue sees it."""
 
     job: Job | None = None  # while its thread is inside `Turns.run`
-    served_tokens: int = 0  # Whoever has the fewest goes next, so a small run takes many steps for each of a large one.
+    # Virtual time, as in fair queuing: it starts at the queue's clock, and each pass adds the job's tokens.
+    served_tokens: int = 0
     may_share: bool = True
     away_since: float | None = None  # since its last pass, while it steps its scheduler and prepares the next job
     pass_seconds: float = 0.0  # of its last pass
@@ -50,11 +52,12 @@ Compute = Callable[[Sequence[Any]], Sequence[Any]]  # from the jobs' payloads to
 
 
 class Turns:
-    """Every `finally` here calls nothing of ours, so Ctrl-C may land anywhere without leaving the tower taken."""
+    """It is written to survive Ctrl-C, as `WeightsLock` is: no `finally` here calls one of our functions."""
 
     def __init__(self) -> None:
         self.max_tokens = DEFAULT_MAX_TOKENS  # in a shared pass. A larger job runs alone, and 0 turns sharing off.
-        self._changed = threading.Condition()
+        self._mutex = threading.RLock()
+        self._changed = threading.Condition(self._mutex)
         self._members: list[Member] = []
         self._leader: Member | None = None  # whose thread is computing a pass
         self._clock = 0  # the `served_tokens` at which the last pass started. No run gets credit for the time before.
@@ -63,11 +66,11 @@ class Turns:
     def joined(self) -> Iterator[Member]:
         member = Member(served_tokens=self._clock, away_since=time.perf_counter())
         try:
-            with self._changed:
+            with self._mutex:
                 self._members.append(member)
             yield member
         finally:
-            with self._changed:
+            with self._mutex:
                 if member in self._members:
                     self._members.remove(member)
                 self._changed.notify_all()
@@ -75,14 +78,14 @@ class Turns:
     def run(self, member: Member, job: Job, compute: Compute) -> Any:
         """The job's result, from this thread's `compute` or from that of another job with the same key."""
         try:
-            with self._changed:
+            with self._mutex:
                 member.job, member.away_since = job, None
                 member.served_tokens = max(member.served_tokens, self._clock)
             while jobs := self._wait_for_turn(member):
                 self._lead(jobs, compute)
             return job.result
         finally:
-            with self._changed:
+            with self._mutex:
                 member.job = None
                 if self._leader is member:  # Its pass failed or was interrupted. The other jobs are still waiting.
                     self._leader = None
@@ -90,7 +93,7 @@ class Turns:
 
     def _wait_for_turn(self, member: Member) -> dict[Member, Job]:
         """Returns the jobs that this thread is to compute, or none once its own job is done."""
-        with self._changed:
+        with self._mutex:
             while member.is_waiting:
                 if self._leader is not None:
                     self._changed.wait()
@@ -138,7 +141,7 @@ class Turns:
         ]
         if not departures:
             return 0
-        return max(departures) + max(affordable, _LEAST_WAIT_SECONDS) - time.perf_counter()
+        return max(departures) + max(affordable, _WAIT_SECONDS) - time.perf_counter()
 
     def _lead(self, jobs: dict[Member, Job], compute: Compute) -> None:
         started = time.perf_counter()
@@ -148,7 +151,7 @@ class Turns:
             if len(jobs) == 1:
                 raise
             # One job may be at fault, or all of them together may need too much memory. So each tries again alone.
-            with self._changed:
+            with self._mutex:
                 for member in jobs:
                     member.may_share = False
                 self._leader = None
@@ -156,7 +159,7 @@ class Turns:
             return
 
         now = time.perf_counter()
-        with self._changed:
+        with self._mutex:
             for (member, job), result in zip(jobs.items(), results, strict=True):
                 job.result, job.was_shared, job.done = result, len(jobs) > 1, True
                 member.served_tokens += job.tokens

@@ -12,6 +12,7 @@ class Setting:
 
     Args:
         form: The plain type in which a user writes it in a flag or a cell. With None it has no flag and no column.
+            The field's own type does the checking.
         help: What `omni generate --help` says about it.
         short_name: The flag's name, and another name for the column. The field's own name if left out.
         per_sample: Samples may differ in it, so `Request.saved_settings` records it for each.

@@ -111,6 +111,14 @@ def test_choices_that_differ_only_in_the_generation_tower_share_their_text(pipe)
     assert_differs(first.images, second.images)
 
 
+def test_a_choice_holds_after_hooks_were_added_and_removed(pipe):
+    plain = draw(pipe)
+    pipe.load_lora_weights(random_adapter(0), "style")
+    pipe.enable_model_cpu_offload(device="cpu")
+    pipe.remove_all_hooks()
+    assert_close(draw(pipe, lora={}), plain, 1e-6)
+
+
 def test_a_choice_that_cannot_be_met_is_refused(pipe):
     with pytest.raises(ValueError, match="no adapter 'style'"):
         draw(pipe, lora={"style": 1})

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
@@ -159,3 +160,25 @@ def test_a_reasoners_stream_goes_on_with_the_new_weights(pipe):
     *_, text = drafts
     rest = llm([5, 6, 7, *written], **settings | {"max_new_tokens": 12 - len(written)}).token_ids[0]
     assert text == llm.tokenizer.decode(written + rest, skip_special_tokens=True)
+
+
+def test_a_cast_with_no_room_for_both_copies_frees_the_old_weights_as_it_goes(pipe, monkeypatch):
+    pipe.to(torch.float16)
+    first = weakref.ref(pipe.transformer.embed_tokens.weight.untyped_storage())
+    is_alive, convert_last_part = [], pipe.transformer.proj_out._apply
+
+    def noting(*arguments):
+        is_alive.append(first() is not None)
+        return convert_last_part(*arguments)
+
+    monkeypatch.setattr("omni_models.runtime.rollback.free_bytes", lambda device: 1000)
+    monkeypatch.setattr(pipe.transformer.proj_out, "_apply", noting)
+    assert pipe.to(torch.bfloat16).dtype == torch.bfloat16
+    assert is_alive == [False]
+
+
+def test_under_model_offload_a_callback_can_still_call_the_pipeline(pipe):
+    pipe.enable_model_cpu_offload(device="cpu")
+    expected, previews = draw(pipe), []
+    assert torch.equal(draw(pipe, callback_on_step_end=lambda *_: previews.append(draw(pipe))), expected)
+    assert len(previews) == 3 and torch.equal(previews[0], expected)

@@ -25,7 +25,7 @@ SOAK_CALLS = int(os.environ.get("SOAK_CALLS", 200))
 @pytest.fixture
 def patient(monkeypatch):
     """A pass always waits for the runs that are on their way, however busy the machine is."""
-    monkeypatch.setattr(turns, "_LEAST_WAIT_SECONDS", 60)
+    monkeypatch.setattr(turns, "_WAIT_SECONDS", 60)
     monkeypatch.setattr(turns, "_QUICK_CALLBACK_SECONDS", 60)
 
 

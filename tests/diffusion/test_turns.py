@@ -14,7 +14,7 @@ from omni_pipelines.diffusion.turns import Job, Turns
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A pass always waits for the runs that are on their way, however busy the machine is."""
-    monkeypatch.setattr(turns_module, "_LEAST_WAIT_SECONDS", 60)
+    monkeypatch.setattr(turns_module, "_WAIT_SECONDS", 60)
 
 
 def passes_of(runs, turns=None, compute=None):
@@ -119,7 +119,7 @@ def test_nobody_waits_for_a_run_whose_callback_is_slow():
 
 
 def test_a_run_that_stays_away_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(turns_module, "_LEAST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(turns_module, "_WAIT_SECONDS", 0.01)
     turns = Turns()
     with turns.joined() as absent, turns.joined() as member:
         assert turns.run(member, Job("a", 8, 0), list) == "a"

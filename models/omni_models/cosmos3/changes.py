@@ -1,4 +1,4 @@
-"""The ways to change a transformer's weights. Each waits for running calls, and happens wholly or not at all."""
+"""The ways to change a transformer's weights. Each waits for running calls, and is undone if it fails."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,8 +50,9 @@ class GuardedWeights(ModelMixin, PeftAdapterMixin):
     enable_lora = _guarded(PeftAdapterMixin.enable_lora)
     disable_lora = _guarded(PeftAdapterMixin.disable_lora)
 
+    @wraps(ModelMixin.load_state_dict)
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        with self.weights_lock.changing():  # It writes into the tensors, which cannot be undone.
+        with self.weights_lock.changing():  # This is the exception: its writes into the tensors cannot be undone.
             return super().load_state_dict(*args, **kwargs)
 
     def fuse_lora(

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,6 +34,7 @@ from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.memory import is_offloaded
 from omni_models.runtime.ranks import Parallelism, Ranks
+from omni_models.runtime.rollback import moved_wholly
 from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_meta
 
 
@@ -222,8 +222,13 @@ class Cosmos3VFMTransformer(GuardedWeights, ConfigMixin):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and change of dtype comes through here. An offload moves the weights as part of a call."""
-        with nullcontext() if is_offloaded(self) else self._changing_weights():
-            return super()._apply(fn if self.text_source is None else keeping_meta(fn), recurse)
+        convert = fn if self.text_source is None else keeping_meta(fn)
+        if is_offloaded(self):
+            return super()._apply(convert, recurse)
+        new_dtype = convert(self.norm_moe_gen.weight.new_empty(0)).dtype
+        with self.weights_lock.changing(), moved_wholly(self, dtype=None if new_dtype == self.dtype else new_dtype):
+            self.release_graphs()
+            return super()._apply(convert, recurse)
 
     def enable_cache(self, config: Any) -> None:
         """diffusers' spelling of `pipe.enable_cache`. Here the config is checked when a pipeline is next called."""

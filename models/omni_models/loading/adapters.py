@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -39,17 +40,26 @@ def with_adapters(module: M, weights: Mapping[str, float]) -> M:
     The view shares every tensor with the module, which stays as it is. So calls with other adapters can run meanwhile.
     """
     if _is_lora_layer(module):
-        layer: Any = copy.copy(module)
+        layer: Any = _shallow_copy(module)
         layer.scaling = dict(layer.scaling)
         layer._active_adapter = list(weights)
         layer._disable_adapters = False
         for name, weight in weights.items():
             layer.set_scale(name, weight)
         return layer
-    view = copy.copy(module)
+    view = _shallow_copy(module)
     view._modules = {
         name: None if child is None else with_adapters(child, weights) for name, child in module._modules.items()
     }
+    return view
+
+
+def _shallow_copy(module: M) -> M:
+    """A hook that was removed leaves `forward` on the instance, where it would still lead to the original module."""
+    view = copy.copy(module)
+    forward = vars(module).get("forward")
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        vars(view)["forward"] = MethodType(forward.__func__, view)
     return view
 
 

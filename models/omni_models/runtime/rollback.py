@@ -2,12 +2,17 @@
 
 import signal
 import threading
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from omni_models.runtime.memory import free_bytes
+
+_USABLE_SHARE = 0.9  # of free memory
 
 
 @contextmanager
@@ -29,6 +34,21 @@ def restored_on_error(*roots: nn.Module, weights: bool = True) -> Iterator[None]
             for weight, tensor in tensors:
                 _put_back(weight, tensor)
         raise
+
+
+def moved_wholly(*roots: nn.Module, dtype: torch.dtype | None) -> AbstractContextManager[None]:
+    """For `.to()`. A change of dtype can be undone only if the old weights fit beside the new. If not, Ctrl-C waits."""
+    new_bytes: Counter[torch.device] = Counter()
+    for weight in (weight for root in roots for weight in root.parameters()):
+        if dtype not in (None, weight.dtype) and not weight.is_meta:
+            new_bytes[weight.device] += weight.numel() * (dtype or weight.dtype).itemsize
+    has_room = all(count < _USABLE_SHARE * free_bytes(device) for device, count in new_bytes.items())
+    return restored_on_error(*roots) if has_room else deferred_interrupts()
+
+
+def dtype_among(*arguments: object) -> torch.dtype | None:
+    """The dtype that the arguments of a `.to()` ask for."""
+    return next((argument for argument in arguments if isinstance(argument, torch.dtype)), None)
 
 
 def _attributes_of(module: nn.Module) -> dict[str, Any]:

@@ -9,15 +9,20 @@ from typing import Any
 class WeightsLock:
     """A readers-writer lock. A waiting change goes before new calls, or a busy model would never let it through.
 
-    Each hold is a token in a dict, and is released in a `finally` that calls nothing of ours. So Ctrl-C may land
-    anywhere without leaving the lock held.
+    It is written to survive Ctrl-C. Each hold is a token, which a `finally` drops before it calls any Python function,
+    and `with` takes the mutex itself, because a `Condition` would do that in Python code.
     """
 
     def __init__(self) -> None:
-        self.changes = 0  # how often the weights have changed, for those who cache results between two holds
-        self._released = threading.Condition()
+        self.changes = 0  # It rises whenever the weights may have changed, which tells a cache to check them again.
+        self._mutex = threading.RLock()
+        self._released = threading.Condition(self._mutex)
         self._users: dict[object, int] = {}  # the thread of each hold
         self._changers: dict[object, int] = {}  # the same, in order of arrival. Only the first may go ahead.
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._users)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # A copy of a model has weights of its own.
@@ -26,32 +31,36 @@ class WeightsLock:
     def using(self) -> Iterator[None]:
         hold, thread = object(), threading.get_ident()
         try:
-            with self._released:
-                is_nested = thread in self._users.values() or thread in self._changers.values()
+            with self._mutex:
+                is_nested = thread in list(self._users.values()) + list(self._changers.values())
                 if not is_nested:
                     self._released.wait_for(lambda: not self._changers)
                 self._users[hold] = thread
             yield
         finally:
-            with self._released:
-                self._users.pop(hold, None)
+            self._users.pop(hold, None)
+            with self._mutex:
                 self._released.notify_all()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         hold, thread = object(), threading.get_ident()
         try:
-            with self._released:
-                if thread in self._users.values():
+            with self._mutex:
+                if thread in list(self._users.values()):
                     raise RuntimeError(
                         "Weights cannot change from inside a call, such as in `callback_on_step_end`. Change them "
                         "between calls, or choose adapters for one call with `lora=`."
                     )
                 self._changers[hold] = thread
-                self._released.wait_for(lambda: not self._users and next(iter(self._changers.values())) == thread)
+                self._released.wait_for(lambda: not self._users and self._first_changer() == thread)
                 self.changes += 1
             yield
         finally:
-            with self._released:
-                self._changers.pop(hold, None)
+            self._changers.pop(hold, None)
+            with self._mutex:
                 self._released.notify_all()
+
+    def _first_changer(self) -> int:
+        first, *_ = list(self._changers.values())  # This copies, since a token can be dropped without the mutex.
+        return first

@@ -14,7 +14,10 @@ Stack = Callable[[StackInput], Tensor]
 
 
 class Tower(Protocol):
-    """Runs the generation tower when it is this run's turn. With `own_stack`, that runs instead, and runs alone."""
+    """The engine's stand-in for the transformer's `_gen_stack`. It queues the rows, and blocks until they are computed.
+
+    With `own_stack`, that function runs in place of `_gen_stack` when the turn comes, and nothing shares the pass.
+    """
 
     def __call__(self, inputs: StackInput, own_stack: Stack | None = None, /) -> Tensor: ...
 
