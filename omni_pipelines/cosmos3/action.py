@@ -13,10 +13,10 @@ from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.branches import text_branch
+from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
 from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
-from omni_pipelines.cosmos3.serving import call_arguments
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
@@ -96,7 +96,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
             An `ActionOutput`, or `(frames, audio, actions)` without `return_dict`.
         """
         arguments = call_arguments(locals())
-        return self._serve(_action_output, ActionRequest, arguments, input_clip=_video_file(arguments))
+        return self._call(_action_output, ActionRequest, arguments, input_clip=_video_file(arguments))
 
 
 class _Plan(NamedTuple):

@@ -13,11 +13,11 @@ from omni_models.loading.adapters import adapter_names
 from omni_models.loading.files import HUB_OPTIONS, chosen_dtype
 from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
+from omni_pipelines.cosmos3.calling import CallablePipeline
 from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_folder
 from omni_pipelines.cosmos3.lora import LoraMethods
 from omni_pipelines.cosmos3.placing import devices_for
 from omni_pipelines.cosmos3.safety import SafetyChecker, load_guardrail
-from omni_pipelines.cosmos3.serving import ServingPipeline
 from omni_pipelines.cosmos3.upsamplers import Upsamplers
 from omni_pipelines.diffusion.step_caches.choices import read_choice
 from omni_pipelines.diffusion.step_caches.registration import register_with_cache_dit
@@ -34,7 +34,7 @@ from omni_pipelines.text.token_cache import TokenizationStats
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
 
 
-class Cosmos3Pipeline(ServingPipeline, LoraMethods):
+class Cosmos3Pipeline(CallablePipeline, LoraMethods):
     _optional_components = ["sound_tokenizer", "safety_checker"]
     _callback_tensor_inputs = ["latents", "denoised"]
     _request_class: type[Request] | None = None  # None for the class that serves several

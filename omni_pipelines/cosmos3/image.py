@@ -10,10 +10,10 @@ from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import decode_images
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.outputs import ImageOutput, common_fields
 from omni_pipelines.cosmos3.safety import check_frames
-from omni_pipelines.cosmos3.serving import call_arguments
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
@@ -87,7 +87,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         Returns:
             An `ImageOutput`, or `(images,)` without `return_dict`.
         """
-        return self._serve(render_image, ImageRequest, call_arguments(locals()))
+        return self._call(render_image, ImageRequest, call_arguments(locals()))
 
 
 def render_image(request: ImageRequest, components: Components, sampling: Sampling) -> Any:

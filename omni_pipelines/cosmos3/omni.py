@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omni_pipelines.cosmos3.action import render_action
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.serving import call_arguments
+from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.video import render_video
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.spec.clip_requests import ActionRequest, VideoRequest
@@ -77,11 +77,9 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         given = call_arguments(locals())
         _refuse_what_would_be_dropped(given)
         if action is None:
-            rendered = self._serve(
-                render_video, VideoRequest, _video_arguments(given), safety_check=enable_safety_check
-            )
+            rendered = self._call(render_video, VideoRequest, _video_arguments(given), safety_check=enable_safety_check)
         else:
-            rendered = self._serve(
+            rendered = self._call(
                 render_action, ActionRequest, _action_arguments(given), safety_check=enable_safety_check
             )
 

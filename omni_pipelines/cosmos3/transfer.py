@@ -16,10 +16,10 @@ from omni_models.cosmos3.inputs import Branch, Segment, TextCache
 from omni_models.vae.wan import decode_clip, encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Delivery, Rendered, clip_output
 from omni_pipelines.cosmos3.segments import frames_on_grid, vision_segment
-from omni_pipelines.cosmos3.serving import call_arguments
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
@@ -107,7 +107,7 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         """
         arguments = call_arguments(locals())
         inputs = _open_inputs(arguments)
-        return self._serve(
+        return self._call(
             partial(_render_transfer, inputs), TransferRequest, arguments, input_clip=inputs.first_control
         )
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
 from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
-from omni_pipelines.cosmos3.serving import call_arguments
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
@@ -91,7 +91,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         Returns:
             A `VideoOutput`, or `(frames, audio)` without `return_dict`.
         """
-        return self._serve(_video_output, VideoRequest, call_arguments(locals()))
+        return self._call(_video_output, VideoRequest, call_arguments(locals()))
 
 
 def _video_output(request: VideoRequest, components: Components, sampling: Sampling) -> Any:

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from omni_models.llm.models import CausalLM, Cosmos3Reasoner
 from omni_models.loading.files import HUB_OPTIONS, chosen_dtype
 from omni_models.runtime.compiling import CompiledLayers
-from omni_models.runtime.rollback import restored_on_error
+from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.decoding import Autoregressive, Decoding
@@ -130,7 +130,8 @@ class TextPipeline:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move the model once the running calls have ended. If that fails, it stays as it was."""
-        with self.model.weights_lock.changing(), self._engine.paused(), restored_on_error(self.model):
+        dtype = dtype_among(*args, *kwargs.values())
+        with self.model.weights_lock.changing(), self._engine.paused(), moved_wholly(self.model, dtype=dtype):
             self.model.to(*args, **kwargs)
         return self
 

@@ -152,6 +152,9 @@ def test_a_manifest_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
     (tmp_path / "manifest.jsonl").write_text(line.replace(": 1", ": 2"))
     with pytest.raises(ValueError, match="Upgrade"):
         render_batch(job, tmp_path, "mini")
+    (tmp_path / "manifest.jsonl").write_text(line.replace('{"a.png": 3}', "3"))
+    with pytest.raises(ValueError, match="line 1 is not from a batch"):
+        render_batch(job, tmp_path, "mini")
 
 
 def test_the_contact_sheet_keeps_prompts_as_text(pipe, tmp_path):

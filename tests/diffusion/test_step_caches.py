@@ -190,7 +190,7 @@ def test_cache_dits_own_entry_gives_the_numbers_of_its_own_patched_forward(pipe,
     assert torch.equal(draw(other).images, exact)  # a second instance is untouched
     other.enable_cache(*CACHES[name]())
     with monkeypatch.context() as patch:  # the library unaided: its own wrapper and its one shared context
-        patch.setattr("omni_pipelines.cosmos3.serving.active_choice", lambda *_: None)
+        patch.setattr("omni_pipelines.cosmos3.calling.active_choice", lambda *_: None)
         unaided = draw(pipe).images
     for result in (*results, draw(other)):
         assert_close(result.images, unaided, 1e-6)

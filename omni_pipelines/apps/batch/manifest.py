@@ -176,7 +176,8 @@ def _inputs_in(folder: Path, jobs: Sequence[Job]) -> set[str]:
 
 
 def _has_required_fields(entry: Mapping[str, Any]) -> bool:
-    return all(isinstance(entry.get(name), kind) for name, kind in _REQUIRED_FIELDS.items())
+    has_sizes = isinstance(entry.get("bytes", {}), dict)
+    return has_sizes and all(isinstance(entry.get(name), kind) for name, kind in _REQUIRED_FIELDS.items())
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:

@@ -32,13 +32,13 @@ def call_arguments(local_names: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in local_names.items() if name != "self"}
 
 
-class ServingPipeline(CallbackAttributes, PlacedPipeline):
+class CallablePipeline(CallbackAttributes, PlacedPipeline):
     """The only code that reads the pipeline during a call. A run just calls the callback and the progress bar."""
 
     _tokenizer: InputProcessor
 
     @torch.no_grad()
-    def _serve(
+    def _call(
         self,
         render: Callable[[R, Components, Sampling], T],
         request_class: type[R],
