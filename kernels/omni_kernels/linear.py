@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from omni_kernels.dispatch import needs_gradient
 from omni_kernels.fp8 import FP8, to_fp8
-from omni_kernels.precision import is_faster_in_float32
+from omni_kernels.precision import IS_INTEL, is_faster_in_float32
 
 _WIDENED_ELEMENTS = 2**22  # A weight is upcast in chunks of this size, so the float32 copy stays in the CPU cache.
 _CPU = torch.backends.cpu.get_cpu_capability()
@@ -16,6 +16,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU in ("AVX2", "AVX512"
 # Measured on AMD cores, where MKL does not use AVX-512 and gives a product with few rows a single thread.
 _ONEDNN_MIN_PRODUCTS = 2**21 if _CPU == "AVX512" else 2**23
 _FEW_ROWS = 32
+_VECTOR_LIKE_ROWS = 4
 _SHARED_MIN_ELEMENTS = 2**16  # From this size on, a weight is split among the threads.
 _SWAPPED_MIN_ELEMENTS = 2**20  # From this size on, oneDNN is called with swapped operands.
 
@@ -43,14 +44,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
     """With few rows, the time goes to reading the weight, so each thread reads a part of it."""
-    outputs, inputs = weight.shape
-    parts = math.gcd(outputs, torch.get_num_threads())
-    if len(x) <= 4:
-        out = torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1))  # [parts, outputs / parts, rows]
-        return out.view(outputs, -1).T.contiguous()
-    if _HAS_ONEDNN and weight.numel() >= _SWAPPED_MIN_ELEMENTS:
+    is_vector_like = len(x) <= _VECTOR_LIKE_ROWS
+    if _HAS_ONEDNN and not is_vector_like and weight.numel() >= _SWAPPED_MIN_ELEMENTS:
         # oneDNN repacks its second operand, so pass the small x there.
         return _onednn(weight, x, None).T.contiguous()
+    if IS_INTEL:  # There MKL splits the weight itself, and is up to twice as fast as the batched products below.
+        return F.linear(x, weight)
+
+    outputs, inputs = weight.shape
+    parts = math.gcd(outputs, torch.get_num_threads())
+    if is_vector_like:
+        out = torch.bmm(weight.reshape(parts, -1, inputs), x.T.expand(parts, -1, -1))  # [parts, outputs / parts, rows]
+        return out.view(outputs, -1).T.contiguous()
     out = torch.bmm(x.expand(parts, -1, -1), weight.reshape(parts, -1, inputs).mT)
     return out.transpose(0, 1).reshape(len(x), outputs)
 

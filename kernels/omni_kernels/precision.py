@@ -6,9 +6,10 @@ _CPU_HAS = {
     torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
     torch.float16: torch.cpu._is_amx_fp16_supported(),
 }
-# Without AMX, Intel's cores multiply bfloat16 at about 60% of their float32 rate. AMD's are faster in bfloat16.
 _CPU = torch.cpu.get_capabilities()
-_HAS_SLOW_BFLOAT16 = "Intel" in _CPU.get("cpu_name", "") and not _CPU.get("amx_bf16")
+IS_INTEL = "Intel" in _CPU.get("cpu_name", "")
+# Without AMX, Intel's cores multiply bfloat16 at about 60% of their float32 rate. AMD's are faster in bfloat16.
+_HAS_SLOW_BFLOAT16 = IS_INTEL and not _CPU.get("amx_bf16")
 _WIDENING_MIN_ROWS = 64  # With fewer, the conversion costs more than the faster product saves.
 
 

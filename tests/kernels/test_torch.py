@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -25,8 +27,10 @@ def test_torch_version_writes_fp8(op):
 
 @pytest.mark.parametrize("rows", [(1,), (4,), (5,), (23,), (33,), (2, 3, 7)])
 @pytest.mark.parametrize("shape", [(7, 9), (258, 256), (1025, 1024)])
+@pytest.mark.parametrize("is_intel", [False, True])
 @torch.no_grad()
-def test_every_route_of_linear(rows, shape, monkeypatch):
+def test_every_route_of_linear(rows, shape, is_intel, monkeypatch):
+    monkeypatch.setattr(import_module("omni_kernels.linear"), "IS_INTEL", is_intel)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     x, weight, bias = torch.randn(*rows, 2 * shape[1])[..., ::2], torch.randn(shape), torch.randn(shape[0])
     result = kernels.linear(x, weight, bias)
