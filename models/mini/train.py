@@ -17,6 +17,7 @@ DEFAULTS = {
     "torch_dtype": "float32",
     "upsampler": "mini-text",
     "modes": ["image", "video"],
+    "sizes": [[SIZE, SIZE]],
     "image": SAMPLING | {"add_resolution_template": False},
     "video": SAMPLING | {"num_inference_steps": 10, "num_frames": CLIP_FRAMES, "fps": 8.0, "negative_prompt": ""},
 }

@@ -3,11 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from omni_models.runtime.import_noise import silence_torchao_import
+
 if TYPE_CHECKING:
     from omni_models.cosmos3.inputs import Branch, Segment, TextCache
     from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
     from omni_models.loading.files import CheckpointError
     from omni_models.runtime.ranks import Parallelism
+
+silence_torchao_import()
 
 __all__ = ["Branch", "CheckpointError", "Cosmos3VFMTransformer", "Parallelism", "Segment", "TextCache"]
 

@@ -16,18 +16,22 @@ from omni_pipelines.cosmos3.branches import text_branch
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Noise, Sampling
 from omni_pipelines.media.actions import read_actions
+from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.fit import as_vae_input, fit, stretch_as_diffusers_video
-from omni_pipelines.media.read import Clip, read_image, read_video
+from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import ActionMode, ActionRequest
-from omni_pipelines.spec.embodiments import Embodiment, find_embodiment
-from omni_pipelines.spec.files import PathLike, is_path
+from omni_pipelines.spec.embodiments import find_embodiment
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.inputs import clips_in
+from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import Shot, action_caption
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
@@ -42,6 +46,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
 
     _request_class = ActionRequest
 
+    @with_hints
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -55,6 +60,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         chunk_size: int | None = None,
         resolution_tier: int | None = None,
         view_point: str = "ego_view",
+        raw_action_dim: int | None = None,
         enable_sound: bool = False,
         fps: float | None = None,
         num_inference_steps: int | None = None,
@@ -82,27 +88,31 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         """Run one chunk. Arguments not listed here are those of `Cosmos3VideoPipeline`.
 
         Args:
-            prompt: The instruction. It is wrapped in the JSON caption that the model was trained on.
+            prompt: The instruction. It is wrapped in the JSON caption that the model was trained on, unless it is
+                empty or such a caption already.
             domain_name: The embodiment, such as "umi", "av" or "droid_lerobot". It fixes the width of an action.
             mode: "forward_dynamics" (`image` and `actions` to a clip), "inverse_dynamics" (`video` to actions) or
                 "policy" (`image` to both). If left out, the one that fits the inputs.
             actions: [steps, width], or that for each prompt, as a tensor, array, list or JSON file.
             chunk_size: The number of actions. If left out: as many as `actions` or `video` span, or 16 for a policy.
             resolution_tier: 256, 480, 704 or 720. A larger input is scaled down to it; a smaller one keeps its size.
-            view_point: "ego_view", "third_person_view", "wrist_view" or "concat_view".
+            view_point: "ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view" or
+                "video_game_view".
+            raw_action_dim: The values in one predicted action, for a domain such as "libero" that has several widths.
             action_latents: The predicted actions' starting noise, [batch, chunk_size, 64].
 
         Returns:
             An `ActionOutput`, or `(frames, audio, actions)` without `return_dict`.
         """
         arguments = call_arguments(locals())
-        return self._call(_action_output, ActionRequest, arguments, input_clip=_video_file(arguments))
+        return self._call(_action_output, ActionRequest, arguments, input_clip=_followed_clip(arguments))
 
 
 class _Plan(NamedTuple):
     """What follows from the request and its inputs, before any model runs. Sizes are (height, width)."""
 
-    body: Embodiment
+    domain: int
+    width: int  # of an action
     clips: list[Clip]
     actions: Tensor | None  # those that were given
     steps: int  # actions in the chunk
@@ -112,10 +122,19 @@ class _Plan(NamedTuple):
     canvas: tuple[int, int]  # the size of the resolution tier
 
 
-def _video_file(arguments: Mapping[str, Any]) -> Clip | None:
-    """A file has a frame rate, which the clip may follow."""
-    video = arguments.get("video")
-    return read_video(video) if is_path(video) else None
+def _followed_clip(arguments: Mapping[str, Any]) -> Clip | None:
+    """The clip whose frame rate the result takes, unless `fps` is given."""
+    if arguments.get("video") is None or arguments.get("fps") is not None:
+        return None
+    try:
+        sources = clips_in(arguments["video"])
+    except ValueError:
+        return None  # `resolve` reports it.
+    clips = [read_video(source) for source in sources]
+    if len({clip.fps for clip in clips}) > 1:
+        warnings.warn("The clips of `video` differ in frame rate, so all take the default `fps`.", stacklevel=2)
+        return None
+    return next(iter(clips), None)
 
 
 def _action_output(request: ActionRequest, components: Components, sampling: Sampling) -> Any:
@@ -125,17 +144,18 @@ def _action_output(request: ActionRequest, components: Components, sampling: Sam
 def render_action(request: ActionRequest, components: Components, sampling: Sampling) -> Rendered:
     with sampling.timed("prepare"):
         require_sound(request, components)
-        _require_action_head(request, components)
         plan = _plan(request, components.checkpoint)
+        _require_action_head(request, components, plan)
+        _warn_of_unseen_frames(request, plan)
         given = _encode_observation(request, components, plan)
         channels, latent_frames, *_ = components.latent_shape(plan.num_frames, *plan.canvas)
         noise = sampling.noise.draw((channels, latent_frames, *given.shape[-2:]), request.latents)
-        segments = [vision_segment(components.checkpoint, request.fps, noise, given)]
+        segments = [vision_segment(components.checkpoint, request.model_fps, noise, given)]
         segments += sound_segments(request, components, sampling.noise, plan.num_frames)
         segments.append(_action_segment(request, components, sampling.noise, plan))
 
-        shot = Shot(*plan.canvas, plan.steps + 1, request.fps)
-        captions = [action_caption(text, shot, request.view_point) for text in request.prompt]
+        shot = Shot(*plan.canvas, plan.steps + 1, request.model_fps)
+        captions = [action_caption(text, shot, request.view_point, request.rules) for text in request.prompt]
         positive = text_branch(request, components.tokenizer, captions, shot.system_prompt, segments)
         negative = text_branch(request, components.tokenizer, request.negative_prompt, shot.system_prompt, segments)
         run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
@@ -145,34 +165,46 @@ def render_action(request: ActionRequest, components: Components, sampling: Samp
     audio = decode_sound(components, sampling, *sound) if sound else None
     predicted = None
     if plan.actions is None:
-        predicted = action_latents[:, : plan.body.width, :, 0, 0].mT.contiguous().cpu()  # [batch, steps, width]
+        predicted = action_latents[:, : plan.width, :, 0, 0].mT.contiguous().cpu()  # [batch, steps, width]
     return Rendered(decode_frames(request, components, sampling, latents, audio), plan.num_frames, audio, predicted)
 
 
 def action_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
-    request = resolve(ActionRequest, arguments, checkpoint, _video_file(arguments))
+    request = resolve(ActionRequest, arguments, checkpoint, _followed_clip(arguments))
     plan = _plan(request, checkpoint)
     height, width = plan.content
     return Workload(width, height, plan.num_frames, request.batch)
 
 
-def _require_action_head(request: ActionRequest, components: Components) -> None:
-    spec, body = components.transformer.spec, find_embodiment(request.domain_name)
-    if not spec.action_gen or body.width > (spec.action_dim or 0) or body.domain >= spec.num_embodiment_domains:
+def _require_action_head(request: ActionRequest, components: Components, plan: _Plan) -> None:
+    spec = components.transformer.spec
+    if spec.action_gen and plan.width > (spec.action_dim or 0):
+        raise ValueError(f"This checkpoint has no action head for {plan.width} values; {spec.action_dim} is the most.")
+    if not spec.action_gen or plan.domain >= spec.num_embodiment_domains:
         raise ValueError(
             f"This checkpoint has no action head for `domain_name` {request.domain_name!r}. Cosmos3-Nano has."
         )
 
 
+def _warn_of_unseen_frames(request: ActionRequest, plan: _Plan) -> None:
+    if request.mode == "policy" and any(clip.length(at_most=2) > 1 for clip in plan.clips):
+        warnings.warn(
+            "A policy starts from the first frame of `video` and sees no other, as in cosmos-framework and diffusers. "
+            "To start from the newest frame, pass that one as `image`.",
+            stacklevel=2,
+        )
+
+
 def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
-    body = find_embodiment(request.domain_name)
-    actions = None if request.actions is None else read_actions(request.actions, body.width, len(request.prompt))
+    widths = request.action_widths()
+    actions = None if request.actions is None else read_actions(request.actions, widths, len(request.prompt))
+    action_width = widths[0] if actions is None else actions.shape[-1]
     clips = [read_video(source) for source in request.video or ()]
-    clips += [Clip.of([read_image(source)]) for source in request.image or ()]
+    clips += [FramesInMemory([read_image(source)]) for source in request.image or ()]
     steps = _chunk_size(request, actions, clips)
 
     height, width = _trimmed_size(clips, checkpoint.spatial_stride)
-    canvas = tier_size(request.resolution_tier, height, width)
+    canvas = tier_size(request.resolution_tier, height, width, with_two_by_three=request.rules.has_two_by_three)
     request.require_room(*canvas, steps + 1)
     scale = min(canvas[0] / height, canvas[1] / width, 1.0)
     content = (max(1, int(scale * height + 0.5)), max(1, int(scale * width + 0.5)))
@@ -182,7 +214,8 @@ def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
     if num_frames == 1 and actions is not None:
         raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")
     warn_if_untrained(request, checkpoint, *canvas, num_frames)
-    return _Plan(body, clips, actions, steps, num_frames, (height, width), content, canvas)
+    domain = find_embodiment(request.domain_name).domain
+    return _Plan(domain, action_width, clips, actions, steps, num_frames, (height, width), content, canvas)
 
 
 def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip]) -> int:
@@ -191,13 +224,17 @@ def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip
     elif request.mode == "policy":
         return request.chunk_size or POLICY_CHUNK
     else:
-        name, spans = "video", {clip.length - 1 for clip in clips}
+        # One frame past the chunk shows that a clip is longer, and the rest of it need not be decoded.
+        most = request.chunk_size + 2 if request.chunk_size else limit("frames") + 1
+        name, spans = "video", {clip.length(at_most=most) - 1 for clip in clips}
     steps = request.chunk_size or min(spans)
     if not steps:
         raise ValueError("`video` should have at least two frames, for an action to lie between them.")
-    if spans != {steps}:
-        outcome = "its last step is repeated" if min(spans) < steps else "the rest is left out"
-        warnings.warn(f"`{name}` spans {sorted(spans)} steps but `chunk_size` is {steps}, so {outcome}.", stacklevel=2)
+    if min(spans) < steps:
+        message = f"`{name}` spans {min(spans)} steps but `chunk_size` is {steps}, so its last step is repeated."
+        warnings.warn(message, stacklevel=2)
+    if max(spans) > steps:
+        warnings.warn(f"`{name}` spans more than the chunk's {steps} steps, so the rest is left out.", stacklevel=2)
     return steps
 
 
@@ -239,7 +276,7 @@ def _shrink(request: ActionRequest, plan: _Plan, frame: Tensor) -> Tensor:
 
 
 def _action_segment(request: ActionRequest, components: Components, noise: Noise, plan: _Plan) -> Segment:
-    padded_width, width = components.transformer.spec.action_dim or 0, plan.body.width
+    padded_width, width = components.transformer.spec.action_dim or 0, plan.width
     # Noise is drawn even if the actions are given, so that a generator ends in the same state as in diffusers.
     values = noise.draw((plan.steps, padded_width), request.action_latents, "action_latents")[..., :width]
     clean_frames: frozenset[int] = frozenset()
@@ -250,9 +287,9 @@ def _action_segment(request: ActionRequest, components: Components, noise: Noise
     return Segment(
         F.pad(values, (0, padded_width - width)).mT[..., None, None],
         "action",
-        rate=request.fps,
+        rate=request.model_fps,
         stride=components.checkpoint.temporal_stride,
         clean_frames=clean_frames,
-        domain=plan.body.domain,
+        domain=plan.domain,
         used_channels=width,
     )

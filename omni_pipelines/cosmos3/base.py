@@ -10,18 +10,20 @@ from transformers import PreTrainedTokenizerFast
 
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.adapters import adapter_names
-from omni_models.loading.files import HUB_OPTIONS, chosen_dtype
+from omni_models.loading.files import HUB_OPTIONS
 from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
 from omni_pipelines.cosmos3.calling import CallablePipeline
-from omni_pipelines.cosmos3.folder import FLAGS, read_folder, write_folder
+from omni_pipelines.cosmos3.folder import FLAGS, dtypes_for, read_folder, write_folder
 from omni_pipelines.cosmos3.lora import LoraMethods
 from omni_pipelines.cosmos3.placing import devices_for
+from omni_pipelines.cosmos3.provenance import AsPublished
 from omni_pipelines.cosmos3.safety import SafetyChecker, load_guardrail
 from omni_pipelines.cosmos3.upsamplers import Upsamplers
 from omni_pipelines.diffusion.step_caches.choices import read_choice
 from omni_pipelines.diffusion.step_caches.registration import register_with_cache_dit
 from omni_pipelines.kv.sessions import SessionManager
+from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
@@ -32,6 +34,8 @@ from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.token_cache import TokenizationStats
 
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
+
+_LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora", "parallel", "compile", "cuda_graphs")
 
 
 class Cosmos3Pipeline(CallablePipeline, LoraMethods):
@@ -83,6 +87,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         self.defaults = defaults or CheckpointDefaults()
         self.video_negative_prompt = video_negative_prompt
         self.sessions = SessionManager()
+        self._published = AsPublished()
         self._upsamplers = Upsamplers()
         self._tokenizer = InputProcessor(text_tokenizer, enable_tokenization_cache)
         self._current_tokenizer()
@@ -94,8 +99,8 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         cls,
         pretrained_model_name_or_path: PathLike,
         *,
-        torch_dtype: torch.dtype | None = None,
-        dtype: torch.dtype | None = None,
+        torch_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
+        dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
         device_map: Any = None,
         low_memory: bool = False,
         quantize: Literal["int8", "fp8"] | None = None,
@@ -109,7 +114,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         """Load a Hub id, a folder or "mini", in the checkpoint's own dtype unless one is given.
 
         Args:
-            torch_dtype: The dtype of the weights. `dtype` is another name for it.
+            torch_dtype: The weights' dtype, or one for each component and a "default". `dtype` is another name for it.
             device_map: One device such as "cuda", "balanced", or a device for each component.
             low_memory: Leave the text tower in its files, and bring it in a layer at a time for each new prompt.
             quantize: Store the towers' weights in 8 bits, through torchao. This changes the picture a little.
@@ -125,7 +130,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
             if options.pop(option, None) is False:
                 raise ValueError(f"`{option}` cannot be turned off.")
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-        given, devices = _overrides(options, HUB_OPTIONS), devices_for(device_map)
+        given, devices = _overrides(options, (*_LOADING_OPTIONS, *HUB_OPTIONS)), devices_for(device_map)
         loading = {"low_memory": low_memory, "quantize": quantize, "parallel": parallel}
         if "transformer" in given and (asked := [name for name, value in loading.items() if value]):
             raise ValueError(f"`{asked[0]}` applies while a transformer loads, so not to one that is given.")
@@ -134,8 +139,10 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         if quantize:
             require("torchao", "quantize")
 
-        name, dtype = pretrained_model_name_or_path, chosen_dtype(torch_dtype, dtype)
-        pipeline = cls(**read_folder(name, dtype, given, hub_options, **loading))
+        name = pretrained_model_name_or_path
+        arguments, published = read_folder(name, dtypes_for(torch_dtype, dtype), given, hub_options, **loading)
+        pipeline = cls(**arguments)
+        pipeline._published = published
         pipeline.register_to_config(_name_or_path=str(name))
         if parallel is not None:
             devices = devices_for(pipeline.transformer.ranks.device)
@@ -166,6 +173,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         new.register_to_config(_name_or_path=pipeline.name_or_path)
         if not overrides.keys() & {"safety_checker", "enable_safety_checker"}:  # The checkpoint's wish is kept.
             new.register_to_config(enable_safety_checker=flags["enable_safety_checker"])
+        new._published = getattr(pipeline, "_published", AsPublished()).replacing(overrides)
         if new.transformer is pipeline.transformer:
             new.sessions, new._upsamplers = pipeline.sessions, pipeline._upsamplers
         if "enable_tokenization_cache" not in overrides and isinstance(pipeline, Cosmos3Pipeline):
@@ -220,7 +228,9 @@ def _overrides(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> 
     """Constructor arguments from the caller. Giving a safety checker, or None, also turns checking on or off."""
     known = (*_COMPONENTS, *FLAGS, "enable_tokenization_cache")
     if unknown := sorted(options.keys() - set(known)):
-        raise TypeError(f"`{unknown[0]}` is not an option here. The options are {', '.join((*known, *also_known))}.")
+        names = (*known, *also_known)
+        hint = suggestion(unknown[0], names)
+        raise TypeError(f"`{unknown[0]}` is not an option here.{hint} The options are {', '.join(names)}.")
     if "safety_checker" in options:
         return {"enable_safety_checker": options["safety_checker"] is not None, **options}
     if options.get("enable_safety_checker") is False:

@@ -10,6 +10,7 @@ from omni_pipelines.cosmos3.callbacks import CallbackAttributes
 from omni_pipelines.cosmos3.components import Components, describe_checkpoint
 from omni_pipelines.cosmos3.lora import transformer_for_call
 from omni_pipelines.cosmos3.placing import PlacedPipeline
+from omni_pipelines.cosmos3.provenance import AsPublished, model_changes
 from omni_pipelines.cosmos3.safety import check_prompts
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.sampling import Noise, Sampling
@@ -18,6 +19,7 @@ from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
 from omni_pipelines.diffusion.step_caches.choices import Choice, FewerSteps, active_choice
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
+from omni_pipelines.media.files import quick_digest
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
 from omni_pipelines.spec.resolve import InputClip, resolve
@@ -36,6 +38,7 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
     """The only code that reads the pipeline during a call. A run just calls the callback and the progress bar."""
 
     _tokenizer: InputProcessor
+    _published: AsPublished
 
     @torch.no_grad()
     def _call(
@@ -87,6 +90,14 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
 
     def _sampling_for(self, request: Request, components: Components, step_cache: Choice | None) -> Sampling:
         steering = Steering(request.guidance_scale)
+        stats = Stats(
+            approximate_attention=components.transformer.approximate_attention,
+            changes=model_changes(self._published, components.transformer, self.scheduler),
+            input_digests={path: quick_digest(path) for path in request.input_files()},
+        )
+        for name in ("sound_latents", "action_latents"):
+            if getattr(request, name, None) is not None:
+                stats.note_unrecorded(name)
         return Sampling(
             noise=Noise(request, components.device, components.transformer.ranks),
             new_scheduler=partial(scheduler_for, request, components.checkpoint, self.scheduler),
@@ -94,7 +105,7 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
             steering=steering,
             on_step=self._bind_callback(request.callback_on_step_end, steering),
             progress_bar=self.progress_bar,
-            stats=Stats(approximate_attention=components.transformer.approximate_attention),
+            stats=stats,
         )
 
     def _upsampled(self, request: Any, components: Components, sampling: Sampling) -> Any:
@@ -102,6 +113,8 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
         generator = sampling.noise.generator
         generators = request.per_sample(generator if isinstance(generator, list) else [generator])
         seeds = [generator.initial_seed() % 2**63 for generator in generators]
+        if request.upsample_seed is not None:
+            seeds = [request.upsample_seed] * len(seeds)
         seconds = request.num_frames / request.fps if request.kind == "video" else None
         with sampling.timed("upsample"):
             captions = self._upsamplers.captions(request, components, seeds, seconds)

@@ -11,12 +11,18 @@ from torch import Tensor
 
 from omni_models.vae.wan import decode_clip
 from omni_pipelines.cosmos3.components import Components
-from omni_pipelines.cosmos3.outputs import ActionOutput, VideoOutput, common_fields, sound_of
+from omni_pipelines.cosmos3.outputs import (
+    ActionOutput,
+    VideoOutput,
+    common_fields,
+    require_finite_sound,
+    saved_record,
+    sound_of,
+)
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.diffusion.sampling import Sampling
 from omni_pipelines.media.actions import write_actions
 from omni_pipelines.media.files import numbered
-from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_bytes, to_output
 from omni_pipelines.media.write_video import AddFrames, video_writer
 from omni_pipelines.spec.clip_requests import ClipRequest
@@ -86,10 +92,8 @@ class Delivery(ExitStack):
             self.writers[sample] = self.enter_context(writer)
         return self.writers[sample]
 
-    def _metadata(self, sample: int) -> str:
-        fields = common_fields(self.request, self.components.name, self.sampling)
-        attention = self.sampling.stats.approximate_attention
-        return metadata_json(self.request.kind, fields["model"], fields["settings"][sample], fields["cache"], attention)
+    def _metadata(self, sample: int) -> str | None:
+        return saved_record(self.request.kind, common_fields(self.request, self.components.name, self.sampling), sample)
 
 
 def decode_frames(
@@ -106,7 +110,9 @@ def decode_frames(
 def decode_sound(components: Components, sampling: Sampling, latents: Tensor) -> Tensor:
     """Returns [batch, channels, samples] in -1..1."""
     with sampling.timed("decode"):
-        return _decode_sound(components.sound_tokenizer, latents[..., 0, 0])
+        audio = _decode_sound(components.sound_tokenizer, latents[..., 0, 0])
+    require_finite_sound(audio)
+    return audio
 
 
 @apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.

@@ -9,10 +9,13 @@ import diffusers
 import torch
 from diffusers import AutoencoderKLWan, ModelMixin, SchedulerMixin
 
-from omni_models.cosmos3.checkpoint import PUBLISHED_CLASS
+from omni_models.cosmos3.checkpoint import PUBLISHED_CLASS, read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json, staged, write_json
+from omni_models.cosmos3.variants import fault_of_pipeline_class
+from omni_models.loading.files import CheckpointError, WeightFiles, chosen_dtype, locate, read_json, staged, write_json
 from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
+from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler
+from omni_pipelines.cosmos3.safety import load_guardrail
 from omni_pipelines.media.defaults_file import DEFAULTS, default_dtype, read_defaults
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
@@ -21,44 +24,65 @@ from omni_pipelines.text.folder import read_tokenizer
 INDEX = "model_index.json"
 MODULAR_INDEX = "modular_model_index.json"
 NEGATIVE = "assets/negative_prompt.json"
+OPTIONAL_FILES = (MODULAR_INDEX, DEFAULTS, NEGATIVE)  # diffusers does not download these.
 FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
-_WEIGHTED = ("transformer", "vae", "sound_tokenizer")
+WEIGHTED = ("transformer", "vae", "sound_tokenizer")
 
 
 def read_folder(
-    name: PathLike, dtype: torch.dtype | None, given: Mapping[str, Any], hub_options: Mapping[str, Any], **loading: Any
-) -> dict[str, Any]:
-    """A pipeline's constructor arguments. What is `given` is neither downloaded nor loaded.
+    name: PathLike,
+    dtypes: Mapping[str, torch.dtype | None],
+    given: Mapping[str, Any],
+    hub_options: Mapping[str, Any],
+    **loading: Any,
+) -> tuple[dict[str, Any], AsPublished]:
+    """A pipeline's constructor arguments, and the checkpoint's own choices. What is `given` is not loaded.
 
     The root `config.json`, the root weight index and `vision_encoder/` describe the reasoner, and are never read.
     """
-    patterns = [INDEX, MODULAR_INDEX, DEFAULTS, NEGATIVE, "scheduler/*", "text_tokenizer/*"]
-    for part in _WEIGHTED:
-        if part not in given:
-            patterns += [f"{part}/*.json", f"{part}/*.safetensors"]
-    folder = locate(name, patterns, **hub_options)
+    # Whatever can be refused without the weights is refused before they are downloaded.
+    own_parts = [part for part in WEIGHTED if part not in given]
+    small_files = [INDEX, "scheduler/*", "text_tokenizer/*", *(f"{part}/config.json" for part in own_parts)]
+    folder = locate(name, small_files, OPTIONAL_FILES, **hub_options)
     index = read_index(folder)
+    if "transformer" in own_parts:
+        read_config(folder / "transformer")
     defaults = read_defaults(folder)
-    dtype = dtype or default_dtype(defaults)
-    sound_entry = index.get("sound_tokenizer") or [None]  # [library, class name]
-    has_sound = sound_entry[0] is not None
-    loaders = {  # The quick ones come first, so that their errors appear before the slow loads.
-        "scheduler": lambda: read_scheduler(folder / "scheduler", index),
-        "text_tokenizer": lambda: read_tokenizer(folder / "text_tokenizer"),
-        "vae": lambda: _read_model(AutoencoderKLWan, folder / "vae", dtype),
-        "sound_tokenizer": lambda: _read_sound_tokenizer(folder / "sound_tokenizer", dtype) if has_sound else None,
-        "transformer": lambda: Cosmos3VFMTransformer.from_pretrained(
-            folder / "transformer", torch_dtype=dtype, **loading
-        ),
-    }
-    flags = {flag: index[flag] for flag in FLAGS if flag in index}
-    return {
-        **flags,
-        "defaults": defaults,
-        "video_negative_prompt": read_negative_prompt(folder),
-        **{part: load() for part, load in loaders.items() if part not in given},
-        **given,
-    }
+    may_lack_scheduler = "scheduler" in given and not (folder / "scheduler").exists()
+    scheduler = None if may_lack_scheduler else read_scheduler(folder / "scheduler", index)
+    arguments = {flag: index[flag] for flag in FLAGS if flag in index}
+    arguments |= {"scheduler": scheduler, "defaults": defaults, "video_negative_prompt": read_negative_prompt(folder)}
+    arguments |= given
+    if "text_tokenizer" not in given:
+        arguments["text_tokenizer"] = read_tokenizer(folder / "text_tokenizer")
+    if arguments.get("enable_safety_checker", True) and arguments.get("safety_checker") is None:
+        arguments["safety_checker"] = load_guardrail()
+
+    folder = locate(name, [f"{part}/*.safetensors*" for part in own_parts] or [INDEX], **hub_options)
+    dtype_of = {part: dtypes[part] or default_dtype(defaults) for part in WEIGHTED}
+    if "vae" in own_parts:
+        arguments["vae"] = _read_model(AutoencoderKLWan, folder / "vae", dtype_of["vae"])
+    sound_library, *_ = index.get("sound_tokenizer") or [None]
+    if "sound_tokenizer" in own_parts and sound_library is not None:
+        arguments["sound_tokenizer"] = _read_sound_tokenizer(folder / "sound_tokenizer", dtype_of["sound_tokenizer"])
+    if "transformer" in own_parts:
+        arguments["transformer"] = Cosmos3VFMTransformer.from_pretrained(
+            folder / "transformer", torch_dtype=dtype_of["transformer"], **loading
+        )
+    published = AsPublished(
+        scheduler=describe_scheduler(scheduler) if scheduler else {},
+        dtype=default_dtype(defaults),
+        revision=hub_options.get("revision"),
+    )
+    return arguments, published.replacing(given)
+
+
+def dtypes_for(*spellings: Any) -> dict[str, torch.dtype | None]:
+    """Each component's dtype. As in diffusers, a dict gives one for each component that it names, and a "default"."""
+    by_part = [given if isinstance(given, Mapping) else {"default": given} for given in spellings]
+    if unknown := {key for given in by_part for key in given} - {*WEIGHTED, "default"}:
+        raise ValueError(f"`torch_dtype` names {min(unknown)!r}. It may name {', '.join(WEIGHTED)} and default.")
+    return {part: chosen_dtype(*(given.get(part, given.get("default")) for given in by_part)) for part in WEIGHTED}
 
 
 def read_index(folder: Path) -> dict[str, Any]:
@@ -68,16 +92,21 @@ def read_index(folder: Path) -> dict[str, Any]:
     # A modular index is enough on its own. If both exist, the standard index takes precedence.
     if not index or (folder / INDEX).exists():
         index |= read_json(folder / INDEX)
-    if not str(index.get("_class_name")).startswith("Cosmos3"):
-        raise CheckpointError(f"{folder} holds a {index.get('_class_name')}, not a Cosmos3 pipeline.")
+    if fault := fault_of_pipeline_class(str(index.get("_class_name"))):
+        raise CheckpointError(f"{folder} {fault}")
     return index
 
 
 def read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
     config = read_json(folder / "scheduler_config.json")
+    return build_scheduler(config, index, folder)
+
+
+def build_scheduler(config: Mapping[str, Any], index: Mapping[str, Any], source: Path) -> SchedulerMixin:
+    config = dict(config)
     kind = getattr(diffusers, str(config.get("_class_name")), None)
     if not (isinstance(kind, type) and issubclass(kind, SchedulerMixin)):
-        raise CheckpointError(f"{folder} names {config.get('_class_name')!r}, which is no scheduler of diffusers.")
+        raise CheckpointError(f"{source} names {config.get('_class_name')!r}, which is no scheduler of diffusers.")
     # Distilled checkpoints give their sigmas here, in the modular index, or in both.
     fixed = config.pop("fixed_step_sampler_config", None) or {}
     config.pop("fixed_step_requires_explicit_sigmas", None)
@@ -138,7 +167,7 @@ def _write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[st
         if part is None or name == "safety_checker":
             index[name] = [None, None]
             continue
-        options = {"max_shard_size": shard_size} if name in _WEIGHTED else {}
+        options = {"max_shard_size": shard_size} if name in WEIGHTED else {}
         part.save_pretrained(folder / name, **options)
         library = "transformers" if name == "text_tokenizer" else "diffusers"
         class_name = PUBLISHED_CLASS if name == "transformer" else type(part).__name__
@@ -148,7 +177,7 @@ def _write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[st
 
 def _write_defaults(folder: Path, defaults: CheckpointDefaults, video_negative_prompt: str | None) -> None:
     if defaults != CheckpointDefaults():
-        write_json(folder / DEFAULTS, defaults.model_dump())
+        write_json(folder / DEFAULTS, defaults.model_dump(exclude_none=True))
     if video_negative_prompt is not None:
         (folder / NEGATIVE).parent.mkdir(exist_ok=True)
         write_json(folder / NEGATIVE, json.loads(video_negative_prompt))

@@ -12,6 +12,7 @@ from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.outputs import ImageOutput, common_fields
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.cosmos3.workload import Workload
@@ -32,6 +33,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
 
     _request_class = ImageRequest
 
+    @with_hints
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -39,6 +41,8 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         *,
         height: int | None = None,
         width: int | None = None,
+        resolution: int | str | None = None,
+        aspect_ratio: str | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
         guidance_interval: tuple[float, float] | None = None,
@@ -48,6 +52,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,
         upsample: Any = None,
+        upsample_seed: int | None = None,
         recipe: str = "nvidia",
         lora: Mapping[str, float] | None = None,
         session: str | None = None,
@@ -65,6 +70,8 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         Args:
             prompt: Text, a JSON caption as a string or dict, or a list of those.
             negative_prompt: What guidance steers away from: one for all prompts, or one for each.
+            resolution: In place of `height` and `width`, one of the trained tiers: 256, 480, 704, 720 or 768.
+            aspect_ratio: "1:1", "4:3", "3:4", "16:9" or "9:16", at `resolution` or else the checkpoint's own tier.
             guidance_scale: 1 turns guidance off, which halves the work.
             guidance_interval: Guide only at timesteps between (low, high). They run from 1000 down to 0.
             flow_shift: Larger values spend more steps at high noise. "scheduler" keeps the scheduler's own levels.
@@ -72,6 +79,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             latents: The starting noise, [batch, channels, 1, latent height, latent width].
             upsample: Expand a short prompt first: True for the model's own reasoner, or a `TextPipeline`, its name
                 or an `Upsampler`. The result has the `.captions`.
+            upsample_seed: The seed of every caption. If left out, each sample's own.
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
             lora: For this call alone: a weight for each loaded adapter that is to be active. `{}` turns all off.
             session: Any call reuses cached text K/V. A name also keeps it from eviction, and keeps the RoPE tables.

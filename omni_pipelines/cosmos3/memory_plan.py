@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
-from pydantic import ValidationError
 
-from omni_models.cosmos3.checkpoint import TEXT_PARTS
+from omni_models.cosmos3.checkpoint import TEXT_PARTS, read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.loading.files import CheckpointError, locate, read_json
+from omni_models.loading.files import locate, read_json
 from omni_models.vae.wan import decode_bytes
 from omni_pipelines.cosmos3.action import action_workload
 from omni_pipelines.cosmos3.components import describe_checkpoint
 from omni_pipelines.cosmos3.folder import (
     INDEX,
     MODULAR_INDEX,
-    NEGATIVE,
+    OPTIONAL_FILES,
     read_index,
     read_negative_prompt,
     read_scheduler,
@@ -28,13 +27,13 @@ from omni_pipelines.cosmos3.image import image_workload
 from omni_pipelines.cosmos3.transfer import transfer_workload
 from omni_pipelines.cosmos3.video import video_workload
 from omni_pipelines.cosmos3.workload import Workload
-from omni_pipelines.media.defaults_file import DEFAULTS, default_dtype, read_defaults
+from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 
 TEXT_TOKENS = 4500  # a long caption and NVIDIA's negative prompt
 _TILE_PIXELS = 256 * 256
 _LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
-_CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX, MODULAR_INDEX, DEFAULTS, NEGATIVE]
+_CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX]
 _WORKLOADS = {
     "image": image_workload,
     "video": video_workload,
@@ -67,10 +66,7 @@ class Estimator:
         config = read_json(folder / "transformer/config.json")
         with torch.device("meta"):
             self.vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json"))
-            try:
-                self.model = Cosmos3VFMTransformer(**config)
-            except ValidationError as error:
-                raise CheckpointError(f"{folder / 'transformer/config.json'} cannot be used: {error}") from error
+            self.model = Cosmos3VFMTransformer(**read_config(folder / "transformer").model_dump())
 
         has_index = (folder / INDEX).exists() or (folder / MODULAR_INDEX).exists()
         index = read_index(folder) if has_index else {}
@@ -81,8 +77,8 @@ class Estimator:
         self.dtype: torch.dtype = default_dtype(defaults) or getattr(torch, stated_dtype)
 
     @classmethod
-    def of(cls, name: PathLike) -> "Estimator":
-        return cls(locate(name, _CONFIGS))
+    def of(cls, name: PathLike, revision: str | None = None) -> "Estimator":
+        return cls(locate(name, _CONFIGS, OPTIONAL_FILES, revision=revision))
 
     def workload(self, mode: str, arguments: Mapping[str, Any]) -> Workload:
         """The size that this call would run at. It raises the errors that the call would, and opens its inputs."""

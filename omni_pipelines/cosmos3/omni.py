@@ -11,10 +11,11 @@ from torch import Tensor
 from omni_pipelines.cosmos3.action import render_action
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.calling import call_arguments
+from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.video import render_video
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.spec.clip_requests import ActionRequest, VideoRequest
-from omni_pipelines.spec.embodiments import find_embodiment
+from omni_pipelines.spec.embodiments import allowed_widths
 from omni_pipelines.spec.requests import OutputType
 
 _SHARED = (
@@ -30,13 +31,14 @@ class CosmosActionCondition(diffusers.CosmosActionCondition):
     def __post_init__(self) -> None:
         given: Any = self.raw_actions  # type: ignore[has-type]
         if not isinstance(given, Tensor | None):
-            (self.raw_actions,) = read_actions(given, find_embodiment(self.domain_name).width, 1)
+            (self.raw_actions,) = read_actions(given, allowed_widths(self.domain_name, None, predicted=False), 1)
         super().__post_init__()
 
 
 class Cosmos3OmniPipeline(Cosmos3Pipeline):
     """Change a script's import to this class and it gives the same numbers, sooner."""
 
+    @with_hints
     def __call__(
         self,
         prompt: str | list[str],

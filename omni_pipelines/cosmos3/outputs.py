@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +22,8 @@ from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_pil
 from omni_pipelines.media.write_image import write_image
 from omni_pipelines.media.write_video import Sound, video_writer
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, PathLike
+from omni_pipelines.spec.files import ACTIONS_SUFFIX, PathLike, input_paths
+from omni_pipelines.spec.inputs import is_picture
 from omni_pipelines.spec.requests import Request
 
 
@@ -59,7 +61,7 @@ class ImageOutput(BaseOutput):
             raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
         paths = numbered(path, len(self.images))
         for index, (image, target) in enumerate(zip(to_pil(self.images), paths, strict=True)):
-            record = _record(self, "image", index) if metadata else None
+            record = saved_record("image", self, index) if metadata else None
             write_image(image, target, record)
         return paths
 
@@ -103,17 +105,23 @@ class VideoOutput(BaseOutput):
         if self.output_type in ("latent", "file"):
             held = "latents" if self.output_type == "latent" else f"only the path {self.frames[0]}"
             raise ValueError(f"This output holds {held}. Call the pipeline with output_type='pil' to get frames.")
-        paths = numbered(path, len(self.frames))
+        clips = self._clips()
+        paths = numbered(path, len(clips))
         for index, target in enumerate(paths):
-            record = _record(self, self.pipeline, index) if metadata else None
+            record = saved_record(self.pipeline, self, index) if metadata else None
             sound = sound_of(self.audio, index, self.sample_rate)
             with video_writer(target, self.fps or 24, sound, record) as add:
-                for image in to_pil(self.frames[index]):
+                for image in to_pil(clips[index]):
                     add(np.asarray(image)[None])
         return paths
 
+    def _clips(self) -> Any:
+        """An output that was made by hand may hold the frames of one clip, without the list of clips around them."""
+        is_one_clip = self.output_type != "file" and len(self.frames) > 0 and is_picture(self.frames[0])
+        return [self.frames] if is_one_clip else self.frames
+
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.frames)} clips, seeds={self.seeds})"
+        return f"{type(self).__name__}({len(self._clips())} clips, seeds={self.seeds})"
 
     def _repr_html_(self) -> str | None:
         if self.output_type in ("latent", "file"):
@@ -148,17 +156,33 @@ class ActionOutput(VideoOutput):
         return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
 
 
+def require_finite_sound(audio: Tensor) -> None:
+    if not audio.isfinite().all():
+        raise FloatingPointError("The sound is NaN or infinite. If the dtype is float16, try bfloat16 or float32.")
+
+
 def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
     if audio is None or rate is None:
         return None
+    require_finite_sound(audio[sample])
     return Sound(audio[sample].float().cpu().numpy(), rate)
 
 
-def _record(output: ImageOutput | VideoOutput, pipeline: str | None, sample: int) -> str | None:
-    if not output.settings:
+def saved_record(pipeline: str | None, fields: Mapping[str, Any], sample: int) -> str | None:
+    """What goes into a sample's file. `fields` is an output, or its `common_fields`."""
+    if not fields.get("settings"):
         return None
-    attention = output.stats.approximate_attention if output.stats else None
-    return metadata_json(pipeline, output.model, output.settings[sample], output.cache, attention)
+    settings, stats = fields["settings"][sample], fields.get("stats") or Stats()
+    digests = {name: stats.input_digests.get(path) for name, path in input_paths(settings).items()}
+    return metadata_json(
+        pipeline,
+        fields.get("model"),
+        settings,
+        cache=fields.get("cache"),
+        attention_backend=stats.approximate_attention,
+        input_digests={name: digest for name, digest in digests.items() if digest},
+        **stats.changes,
+    )
 
 
 def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """Where and how each component runs."""
 
+import copy
 import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+import accelerate
 import torch
 from diffusers import DiffusionPipeline
 
@@ -72,7 +74,12 @@ class PlacedPipeline(DiffusionPipeline):
         with self.transformer.weights_lock.changing(), moved_wholly(*modules, dtype=dtype):
             if not hasattr(self, "_offload_device"):  # Model offload comes through here after every call.
                 self.sessions.clear()  # Its K/V would never be served again, but would hold the old device's memory.
-            return super().to(*args, **kwargs)
+            without_checker: Any = copy.copy(self)
+            vars(without_checker)["safety_checker"] = None  # NVIDIA's guardrail fails on faces in bfloat16.
+            DiffusionPipeline.to(without_checker, *args, **kwargs)
+            if isinstance(self.safety_checker, torch.nn.Module):
+                self.safety_checker.to(self.vae.device)
+        return self
 
     def enable_model_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
         self._require_movable()
@@ -82,7 +89,12 @@ class PlacedPipeline(DiffusionPipeline):
     def enable_sequential_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
         self._require_resident()
         with self.transformer.weights_lock.changing():
-            super().enable_sequential_cpu_offload(*args, **kwargs)
+            if not str(kwargs.get("device")).startswith("cpu"):
+                super().enable_sequential_cpu_offload(*args, **kwargs)
+                return
+            # diffusers would ask for "cpu:0", on which accelerate's hooks turn parameters into plain tensors.
+            self.remove_all_hooks()
+            accelerate.cpu_offload(self.transformer, torch.device("cpu"), offload_buffers=True)
 
     def enable_group_offload(
         self, *args: Any, exclude_modules: str | Sequence[str] | None = None, **kwargs: Any

@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni_models.loading.files import CheckpointError
 from omni_pipelines.media.pixels import to_bytes
+
+_GUARDRAIL = "nvidia/Cosmos-1.0-Guardrail"
 
 
 class UnsafeContentError(ValueError):
@@ -34,12 +37,19 @@ def load_guardrail() -> SafetyChecker | None:
         return None
     from cosmos_guardrail import CosmosSafetyChecker
 
-    return CosmosSafetyChecker()
+    try:
+        return CosmosSafetyChecker()
+    except OSError as error:  # The Hub's errors are of this kind too.
+        raise CheckpointError(
+            f"NVIDIA's guardrail cannot be loaded. Its weights are gated: accept the terms of {_GUARDRAIL} on the Hub "
+            f"and run `hf auth login`, or pass enable_safety_checker=False (--no-safety-checker). The cause: {error}"
+        ) from error
 
 
 def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
     for prompt in dict.fromkeys(prompts):
-        if checker is not None and not checker.check_text_safety(prompt):
+        # The guardrail calls an empty prompt unsafe, but actions and unconditional samples have one.
+        if checker is not None and prompt.strip() and not checker.check_text_safety(prompt):
             raise UnsafeContentError(f"The safety checker refused the prompt {prompt[:80]!r}.")
 
 

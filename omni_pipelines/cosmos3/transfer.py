@@ -19,16 +19,19 @@ from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Delivery, Rendered, clip_output
+from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.segments import frames_on_grid, vision_segment
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Noise, Sampling
+from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.controls import derive_control, opencv
 from omni_pipelines.media.fit import as_vae_input, fit_video_frame
-from omni_pipelines.media.read import Clip, read_video
+from omni_pipelines.media.read import read_video
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import (
+    BlurStrength,
     Strength,
     TransferRequest,
     control_sources,
@@ -46,6 +49,7 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
 
     _request_class = TransferRequest
 
+    @with_hints
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -57,14 +61,18 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         control_guidance: float | None = None,
         control_guidance_interval: tuple[float, float] | None = None,
         edge_threshold: Strength | None = None,
-        blur_strength: Strength | None = None,
+        blur_strength: BlurStrength | None = None,
+        emphasize_control_in_prompt: bool | None = None,
         num_frames: int | None = None,
+        max_frames: int | None = None,
         num_video_frames_per_chunk: int | None = None,
         num_conditional_frames: int = 1,
         num_first_chunk_conditional_frames: int = 0,
         fps: float | None = None,
         height: int | None = None,
         width: int | None = None,
+        resolution: int | str | None = None,
+        aspect_ratio: str | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
         guidance_interval: tuple[float, float] | None = None,
@@ -93,11 +101,14 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
             controls: A clip for each of "edge", "blur", "depth", "seg" and "wsm" that is used. "edge" and "blur"
                 are derived from `video` if their clip is None, or if only names are given.
             video: The source clip, for derived controls and for `num_first_chunk_conditional_frames`.
-            control_weights: How much each control counts. Without weights the model attends to all of them at once.
+            control_weights: How much each control counts. If left out they count equally, except that the recipe
+                "diffusers" attends to all of them at once.
             control_guidance: Steers away from what the prompt gives without controls. 1 turns it off.
             edge_threshold: For a derived edge control: "very_low", "low", "medium" (default), "high" or "very_high".
-            blur_strength: The same five, for a derived blur control.
+            blur_strength: The same five or "none", for a derived blur control.
+            emphasize_control_in_prompt: End the prompt with a sentence that names the controls.
             num_frames: Stop after this many frames. If left out, as many as the controls have.
+            max_frames: In place of `num_frames`: as many frames as the first control has, up to this many.
             num_video_frames_per_chunk: A longer clip is made in chunks of this length, 4k+1.
             num_conditional_frames: The frames that a chunk takes over from the end of the one before.
             num_first_chunk_conditional_frames: The frames of `video` that the clip starts with.
@@ -160,6 +171,8 @@ def _render_transfer(inputs: _Inputs, request: TransferRequest, components: Comp
                 segments = _segments(request, components, sampling.noise, controls, first_pixels)
                 run = _chunk_run(request, components, sampling, branches, segments)
             latents = components.denoise(run)[-1]
+            if sampling.steering.interrupt and done + length - (overlap if done else 0) < total:
+                sampling.stats.changes["stopped_after"] = sampling.stats.steps
             if request.output_type == "latent":  # There is only one chunk.
                 latent_frames = math.ceil((total - 1) / components.checkpoint.temporal_stride) + 1
                 return clip_output(request, components, sampling, Rendered(latents[:, :, :latent_frames], total))
@@ -203,10 +216,14 @@ def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoi
 
 
 def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
-    lengths = {name: min(clip.length, request.num_frames or clip.length) for name, clip in inputs.controls.items()}
+    most = request.num_frames
+    if request.max_frames and inputs.first_control:
+        most = inputs.first_control.length(at_most=request.max_frames)
+    lengths = {name: clip.length(at_most=most) for name, clip in inputs.controls.items()}
     total = min(lengths.values())
     if total != max(lengths.values()):
-        raise ValueError(f"`controls` differ in length: {lengths}. Pass num_frames={total} to cut them.")
+        argument = "max_frames" if request.max_frames else "num_frames"
+        raise ValueError(f"`controls` differ in length: {lengths}. Pass {argument}={total} to cut them.")
     if total < (request.num_frames or 0):
         warnings.warn(f"`num_frames` is {request.num_frames}, but the controls end after {total}.", stacklevel=2)
     return total
@@ -243,7 +260,7 @@ def _first_pixels(request: TransferRequest, source: Clip | None, length: int) ->
     count = request.num_first_chunk_conditional_frames
     if source is None or not count:
         return []
-    most = min(source.length, length - 1)
+    most = source.length(at_most=length - 1)
     if count > most:
         raise ValueError(f"`num_first_chunk_conditional_frames` should be at most {most} here.")
     return [as_vae_input(_fitted_frames(request, source, count))]
@@ -255,16 +272,15 @@ def _branches(request: TransferRequest, components: Components, length: int) -> 
         request.height,
         request.width,
         length,
-        request.fps,
+        max(1, round(request.fps)) if request.rules.rounds_fps else request.fps,
         request.add_resolution_template,
         request.add_duration_template,
-        controls=tuple(request.controls),
+        is_transfer=True,
+        named_controls=request.named_controls,
     )
     positive, negative = prompt_branches(request, components.tokenizer, shot, segments=())
     uncontrolled = replace(positive, cache=TextCache())
-    if request.control_weights:
-        total = sum(request.control_weights[name] for name in request.controls)
-        shares = tuple(request.control_weights[name] / total for name in request.controls)
+    if shares := request.control_shares:
         positive, negative = replace(positive, control_weights=shares), replace(negative, control_weights=shares)
     return positive, negative, uncontrolled
 
@@ -281,7 +297,9 @@ def _segments(
     start = noise.draw(components.latent_shape(len(controls[0]), request.height, request.width))
     encoded_controls = [encode_clip(vae, as_vae_input(frames)) for frames in controls]
     first_latents = torch.cat([encode_clip(vae, pixels) for pixels in first_pixels]) if first_pixels else None
-    return tuple(vision_segment(checkpoint, request.fps, start, given) for given in (*encoded_controls, first_latents))
+    return tuple(
+        vision_segment(checkpoint, request.model_fps, start, given) for given in (*encoded_controls, first_latents)
+    )
 
 
 def _chunk_run(

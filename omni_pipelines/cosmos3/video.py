@@ -1,7 +1,6 @@
 """Video from text, from a first frame or from the start of a clip, with or without sound."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -13,13 +12,15 @@ from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
+from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.fit import as_vae_input, fit, fit_video_frame
-from omni_pipelines.media.read import Clip, read_image, read_video
+from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.files import PathLike
@@ -35,6 +36,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
 
     _request_class = VideoRequest
 
+    @with_hints
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -49,6 +51,8 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         fps: float | None = None,
         height: int | None = None,
         width: int | None = None,
+        resolution: int | str | None = None,
+        aspect_ratio: str | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
         guidance_interval: tuple[float, float] | None = None,
@@ -59,6 +63,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         latents: Tensor | None = None,
         sound_latents: Tensor | None = None,
         upsample: Any = None,
+        upsample_seed: int | None = None,
         recipe: str = "nvidia",
         lora: Mapping[str, float] | None = None,
         session: str | None = None,
@@ -105,13 +110,13 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
         shape = components.latent_shape(num_frames, request.height, request.width)
         noise = sampling.noise.draw(shape, request.latents)
         given, kept_frames = _given_latents(request, components, latent_frames=shape[1])
-        segments = [vision_segment(components.checkpoint, request.fps, noise, given, kept_frames)]
+        segments = [vision_segment(components.checkpoint, request.model_fps, noise, given, kept_frames)]
         segments += sound_segments(request, components, sampling.noise, num_frames)
         shot = Shot(
             request.height,
             request.width,
             max(num_frames, request.num_frames),  # diffusers rounds down, yet states the count that was asked for.
-            request.fps,
+            request.model_fps,
             request.add_resolution_template,
             request.add_duration_template,
         )
@@ -161,8 +166,7 @@ def _given_latents(
 
 
 def _given_frames(request: VideoRequest, clip: Clip, count: int) -> list[Tensor]:
-    if clip.length < count:
-        raise ValueError(f"`video` has {clip.length} frames, but `condition_frame_indexes_vision` needs {count}.")
-    first = clip.length - count if request.condition_video_keep == "last" else 0
-    frames = islice(clip.frames(), first, first + count)
+    frames = clip.last(count) if request.condition_video_keep == "last" else clip.first(count)
+    if len(frames) < count:
+        raise ValueError(f"`video` has {len(frames)} frames, but `condition_frame_indexes_vision` needs {count}.")
     return [fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames]

@@ -102,6 +102,7 @@ class Run:
         tensors = {
             name: picture.denoised(self._sigmas[number]) if name == "denoised" else picture.latents for name in names
         }
+        before = _identity(picture.latents)
         returned = self.sampling.on_step(number, self._timesteps[number], tensors)
         if returned is not None and not isinstance(returned, dict):
             raise TypeError(f"`callback_on_step_end` should return a dict or None (got {type(returned).__name__}).")
@@ -109,12 +110,23 @@ class Run:
             latents = checked_latents(returned["latents"], picture.latents.shape, "callback_on_step_end's latents")
             picture.latents = latents.to(picture.latents.device, torch.float32)
 
+        stats, steering = self.sampling.stats, self.sampling.steering
+        if _identity(picture.latents) != before or steering.guidance_scale != self.request.guidance_scale:
+            stats.note_unrecorded("callback_on_step_end")
+        if steering.interrupt and self._steps_taken < len(self.times):
+            stats.changes["stopped_after"] = stats.steps
+
     def require_finite(self) -> None:
         if not all(latents.isfinite().all() for latents in self.latents):
             raise FloatingPointError(
                 "Denoising gave NaN or infinite latents. If the dtype is float16, try bfloat16 or float32; "
                 "otherwise check `latents`, `guidance_scale` and the checkpoint."
             )
+
+
+def _identity(latents: Tensor) -> tuple[int, int]:
+    """It changes if the tensor is replaced or written to."""
+    return id(latents), 0 if latents.is_inference() else latents._version
 
 
 def _at_latents(branch: Branch, latents: Sequence[Tensor]) -> Branch:

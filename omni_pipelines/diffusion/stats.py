@@ -1,6 +1,7 @@
 """The count of a call's work."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -15,3 +16,11 @@ class Stats:
     seconds: dict[str, float] = field(default_factory=dict)
     approximate_attention: str | None = None  # the attention backend, if it is one that changes the result
     steps_shared: int = 0  # in which the generation tower ran together with another call's rows
+    changes: dict[str, Any] = field(default_factory=dict)  # what else shaped the result, as saved files record it
+    input_digests: dict[str, str] = field(default_factory=dict)  # of the input files, by path
+
+    def note_unrecorded(self, cause: str) -> None:
+        """Notes that something shaped the result which a saved file cannot hold."""
+        causes = self.changes.setdefault("not_recorded", [])
+        if cause not in causes:
+            causes.append(cause)

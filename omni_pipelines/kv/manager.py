@@ -4,6 +4,7 @@ A running lease locks its blocks, which keeps them on the device. A suspended (p
 may be offloaded, but are evicted last. Any other block in the tree is cached for reuse.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -317,13 +318,27 @@ class PagedManager:
                     self._push_down(victim)
             if block.place is None:  # The victim was its ancestor, so it was dropped too.
                 return
-            if tier.used < tier.capacity:
-                self._move(block, Place(index, tier.take()))
-                tier.enqueue(block)
-                self._counts.offloaded += 1
+            if tier.used < tier.capacity and self._offload(block, index):
                 return
         self._counts.dropped += 1
         self._drop(block)
+
+    def _offload(self, block: Block, index: int) -> bool:
+        """False if the disk is full. Its tier then keeps the size that it has reached."""
+        tier = self.tiers[index]
+        target = Place(index, tier.take())
+        try:
+            self._move(block, target)
+        except OSError as error:
+            tier.give_back(target.page)
+            tier.capacity = tier.used
+            warnings.warn(
+                f"The K/V cache's disk tier cannot grow ({error.strerror}), so it stays smaller.", stacklevel=1
+            )
+            return False
+        tier.enqueue(block)
+        self._counts.offloaded += 1
+        return True
 
     def _move(self, block: Block, target: Place) -> None:
         assert block.place is not None

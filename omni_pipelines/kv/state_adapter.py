@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from omni_models.cosmos3.inputs import Branch, TextKV, length_of, real_texts
-from omni_models.loading.adapters import lora_layers
+from omni_models.loading.adapters import lora_layers, peft_name
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.memory import is_offloaded
 from omni_models.runtime.precision import autocast_dtype
@@ -71,4 +71,4 @@ def _text_adapters(transformer: Any, adapters: Mapping[str, float] | None) -> Ha
     in_text_tower = {name for layer in lora_layers(transformer.text_layers) for name in layer.lora_A}
     if not in_text_tower:
         return None
-    return tuple(sorted((name, weight) for name, weight in adapters.items() if name in in_text_tower))
+    return tuple(sorted((name, weight) for name, weight in adapters.items() if peft_name(name) in in_text_tower))

@@ -1,6 +1,8 @@
 """The memory behind page numbers: tensors on the device or the host, and a file on the disk."""
 
+import errno
 import math
+import os
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -82,7 +84,7 @@ class PageFile:
 
     def __init__(self, shape: PageShape, folder: Path | None) -> None:
         self.shape = shape
-        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
     def read(self, page: int) -> Tensor:
@@ -92,7 +94,9 @@ class PageFile:
 
     def write(self, page: int, data: Tensor) -> None:
         self.file.seek(page * self.shape.nbytes)
-        self.file.write(data.cpu().view(torch.uint8).numpy().data)
+        # The file has no buffer, so a full disk fails this write and not a later read.
+        if self.file.write(data.cpu().view(torch.uint8).numpy().data) != self.shape.nbytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def copy_page(tiers: Sequence[PagePool | PageFile], source: Place, target: Place) -> None:

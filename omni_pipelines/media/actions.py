@@ -1,6 +1,7 @@
 """Actions from and to JSON files: a list of rows, as in NVIDIA's examples."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,29 @@ from omni_pipelines.media.text_files import read_json_file
 from omni_pipelines.spec.files import is_path
 
 
-def read_actions(source: Any, width: int, prompts: int) -> Tensor:
+def read_actions(source: Any, widths: tuple[int, ...], prompts: int) -> Tensor:
     """Reads [steps, width] or [prompts, steps, width] from a tensor, array, list or JSON file.
 
-    The result is [1 or prompts, steps, width].
+    The result is [1 or prompts, steps, width]. The width is one of `widths`, or any if that is empty.
     """
+    width = " or ".join(map(str, widths)) or "width"
     label = "`actions`"
     values = source
     if is_path(source):
         label = f"`actions` in {source}"
         values = read_json_file(Path(source).expanduser())
-    elif isinstance(source, Tensor):
-        values = source.detach().float().cpu()
+    elif isinstance(source, Mapping) and "actions" in source:  # an `ActionOutput`
+        values = source["actions"]
+    if isinstance(values, Tensor):
+        values = values.detach().float().cpu()
     try:
         array = np.asarray(values)
     except ValueError:
-        raise ValueError(f"{label} should have {width} values in every row.") from None
+        raise ValueError(f"{label} should have the same number of values in every row: [steps, {width}].") from None
     if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
         raise ValueError(f"{label} should be a list of rows that hold only finite numbers.")
 
-    has_rows = array.ndim >= 2 and array.size > 0 and array.shape[-1] == width
+    has_rows = array.ndim >= 2 and array.size > 0 and (not widths or array.shape[-1] in widths)
     fits_the_prompts = array.shape[:-2] in ((), (1,), (prompts,))
     if not (has_rows and fits_the_prompts):
         raise ValueError(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_pipelines.spec.clip_requests import Strength
+from omni_pipelines.spec.clip_requests import BlurStrength
 from omni_pipelines.spec.extras import require
 
 _CANNY = {"very_low": (20, 50), "low": (50, 100), "medium": (100, 200), "high": (200, 300), "very_high": (300, 400)}
@@ -18,8 +18,10 @@ def opencv() -> Any:
     return require("cv2", "controls")
 
 
-def derive_control(kind: str, frame: Tensor, strength: Strength) -> Tensor:
+def derive_control(kind: str, frame: Tensor, strength: BlurStrength) -> Tensor:
     """The edge or blur control of a frame. Input and result are [3, height, width], from 0 to 255."""
+    if strength == "none":
+        return frame
     pixels = frame.float().round().to(torch.uint8).permute(1, 2, 0).contiguous().numpy()
     if kind == "edge":
         return torch.from_numpy(opencv().Canny(pixels, *_CANNY[strength])).expand(3, -1, -1)

@@ -18,16 +18,11 @@ def metadata_json(
     pipeline: str | None,
     model: str | None,
     settings: Mapping[str, Any],
-    cache: Mapping[str, Any] | None,
-    approximate_attention: str | None = None,
+    **others: Any,
 ) -> str:
-    """The settings as JSON. It is pure ASCII, so that every container format can hold it."""
+    """The settings as JSON, without the empty `others`. It is pure ASCII, so every container format can hold it."""
     record = {"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings}
-    if cache:
-        record["cache"] = cache
-    if approximate_attention:
-        record["attention_backend"] = approximate_attention
-    return json.dumps(record)
+    return json.dumps(record | {key: value for key, value in others.items() if value})
 
 
 def parameters_text(metadata: str) -> str:
@@ -55,7 +50,7 @@ def _quoted(value: str) -> str:
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
-    """The `pipeline`, `model`, `settings` and perhaps `cache` and `attention_backend` that made a picture or clip."""
+    """The `pipeline`, `model` and `settings` that made a picture or clip, and whatever else shaped it."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}.")
@@ -75,7 +70,10 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
         "settings": dict,
         "model": str | None,
         "cache": dict | None,
-        "attention_backend": str | None,
+        **dict.fromkeys(("attention_backend", "quantize", "dtype", "revision"), str | None),
+        **dict.fromkeys(("scheduler", "input_digests"), dict | None),
+        **dict.fromkeys(("adapters", "not_recorded"), list | None),
+        "stopped_after": int | None,
     }
     for name, kind in kinds.items():
         if not isinstance(record.get(name), kind):

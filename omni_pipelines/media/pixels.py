@@ -24,6 +24,10 @@ def to_output(pixels: Tensor, output_type: str) -> Any:
 
 def to_pil(output: Any) -> list[Image.Image]:
     """The inverse of `to_output`, to 8 bits."""
-    if isinstance(output, np.ndarray):
-        output = torch.from_numpy(output).permute(0, 3, 1, 2)
-    return to_output(output, "pil") if isinstance(output, Tensor) else list(output)
+    if not isinstance(output, np.ndarray | Tensor):
+        return [image if isinstance(image, Image.Image) else to_pil(image[None])[0] for image in output]
+    pixels = torch.tensor(output).permute(0, 3, 1, 2) if isinstance(output, np.ndarray) else output
+    if not pixels.isfinite().all():
+        raise FloatingPointError("The pixels are NaN or infinite.")
+    in_unit_range = pixels / 255 if pixels.dtype == torch.uint8 else pixels.clamp(0, 1)
+    return to_output(in_unit_range, "pil")

@@ -1,43 +1,54 @@
 """Reads text, JSON and prompt files in the encodings that common editors write."""
 
-import codecs
+import math
 import os
-import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from omni_pipelines.spec.limits import parse_json, require_within
+
+# A short file fits many code pages, and the library would often pick the wrong one. So only one is on offer.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_WITHOUT_BOM = [
+    "utf_16_le",
+    "utf_16_be",
+]  # Any even number of bytes fits these, so they are offered only for many NULs.
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark, or else Windows-1252; any line ends become newlines."""
+    """Unicode, or else Windows-1252 with a warning. Any line ends become newlines."""
+    data = _read_bytes(path)
+    encodings = _WITHOUT_BOM + _ENCODINGS if data.count(0) > len(data) / 4 else _ENCODINGS
+    matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: not match.encoding.startswith("utf"), default=None)
+    if match is None:
+        raise ValueError(
+            f"{path} is not a text file, or its encoding is not Unicode or Windows-1252. Save it as UTF-8."
+        )
+    text = str(match)
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file, or has a NUL character in it. Save it as UTF-8.")
+    if not match.encoding.startswith("utf"):
+        word = next(word for word in text.split(" ") if not word.isascii())
+        warnings.warn(
+            f"{path} is not Unicode, so it was read as Windows-1252, which gives {word[:40]!r}. "
+            "If that is wrong, save it as UTF-8.",
+            stacklevel=1,  # always the same location, so Python shows it once for each file
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         require_within("file_bytes", os.fstat(file.fileno()).st_size, path)
         data = bytearray()
         while chunk := file.read(2**20):  # a pipe states no size
             data += chunk
             require_within("file_bytes", len(data), path)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif data.count(0) > len(data) / 4:  # a stray one is no sign of UTF-16
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if encoding == "cp1252" and _is_garbled(data):
-            raise ValueError(f"{path} mixes encodings, or is in another than UTF-8 and Windows-1252. Save it as UTF-8.")
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ValueError(f"{path} is not a text file, or has a NUL character in it. Save it as UTF-8.")
-
-
-def _is_garbled(data: bytearray) -> bool:
-    """Western text has neither UTF-8's sequences nor long runs outside ASCII."""
-    return not data.decode(errors="ignore").isascii() or re.search(rb"[\x80-\xff]{5}", data) is not None
+    return bytes(data)
 
 
 def read_json_file(path: Path) -> Any:

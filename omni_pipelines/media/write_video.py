@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from PIL import Image
 
 from omni_pipelines.media.files import replacing
@@ -50,7 +51,9 @@ def video_writer(path: Path, fps: float, sound: Sound | None, metadata: str | No
 
 @contextmanager
 def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
-    with av.open(path, "w", "mp4", options={"movflags": "+faststart"}) as file:
+    reformatter = VideoReformatter()  # PyAV's shared one has threads, for which a forked child would wait for ever.
+    # FFmpeg takes a relative path with a colon for a URL.
+    with av.open(path.resolve(), "w", "mp4", options={"movflags": "+faststart"}) as file:
         if metadata:
             file.metadata["comment"] = metadata
         # Without "cpu-independent", x264 can encode the same frames differently from run to run.
@@ -74,7 +77,9 @@ def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> I
                 video.height, video.width = frames.shape[1:3]
             for pixels in frames:
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
-                frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+                frame = reformatter.reformat(
+                    frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+                )
                 frame.pts = written
                 written += 1
                 file.mux(video.encode(frame))

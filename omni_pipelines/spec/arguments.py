@@ -1,15 +1,18 @@
 """Checked arguments, whose errors name the argument and say what would work."""
 
+import difflib
 import numbers
 import reprlib
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 
 def whole(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    """A DataFrame's 64.0 is taken too, unless the float is too large to have kept its last digits."""
+    is_whole_float = isinstance(value, numbers.Real) and -(2**53) < cast(float, value) < 2**53 and value % 1 == 0
+    if isinstance(value, bool) or not (isinstance(value, numbers.Integral) or is_whole_float):
         raise ValueError("should be a whole number")
     return int(value)
 
@@ -34,10 +37,17 @@ class Arguments(BaseModel):
         try:
             return cls.model_validate(arguments)
         except ValidationError as error:
-            raise ValueError(" ".join(map(_explain, error.errors()))) from None
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            raise ValueError(" ".join(_explain(fault, known) for fault in error.errors())) from None
 
 
-def _explain(error: Mapping[str, Any]) -> str:
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A question that names the nearest known name, with a space before it. It is empty if none is near."""
+    close = difflib.get_close_matches(name.lower(), known, 1)
+    return f" Did you mean `{close[0]}`?" if close else ""
+
+
+def _explain(error: Mapping[str, Any], known: Iterable[str]) -> str:
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not error["loc"]:
         return f"{reason.rstrip('.')}."
@@ -45,7 +55,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "missing":
         return f"`{name}` is required."
     if error["type"] == "extra_forbidden":
-        return f"`{name}` is not an argument."
+        return f"`{name}` is not an argument.{suggestion(str(name), known)}"
     return f"`{name}` {reason.rstrip('.')} (got {shown(error['input'])})."
 
 

@@ -14,6 +14,7 @@ class CheckpointDefaults(BaseModel):
     format_version: Literal[1] = 1
     torch_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     modes: list[Literal["image", "video", "action", "transfer"]] | None = None  # those that it was trained for
+    sizes: list[tuple[int, int]] | None = None  # each (width, height), if it was trained at a few sizes only
     image: dict[str, Any] = {}  # arguments, which override the default recipe's
     video: dict[str, Any] = {}
     upsampler: str | None = None  # the model that `upsample=True` means, if not its own reasoner

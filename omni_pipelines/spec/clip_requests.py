@@ -7,31 +7,24 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, Index, Real
-from omni_pipelines.spec.embodiments import find_embodiment
-from omni_pipelines.spec.files import check_clip_format, is_path, is_picture, require_writable
-from omni_pipelines.spec.requests import Request, Sized, Upsample
+from omni_pipelines.spec.embodiments import allowed_widths
+from omni_pipelines.spec.files import check_clip_format, is_path, require_writable
+from omni_pipelines.spec.inputs import clips_in, pictures_in
+from omni_pipelines.spec.requests import Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Setting
-from omni_pipelines.spec.values import Interval, Latents, as_list
+from omni_pipelines.spec.values import Interval, Latents, tier
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order that the model reads them
 DERIVABLE_CONTROLS = ("edge", "blur")
 ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
+BlurStrength = Literal["none", Strength]
 Tier = Literal[256, 480, 704, 720]
-ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"]
+ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
 ClipEnd = Literal["first", "last"]
 
 _FRAMES = Setting(int, short_name="frames")
 StatesDuration = Annotated[bool, Setting(bool, "State a clip's length and frame rate in the prompt, as in training.")]
-
-
-def _videos(value: Any) -> list[Any]:
-    """A list may hold the frames of one clip, or several clips."""
-    if isinstance(value, list | tuple):
-        is_one_clip = not value or is_picture(value[0])
-    else:
-        is_one_clip = getattr(value, "ndim", 0) != 5
-    return [value] if is_one_clip else list(value)
 
 
 def _recorded(source: Any) -> str:
@@ -49,16 +42,12 @@ def control_sources(value: Any) -> dict[str, Any]:
     return {name: sources[name] for name in CONTROLS if name in sources}
 
 
-def _tier(value: Any) -> Any:
-    return int(value) if str(value).isdigit() else value
-
-
 class ClipRequest(Request):
     fps: Annotated[Real, Field(ge=0.1, le=1000), Setting(float)]
-    image: Annotated[Any, PlainValidator(as_list), Setting(Path, "The clip's first frame.", per_sample=True)] = None
+    image: Annotated[Any, PlainValidator(pictures_in), Setting(Path, "The clip's first frame.", per_sample=True)] = None
     video: Annotated[
         Any,
-        PlainValidator(_videos),
+        PlainValidator(clips_in),
         Setting(Path, "A clip to start from, to derive controls from, or to read actions from.", per_sample=True),
     ] = None
 
@@ -79,6 +68,12 @@ class ClipRequest(Request):
             if self.output_type != "pil":
                 raise ValueError("With `save_to` the frames go to the file, so leave `output_type` out")
         return self
+
+    @property
+    def model_fps(self) -> float:
+        """The rate in the prompt and the positions. cosmos-framework takes NTSC's 29.97 for 30; the file keeps it."""
+        is_ntsc = abs(self.fps - round(self.fps)) < 0.002 * self.fps
+        return float(round(self.fps)) if is_ntsc and self.rules.rounds_fps else self.fps
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
         inputs = {"image": self.image, "video": self.video}
@@ -102,6 +97,7 @@ class VideoRequest(SoundRequest, Sized):
     num_frames: Annotated[Count, _FRAMES]
     add_duration_template: StatesDuration = True
     upsample: Upsample = None
+    upsample_seed: UpsampleSeed = None
     condition_frame_indexes_vision: Annotated[
         Annotated[list[Index], Field(min_length=1)] | None,
         Setting(tuple[int, ...], "The latent frames to keep from --video.", short_name="keep_frames"),
@@ -142,9 +138,15 @@ class ActionRequest(SoundRequest):
         Any, Setting(Path, "Actions: a JSON file of rows to play out from --image.", per_sample=True)
     ] = None
     chunk_size: Annotated[Count | None, Setting(int, "Actions: how many.")] = None
-    resolution_tier: Annotated[Tier, BeforeValidator(_tier), Setting(Tier, "Actions: a larger input is scaled down.")]
+    resolution_tier: Annotated[Tier, BeforeValidator(tier), Setting(Tier, "Actions: a larger input is scaled down.")]
     view_point: Annotated[ViewPoint, Setting(ViewPoint, "Actions: where the camera is.")] = "ego_view"
+    raw_action_dim: Annotated[
+        Count | None, Setting(int, "Actions: the values in one, for a domain that has several widths.")
+    ] = None
     action_latents: Latents = None
+
+    def action_widths(self) -> tuple[int, ...]:
+        return allowed_widths(self.domain_name, self.raw_action_dim, predicted=self.mode != "forward_dynamics")
 
     @model_validator(mode="before")
     @classmethod
@@ -157,7 +159,7 @@ class ActionRequest(SoundRequest):
 
     @model_validator(mode="after")
     def _check_inputs_of_mode(self) -> Self:
-        find_embodiment(self.domain_name)
+        self.action_widths()
         if self.mode == "inverse_dynamics" and self.video is None:
             raise ValueError("inverse_dynamics needs a `video`")
         if self.image is None and self.video is None:
@@ -197,8 +199,14 @@ class TransferRequest(ClipRequest, Sized):
     control_guidance: Annotated[Real, Setting(float, "Transfer: steers towards the controls. 1 turns it off.")]
     control_guidance_interval: Annotated[Interval | None, Setting(tuple[float, float])] = None
     edge_threshold: Annotated[Strength | None, Setting(Strength, "Transfer: for a derived edge control.")] = None
-    blur_strength: Annotated[Strength | None, Setting(Strength, "Transfer: for a derived blur control.")] = None
+    blur_strength: Annotated[BlurStrength | None, Setting(BlurStrength, "Transfer: for a derived blur control.")] = None
+    emphasize_control_in_prompt: Annotated[
+        bool | None, Setting(bool, "Transfer: end the prompt by saying which controls to follow.")
+    ] = None
     num_frames: Annotated[Count | None, _FRAMES] = None
+    max_frames: Annotated[
+        Count | None, Setting(int, "Transfer: as many frames as the first control has, up to this many.")
+    ] = None
     add_duration_template: StatesDuration = True
     num_video_frames_per_chunk: Annotated[
         Count | None,
@@ -227,10 +235,27 @@ class TransferRequest(ClipRequest, Sized):
         for name, control in (("edge_threshold", "edge"), ("blur_strength", "blur")):
             if getattr(self, name) and control not in derived:
                 raise ValueError(f"`{name}` applies only when the {control} control is derived from `video`")
+        if self.num_frames and self.max_frames:
+            raise ValueError("Pass `num_frames` or `max_frames`, not both")
         weights = self.control_weights
         if weights is not None and (weights.keys() != self.controls.keys() or not sum(weights.values())):
             raise ValueError(f"`control_weights` should give a weight to each of {', '.join(self.controls)}, not all 0")
         return self
+
+    @property
+    def control_shares(self) -> tuple[float, ...] | None:
+        """Each control's share of the target's attention. With None the target attends to all of them at once."""
+        weights = self.control_weights
+        if weights is None:
+            return None
+        return tuple(weights[name] / sum(weights.values()) for name in self.controls)
+
+    @property
+    def named_controls(self) -> tuple[str, ...]:
+        """Those that the prompt's last sentence tells the model to follow."""
+        given = self.emphasize_control_in_prompt
+        emphasizes = self.rules.names_controls if given is None else given
+        return tuple(self.controls) if emphasizes else ()
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
         controls = {name: None if source is None else _recorded(source) for name, source in self.controls.items()}

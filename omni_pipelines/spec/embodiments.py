@@ -6,36 +6,40 @@ from typing import NamedTuple
 
 class Embodiment(NamedTuple):
     domain: int  # the row of the action projections
-    width: int  # values in one action; a pose has nine: three of translation and six of rotation
+    widths: tuple[int, ...]  # values in one action; a pose has nine: three of translation and six of rotation
+    takes_any_width: bool = False  # Each data set chooses its own, so actions that are given may have any.
 
 
-EMBODIMENTS = {
-    name: Embodiment(domain, width)
-    for domain, width, names in [
-        (1, 9, "av"),
-        (2, 9, "camera_pose"),
-        (3, 57, "hand_pose"),
-        (4, 2, "pusht"),
-        (6, 10, "umi"),
-        (7, 10, "bridge_orig_lerobot"),
-        (8, 10, "droid_lerobot robomind-franka"),
-        (9, 30, "galbot embodiment_b"),
-        (12, 20, "robomind-franka-dual"),
-        (13, 10, "robomind-ur"),
-        (
-            15,
-            29,
-            "agibotworld agibot_gear_gripper agibot_gear_gripper_ext embodiment_c_gripper embodiment_c_gripper_ext",
-        ),
-        (16, 20, "xdof_yam molmoact2_yam abc_yam"),
-        (17, 14, "robotwin"),
-        (20, 10, "fractal"),
-        (21, 3, "drawanything"),
-        (22, 23, "behavior1k_lerobot"),
-        (23, 20, "maniparena"),
-    ]
-    for name in names.split()
-}
+_TABLE = [
+    (Embodiment(1, (9,)), "av"),
+    (Embodiment(2, (9,)), "camera_pose"),
+    (Embodiment(3, (57,), takes_any_width=True), "hand_pose"),
+    (Embodiment(4, (2,)), "pusht"),
+    (Embodiment(5, (7, 10, 13), takes_any_width=True), "libero"),
+    (Embodiment(6, (10,)), "umi"),
+    (Embodiment(7, (10,)), "bridge_orig_lerobot"),
+    (Embodiment(8, (10,)), "droid_lerobot robomind-franka"),
+    (Embodiment(9, (30,)), "galbot embodiment_b"),
+    (Embodiment(12, (20,)), "robomind-franka-dual"),
+    (Embodiment(13, (10,)), "robomind-ur"),
+    (Embodiment(15, (29,)), "agibotworld agibot_gear_gripper agibot_gear_gripper_ext"),
+    (Embodiment(15, (29,)), "embodiment_c_gripper embodiment_c_gripper_ext geniesim3_g2a"),
+    (Embodiment(16, (20,)), "xdof_yam molmoact2_yam abc_yam"),
+    (Embodiment(17, (14,)), "robotwin robodojo"),
+    (Embodiment(20, (10,)), "fractal"),
+    (Embodiment(21, (3,)), "drawanything"),
+    (Embodiment(22, (23,)), "behavior1k_lerobot"),
+    (Embodiment(23, (20,)), "maniparena"),
+    (Embodiment(24, (57,)), "webhumanaction_body"),
+    (Embodiment(25, (10,)), "so101-molmo-midtrain-15hz"),
+    (Embodiment(26, (10,)), "so100-molmo-midtrain-15hz"),
+    (Embodiment(27, (20,)), "so101-bimanual-midtrain-conditional"),
+    (Embodiment(28, (16,)), "geniesim3_g2a_joint"),
+    (Embodiment(29, (29,)), "maniparena_mobile"),
+    (Embodiment(30, (10, 15, 20)), "robocasa"),
+    (Embodiment(31, (48,)), "webhumanaction_hand"),
+]
+EMBODIMENTS = {name: embodiment for embodiment, names in _TABLE for name in names.split()}
 
 
 def find_embodiment(name: str) -> Embodiment:
@@ -44,3 +48,16 @@ def find_embodiment(name: str) -> Embodiment:
         advice = f"Did you mean {close[0]!r}?" if close else f"The domains are {', '.join(EMBODIMENTS)}."
         raise ValueError(f"`domain_name` {name!r} is unknown. {advice}")
     return EMBODIMENTS[name]
+
+
+def allowed_widths(name: str, stated: int | None, *, predicted: bool) -> tuple[int, ...]:
+    """The widths that an action may have: exactly one if it is predicted. Empty if any will do."""
+    body = find_embodiment(name)
+    choices = " or ".join(map(str, body.widths))
+    if stated is not None:
+        if stated not in body.widths and not body.takes_any_width:
+            raise ValueError(f"`raw_action_dim` is {stated}, but an action of {name} has {choices} numbers.")
+        return (stated,)
+    if predicted and len(body.widths) > 1:
+        raise ValueError(f"An action of {name} has {choices} numbers. Say which in `raw_action_dim`.")
+    return () if body.takes_any_width and not predicted else body.widths

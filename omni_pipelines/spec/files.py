@@ -2,14 +2,12 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")  # that are written
 VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
-STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")  # that are read, and never hold a clip
 ACTIONS_SUFFIX = ".actions.json"
 PathLike = str | os.PathLike[str]
 
@@ -18,11 +16,12 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def is_picture(source: Any) -> bool:
-    """Tells the frames of one clip from the clips of a batch."""
-    if is_path(source):
-        return Path(source).suffix.lower() in STILL_SUFFIXES
-    return isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
+def input_paths(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The input files in a sample's settings, by the name of their argument or control."""
+    controls = settings.get("controls")
+    paths = {name: settings.get(name) for name in ("image", "video", "actions")}
+    paths |= controls if isinstance(controls, Mapping) else {}
+    return {name: os.fspath(path) for name, path in paths.items() if isinstance(path, str | os.PathLike)}
 
 
 def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:

@@ -13,6 +13,8 @@ LIMITS = {  # name: what it counts, and the most
     "call_pixels": ("pixels in all the frames of a call", 2**32),
     "input_pixels": ("pixels in an input picture", 2**27),
     "file_bytes": ("bytes in a text file", 2**28),
+    "download_bytes": ("bytes in a download", 2**30),
+    "download_seconds": ("seconds for a download", 300),
     "nesting": ("levels of nesting", 64),
     "jobs": ("jobs", 1_000_000),
 }

@@ -1,6 +1,7 @@
 """Formats prompts as Cosmos3 saw them in training. The fixed sentences must match that format exactly."""
 
 import json
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ FRAMINGS = {
     ),
     "wrist_view": "This video is captured from a wrist-mounted camera.",
     "concat_view": "This video contains concatenated views from multiple camera perspectives.",
+    "top_down_2d_view": "This video is captured from a top-down view of a flat 2D scene.",
+    "video_game_view": "This video is captured from an in-game camera perspective in a virtual environment.",
 }
 ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 
@@ -39,7 +42,8 @@ class Shot:
     fps: float = 24.0
     states_resolution: bool = True
     states_duration: bool = True
-    controls: tuple[str, ...] = ()
+    is_transfer: bool = False
+    named_controls: tuple[str, ...] = ()
 
     @property
     def medium(self) -> str:
@@ -51,7 +55,7 @@ class Shot:
 
     @property
     def system_prompt(self) -> str:
-        return TRANSFER_SYSTEM_PROMPT if self.controls else SYSTEM_PROMPT.format(medium=self.medium)
+        return TRANSFER_SYSTEM_PROMPT if self.is_transfer else SYSTEM_PROMPT.format(medium=self.medium)
 
     def sentences(self, *, negated: bool) -> list[str]:
         no = "not " if negated else ""
@@ -83,13 +87,22 @@ def format_prompt(prompt: str, shot: Shot, recipe: Recipe) -> str:
         text = _append(prompt, shot.sentences(negated=False), recipe)
     else:
         text = json.dumps(shot.stamp(caption))
-    if shot.controls and recipe.names_controls:
-        return f"{text} {FOLLOW_CONTROLS.format(names=', '.join(shot.controls))}"
+    if shot.named_controls:
+        return f"{text} {FOLLOW_CONTROLS.format(names=', '.join(shot.named_controls))}"
     return text
 
 
-def action_caption(instruction: str, shot: Shot, view_point: str) -> str:
+def action_caption(instruction: str, shot: Shot, view_point: str, recipe: Recipe) -> str:
+    """The instruction inside the JSON caption that the model was trained on, unless it is such a caption already."""
     instruction = instruction.strip()
+    ready = json_object(instruction)
+    if recipe.rewrites_json and not instruction:
+        return ""
+    if recipe.rewrites_json and ready is not None:
+        return json.dumps(_stamp_action(ready, shot, recipe))
+    if ready is not None:
+        warnings.warn("As in diffusers, a JSON caption is taken for an instruction and wrapped again.", stacklevel=2)
+
     if instruction and instruction[-1] not in ".!?":
         instruction += "."
     minutes, seconds = divmod(round(shot.seconds), 60)
@@ -98,7 +111,13 @@ def action_caption(instruction: str, shot: Shot, view_point: str) -> str:
         "cinematography": {"framing": FRAMINGS[view_point]},
         "actions": [{"time": span, "description": instruction}],
     }
-    return json.dumps(shot.stamp(caption))
+    return json.dumps(_stamp_action(caption, shot, recipe))
+
+
+def _stamp_action(caption: dict[str, Any], shot: Shot, recipe: Recipe) -> dict[str, Any]:
+    stamped = shot.stamp(caption)
+    is_two_by_three = recipe.has_two_by_three and 3 * shot.width == 2 * shot.height
+    return stamped | {"aspect_ratio": "2,3"} if is_two_by_three else stamped
 
 
 def format_negative(prompt: str, shot: Shot, recipe: Recipe) -> str:

@@ -16,6 +16,9 @@ class Recipe:
     interval_has_ends: bool  # a guidance interval includes its endpoints
     rounds_frames_up: bool
     names_controls: bool  # a transfer prompt ends by saying which controls to follow
+    attends_per_control: bool  # several controls without weights get equal ones, instead of joint attention
+    rounds_fps: bool  # the model is told a whole frame rate
+    has_two_by_three: bool  # actions at tier 480 may take a 2:3 canvas
     follows_input: bool  # the fps, and for transfer the shape, default to those of the input clip
     resizes_as_diffusers: bool  # input clips go through diffusers' filters, which round differently from ours
     checkpoint_negative_modes: tuple[str, ...]  # the modes whose negative prompt defaults to the checkpoint's
@@ -59,6 +62,9 @@ RECIPES = {
         interval_has_ends=False,
         rounds_frames_up=True,
         names_controls=True,
+        attends_per_control=True,
+        rounds_fps=True,
+        has_two_by_three=True,
         follows_input=True,
         resizes_as_diffusers=False,
         checkpoint_negative_modes=("video", "transfer"),
@@ -88,6 +94,9 @@ RECIPES = {
         interval_has_ends=True,
         rounds_frames_up=False,
         names_controls=False,
+        attends_per_control=False,
+        rounds_fps=False,
+        has_two_by_three=False,
         follows_input=False,
         resizes_as_diffusers=True,
         checkpoint_negative_modes=(),

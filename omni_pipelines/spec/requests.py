@@ -1,18 +1,33 @@
 """The arguments that every mode takes, and those of pictures. Each is declared here once."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Arguments, Count, Real
+from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.recipes import RECIPES, Recipe
 from omni_pipelines.spec.settings import Setting
-from omni_pipelines.spec.values import FlowShift, Generators, Interval, Latents, Prompt, Seeds, Texts
+from omni_pipelines.spec.values import (
+    FlowShift,
+    Generators,
+    Interval,
+    Latents,
+    Prompt,
+    Seed,
+    Seeds,
+    Texts,
+    ratio_of,
+    tier,
+)
 
 OutputType = Literal["pil", "np", "pt", "latent"]
 Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False)]
+UpsampleSeed = Annotated[Seed | None, Setting(int, "The caption's seed. The sample's own if left out.", saved=False)]
+Resolution = Literal[256, 480, 704, 720, 768]
 
 
 class Request(Arguments):
@@ -64,6 +79,8 @@ class Request(Arguments):
         if len(self.negative_prompt) not in (1, len(self.prompt)):
             counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
             raise ValueError(f"`negative_prompt` should be one for all prompts or one for each (got {counts})")
+        if getattr(self, "upsample_seed", None) is not None and not getattr(self, "upsample", None):
+            raise ValueError("`upsample_seed` needs `upsample`")
         if self.seed is not None and self.generator is not None:
             raise ValueError("Pass `seed` or `generator`, not both")
         for name, value in (("seed", self.seed), ("generator", self.generator)):
@@ -103,12 +120,29 @@ class Request(Arguments):
             for index, (prompt, negative, seed) in enumerate(samples)
         ]
 
+    def input_files(self) -> set[str]:
+        inputs = [input_paths(self.inputs_of(sample)).values() for sample in range(self.batch)]
+        return {path for paths in inputs for path in paths if Path(path).expanduser().is_file()}
+
     def inputs_of(self, sample: int) -> dict[str, Any]:
         """The paths of a sample's input files, for its saved settings."""
         return {}
 
 
-class Sized(Request):
+class Shape(Arguments):
+    """Another way to state a size. `resolve` turns it into `height` and `width`."""
+
+    resolution: Annotated[
+        Annotated[Resolution, BeforeValidator(tier)] | None,
+        Setting(Resolution, "A trained size, in place of --width and --height.", saved=False),
+    ] = None
+    aspect_ratio: Annotated[
+        Annotated[Any, PlainValidator(ratio_of)] | None,
+        Setting(str, "1:1, 4:3, 3:4, 16:9 or 9:16, at --resolution or the model's own.", saved=False),
+    ] = None
+
+
+class Sized(Request, Shape):
     """A request that states the size of its output."""
 
     height: Annotated[Count, Setting(int)]
@@ -127,3 +161,4 @@ class ImageRequest(Sized):
 
     copies: Count = Field(1, alias="num_images_per_prompt")
     upsample: Upsample = None
+    upsample_seed: UpsampleSeed = None

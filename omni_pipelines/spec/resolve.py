@@ -2,17 +2,29 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, Protocol, TypeVar
 
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import control_sources
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
-from omni_pipelines.spec.requests import Request, Sized
-from omni_pipelines.spec.tiers import tier_size
+from omni_pipelines.spec.requests import Request, Shape, Sized
+from omni_pipelines.spec.tiers import tier_size, usual_tier
 
 R = TypeVar("R", bound=Request)
 _UNKNOWN_CHECKPOINT = Checkpoint()
+# Two ways to say one thing. Where a layer of arguments has one, the weaker layers lose the other.
+_RIVALS = [
+    ({"height", "width"}, {"resolution", "aspect_ratio"}),
+    ({"num_frames"}, {"max_frames"}),
+    ({"prompt"}, {"prompt_file"}),
+    ({"negative_prompt"}, {"negative_prompt_file"}),
+]
 _NO_NEGATIVE_PROMPT = "The checkpoint has no assets/negative_prompt.json, so `negative_prompt` is empty."
+_LOW_GUIDANCE = (
+    "A `guidance_scale` below 1 steers towards the negative prompt, and at 0 the prompt has no effect. "
+    "To turn guidance off, pass 1."
+)
 
 
 class InputClip(Protocol):
@@ -42,6 +54,10 @@ def resolve(
     defaults = _stated_defaults(mode, recipe, checkpoint)
     if input_clip is not None and find_recipe(recipe).follows_input:
         defaults |= _suited_to(input_clip, given, checkpoint)
+    if "controls" in given and find_recipe(recipe).attends_per_control:
+        defaults |= _equal_weights(given["controls"])
+    if issubclass(request_class, Sized):
+        given = with_size_in_pixels(mode, given, checkpoint, input_clip)
     merged = defaults | given
     if "negative_prompt" not in merged and mode in find_recipe(recipe).checkpoint_negative_modes:
         if checkpoint.video_negative_prompt is None:
@@ -50,6 +66,8 @@ def resolve(
 
     request = request_class.check(merged)
     _check_against(checkpoint, request)
+    if request.guidance_scale < 1:
+        warnings.warn(_LOW_GUIDANCE, stacklevel=1)  # always the same location, so Python shows it only once
     return request
 
 
@@ -59,6 +77,45 @@ def default_arguments(mode: str, recipe_name: str, checkpoint: Checkpoint) -> di
     if mode in find_recipe(recipe_name).checkpoint_negative_modes:
         defaults.setdefault("negative_prompt", checkpoint.video_negative_prompt or "")
     return defaults
+
+
+def layered(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Each layer overrides those before it."""
+    return reduce(_overridden, layers)
+
+
+def _overridden(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    lost: set[str] = set()
+    for one, other in _RIVALS:
+        if not one.isdisjoint(stronger):
+            lost |= other
+        if not other.isdisjoint(stronger):
+            lost |= one
+    return {name: value for name, value in weaker.items() if name not in lost} | stronger
+
+
+def with_size_in_pixels(
+    mode: str,
+    arguments: Mapping[str, Any],
+    checkpoint: Checkpoint = _UNKNOWN_CHECKPOINT,
+    input_clip: InputClip | None = None,
+) -> dict[str, Any]:
+    """The arguments with `height` and `width` in place of `resolution` and `aspect_ratio`."""
+    others = {name: value for name, value in arguments.items() if name not in Shape.model_fields}
+    if len(others) == len(arguments):
+        return others
+    if "height" in others or "width" in others:
+        raise ValueError("Give `width` and `height`, or `resolution` and `aspect_ratio`, not both.")
+    shape = Shape.check({name: arguments[name] for name in arguments.keys() - others.keys()})
+    if shape.aspect_ratio:
+        across, down = shape.aspect_ratio
+    elif input_clip is not None:
+        down, across = input_clip.size
+    else:
+        across, down = (1, 1) if mode == "image" else (16, 9)
+    tier = shape.resolution or usual_tier(checkpoint, is_clip=mode != "image")
+    height, width = tier_size(tier, down, across)
+    return others | {"height": height, "width": width}
 
 
 def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -83,11 +140,19 @@ def _suited_to(clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint
         if not others:
             suited |= find_recipe(given["recipe"]).control_defaults[first]
         if "height" not in given and "width" not in given:
-            tier = 480 if checkpoint.family == "edge" else 720
+            tier = usual_tier(checkpoint, is_clip=True)
             suited["height"], suited["width"] = tier_size(tier, *clip.size)
     if clip.fps:
         suited["fps"] = clip.fps
     return suited
+
+
+def _equal_weights(controls: Any) -> dict[str, Any]:
+    try:
+        names = control_sources(controls)
+    except ValueError:
+        return {}  # The request's own check reports it.
+    return {"control_weights": dict.fromkeys(names, 1.0)} if len(names) > 1 else {}
 
 
 def _fixed_by_distillation(checkpoint: Checkpoint) -> dict[str, Any]:

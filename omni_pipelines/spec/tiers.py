@@ -12,14 +12,21 @@ LANDSCAPE = {  # (height, width) at 1:1, 4:3 and 16:9
     720: ((960, 960), (832, 1104), (720, 1280)),
     768: ((1024, 1024), (880, 1184), (768, 1360)),
 }
+TWO_BY_THREE = (768, 512)  # a canvas that only cosmos-framework's actions have, at tier 480
 _MOST_FRAMES = {256: 400, 480: 300, 720: 200}
 _EDGE_FRAMES = range(50, 151)
 
 
-def tier_size(tier: int, height: int, width: int) -> tuple[int, int]:
+def tier_size(tier: int, height: int, width: int, *, with_two_by_three: bool = False) -> tuple[int, int]:
     """The tier's (height, width) whose shape is nearest to this one."""
     sizes = [size for landscape in LANDSCAPE[tier] for size in (landscape, landscape[::-1])]
+    if with_two_by_three and tier == 480:
+        sizes.append(TWO_BY_THREE)
     return min(sizes, key=lambda size: abs(size[0] / size[1] - height / width))
+
+
+def usual_tier(checkpoint: Checkpoint, *, is_clip: bool) -> int:
+    return 720 if checkpoint.family == "base" else _largest_tier(checkpoint.family, is_clip)
 
 
 def _fits(tier: int, height: int, width: int) -> bool:
@@ -34,6 +41,12 @@ def _largest_tier(family: str, is_clip: bool) -> int:
 
 def warn_if_untrained(request: Request, checkpoint: Checkpoint, height: int, width: int, num_frames: int = 1) -> None:
     family, is_clip = checkpoint.family, num_frames > 1
+    only_sizes = checkpoint.defaults.sizes
+    if only_sizes and (width, height) not in only_sizes:
+        trained = " and ".join(f"{columns}x{rows}" for columns, rows in only_sizes)
+        _warn(f"other sizes than {trained}")
+        return
+
     largest = _largest_tier(family, is_clip)
     if not _fits(largest, height, width):
         wide_height, wide_width = LANDSCAPE[largest][-1]

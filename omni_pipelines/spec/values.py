@@ -1,6 +1,7 @@
 """The kinds of value that requests take. Each function returns a value in its checked form, or says what is wrong."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, PlainValidator
 
 from omni_pipelines.spec.arguments import real, whole
 from omni_pipelines.spec.limits import require_shallow, require_within
+from omni_pipelines.spec.prompts import ASPECT_RATIOS
 
 Prompt = str | Mapping[str, Any]
 
@@ -92,7 +94,22 @@ def _shift(value: Any) -> float | str:
     raise ValueError("should be above 0, or 'scheduler' to keep the scheduler's own noise levels")
 
 
+def ratio_of(value: Any) -> tuple[int, ...]:
+    """(across, down), from "16:9" or cosmos-framework's "16,9"."""
+    ratio = tuple(map(int, re.findall(r"\d{1,9}", str(value))))
+    if ratio not in ASPECT_RATIOS:
+        raise ValueError("should be 1:1, 4:3, 3:4, 16:9 or 9:16")
+    return ratio
+
+
+def tier(value: Any) -> Any:
+    """480, "480" and "480p" are the same tier. Whether there is such a tier is for the field's type to say."""
+    digits = str(value).lower().removesuffix("p").removesuffix(".0")
+    return int(digits) if digits.isdecimal() else value
+
+
 Texts = Annotated[list[str], BeforeValidator(_texts)]
+Seed = Annotated[int, BeforeValidator(_seed)]
 Seeds = Annotated[Any, PlainValidator(_seeds)]
 Generators = Annotated[Any, PlainValidator(_generators)]
 Latents = Annotated[Any, PlainValidator(_tensor)]

@@ -1,10 +1,13 @@
 """The text engine. It has no thread of its own: one of the waiting callers runs each step for the whole batch."""
 
+import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,6 +16,7 @@ from omni_models.llm.models import CausalLM
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.graphs import frozen_state
 from omni_models.runtime.memory import free_bytes, keep_freed_memory
+from omni_models.runtime.rollback import deferred_interrupts
 from omni_pipelines.kv.caches import PagedCache, quota_pages, uses_v2
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
@@ -37,10 +41,17 @@ class Engine:
         self._unplaced: list[Request] = []  # unfinished requests of a discarded scheduler, for the next one
         self._weights: object = None
         self._changes_seen = model.weights_lock.changes
-        self._turns = threading.Condition()
-        self._busy = False  # whether a thread is in a step or a `_turn`
-        self._wanted = 0  # threads that wait for a `_turn`, which goes before the next step
+        # As in `WeightsLock`, each hold is a token, which a `finally` drops before it calls any Python function.
+        self._mutex = threading.RLock()
+        self._released = threading.Condition(self._mutex)
+        self._holds: set[object] = set()  # of the one thread that is in a step or a `_turn`
+        self._queued: set[object] = set()  # of those that wait for a `_turn`, which goes before the next step
         keep_freed_memory()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with an empty cache, and is not compiled."""
+        arguments = (self.model, self.config, self.max_batch_size, self.max_batch_tokens)
+        return partial(Engine, shares_device=self.shares_device), arguments
 
     @property
     def stats(self) -> KVCacheStats:
@@ -62,16 +73,19 @@ class Engine:
 
     def wait(self, ready: Callable[[], bool]) -> None:
         """Block until `ready()`, and run steps whenever no other thread is using the engine."""
+        hold = object()
         while True:
-            with self._turns:
-                self._turns.wait_for(lambda: ready() or not (self._busy or self._wanted))
-                if ready():
-                    return
-                self._busy = True
             try:
+                with self._mutex:
+                    self._released.wait_for(lambda: ready() or not (self._holds or self._queued))
+                    if ready():
+                        return
+                    self._holds.add(hold)
                 self._step()
             finally:
-                self._end_turn()
+                self._holds.discard(hold)
+                with self._mutex:
+                    self._released.notify_all()
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Takes no lock, since the garbage collector may call it during a step. The next step frees the requests."""
@@ -90,28 +104,27 @@ class Engine:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Exclusive access to the engine, granted before the next step starts."""
-        with self._turns:
-            self._wanted += 1
-            try:
-                self._turns.wait_for(lambda: not self._busy)
-            finally:
-                self._wanted -= 1
-            self._busy = True
+        hold = object()
         try:
+            with self._mutex:
+                self._queued.add(hold)
+                self._released.wait_for(lambda: not self._holds)
+                self._holds.add(hold)
+                self._queued.discard(hold)
             if self.scheduler is not None:
-                self.scheduler.retire()
+                with deferred_interrupts():
+                    self.scheduler.retire()
             yield
         finally:
-            self._end_turn()
-
-    def _end_turn(self) -> None:
-        with self._turns:
-            self._busy = False
-            self._turns.notify_all()
+            self._queued.discard(hold)
+            self._holds.discard(hold)
+            with self._mutex:
+                self._released.notify_all()
 
     def _notice_new_weights(self) -> None:
         self._changes_seen = self.model.weights_lock.changes
-        weights = (fingerprint(self.model), self.model.device)
+        # A forked child starts afresh too, or it would write into its parent's disk tier.
+        weights = (fingerprint(self.model), self.model.device, os.getpid())
         if weights != self._weights:
             self._forget()
             self._weights = weights
@@ -146,19 +159,20 @@ class Engine:
         old = self.scheduler
         if old is None:
             return
-        self.scheduler = None
-        self._unplaced += [request for request in (*old.running, *old.waiting) if not request.finished]
-        for request in self._unplaced:
-            request.lease = request.new_lease()
+        with deferred_interrupts():  # Other threads' requests must not be lost on the way.
+            self.scheduler = None
+            self._unplaced += [request for request in (*old.running, *old.waiting) if not request.finished]
+            for request in self._unplaced:
+                request.lease = request.new_lease()
 
     def _ready(self) -> Scheduler:
         """The scheduler. It is created at the first request, when the device is known and the quota can be set."""
         if self.scheduler is None:
-            self.scheduler = self._new_scheduler()
+            scheduler = self._new_scheduler()
             for request in self._unplaced:  # the new quota may be smaller
-                request.error = _too_large(request, self.scheduler)
-            self.scheduler.waiting.extend(self._unplaced)
-            self._unplaced = []
+                request.error = _too_large(request, scheduler)
+            scheduler.waiting.extend(self._unplaced)
+            self.scheduler, self._unplaced = scheduler, []
         return self.scheduler
 
     def _new_scheduler(self) -> Scheduler:

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.llm.models import ARCHITECTURES, CausalLM, Cosmos3Reasoner
-from omni_models.loading.files import CheckpointError, locate, read_json
+from omni_models.loading.files import CheckpointError, causes_of, locate, read_json
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 
@@ -47,16 +47,7 @@ def build_empty(folder: Path) -> CausalLM:
         with torch.device("meta"):
             return build(folder, read_json(path))
     except ValidationError as error:
-        causes = _causes(error)
-        raise CheckpointError(f"{path} cannot be used: {causes}") from None
-
-
-def _causes(error: ValidationError) -> str:
-    causes = []
-    for fault in error.errors():
-        location = ".".join(map(str, fault["loc"]))
-        causes.append(f"{location} {fault['msg']}".strip())
-    return "; ".join(causes)
+        raise CheckpointError(f"{path} cannot be used: {causes_of(error)}") from None
 
 
 def _build_reasoner(folder: Path, config: dict[str, Any]) -> CausalLM:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 from uuid import uuid4
@@ -10,10 +10,13 @@ from uuid import uuid4
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
+from transformers.utils import get_json_schema
 
 from omni_pipelines.text.token_cache import Cutter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
+_FRAMING = re.compile(r"<[|｜].+[|｜]>")  # Some tokenizers do not mark these as special.
+_TOOL_ROLES = ("tool", "ipython", "function")
 
 
 class InputProcessor:
@@ -41,10 +44,16 @@ class InputProcessor:
         }
         self._longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control = re.compile(f"({_any_of(self._longest_first)})")
-        # Control tokens typed in a message are escaped. The assistant's own tags, such as </think>, are left alone.
-        special = [token.content for token in self._added.values() if token.special]
-        self._typed = _first_character_of(self._longest_first)
-        self._typed_by_model = _first_character_of(special)
+        # Tokens that frame a turn are escaped in every message. Plain tags such as <think> open no turn, and people
+        # type them on purpose. But a tool or a document must not close the tags that the template puts around it.
+        special = {token.content for token in self._added.values() if token.special}
+        framing = [token for token in self._longest_first if token in special or _FRAMING.fullmatch(token)]
+        self._typed = _first_character_of(framing)
+        self._typed_by_tools = _first_character_of(framing + [tag for tag in self._longest_first if "tool" in tag])
+        self._checked_chats: set[Hashable] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.tokenizer, self.switch)  # A copy starts with an empty cache.
 
     def current(self, tokenizer: PreTrainedTokenizerFast) -> Self:
         """This one, or a new one if the tokenizer was replaced or got more tokens."""
@@ -99,15 +108,19 @@ class InputProcessor:
             raise ValueError("This model has no chat template. Pass a string, not messages.")
         # This marker goes inside each typed control token, so that only the template's own match after rendering.
         marker = uuid4().hex
-        escaped = []
-        for message in map(_as_text, messages):
-            typed = self._typed_by_model if message["role"] == "assistant" else self._typed
-            escaped.append(_escape(message, typed, marker))
-        options = {"add_generation_prompt": not template_options.get("continue_final_message")} | template_options
-        try:
-            rendered = self.tokenizer.apply_chat_template(escaped, tokenize=False, **options)
-        except TemplateError as error:
-            raise ValueError(f"The model's chat template refuses these messages: {error}") from None
+        chat = [_as_text(message) for message in messages]
+        escaped = [
+            _escape(message, self._typed_by_tools if message["role"] in _TOOL_ROLES else self._typed, marker)
+            for message in chat
+        ]
+        options = {"add_generation_prompt": not template_options.get("continue_final_message")}
+        for name, value in template_options.items():
+            if name == "tools" and value:
+                value = [get_json_schema(tool) if callable(tool) else tool for tool in value]
+            is_for_template = name == "chat_template" or name.endswith("_token")
+            options[name] = value if is_for_template else _escape(value, self._typed_by_tools, marker)
+        rendered = self._render(escaped, options)
+        self._require_every_message(chat, options)
         if marker not in rendered:
             return self._ids(self.raw, rendered)
         ids = []
@@ -117,6 +130,34 @@ class InputProcessor:
             elif span:
                 ids += self._ids(self._plain, span.replace(marker, ""))
         return ids
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except (TemplateError, TypeError) as error:
+            has_data = any(not isinstance(message.get("content"), str | None) for message in messages)
+            advice = " Pass a tool's result as JSON text, from json.dumps." if has_data else ""
+            raise ValueError(f"The model's chat template refuses these messages: {error}.{advice}") from None
+
+    def _require_every_message(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> None:
+        """Renders the chat with a mark in place of each text, once for each kind of chat."""
+        roles = [message["role"] for message in messages]
+        template = options.get("chat_template") or self.tokenizer.chat_template
+        kind = (repr(template), frozenset(roles), tuple(roles[-3:]))
+        if kind in self._checked_chats:
+            return
+        marked, marks = list(messages), {}
+        for index, message in enumerate(messages):
+            if not message.get("tool_calls"):  # Many templates leave out the text beside a call.
+                marks[index] = uuid4().hex
+                marked[index] = {**message, "content": marks[index]}
+        rendered = self._render(marked, options)
+        for index, mark in marks.items():
+            if mark not in rendered.lower():
+                raise ValueError(
+                    f"The model's chat template drops message {index + 1}, whose role is {roles[index]!r}."
+                )
+        self._checked_chats.add(kind)
 
     def _ids(self, cutter: Cutter, text: str) -> list[int]:
         if self.cache:
@@ -158,6 +199,8 @@ def _as_text(message: Any) -> Mapping[str, Any]:
     content = message.get("content")
     if isinstance(content, str) or (content is None and "tool_calls" in message):
         return message
-    if not isinstance(content, list) or not all(isinstance(part, Mapping) and "text" in part for part in content):
-        raise ValueError("A message's `content` should be text. Pictures and clips are not read.")
-    return {**message, "content": "".join(part["text"] for part in content)}
+    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+        return {**message, "content": "".join(part["text"] for part in content)}
+    if message["role"] in _TOOL_ROLES and isinstance(content, Mapping | list | int | float):
+        return message  # The template writes a tool's result as JSON.
+    raise ValueError("A message's `content` should be text. Pictures and clips are not read.")

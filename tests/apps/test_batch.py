@@ -7,9 +7,11 @@ import pytest
 import torch
 from filelock import FileLock
 from PIL import Image
+from safetensors.torch import save_file
 
 from omni_pipelines import Cosmos3ImagePipeline, SeaCacheConfig, load_jobs, read_metadata, render_batch
 from omni_pipelines.apps.cli import main
+from tests.helpers.adapters import random_adapter
 from tests.helpers.caps import files_capped
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import omni
@@ -115,7 +117,7 @@ def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
     assert main(["batch", *flags, str(killed)]) == main(["batch", *flags, str(tmp_path / "whole")]) == 0
     assert_same_pictures(killed, tmp_path / "whole")
     assert all(path.stat().st_mtime_ns == written for path, written in early.items())
-    assert not (killed / ".partial").exists()
+    assert not list(killed.glob(".*partial*"))
 
 
 def test_a_write_that_fails_stops_the_run_and_loses_nothing(pipe, tmp_path):
@@ -218,3 +220,48 @@ def test_a_mistyped_rerun_and_an_edited_file_lose_nothing(folder_of, tmp_path):
     (tmp_path / "n1.png").write_text("my edit")
     assert render_batch(JOBS, tmp_path, model).rendered == [tmp_path / "n1.png"]
     assert (tmp_path / "kept/n1-1.png").read_text() == "my edit"
+
+
+def test_an_input_that_changes_during_the_run_fails_its_job(pipe, tmp_path):
+    first = tmp_path / "first.png"
+    Image.new("RGB", (32, 32), "red").save(first)
+    job = {"name": "clip", "prompt": "a", "image": first, "frames": 5, **SMALL}
+    with pipe.transformer.register_forward_pre_hook(lambda *_: Image.new("RGB", (32, 32), "blue").save(first)):
+        report = render_batch(job, tmp_path / "out", pipe)
+    assert "first.png changed while the batch ran" in report.failed["clip.mp4"]
+    assert not (tmp_path / "out/clip.mp4").exists()
+    assert str(tmp_path) not in (tmp_path / "out/index.html").read_text()
+    assert render_batch(job, tmp_path / "out", pipe).rendered
+
+
+def test_repeats_keep_their_files_when_one_is_removed_and_a_twin_is_pointed_out(pipe, tmp_path):
+    rows = [{"name": name, "prompt": "a cube", **SMALL} for name in "abcd"]
+    render_batch(rows[:3], tmp_path, pipe)
+    assert render_batch(rows[1:3], tmp_path, pipe).rendered == []
+    with pytest.warns(UserWarning, match="d.png has the prompt, settings and default seed of a.png"):
+        render_batch(rows[3], tmp_path, pipe)
+    next_seed = rows[0] | {"seed": manifest(tmp_path)["a.png"]["seed"] + 1}
+    assert render_batch(next_seed, tmp_path, pipe).rendered == [tmp_path / "a.png"]
+
+
+def test_an_adapter_counts_by_its_content(folder_of, pipe, tmp_path):
+    def rendered(seed):
+        save_file(random_adapter(seed), tmp_path / "style.safetensors")
+        options = {"lora": {tmp_path / "style.safetensors": 1.0}}
+        return len(render_batch(JOBS[0], tmp_path / "named", folder_of("nano"), **options).rendered)
+
+    assert [rendered(0), rendered(0), rendered(1)] == [1, 0, 1]
+    render_batch(JOBS[0], tmp_path / "loaded", pipe)
+    pipe.load_lora_weights(random_adapter(0))
+    assert render_batch(JOBS[0], tmp_path / "loaded", pipe).rendered
+
+
+def test_the_users_own_files_survive_a_changed_job(pipe, tmp_path):
+    (tmp_path / ".partial").mkdir()
+    (tmp_path / ".partial/notes.txt").write_text("mine")
+    (path,) = render_batch(JOBS[0], tmp_path, pipe).rendered
+    same_size = bytes(path.stat().st_size)
+    path.write_bytes(same_size)
+    render_batch(JOBS[0] | {"seed": 9}, tmp_path, pipe)
+    assert (tmp_path / "kept/n0-1.png").read_bytes() == same_size
+    assert (tmp_path / ".partial/notes.txt").read_text() == "mine"

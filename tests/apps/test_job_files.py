@@ -77,9 +77,9 @@ def test_a_single_column_keeps_its_commas(load, name, content):
         ("a.json", '{"prompt": "a", "prompt": "b"}', "given twice"),
         ("a.json", '[{"prompt": ["a", "b"]}, 3]', "(?s)item 1.*one prompt.*item 2"),
         ("a.json", '{"prompt": "a", "seed": true}', "whole number"),
-        ("a.json", '{"prompt": "a", "model_mode": "reasoner"}', "`model_mode` should be"),
+        ("a.json", '{"prompt": "a", "model_mode": "text2img"}', "`model_mode` should be"),
         ("a.json", '{"prompt": "a", "normalize_cfg": true}', "can only be false"),
-        ("a.json", '{"prompt": "a", "sigma_max": 80}', "does not have"),
+        ("a.json", '{"prompt": "a", "sound_path": "a.wav"}', "does not have"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.yaml", "- prompt: a\n- prompt: a: b", "line 2: not valid YAML"),
         ("a.yaml", "prompt: a\nprompt: b", "given twice"),
@@ -93,7 +93,12 @@ def test_a_single_column_keeps_its_commas(load, name, content):
         ("a.csv", "prompt,negative_prompt\na cube, studio lighting", "may be part of the prompt"),
         ("a.csv", "prompt,seed\n#N/A,1", "error message"),
         ("a.csv", "prompt,name\na,b.mov", "ends in .mov"),
-        ("a.txt", "café\n".encode() + b"caf\xe9", "mixes encodings"),
+        ("a.txt", b"caf\x81", "Save it as UTF-8"),
+        ("a.txt", "--prompt a --sampler_name Euler", "line 1: The flag --sampler_name is not one of"),
+        ("a.csv", "prompt,sead,widht,cfg,lora\na,1,2,3,4", "`seed`.*`width`.*`guidance`.*'lora' is not a column"),
+        ("a.csv", "prompt,class,class\na,1,2", "`class` is given twice"),
+        ("a.csv", "product, blur, depth", "needs a header"),
+        ("a.json", '{"prompt": NaN}', "no `prompt`"),
         ("a.xlsx", "PK", "should end in .txt"),
         ("a.txt", "\n", "no jobs"),
     ],
@@ -176,7 +181,7 @@ def test_framework_files_through_a_glob_with_paths_from_the_file(tmp_path):
         (
             "d.mp4",
             "transfer",
-            {"prompt": "d", "controls": {"blur": first}, "height": 832, "width": 1104, "add_negative_template": False},
+            {"prompt": "d", "controls": {"blur": first}, "fps": 24, "max_frames": 5000, "add_negative_template": False},
         ),
     ]
     assert load_jobs(f"{tmp_path}/jobs/*.json") == [
@@ -209,3 +214,71 @@ def test_an_empty_negative_prompt_and_a_caption_in_yaml(load):
     )
     assert job.arguments["negative_prompt"] == ""
     assert json.loads(job.arguments["prompt"]) == {"ratio": "16:9", "sound": "no", "count": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "labels"),
+    [
+        ("parti.tsv", "Prompt\tCategory\tChallenge\tNote\na cube\tAbstract\tBasic\t\n", ["Category", "Challenge"]),
+        ("drawbench.csv", "Prompts,Category\na cube,Colors\n", ["Category"]),
+        ("geneval.jsonl", '{"tag": "colors", "include": [{"count": 1}], "prompt": "a cube"}', ["tag", "include"]),
+        ("vbench.json", '[{"prompt_en": "a cube", "dimension": ["color"]}]', ["dimension"]),
+        ("coco.csv", "image_id,caption\n7,a cube\n", ["image_id"]),
+        ("both.csv", "prompt_id,prompt,caption,country,weight\n1,a cube,b,c,d\n", None),
+    ],
+)
+def test_other_columns_are_labels_and_are_named_once(load, name, content, labels):
+    with pytest.warns(UserWarning, match="kept as labels") as caught:
+        (job,) = load(name, content)
+        assert load_jobs([job]) == [job]
+    assert len(caught) == 1
+    assert job.arguments["prompt"] == "a cube"
+    assert list(job.labels) == (labels or ["prompt_id", "caption", "country", "weight"])
+    assert job.name == load_jobs({"prompt": "a cube"})[0].name  # A label can be edited without a new render.
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"prompt": "a", "negative_prompt": NaN, "seed": NaN, "class": NaN}'),
+        ("a.csv", "prompt,negative_prompt,seed,class\na,nan,NaN,NaN"),
+        ("a.yaml", "prompt: a\nnegative_prompt: .nan"),
+    ],
+)
+def test_nan_is_an_empty_cell(load, name, content):
+    assert load(name, content) == load_jobs({"prompt": "a"})
+
+
+def test_a_prompt_list_with_comments_and_flags(load):
+    lines = [
+        "# first try",
+        '--prompt "a \\"red\\" cube --not a flag" --seed 1 --steps 20 --cfg_scale 3.5',
+        "a cat's cone --n low quality --w 64 --d 2",
+        "a cube -- and a cone",
+    ]
+    first, second, third = (job.arguments for job in load("a.txt", "\n".join(lines)))
+    assert first == {"prompt": 'a "red" cube --not a flag', "seed": 1, "num_inference_steps": 20, "guidance_scale": 3.5}
+    assert second == {"prompt": "a cat's cone", "negative_prompt": "low quality", "width": 64, "seed": 2}
+    assert third["prompt"] == lines[3]
+    for doubtful, message in {"a cube --ar 16:9": "--ar is not known", "#1 mug": "A comment starts"}.items():
+        with pytest.warns(UserWarning, match=message):
+            assert load("a.txt", doubtful)[0].arguments["prompt"] == doubtful
+
+
+def test_quotes_in_a_tsv_are_text_unless_a_spreadsheet_wrote_them(load):
+    for cell in ('"OPEN" on a door', '"""OPEN"" on a door"'):
+        assert load("a.tsv", f"prompt\tseed\n{cell}\t1\n")[0].arguments["prompt"] == '"OPEN" on a door'
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["café", "¿ÁÉÍÓÚ ñ?", "é赤кубאבג", "🎉🎉 ✨ (((a:1.2))) ♥♥♥", "{}[]<>|~^é", "ab"])
+def test_unicode_is_read_without_a_word_however_odd_the_text(load, text, encoding):
+    assert load("a.txt", text.encode(encoding))[0].arguments["prompt"] == text
+
+
+@pytest.mark.parametrize("text", ["café", "ação, coração à mão", "“a cube” – 5€"])
+def test_a_file_that_is_not_unicode_gets_one_warning(load, text):
+    with pytest.warns(UserWarning, match="read as Windows-1252") as caught:
+        assert load("a.txt", text.encode("cp1252"))[0].arguments["prompt"] == text
+    assert len(caught) == 1

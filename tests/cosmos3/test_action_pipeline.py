@@ -80,7 +80,7 @@ def test_the_default_recipes_caption(ours, act):
 def test_every_domain_of_diffusers_is_known():
     theirs = diffusers.pipelines.cosmos.pipeline_cosmos3_omni
     for name, width in theirs._EMBODIMENT_TO_RAW_ACTION_DIM.items():
-        assert EMBODIMENTS[name] == (theirs._EMBODIMENT_TO_DOMAIN_ID[name], width)
+        assert EMBODIMENTS[name][:2] == (theirs._EMBODIMENT_TO_DOMAIN_ID[name], (width,))
 
 
 def test_a_mismatched_length_is_a_warning(act):
@@ -118,3 +118,31 @@ def test_actions_need_an_action_head(ours, pipe):
 def test_bad_arguments(act, arguments, message):
     with pytest.raises(ValueError, match=message):
         act(**{"image": FRAMES[0]} | arguments)
+
+
+def caption_of(pipe, prompt, **arguments):
+    seen = []
+    with pipe.transformer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].text_ids[0])):
+        pipe(prompt, domain_name="umi", chunk_size=4, num_inference_steps=1, output_type="latent", **arguments)
+    return pipe.text_tokenizer.decode(seen[0])
+
+
+def test_an_empty_instruction_and_a_ready_caption_are_not_wrapped(ours):
+    pipe, portrait = ours("nano", Cosmos3ActionPipeline), smooth_frames(1, 48, 32)[0]
+    assert caption_of(pipe, " ", image=portrait) == framed("")
+    stamp = {"duration": "0s", "fps": 24.0, "resolution": {"H": 768, "W": 512}, "aspect_ratio": "2,3"}
+    ready = {"actions": [{"description": "Wave."}]}
+    assert caption_of(pipe, ready, image=portrait, resolution_tier=480) == framed(json.dumps(ready | stamp))
+
+
+def test_a_domain_with_several_widths(act):
+    assert act(image=FRAMES[0], domain_name="libero", raw_action_dim=7).actions.shape == (1, 16, 7)
+    with pytest.raises(ValueError, match="raw_action_dim"):
+        act(image=FRAMES[0], domain_name="libero")
+
+
+def test_a_policy_says_which_frame_of_a_clip_it_sees(act, tmp_path):
+    with pytest.warns(UserWarning, match="first frame of `video`"):
+        result = act(video=[write_clip(tmp_path / "seen.mp4", FRAMES, fps=20)], mode="policy")
+    assert result.fps == 20
+    assert act(image=FRAMES[0], actions=result).frames.shape[1] == 17

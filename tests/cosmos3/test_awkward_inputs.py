@@ -109,10 +109,10 @@ def test_it_equals_its_clean_form(call, tmp_path, name):
 REFUSED = [
     *(("`prompt`", {"prompt": value}) for value in (None, [], "half \ud83d")),
     ("`negative_prompt`", {"negative_prompt": []}),
-    *(("`height`", {"height": value}) for value in (0, -64, 64.0, "64", 70)),
+    *(("`height`", {"height": value}) for value in (0, -64, 64.5, "64", 70)),
     ("OMNI_MAX_PIXELS", {"height": 65536, "width": 65536}),
     ("`num_frames`", {"num_frames": 0}),
-    *(("`num_inference_steps`", {"num_inference_steps": value}) for value in (0, -1, 4.0)),
+    *(("`num_inference_steps`", {"num_inference_steps": value}) for value in (0, -1, 4.5)),
     *(("`fps`", {"fps": value}) for value in (0, -24, np.nan)),
     *(("`guidance_scale`", {"guidance_scale": value}) for value in (np.nan, np.inf)),
     ("`generator`", {"generator": 42}),

@@ -25,6 +25,7 @@ from omni_pipelines import (
     Cosmos3ImagePipeline,
     Cosmos3TransferPipeline,
     Cosmos3VideoPipeline,
+    KVCacheConfig,
     TextPipeline,
 )
 from tests.helpers.caps import files_capped, memory_capped, on_linux
@@ -84,15 +85,20 @@ def test_ctrl_c_anywhere_in_a_picture(pipe, ours, files):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_anywhere_in_a_text(llm_folder):
+@pytest.mark.parametrize(
+    ("files", "points"),
+    [(["omni_pipelines/", "omni_models/"], 40), (["/text/engine.py", "/weights_lock.py", "/threading.py"], 50)],
+    ids=["any", "locks"],
+)
+def test_ctrl_c_anywhere_in_a_text(llm_folder, files, points):
     llm, settings = TextPipeline.from_pretrained(llm_folder("qwen3")), {"max_new_tokens": 3, "temperature": 0}
     expected = llm([LONG, "b"], **settings).token_ids
 
     def check(_):
+        assert not llm._engine._holds and not llm._engine._queued  # The next call would wait for ever.
         assert llm([LONG, "b"], **settings).token_ids == expected and llm.kv_cache_stats.used_pages == 0
 
-    files = ["/kv/", "/scheduler.py", "/runner.py", "/request.py", "omni_models/"]
-    interrupt_everywhere(lambda number: llm([f"{LONG}{number}", "b"], **settings), check, files, 40)
+    interrupt_everywhere(lambda number: llm([f"{LONG}{number}", "b"], **settings), check, files, points)
 
 
 def test_ctrl_c_at_the_command_leaves_no_file(tmp_path):
@@ -216,3 +222,51 @@ def test_a_soak_of_mixed_calls_on_eight_threads(pipe, folder_of):
         tensors_later, resident_later = held_after(range(100, SOAK_CALLS))
     print(f"{tensors} tensors and {resident >> 20} MiB, then {tensors_later} and {resident_later >> 20}")
     assert tensors_later < tensors + 100 and resident_later < resident + 2**27
+
+
+def test_a_full_disk_costs_the_kv_cache_only_its_disk_tier(llm_folder, tmp_path):
+    def answers(**tiers):
+        llm = TextPipeline.from_pretrained(llm_folder("qwen3"), kv_cache_config=KVCacheConfig(max_tokens=160, **tiers))
+        prompts = [list(range(start, start + 70)) for start in (1, 81, 161, 241, 1, 81)]
+        return [llm(prompt, max_new_tokens=4, temperature=0).token_ids for prompt in prompts]
+
+    expected = answers()
+    with files_capped(40_000), pytest.warns(UserWarning, match="disk tier cannot grow"):
+        assert answers(disk_cache_size=2**24, disk_cache_path=tmp_path) == expected
+
+
+def test_a_text_pipeline_pickles(llm_folder):
+    llm = TextPipeline.from_pretrained(llm_folder("qwen3"), enable_tokenization_cache=True, temperature=0)
+    expected = llm(LONG, max_new_tokens=4).token_ids
+    assert pickle.loads(pickle.dumps(llm))(LONG, max_new_tokens=4).token_ids == expected
+
+
+FORKING = """
+import multiprocessing, torch
+from omni_pipelines import Cosmos3VideoPipeline
+
+torch.set_num_threads(2)
+pipe = Cosmos3VideoPipeline.from_pretrained("mini")
+
+def render(name, **options):
+    try:
+        pipe("a cube", seed=0, num_inference_steps=1, **options).save(name)
+    except RuntimeError as error:
+        print(error, flush=True)
+
+def fork(name):
+    child = multiprocessing.get_context("fork").Process(target=render, args=[name])
+    child.start()
+    child.join(60)
+    child.kill()
+
+render("parent.mp4", callback_on_step_end=lambda *_: fork("during.mp4"))
+fork("after.mp4")
+"""
+
+
+@on_linux
+def test_a_forked_child_works_or_says_why_not(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "forked while the model was in use" in done.stdout
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["after.mp4", "parent.mp4"]

@@ -117,8 +117,8 @@ def test_more_steps_than_distinct_timesteps(pipe):
 BAD = {
     "prompt": [None, [], 3, ["a", None], "half \ud83d", {"a": object()}],
     "negative_prompt": [[], ["a", "b"]],
-    "height": [0, -64, 64.0, "64", 70, True],
-    "num_inference_steps": [0, 4.0],
+    "height": [0, -64, 64.5, "64", 70, True],
+    "num_inference_steps": [0, 4.5],
     "guidance_scale": [float("nan"), float("inf"), "6"],
     "guidance_interval": [(900, 400), (0.2, 0.8), 400],
     "flow_shift": [0, "karras"],

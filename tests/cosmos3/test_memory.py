@@ -5,7 +5,6 @@ import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import accelerate
 import cache_dit
 import pytest
 import torch
@@ -125,11 +124,7 @@ OFFLOADS = {
 
 
 @pytest.mark.parametrize("offload", OFFLOADS)
-def test_offloaded_equals_resident_with_every_cache(ours, folder_of, offload, tmp_path, monkeypatch):
-    # diffusers asks for "cpu:0", on which accelerate's hooks turn parameters into plain tensors.
-    monkeypatch.setattr(
-        accelerate, "cpu_offload", lambda model, _, hook=accelerate.cpu_offload, **rest: hook(model, "cpu", **rest)
-    )
+def test_offloaded_equals_resident_with_every_cache(ours, folder_of, offload, tmp_path):
     pipe, resident = load(folder_of("nano"), Cosmos3VideoPipeline), ours("nano", Cosmos3VideoPipeline)
     OFFLOADS[offload](pipe, tmp_path)
     clip = SMALL | {"num_frames": 5, "enable_sound": True, "image": torch.rand(3, 32, 48), "session": "alice"}

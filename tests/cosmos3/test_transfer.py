@@ -197,3 +197,24 @@ def test_latents_end_where_the_controls_do(transfer):
         transfer(controls={"depth": DEPTH[:5]}, num_video_frames_per_chunk=13, output_type="latent").frames.shape[2]
         == 2
     )
+
+
+def test_several_controls_count_equally_by_default(transfer):
+    controls = {"depth": DEPTH[:5], "seg": SEG[:5]}
+    default = transfer(controls=controls)
+    assert torch.equal(default.frames, transfer(controls=controls, control_weights={"depth": 3, "seg": 3}).frames)
+    assert not torch.equal(default.frames, transfer(controls=controls, control_weights={"depth": 3, "seg": 1}).frames)
+    assert default.settings[0]["control_weights"] == {"depth": 1, "seg": 1}
+
+
+def test_the_caption_rounds_the_rate_and_may_leave_the_controls_unnamed(ours):
+    pipe, given = ours("nano", Cosmos3TransferPipeline), {"controls": {"depth": DEPTH[:5]}, "fps": 29.97}
+    (named, *_), *_ = observe(pipe, {"scene": "a"}, **given)
+    (unnamed, *_), *_ = observe(pipe, {"scene": "a"}, **given, emphasize_control_in_prompt=False)
+    assert '"fps": 30.0' in named and "Follow the depth" in named
+    assert "Follow the" not in unnamed and "control signals" in unnamed
+
+
+def test_no_blur_makes_the_source_its_own_control(transfer):
+    derived = transfer(controls="blur", video=DEPTH[:5], blur_strength="none")
+    assert torch.equal(derived.frames, transfer(controls={"blur": DEPTH[:5]}).frames)

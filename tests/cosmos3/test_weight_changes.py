@@ -139,7 +139,8 @@ def test_a_fuse_that_fails_midway_is_undone(adapted, monkeypatch):
 
 def test_a_refused_fuse_leaves_the_base_model_exactly_as_it_was(pipe):
     plain, broken = draw(pipe), random_adapter(0)
-    broken["layers.2.mlp_moe_gen.up_proj.lora_B.weight"][0, 0] = torch.nan
+    for role in "AB":  # Each is finite, but their product is not.
+        broken[f"layers.2.mlp_moe_gen.up_proj.lora_{role}.weight"][0, 0] = 1e30
     pipe.load_lora_weights(broken, "style")
     with pytest.raises(ValueError, match="NaN or infinite"):
         pipe.fuse_lora()

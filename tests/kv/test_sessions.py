@@ -62,10 +62,10 @@ def test_tables_are_not_shared_between_frame_rates_with_the_same_tokens(pipe, wo
     videos = Cosmos3VideoPipeline.from_pipe(pipe)
     common = {"num_frames": 9, "negative_prompt": "", "session": "alice"}
     at_30, _ = work(videos, fps=30, **common)
-    at_ntsc, done = work(videos, fps=29.97, **common)
+    slower, done = work(videos, fps=29.8, **common)
     assert done == (0, 2) and videos.sessions is pipe.sessions
-    assert torch.equal(at_ntsc, cold(videos, fps=29.97, **common)) and not torch.equal(at_ntsc, at_30)
-    assert work(videos, fps=29.97, enable_sound=True, **common)[1] == (0, 2)
+    assert torch.equal(slower, cold(videos, fps=29.8, **common)) and not torch.equal(slower, at_30)
+    assert work(videos, fps=29.8, enable_sound=True, **common)[1] == (0, 2)
 
 
 def add_lora(pipe):

@@ -106,7 +106,7 @@ def test_exif_rotation(tmp_path):
 )
 def test_clips_in_memory(source):
     clip = read_video(source)
-    assert (clip.length, clip.size) == (6, (48, 80))
+    assert (clip.length(), clip.size) == (6, (48, 80))
     assert all(distance(*pair) < 0.01 for pair in zip(clip.frames(), CLIP, strict=True))
 
 
@@ -129,7 +129,7 @@ def test_clip_files(tmp_path):
     ]
     for path in paths:
         clip = read_video(path)
-        assert (clip.length, clip.fps) == (6, 20)
+        assert (clip.length(), clip.fps) == (6, 20)
         assert all(distance(*pair) < 2 for pair in zip(clip.frames(), CLIP, strict=True))
 
 
@@ -149,7 +149,7 @@ def test_bad_media_is_named(tmp_path):
     (tmp_path / "cut.mp4").write_bytes(write_clip(tmp_path / "whole.mp4", FRAMES).read_bytes()[:500])
     for read, source, message in [
         (read_image, tmp_path / "cut.jpg", "cut.jpg is damaged"),
-        (read_image, tmp_path / "whole.mp4", "unknown format"),
+        (read_image, tmp_path / "whole.mp4", "is a clip, not a picture"),
         (read_image, "absent.png", "no file 'absent.png'"),
         (read_image, CLIP, "one picture"),
         (read_image, RGB * np.nan, "from 0 to 1"),

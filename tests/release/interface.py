@@ -5,10 +5,12 @@ Nothing in this folder imports an inner module, so it runs unchanged on every co
 
 import inspect
 import io
+import os
 import re
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from importlib.metadata import entry_points
+from unittest import mock
 
 PACKAGES = ("omni_kernels", "omni_models", "omni_pipelines")
 COMMANDS = ("generate", "batch", "demo", "chat", "info", "check", "tune-cache")
@@ -67,7 +69,8 @@ def _has_signature(value):
 def flags_of(command):
     """The flags and their fixed choices, as `--help` lists them."""
     screen = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
-    with redirect_stdout(screen), suppress(SystemExit):
+    wide = mock.patch.dict(os.environ, COLUMNS="160")  # A list of choices must not wrap.
+    with wide, redirect_stdout(screen), suppress(SystemExit):
         omni(command, "--help")
     screen.seek(0)
     flags = {}

@@ -195,7 +195,7 @@ def test_fuzzed_metadata(tmp_path, name):
     path, frames, record = (
         tmp_path / name,
         smooth_frames(2, 4, 4),
-        metadata_json("image", "mini", {"prompt": "a"}, None),
+        metadata_json("image", "mini", {"prompt": "a"}),
     )
     if path.suffix in (".gif", ".mp4"):
         with video_writer(path, 8, None, record) as add:

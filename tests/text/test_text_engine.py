@@ -350,6 +350,6 @@ def test_one_requests_trouble_is_its_own(folder):
 def test_defaults_for_the_seed_and_the_template_and_the_assistants_own_tags(folder):
     llm = load(folder, seed=5, chat_template_kwargs={"mark": "!"}, max_new_tokens=1)
     llm.tokenizer.chat_template = "{% for m in messages %}{{ m.content.split('<think>')[-1] }}{{ mark }}{% endfor %}"
-    chat = [{"role": "user", "content": "|<MASK>|<MASK>|<think>a"}, {"role": "assistant", "content": "gone<think>b"}]
-    assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "|<MASK>|<MASK>|<think>a!b!"
+    chat = [{"role": "user", "content": "|<MASK>|<MASK>|a"}, {"role": "assistant", "content": "gone<think>b"}]
+    assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "|<MASK>|<MASK>|a!b!"
     assert llm(chat).seeds == [5]

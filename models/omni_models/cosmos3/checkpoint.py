@@ -4,17 +4,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import nn
 
+from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.layers.sublayer import Sublayer
 from omni_models.loading.adapters import adapter_names
-from omni_models.loading.files import WeightFiles, staged, write_json, write_weights
+from omni_models.loading.files import (
+    CheckpointError,
+    WeightFiles,
+    causes_of,
+    read_json,
+    staged,
+    write_json,
+    write_weights,
+)
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.loading.weights import QUANTIZATIONS, StoredWeights, load_weights
 from omni_models.runtime.streaming import ShardedLayers, WeightStream
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
 TEXT_PARTS = ("embed_tokens.", "text_layers.", "norm.", "lm_head.")
+
+
+def read_config(folder: Path) -> Cosmos3Config:
+    path = folder / "config.json"
+    try:
+        return Cosmos3Config(**read_json(path))
+    except ValidationError as error:
+        raise CheckpointError(f"{path} cannot be used: {causes_of(error)}.") from None
 
 
 def load_transformer(
@@ -40,6 +58,8 @@ def load_transformer(
 
     stored = StoredWeights(WeightFiles(folder, strip="model."), COSMOS3_KEYS)
     load_weights(model, stored, dtype, is_unused=is_calibration_data, left_out=left_out, quantize=quantize)
+    model.quantization = quantize
+    model.stored_dtype = stored.files.dtype_of("embed_tokens.weight")
     if is_fp8:
         _note_shared_input_scales(model.gen_layers, stored)
     if left_out:

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 
+from omni_models.cosmos3.variants import require_implemented
 from omni_models.layers.config import DecoderConfig
 
 
@@ -45,6 +46,7 @@ class Cosmos3Config(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_published(cls, config: dict[str, Any]) -> dict[str, Any]:
+        require_implemented(config)
         quantized = config.get("quantization_config") or {}
         if quantized and (quantized.get("quant_method"), quantized.get("quant_algo")) != ("modelopt", "FP8"):
             raise ValueError("of quantized checkpoints, only NVIDIA's FP8 ones are supported")

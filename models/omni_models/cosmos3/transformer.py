@@ -8,12 +8,11 @@ from typing import Any, Self
 
 import torch
 from diffusers import ConfigMixin
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from omni_models.cosmos3 import positions
-from omni_models.cosmos3.changes import GuardedWeights
-from omni_models.cosmos3.checkpoint import load_transformer, save_transformer
+from omni_models.cosmos3.adapter_methods import AdaptableWeights
+from omni_models.cosmos3.checkpoint import load_transformer, read_config, save_transformer
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
 from omni_models.cosmos3.fixed import FixedStack
@@ -29,7 +28,7 @@ from omni_models.layers.linear import Linear
 from omni_models.layers.norms import RMSNorm
 from omni_models.layers.rope import Rope
 from omni_models.layers.tensors import join
-from omni_models.loading.files import CheckpointError, chosen_dtype, locate, read_json
+from omni_models.loading.files import chosen_dtype, locate
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.memory import is_offloaded
@@ -38,7 +37,7 @@ from omni_models.runtime.rollback import moved_wholly
 from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_meta
 
 
-class Cosmos3VFMTransformer(GuardedWeights, ConfigMixin):
+class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
     """The generator of Cosmos3 Nano, Super and Edge. It takes the keys of `config.json`."""
 
     config_name = "config.json"
@@ -56,6 +55,8 @@ class Cosmos3VFMTransformer(GuardedWeights, ConfigMixin):
         self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
         self.shards: ShardedLayers | None = None
+        self.quantization: str | None = None  # with `quantize`
+        self.stored_dtype: torch.dtype | None = None  # of the files that it was loaded from
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))
@@ -265,11 +266,8 @@ class Cosmos3VFMTransformer(GuardedWeights, ConfigMixin):
         dtype = chosen_dtype(torch_dtype, dtype)
         patterns = [f"{subfolder}/{name}".lstrip("/") for name in ("config.json", "*.safetensors*")]
         folder = locate(pretrained_model_name_or_path, patterns, **hub_options) / subfolder
-        try:
-            with torch.device("meta"):
-                model = cls(**read_json(folder / cls.config_name))
-        except ValidationError as error:
-            raise CheckpointError(f"{folder / cls.config_name} cannot be used: {error}") from error
+        with torch.device("meta"):
+            model = cls(**read_config(folder).model_dump())
 
         if parallel is not None:
             model.ranks = Ranks(parallel.guidance_ranks, parallel.timeout_seconds)

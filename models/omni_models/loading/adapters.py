@@ -1,18 +1,37 @@
 """The LoRA adapters that a model has loaded: choosing some for one call, and fusing them safely."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
+_DOT = "\N{ONE DOT LEADER}"
+
+
+def peft_name(name: str) -> str:
+    """An adapter's name becomes that of a module, which cannot have a dot in it."""
+    return name.replace(".", _DOT)
+
+
+def _given_name(stored: str) -> str:
+    return stored.replace(_DOT, ".")
 
 
 def adapter_names(model: nn.Module) -> list[str]:
-    return list(getattr(model, "peft_config", {}))
+    return [_given_name(name) for name in getattr(model, "peft_config", {})]
+
+
+def require_new_name(model: nn.Module, name: str) -> None:
+    if not isinstance(name, str) or not name or hasattr(nn.ModuleDict(), name):
+        raise ValueError(f"`adapter_name` cannot be {name!r}. It should be text that torch does not use itself.")
+    if name in adapter_names(model):
+        raise ValueError(f"There is an adapter named {name!r} already.")
 
 
 def require_loaded(model: nn.Module, names: Sequence[str]) -> None:
@@ -21,17 +40,67 @@ def require_loaded(model: nn.Module, names: Sequence[str]) -> None:
         raise ValueError(f"There is no adapter {min(unknown)!r}. The loaded ones are {loaded}.")
 
 
+def require_choosable(model: nn.Module, names: Sequence[str]) -> None:
+    require_loaded(model, names)
+    if fused_weights(model):
+        raise ValueError("A fused adapter cannot change. Call `unfuse_lora` first.")
+
+
+def require_whole(model: nn.Module) -> None:
+    """peft skips every other adapter in a layer that has a fused one, so only a part of such an adapter would apply."""
+    for layer in _layers_if_adapted(model):
+        skipped = [name for name in layer.active_adapters if name in layer.lora_A and name not in layer.merged_adapters]
+        if skipped and layer.merged_adapters:
+            name = _given_name(skipped[0])
+            raise ValueError(f"The adapter {name!r} shares layers with a fused one. Fuse both, or neither.")
+
+
 def lora_layers(module: nn.Module) -> list[Any]:
-    """peft's wrappers. They are recognised by their parts, so that peft need not be installed."""
-    return [layer for layer in module.modules() if _is_lora_layer(layer)]
+    return [layer for layer in module.modules() if is_lora(layer)]
 
 
-def _is_lora_layer(module: nn.Module) -> bool:
+def _layers_if_adapted(model: nn.Module) -> list[Any]:
+    """It spares a model without adapters the walk over its modules."""
+    return lora_layers(model) if adapter_names(model) else []
+
+
+def is_lora(module: nn.Module) -> bool:
+    """peft's wrappers are recognised by their parts, so that peft need not be installed."""
     return "lora_A" in module._modules
 
 
-def has_fused_adapters(model: nn.Module) -> bool:
-    return any(layer.merged_adapters for layer in lora_layers(model))
+def active_names(model: nn.Module) -> list[str]:
+    """As in diffusers, they stay listed while `disable_lora` holds."""
+    stored = (name for layer in _layers_if_adapted(model) for name in layer.active_adapters)
+    return [_given_name(name) for name in dict.fromkeys(stored)]
+
+
+def active_weights(model: nn.Module) -> dict[str, Any]:
+    """The weight of each active adapter. It is None if the layers differ in it."""
+    return _weights(model, lambda layer: () if layer.disable_adapters else layer.active_adapters)
+
+
+def fused_weights(model: nn.Module) -> dict[str, Any]:
+    return _weights(model, lambda layer: layer.merged_adapters)
+
+
+def _weights(model: nn.Module, names_in: Callable[[Any], Sequence[str]]) -> dict[str, Any]:
+    found: dict[str, set[float]] = {}
+    for layer in _layers_if_adapted(model):
+        for name in names_in(layer):
+            if name in layer.lora_A and layer.lora_alpha[name]:
+                divisor = math.sqrt(layer.r[name]) if layer.use_rslora.get(name) else layer.r[name]
+                weight = layer.scaling[name] * divisor / layer.lora_alpha[name]
+                found.setdefault(_given_name(name), set()).add(round(weight, 9))
+    return {name: weights.pop() if len(weights) == 1 else None for name, weights in found.items()}
+
+
+def move_adapters(model: nn.Module, names: Sequence[str], device: torch.device) -> None:
+    require_loaded(model, names)
+    for layer in lora_layers(model):
+        for name in layer.lora_A.keys() & set(map(peft_name, names)):
+            layer.lora_A[name].to(device)
+            layer.lora_B[name].to(device)
 
 
 def with_adapters(module: M, weights: Mapping[str, float]) -> M:
@@ -39,13 +108,13 @@ def with_adapters(module: M, weights: Mapping[str, float]) -> M:
 
     The view shares every tensor with the module, which stays as it is. So calls with other adapters can run meanwhile.
     """
-    if _is_lora_layer(module):
+    if is_lora(module):
         layer: Any = _shallow_copy(module)
         layer.scaling = dict(layer.scaling)
-        layer._active_adapter = list(weights)
+        layer._active_adapter = [peft_name(name) for name in weights]
         layer._disable_adapters = False
         for name, weight in weights.items():
-            layer.set_scale(name, weight)
+            layer.set_scale(peft_name(name), weight)
         return layer
     view = _shallow_copy(module)
     view._modules = {
@@ -70,7 +139,7 @@ def require_fusable(model: nn.Module, scale: float, names: Sequence[str] | None)
         weight = layer.base_layer.weight
         if weight.is_meta or type(weight) is not nn.Parameter or weight.dtype.itemsize == 1:
             raise ValueError("An adapter cannot be fused into quantized or streamed weights. It works unfused.")
-        for name in names or layer.active_adapters:
+        for name in map(peft_name, names or layer.active_adapters):
             if name in layer.lora_A and name not in layer.merged_adapters:
                 weight = weight + scale * layer.get_delta_weight(name).to(weight.dtype)
                 if not weight.isfinite().all():

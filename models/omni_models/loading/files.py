@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -11,7 +12,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download, split_torch_state_dict_into_shards
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -25,12 +32,17 @@ class CheckpointError(OSError):
     """A checkpoint is missing, damaged, or not one that this package runs."""
 
 
-def locate(name: str | os.PathLike[str], patterns: Sequence[str], **hub_options: Any) -> Path:
-    """The folder of a built-in name, a local path or a Hub id. Only files that match `patterns` are downloaded."""
+def locate(
+    name: str | os.PathLike[str], patterns: Sequence[str], optional: Sequence[str] = (), **hub_options: Any
+) -> Path:
+    """The folder of a built-in name, a local path or a Hub id. Only files that match `patterns` are downloaded.
+
+    `optional` files are downloaded too. Without a network a cache may lack them, as one that diffusers filled does.
+    """
     if unknown_options := sorted(hub_options.keys() - set(HUB_OPTIONS)):
         raise TypeError(f"`{unknown_options[0]}` is not an option here. The Hub's are {', '.join(HUB_OPTIONS)}.")
     builtin = sorted(folder.name for folder in BUILTIN.glob("*"))
-    folder = BUILTIN / name if name in builtin else Path(name).expanduser()
+    folder = _built_in_or_local(str(name)) if name in builtin else Path(name).expanduser()
     if folder.is_dir():
         if hub_options.get("revision") is not None:
             raise ValueError(f"`revision` selects a version on the Hub, but {str(name)!r} is on this machine.")
@@ -39,19 +51,55 @@ def locate(name: str | os.PathLike[str], patterns: Sequence[str], **hub_options:
     if not isinstance(name, str) or "/" not in name:
         raise CheckpointError(f"{unknown}.")
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), **hub_options))
+        return _snapshot(name, patterns, optional, hub_options)
     except HFValidationError as error:
         raise CheckpointError(f"{unknown}.") from error
+    except RevisionNotFoundError as error:
+        raise CheckpointError(f"{name} has no `revision` {hub_options.get('revision')!r}.") from error
     except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
         raise CheckpointError(f"{unknown} that can be reached: {error}") from error
 
 
+def _built_in_or_local(name: str) -> Path:
+    """As in diffusers, a local checkpoint comes first. A folder of results with that name is none."""
+    if not any(Path(name, file).is_file() for file in ("model_index.json", "config.json")):
+        return BUILTIN / name
+    warnings.warn(f"{name!r} is the folder of that name here, and not the built-in model.", stacklevel=1)
+    return Path(name)
+
+
+def _snapshot(name: str, patterns: Sequence[str], optional: Sequence[str], hub_options: Mapping[str, Any]) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=[*patterns, *optional], **hub_options))
+    except LocalEntryNotFoundError:
+        if not optional:
+            raise
+    from_cache = {**hub_options, "local_files_only": True}
+    folder = Path(snapshot_download(name, allow_patterns=list(patterns), **from_cache))
+    for file in optional:
+        try:
+            snapshot_download(name, allow_patterns=[file], **from_cache)
+        except LocalEntryNotFoundError:
+            warnings.warn(f"{name} has a {file}, which is not in the cache, so it loads without that.", stacklevel=1)
+    return folder
+
+
 def chosen_dtype(*spellings: Any) -> torch.dtype | None:
     """From `torch_dtype` and `dtype`. None and "auto" leave it to the checkpoint."""
-    given = set(spellings) - {None, "auto"}
-    if len(given) > 1 or not given <= {torch.float32, torch.bfloat16, torch.float16}:
-        raise ValueError(f"`torch_dtype` should be torch.float32, torch.bfloat16 or torch.float16 (got {given}).")
-    return next(iter(given), None)
+    given = {str(dtype).removeprefix("torch.") for dtype in spellings} - {"None", "auto"}
+    if len(given) > 1 or not given <= {"float32", "bfloat16", "float16"}:
+        shown = " and ".join(sorted(given))
+        raise ValueError(f"`torch_dtype` should be torch.float32, torch.bfloat16 or torch.float16 (got {shown}).")
+    return getattr(torch, given.pop()) if given else None
+
+
+def causes_of(error: ValidationError) -> str:
+    """What is wrong with a config, on one line."""
+    causes = []
+    for fault in error.errors():
+        location = ".".join(map(str, fault["loc"]))
+        causes.append(f"{location} {fault['msg'].removeprefix('Value error, ')}".strip())
+    return "; ".join(causes)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """Lets any number of calls use a model's weights, or one thread change them."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
+
+import torch
 
 
 class WeightsLock:
@@ -19,6 +23,8 @@ class WeightsLock:
         self._released = threading.Condition(self._mutex)
         self._users: dict[object, int] = {}  # the thread of each hold
         self._changers: dict[object, int] = {}  # the same, in order of arrival. Only the first may go ahead.
+        self._process = os.getpid()
+        _prepare_for_forks()
 
     @property
     def in_use(self) -> bool:
@@ -29,6 +35,7 @@ class WeightsLock:
 
     @contextmanager
     def using(self) -> Iterator[None]:
+        self._notice_a_fork()
         hold, thread = object(), threading.get_ident()
         try:
             with self._mutex:
@@ -44,6 +51,7 @@ class WeightsLock:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
+        self._notice_a_fork()
         hold, thread = object(), threading.get_ident()
         try:
             with self._mutex:
@@ -61,6 +69,21 @@ class WeightsLock:
             with self._mutex:
                 self._released.notify_all()
 
+    def _notice_a_fork(self) -> None:
+        if self._process == os.getpid():
+            return
+        if self._users or self._changers:  # Their threads do not exist here, and their locks would never be released.
+            raise RuntimeError("This process was forked while the model was in use. Start it with 'spawn' instead.")
+        self._process = os.getpid()
+        self.changes += 1
+
     def _first_changer(self) -> int:
         first, *_ = list(self._changers.values())  # This copies, since a token can be dropped without the mutex.
         return first
+
+
+@cache
+def _prepare_for_forks() -> None:
+    """OpenMP's threads do not survive a fork, and a child would wait for them for ever. DataLoader does the same."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))

@@ -41,8 +41,22 @@ def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip:
 
 
 def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
-    """Where half precision is emulated, a float32 copy pays for itself within one picture."""
-    return copy.deepcopy(vae).float() if is_emulated(vae.dtype, vae.device) else vae
+    """The VAE, or a copy of it in the dtype to compute in."""
+    # Where half precision is emulated, a float32 copy pays for itself within one picture.
+    dtype = torch.float32 if is_emulated(vae.dtype, vae.device) else vae.dtype
+    if all(weight.dtype == dtype for weight in vae.parameters()):
+        return vae
+    own = copy.deepcopy(vae)
+    for module in own.modules():  # Layerwise casting's hooks convert a weight for `forward`, but we read it directly.
+        vars(module).pop("forward", None)
+        vars(module).pop("_diffusers_hook", None)
+    return own.type(dtype)
+
+
+def _as_pixels(decoded: Tensor) -> Tensor:
+    if not decoded.isfinite().all():
+        raise FloatingPointError("The VAE gave NaN or infinite pixels. If the dtype is float16, try bfloat16.")
+    return decoded.float().clamp(-1, 1)
 
 
 def _pixels_per_frame(vae: AutoencoderKLWan, latents: Tensor) -> int:
@@ -109,20 +123,20 @@ def _image_groups(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
     group_size = 1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // _pixels_per_frame(vae, raw))
     for group in raw.split(group_size):
         if vae.use_tiling:
-            yield copy.copy(vae).decode(group).sample[:, :, 0].float()
+            yield _as_pixels(copy.copy(vae).decode(group).sample[:, :, 0])
         else:
-            yield decode_frame(vae, group[:, :, 0]).float().clamp_(-1, 1)
+            yield _as_pixels(decode_frame(vae, group[:, :, 0]))
 
 
 def _clip_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
     if vae.use_tiling:
-        yield copy.copy(vae).decode(raw).sample[0].transpose(0, 1).float()
+        yield _as_pixels(copy.copy(vae).decode(raw).sample[0].transpose(0, 1))
         return
     wan_pass = WanPass(vae)
     chunks = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
     for chunk in chunks:
         pixels = wan_pass.decode(chunk, last=chunk is chunks[-1])
-        yield pixels[0].transpose(0, 1).float().clamp(-1, 1)
+        yield _as_pixels(pixels[0].transpose(0, 1))
 
 
 @apply_forward_hook

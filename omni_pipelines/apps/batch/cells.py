@@ -1,13 +1,15 @@
 """Parsers for a job's values, which accept the spellings that spreadsheets, JSON writers and people use."""
 
 import json
+import numbers
+import os
 import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from omni_pipelines.spec.limits import parse_json, require_within
+from omni_pipelines.spec.limits import parse_json, require_shallow, require_within
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([ ,.'’_])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
@@ -23,6 +25,13 @@ def _plain(value: Any) -> str:
     if text.startswith('="') and text.endswith('"'):
         return text[2:-1]
     return text
+
+
+def is_missing(value: Any) -> bool:
+    """None, or what pandas has in an empty cell: NaN, NA or NaT."""
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(value, numbers.Real) and value != value
 
 
 def whole(value: Any) -> int:
@@ -72,12 +81,29 @@ def upsampler(value: Any) -> bool | str:
 
 
 def word(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError("should be text")
     text = str(value).strip()
     if text in _SPREADSHEET_ERRORS:
         raise ValueError("is a spreadsheet's error message")
     return text
+
+
+def path(value: Any) -> str:
+    return word(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def label(value: Any) -> Any:
+    """The value as plain JSON data. What JSON has no form for, such as a date, becomes text."""
+    if type(value) not in (str, int, bool):
+        require_shallow(value, "is too deep: it")
+        try:
+            text = json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item))
+        except TypeError as error:
+            raise ValueError(f"should be valid JSON: {error}") from None
+        value = json.loads(text, parse_constant=lambda _: None)
+    require_within("prompt_characters", len(str(value)), "is too long: it")
+    return value
 
 
 def choice(value: Any) -> str:

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch.columns import input_paths
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.batch.replica import DEPTH, Outcome, Replica, Setup
 from omni_pipelines.spec.extras import require
+from omni_pipelines.spec.files import input_paths
 
 ATTEMPTS = 3
 # The environment of a cluster that we start. Even with usage stats off, Ray queries the cloud metadata addresses to
@@ -137,7 +137,7 @@ class _Pool:
 
 def _read_inputs(group: list[Job]) -> dict[str, bytes]:
     """The contents of the group's input files, by path."""
-    paths = {path for job in group for path in input_paths(job.arguments)}
+    paths = {path for job in group for path in input_paths(job.arguments).values()}
     inputs = {}
     for path in paths:
         with suppress(OSError):  # The worker then fails the job that needs this file.

@@ -1,27 +1,18 @@
-"""The columns of a job, and how each is read."""
+"""The columns of a job, and how each is read. A column that is no setting is a label."""
 
 import difflib
-import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from omni_pipelines.apps.batch import cells, framework
-from omni_pipelines.media.text_files import read_prompt_file
+from omni_pipelines.apps.batch.input_files import PROMPT_FILES
 from omni_pipelines.spec.arguments import shown
-from omni_pipelines.spec.modes import SETTINGS
+from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
 from omni_pipelines.spec.values import Prompt
-
-INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Path)
-_PROMPT_FILES = {"prompt_file": "prompt", "negative_prompt_file": "negative_prompt"}
-
-
-def _path(value: Any) -> str:
-    return cells.word(os.fspath(value) if isinstance(value, os.PathLike) else value)
-
 
 # How a cell is read, for each form that a setting may have.
 _READERS: dict[Any, Callable[[Any], Any]] = {
@@ -29,7 +20,7 @@ _READERS: dict[Any, Callable[[Any], Any]] = {
     int: cells.whole,
     float: cells.real,
     str: cells.choice,
-    Path: _path,
+    Path: cells.path,
     Prompt: cells.prompt,
     bool | str: cells.upsampler,
     float | Literal["scheduler"]: cells.shift,
@@ -48,10 +39,12 @@ def _reader_of(form: Any) -> Callable[[Any], Any]:
 
 COLUMNS = {
     **{name: _reader_of(setting.form) for name, setting in SETTINGS.items() if setting.form},
+    "resolution": cells.choice,  # It may be written 480p.
     "name": cells.word,
     "pipeline": cells.choice,
     "count": cells.whole,
-    **dict.fromkeys(_PROMPT_FILES, _path),
+    "defaults_file": cells.path,
+    **dict.fromkeys(PROMPT_FILES, cells.path),
     **framework.COLUMNS,
 }
 _ALIASES = {
@@ -60,14 +53,38 @@ _ALIASES = {
     "num_images_per_prompt": "count",
     "num_videos_per_prompt": "count",
 }
+# What well-known prompt lists call the prompt, best first. Beside a column `prompt` they are labels.
+PROMPT_STAND_INS = ("prompts", "prompt_en", "caption", "text")
+# Other programs' names for our settings. As labels they would leave the setting at its default.
+_OTHER_NAMES = {
+    **dict.fromkeys(("cfg", "cfg_scale"), "guidance"),
+    **dict.fromkeys(("negative", "neg_prompt"), "negative_prompt"),
+    **dict.fromkeys(("init_image", "input_image", "image_path", "first_frame"), "image"),
+    **dict.fromkeys(("input_video", "video_path"), "video"),
+    **dict.fromkeys(("batch_size", "n_iter", "num_images"), "count"),
+    "frame_rate": "fps",
+}
+_PARAMETERS = {name for mode in MODES for name in parameters_of(mode)}
+_NOT_FOR_JOBS = _PARAMETERS - COLUMNS.keys() - _ALIASES.keys()
+_NOT_FOR_JOBS |= {"model", "scheduler", "sampler", "sampler_name", "cache", "quantize"}
+
+
+class Cells(NamedTuple):
+    values: dict[str, Any]  # typed, by column
+    labels: dict[str, Any]  # by header, as it was written
 
 
 @lru_cache(4096)
-def column_of(header: str) -> str:
-    """`Negative Prompt`, `negative-prompt` and `negativePrompt` give the same column name, which may be unknown."""
+def spelling_of(header: str) -> str:
+    """`Negative Prompt`, `negative-prompt` and `negativePrompt` are all spelt `negative_prompt`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", header))
-    name = "_".join(re.findall(r"[^\W_]+", spaced.lower()))
-    return _ALIASES.get(name, name)
+    return "_".join(re.findall(r"[^\W_]+", spaced.lower()))
+
+
+def column_of(header: str) -> str:
+    """The column that a header stands for, which may be unknown."""
+    spelling = spelling_of(header)
+    return _ALIASES.get(spelling, spelling)
 
 
 def is_note(header: object) -> bool:
@@ -76,72 +93,53 @@ def is_note(header: object) -> bool:
 
 @lru_cache(256)
 def columns_of(headers: tuple[Any, ...]) -> list[str | None]:
-    """The column of each header. It is None for a column of notes, whose header starts with # or _."""
+    """The column of each header. It is None for a label, and for a note, whose header starts with # or _."""
     names = [None if is_note(header) else column_of(str(header)) for header in headers]
+    if "prompt" not in names and "prompt_file" not in names:
+        stand_in = next((name for name in PROMPT_STAND_INS if name in names), "prompt")
+        names = ["prompt" if name == stand_in else name for name in names]
+
+    faults = {}
     for header, name in zip(headers, names, strict=True):
-        if name is not None and name not in COLUMNS:
-            raise ValueError(f"{str(header)[:60]!r} is not a column. {_advice(name)}")
-        if name is not None and names.count(name) > 1:
-            raise ValueError(f"`{name}` is given twice.")
-    return names
+        if name in COLUMNS and names.count(name) > 1:
+            faults[name] = f"`{name}` is given twice."
+        elif name in _NOT_FOR_JOBS:
+            faults[name] = f"{str(header)[:60]!r} is not a column: a job cannot set that."
+        elif name is not None and name not in COLUMNS and (meant := near_miss(name)):
+            faults[name] = f"{str(header)[:60]!r} is not a column. Did you mean `{meant}`?"
+    if faults.keys() - COLUMNS.keys():
+        faults["advice"] = "To keep such a column as a note, start its name with #."
+    if faults:
+        raise ValueError(" ".join(faults.values()))
+    return [name if name in COLUMNS else None for name in names]
 
 
-def _advice(name: str) -> str:
-    close = difflib.get_close_matches(name, [*COLUMNS, *_ALIASES], 1, 0.7)
-    return f"Did you mean `{close[0]}`?" if close else "To keep it as a note, start its name with #."
+def near_miss(name: str) -> str | None:
+    """The column of which `name` is probably a misspelling. `prompt_id` and `country` are none."""
+    if name in _OTHER_NAMES:
+        return _OTHER_NAMES[name]
+    for known in difflib.get_close_matches(name, [*COLUMNS, *_ALIASES], 3, 0.75):
+        is_slip = known[0] == name[0] and abs(len(known) - len(name)) <= 1
+        if is_slip or difflib.SequenceMatcher(None, name, known).ratio() >= 0.85:
+            return known
+    return None
 
 
-def read_values(given: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    """Typed values by column, without the empty ones."""
-    given = list(given)
-    names = columns_of(tuple(header for header, _ in given))
-    values = {}
-    for name, (_, value) in zip(names, given, strict=True):
-        if name is None or value is None:
-            continue
+def read_cells(given: Mapping[Any, Any]) -> Cells:
+    """The row's values and labels, without the empty ones."""
+    values, labels, faults = {}, {}, []
+    for name, (header, value) in zip(columns_of(tuple(given)), given.items(), strict=True):
         is_blank = isinstance(value, str) and not value.strip()
-        if is_blank and name != "negative_prompt":  # An empty negative prompt turns the default one off.
+        # An empty negative prompt turns the default one off.
+        if cells.is_missing(value) or is_note(header) or (is_blank and name != "negative_prompt"):
             continue
         try:
-            values[name] = COLUMNS[name](value)
+            if name is None:
+                labels[str(header)] = cells.label(value)
+            else:
+                values[name] = COLUMNS[name](value)
         except ValueError as error:
-            raise ValueError(f"`{name}` {str(error).rstrip('.')} (got {shown(value)}).") from None
-    if values.keys().isdisjoint(framework.COLUMNS):
-        return values
-    return framework.translate(values)
-
-
-def with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Makes the paths absolute, and reads the prompts that are in files."""
-    values = dict(values)
-    for source, name in _PROMPT_FILES.items():
-        if source in values and name in values:
-            raise ValueError(f"Give `{name}` or `{source}`, not both.")
-        if source in values:
-            prompt_path = find_file(source, values.pop(source), folder)
-            values[name] = cells.prompt(read_prompt_file(Path(prompt_path)))
-    return map_inputs(values, lambda name, path: find_file(name, path, folder))
-
-
-def map_inputs(arguments: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
-    """The arguments with `change(name, path)` in place of each input file's path."""
-    changed: dict[str, Any] = {name: change(name, arguments[name]) for name in INPUTS if name in arguments}
-    if "controls" in arguments:
-        changed["controls"] = {kind: path and change("controls", path) for kind, path in arguments["controls"].items()}
-    return arguments | changed
-
-
-def input_paths(arguments: dict[str, Any]) -> list[str]:
-    paths = [arguments.get(name) for name in INPUTS]
-    paths.extend(arguments.get("controls", {}).values())
-    return [path for path in paths if path]
-
-
-def find_file(name: str, written: Any, folder: Path) -> str:
-    written = _path(written)
-    for spelling in (written, written.replace("\\", "/")):
-        # Unlike their pathlib counterparts, these two functions never raise.
-        path = folder / os.path.expanduser(spelling)  # noqa: PTH111
-        if os.path.isfile(path):  # noqa: PTH113
-            return str(path.resolve())
-    raise ValueError(f"`{name}`: there is no file {str(folder / written)!r}.")
+            faults.append(f"`{name or header}` {str(error).rstrip('.')} (got {shown(value)}).")
+    if faults:
+        raise ValueError(" ".join(faults))
+    return Cells(values, labels)

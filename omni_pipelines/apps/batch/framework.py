@@ -1,20 +1,21 @@
-"""Translates cosmos-framework's job files to pipeline arguments. An unsupported setting is an error."""
+"""Translates cosmos-framework's job files to pipeline arguments. What we cannot do as it does is refused by name."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from omni_pipelines.apps.batch import cells
+from omni_pipelines.apps.batch.input_files import InputFiles
 from omni_pipelines.spec.clip_requests import CONTROLS
 from omni_pipelines.spec.embodiments import find_embodiment
-from omni_pipelines.spec.prompts import ASPECT_RATIOS
-from omni_pipelines.spec.tiers import LANDSCAPE, tier_size
+from omni_pipelines.spec.pictures import is_still
 
 ALIASES = {
     "num_steps": "num_inference_steps",
     "shift": "flow_shift",
     "prompt_upsampling": "upsample",
+    "prompt_upsampler_seed": "upsample_seed",
     "num_outputs": "count",
     "prompt_path": "prompt_file",
     "action_path": "actions",
@@ -31,9 +32,30 @@ _MODES = {
     "wam": {"pipeline": "action", "mode": "policy"},
     "policy": {"pipeline": "action", "mode": "policy"},
 }
-_ALWAYS = {"share_vision_temporal_positions": True, "normalize_cfg": False}
+_MISSING_MODES = ("image2image", "audio_image2video", "reasoner")
+# Settings that we do not have, each with cosmos-framework's default, which is what we do.
+_FIXED: dict[str, Any] = {
+    "share_vision_temporal_positions": True,
+    "normalize_cfg": False,
+    "autoregressive": False,
+    "show_control_condition": False,
+    "show_input": False,
+    "video_save_quality": 10,
+    "image_save_quality": 95,
+    "prompt_upsampler_max_tokens": 20000,
+    "prompt_upsampler_temperature": 0.7,
+    "prompt_upsampler_top_p": 0.8,
+    "prompt_upsampler_top_k": 20,
+    "prompt_upsampler_repetition_penalty": 1.0,
+    "prompt_upsampler_presence_penalty": 1.5,
+    "duration_template": "The video is {duration:.1f} seconds long and is of {fps:.0f} FPS.",
+    "inverse_duration_template": "The video is not {duration:.1f} seconds long and is not of {fps:.0f} FPS.",
+    "inverse_resolution_template": "This video is not of {height}x{width} resolution.",
+}
+_READER_OF_TYPE = {bool: cells.truth, int: cells.whole, float: cells.real, str: cells.word}
 _CONTROL_KEYS = {"preset_blur_strength": "blur_strength", "preset_edge_threshold": "edge_threshold"}
-_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+_SET_BY_A_LONE_CONTROL = ("guidance_scale", "control_guidance", "flow_shift")  # whatever a `defaults_file` says
+_BUILT_IN_NEGATIVE = "neg_prompts.json"  # A checkpoint has it as assets/negative_prompt.json.
 
 
 def _control(value: Any) -> dict[str, Any]:
@@ -45,106 +67,180 @@ def _control(value: Any) -> dict[str, Any]:
     return {key: item for key, item in value.items() if item is not None}
 
 
+def _model_mode(value: Any) -> str:
+    mode = cells.choice(value)
+    if mode in _MISSING_MODES:
+        raise ValueError(f"names {mode}, a mode of cosmos-framework that a batch cannot run")
+    if mode not in _MODES:
+        raise ValueError(f"should be one of {', '.join(_MODES)}")
+    return mode
+
+
 def _unsupported(value: Any) -> None:
     raise ValueError("is a setting of cosmos-framework that omni-pipelines does not have; remove it")
 
 
 COLUMNS: dict[str, Callable[[Any], Any]] = {
     "extra": lambda notes: None,
-    "vision_path": cells.word,
-    "resolution": cells.choice,
-    "aspect_ratio": cells.word,
-    "model_mode": cells.choice,
+    "sigma_max": cells.real,  # Only the EDM sampler reads it, which a job cannot select.
+    "vision_path": cells.path,
+    "model_mode": _model_mode,
     "negative_metadata_mode": cells.choice,
-    "raw_action_dim": cells.whole,
-    **dict.fromkeys(("negative_prompt_keep_metadata", *_ALWAYS), cells.truth),
+    "negative_prompt_keep_metadata": cells.truth,
+    "resolution_template": cells.word,
+    **{name: _READER_OF_TYPE[type(default)] for name, default in _FIXED.items()},
     **dict.fromkeys(CONTROLS, _control),
-    **dict.fromkeys(("sound_path", "sigma_max", "image_save_quality", "video_save_quality"), _unsupported),
-    **dict.fromkeys(("duration_template", "resolution_template"), _unsupported),
-    **dict.fromkeys(("inverse_duration_template", "inverse_resolution_template"), _unsupported),
+    **dict.fromkeys(("sound_path", "tensors_file", "pickle_file", "output_dir"), _unsupported),
+}
+# The keys that mark a row as cosmos-framework's, and those that it shares with us.
+MARKS = {*COLUMNS, "resolution", "aspect_ratio"}
+SHARED_KEYS = {
+    *("name", "seed", "prompt", "negative_prompt", "negative_prompt_file", "defaults_file", "guidance"),
+    *("guidance_interval", "fps", "num_frames", "enable_sound", "condition_frame_indexes_vision"),
+    "condition_video_keep",
 }
 
 
-def translate(values: dict[str, Any]) -> dict[str, Any]:
-    ours = {name: value for name, value in values.items() if name not in COLUMNS}
-    for name, only in _ALWAYS.items():
-        if values.get(name, only) != only:
-            raise ValueError(f"`{name}` can only be {str(only).lower()} here.")
+@dataclass
+class Translation:
+    own: dict[str, Any]
+    implied: dict[str, Any] = field(default_factory=dict)  # cosmos-framework's defaults, where ours differ
+    ignored: list[str] = field(default_factory=list)  # what the job says, but cosmos-framework does not read
 
-    model_mode = values.get("model_mode")
-    if model_mode is not None:
-        if model_mode not in _MODES:
-            raise ValueError(f"`model_mode` should be one of {', '.join(_MODES)} (got {model_mode!r}).")
-        implied = _MODES[model_mode]
-        if given := ours.keys() & implied.keys():
-            raise ValueError(f"Give `model_mode` or `{min(given)}`, not both.")
-        ours |= implied
+    def ignore(self, *names: str) -> None:
+        self.ignored += [name for name in names if self.own.pop(name, None) is not None]
 
-    if "vision_path" in values:
-        is_picture = Path(values["vision_path"]).suffix.lower() in _PICTURES
-        input_name = "image" if is_picture else "video"
-        ours[input_name] = values["vision_path"]
-    elif model_mode in ("image2video", "video2video") and values.keys().isdisjoint(("image", "video", *CONTROLS)):
-        raise ValueError(f"`model_mode` {model_mode} needs a `vision_path`.")
 
-    if ours.get("pipeline") == "image":
-        ours.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
-    if "image" in ours and ours.get("condition_frame_indexes_vision") == [0]:
-        del ours["condition_frame_indexes_vision"]  # `image` already conditions on the first frame.
+def translate(values: dict[str, Any], inherited: Container[str], files: InputFiles) -> Translation:
+    """`inherited` names the values that come from a `defaults_file`. Our own columns pass through."""
+    job = Translation({name: value for name, value in values.items() if name not in COLUMNS})
     if "raw_action_dim" in values:
-        _check_action_width(values["raw_action_dim"], ours.get("domain_name", ""))
-    ours |= _controls(values) | _negative_template(values)
-    return ours | _size(values, ours)
+        _drop_usual_action_width(job)
+    if values.keys().isdisjoint(COLUMNS):
+        return job
+
+    _set_mode(job, values)
+    _require_supported(values, is_image=job.own.get("pipeline") == "image" or values.get("num_frames") == 1)
+    _set_input(job, values, files)
+    _set_prompts(job, values, files)
+    if not values.keys().isdisjoint(CONTROLS):
+        _set_transfer(job, values, inherited)
+    elif job.own.get("pipeline") == "action" and "model_mode" in values:
+        _set_action(job)
+    elif job.own.get("pipeline") == "image":
+        job.own.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
+    job.ignored = [name for name in job.ignored if name not in inherited]
+    return job
 
 
-def _check_action_width(width: int, domain: str) -> None:
-    known = find_embodiment(domain).width
-    if width != known:
-        raise ValueError(f"`raw_action_dim` is {width}, but an action of {domain} has {known} numbers.")
+def deduced_mode(values: Mapping[str, Any]) -> str:
+    """The `model_mode` of a job that states none. Its `vision_path` says what a clip starts from."""
+    if values.get("num_frames") != 1:
+        return "text2video"
+    if "vision_path" in values and values.keys().isdisjoint(CONTROLS):
+        raise ValueError("With a `vision_path` and one frame the mode is image2image, which a batch cannot run.")
+    return "text2image"
 
 
-def _controls(values: dict[str, Any]) -> dict[str, Any]:
-    given = {name: values[name] for name in CONTROLS if name in values}
-    if not given:
-        return {}
-    ours = {"pipeline": "transfer", "controls": {name: item.get("control_path") for name, item in given.items()}}
-    presets = {}
-    for item in given.values():
-        if "control_path" in item:  # Presets apply only to controls that we derive.
-            continue
-        for key, name in _CONTROL_KEYS.items():
-            if key in item:
-                presets[name] = item[key]
-    if len(given) > 1 and any("weight" in item for item in given.values()):
-        presets["control_weights"] = {name: cells.real(item.get("weight", 1)) for name, item in given.items()}
-    return ours | presets
+def _set_mode(job: Translation, values: dict[str, Any]) -> None:
+    if "model_mode" not in values:
+        return
+    implied = _MODES[values["model_mode"]]
+    if given := job.own.keys() & implied.keys():
+        raise ValueError(f"Give `model_mode` or `{min(given)}`, not both.")
+    job.own |= implied
 
 
-def _negative_template(values: dict[str, Any]) -> dict[str, Any]:
+def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
+    medium = "image" if is_image else "video"
+    fixed = _FIXED | {"resolution_template": f"This {medium} is of {{height}}x{{width}} resolution."}
+    faults = []
+    for name, only in fixed.items():
+        if values.get(name, only) != only:
+            faults.append(f"`{name}` can only be {str(only).lower() if isinstance(only, bool) else repr(only)} here.")
+    if faults:
+        raise ValueError(" ".join(faults))
+
+
+def _set_input(job: Translation, values: dict[str, Any], files: InputFiles) -> None:
+    mode = values.get("model_mode")
+    if "vision_path" in values:
+        path = files.find("vision_path", values["vision_path"])
+        is_transfer = not values.keys().isdisjoint(CONTROLS)
+        name = "image" if is_still(Path(path)) and not is_transfer else "video"
+        if name in job.own:
+            raise ValueError(f"Give `vision_path` or `{name}`, not both.")
+        job.own[name] = path
+    elif mode in ("image2video", "video2video") and values.keys().isdisjoint(("image", "video", *CONTROLS)):
+        raise ValueError(f"`model_mode` {mode} needs a `vision_path`.")
+
+    if "video" not in job.own:
+        job.ignore("condition_video_keep")
+        if job.own.get("condition_frame_indexes_vision") == ([0] if "image" in job.own else []):
+            del job.own["condition_frame_indexes_vision"]  # It says what holds anyway.
+
+
+def _set_prompts(job: Translation, values: dict[str, Any], files: InputFiles) -> None:
     mode = values.get("negative_metadata_mode", "none")
     if mode not in ("none", "same"):
         raise ValueError(f"`negative_metadata_mode` should be none or same (got {mode!r}).")
     if mode == "none" and not values.get("negative_prompt_keep_metadata", True):
-        return {"add_negative_template": False}
-    return {}
+        job.own["add_negative_template"] = False
+    if values.get("negative_prompt_file") == _BUILT_IN_NEGATIVE and not (files.folder / _BUILT_IN_NEGATIVE).exists():
+        del job.own["negative_prompt_file"]
+    if job.own.get("upsample"):
+        job.implied["upsample_seed"] = 3407
+    else:
+        job.ignore("upsample_seed")
 
 
-def _size(values: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
-    if values.keys().isdisjoint(("resolution", "aspect_ratio")):
-        return {}
-    if "width" in ours or "height" in ours:
-        raise ValueError("Give `width` and `height`, or `resolution` and `aspect_ratio`, not both.")
-    tier = values.get("resolution", "720").removesuffix("p").removesuffix(".0")
-    if tier not in map(str, LANDSCAPE):
-        raise ValueError(f"`resolution` should be one of {', '.join(map(str, LANDSCAPE))} (got {tier!r}).")
-    if "domain_name" in ours:
-        if "aspect_ratio" in values:
-            raise ValueError("With actions the clip has the shape of its input, so leave `aspect_ratio` out.")
-        return {"resolution_tier": ours.get("resolution_tier", int(tier))}
-    default_ratio = "1,1" if ours.get("pipeline") == "image" else "16,9"
-    written = values.get("aspect_ratio", default_ratio)
-    ratio = tuple(map(int, re.findall(r"\d+", written)))
-    if ratio not in ASPECT_RATIOS:
-        raise ValueError(f"`aspect_ratio` should be 1:1, 4:3, 3:4, 16:9 or 9:16 (got {written!r}).")
-    height, width = tier_size(int(tier), ratio[1], ratio[0])
-    return {"height": height, "width": width}
+def _drop_usual_action_width(job: Translation) -> None:
+    if find_embodiment(job.own.get("domain_name", "")).widths == (job.own["raw_action_dim"],):
+        del job.own["raw_action_dim"]
+
+
+def _set_action(job: Translation) -> None:
+    job.ignore("resolution", "aspect_ratio", "num_frames", "upsample", "upsample_seed", "add_negative_template")
+    job.implied = {"prompt": ""}
+    if job.own["mode"] != "forward_dynamics":
+        job.ignore("actions")
+    if job.own["mode"] != "policy":  # Ours would follow the input.
+        job.implied["chunk_size"] = 16
+    if "video" in job.own:
+        job.implied["fps"] = 24.0
+
+
+def _set_transfer(job: Translation, values: dict[str, Any], inherited: Container[str]) -> None:
+    given = {name: values[name] for name in CONTROLS if name in values}
+    job.own["pipeline"] = "transfer"
+    job.own["controls"] = {name: control.get("control_path") for name, control in given.items()}
+    derived = [control for control in given.values() if "control_path" not in control]
+    for control in derived:  # A preset applies only to a control that we derive.
+        job.own |= {name: control[key] for key, name in _CONTROL_KEYS.items() if key in control}
+    if len(given) > 1 and any("weight" in control for control in given.values()):
+        job.own["control_weights"] = {name: cells.real(control.get("weight", 1)) for name, control in given.items()}
+
+    is_wsm_alone = list(given) == ["wsm"]
+    if len(given) == 1:
+        overridden = (*_SET_BY_A_LONE_CONTROL, "fps") if is_wsm_alone else _SET_BY_A_LONE_CONTROL
+        job.ignore(*(name for name in overridden if name in inherited))
+    if not job.own.get("enable_sound"):
+        job.own.pop("enable_sound", None)
+    job.ignore("num_frames", "upsample", "upsample_seed")
+    job.implied = {"max_frames": 5000, "fps": 10.0 if is_wsm_alone else 24.0}
+    if "video" in job.own:
+        _follow_source_clip(job, is_needed=bool(derived or job.own.get("num_first_chunk_conditional_frames")))
+    else:
+        job.ignore("aspect_ratio")  # The first control's shape wins.
+
+
+def _follow_source_clip(job: Translation, *, is_needed: bool) -> None:
+    """Its frame rate beats the job's. Beside ready-made controls, that may be all that it gives."""
+    from omni_pipelines.media.read import read_video  # This imports torch, which most jobs do not need to be checked.
+
+    job.implied["aspect_ratio"] = "16,9"
+    source = job.own["video"] if is_needed else job.own.pop("video")
+    if fps := read_video(source, "vision_path").fps:
+        if job.own.get("fps", fps) != fps:
+            job.ignore("fps")
+        job.own["fps"] = fps

@@ -1,27 +1,40 @@
 """Reads job files into rows of untyped values, each with its location for error messages."""
 
 import csv
-import difflib
 import io
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch.columns import COLUMNS, column_of, columns_of
+from omni_pipelines.apps.batch.columns import COLUMNS, PROMPT_STAND_INS, column_of, columns_of, is_note, near_miss
+from omni_pipelines.apps.batch.prompt_lines import is_comment, read_line
 from omni_pipelines.apps.batch.yaml_files import read_yaml
 from omni_pipelines.media.text_files import read_text
 from omni_pipelines.spec.limits import parse_json
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no file has, for a table of one column
 _ROWS_ABOVE_HEADER = 30
+_PROMPTS = ("prompt", "negative_prompt")
+_NAN = ("NaN", "nan")  # an empty cell, as pandas and NumPy may write it
 
 
 class Row(NamedTuple):
     place: str  # such as "jobs.csv, line 3"
     cells: Any  # a dict from header to value, or just a prompt
+    file_type: str | None = None  # the suffix, if it comes from a file
+    doubt: str | None = None  # about how it was read
+
+    @property
+    def is_from_document(self) -> bool:
+        """Whether it comes from a kind of file that cosmos-framework reads."""
+        return self.file_type in (".json", ".jsonl", ".yaml", ".yml")
+
+    @property
+    def is_from_table(self) -> bool:
+        return self.file_type in (".csv", ".tsv")
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -31,15 +44,22 @@ def read_rows(path: Path) -> Iterator[Row]:
     try:
         # Drop byte order marks and the DOS end-of-file character.
         text = read_text(path).replace("\ufeff", "").rstrip("\x1a")
-        yield from read(text, path)
+        for row in read(text, path):
+            yield row._replace(file_type=path.suffix.lower())
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply.") from None
 
 
 def _lines(text: str, path: Path) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield Row(f"{path}, line {number}", line)
+        if not line.strip() or is_comment(line):
+            continue
+        place = f"{path}, line {number}"
+        try:
+            cells, doubt = read_line(line)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        yield Row(place, cells, doubt=doubt)
 
 
 def _json_lines(text: str, path: Path) -> Iterator[Row]:
@@ -83,18 +103,20 @@ def _yaml(text: str, path: Path) -> Iterator[Row]:
 def _table(text: str, path: Path) -> Iterator[Row]:
     delimiter, header_line = _find_header(text, path)
     header, *lines = islice(io.StringIO(text), header_line, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    # A TSV has no quoting, but spreadsheets write one as they do a CSV. Quotes are text unless they can be that.
+    is_tsv = delimiter == "\t" or path.suffix.lower() == ".tsv"
+    reader = _reader(lines, delimiter, has_quoting=not is_tsv or _is_well_quoted(lines, delimiter))
     header_cells = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
     headers = [cell.strip() for cell in header_cells]
+    try:
+        column_at = _columns_by_header(headers)
+    except ValueError as error:
+        raise ValueError(f"{path}, line {header_line + 1}: {error}") from None
     # If the header has no space after its delimiters, then a delimiter and a space after a prompt suggest that an
     # unquoted prompt spilled into the next column.
     prompt_columns = []
     if f"{delimiter} " not in header:
-        prompt_columns = [index for index, name in enumerate(headers) if column_of(name).endswith("prompt")]
-    try:
-        columns_of(tuple(filter(None, headers)))
-    except ValueError as error:
-        raise ValueError(f"{path}, line {header_line + 1}: {error}") from None
+        prompt_columns = [index for index, name in enumerate(headers) if column_at.get(name) in _PROMPTS]
     while True:
         first = reader.line_num
         place = f"{path}, line {header_line + first + 2}"
@@ -112,7 +134,31 @@ def _table(text: str, path: Path) -> Iterator[Row]:
             raise ValueError(f"{place}: {fault}. A cell with {delimiter!r} in it needs quotes.")
         # Skip empty rows and repeats of the header.
         if any(cell.strip() != headers[index] for index, cell in filled.items()):
-            yield Row(place, {headers[index]: cell for index, cell in filled.items()})
+            row: dict[str, str | None] = dict.fromkeys(column_at)  # Every header, since some are read by the others.
+            row |= {headers[index]: cell for index, cell in filled.items() if cell.strip() not in _NAN}
+            yield Row(place, row)
+
+
+def _reader(lines: list[str], delimiter: str, *, has_quoting: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
+
+
+def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
+    try:
+        deque(_reader(lines, delimiter, has_quoting=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
+
+
+def _columns_by_header(headers: list[str]) -> dict[str, str | None]:
+    named = tuple(filter(None, headers))
+    columns = columns_of(named)
+    for header, count in Counter(named).items():
+        if count > 1 and not is_note(header):
+            raise ValueError(f"`{header}` is given twice.")
+    return dict(zip(named, columns, strict=True))
 
 
 def _stray_cell(filled: dict[int, str], headers: list[str]) -> str | None:
@@ -143,7 +189,7 @@ def _find_header(text: str, path: Path) -> tuple[str, int]:
     for number, line in enumerate(islice(io.StringIO(text), _ROWS_ABOVE_HEADER)):
         delimiter = max((_WHOLE_LINE, *",;\t|"), key=line.count)
         names = [column_of(cell) for cell in line.split(delimiter)]
-        if "prompt" in names or "prompt_file" in names or (len(names) > 1 and _misspells_prompt(names)):
+        if any(_names_a_prompt(name) for name in names):
             known_columns = sum(name in COLUMNS for name in names)
             candidates.append((-known_columns, number, delimiter))
     if not candidates:
@@ -153,10 +199,9 @@ def _find_header(text: str, path: Path) -> tuple[str, int]:
     return delimiter, number
 
 
-def _misspells_prompt(names: list[str]) -> bool:
-    if set(names).isdisjoint(COLUMNS):
-        return False
-    return bool(difflib.get_close_matches("prompt", names))
+def _names_a_prompt(name: str) -> bool:
+    """A misspelt header counts, so that the error can name the right spelling."""
+    return name in ("prompt", "prompt_file", *PROMPT_STAND_INS) or (len(name) < 9 and near_miss(name) == "prompt")
 
 
 _READERS = {

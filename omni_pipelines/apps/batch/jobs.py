@@ -3,20 +3,25 @@
 import glob
 import json
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from omni_pipelines.apps.batch import framework, names
-from omni_pipelines.apps.batch.columns import column_of, find_file, is_note, map_inputs, read_values, with_files
+from omni_pipelines.apps.batch.columns import COLUMNS, column_of, read_cells
+from omni_pipelines.apps.batch.input_files import InputFiles, map_inputs
 from omni_pipelines.apps.batch.job_files import Row, read_rows
+from omni_pipelines.apps.batch.rows import Written, read_row
+from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
-from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.resolve import layered, resolve, with_size_in_pixels
+from omni_pipelines.spec.values import tier
 
 Source: TypeAlias = "PathLike | Mapping[str, Any] | Job"
 _STILL = {"num_frames": 1, "enable_sound": False}
@@ -35,29 +40,32 @@ class Job:
     pipeline: str
     arguments: dict[str, Any]
     place: str = field(default="", compare=False)
+    labels: dict[str, Any] = field(default_factory=dict)  # the row's columns that are no settings
+    has_default_seed: bool = field(default=False, compare=False)  # one that was made from its prompt
 
     def as_row(self) -> dict[str, Any]:
         """A row that gives this job again."""
-        return {"name": self.name, "pipeline": self.pipeline, **self.arguments}
+        return {"name": self.name, "pipeline": self.pipeline, **self.arguments, **self.labels}
 
 
-def load_jobs(sources: "Source | Iterable[Source]", **defaults: Any) -> list[Job]:
+def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False, **defaults: Any) -> list[Job]:
     """Read and check every job, without loading weights.
 
     Args:
         sources: A job file, a glob, a dict of one job's columns, or a list of those.
+        allow_urls: Download the inputs that jobs name by an http or https URL.
         defaults: Values for the columns that a job leaves out, such as `width=512`.
     """
-    resolver = _Resolver(defaults)
+    resolver = _Resolver(defaults, allow_urls)
     if isinstance(sources, str | os.PathLike | Mapping | Job):
         sources = [sources]
     faults = []
     for source, folder in _expand(sources):
         try:
-            rows = [source] if isinstance(source, Row) else read_rows(source)
+            rows = read_rows(source) if isinstance(source, Path) else [source]
             for row in rows:
                 try:
-                    resolver.add(row, folder)
+                    resolver.add(row, InputFiles(folder, allow_urls))
                 except ValueError as error:
                     faults.append(f"{row.place}: {error}")
         except ValueError as error:
@@ -71,15 +79,16 @@ def load_jobs(sources: "Source | Iterable[Source]", **defaults: Any) -> list[Job
         raise JobFileError("There are no jobs.")
     if resolver.unused:
         raise JobFileError(f"The default `{min(resolver.unused)}` applies to none of these jobs' pipelines.")
+    resolver.warn()
     return list(resolver.jobs.values())
 
 
-def _expand(sources: Iterable[Any]) -> Iterator[tuple[Row | Path, Path]]:
+def _expand(sources: Iterable[Any]) -> Iterator[tuple[Job | Row | Path, Path]]:
     """Rows and files, each with the folder that its relative paths are resolved against."""
     seen = set()
     for number, source in enumerate(sources, 1):
         if isinstance(source, Job):
-            yield Row(source.place or f"job {number}", source.as_row()), Path()
+            yield source if source.place else replace(source, place=f"job {number}"), Path()
         elif isinstance(source, Mapping):
             yield Row(f"job {number}", source), Path()
         else:
@@ -97,40 +106,38 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Row | Path, Path]]:
 
 
 class _Resolver:
-    def __init__(self, defaults: Mapping[str, Any]) -> None:
-        theirs = {column_of(name) for name in defaults} & framework.COLUMNS.keys()
-        if theirs:
-            raise ValueError(f"`{min(theirs)}` depends on the job, so it cannot have a default. Use our own columns.")
-        self.content_of = cache(names.file_digest)
-        self.defaults = with_files(read_values(defaults.items()), Path())
-        if "name" in self.defaults:
-            raise ValueError("`name` cannot have a default, since names have to differ.")
+    def __init__(self, defaults: Mapping[str, Any], allow_urls: bool) -> None:
+        self.defaults = InputFiles(Path(), allow_urls).resolved(_read_defaults(defaults))
         self.unused = self.defaults.keys() - {"pipeline", "count"}
+        self.content_of = cache(names.file_digest)
         self.jobs: dict[str, Job] = {}  # by case-folded stem, since some file systems ignore case
         self.repeats: Counter[str] = Counter()
         self.checked: set[str] = set()
+        self.label_names: dict[str, None] = {}  # in order of appearance
+        self.doubts: dict[str, str] = {}  # the place where each first came up
 
-    def add(self, row: Row, folder: Path) -> None:
-        written = _written(row, folder)
-        stem, suffix = _split(written.pop("name", ""))
-        own = with_files(written, folder)
-        mode = own.pop("pipeline", None) or self.defaults.get("pipeline") or self._mode(own, suffix)
+    def add(self, source: Row | Job, files: InputFiles) -> None:
+        written = self._read(source, files)
+        own = written.own
+        stem, suffix = _split(own.pop("name", ""))
+        stated_mode = own.pop("pipeline", None)
+        mode = stated_mode or self.defaults.get("pipeline") or self._mode(own, suffix)
         count = own.pop("count", self.defaults.get("count", 1))
-        arguments = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
-        self.unused -= arguments.keys()
-        arguments |= own
-        if mode == "image":  # Drop `num_frames=1` and `enable_sound=False`, which only say that it is an image.
-            arguments = {name: value for name, value in arguments.items() if _STILL.get(name) != value}
+        for name in written.inherited - parameters_of(mode):
+            own.pop(name, None)
+        usual_shape = "image" if stated_mode == "image" else "video"  # for a `resolution` without an `aspect_ratio`
+        arguments = self._arguments(mode, written, usual_shape)
         self._check(mode, arguments, suffix, count)
 
         # Identical rows ask for several samples, so their seeds count up. Rows that differ in a setting share a seed.
-        by_content = map_inputs(own, lambda _, path: self.content_of(path))
+        by_content = map_inputs(with_size_in_pixels(usual_shape, own), lambda _, path: self.content_of(path))
         identity = names.digest(json.dumps([mode, by_content], sort_keys=True))
         earlier = self.repeats[identity]
         self.repeats[identity] += count
         seed = arguments.pop("seed", -1)
+        has_default_seed = seed == -1 or (isinstance(source, Job) and source.has_default_seed)
         if seed == -1:
-            seed = int(names.digest(arguments["prompt"])[:7], 16) + earlier
+            seed = first_seed_of(arguments["prompt"]) + earlier
         elif "seed" not in own:
             seed += earlier
 
@@ -148,7 +155,39 @@ class _Resolver:
                 raise ValueError(f"The name {name!r} is taken by {other.place}.")
             settings = {"prompt": arguments["prompt"], "seed": seed + copy} | dict(sorted(arguments.items()))
             file_name = name + (suffix or suffixes_of(mode)[0])
-            self.jobs[name.casefold()] = Job(file_name, mode, settings, row.place)
+            self.jobs[name.casefold()] = Job(file_name, mode, settings, source.place, written.labels, has_default_seed)
+
+    def warn(self) -> None:
+        if self.label_names:
+            listed = ", ".join(repr(name[:60]) for name in self.label_names)
+            warnings.warn(f"These columns are no settings, and are kept as labels: {listed}.", stacklevel=3)
+        for doubt, place in self.doubts.items():
+            warnings.warn(f"{place}: {doubt}", stacklevel=3)
+
+    def _read(self, source: Row | Job, files: InputFiles) -> Written:
+        if isinstance(source, Job):  # Its labels and doubts were named when it was loaded.
+            row = Row(source.place, replace(source, labels={}).as_row())
+            return read_row(row, files, has_default_pipeline=True)._replace(labels=source.labels)
+        written = read_row(source, files, has_default_pipeline="pipeline" in self.defaults)
+        self.label_names |= dict.fromkeys(written.labels)
+        for doubt in written.doubts:
+            self.doubts.setdefault(doubt, source.place)
+        return written
+
+    def _arguments(self, mode: str, written: Written, usual_shape: str) -> dict[str, Any]:
+        defaults = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
+        self.unused -= defaults.keys()
+        if mode == "action" and "resolution" in written.own:
+            written.own.setdefault("resolution_tier", tier(written.own.pop("resolution")))
+        arguments = layered(written.implied, defaults, written.own)
+        if mode == "image":  # Drop `num_frames=1` and `enable_sound=False`, which only say that it is an image.
+            arguments = {name: value for name, value in arguments.items() if _STILL.get(name) != value}
+
+        # Without a `resolution` the size depends on the checkpoint, and a transfer's shape may be its control's.
+        follows_control = mode == "transfer" and "aspect_ratio" not in arguments
+        if "resolution" in arguments and not follows_control:
+            return with_size_in_pixels(usual_shape if "resolution" in written.own else mode, arguments)
+        return arguments
 
     def _mode(self, own: dict[str, Any], suffix: str) -> str:
         """Infers the pipeline. An image suffix in the job's name outranks defaults that apply only to clips."""
@@ -158,7 +197,7 @@ class _Resolver:
 
     def _check(self, mode: str, arguments: dict[str, Any], suffix: str, count: int) -> None:
         if "prompt" not in arguments:
-            raise ValueError("There is no `prompt`.")
+            raise ValueError("There is no `prompt`, or it is empty.")
         if count < 1:
             raise ValueError(f"`count` should be at least 1 (got {count}).")
         require_within("jobs", len(self.jobs) + count, "With this `count`, the batch")
@@ -176,22 +215,20 @@ class _Resolver:
             self.checked.add(key)
 
 
-def _written(row: Row, folder: Path) -> dict[str, Any]:
-    """The row's typed values, on top of those of its `defaults_file` if it has one."""
-    cells = {"prompt": row.cells} if isinstance(row.cells, str) else row.cells
-    if not isinstance(cells, Mapping):
-        raise ValueError(f"A job should be a prompt or an object with a `prompt` (got {ascii(cells)[:60]}).")
-    if "defaults_file" not in cells:
-        return read_values(cells.items())
-    defaults_path = find_file("defaults_file", cells["defaults_file"], folder)
-    default_rows = list(read_rows(Path(defaults_path)))
-    if len(default_rows) != 1 or not isinstance(default_rows[0].cells, Mapping):
-        raise ValueError("`defaults_file` should hold one object.")
-    merged = {}
-    for key, value in [*default_rows[0].cells.items(), *cells.items()]:
-        if not is_note(key):
-            merged[column_of(str(key))] = (key, value)
-    return read_values(pair for name, pair in merged.items() if name != "defaults_file")
+def first_seed_of(prompt: str) -> int:
+    return int(names.digest(prompt)[:7], 16)
+
+
+def _read_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    for name in defaults:
+        if column_of(name) not in COLUMNS:
+            raise ValueError(f"`{name}` is not a column, so it cannot have a default.{suggestion(name, COLUMNS)}")
+        if column_of(name) in (*framework.COLUMNS, "defaults_file"):
+            raise ValueError(f"`{name}` depends on the job, so it cannot have a default. Use our own columns.")
+    values = read_cells(defaults).values
+    if "name" in values:
+        raise ValueError("`name` cannot have a default, since names have to differ.")
+    return values
 
 
 def _split(name: str) -> tuple[str, str]:

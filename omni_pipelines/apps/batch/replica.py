@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from omni_models.runtime.memory import is_out_of_memory
-from omni_pipelines.apps.batch.columns import INPUTS, map_inputs
+from omni_pipelines.apps.batch.input_files import INPUTS, map_inputs
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 

@@ -1,7 +1,7 @@
 """Runs a batch: plans what is missing, renders it here or on a cluster, and records each result as it comes."""
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,12 @@ from tqdm.auto import tqdm
 
 from omni_models.cosmos3.media_attention import if_approximate
 from omni_pipelines.apps.batch.jobs import Job, Source, load_jobs
+from omni_pipelines.apps.batch.keys import Origin
 from omni_pipelines.apps.batch.manifest import Manifest
+from omni_pipelines.apps.batch.names import file_digest
 from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup, group_jobs
 from omni_pipelines.apps.batch.sheet import SHEET
+from omni_pipelines.cosmos3.provenance import model_changes
 from omni_pipelines.diffusion.step_caches.choices import active_choice, read_choice, to_json
 from omni_pipelines.spec.files import PathLike
 
@@ -42,6 +45,7 @@ def render_batch(
     workers: int | None = None,
     ray_address: str | None = None,
     progress: bool = True,
+    allow_urls: bool = False,
     **load_options: Any,
 ) -> BatchReport:
     """Render the jobs that `folder` does not hold yet. A job that fails is reported, and the rest go on.
@@ -55,15 +59,19 @@ def render_batch(
         overwrite: Render every job again, and replace files of the same names whoever wrote them.
         workers: Replicas of the model on a local Ray cluster, or on the one at `ray_address`.
         ray_address: A Ray cluster to join. Without `workers`, each of its GPUs gets a replica.
+        progress: Show a progress bar.
+        allow_urls: As for `load_jobs`.
         load_options: For `from_pretrained`.
     """
     for name, value in (("batch_size", batch_size), ("workers", workers)):
         if value is not None and (not isinstance(value, int) or value < 1):
             raise ValueError(f"`{name}` should be at least 1 (got {value!r}).")
+    if not isinstance(progress, bool):
+        raise TypeError("`progress` should be True or False.")
     on_ray = workers is not None or ray_address is not None
     setup, origin = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
     # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
-    checked = load_jobs(jobs)
+    checked = load_jobs(jobs, allow_urls=allow_urls)
     target = Path(folder).expanduser()
 
     with Manifest.locked(target, origin) as manifest:
@@ -81,7 +89,7 @@ def render_batch(
 
 def _setup(
     model: Any, load_options: dict[str, Any], step_cache: Any, metadata: bool, *, on_ray: bool
-) -> tuple[Setup, dict[str, Any]]:
+) -> tuple[Setup, Origin]:
     """What a replica needs, and what the manifest says about it."""
     if isinstance(model, str | os.PathLike):
         name = model = os.fspath(model)
@@ -98,7 +106,22 @@ def _setup(
     adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
     changes = {"lora": adapters, "quantize": load_options.get("quantize"), "attention_backend": attention}
     loading = {key: value for key, value in changes.items() if value}
-    return setup, {"model": name.rstrip("/"), "cache": cache, "metadata": metadata, **loading}
+    keyed = {"model": name.rstrip("/"), "cache": cache, "metadata": metadata, **loading}
+    return setup, Origin(keyed, _weights(model, load_options))
+
+
+def _weights(model: Any, load_options: Mapping[str, Any]) -> dict[str, Any]:
+    """What can change under a model's name: its revision, its adapters' content, or a loaded pipeline's parts."""
+    if not isinstance(model, str):
+        changes = model_changes(model._published, model.transformer, model.scheduler)
+        changes.pop("dtype", None)  # It changes only the rounding, and the command chooses it by free memory.
+        if "adapters" in changes:
+            changes["adapters"] = [[adapter.get("digest"), adapter["weight"]] for adapter in changes["adapters"]]
+        return changes
+    sources = [Path(source).expanduser() for source in load_options.get("lora") or ()]
+    files = [file for source in sources for file in (source, *sorted(source.glob("*.safetensors"))) if file.is_file()]
+    weights = {"revision": load_options.get("revision"), "adapters": [file_digest(str(file)) for file in files]}
+    return {name: value for name, value in weights.items() if value}
 
 
 def _outcomes(
@@ -119,8 +142,7 @@ def _record_all(manifest: Manifest, outcomes: Iterable[list[Outcome]], bar: Any)
     manifest.save()
     try:
         for group in outcomes:
-            for outcome in group:
-                manifest.record(outcome)
+            for outcome in map(manifest.record, group):
                 if outcome.error is not None:
                     failed[outcome.job.name] = f"{outcome.job.place}: {outcome.error}"
                     bar.set_postfix(failed=len(failed), refresh=False)

@@ -1,11 +1,14 @@
 """The contact sheet: one page, without scripts, that shows every file of a batch."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+from omni_pipelines.spec.files import input_paths
 
 SHEET = "index.html"
 _LONGEST_CAPTION = 400
@@ -46,7 +49,7 @@ def _figure(entry: Mapping[str, Any]) -> str:
     if len(prompt) > _LONGEST_CAPTION:
         caption += "…"
     if entry["status"] != "done":
-        reason = str(entry.get("error", "Not rendered yet"))
+        reason = _without_folders(str(entry.get("error", "Not rendered yet")), entry["settings"])
         media = f'<p class="{escape(entry["status"])}">{escape(reason)}</p>'
     elif address.endswith(".mp4"):
         media = f'<video src="{address}" controls loop muted preload="metadata"></video>'
@@ -54,3 +57,10 @@ def _figure(entry: Mapping[str, Any]) -> str:
         media = f'<a href="{address}"><img src="{address}" loading="lazy" alt="{caption}"></a>'
     facts = escape(f"{entry['file']} · seed {entry.get('seed')}")
     return f'<figure>{media}<figcaption dir="auto">{caption}<small>{facts}</small></figcaption></figure>\n'
+
+
+def _without_folders(message: str, settings: Mapping[str, Any]) -> str:
+    """The page may be passed on, and a path would give away its owner's folders."""
+    for path in input_paths(settings).values():  # These may have spaces in them.
+        message = message.replace(path, Path(path).name)
+    return re.sub(r"(?<![\w/])(?:[A-Za-z]:)?(?:[/\\]+[^\s/\\]+)+[/\\]+", "", message)

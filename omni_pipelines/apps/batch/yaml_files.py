@@ -76,7 +76,7 @@ class _Job:
             rest_of_line = self.lines[node.end_mark.line][node.end_mark.column :]
             if re.match(r" +#\S", rest_of_line):
                 raise self._fault(node, "YAML takes ' #' for a comment. Put the text in quotes.")
-        if node.tag.endswith(":null"):
+        if node.tag.endswith(":null") or (is_plain and node.value.lower() == ".nan"):
             return None
         if is_plain and not is_cell and _JSON_SCALAR.fullmatch(node.value):
             return json.loads(node.value)

@@ -27,6 +27,8 @@ class Batch(Sampling):
     """The folder for the results, manifest.jsonl and index.html."""
     dry_run: bool = False
     """Check the jobs and print them as JSON lines, without loading a model."""
+    allow_urls: bool = False
+    """Download the inputs that jobs name by an http or https URL."""
     batch_size: int | None = None
     """The most jobs in one call. If left out, 16 images or one clip."""
     overwrite: bool = False
@@ -42,7 +44,10 @@ class Batch(Sampling):
         if any(value is not None and value < 1 for value in (self.batch_size, self.workers)):
             raise ValueError("--batch-size and --workers should be at least 1.")
         step_cache = self.step_cache()
-        jobs = omni_pipelines.load_jobs(self.jobs, **self.arguments(), count=self.count)
+        try:
+            jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **self.arguments(), count=self.count)
+        except omni_pipelines.JobFileError as error:  # Other names in it are those of columns, not of flags.
+            raise ValueError(str(error).replace("`allow_urls`", "--allow-urls")) from None
         if self.output is None or self.dry_run:
             sys.stdout.writelines(json.dumps(job.as_row()) + "\n" for job in jobs)
             return 0

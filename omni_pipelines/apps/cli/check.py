@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import tyro
@@ -26,12 +27,14 @@ class Check(Placement):
 
     def run(self) -> int:
         import torch
+        from diffusers import Cosmos3OmniTransformer
 
         from omni_pipelines import Cosmos3ImagePipeline
         from omni_pipelines.apps.comparison import TOLERANCES, Comparison, diffusers_twin, relative_error, timed
 
         if self.repeats < 1:
             raise ValueError(f"--repeats should be at least 1 (got {self.repeats}).")
+        transformer_folder = self._transformer_folder()
         torch.backends.cudnn.allow_tf32 = False  # With TF32, float32 convolutions keep only ten mantissa bits.
         arguments: dict[str, Any] = {"prompt": self.prompt, "height": self.height, "width": self.width}
         if self.steps is not None:
@@ -50,7 +53,9 @@ class Check(Placement):
         dtype, device = pipeline.dtype, pipeline.device
         pipeline.transformer = None
         gc.collect()
-        peer = diffusers_twin(pipeline, _diffusers_transformer(self.model, dtype).to(device))
+        peer = diffusers_twin(
+            pipeline, Cosmos3OmniTransformer.from_pretrained(transformer_folder, dtype=dtype).to(device)
+        )
 
         def draw_there() -> torch.Tensor:
             return peer(**arguments, num_frames=1, generator=torch.Generator().manual_seed(0), output_type="pt")
@@ -66,11 +71,14 @@ class Check(Placement):
         print(f"{verdict}: the tolerance is {tolerance:g}")
         return 0 if agrees else 1
 
+    def _transformer_folder(self) -> Path:
+        from omni_models.cosmos3.checkpoint import read_config
+        from omni_models.loading.files import locate
 
-def _diffusers_transformer(model: str, dtype: object) -> Any:
-    from diffusers import Cosmos3OmniTransformer
-
-    from omni_models.loading.files import locate
-
-    folder = locate(model, ["transformer/*.json"])
-    return Cosmos3OmniTransformer.from_pretrained(folder / "transformer", dtype=dtype)
+        folder = locate(self.model, ["transformer/*.json"], revision=self.revision) / "transformer"
+        if read_config(folder).quantization_config:
+            raise ValueError(
+                f"{self.model} is an FP8 checkpoint, which diffusers runs only through NVIDIA's ModelOpt, so there is "
+                "nothing here to compare it with. Check the same model's bfloat16 checkpoint."
+            )
+        return folder

@@ -15,7 +15,7 @@ from omni_pipelines.cosmos3.workload import Workload
 def fitted(
     model: str, calls: Iterable[tuple[str, dict[str, Any]]], options: dict[str, Any], *, strict: bool
 ) -> dict[str, Any]:
-    estimator = Estimator.of(model)
+    estimator = Estimator.of(model, options.get("revision"))
     measured = _first_workload(estimator, calls, strict=strict)
     if measured is None:
         return options

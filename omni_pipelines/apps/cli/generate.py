@@ -11,12 +11,14 @@ from typing import Annotated, Any
 import tyro
 
 import omni_pipelines
+from omni_pipelines.apps.cli.output_names import move_to_unused_names
+from omni_pipelines.apps.cli.replay import Replay
 from omni_pipelines.apps.cli.sampling import Sampling, text_or_file
 from omni_pipelines.apps.pipelines import pipeline_class
-from omni_pipelines.media.files import numbered
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, require_suffix, require_writable
+from omni_pipelines.spec.clip_requests import CONTROLS
+from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths, require_suffix, require_writable
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
-from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.resolve import layered, resolve
 
 
 @dataclass
@@ -61,31 +63,25 @@ class Generate(Sampling):
 
     def _generate(self, elsewhere: Path | None = None) -> int:
         with self.naming_flags():
-            saved = self._saved()
-            typed = self._arguments()
-            suffix = self.output.suffix if self.output else ""
-            mode = saved.get("pipeline") or mode_for(typed, suffix)
-            arguments = saved.get("settings", {}) | typed
-            output = self.output or Path("output").with_suffix(suffixes_of(mode)[0])
+            replay = Replay(self.source) if self.source else None
+            arguments = typed = self._arguments()
+            mode = replay.mode if replay else mode_for(typed, self.output.suffix if self.output else "")
+            if replay:
+                arguments = self._with_saved(replay, typed)
+            output = (self.output or Path("output").with_suffix(suffixes_of(mode)[0])).expanduser()
             self._check(mode, arguments, output)
             count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
             arguments[count_name] = self.count
             resolve(request_class(mode), arguments)
-            step_cache = saved.get("cache") if self.cache is None else self.step_cache()
-            if step_cache:
+            if step_cache := self.step_cache():
                 arguments["step_cache"] = step_cache
-            self.attention_backend = self.attention_backend or saved.get("attention_backend")
 
-            model = self.model_name(saved.get("model"))
-            pipeline = self._load(model, mode, arguments)
-            if elsewhere:
-                output = elsewhere / output.name
-            if mode == "image":
-                result = pipeline(**arguments)
-                paths = result.save(_unused(output, self.count), metadata=self.metadata)
-            else:
-                result = pipeline(**arguments, save_to=_unused(output, self.count), save_metadata=self.metadata)
-                paths = result.frames
+            pipeline = self._load(self.model_name(), mode, arguments)
+            if replay:
+                replay.restore_scheduler(pipeline)
+            if replay and not self.lora:
+                replay.restore_adapters(pipeline)
+            result, paths = self._render(pipeline, mode, arguments, elsewhere / output.name if elsewhere else output)
         for caption in result.captions or ():
             print(f"Caption: {caption}")
         for path, seed in zip(paths, result.seeds, strict=True):
@@ -95,17 +91,36 @@ class Generate(Sampling):
             print(f"Wrote {path.resolve()}{actions} (seed {seed})")
         return 0
 
-    def _saved(self) -> dict[str, Any]:
-        if self.source is None:
-            return {}
-        saved = omni_pipelines.read_metadata(self.source)
-        # The file is untrusted, so it may set only what we save ourselves: the settings that determine the picture.
-        allowed = {name for name, setting in request_class(saved["pipeline"]).settings().items() if setting.saved}
-        if foreign := saved["settings"].keys() - allowed:
-            raise ValueError(f"{self.source} has the setting {min(foreign)!r}, which this version does not save.")
-        if saved["settings"].get("seed") is None and self.seed is None:
+    def _render(self, pipeline: Any, mode: str, arguments: dict[str, Any], output: Path) -> tuple[Any, list[Path]]:
+        """The files get their names only once they are whole."""
+        with TemporaryDirectory(prefix=".", dir=output.parent) as folder:
+            staged = Path(folder, output.name)
+            if mode == "image":
+                result = pipeline(**arguments)
+                files = result.save(staged, metadata=self.metadata)
+            else:
+                result = pipeline(**arguments, save_to=staged, save_metadata=self.metadata)
+                files = result.frames
+            return result, move_to_unused_names(files, output)
+
+    def _with_saved(self, replay: Replay, typed: dict[str, Any]) -> dict[str, Any]:
+        """The file's settings under the typed ones. It also fills in the flags for loading that were left out."""
+        if replay.settings.get("seed") is None and self.seed is None:
             raise ValueError(f"{self.source} was made from a generator or latents, so it has no seed. Give `seed`.")
-        return saved
+        if not (self.model or replay.record.get("model")):
+            raise ValueError(f"{self.source} does not say which model made it. Give `model`.")
+        self.model = self.model or replay.record["model"]
+        for name, value in replay.loading_flags(same_model=self.model == replay.record.get("model")).items():
+            setattr(self, name, getattr(self, name) or value)
+        replay.warn_of_differences(typed)
+
+        arguments = layered(replay.settings, typed)
+        has_other_controls = set(arguments.get("controls") or ()) != set(replay.settings.get("controls") or ())
+        if has_other_controls and "control_weights" not in typed:
+            arguments.pop("control_weights", None)
+        if self.cache is None and replay.record.get("cache"):
+            arguments["step_cache"] = replay.record["cache"]
+        return arguments if "num_inference_steps" in typed else arguments | replay.early_stop()
 
     def _arguments(self) -> dict[str, Any]:
         prompt = text_or_file("a prompt", self.prompt, "--prompt-file", self.prompt_file)
@@ -119,28 +134,10 @@ class Generate(Sampling):
             raise ValueError('Say what to draw, as in: omni generate "a red cube on a white table"')
         if mode == "action" and "domain_name" not in arguments:
             raise ValueError("Actions need a --domain, such as umi or av.")
-        controls = arguments.get("controls")
-        files = [(name, arguments.get(name)) for name in ("image", "video", "actions")]
-        if isinstance(controls, dict):
-            files += [("controls", path) for path in controls.values()]
-        for name, path in files:
-            if path is not None and not Path(str(path)).expanduser().is_file():
-                raise ValueError(f"`{name}`: there is no file {path}.")
+        for name, path in input_paths(arguments).items():
+            if not Path(path).expanduser().is_file():
+                raise ValueError(f"`{'controls' if name in CONTROLS else name}`: there is no file {path}.")
         require_suffix(output, suffixes_of(mode))
         require_writable(output)
         if unfit := arguments.keys() - parameters_of(mode):
             raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
-
-
-def _unused(path: Path, files: int) -> Path:
-    """`path`, or else the first of `stem_2`, `stem_3`, ... under which none of the output files exists."""
-
-    def taken(file: Path) -> bool:
-        return file.exists() or file.with_suffix(ACTIONS_SUFFIX).exists()
-
-    candidate = path
-    attempt = 1
-    while any(taken(file) for file in numbered(candidate, files)):
-        attempt += 1
-        candidate = path.with_stem(f"{path.stem}_{attempt}")
-    return candidate

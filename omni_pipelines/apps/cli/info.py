@@ -16,6 +16,8 @@ class Info:
 
     model: tyro.conf.Positional[str | None] = None
     """A Hub id or a folder. Only its configs are fetched."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the Hub, such as fp8."""
     width: int | None = None
     height: int | None = None
     frames: int | None = None
@@ -28,6 +30,8 @@ class Info:
         given = {name: value for name, value in sizes.items() if value is not None}
         if given and (self.model is None or min(given.values()) < 1):
             raise ValueError("--width, --height and --frames go with a MODEL, and should be at least 1.")
+        if self.revision and self.model is None:
+            raise ValueError("--revision goes with a MODEL.")
         return self._machine() if self.model is None else self._memory(self.model, given)
 
     def _memory(self, model: str, given: dict[str, int]) -> int:
@@ -36,7 +40,7 @@ class Info:
         from omni_models.runtime.memory import free_bytes
         from omni_pipelines.cosmos3.memory_plan import Estimator, Loading, gib
 
-        estimator = Estimator.of(model)
+        estimator = Estimator.of(model, self.revision)
         device = torch.device(pick_device(self.device))
         dtype = estimator.dtype
         print(f"{model} in {str(dtype).removeprefix('torch.')}, computed; {device} has {gib(free_bytes(device))} free")

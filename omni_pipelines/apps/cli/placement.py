@@ -16,13 +16,15 @@ class Placement:
     """Such as cpu, cuda or cuda:1. A GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The checkpoint's own if left out, or bfloat16 where float32 would not fit."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the Hub, such as fp8."""
 
     def given_options(self) -> dict[str, Any]:
         """The `from_pretrained` options that the user gave, which hold on any machine."""
         import torch
 
         dtype = getattr(torch, self.dtype) if self.dtype else None
-        options = {"device_map": self.device, "torch_dtype": dtype}
+        options = {"device_map": self.device, "torch_dtype": dtype, "revision": self.revision}
         return {name: value for name, value in options.items() if value is not None}
 
     def load_options(self) -> dict[str, Any]:
@@ -50,8 +52,8 @@ class Loading(Placement):
     attention_backend: str | None = None
     """One of diffusers' names, such as flash or sage. The fastest exact backend if left out."""
 
-    def model_name(self, otherwise: str | None = None) -> str:
-        name = self.model or otherwise or "mini"
+    def model_name(self) -> str:
+        name = self.model or "mini"
         if name == "mini":
             print(ABOUT_MINI, "For anything else, use --model nvidia/Cosmos3-Nano.", file=sys.stderr)
         return name

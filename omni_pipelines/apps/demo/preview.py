@@ -33,8 +33,8 @@ class Previewer:
         height, width = frame.shape[2:]
         shrink = min(1, _LONGEST_SIDE / max(height, width))
         size = (max(1, round(height * shrink)), max(1, round(width * shrink)))
-        small = F.adaptive_avg_pool2d(frame, size)
-        pixels = decode_images(self.vae, small[:, :, None]).nan_to_num()
+        small = F.adaptive_avg_pool2d(frame, size).nan_to_num()
+        pixels = decode_images(self.vae, small[:, :, None])
         pictures = to_output(pixels * 0.5 + 0.5, "pil")
 
         elapsed = time.monotonic() - started

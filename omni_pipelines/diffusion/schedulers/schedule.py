@@ -42,6 +42,7 @@ def start_scheduler(
     template: SchedulerMixin, steps: int, flow_shift: float | str, *, native_grid: bool
 ) -> SchedulerMixin:
     """A new scheduler with the template's solver. It has its noise levels too if `flow_shift` is "scheduler"."""
+    _require_flow_matching(template)
     smallest = 1 / template.config.num_train_timesteps
     first, last = (1 - smallest, 0) if native_grid else (1, smallest)
     grid = np.linspace(first, last, steps + 1)[:-1]
@@ -52,7 +53,7 @@ def start_scheduler(
         scheduler = stand_in.from_config(template.config) if stand_in else copy.deepcopy(template)
         sigmas = distilled_sigmas(template)
         if not sigmas:
-            sigmas = grid if native_grid else None
+            sigmas = grid if native_grid and accepts(scheduler.set_timesteps, "sigmas") else None
     else:
         overrides = {key: value for key, value in _NO_RESPACING.items() if accepts(template.__init__, key)}
         scheduler = (stand_in or type(template)).from_config(template.config, **overrides)
@@ -70,6 +71,19 @@ def start_scheduler(
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)  # Otherwise it finds its step by timestep, and with many steps those repeat.
     return scheduler
+
+
+def _require_flow_matching(scheduler: SchedulerMixin) -> None:
+    """Cosmos3 predicts the velocity of a flow. Any other solver would take that for noise."""
+    name, config = type(scheduler).__name__, scheduler.config
+    can_switch = accepts(scheduler.__init__, "use_flow_sigmas")
+    is_switched = can_switch and config.use_flow_sigmas and config.prediction_type == "flow_prediction"
+    if is_switched or "FlowMatch" in name or not accepts(scheduler.__init__, "prediction_type"):
+        return
+    remedy = "Use UniPCMultistepScheduler or FlowMatchEulerDiscreteScheduler"
+    if can_switch:
+        remedy = "Make it with prediction_type='flow_prediction' and use_flow_sigmas=True"
+    raise ValueError(f"Cosmos3 needs a scheduler for flow matching, and this {name} is none. {remedy}.")
 
 
 def accepts(function: Any, argument: str) -> bool:

@@ -105,6 +105,7 @@ class PeakBytes(TorchDispatchMode):
 @pytest.mark.parametrize(("width", "height"), [(320, 192), (832, 480), (1280, 720)])
 def test_the_memory_estimate_covers_the_peak(full_size, width, height, frames, monkeypatch):
     monkeypatch.setattr(wan_vae, "free_bytes", lambda device: 2**40)
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # Meta tensors have no values to be checked for NaN.
     latents = torch.empty(48, min(4, frames // 4 + 1), height // 16, width // 16, device="meta")
     with PeakBytes(full_size.parameters()) as memory:
         for _ in decode_clip(full_size, latents):

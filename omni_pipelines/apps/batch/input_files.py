@@ -1,0 +1,89 @@
+"""Finds the files that jobs name, and downloads those that are URLs if that is allowed."""
+
+import os
+import time
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from omni_pipelines.apps.batch import cells, names
+from omni_pipelines.media.files import replacing
+from omni_pipelines.media.text_files import read_prompt_file
+from omni_pipelines.spec.limits import limit, require_within
+from omni_pipelines.spec.modes import SETTINGS
+
+INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Path)
+PROMPT_FILES = {"prompt_file": "prompt", "negative_prompt_file": "negative_prompt"}
+_WEB = ("http://", "https://")
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    folder: Path  # where relative paths start
+    allow_urls: bool = False
+
+    def find(self, name: str, written: Any) -> str:
+        """The absolute path of the file in the column `name`."""
+        written = cells.path(written)
+        if written.lower().startswith(_WEB):
+            if not self.allow_urls:
+                raise ValueError(f"`{name}` is a URL. Download it first, or let that be done with `allow_urls`.")
+            return str(_download(written))
+        for spelling in (written, written.replace("\\", "/")):
+            # Unlike their pathlib counterparts, these two functions never raise.
+            path = self.folder / os.path.expanduser(spelling)  # noqa: PTH111
+            if os.path.isfile(path):  # noqa: PTH113
+                return str(path.resolve())
+        if "://" in written:
+            raise ValueError(f"`{name}` is a URL that cannot be downloaded: only http and https can.")
+        raise ValueError(f"`{name}`: there is no file {str(self.folder / written)!r}.")
+
+    def resolved(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Makes the paths absolute, and reads the prompts that are in files."""
+        values = dict(values)
+        for source, name in PROMPT_FILES.items():
+            if source in values and name in values:
+                raise ValueError(f"Give `{name}` or `{source}`, not both.")
+            if source in values:
+                prompt_path = self.find(source, values.pop(source))
+                values[name] = cells.prompt(read_prompt_file(Path(prompt_path)))
+        return map_inputs(values, self.find)
+
+
+def map_inputs(arguments: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """The arguments with `change(name, path)` in place of each input file's path."""
+    changed: dict[str, Any] = {name: change(name, arguments[name]) for name in INPUTS if name in arguments}
+    if "controls" in arguments:
+        changed["controls"] = {kind: path and change("controls", path) for kind, path in arguments["controls"].items()}
+    return arguments | changed
+
+
+def _download(url: str) -> Path:
+    """Each URL is fetched once, into the folder that Hugging Face's cache has for other libraries' files."""
+    from huggingface_hub import cached_assets_path
+
+    file_name = names.safe_stem(unquote(PurePosixPath(urlsplit(url).path).name))
+    path = cached_assets_path("omni-pipelines", "downloads") / names.digest(url)[:32] / file_name
+    if not path.is_file():
+        try:
+            with replacing(path) as partial:
+                _fetch(url, partial)
+        except (OSError, HTTPException) as error:
+            raise ValueError(f"Cannot download {url}: {error}") from None
+    return path.resolve()
+
+
+def _fetch(url: str, target: Path) -> None:
+    started = time.monotonic()
+    with urllib.request.urlopen(url, timeout=limit("download_seconds")) as response, target.open("wb") as file:
+        require_within("download_bytes", response.length or 0, url)
+        while chunk := response.read1(2**20):
+            file.write(chunk)
+            require_within("download_bytes", file.tell(), url)
+            require_within("download_seconds", int(time.monotonic() - started), url)
+        if response.length:  # what the server announced and has not sent
+            raise OSError(f"it ended {response.length:,} bytes early")

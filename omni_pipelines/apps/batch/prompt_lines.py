@@ -1,0 +1,47 @@
+"""Reads a line of a .txt prompt list, which may be a comment or carry the flags of Stable Diffusion web UI or kohya."""
+
+import re
+import shlex
+
+_COMMENT = re.compile(r"\s*#(\s|#|$)")
+_QUOTED_OR_FLAG = re.compile(r'"(?:\\.|[^"\\])*"|(?<!\S)--([a-z][\w-]*)(?:=|(?!\S))')
+_COLUMN_OF_FLAG = {
+    **{name: name for name in ("prompt", "negative_prompt", "seed", "steps", "width", "height", "guidance")},
+    **{"cfg_scale": "guidance", "n_iter": "count", "batch_size": "count"},
+    **{"n": "negative_prompt", "d": "seed", "s": "steps", "w": "width", "h": "height", "l": "guidance"},  # kohya's
+}
+
+
+def is_comment(line: str) -> bool:
+    return _COMMENT.match(line) is not None
+
+
+def read_line(line: str) -> tuple[str | dict[str, str], str | None]:
+    """The line's prompt or cells, and a doubt about that reading if there is one."""
+    if line.lstrip().startswith(("#", "//")):
+        return line, "A line that starts with # or // is a prompt. A comment starts with # and a space."
+    flags = [match for match in _QUOTED_OR_FLAG.finditer(line) if match[1]] if "--" in line else []
+    if not flags:
+        return line, None
+
+    prompt = line[: flags[0].start()].strip()
+    cells = {"prompt": prompt} if prompt else {}
+    ends = [flag.start() for flag in flags[1:]] + [len(line)]
+    for flag, end in zip(flags, ends, strict=True):
+        column = _COLUMN_OF_FLAG.get(flag[1].replace("-", "_"))
+        if column is None and prompt:
+            return line, f"The flag --{flag[1]} is not known, so its line is a prompt, with all of its flags."
+        if column is None:
+            raise ValueError(f"The flag --{flag[1]} is not one of {', '.join(_COLUMN_OF_FLAG)}.")
+        value = _unquoted(line[flag.end() : end].strip())
+        if column == "count" and "count" in cells and value.isdecimal() and cells["count"].isdecimal():
+            value = str(int(value) * int(cells["count"]))  # The web UI makes `n_iter` batches of `batch_size`.
+        elif column in cells:
+            raise ValueError(f"The flag --{flag[1]} gives `{column}` a second time.")
+        cells[column] = value
+    return cells, None
+
+
+def _unquoted(value: str) -> str:
+    is_quoted = re.fullmatch(r""""(?:\\.|[^"\\])*"|'[^']*'""", value)
+    return shlex.split(value)[0] if is_quoted else value

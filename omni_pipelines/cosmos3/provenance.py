@@ -1,0 +1,47 @@
+"""How a pipeline differs from its checkpoint as that loads by default. Saved files record it, for `--from`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from diffusers import SchedulerMixin
+
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+
+
+@dataclass(frozen=True)
+class AsPublished:
+    """What `from_pretrained` found in the checkpoint, and which of its components it was told to replace."""
+
+    scheduler: Mapping[str, Any] | None = None
+    dtype: torch.dtype | None = None  # if the checkpoint's defaults name one
+    revision: str | None = None
+    replaced: tuple[str, ...] = ()
+
+    def replacing(self, given: Mapping[str, Any]) -> Self:
+        names = [name for name in ("transformer", "vae", "text_tokenizer") if name in given]
+        return replace(self, replaced=tuple(dict.fromkeys([*self.replaced, *names])))
+
+
+def describe_scheduler(scheduler: SchedulerMixin) -> dict[str, Any]:
+    config = {key: value for key, value in json.loads(scheduler.to_json_string()).items() if not key.startswith("_")}
+    return {"_class_name": type(scheduler).__name__, **config}
+
+
+def model_changes(
+    published: AsPublished, transformer: Cosmos3VFMTransformer, scheduler: SchedulerMixin
+) -> dict[str, Any]:
+    """Keys of the saved settings, as docs/media.md lists them. Those that do not apply are left out."""
+    changes: dict[str, Any] = {
+        "adapters": transformer.adapters_in_effect(),
+        "quantize": transformer.quantization,
+        "revision": published.revision,
+        "not_recorded": list(published.replaced),
+    }
+    if transformer.dtype != (published.dtype or transformer.stored_dtype or transformer.dtype):
+        changes["dtype"] = str(transformer.dtype).removeprefix("torch.")
+    if published.scheduler is not None and describe_scheduler(scheduler) != published.scheduler:
+        changes["scheduler"] = describe_scheduler(scheduler)
+    return {key: value for key, value in changes.items() if value}

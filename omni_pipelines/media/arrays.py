@@ -1,0 +1,70 @@
+"""Turns arrays and tensors into frames, whatever their layout and range."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def frames_of_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
+    """Returns [frames, 3, height, width].
+
+    Arrays are read as channels-last and tensors as channels-first, unless only the other layout fits the shape.
+    """
+    if not isinstance(source, np.ndarray | Tensor):
+        raise ValueError(f"`{name}` should be a path, PIL images, an array or a tensor (got {type(source).__name__}).")
+    if isinstance(source, Tensor):
+        frames = source.detach().cpu()
+    elif source.dtype.kind not in "biuf":
+        raise ValueError(f"`{name}` should hold numbers (got an array of {source.dtype}).")
+    else:
+        native_dtype = source.dtype.newbyteorder("=")
+        frames = torch.from_numpy(source.astype(native_dtype))
+    if one_frame:
+        frames = frames[None]
+    if frames.ndim == 3:  # grey, without a channel axis
+        frames = frames[:, None]
+    elif frames.ndim == 4:
+        fits_channels_last = frames.shape[-1] <= 4
+        fits_channels_first = frames.shape[1] <= 4
+        if fits_channels_last and (isinstance(source, np.ndarray) or not fits_channels_first):
+            frames = frames.permute(0, 3, 1, 2)
+    if frames.ndim != 4 or frames.shape[1] > 4 or not frames.numel():
+        raise ValueError(f"`{name}` should hold grey, RGB or RGBA pixels (got the shape {list(source.shape)}).")
+
+    has_alpha = frames.shape[1] in (2, 4)
+    if has_alpha:
+        colour = _scaled(frames[:, :-1], name)
+        alpha = _scaled(frames[:, -1:], name) / 255
+        is_opaque = alpha.min() == 1
+        frames = colour if is_opaque else colour * alpha + 255 * (1 - alpha)
+    else:
+        frames = _scaled(frames, name)
+    return frames.expand(-1, 3, -1, -1)
+
+
+def _scaled(values: Tensor, name: str) -> Tensor:
+    """Scales to 0..255. The source's range is inferred from its dtype and its extreme values."""
+    if values.dtype == torch.uint8:
+        return values
+    if values.dtype == torch.uint16:
+        return values.float() / 257
+    fractional = values.is_floating_point() or values.dtype == torch.bool
+    values = values.float()
+    low, high = map(float, values.aminmax())
+    if fractional and low >= -1.5 and high <= 1.5:  # filters overshoot a little, so the ends are not exact
+        if low < -0.25:  # from -1 to 1
+            return ((values + 1) * 127.5).clamp(0, 255)
+        if low < -0.1:
+            warnings.warn(f"`{name}` goes down to {low:.2f}, and is read as running from 0 to 1.", stacklevel=2)
+        return (values * 255).clamp(0, 255)
+    if low >= -8 and high <= 263:
+        return values.clamp(0, 255)
+    raise ValueError(f"`{name}` should run from 0 to 1, -1 to 1 or 0 to 255 (got {low:g} to {high:g}).")
+
+
+def frame_of_pixels(pixels: np.ndarray, name: str) -> Tensor:
+    """One frame from a decoder's [height, width] or [height, width, channels]."""
+    return frames_of_array(pixels, name, one_frame=True)[0]

@@ -1,0 +1,93 @@
+"""A clip as frames at a steady rate, which are decoded only when they are asked for."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice, repeat
+from typing import NamedTuple
+
+from torch import Tensor
+
+_MOST_DRIFT = 0.75  # in frames. Less than this is jitter in the timestamps, and repeats or drops no frame.
+
+
+class Shown(NamedTuple):
+    """A frame of a file. `pixels` converts it to RGB, which a frame that is only counted does not need."""
+
+    pixels: Callable[[], Tensor]
+    seconds: float | None = None  # for how long a player shows it, if the file says
+
+
+class Clip(ABC):
+    """A file is decoded anew on each pass, so a long clip never has to fit in memory."""
+
+    fps: float | None
+
+    @abstractmethod
+    def _shown(self) -> Iterable[Shown]:
+        """Every frame of the source, from its start."""
+
+    def frames(self) -> Iterator[Tensor]:
+        for frame, times in self._steady(self._shown()):
+            yield from repeat(frame.pixels(), times)
+
+    def length(self, at_most: int | None = None) -> int:
+        count = 0
+        for _, times in self._steady(self._shown()):
+            count += times
+            if at_most is not None and count >= at_most:
+                return at_most
+        return count
+
+    def first(self, count: int) -> list[Tensor]:
+        """Fewer if the clip is shorter."""
+        return list(islice(self.frames(), count))
+
+    def last(self, count: int) -> list[Tensor]:
+        """Fewer if the clip is shorter."""
+        return self._last_of(self._shown(), count)
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        _, height, width = next(self.frames()).shape
+        return height, width
+
+    def _last_of(self, shown: Iterable[Shown], count: int) -> list[Tensor]:
+        kept: deque[Shown] = deque(maxlen=count)
+        for frame, times in self._steady(shown):
+            kept.extend(repeat(frame, min(times, count)))
+        return [frame.pixels() for frame in kept]
+
+    def _steady(self, shown: Iterable[Shown]) -> Iterator[tuple[Shown, int]]:
+        """Each frame, with the number of times that it is shown at `fps`."""
+        drift = 0.0
+        for frame in shown:
+            times = 1
+            if self.fps and frame.seconds is not None:
+                drift += frame.seconds * self.fps - 1
+            if abs(drift) >= _MOST_DRIFT:
+                extra = max(round(drift), -1)
+                times += extra
+                drift -= extra
+            if times:
+                yield frame, times
+
+
+class FramesInMemory(Clip):
+    def __init__(self, frames: Iterable[Tensor], fps: float | None = None) -> None:
+        self._frames = list(frames)
+        self.fps = fps
+
+    def _shown(self) -> Iterable[Shown]:
+        return (Shown(frame.detach) for frame in self._frames)
+
+
+def steady_rate(durations: Sequence[float]) -> float | None:
+    """The frame rate of frames that are shown for these many seconds each. A held frame counts as several."""
+    positive = sorted(duration for duration in durations if duration > 0)
+    if not positive:
+        return None
+    usual = positive[(len(positive) - 1) // 4]  # The shortest may be a glitch, and the median a held frame.
+    count = sum(round(duration / usual) for duration in positive)
+    return count / sum(positive)

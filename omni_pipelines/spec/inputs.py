@@ -1,0 +1,62 @@
+"""Splits an `image` or `video` argument into its pictures or clips. A pipeline's output may stand for either."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.pictures import is_still
+
+_LATENTS = "holds latents, not pixels; make it with another `output_type`"
+
+
+@dataclass(frozen=True)
+class TimedFrames:
+    """A clip of a `VideoOutput`, which knows its frame rate as a file does."""
+
+    frames: Any
+    fps: float | None
+
+
+def is_picture(source: Any) -> bool:
+    if is_path(source):
+        return is_still(Path(source).expanduser())
+    is_image_output = isinstance(source, Mapping) and "images" in source
+    return is_image_output or isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
+
+
+def pictures_in(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [picture for item in value for picture in (pictures_in(item) if isinstance(item, Mapping) else [item])]
+    if not isinstance(value, Mapping):
+        return [value]
+    if "images" not in value:
+        raise ValueError("should be a picture; of a clip, pass one frame, such as `result.frames[0][-1]`")
+    if getattr(value["images"], "ndim", 0) == 5:
+        raise ValueError(_LATENTS)
+    return list(value["images"])
+
+
+def clips_in(value: Any) -> list[Any]:
+    """A list may hold the frames of one clip, or several clips."""
+    if isinstance(value, Mapping):
+        return _clips_of_output(value)
+    if not isinstance(value, list | tuple):
+        is_batch = getattr(value, "ndim", 0) == 5
+        return list(value) if is_batch else [value]
+    if not value or is_picture(value[0]):
+        return [value]
+    return [clip for item in value for clip in (_clips_of_output(item) if isinstance(item, Mapping) else [item])]
+
+
+def _clips_of_output(output: Mapping[str, Any]) -> list[Any]:
+    if "video" in output:  # diffusers' output, which has one clip
+        return [output["video"]]
+    if "frames" not in output:
+        raise ValueError("should be a path, frames or a video pipeline's output; a picture goes in `image`")
+    if output.get("output_type") == "latent":
+        raise ValueError(_LATENTS)
+    return [clip if is_path(clip) else TimedFrames(clip, output.get("fps")) for clip in output["frames"]]

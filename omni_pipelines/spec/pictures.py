@@ -1,0 +1,51 @@
+"""What a file's header says about it: whether it holds a picture or a clip, and which library reads it."""
+
+import struct
+from pathlib import Path
+
+from PIL import Image
+
+# Pillow's decoders report damage with any of these.
+PILLOW_ERRORS = (OSError, EOFError, IndexError, RuntimeError, SyntaxError, TypeError, ValueError, struct.error)
+_ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # Further frames in a JPEG, TIFF or HEIC are previews or pages.
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+
+def open_picture(path: Path) -> Image.Image:
+    if _brand(path) in _HEIC_BRANDS:  # FFmpeg decodes HEIC too, but gives only one of a phone photo's many tiles.
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return Image.open(path)
+
+
+def _brand(path: Path) -> bytes:
+    """What a file in the MP4 family, as HEIC and AVIF are, says that it holds."""
+    with path.open("rb") as file:
+        return file.read(12)[8:]
+
+
+def is_for_pillow(path: Path) -> bool:
+    """False for a file that is FFmpeg's to read, or to refuse."""
+    try:
+        with open_picture(path) as image:
+            return image.format != "MPEG" and not _is_motion_jpeg(image, path)  # Pillow only recognises MPEG.
+    except Image.UnidentifiedImageError:
+        return _brand(path) in (*_HEIC_BRANDS, b"avif", b"avis")  # a damaged one, of which FFmpeg might read a part
+    except (*PILLOW_ERRORS, Image.DecompressionBombError):
+        return True  # Reading it names the fault.
+
+
+def _is_motion_jpeg(image: Image.Image, path: Path) -> bool:
+    """Such a stream starts exactly as a JPEG does, so this is the one case where only the suffix can tell."""
+    return image.format == "JPEG" and path.suffix.lower() in (".mjpeg", ".mjpg")
+
+
+def is_still(path: Path) -> bool:
+    if not path.is_file() or not is_for_pillow(path):
+        return False
+    try:
+        with open_picture(path) as image:
+            return not (image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False))
+    except (*PILLOW_ERRORS, Image.DecompressionBombError):
+        return True  # Reading it names the fault.
