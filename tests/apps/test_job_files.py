@@ -31,6 +31,7 @@ FORMS = {
     "list.json": json.dumps(ROWS).encode("utf-16"),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
     "list.yaml": YAML.encode(),
+    "pasted.csv": f"```csv\n{TABLE}```\n".encode(),
 }
 
 

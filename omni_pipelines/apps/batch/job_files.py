@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
@@ -17,6 +18,7 @@ from omni_pipelines.spec.limits import parse_json
 
 _WHOLE_LINE = "\x1f"  # a delimiter that no file has, for a table of one column
 _ROWS_ABOVE_HEADER = 30
+_CODE_FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)  # around a file that was pasted from a chat
 _PROMPTS = ("prompt", "negative_prompt")
 _NAN = ("NaN", "nan")  # an empty cell, as pandas and NumPy may write it
 
@@ -44,6 +46,8 @@ def read_rows(path: Path) -> Iterator[Row]:
     try:
         # Drop byte order marks and the DOS end-of-file character.
         text = read_text(path).replace("\ufeff", "").rstrip("\x1a")
+        if fenced := _CODE_FENCE.fullmatch(text):
+            text = fenced[1] + fenced[2]  # The lines keep their numbers.
         for row in read(text, path):
             yield row._replace(file_type=path.suffix.lower())
     except RecursionError:
