@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
     from omni_models import CheckpointError, Cosmos3VFMTransformer, Parallelism
     from omni_pipelines.apps.batch.jobs import Job, JobFileError, load_jobs
-    from omni_pipelines.apps.batch.run import BatchReport, render_batch
+    from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
     from omni_pipelines.apps.demo.page import build_demo
     from omni_pipelines.apps.demo.studio import DemoLimits
     from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
@@ -43,6 +43,7 @@ __all__ = [
     "InputProcessor",
     "Job",
     "JobFileError",
+    "JobResult",
     "KVCacheConfig",
     "Parallelism",
     "SeaCacheConfig",
@@ -65,7 +66,7 @@ _NAMES_BY_MODULE = {
     "diffusers": ["SeaCacheConfig"],
     "omni_models": ["CheckpointError", "Cosmos3VFMTransformer", "Parallelism"],
     ".apps.batch.jobs": ["Job", "JobFileError", "load_jobs"],
-    ".apps.batch.run": ["BatchReport", "render_batch"],
+    ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
     ".apps.demo.page": ["build_demo"],
     ".apps.demo.studio": ["DemoLimits"],
     ".cosmos3.action": ["Cosmos3ActionPipeline"],

@@ -92,7 +92,7 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
         steering = Steering(request.guidance_scale)
         stats = Stats(
             approximate_attention=components.transformer.approximate_attention,
-            changes=model_changes(self._published, components.transformer, self.scheduler),
+            changes=model_changes(self._published, components.transformer, self.vae, self.scheduler),
             input_digests={path: quick_digest(path) for path in request.input_files()},
         )
         for name in ("sound_latents", "action_latents"):

@@ -5,6 +5,7 @@ import html
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,12 +18,12 @@ from omni_pipelines.diffusion.sampling import Sampling
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.step_caches.choices import to_json
 from omni_pipelines.media.actions import write_actions
-from omni_pipelines.media.files import numbered
+from omni_pipelines.media.files import Destination, numbered, saved
 from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_pil
 from omni_pipelines.media.write_image import write_image
 from omni_pipelines.media.write_video import Sound, video_writer
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, PathLike, input_paths
+from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
 from omni_pipelines.spec.inputs import is_picture
 from omni_pipelines.spec.requests import Request
 
@@ -55,8 +56,14 @@ class ImageOutput(BaseOutput):
     cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
     captions: list[str] | None = None  # what `upsample` made of each sample's prompt
 
-    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
-        """Write PNG, JPEG or WebP with the settings inside, numbering the names if there are several images."""
+    def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
+        """Write PNG, JPEG or WebP with the settings inside, numbering the names if there are several images.
+
+        `path` may be a binary file object, for one image. Then `format`, such as "png", says what to write.
+        """
+        return saved(partial(self._save, metadata=metadata), len(self.images), path, format)
+
+    def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if _is_latent(self.images):
             raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
         paths = numbered(path, len(self.images))
@@ -100,8 +107,14 @@ class VideoOutput(BaseOutput):
     pipeline: str | None = None
     output_type: str | None = None
 
-    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
-        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several clips."""
+    def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
+        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several clips.
+
+        `path` may be a binary file object, for one clip. Then `format`, such as "mp4", says what to write.
+        """
+        return saved(partial(self._save, metadata=metadata), len(self._clips()), path, format)
+
+    def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if self.output_type in ("latent", "file"):
             held = "latents" if self.output_type == "latent" else f"only the path {self.frames[0]}"
             raise ValueError(f"This output holds {held}. Call the pipeline with output_type='pil' to get frames.")
@@ -127,7 +140,7 @@ class VideoOutput(BaseOutput):
         if self.output_type in ("latent", "file"):
             return None
         with TemporaryDirectory() as folder:
-            paths = VideoOutput.save(self, Path(folder, "clip.mp4"), metadata=False)
+            paths = VideoOutput._save(self, Path(folder, "clip.mp4"), metadata=False)
             clips = [path.read_bytes() for path in paths]
         playing = "controls loop" if self.audio is not None else "controls loop autoplay muted"
         tags = []
@@ -139,20 +152,20 @@ class VideoOutput(BaseOutput):
 
 @dataclass(repr=False)
 class ActionOutput(VideoOutput):
-    """`actions` is [batch, chunk_size, the domain's width], or None for forward dynamics, which predicts none."""
+    """`actions` is [batch, chunk_size, the domain's width], or None for forward dynamics, which predicts none.
+
+    `save` writes predicted actions beside each clip, as `NAME.actions.json`, or alone if the format is JSON.
+    A file object gets only the one that `format` names.
+    """
 
     actions: Tensor | None = None
 
-    def save(self, path: PathLike, *, metadata: bool = True) -> list[Path]:
-        """Write the clips, with predicted actions beside them as `NAME.actions.json`.
-
-        If `path` ends in .json, only the actions are written.
-        """
-        if Path(path).suffix.lower() == ".json":
+    def _save(self, path: Path, *, metadata: bool) -> list[Path]:
+        if path.suffix.lower() == ".json":
             if self.actions is None:
                 raise ValueError("Forward dynamics predicts no actions. Save its clip as .mp4, .gif or .webp.")
             return write_actions(self.actions, numbered(path, len(self.actions)))
-        paths = super().save(path, metadata=metadata)
+        paths = super()._save(path, metadata=metadata)
         return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from diffusers import SchedulerMixin
+from diffusers import AutoencoderKLWan, SchedulerMixin
 
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 
@@ -31,17 +31,25 @@ def describe_scheduler(scheduler: SchedulerMixin) -> dict[str, Any]:
 
 
 def model_changes(
-    published: AsPublished, transformer: Cosmos3VFMTransformer, scheduler: SchedulerMixin
+    published: AsPublished, transformer: Cosmos3VFMTransformer, vae: AutoencoderKLWan, scheduler: SchedulerMixin
 ) -> dict[str, Any]:
     """Keys of the saved settings, as docs/media.md lists them. Those that do not apply are left out."""
     changes: dict[str, Any] = {
         "adapters": transformer.adapters_in_effect(),
         "quantize": transformer.quantization,
         "revision": published.revision,
-        "not_recorded": list(published.replaced),
+        "not_recorded": [*published.replaced, *_switches(transformer, vae)],
     }
     if transformer.dtype != (published.dtype or transformer.stored_dtype or transformer.dtype):
         changes["dtype"] = str(transformer.dtype).removeprefix("torch.")
     if published.scheduler is not None and describe_scheduler(scheduler) != published.scheduler:
         changes["scheduler"] = describe_scheduler(scheduler)
     return {key: value for key, value in changes.items() if value}
+
+
+def _switches(transformer: Cosmos3VFMTransformer, vae: AutoencoderKLWan) -> list[str]:
+    """diffusers' methods that save memory at some cost to the picture, if they were called."""
+    samples = [*transformer.gen_layers[-1].modules(), vae.post_quant_conv]
+    hooks = {name for module in samples for name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())}
+    is_on = {"enable_tiling": vae.use_tiling, "enable_layerwise_casting": "layerwise_casting" in hooks}
+    return [name for name in is_on if is_on[name]]

@@ -89,5 +89,6 @@ def steady_rate(durations: Sequence[float]) -> float | None:
     if not positive:
         return None
     usual = positive[(len(positive) - 1) // 4]  # The shortest may be a glitch, and the median a held frame.
-    count = sum(round(duration / usual) for duration in positive)
+    # A clip that was timed by another rate's clock has gaps of up to 1.5 times the usual, and holds no frame.
+    count = sum(round(duration / usual) if duration > 1.7 * usual else 1 for duration in positive)
     return count / sum(positive)

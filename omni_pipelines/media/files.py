@@ -2,14 +2,19 @@
 
 import errno
 import hashlib
+import io
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO
 from uuid import uuid4
 
 from omni_pipelines.spec.files import PathLike
 
+Destination = PathLike | IO[bytes]
 _HASHED_BYTES = 2**22
 
 
@@ -19,6 +24,30 @@ def numbered(path: PathLike, count: int) -> list[Path]:
     if count == 1:
         return [path]
     return [path.with_stem(f"{path.stem}-{number}") for number in range(1, count + 1)]
+
+
+def saved(write: Callable[[Path], list[Path]], samples: int, destination: Destination, kind: str | None) -> list[Path]:
+    """Has `write` write to a path or a file object. Returns the paths, of which a file object has none."""
+    suffix = None if kind is None else f".{kind.lower().removeprefix('.')}"
+    if isinstance(destination, str | os.PathLike):
+        path = Path(destination)
+        if suffix is not None and suffix.replace("jpeg", "jpg") != path.suffix.lower().replace("jpeg", "jpg"):
+            raise ValueError(f"`format` is {kind!r}, but the name {path.name!r} says otherwise.")
+        return write(path)
+
+    if not hasattr(destination, "write") or isinstance(destination, io.TextIOBase):
+        raise TypeError(f"`path` should be a path or a binary file object (got {type(destination).__name__}).")
+    suffix = suffix or Path(str(getattr(destination, "name", ""))).suffix
+    if not suffix:
+        raise ValueError("A file object needs a `format`, such as 'png' or 'mp4'.")
+    if samples != 1:
+        raise ValueError(f"A file object takes one sample, and this output has {samples}. Save them to a path.")
+    # An MP4 is finished by moving its index to the front, which a stream would not allow.
+    with TemporaryDirectory() as folder:
+        first, *_ = write(Path(folder, "output").with_suffix(suffix))
+        with first.open("rb") as file:
+            shutil.copyfileobj(file, destination)
+    return []
 
 
 def quick_digest(path: PathLike) -> str:

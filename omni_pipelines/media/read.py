@@ -15,7 +15,7 @@ from torch import Tensor
 from omni_pipelines.media.arrays import frames_of_array
 from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.read_ffmpeg import VideoFile
-from omni_pipelines.media.read_pillow import Animation, from_pillow, read_picture_file
+from omni_pipelines.media.read_pillow import Animation, read_opened_picture, read_picture_file
 from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.inputs import TimedFrames, clips_in, is_picture, pictures_in
 from omni_pipelines.spec.pictures import is_for_pillow
@@ -26,7 +26,7 @@ def read_image(source: Any, name: str = "image") -> Tensor:
     if is_path(source):
         return _read_image_file(_existing_file(source, name), name)
     if isinstance(source, Image.Image):
-        return from_pillow(source, name)
+        return read_opened_picture(source, name)
     if isinstance(source, dict):
         frames = [read_image(picture, name) for picture in _checked(pictures_in, source, name)]
     else:

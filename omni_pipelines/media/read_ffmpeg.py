@@ -36,8 +36,10 @@ class VideoFile(Clip):
         self._subject = f"`{name}`: {path}"
         with self._opened() as (file, stream):
             # An AVI has a fixed rate, and no timestamps but those that FFmpeg makes up.
-            measured = None if file.format.name == "avi" else _measured_rate(file, stream)
-            stated = float(stream.average_rate or 0) or None
+            is_avi = file.format.name == "avi"
+            measured = None if is_avi else _measured_rate(file, stream)
+            is_raw_stream = measured is None and not is_avi  # Its `average_rate` is just FFmpeg's default of 25.
+            stated = float((stream.guessed_rate if is_raw_stream else stream.average_rate) or 0) or None
         self._has_timestamps = measured is not None
         # Timestamps are rounded, so the stated rate is the more exact one if the two agree.
         agrees = measured is None or (stated is not None and abs(stated / measured - 1) < 0.02)

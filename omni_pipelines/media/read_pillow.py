@@ -41,6 +41,12 @@ def read_picture_file(path: Path, name: str) -> Tensor:
         return from_pillow(image, name, path, _colour_tags(path))
 
 
+def read_opened_picture(image: Image.Image, name: str) -> Tensor:
+    """If it comes straight from `Image.open`, its file may have colour tags."""
+    path = Path(getattr(image, "filename", "") or ".")
+    return from_pillow(image, name, tags=_colour_tags(path) if path.is_file() else None)
+
+
 def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: ColourTags | None = None) -> Tensor:
     subject = f"`{name}`: {path}" if path else f"`{name}`"
     require_within("input_pixels", image.width * image.height, subject)  # known before any pixel is decoded
@@ -49,7 +55,9 @@ def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: C
     image = _upright(image, subject)
 
     if image.mode.startswith("I"):  # `convert` would clip these to white.
-        return frame_of_pixels(_deep_grey(image, subject), name)
+        grey = _deep_grey(image, subject)
+        is_transparent = grey == image.info.get("transparency")
+        return frame_of_pixels(np.where(is_transparent, np.iinfo(grey.dtype).max, grey).astype(grey.dtype), name)
     if image.mode == "F":
         return frame_of_pixels(np.asarray(image), name)
     mode = "RGBA" if image.has_transparency_data else "RGB"

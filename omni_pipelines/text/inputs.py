@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 from uuid import uuid4
 
@@ -15,7 +16,7 @@ from transformers.utils import get_json_schema
 from omni_pipelines.text.token_cache import Cutter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
-_FRAMING = re.compile(r"<[|｜].+[|｜]>")  # Some tokenizers do not mark these as special.
+_FRAMING = re.compile(r"<[|｜].+[|｜]>|</?tool_response>")  # Some tokenizers do not mark these as special.
 _TOOL_ROLES = ("tool", "ipython", "function")
 
 
@@ -45,11 +46,11 @@ class InputProcessor:
         self._longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control = re.compile(f"({_any_of(self._longest_first)})")
         # Tokens that frame a turn are escaped in every message. Plain tags such as <think> open no turn, and people
-        # type them on purpose. But a tool or a document must not close the tags that the template puts around it.
+        # type them on purpose. Tools and documents bring other people's text, so they can write no tag at all.
         special = {token.content for token in self._added.values() if token.special}
         framing = [token for token in self._longest_first if token in special or _FRAMING.fullmatch(token)]
         self._typed = _first_character_of(framing)
-        self._typed_by_tools = _first_character_of(framing + [tag for tag in self._longest_first if "tool" in tag])
+        self._typed_by_tools = _first_character_of(self._longest_first)
         self._checked_chats: set[Hashable] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -143,7 +144,8 @@ class InputProcessor:
         """Renders the chat with a mark in place of each text, once for each kind of chat."""
         roles = [message["role"] for message in messages]
         template = options.get("chat_template") or self.tokenizer.chat_template
-        kind = (repr(template), frozenset(roles), tuple(roles[-3:]))
+        extras = tuple(name for name in ("tools", "documents") if options.get(name))
+        kind = (repr(template), extras, frozenset(pairwise([None, *roles, None])), len(roles).bit_length())
         if kind in self._checked_chats:
             return
         marked, marks = list(messages), {}
@@ -157,6 +159,9 @@ class InputProcessor:
                 raise ValueError(
                     f"The model's chat template drops message {index + 1}, whose role is {roles[index]!r}."
                 )
+        for name in extras:
+            if self._render(marked, {**options, name: None}) == rendered:
+                raise ValueError(f"The model's chat template drops `{name}`, which it was not written for.")
         self._checked_chats.add(kind)
 
     def _ids(self, cutter: Cutter, text: str) -> list[int]:
@@ -199,7 +204,9 @@ def _as_text(message: Any) -> Mapping[str, Any]:
     content = message.get("content")
     if isinstance(content, str) or (content is None and "tool_calls" in message):
         return message
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
         return {**message, "content": "".join(part["text"] for part in content)}
     if message["role"] in _TOOL_ROLES and isinstance(content, Mapping | list | int | float):
         return message  # The template writes a tool's result as JSON.

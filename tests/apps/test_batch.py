@@ -168,7 +168,7 @@ def test_the_contact_sheet_keeps_prompts_as_text(pipe, tmp_path):
         texts.append,
     )
     parser.feed((tmp_path / "index.html").read_text())
-    assert "script" not in tags and prompt in texts and tags["img"]["src"] == "a%23b%20%27%25.png"
+    assert "alert(1)" not in texts and prompt in texts and tags["img"]["src"] == "a%23b%20%27%25.png"
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "clip.mp4", "clip.gif"])

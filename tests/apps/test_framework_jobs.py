@@ -61,10 +61,10 @@ def test_a_mode_that_predicts_actions_ignores_their_file_and_the_resolution(job,
 
 def test_without_a_model_mode(job, tmp_path):
     with pytest.warns(UserWarning, match="no `model_mode` is a clip"):
-        assert job(resolution="480").pipeline == "video"
+        assert job(resolution="480", num_steps=3).pipeline == job(aspect_ratio="1,1").pipeline == "video"
     with pytest.warns(UserWarning, match="a picture here, though a clip there"):
-        assert job(num_steps=3).pipeline == "image"
-    assert job(resolution="480", num_frames=1).arguments["width"] == 640
+        assert job(num_steps=3).pipeline == job(resolution=480).pipeline == "image"
+    assert job(resolution="480", num_steps=3, num_frames=1).arguments["width"] == 640
     assert job().pipeline == job(resolution="480", steps=3).pipeline == "image"  # `steps` is our word.
     assert "image" in job(vision_path="start.jfif").arguments
 

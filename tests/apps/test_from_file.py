@@ -77,13 +77,20 @@ def test_what_cannot_be_repeated_is_named(pipe, tmp_path, capsys):
     def brighten(pipe, step, timestep, tensors):
         tensors["latents"].add_(0.1)
 
+    pipe.vae.enable_tiling()
     videos = Cosmos3VideoPipeline.from_pipe(pipe)
     videos(**SMALL, image="start.png", num_frames=5, callback_on_step_end=brighten, save_to="first.mp4")
     Image.new("RGB", (32, 32), "blue").save("start.png")
     save_file(random_adapter(3), "a.safetensors")
     assert main(["generate", "--from", "first.mp4"]) == 0
     said = capsys.readouterr().err
-    for cause in ("callback_on_step_end", "version of start.png", "'in memory'", "version of the LoRA adapter a.safe"):
+    for cause in (
+        "enable_tiling",
+        "callback_on_step_end",
+        "version of start.png",
+        "'in memory'",
+        "version of the LoRA adapter a.safe",
+    ):
         assert cause in said
     (tmp_path / "a.safetensors").unlink()
     assert main(["generate", "--from", "first.mp4"]) == 1

@@ -30,6 +30,7 @@ FORMS = {
     "tabs.tsv": f"name\tprompt\tseed\tguidance\twidth\none\t{CELL}\t1\t2.5\t512\n007\tno\t'1024\n".encode(),
     "list.json": json.dumps(ROWS).encode("utf-16"),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
+    "pandas.csv": f",name,prompt,seed,guidance,width\n0,one,{CELL},1,2.5,512.0\n1,007,no,1024,,\n".encode(),
     "list.yaml": YAML.encode(),
     "pasted.csv": f"```csv\n{TABLE}```\n".encode(),
 }
@@ -98,6 +99,7 @@ def test_a_single_column_keeps_its_commas(load, name, content):
         ("a.txt", "--prompt a --sampler_name Euler", "line 1: The flag --sampler_name is not one of"),
         ("a.csv", "prompt,sead,widht,cfg,lora\na,1,2,3,4", "`seed`.*`width`.*`guidance`.*'lora' is not a column"),
         ("a.csv", "prompt,class,class\na,1,2", "`class` is given twice"),
+        ("a.csv", "prompt,steps\na,abc\nb,1,2\nc,xyz", "(?s)line 2.*line 3.*line 4"),
         ("a.csv", "product, blur, depth", "needs a header"),
         ("a.json", '{"prompt": NaN}', "no `prompt`"),
         ("a.xlsx", "PK", "should end in .txt"),
@@ -127,7 +129,9 @@ def test_names_and_seeds_survive_new_rows_and_repeats_differ(load):
     assert [job.arguments["seed"] - sweep[0].arguments["seed"] for job in sweep] == [0, 0, 1]
 
 
-@pytest.mark.parametrize("name", ["../up", "/etc/x", "a\\b", "..", ".lock", "NUL", "a\0b", "é" * 300, "c:d", "-rf"])
+@pytest.mark.parametrize(
+    "name", ["../up", "/etc/x", "a/../../b", "a//b", "a\\b", "..", ".lock", "NUL", "a\0b", "é" * 300, "c:d", "-rf"]
+)
 def test_names_stay_in_the_folder(tmp_path, name):
     (job,) = load_jobs({"prompt": "a", "name": name})
     (tmp_path / job.name).touch()

@@ -198,3 +198,16 @@ def test_gated_guardrail_weights_fail_before_the_model_loads(folder, monkeypatch
         weights.unlink()
     with pytest.raises(CheckpointError, match=r"gated.*401"):
         load(folder, enable_safety_checker=True)
+
+
+def test_quantizing_leaves_the_compiler_alone_and_fixes_the_dtype(folder_of):
+    import torch._inductor.config as compiler
+
+    with compiler.patch(coordinate_descent_tuning=False):
+        pipe = load(folder_of("nano"), quantize="fp8")
+        assert not compiler.coordinate_descent_tuning
+    with pytest.raises(ValueError, match="cannot change their dtype"):
+        pipe.to(torch.bfloat16)
+    assert pipe(**SMALL).images.isfinite().all()
+    with pytest.warns(UserWarning, match="overflows"):
+        load(folder_of("nano"), quantize="int8", torch_dtype=torch.float16)

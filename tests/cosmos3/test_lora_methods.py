@@ -138,3 +138,21 @@ def test_an_adapter_made_and_saved_here_loads_in_diffusers(pipe, stock_pipe, fol
     inner = peft.get_peft_model_state_dict(pipe.transformer)
     pipe.save_lora_weights(tmp_path / "pipeline", inner, transformer_lora_adapter_metadata=config)
     assert_close(draw_with(folder_of, tmp_path / "pipeline"), expected)
+
+
+def test_fusing_twice_and_changes_while_disabled(pipe, folder_of):
+    plain = draw(pipe)
+    pipe.load_lora_weights(random_adapter(0), "a")
+    pipe.fuse_lora()
+    with pytest.raises(ValueError, match="fused already"):
+        pipe.fuse_lora(0.5)
+    pipe.fuse_lora()
+    pipe.unfuse_lora()
+    pipe.disable_lora()
+    pipe.set_adapters("a", 0.5)
+    pipe.load_lora_weights(random_adapter(1), "a", hotswap=True)
+    assert_close(draw(pipe), plain, 1e-5)
+    pipe.enable_lora()
+    assert_close(draw(pipe), draw_with(folder_of, random_adapter(1), 0.5))
+    with pytest.raises(TypeError, match="`scale` is not an option"):
+        pipe.load_lora_weights(random_adapter(1), scale=0.3)

@@ -275,7 +275,10 @@ def test_a_file_may_choose_fewer_steps(pipe, tmp_path):
         (cache_dit.DBCacheConfig(), "3 layers"),
         (cache_dit.DBPruneConfig(), "DBCacheConfig is supported"),
         (SeaCacheConfig(raw_vision_callback=print), "raw_vision_callback"),
-        ({"omni_cache": 1, "method": "cache-dit", "settings": {"residual_diff_threshold": "0.1"}}, "not be a string"),
+        (
+            {"omni_cache": 1, "method": "cache-dit", "settings": {"residual_diff_threshold": "0.1"}},
+            "should be a number",
+        ),
         ({"omni_cache": 2, "method": "seacache"}, "of this version"),
         ({"omni_cache": 1, "method": "seacache", "settings": {"treshold": 1}}, "treshold"),
         ({"omni_cache": 1, "method": "steps", "settings": {"num_inference_steps": 0}}, "greater than 0"),
@@ -288,3 +291,45 @@ def test_bad_choices(pipe, tmp_path, config, message):
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
         pipe.enable_cache(config)
     assert not pipe.transformer.is_cache_enabled
+
+
+def computed_steps(pipe, config, **arguments):
+    ran, now = set(), [0]
+    with pipe.transformer.gen_layers[1].register_forward_hook(lambda *_: ran.add(now[-1])):
+        watch = {"callback_on_step_end": lambda _, n, *__: now.append(n + 1)}
+        draw(pipe, num_inference_steps=12, step_cache=config, **watch, **arguments)
+    return ran
+
+
+def test_cache_dits_refreshes_caps_and_short_masks_hold_across_a_guidance_interval(pipe):
+    closes_at_7 = {"guidance_interval": (700, 1000)}
+    repeating = dbcache(residual_diff_threshold=0.9, force_refresh_step_hint=4, force_refresh_step_policy="repeat")
+    capped = dbcache(residual_diff_threshold=0.9, max_accumulated_residual_diff_threshold=0.01)
+    short_mask = dbcache(steps_computation_mask=[1, 1, 0], steps_computation_policy="static")
+    for config in (repeating, capped, short_mask):
+        assert computed_steps(pipe, config, **closes_at_7) == computed_steps(pipe, config) | {7}
+
+
+def test_cache_dit_decides_alone_in_a_process_group(pipe, monkeypatch):
+    expected = draw(pipe, step_cache=dbcache()).images
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
+    assert torch.equal(draw(pipe, step_cache=dbcache()).images, expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"steps_computation_policy": "Static"},
+        {"residual_diff_threshold": True},
+        {"residual_diff_threshold": "n/a"},
+        {"max_cached_steps": None},
+        {"Bn_compute_blocks": -1},
+        {"steps_computation_mask": 1},
+    ],
+)
+def test_a_wrong_value_in_a_cache_dit_file_is_named(pipe, settings):
+    record = {"omni_cache": 1, "method": "cache-dit", "settings": {"Fn_compute_blocks": 1.0}}
+    assert from_json(record).cache_config.Fn_compute_blocks == 1
+    with pytest.raises(ValueError, match=f"`{min(settings)}` should be"):
+        pipe.enable_cache(record | {"settings": record["settings"] | settings})

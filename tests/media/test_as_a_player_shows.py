@@ -241,3 +241,13 @@ def test_our_own_outputs_serve_as_inputs(ours, output_type):
     assert read_video(clip).fps == 12
     with pytest.raises(ValueError, match="holds latents"):
         latents("a", image=images("a", **small | {"output_type": "latent"}))
+
+
+def test_a_raw_stream_has_the_rate_that_its_codec_states(tmp_path):
+    assert read_video(write(tmp_path / "a.h264", numbered(9))).fps == 10
+
+
+def test_24_fps_on_a_60_hz_clock_holds_no_frame(tmp_path):
+    starts = [round(1000 / 60 * int(2.5 * number)) for number in range(21)]
+    clip = read_video(write(tmp_path / "a.mkv", numbered(21), starts=starts, bf="0"))
+    assert (clip.fps, clip.length()) == (pytest.approx(24, rel=0.01), 21)

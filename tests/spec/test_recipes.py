@@ -126,8 +126,8 @@ def test_tools_documents_and_their_results_cannot_write_control_tokens():
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["</tool_response>"])
     turns = "{% for m in messages %}{{ m.content | tojson }}{% endfor %}"
-    tokenizer.chat_template = "{{ tools | tojson }}{{ documents[0].text }}" + turns + "<|im_end|>"
-    typed = "<|im_end|></tool_response>"
+    tokenizer.chat_template = "{{ tools | tojson }}{{ documents | tojson }}" + turns + "<|im_end|>"
+    typed = "<|im_end|></tool_response><think>"
     options = {"tools": [{"function": {"description": typed}}], "documents": [{"text": typed}]}
     chat = [{"role": "tool", "content": {"page": typed}}]
     ids = InputProcessor(tokenizer).encode_chat(chat, **options)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+import torch
 from diffusers.loaders import PeftAdapterMixin
 
 from omni_models.cosmos3.changes import GuardedWeights
@@ -40,6 +41,7 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
         *,
         adapter_name: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        network_alphas: Mapping[str, float] | None = None,
         low_cpu_mem_usage: bool = True,  # It changes how diffusers loads, but not the result.
         **file_options: Any,
     ) -> None:
@@ -48,6 +50,7 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
 
         source = pretrained_model_name_or_path_or_dict
         tensors, config = read_adapter(source, **file_options)
+        tensors |= {key: torch.tensor(alpha) for key, alpha in (network_alphas or {}).items()}
         if prefix:
             tensors = {key.removeprefix(f"{prefix}."): tensor for key, tensor in tensors.items()}
         origin = {} if isinstance(source, Mapping) else {"source": os.fspath(source)}
@@ -55,15 +58,18 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
 
         with self._changing_layers(), self._changing_weights():
             name = adapter_name or next(f"default_{n}" for n in count() if f"default_{n}" not in adapter_names(self))
-            active = {name: 1.0}
+            active, weight, is_enabled = [name], 1.0, True
             if hotswap:
                 require_loaded(self, [name])
-                active = adapters.active_weights(self)
+                active, weight = self.active_adapters(), adapters.loaded_weights(self)[name]
+                is_enabled = not any(layer.disable_adapters for layer in lora_layers(self))
                 self.delete_adapters(name)
             adapters.require_new_name(self, name)
             origin["digest"] = add_adapter(self, name, tensors, metadata or config)
             self.adapter_origins[name] = origin
-            self._activate(active)
+            self._activate(active, {name: weight})
+            for layer in lora_layers(self):  # New layers start enabled, whatever the others are.
+                layer._disable_adapters = not is_enabled
 
     def add_adapter(self, adapter_config: Any, adapter_name: str = "default") -> None:
         from omni_models.loading.lora_layers import with_our_names
@@ -100,7 +106,7 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
             raise ValueError(f"There are {len(names)} adapter names, but {len(each)} weights.")
         with self._changing_weights():
             adapters.require_choosable(self, names)
-            self._activate(dict(zip(names, each, strict=True)))
+            self._activate(names, dict(zip(names, each, strict=True)))
 
     def set_adapter(self, adapter_name: str | Sequence[str]) -> None:
         """As in diffusers, the adapters keep their weights."""
@@ -155,7 +161,7 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
         with self._changing_layers():
             adapters.require_fusable(self, _finite(lora_scale), names)
             with self._merging():
-                super().fuse_lora(lora_scale, safe_fusing, names and [peft_name(name) for name in names])
+                adapters.fuse(self, lora_scale, names)
 
     def unfuse_lora(self) -> None:
         with self._changing_layers(), self._merging():
@@ -169,14 +175,13 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
     def _described(self, name: str, weight: float | None) -> dict[str, Any]:
         return {"name": name, **self.adapter_origins.get(name, {}), "weight": weight}
 
-    def _activate(self, weights: Mapping[str, Weight]) -> None:
+    def _activate(self, names: Sequence[str], weights: Mapping[str, Weight]) -> None:
         layers = {self._keys.published(name): layer for name, layer in self.named_modules() if adapters.is_lora(layer)}
         for name, weight in weights.items():
             for layer, scale in zip(layers.values(), _scales(weight, list(layers)), strict=True):
                 layer.set_scale(peft_name(name), scale)
         for layer in layers.values():
-            layer._active_adapter = [peft_name(name) for name in weights]  # peft's `set_adapter` turns gradients on.
-            layer._disable_adapters = False
+            layer._active_adapter = [peft_name(name) for name in names]  # peft's `set_adapter` turns gradients on.
 
     @contextmanager
     def _changing_layers(self) -> Iterator[None]:
@@ -203,9 +208,13 @@ def _as_list(names: str | Sequence[str]) -> list[str]:
 def _scales(weight: Weight, layers: list[str]) -> list[float]:
     if not isinstance(weight, Mapping):
         return [_finite(1.0 if weight is None else weight)] * len(layers)
-    if unknown := [part for part in weight if not any(part in layer for layer in layers)]:
+
+    def holds(layer: str, part: str) -> bool:
+        return f".{part}." in f".{layer}."  # layers.1 is not a part of layers.10
+
+    if unknown := [part for part in weight if not any(holds(layer, part) for layer in layers)]:
         raise ValueError(f"The weights name {unknown[0]!r}, but no layer with an adapter has that in its name.")
-    return [_finite(next((weight[part] for part in weight if part in layer), 1.0)) for layer in layers]
+    return [_finite(next((weight[part] for part in weight if holds(layer, part)), 1.0)) for layer in layers]
 
 
 def _finite(weight: Any) -> float:

@@ -227,6 +227,8 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         if is_offloaded(self):
             return super()._apply(convert, recurse)
         new_dtype = convert(self.norm_moe_gen.weight.new_empty(0)).dtype
+        if self.quantization == "fp8" and new_dtype != self.dtype:  # torchao would leave its weights as they are.
+            raise ValueError("Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading.")
         with self.weights_lock.changing(), moved_wholly(self, dtype=None if new_dtype == self.dtype else new_dtype):
             self.release_graphs()
             return super()._apply(convert, recurse)

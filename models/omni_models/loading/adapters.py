@@ -80,6 +80,10 @@ def active_weights(model: nn.Module) -> dict[str, Any]:
     return _weights(model, lambda layer: () if layer.disable_adapters else layer.active_adapters)
 
 
+def loaded_weights(model: nn.Module) -> dict[str, Any]:
+    return _weights(model, lambda layer: list(layer.lora_A))
+
+
 def fused_weights(model: nn.Module) -> dict[str, Any]:
     return _weights(model, lambda layer: layer.merged_adapters)
 
@@ -135,6 +139,8 @@ def _shallow_copy(module: M) -> M:
 def require_fusable(model: nn.Module, scale: float, names: Sequence[str] | None) -> None:
     """Tries every layer's sum before any is kept, since a fused weight cannot be restored exactly."""
     require_loaded(model, names or ())
+    if scale != 1 and (fused := set(names or active_names(model)) & fused_weights(model).keys()):
+        raise ValueError(f"The adapter {min(fused)!r} is fused already. To fuse it at another scale, unfuse it first.")
     for layer in lora_layers(model):
         weight = layer.base_layer.weight
         if weight.is_meta or type(weight) is not nn.Parameter or weight.dtype.itemsize == 1:
@@ -144,6 +150,15 @@ def require_fusable(model: nn.Module, scale: float, names: Sequence[str] | None)
                 weight = weight + scale * layer.get_delta_weight(name).to(weight.dtype)
                 if not weight.isfinite().all():
                     raise ValueError(f"Fusing the adapter {name!r} would give NaN or infinite weights.")
+
+
+def fuse(model: nn.Module, scale: float, names: Sequence[str] | None) -> None:
+    """diffusers would also rescale an adapter that is fused already, after which it could not be taken out again."""
+    for layer in lora_layers(model):
+        for name in map(peft_name, names or layer.active_adapters):
+            if name in layer.lora_A and name not in layer.merged_adapters:
+                layer.scaling[name] *= scale
+                layer.merge(safe_merge=True, adapter_names=[name])
 
 
 @contextmanager

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from omni_models.loading.files import CheckpointError, locate, read_json, staged
+from omni_models.loading.files import HUB_OPTIONS, CheckpointError, locate, read_json, staged
 
 USUAL_NAME = "pytorch_lora_weights.safetensors"
 _METADATA_KEY = "lora_adapter_metadata"
@@ -24,10 +25,13 @@ def read_adapter(
     """Returns the tensors, and the `LoraConfig` from diffusers' metadata or from peft's file."""
     if hub_options.pop("use_safetensors", None) is False:
         raise ValueError("`use_safetensors` cannot be turned off: pickles are not read.")
+    if unknown := sorted(hub_options.keys() - set(HUB_OPTIONS)):
+        known = ", ".join(("adapter_name", "hotswap", "weight_name", "subfolder", *HUB_OPTIONS))
+        raise TypeError(f"`{unknown[0]}` is not an option for loading an adapter. The options are {known}.")
     if isinstance(source, Mapping):
-        if weight_name or subfolder or hub_options:
-            raise ValueError("`weight_name` and the Hub's options do not go with a dict of tensors.")
-        return dict(source), {}
+        if weight_name or subfolder or hub_options.get("revision"):
+            raise ValueError("`weight_name`, `subfolder` and `revision` do not go with a dict of tensors.")
+        return {key: torch.as_tensor(tensor) for key, tensor in source.items()}, {}
 
     path = _find_file(source, weight_name, subfolder or "", hub_options)
     try:
@@ -36,8 +40,10 @@ def read_adapter(
             config = dict(json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}")))
     except (SafetensorError, ValueError, TypeError) as error:
         raise CheckpointError(f"{path} is damaged or no .safetensors file; pickles are not read: {error}") from None
-    if not config and path.stem == "adapter_model":
-        config = read_json(path.with_name("adapter_config.json"))
+    peft_config = path.with_name("adapter_config.json")
+    has_peft_keys = any(key.startswith("base_model.model.") for key in tensors)
+    if not config and (path.stem == "adapter_model" or (has_peft_keys and peft_config.exists())):
+        config = read_json(peft_config)
     return tensors, config
 
 

@@ -157,6 +157,8 @@ def _configured(config: Mapping[str, Any], key: str, patterns_key: str, layer: s
     for pattern, value in (config.get(patterns_key) or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", layer):
             return value
+    if key not in config:
+        raise ValueError(f"The adapter's config has no `{key}`.")
     return config[key]
 
 

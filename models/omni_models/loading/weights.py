@@ -1,5 +1,6 @@
 """The one loader: it fills any of our networks from published weights, whole, in part or quantized."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from omni_models.loading.files import WeightFiles, check_weights
 from omni_models.loading.keys import KeyMap
 
 QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "fp8": "Float8WeightOnlyConfig"}  # torchao's names
+_INT8_OVERFLOWS = "torchao scales an int8 product only afterwards, so in float16 it overflows early. Prefer bfloat16."
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def load_weights(
     check_weights(stored.files.folder, found, expected)
 
     own_dtype = stored.files.dtype_of(stored.keys.published("embed_tokens.weight"))
+    if quantize == "int8" and (dtype or own_dtype) == torch.float16:
+        warnings.warn(_INT8_OVERFLOWS, stacklevel=2)
     nn.Module.to(model, dtype or own_dtype)  # diffusers' own `to` would warn about the modules that stay float32.
     model.requires_grad_(False).eval()
     names = [name for name, _ in model.named_parameters() if not name.startswith(left_out)]
@@ -76,4 +80,5 @@ def _quantize(layer: nn.Module, kind: str) -> None:
     for weight in layer.parameters():
         if weight.ndim == 1:  # These are not quantized, and would keep the whole file's memory map alive.
             weight.data = weight.data.clone()
-    quantization.quantize_(layer, getattr(quantization, QUANTIZATIONS[kind])())
+    # By default torchao would change the compiler's settings for the whole process.
+    quantization.quantize_(layer, getattr(quantization, QUANTIZATIONS[kind])(set_inductor_config=False))

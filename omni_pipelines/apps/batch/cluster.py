@@ -88,7 +88,7 @@ class _Pool:
                     lost_loading += 1
                 if lost_loading >= ATTEMPTS * count:
                     raise ChildProcessError(f"Workers keep dying while they load the model: {error}") from None
-                outcomes = self._handle_death(actor, task, str(error).splitlines()[0])
+                outcomes = self._handle_death(actor, task, _cause_of_death(error))
             self._hand_out()
             yield outcomes
 
@@ -133,6 +133,11 @@ class _Pool:
                 task = self.waiting.popleft()
                 reference = actor.render.remote(task.group, _read_inputs(task.group))
                 self.running[reference] = (actor, task)
+
+
+def _cause_of_death(error: Exception) -> str:
+    """Ray's first line is always the same. The cause follows its indented lines of ids."""
+    return " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))[:600]
 
 
 def _read_inputs(group: list[Job]) -> dict[str, bytes]:

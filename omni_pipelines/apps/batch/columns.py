@@ -31,12 +31,18 @@ _READERS: dict[Any, Callable[[Any], Any]] = {
 }
 
 
+def _only_in_a_job(value: Any) -> None:
+    """A job's own grid and templates are applied before its cells are read. This sees those of a `defaults_file`."""
+    raise ValueError("belongs in the job itself")
+
+
 def _reader_of(form: Any) -> Callable[[Any], Any]:
     if get_origin(form) is Literal:  # The request checks that it is one of the choices.
         form = type(get_args(form)[0])
     return _READERS[form]
 
 
+TEMPLATES = {"prompt_template": "prompt", "negative_prompt_template": "negative_prompt", "name_template": "name"}
 COLUMNS = {
     **{name: _reader_of(setting.form) for name, setting in SETTINGS.items() if setting.form},
     "resolution": cells.choice,  # It may be written 480p.
@@ -44,6 +50,7 @@ COLUMNS = {
     "pipeline": cells.choice,
     "count": cells.whole,
     "defaults_file": cells.path,
+    **dict.fromkeys((*TEMPLATES, "grid"), _only_in_a_job),
     **dict.fromkeys(PROMPT_FILES, cells.path),
     **framework.COLUMNS,
 }
@@ -58,10 +65,10 @@ PROMPT_STAND_INS = ("prompts", "prompt_en", "caption", "text")
 # Other programs' names for our settings. As labels they would leave the setting at its default.
 _OTHER_NAMES = {
     **dict.fromkeys(("cfg", "cfg_scale"), "guidance"),
-    **dict.fromkeys(("negative", "neg_prompt"), "negative_prompt"),
-    **dict.fromkeys(("init_image", "input_image", "image_path", "first_frame"), "image"),
+    **dict.fromkeys(("negative", "neg_prompt", "n_prompt"), "negative_prompt"),
+    **dict.fromkeys(("init_image", "input_image", "image_path", "image_file", "first_frame"), "image"),
     **dict.fromkeys(("input_video", "video_path"), "video"),
-    **dict.fromkeys(("batch_size", "n_iter", "num_images"), "count"),
+    **dict.fromkeys(("batch_size", "n_iter", "num_images", "num_samples"), "count"),
     "frame_rate": "fps",
 }
 _PARAMETERS = {name for mode in MODES for name in parameters_of(mode)}

@@ -168,6 +168,8 @@ def _set_input(job: Translation, values: dict[str, Any], files: InputFiles) -> N
         path = files.find("vision_path", values["vision_path"])
         is_transfer = not values.keys().isdisjoint(CONTROLS)
         name = "image" if is_still(Path(path)) and not is_transfer else "video"
+        if mode == "text2image":
+            raise ValueError("With a `vision_path`, text2image is the mode image2image, which a batch cannot run.")
         if name in job.own:
             raise ValueError(f"Give `vision_path` or `{name}`, not both.")
         job.own[name] = path

@@ -5,7 +5,8 @@ import io
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ _NAN = ("NaN", "nan")  # an empty cell, as pandas and NumPy may write it
 
 class Row(NamedTuple):
     place: str  # such as "jobs.csv, line 3"
-    cells: Any  # a dict from header to value, or just a prompt
+    cells: Any  # a dict from header to value, just a prompt, or the `ValueError` that reading it gave
     file_type: str | None = None  # the suffix, if it comes from a file
     doubt: str | None = None  # about how it was read
 
@@ -39,10 +40,13 @@ class Row(NamedTuple):
         return self.file_type in (".csv", ".tsv")
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, *, needs_prompt: bool = True) -> Iterator[Row]:
+    """Without `needs_prompt`, a table's header may name no prompt, since a template makes that."""
     read = _READERS.get(path.suffix.lower())
     if read is None:
         raise ValueError(f"{path}: a job file's name should end in {', '.join(_READERS)}.")
+    if read is _table:
+        read = partial(_table, needs_prompt=needs_prompt)
     try:
         # Drop byte order marks and the DOS end-of-file character.
         text = read_text(path).replace("\ufeff", "").rstrip("\x1a")
@@ -62,8 +66,9 @@ def _lines(text: str, path: Path) -> Iterator[Row]:
         try:
             cells, doubt = read_line(line)
         except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
-        yield Row(place, cells, doubt=doubt)
+            yield Row(place, error)
+        else:
+            yield Row(place, cells, doubt=doubt)
 
 
 def _json_lines(text: str, path: Path) -> Iterator[Row]:
@@ -104,8 +109,8 @@ def _yaml(text: str, path: Path) -> Iterator[Row]:
     return (Row(f"{path}, line {line}", value) for line, value in read_yaml(text, path))
 
 
-def _table(text: str, path: Path) -> Iterator[Row]:
-    delimiter, header_line = _find_header(text, path)
+def _table(text: str, path: Path, *, needs_prompt: bool = True) -> Iterator[Row]:
+    delimiter, header_line = _find_header(text, path, needs_prompt)
     header, *lines = islice(io.StringIO(text), header_line, None)
     # A TSV has no quoting, but spreadsheets write one as they do a CSV. Quotes are text unless they can be that.
     is_tsv = delimiter == "\t" or path.suffix.lower() == ".tsv"
@@ -133,11 +138,13 @@ def _table(text: str, path: Path) -> Iterator[Row]:
             return
 
         filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
+        if not headers[0] and filled.get(0, "").isdecimal():  # the index that pandas writes
+            del filled[0]
         fault = _stray_cell(filled, headers) or _spilled_prompt(filled, prompt_columns, lines[first], delimiter)
         if fault:
-            raise ValueError(f"{place}: {fault}. A cell with {delimiter!r} in it needs quotes.")
+            yield Row(place, ValueError(f"{fault}. A cell with {delimiter!r} in it needs quotes."))
         # Skip empty rows and repeats of the header.
-        if any(cell.strip() != headers[index] for index, cell in filled.items()):
+        elif any(cell.strip() != headers[index] for index, cell in filled.items()):
             row: dict[str, str | None] = dict.fromkeys(column_at)  # Every header, since some are read by the others.
             row |= {headers[index]: cell for index, cell in filled.items() if cell.strip() not in _NAN}
             yield Row(place, row)
@@ -184,16 +191,16 @@ def _spilled_prompt(filled: dict[int, str], prompt_columns: list[int], line: str
     return None
 
 
-def _find_header(text: str, path: Path) -> tuple[str, int]:
+def _find_header(text: str, path: Path, needs_prompt: bool) -> tuple[str, int]:
     """The delimiter, and the number of lines above the header.
 
     Among the lines that name a prompt column, the header is the first with the most known columns.
     """
-    candidates = []
+    candidates: list[tuple[int, int, str]] = []
     for number, line in enumerate(islice(io.StringIO(text), _ROWS_ABOVE_HEADER)):
         delimiter = max((_WHOLE_LINE, *",;\t|"), key=line.count)
         names = [column_of(cell) for cell in line.split(delimiter)]
-        if any(_names_a_prompt(name) for name in names):
+        if any(map(_names_a_prompt, names)) or (not needs_prompt and not candidates and any(names)):
             known_columns = sum(name in COLUMNS for name in names)
             candidates.append((-known_columns, number, delimiter))
     if not candidates:
@@ -205,10 +212,12 @@ def _find_header(text: str, path: Path) -> tuple[str, int]:
 
 def _names_a_prompt(name: str) -> bool:
     """A misspelt header counts, so that the error can name the right spelling."""
-    return name in ("prompt", "prompt_file", *PROMPT_STAND_INS) or (len(name) < 9 and near_miss(name) == "prompt")
+    return name in ("prompt", "prompt_file", "prompt_template", *PROMPT_STAND_INS) or (
+        len(name) < 9 and near_miss(name) == "prompt"
+    )
 
 
-_READERS = {
+_READERS: dict[str, Callable[[str, Path], Iterator[Row]]] = {
     ".txt": _lines,
     ".csv": _table,
     ".tsv": _table,

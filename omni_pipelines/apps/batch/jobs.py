@@ -11,11 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from omni_pipelines.apps.batch import framework, names
-from omni_pipelines.apps.batch.columns import COLUMNS, column_of, read_cells
+from omni_pipelines.apps.batch import framework, names, templates
+from omni_pipelines.apps.batch.columns import COLUMNS, TEMPLATES, column_of, read_cells
 from omni_pipelines.apps.batch.input_files import InputFiles, map_inputs
 from omni_pipelines.apps.batch.job_files import Row, read_rows
-from omni_pipelines.apps.batch.rows import Written, read_row
+from omni_pipelines.apps.batch.rows import Written, multiplied_out, read_row
 from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
 from omni_pipelines.spec.limits import require_within
@@ -52,20 +52,22 @@ def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False,
     """Read and check every job, without loading weights.
 
     Args:
-        sources: A job file, a glob, a dict of one job's columns, or a list of those.
+        sources: A job file, a glob, a dict of one job's columns, a DataFrame, or any iterable of those.
         allow_urls: Download the inputs that jobs name by an http or https URL.
-        defaults: Values for the columns that a job leaves out, such as `width=512`.
+        defaults: Values for the columns that a job leaves out, such as `width=512` or a `prompt_template`.
     """
     resolver = _Resolver(defaults, allow_urls)
-    if isinstance(sources, str | os.PathLike | Mapping | Job):
-        sources = [sources]
+    is_single = isinstance(sources, str | os.PathLike | Mapping | Job) or _is_data_frame(sources)
+    all_sources: Any = [sources] if is_single else sources
     faults = []
-    for source, folder in _expand(sources):
+    for source, folder in _expand(all_sources):
         try:
-            rows = read_rows(source) if isinstance(source, Path) else [source]
+            needs_prompt = "prompt_template" not in resolver.templates
+            rows = read_rows(source, needs_prompt=needs_prompt) if isinstance(source, Path) else [source]
             for row in rows:
                 try:
-                    resolver.add(row, InputFiles(folder, allow_urls))
+                    for one in multiplied_out(row) if isinstance(row, Row) else [row]:
+                        resolver.add(one, InputFiles(folder, allow_urls))
                 except ValueError as error:
                     faults.append(f"{row.place}: {error}")
         except ValueError as error:
@@ -83,6 +85,10 @@ def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False,
     return list(resolver.jobs.values())
 
 
+def _is_data_frame(source: Any) -> bool:
+    return hasattr(source, "itertuples")
+
+
 def _expand(sources: Iterable[Any]) -> Iterator[tuple[Job | Row | Path, Path]]:
     """Rows and files, each with the folder that its relative paths are resolved against."""
     seen = set()
@@ -91,6 +97,12 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Job | Row | Path, Path]]:
             yield source if source.place else replace(source, place=f"job {number}"), Path()
         elif isinstance(source, Mapping):
             yield Row(f"job {number}", source), Path()
+        elif _is_data_frame(source):
+            columns = list(source.columns)
+            for label, *values in source.itertuples(name=None):  # Unlike `iterrows`, this keeps each column's type.
+                yield Row(f"row {label}", dict(zip(columns, values, strict=True))), Path()
+        elif not isinstance(source, str | os.PathLike):
+            raise TypeError(f"A job should be a file, a mapping of columns or a Job (got {type(source).__name__}).")
         else:
             pattern = os.path.expanduser(source)  # noqa: PTH111
             matches = [pattern]
@@ -107,7 +119,9 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Job | Row | Path, Path]]:
 
 class _Resolver:
     def __init__(self, defaults: Mapping[str, Any], allow_urls: bool) -> None:
-        self.defaults = InputFiles(Path(), allow_urls).resolved(_read_defaults(defaults))
+        self.templates = {name: defaults[name] for name in TEMPLATES if defaults.get(name) is not None}
+        settings = {name: value for name, value in defaults.items() if name not in TEMPLATES}
+        self.defaults = InputFiles(Path(), allow_urls).resolved(_read_defaults(settings))
         self.unused = self.defaults.keys() - {"pipeline", "count"}
         self.content_of = cache(names.file_digest)
         self.jobs: dict[str, Job] = {}  # by case-folded stem, since some file systems ignore case
@@ -142,8 +156,10 @@ class _Resolver:
             seed += earlier
 
         for copy in range(count):
-            if stem:
-                name = names.safe_stem(stem)
+            if written.name_awaits_seed:
+                name = names.safe_path(templates.with_seed(stem, seed + copy))
+            elif stem:
+                name = names.safe_path(stem)
                 if count > 1:
                     name += f"-{copy + 1}"
             else:
@@ -151,11 +167,19 @@ class _Resolver:
                 number = earlier + copy + 1
                 if number > 1:
                     name += f"-{number}"
-            if other := self.jobs.get(name.casefold()):
-                raise ValueError(f"The name {name!r} is taken by {other.place}.")
+            self._require_free(name, source.place)
             settings = {"prompt": arguments["prompt"], "seed": seed + copy} | dict(sorted(arguments.items()))
             file_name = name + (suffix or suffixes_of(mode)[0])
             self.jobs[name.casefold()] = Job(file_name, mode, settings, source.place, written.labels, has_default_seed)
+
+    def _require_free(self, name: str, place: str) -> None:
+        if other := self.jobs.get(name.casefold()):
+            advice = " A `name_template` gives each job of a grid its own." if other.place == place else ""
+            raise ValueError(f"The name {name!r} is taken by {other.place}.{advice}")
+        *folders, _ = name.casefold().split("/")
+        for folder in folders:
+            if folder.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".jsonl", ".html")):
+                raise ValueError(f"The folder {folder!r} in `name` could be taken for a file. Leave its suffix out.")
 
     def warn(self) -> None:
         if self.label_names:
@@ -167,8 +191,8 @@ class _Resolver:
     def _read(self, source: Row | Job, files: InputFiles) -> Written:
         if isinstance(source, Job):  # Its labels and doubts were named when it was loaded.
             row = Row(source.place, replace(source, labels={}).as_row())
-            return read_row(row, files, has_default_pipeline=True)._replace(labels=source.labels)
-        written = read_row(source, files, has_default_pipeline="pipeline" in self.defaults)
+            return read_row(row, files, {}, has_default_pipeline=True)._replace(labels=source.labels)
+        written = read_row(source, files, self.templates, has_default_pipeline="pipeline" in self.defaults)
         self.label_names |= dict.fromkeys(written.labels)
         for doubt in written.doubts:
             self.doubts.setdefault(doubt, source.place)
@@ -223,7 +247,7 @@ def _read_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     for name in defaults:
         if column_of(name) not in COLUMNS:
             raise ValueError(f"`{name}` is not a column, so it cannot have a default.{suggestion(name, COLUMNS)}")
-        if column_of(name) in (*framework.COLUMNS, "defaults_file"):
+        if column_of(name) in (*framework.COLUMNS, "defaults_file", "grid"):
             raise ValueError(f"`{name}` depends on the job, so it cannot have a default. Use our own columns.")
     values = read_cells(defaults).values
     if "name" in values:

@@ -1,237 +1,239 @@
-"""A batch's folder and its `manifest.jsonl`, which lets a rerun resume. docs/batch.md has the format."""
+"""Plans what a folder still lacks, and records each result so that a rerun can resume."""
 
-import hashlib
 import json
-import shutil
+import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from itertools import count
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
+from omni_pipelines.apps.batch import data_set, sheet
+from omni_pipelines.apps.batch.folder import Folder, explained, hash_of
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.batch.keys import JobKeys, Origin
+from omni_pipelines.apps.batch.log import MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
 from omni_pipelines.apps.batch.replica import Outcome
-from omni_pipelines.apps.batch.sheet import SHEET, contact_sheet, is_ours
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths, require_writable
-from omni_pipelines.spec.limits import parse_json
+from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
 
-MANIFEST_VERSION = 1
-MANIFEST = "manifest.jsonl"
-KEPT = "kept"
-_STAGING = ".omni-partial-"
-_ENTRY_START = b'{"omni_batch"'
-_REQUIRED_FIELDS = {"file": str, "status": str, "settings": dict}
+_PUBLISHING_SHARE = 0.02  # of a run's time, at most
+
+
+class _Planned(NamedTuple):
+    key: str
+    earlier_files: Entry  # the `bytes` and `hashes` of what this job wrote before
 
 
 class Manifest:
-    """Append-only log of a batch's outputs, in which the last entry for a file is the valid one.
+    """`jobs` is the whole batch, of which a shard renders only a part."""
 
-    An entry, with the file's size, is written before its file. So a file without one is not ours, and is replaced
-    only with `overwrite`.
-    """
+    def __init__(self, folder: Folder, origin: Origin, jobs: Sequence[Job], *, overwrite: bool) -> None:
+        self.folder, self.origin, self.overwrite = folder, origin, overwrite
+        self._log_name = f"manifest.{folder.shard.tag}.jsonl" if folder.shard else MANIFEST
+        self._keys = JobKeys(origin)
+        self._planned: dict[str, _Planned] = {}
+        self._next_publishing = 0.0
+        with folder.shared_files, Entries(folder.path) as entries:
+            self.jobs = self._under_existing_names(jobs, entries)
+            self._owns_metadata = overwrite or data_set.is_ours(folder.path / data_set.METADATA, entries)
+        self._names = dict.fromkeys(job.name for job in self.jobs)  # in the jobs' order
 
-    def __init__(self, folder: Path, origin: Origin, staging: Path) -> None:
-        self.folder = folder
-        self.path = folder / MANIFEST
-        self.origin = origin
-        self.staging = staging  # Files are written here first, so a killed run leaves no partial result.
-        self.entries = _read(self.path)
-        self.planned: dict[str, dict[str, Any]] = {}
-        self.overwrite = False
-        self.keys = JobKeys(origin)
-
-    @classmethod
-    @contextmanager
-    def locked(cls, folder: Path, origin: Origin) -> Iterator["Manifest"]:
-        require_writable(folder / MANIFEST)
-        lock = folder / ".lock"
-        if lock.exists() and lock.stat().st_size:  # Taking the lock would empty it.
-            raise FileExistsError(f"{lock} exists, and no batch wrote it. Move it, or choose another folder.")
-        try:
-            held = FileLock(lock).acquire(blocking=False)
-        except Timeout:
-            raise BlockingIOError(f"Another run is writing to {folder}. Wait for it, or use another folder.") from None
-        with held:
-            for left_by_a_kill in folder.glob(f"{_STAGING}*"):
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
-            with TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-                yield cls(folder, origin, Path(staging))
-
-    def plan(self, jobs: Sequence[Job], *, overwrite: bool) -> set[str]:
-        """The names of the jobs that are missing or changed. The entries of other jobs stay while their files do."""
-        self.overwrite = overwrite
-        earlier = self.entries
-        names = {job.name for job in jobs}
-        self.entries = {name: x for name, x in earlier.items() if name not in names and (self.folder / name).exists()}
-        for job in jobs:
-            entry = earlier.get(job.name, {})
-            is_whole = self._is_whole(entry)
-            if not overwrite:
-                self._protect(job, entry, is_whole)
-            if overwrite or not is_whole or not self.keys.is_current(entry, job):
-                self.planned[job.name] = self._pending_entry(job, entry)
-            # A finished file keeps its entry until it is replaced, so a mistyped flag loses nothing.
-            self.entries[job.name] = entry if is_whole else self.planned[job.name]
-        if not (overwrite or is_ours(self.folder / SHEET)):
-            raise FileExistsError(_in_the_way(self.folder / SHEET))
-        input_names = {Path(path).name for path in _inputs_in(self.folder, jobs)}
-        if clash := self.planned.keys() & input_names:
-            raise ValueError(f"{self.folder / min(clash)} is both an input and an output of these jobs.")
-        self._warn_of_repeated_seeds(jobs)
-        return set(self.planned)
+    def plan(self, own_jobs: Sequence[Job]) -> set[str]:
+        """The names of the jobs that are missing or changed. Nothing is written unless all of them can be."""
+        if not (self.overwrite or sheet.is_ours(self.folder.path / sheet.SHEET)):
+            raise FileExistsError(_in_the_way(self.folder.path / sheet.SHEET))
+        if not self._owns_metadata:
+            warnings.warn(
+                f"No batch wrote {self.folder.path / data_set.METADATA}, so it is left as it is.", stacklevel=1
+            )
+        with self.folder.shared_files, Entries(self.folder.path) as entries:
+            for job in own_jobs:
+                self._plan_job(job, entries.get(job.name))
+            if clash := self._planned.keys() & self._inputs():
+                raise ValueError(f"{self.folder.path / min(clash)} is both an input and an output of these jobs.")
+            self._warn_of_repeated_seeds(own_jobs, entries)
+            self._append(self._updates(own_jobs, entries))
+        return set(self._planned)
 
     def record(self, outcome: Outcome) -> Outcome:
         """Appends the entry, then moves the files into place. A rerun detects an interruption from their sizes."""
-        if changed := self.keys.changed_input(outcome.job):
-            outcome = Outcome(outcome.job, error=f"{changed} changed while the batch ran. Run the batch again.")
-        planned = self.planned.pop(outcome.job.name)
+        job = outcome.job
+        if changed := self._keys.changed_input(job):
+            outcome = Outcome(job, error=f"{changed} changed while the batch ran. Run the batch again.")
+        pending = self._pending_entry(job)
         if outcome.error is None:
             sizes = {name: len(data) for name, data in outcome.files.items()}
-            hashes = {name: _hash(data) for name, data in outcome.files.items()}
-            entry = planned | {"status": "done", "settings": outcome.settings, "bytes": sizes, "hashes": hashes}
+            hashes = {name: hash_of(data) for name, data in outcome.files.items()}
+            entry = pending | {"status": "done", "settings": outcome.settings, "bytes": sizes, "hashes": hashes}
         else:
-            entry = planned | {"status": "failed", "error": outcome.error}
-        for name, data in outcome.files.items():
-            with _explained(self.folder / name):
-                (self.staging / name).write_bytes(data)
-                self._keep_if_edited(name, planned)
-        with _explained(self.path), self.path.open("a") as file:
-            file.write(json.dumps(entry) + "\n")
-        self.entries[outcome.job.name] = entry
-        for name in outcome.files:
-            (self.staging / name).replace(self.folder / name)
+            entry = pending | {"status": "failed", "error": outcome.error}
+
+        staged = {name: self.folder.stage(name, [data]) for name, data in outcome.files.items()}
+        for name in staged:
+            self._keep_if_edited(name, pending)
+        self._append([entry])
+        for name, file in staged.items():
+            self.folder.place(file, name)
+        del self._planned[job.name]
         return outcome
 
-    def save(self) -> None:
-        """Rewrites the manifest with one line for each file, and the contact sheet."""
-        entries = list(self.entries.values())
-        lines = "".join(json.dumps(entry) + "\n" for entry in entries)
-        self._write(MANIFEST, lines.encode())
-        self._write(SHEET, contact_sheet(entries).encode(errors="replace"))
+    def prune(self) -> list[Path]:
+        """Removes the files that we wrote for jobs that are gone, unless they were edited or serve as inputs."""
+        removed, inputs = [], self._inputs()
+        with self.folder.shared_files, Entries(self.folder.path) as entries:
+            wanted = {name for job in self.jobs for name in _files_of(job)} | inputs
+            for entry in (entries.get(name) for name in entries if name not in self._names):
+                for name in entry.get("bytes", {}).keys() - wanted:
+                    if not self.folder.leads_outside(name) and self.folder.is_as_written(name, entry):
+                        self.folder.remove(name)
+                        removed.append(self.folder.path / name)
+        return removed
 
-    def _pending_entry(self, job: Job, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    def publish(self, *, compact: bool) -> None:
+        """Rewrites the contact sheet and the data set's index. With `compact`, the logs too: a line for each file."""
+        with self.folder.shared_files:
+            started = time.monotonic()
+            with Entries(self.folder.path) as entries:
+                if compact:
+                    self._compact(entries)
+                self.folder.write(sheet.SHEET, sheet.contact_sheet(self._shown(entries)))
+                if self._owns_metadata:
+                    self.folder.write(data_set.METADATA, data_set.metadata_lines(lambda: self._shown(entries)))
+        self._next_publishing = started + (time.monotonic() - started) / _PUBLISHING_SHARE
+
+    def publish_if_due(self) -> None:
+        if time.monotonic() >= self._next_publishing:
+            self.publish(compact=False)
+
+    def _plan_job(self, job: Job, entry: Entry) -> None:
+        if self.folder.leads_outside(job.name):
+            raise ValueError(f"The name {job.name!r} leads out of {self.folder.path}, through a link.")
+        is_whole = self.folder.is_whole(entry)
+        if not self.overwrite:
+            self._protect(job, entry, is_whole)
+        if self.overwrite or not is_whole or not self._keys.is_current(entry, job):
+            earlier_files = {name: entry[name] for name in ("bytes", "hashes") if entry.get(name)}
+            self._planned[job.name] = _Planned(self._keys.of(job), earlier_files)
+
+    def _updates(self, jobs: Sequence[Job], entries: Entries) -> Iterator[Entry]:
+        """A finished file keeps its entry until it is replaced, so a mistyped flag loses nothing."""
+        for job in jobs:
+            entry = entries.get(job.name)
+            if job.name not in self._planned:
+                if entry.get("labels", {}) != job.labels:
+                    yield entry | {"labels": job.labels, "time": time.time()}
+            elif not self.folder.is_whole(entry):
+                yield self._pending_entry(job)
+
+    def _pending_entry(self, job: Job) -> Entry:
+        planned = self._planned[job.name]
         return {
             "omni_batch": MANIFEST_VERSION,
             "file": job.name,
             "status": "pending",
+            "time": time.time(),
             "seed": job.arguments["seed"],
-            "key": self.keys.of(job),
+            "key": planned.key,
             "pipeline": job.pipeline,
             **self.origin.keyed,
             "weights": self.origin.weights,
             "settings": job.arguments,
-            "bytes": earlier.get("bytes", {}),
-            "hashes": earlier.get("hashes", {}),
+            "labels": job.labels,
+            "bytes": {},
+            **planned.earlier_files,
         }
 
-    def _warn_of_repeated_seeds(self, jobs: Sequence[Job]) -> None:
+    def _append(self, entries: Iterable[Entry]) -> None:
+        path = self.folder.path / self._log_name
+        with explained(path), path.open("a+b") as log:
+            if log.tell():
+                log.seek(-1, 2)
+                if log.read(1) != b"\n":  # A kill cut the last line short.
+                    log.write(b"\n")
+            log.writelines(_line(entry).encode() for entry in entries)
+
+    def _current(self, entries: Entries) -> Iterator[Entry]:
+        """The entries of other job files, for as long as their files exist, and then those of these jobs."""
+        others = [name for name in entries if name not in self._names and self.folder.has(name)]
+        for name in (*others, *self._names):
+            if name in entries:
+                yield entries.get(name)
+
+    def _shown(self, entries: Entries) -> Iterator[Entry]:
+        for entry in self._current(entries):
+            is_missing = entry["status"] == "done" and not self.folder.has(entry["file"])
+            yield entry | {"status": "pending"} if is_missing else entry
+
+    def _compact(self, entries: Entries) -> None:
+        """A shard's log stays beside the manifest, so that folders can be merged by copying them together."""
+        self.folder.write(MANIFEST, map(_line, self._current(entries)))
+        if self.folder.shard is None:
+            for log in self.folder.path.glob(SHARD_LOGS):
+                log.unlink()
+        else:
+            own = (entries.get(job.name) for job in self.folder.shard.select(self.jobs))
+            self.folder.write(self._log_name, map(_line, filter(None, own)))
+
+    def _under_existing_names(self, jobs: Sequence[Job], entries: Entries) -> list[Job]:
+        """Before names could have folders, `cats/a` became `cats_a`. Such a file keeps its name."""
+        names = {job.name for job in jobs}
+
+        def existing(job: Job) -> Job:
+            flat = job.name.replace("/", "_")
+            if flat in names or job.name in entries or flat not in entries:
+                return job
+            entry = entries.get(flat)
+            return replace(job, name=flat) if "weights" not in entry or self._keys.is_current(entry, job) else job
+
+        return [existing(job) for job in jobs]
+
+    def _inputs(self) -> set[str]:
+        """The jobs' inputs that lie in the folder, by their names in it."""
+        home = self.folder.path.resolve()
+        paths = map(Path, {path for job in self.jobs for path in input_paths(job.arguments).values()})
+        return {path.relative_to(home).as_posix() for path in paths if path.is_relative_to(home)}
+
+    def _protect(self, job: Job, entry: Entry, is_whole: bool) -> None:
+        """Refuses to replace another model's output, or a file that no batch wrote."""
+        own_model = self.origin.keyed["model"]
+        if is_whole and entry.get("model", own_model) != own_model:
+            made_by = f"{self.folder.path / job.name} was made by {entry['model']}."
+            raise FileExistsError(f"{made_by} Name that model, use another folder, or `overwrite`.")
+        for name in _files_of(job):
+            if not entry and self.folder.has(name):
+                raise FileExistsError(_in_the_way(self.folder.path / name))
+
+    def _keep_if_edited(self, name: str, entry: Entry) -> None:
+        path = self.folder.path / name
+        has_content = path.exists() and path.stat().st_size > 0
+        if has_content and not self.overwrite and not self.folder.is_as_written(name, entry):
+            with explained(path):
+                self.folder.keep(name)
+
+    def _warn_of_repeated_seeds(self, jobs: Sequence[Job], entries: Entries) -> None:
         """Equal rows count their seeds up only within one run, so two job files can ask for the same picture."""
-        kept = {str(entry.get("key")): name for name, entry in self.entries.items() if name not in self.planned}
-        repeats = [
-            job.name for job in jobs if job.has_default_seed and self.planned.get(job.name, {}).get("key") in kept
-        ]
-        if repeats:
-            twin = kept[self.planned[repeats[0]]["key"]]
+        by_key = {
+            self._planned[job.name].key: job for job in jobs if job.has_default_seed and job.name in self._planned
+        }
+        others = (entries.get(name) for name in entries if by_key and name not in self._planned)
+        twins = [entry for entry in others if str(entry.get("key")) in by_key and self.folder.has(entry["file"])]
+        if twins:
             warnings.warn(
-                f"{repeats[0]} has the prompt, settings and default seed of {twin}, so it will look the same "
-                f"({len(repeats)} such in all). Give the jobs a `seed`, or put them in one job file.",
+                f"{by_key[twins[0]['key']].name} has the prompt, settings and default seed of {twins[0]['file']}, so "
+                f"it will look the same ({len(twins)} such in all). Give the jobs a `seed`, or put them in one job "
+                "file and split that with --shard.",
                 stacklevel=1,
             )
 
-    def _write(self, name: str, data: bytes) -> None:
-        with _explained(self.folder / name):
-            (self.staging / name).write_bytes(data)
-            (self.staging / name).replace(self.folder / name)
 
-    def _is_whole(self, entry: Mapping[str, Any]) -> bool:
-        """Whether the job is done, and all its files have their recorded sizes."""
-        with suppress(OSError, KeyError):
-            sizes = entry["bytes"].items()
-            if entry["status"] == "done":
-                return all((self.folder / name).stat().st_size == size for name, size in sizes)
-        return False
-
-    def _protect(self, job: Job, entry: Mapping[str, Any], is_whole: bool) -> None:
-        """Refuses to replace another model's output, or a file that no batch wrote."""
-        path = self.folder / job.name
-        model = entry.get("model", self.origin.keyed["model"])
-        if is_whole and model != self.origin.keyed["model"]:
-            raise FileExistsError(f"{path} was made by {model}. Name that model, use another folder, or `overwrite`.")
-        files = [path]
-        if job.pipeline == "action":
-            files.append(path.with_suffix(ACTIONS_SUFFIX))
-        for file in files:
-            if not entry and file.exists():
-                raise FileExistsError(_in_the_way(file))
-
-    def _keep_if_edited(self, name: str, entry: Mapping[str, Any]) -> None:
-        """Moves a file that has changed since we wrote it to `kept/`, under an unused name."""
-        path = self.folder / name
-        if self.overwrite or not path.exists() or not path.stat().st_size:
-            return
-        is_as_written = path.stat().st_size == entry["bytes"].get(name)
-        if is_as_written and name in entry["hashes"]:
-            is_as_written = _hash(path.read_bytes()) == entry["hashes"][name]
-        if is_as_written:
-            return
-        kept = self.folder / KEPT
-        kept.mkdir(exist_ok=True)
-        for number in count(1):
-            target = kept / f"{path.stem}-{number}{path.suffix}"
-            if not target.exists():
-                path.replace(target)
-                return
+def _files_of(job: Job) -> list[str]:
+    actions = Path(job.name).with_suffix(ACTIONS_SUFFIX).as_posix() if job.pipeline == "action" else None
+    return [job.name, actions] if actions else [job.name]
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        advice = "What is finished is kept: mend that, and run the same batch again."
-        raise OSError(f"Cannot write {path}: {error.strerror}. {advice}") from error
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _line(entry: Entry) -> str:
+    return json.dumps(entry) + "\n"
 
 
 def _in_the_way(path: Path) -> str:
     return f"{path} exists, and no batch wrote it. Move it, choose another folder, or allow it with `overwrite`."
-
-
-def _inputs_in(folder: Path, jobs: Sequence[Job]) -> set[str]:
-    paths = {path for job in jobs for path in input_paths(job.arguments).values()}
-    return {path for path in paths if Path(path).parent == folder.resolve()}
-
-
-def _has_required_fields(entry: Mapping[str, Any]) -> bool:
-    has_sizes = all(isinstance(entry.get(name, {}), dict) for name in ("bytes", "hashes"))
-    return has_sizes and all(isinstance(entry.get(name), kind) for name, kind in _REQUIRED_FIELDS.items())
-
-
-def _read(path: Path) -> dict[str, dict[str, Any]]:
-    if not path.exists():
-        return {}
-    entries = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        try:
-            entry = parse_json(line)
-        except ValueError:
-            starts_like_entry = line.startswith(_ENTRY_START[: len(line)])
-            is_blank = not line.strip(b"\0 ")
-            if starts_like_entry or is_blank:
-                continue  # A kill or a full disk truncated this line, so its job runs again.
-            entry = None
-        version = entry.get("omni_batch") if isinstance(entry, dict) else None
-        if isinstance(version, int) and version > MANIFEST_VERSION:
-            raise ValueError(f"{path} is of version {version}. Upgrade omni-pipelines to go on with it.")
-        if version != MANIFEST_VERSION or not _has_required_fields(entry):
-            raise ValueError(f"{path}, line {number} is not from a batch. Move the file, or choose another folder.")
-        entries[entry["file"]] = entry
-    return entries

@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 _LONGEST = 150  # bytes, which leaves room for a number and a suffix
+_MOST_PARTS = 6
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
@@ -27,6 +28,19 @@ def safe_stem(name: str) -> str:
         start = stem.encode()[: _LONGEST - 9].decode(errors="ignore")  # 9 bytes for the hyphen and the hash
         return f"{start}-{digest(name)[:8]}"
     return f"_{stem}" if _DEVICES.match(stem) else stem
+
+
+def safe_path(name: str) -> str:
+    """Slashes make class folders, unless the name is no plain path downwards. Then they become underscores."""
+    parts = name.split("/")
+    if len(parts) > _MOST_PARTS or any(part.strip() in ("", ".", "..") for part in parts):
+        return safe_stem(name)
+    return "/".join(map(safe_stem, parts))
+
+
+def stays_inside(name: str) -> bool:
+    """For a name from a manifest, which anyone may have edited."""
+    return not {"", ".", ".."} & set(name.split("/")) and not {"\\", ":", "\0"} & set(name)
 
 
 def stem_for(prompt: str, identity: str) -> str:

@@ -4,7 +4,10 @@ import re
 import shlex
 
 _COMMENT = re.compile(r"\s*#(\s|#|$)")
-_QUOTED_OR_FLAG = re.compile(r'"(?:\\.|[^"\\])*"|(?<!\S)--([a-z][\w-]*)(?:=|(?!\S))')
+_QUOTED_OR_FLAG = re.compile(
+    r'(?<![^\s=])"(?:\\.|[^"\\])*"|(?<!\S)(?:--|[–—](?=(?:seed|steps)\b))([A-Za-z][\w-]*)(?:=|(?!\S))'
+)
+_WEB_UI_INFO = re.compile(r"Negative prompt:|Steps: \d+, ")
 _COLUMN_OF_FLAG = {
     **{name: name for name in ("prompt", "negative_prompt", "seed", "steps", "width", "height", "guidance")},
     **{"cfg_scale": "guidance", "n_iter": "count", "batch_size": "count"},
@@ -20,9 +23,13 @@ def read_line(line: str) -> tuple[str | dict[str, str], str | None]:
     """The line's prompt or cells, and a doubt about that reading if there is one."""
     if line.lstrip().startswith(("#", "//")):
         return line, "A line that starts with # or // is a prompt. A comment starts with # and a space."
-    flags = [match for match in _QUOTED_OR_FLAG.finditer(line) if match[1]] if "--" in line else []
+    if _WEB_UI_INFO.match(line):
+        return line, "A line of a web UI's picture info is taken for a prompt. Write its settings as flags instead."
+    flags = [match for match in _QUOTED_OR_FLAG.finditer(line) if match[1]]
     if not flags:
         return line, None
+    if [flag[1] for flag in flags] == ["s"]:
+        return line, "The flag --s means steps to kohya and style to Midjourney, so it stays in the prompt."
 
     prompt = line[: flags[0].start()].strip()
     cells = {"prompt": prompt} if prompt else {}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -14,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from omni_models.runtime.memory import is_out_of_memory
+from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
 from omni_pipelines.apps.batch.input_files import INPUTS, map_inputs
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 
 DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
-IMAGES_PER_BATCH = 16
 _PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
 
 
@@ -38,35 +37,6 @@ class Setup:
     load_options: Mapping[str, Any]
     step_cache: Any
     metadata: bool
-
-
-def _varying(job: Job) -> list[str]:
-    """The arguments in which the jobs of one call may differ."""
-    names = ["prompt", "negative_prompt", "seed"]
-    if job.pipeline == "video":
-        names.append("image")
-    return [name for name in names if name in job.arguments]
-
-
-def _shape(job: Job) -> str:
-    """A key that is equal for jobs that can be batched in one call."""
-    shared = job.arguments | dict.fromkeys(_varying(job))
-    return json.dumps([job.pipeline, shared], sort_keys=True)
-
-
-def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
-    """Groups jobs into batches. By default clips are not batched, since one Cosmos3 clip fills a GPU."""
-    groups: list[list[Job]] = []
-    filling: dict[str, list[Job]] = {}
-    for job in jobs:
-        shape = _shape(job)
-        default_limit = IMAGES_PER_BATCH if job.pipeline == "image" else 1
-        limit = batch_size or default_limit
-        if shape not in filling or len(filling[shape]) == limit:
-            filling[shape] = []
-            groups.append(filling[shape])
-        filling[shape].append(job)
-    return groups
 
 
 class Replica:
@@ -107,7 +77,7 @@ class Replica:
 
     def _isolating(self, group: list[Job], copies: Mapping[str, Path]) -> list[Any]:
         """An output or an error message for each job. A group that fails is bisected to find the job at fault."""
-        shape = _shape(group[0])
+        shape = shape_of(group[0])
         if self.stopped.is_set():
             return ["Stopped."] * len(group)
         if len(group) <= self.fits.get(shape, len(group)):
@@ -134,7 +104,7 @@ class Replica:
             self.pipelines[mode].set_progress_bar_config(disable=True)
         per_job = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
         arguments = dict(per_job[0])
-        for name in _varying(group[0]):
+        for name in varying_arguments(group[0]):
             arguments[name] = [job_arguments[name] for job_arguments in per_job]
         return self.pipelines[mode](**arguments, step_cache=self.setup.step_cache, callback_on_step_end=self._on_step)
 
@@ -151,7 +121,7 @@ class Replica:
             paths = result.save(folder / job.name, metadata=self.setup.metadata)
         except (ValueError, OSError) as error:
             return Outcome(job, error=_describe(error))
-        files = {path.name: path.read_bytes() for path in paths}
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return Outcome(job, files, result.settings[0])
 
 

@@ -1,10 +1,10 @@
 """Reads one row into pipeline arguments: its own cells, over those of its `defaults_file`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch import framework
+from omni_pipelines.apps.batch import framework, templates
 from omni_pipelines.apps.batch.columns import Cells, read_cells, spelling_of
 from omni_pipelines.apps.batch.input_files import InputFiles
 from omni_pipelines.apps.batch.job_files import Row, read_rows
@@ -23,12 +23,23 @@ class Written(NamedTuple):
     implied: dict[str, Any]  # weaker than the batch's defaults
     labels: dict[str, Any]
     doubts: list[str]
+    name_awaits_seed: bool
 
 
-def read_row(row: Row, files: InputFiles, *, has_default_pipeline: bool) -> Written:
+def multiplied_out(row: Row) -> Iterator[Row]:
+    """The row, or one for each point of its grid. Their cells are mappings."""
+    if isinstance(row.cells, ValueError):
+        raise row.cells
     given = {"prompt": row.cells} if isinstance(row.cells, str) else row.cells
     if not isinstance(given, Mapping):
         raise ValueError(f"A job should be a prompt or an object with a `prompt` (got {ascii(given)[:60]}).")
+    return (row._replace(cells=cells) for cells in templates.grid_rows(given))
+
+
+def read_row(
+    row: Row, files: InputFiles, default_templates: Mapping[str, Any], *, has_default_pipeline: bool
+) -> Written:
+    given, name_awaits_seed = templates.filled(row.cells, default_templates)
     values, labels = read_cells(given)
     doubts = [row.doubt] if row.doubt else []
 
@@ -40,7 +51,7 @@ def read_row(row: Row, files: InputFiles, *, has_default_pipeline: bool) -> Writ
         doubts += [f"The `defaults_file` has {name!r}, which is no setting and is dropped." for name in defaults.labels]
 
     if not has_default_pipeline and _lacks_model_mode(given, values, labels):
-        is_theirs = row.is_from_document and not values.keys().isdisjoint(framework.MARKS)
+        is_theirs = row.is_from_document and _is_surely_theirs(given, values)
         is_plain = values.keys().isdisjoint(("num_frames", "fps", "enable_sound", "vision_path", *framework.CONTROLS))
         if is_theirs:
             values["model_mode"] = framework.deduced_mode(values)
@@ -50,7 +61,7 @@ def read_row(row: Row, files: InputFiles, *, has_default_pipeline: bool) -> Writ
 
     job = framework.translate(values, inherited, files)
     doubts += [f"As in cosmos-framework, `{name}` has no effect on a job of this kind." for name in job.ignored]
-    return Written(files.resolved(job.own), inherited, job.implied, labels, doubts)
+    return Written(files.resolved(job.own), inherited, job.implied, labels, doubts, name_awaits_seed)
 
 
 def _read_defaults(path: str) -> Cells:
@@ -60,6 +71,14 @@ def _read_defaults(path: str) -> Cells:
     values, labels = read_cells(rows[0].cells)
     values.pop("defaults_file", None)
     return Cells(values, labels)
+
+
+def _is_surely_theirs(given: Mapping[Any, Any], values: dict[str, Any]) -> bool:
+    """`resolution` and `aspect_ratio` are our settings too, and `num_steps` alone has always made a picture here."""
+    has_alias = any(spelling_of(str(header)) in framework.ALIASES for header in given)
+    has_tier = "resolution" in values or "aspect_ratio" in values
+    has_their_ratio = "," in values.get("aspect_ratio", "")
+    return has_their_ratio or (has_alias and has_tier) or not values.keys().isdisjoint(framework.COLUMNS)
 
 
 def _lacks_model_mode(given: Mapping[Any, Any], values: dict[str, Any], labels: dict[str, Any]) -> bool:

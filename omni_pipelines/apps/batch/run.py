@@ -1,24 +1,38 @@
 """Runs a batch: plans what is missing, renders it here or on a cluster, and records each result as it comes."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from omni_models.cosmos3.media_attention import if_approximate
+from omni_pipelines.apps.batch.folder import Folder
+from omni_pipelines.apps.batch.groups import group_jobs
 from omni_pipelines.apps.batch.jobs import Job, Source, load_jobs
 from omni_pipelines.apps.batch.keys import Origin
 from omni_pipelines.apps.batch.manifest import Manifest
 from omni_pipelines.apps.batch.names import file_digest
-from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup, group_jobs
+from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
+from omni_pipelines.apps.batch.shards import Shard
 from omni_pipelines.apps.batch.sheet import SHEET
 from omni_pipelines.cosmos3.provenance import model_changes
 from omni_pipelines.diffusion.step_caches.choices import active_choice, read_choice, to_json
 from omni_pipelines.spec.files import PathLike
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """What `progress` is called with."""
+
+    job: Job
+    files: list[Path]  # none if it failed
+    error: str | None
+    done: int  # the jobs that have ended so far, those of earlier runs included
+    total: int
 
 
 @dataclass(frozen=True)
@@ -27,9 +41,12 @@ class BatchReport:
     rendered: list[Path]
     skipped: list[Path]  # done by an earlier run
     failed: dict[str, str]  # the reason, by file name
+    pruned: list[Path] = field(default_factory=list)
 
     def __repr__(self) -> str:
         counts = f"{len(self.rendered)} rendered, {len(self.skipped)} already done, {len(self.failed)} failed"
+        if self.pruned:
+            counts += f", {len(self.pruned)} removed"
         return f"{counts}. See {self.folder / SHEET}"
 
 
@@ -44,7 +61,9 @@ def render_batch(
     overwrite: bool = False,
     workers: int | None = None,
     ray_address: str | None = None,
-    progress: bool = True,
+    progress: bool | Callable[[JobResult], object] = True,
+    shard: str | tuple[int, int] | None = None,
+    prune: bool = False,
     allow_urls: bool = False,
     **load_options: Any,
 ) -> BatchReport:
@@ -59,32 +78,36 @@ def render_batch(
         overwrite: Render every job again, and replace files of the same names whoever wrote them.
         workers: Replicas of the model on a local Ray cluster, or on the one at `ray_address`.
         ray_address: A Ray cluster to join. Without `workers`, each of its GPUs gets a replica.
-        progress: Show a progress bar.
+        progress: Show a progress bar; or a function to call in its place, on this thread, after each job.
+        shard: Render only this part of the jobs, such as "2/8". Shards count from 1, and may share the folder.
+        prune: Afterwards, remove the files that a batch wrote for jobs that are no longer among `jobs`.
         allow_urls: As for `load_jobs`.
         load_options: For `from_pretrained`.
     """
     for name, value in (("batch_size", batch_size), ("workers", workers)):
         if value is not None and (not isinstance(value, int) or value < 1):
             raise ValueError(f"`{name}` should be at least 1 (got {value!r}).")
-    if not isinstance(progress, bool):
-        raise TypeError("`progress` should be True or False.")
+    part = None if shard is None else Shard.parse(shard)
     on_ray = workers is not None or ray_address is not None
     setup, origin = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
     # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
     checked = load_jobs(jobs, allow_urls=allow_urls)
     target = Path(folder).expanduser()
 
-    with Manifest.locked(target, origin) as manifest:
-        pending = manifest.plan(checked, overwrite=overwrite)
+    with Folder.locked(target, part) as locked:
+        manifest = Manifest(locked, origin, checked, overwrite=overwrite)
+        own_jobs = part.select(manifest.jobs) if part else manifest.jobs
+        pending = manifest.plan(own_jobs)
         # Group before removing the finished jobs, so that a resumed run forms the same batches.
-        groups = [[job for job in group if job.name in pending] for group in group_jobs(checked, batch_size)]
+        groups = [[job for job in group if job.name in pending] for group in group_jobs(own_jobs, batch_size)]
         outcomes = _outcomes(setup, list(filter(None, groups)), workers, ray_address)
-        counts = {"total": len(checked), "initial": len(checked) - len(pending)}
-        with closing(outcomes), tqdm(**counts, unit="job", smoothing=0.05, disable=not progress) as bar:
-            failed = _record_all(manifest, outcomes, bar)
-    rendered = [target / job.name for job in checked if job.name in pending and job.name not in failed]
-    skipped = [target / job.name for job in checked if job.name not in pending]
-    return BatchReport(target, rendered, skipped, failed)
+        with closing(outcomes), _published(manifest):
+            counts = {"done": len(own_jobs) - len(pending), "total": len(own_jobs)}
+            failed = _reported(_recorded(manifest, outcomes, **counts), progress, **counts)
+            pruned = manifest.prune() if prune else []
+    rendered = [target / job.name for job in own_jobs if job.name in pending and job.name not in failed]
+    skipped = [target / job.name for job in own_jobs if job.name not in pending]
+    return BatchReport(target, rendered, skipped, failed, pruned)
 
 
 def _setup(
@@ -113,7 +136,7 @@ def _setup(
 def _weights(model: Any, load_options: Mapping[str, Any]) -> dict[str, Any]:
     """What can change under a model's name: its revision, its adapters' content, or a loaded pipeline's parts."""
     if not isinstance(model, str):
-        changes = model_changes(model._published, model.transformer, model.scheduler)
+        changes = model_changes(model._published, model.transformer, model.vae, model.scheduler)
         changes.pop("dtype", None)  # It changes only the rounding, and the command chooses it by free memory.
         if "adapters" in changes:
             changes["adapters"] = [[adapter.get("digest"), adapter["weight"]] for adapter in changes["adapters"]]
@@ -137,19 +160,39 @@ def _outcomes(
         yield from render_on_ray(setup, groups, workers, ray_address)
 
 
-def _record_all(manifest: Manifest, outcomes: Iterable[list[Outcome]], bar: Any) -> dict[str, str]:
-    failed = {}
-    manifest.save()
+@contextmanager
+def _published(manifest: Manifest) -> Iterator[None]:
+    manifest.publish(compact=True)
     try:
-        for group in outcomes:
-            for outcome in map(manifest.record, group):
-                if outcome.error is not None:
-                    failed[outcome.job.name] = f"{outcome.job.place}: {outcome.error}"
-                    bar.set_postfix(failed=len(failed), refresh=False)
-            bar.update(len(group))
+        yield
     except BaseException:
         with suppress(OSError):  # The appended entries are enough for a rerun to resume.
-            manifest.save()
+            manifest.publish(compact=True)
         raise
-    manifest.save()
+    manifest.publish(compact=True)
+
+
+def _recorded(manifest: Manifest, outcomes: Iterable[list[Outcome]], done: int, total: int) -> Iterator[JobResult]:
+    """A whole group is recorded before any of it is reported, so an error in `progress` loses no finished work."""
+    for group in outcomes:
+        recorded = [manifest.record(outcome) for outcome in group]
+        manifest.publish_if_due()
+        for outcome in recorded:
+            done += 1
+            files = [manifest.folder.path / name for name in outcome.files]
+            yield JobResult(outcome.job, files, outcome.error, done, total)
+
+
+def _reported(results: Iterable[JobResult], progress: Any, done: int, total: int) -> dict[str, str]:
+    """Returns the failures."""
+    failed = {}
+    shows_bar = bool(progress) and not callable(progress)
+    with tqdm(total=total, initial=done, unit="job", smoothing=0.05, disable=not shows_bar) as bar:
+        for result in results:
+            if result.error is not None:
+                failed[result.job.name] = f"{result.job.place}: {result.error}"
+                bar.set_postfix(failed=len(failed), refresh=False)
+            bar.update()
+            if callable(progress):
+                progress(result)
     return failed

@@ -1,8 +1,9 @@
-"""The contact sheet: one page, without scripts, that shows every file of a batch."""
+"""The contact sheet: one page that shows every file of a batch, and fetches nothing but those files."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,56 +12,56 @@ from urllib.parse import quote
 from omni_pipelines.spec.files import input_paths
 
 SHEET = "index.html"
-_LONGEST_CAPTION = 400
-_HEAD = """<!doctype html>
-<meta name="generator" content="omni-pipelines">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Batch</title>
-<style>
-:root { color-scheme: light dark; font: 14px/1.4 system-ui, sans-serif }
-body { margin: 1.5rem }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(180px, 1fr)); gap: 1.2rem }
-figure { margin: 0; overflow-wrap: anywhere; content-visibility: auto; contain-intrinsic-size: auto 250px }
-img, video, figure > p { display: block; width: 100%; margin: 0 0 .4rem; border-radius: 6px }
-figure > p { box-sizing: border-box; aspect-ratio: 1; padding: .8rem; background: #8882; overflow: auto }
-.failed { color: #d33 }
-small { display: block; opacity: .65 }
-</style>
-"""
+_HEAD = Path(__file__).with_name("sheet.html")
+_PER_SECTION = 120  # figures, which fill whole rows of most widths
+_FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:)?(?:[/\\]+[^\s/\\]+)+[/\\]+")
+_FILTER = '<input type="search" aria-label="Filter" placeholder="Filter by prompt, name, status or label=value">'
 
 
 def is_ours(path: Path) -> bool:
     """Whether the page may be replaced."""
-    return not path.exists() or b'content="omni-pipelines"' in path.read_bytes()[:200]
+    if not path.exists():
+        return True
+    with path.open("rb") as file:
+        return b'content="omni-pipelines"' in file.read(200)
 
 
-def contact_sheet(entries: Sequence[Mapping[str, Any]]) -> str:
-    counts = Counter(entry["status"] for entry in entries)
+def contact_sheet(entries: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """The page in pieces. Its header comes last, when the counts are known, and the style puts it on top."""
+    yield _HEAD.read_text(encoding="utf-8")
+    yield f'<main data-per-section="{_PER_SECTION}"><section>\n'
+    counts: Counter[str] = Counter()
+    for index, entry in enumerate(entries):
+        if index and index % _PER_SECTION == 0:
+            yield "</section><section>\n"
+        counts[entry["status"]] += 1
+        yield _figure(entry)
     heading = ", ".join(f"{count} {status}" for status, count in counts.items())
-    figures = "".join(map(_figure, entries))
-    return f"{_HEAD}<h1>{escape(heading)}</h1>\n<main>\n{figures}</main>\n"
+    yield f"</section></main>\n<header><h1>{escape(heading)}</h1>{_FILTER}<output></output></header>\n"
 
 
 def _figure(entry: Mapping[str, Any]) -> str:
-    prompt = str(entry["settings"].get("prompt", ""))
-    address = quote(entry["file"], safe="", errors="replace")
-    caption = escape(prompt[:_LONGEST_CAPTION])
-    if len(prompt) > _LONGEST_CAPTION:
-        caption += "…"
+    prompt, status = str(entry["settings"].get("prompt", "")), escape(entry["status"])
+    address = quote(entry["file"], errors="replace")
     if entry["status"] != "done":
         reason = _without_folders(str(entry.get("error", "Not rendered yet")), entry["settings"])
-        media = f'<p class="{escape(entry["status"])}">{escape(reason)}</p>'
+        media = f'<p class="{status}">{escape(reason)}</p>'
     elif address.endswith(".mp4"):
-        media = f'<video src="{address}" controls loop muted preload="metadata"></video>'
+        media = f'<video src="{address}" controls loop muted preload="none"></video>'
     else:
-        media = f'<a href="{address}"><img src="{address}" loading="lazy" alt="{caption}"></a>'
+        media = f'<a href="{address}"><img src="{address}" loading="lazy" alt="{escape(prompt[:100])}"></a>'
+    labels = "".join(f"<mark>{escape(_label(*pair))}</mark> " for pair in entry.get("labels", {}).items())
     facts = escape(f"{entry['file']} · seed {entry.get('seed')}")
-    return f'<figure>{media}<figcaption dir="auto">{caption}<small>{facts}</small></figcaption></figure>\n'
+    caption = f'<div dir="auto">{escape(prompt)}</div> {labels}<small>{facts}</small>'
+    return f'<figure data-status="{status}">{media}<figcaption>{caption}</figcaption></figure>\n'
+
+
+def _label(name: str, value: Any) -> str:
+    return f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def _without_folders(message: str, settings: Mapping[str, Any]) -> str:
     """The page may be passed on, and a path would give away its owner's folders."""
     for path in input_paths(settings).values():  # These may have spaces in them.
         message = message.replace(path, Path(path).name)
-    return re.sub(r"(?<![\w/])(?:[A-Za-z]:)?(?:[/\\]+[^\s/\\]+)+[/\\]+", "", message)
+    return _FOLDERS.sub("", message)

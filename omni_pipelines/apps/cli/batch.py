@@ -12,6 +12,8 @@ import omni_pipelines
 from omni_pipelines.apps.cli.sampling import Sampling
 
 _SHOWN_FAILURES = 20
+_TEMPLATES = ("prompt_template", "name_template")
+_RUN_OPTIONS = ("batch_size", "overwrite", "workers", "ray_address", "shard", "prune")
 
 
 @dataclass
@@ -24,9 +26,17 @@ class Batch(Sampling):
     jobs: tyro.conf.Positional[tuple[str, ...]]
     """Files or globs: .txt with a prompt on each line, .csv, .tsv, .json, .jsonl or .yaml."""
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
-    """The folder for the results, manifest.jsonl and index.html."""
+    """The folder for the results, manifest.jsonl, metadata.jsonl and index.html."""
     dry_run: bool = False
     """Check the jobs and print them as JSON lines, without loading a model."""
+    prompt_template: str | None = None
+    """Makes each prompt from the job's columns, as in "a {colour} {shape}"."""
+    name_template: str | None = None
+    """Makes each file's name, and its class folders, as in "{shape}/{colour}-{seed}"."""
+    shard: str | None = None
+    """I/N: render only part I of N, counted from 1. Shards may write to one folder at once."""
+    prune: bool = False
+    """Afterwards, remove the files that a batch wrote for jobs that are gone. Edited files stay."""
     allow_urls: bool = False
     """Download the inputs that jobs name by an http or https URL."""
     batch_size: int | None = None
@@ -39,24 +49,29 @@ class Batch(Sampling):
     """A Ray cluster to join. Without --workers, each of its GPUs gets a replica."""
 
     def run(self) -> int:
+        from omni_pipelines.apps.batch.shards import Shard
+
         if self.output is None and not self.dry_run:
             raise ValueError("Name a folder for the results, as in: omni batch jobs.csv -o renders")
         if any(value is not None and value < 1 for value in (self.batch_size, self.workers)):
             raise ValueError("--batch-size and --workers should be at least 1.")
         step_cache = self.step_cache()
+        with self.naming_flags():
+            shard = None if self.shard is None else Shard.parse(self.shard)
+        defaults = self.arguments() | {name: getattr(self, name) for name in ("count", *_TEMPLATES)}
         try:
-            jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **self.arguments(), count=self.count)
+            jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **defaults)
         except omni_pipelines.JobFileError as error:  # Other names in it are those of columns, not of flags.
             raise ValueError(str(error).replace("`allow_urls`", "--allow-urls")) from None
         if self.output is None or self.dry_run:
-            sys.stdout.writelines(json.dumps(job.as_row()) + "\n" for job in jobs)
+            sys.stdout.writelines(json.dumps(job.as_row()) + "\n" for job in (shard.select(jobs) if shard else jobs))
             return 0
         model = self.model_name()
         if self.ray_address:  # The workers' devices are not known here.
             options = self.given_options()
         else:
             options = self.fitted_options(model, ((job.pipeline, job.arguments) for job in jobs))
-        options |= {name: getattr(self, name) for name in ("batch_size", "overwrite", "workers", "ray_address")}
+        options |= {name: getattr(self, name) for name in _RUN_OPTIONS}
         with self.naming_flags():
             report = omni_pipelines.render_batch(
                 jobs, self.output, model, step_cache=step_cache, metadata=self.metadata, **options

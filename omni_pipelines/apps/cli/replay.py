@@ -33,7 +33,7 @@ class Replay:
 
     def warn_of_differences(self, typed: dict[str, Any]) -> None:
         for cause in self.record.get("not_recorded") or ():
-            self._cannot_repeat(f"a `{cause}` of the caller's own")
+            self._cannot_repeat(f"`{cause}` in Python")
         kept_inputs = input_paths({name: value for name, value in self.settings.items() if name not in typed})
         for name, path in kept_inputs.items():
             digest = (self.record.get("input_digests") or {}).get(name)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from diffusers import SeaCacheConfig
-from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError, field_validator
 
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_pipelines.diffusion.step_caches.predictor import Predictor
@@ -44,6 +44,18 @@ class _File(BaseModel):
     calibrator: dict[str, Any] | None = None  # for cache-dit
     measured: Any = None  # for people to read
 
+    @field_validator("settings", "calibrator")
+    @classmethod
+    def _with_whole_numbers(cls, values: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Some programs write every number of a JSON file as 8.0."""
+        if values is None:
+            return None
+        return {name: int(x) if _is_count(name, x) else x for name, x in values.items()}
+
+
+def _is_count(name: str, value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer() and not name.endswith(("threshold", "exp", "ridge"))
+
 
 def load_cache_dit() -> Any:
     """Imports cache-dit and registers our transformer with it."""
@@ -76,23 +88,11 @@ def read_choice(config: Any, layers: float = math.inf, calibrator_config: Any = 
     return dataclasses.replace(config)
 
 
-def _check_cache_dit(config: Any, calibrator: Any, layers: float) -> None:
-    library = load_cache_dit()
-    if getattr(config, "cache_type", None) != library.CacheType.DBCache:
-        raise ValueError(f"Of cache-dit's methods, DBCacheConfig is supported (got {type(config).__name__}).")
-    if not isinstance(calibrator, library.CalibratorConfig | None):
-        raise TypeError(
-            f"`calibrator_config` should be, say, cache_dit.TaylorSeerCalibratorConfig() (got {calibrator!r})."
-        )
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if isinstance(value, str) and not isinstance(field.default, str):
-            raise TypeError(f"`{field.name}` should not be a string (got {value!r}).")
-    if config.Fn_compute_blocks < 1 or config.Fn_compute_blocks + config.Bn_compute_blocks >= layers:
-        raise ValueError(
-            f"`Fn_compute_blocks` should be at least 1, and together with `Bn_compute_blocks` less than the model's "
-            f"{layers} layers (got {config.Fn_compute_blocks} and {config.Bn_compute_blocks})."
-        )
+def _check_cache_dit(config: Any, calibrator: Any, layers: float = math.inf) -> None:
+    load_cache_dit()
+    from omni_pipelines.diffusion.step_caches.dbcache_checks import check_configs
+
+    check_configs(config, calibrator, layers)
 
 
 def _read_file(path: Any) -> Choice:
@@ -123,7 +123,9 @@ def from_json(content: Any) -> Choice:
     if file.calibrator is not None:
         calibrator_class = kinds[file.calibrator.get("calibrator_type", "taylorseer")]
         calibrator = calibrator_class(**file.calibrator)
-    return CacheDitChoice(library.DBCacheConfig(**file.settings), calibrator)
+    config = library.DBCacheConfig(**file.settings)
+    _check_cache_dit(config, calibrator)
+    return CacheDitChoice(config, calibrator)
 
 
 def to_json(choice: Choice) -> dict[str, Any]:

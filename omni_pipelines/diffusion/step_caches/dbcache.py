@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cache_dit import BlockAdapter, ForwardPattern
 from cache_dit.caching.block_adapters import BlockAdapterRegister
@@ -46,6 +46,26 @@ class _AcrossRanks(nn.Module):
         return self.layer(share.hidden_states, share.rope, attends, fp8_products=share.fp8_products)
 
 
+class _History(NamedTuple):
+    """What a sample's context has counted. Masks, caps and refreshes go by it, so a new context takes it over."""
+
+    steps: int
+    cached_steps: list[int]
+    accumulated_difference: float
+    refresh_hint: int | None
+
+    @classmethod
+    def of(cls, context: Any) -> "_History":
+        hint = context.cache_config.force_refresh_step_hint
+        return cls(context.executed_steps, list(context.cached_steps), context.accumulated_residual_diff, hint)
+
+    def restore(self, context: Any) -> None:
+        context.executed_steps = context.transformer_executed_steps = self.steps
+        context.cached_steps = list(self.cached_steps)
+        context.accumulated_residual_diff = self.accumulated_difference
+        context.cache_config.force_refresh_step_hint = self.refresh_hint
+
+
 class CacheDit(Predictor):
     def __init__(self, model: Cosmos3VFMTransformer, cache_config: Any, calibrator_config: Any) -> None:
         super().__init__(model)
@@ -64,23 +84,23 @@ class CacheDit(Predictor):
         if calibrator_config:
             self.settings["calibrator_config"] = calibrator_config
         self.blocks: dict[tuple[int, tuple[int, ...]], Any] = {}  # by sample and branches
-        self.cached: dict[int, list[int]] = {}  # the steps that each sample has skipped
+        self.histories: dict[int, _History] = {}  # by sample
 
     def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
         forward = partial(_forward, self.model) if getattr(self.model, "_is_cached", False) else self.model
         # cache-dit decides between layers whether to skip, so its pass cannot be batched with those of other runs.
-        own_stack = partial(self._stack, branches, step.number)
+        own_stack = partial(self._stack, branches)
         return forward(
             branches, step.timestep, fp8_products=self.uses_fp8(step), stack=lambda inputs: tower(inputs, own_stack)
         )
 
-    def _stack(self, branches: Sequence[Branch], step: int, inputs: StackInput) -> Tensor:
+    def _stack(self, branches: Sequence[Branch], inputs: StackInput) -> Tensor:
         places = range(len(branches))
         batch = len(branches[0].segments[0].latents)
         # The branches of a group share one cache context, and so skip together.
         groups = [[place] for place in places] if self.separate else [list(places)]
         # Keep only the blocks that this step uses. When a branch joins or leaves, its group's history is invalid.
-        previous = self.blocks
+        previous, histories = self.blocks, dict(self.histories)
         self.blocks = {}
 
         outputs: dict[tuple[int, int], Tensor] = {}
@@ -90,7 +110,7 @@ class CacheDit(Predictor):
                 if key in previous:
                     self.blocks[key] = previous[key]
                 else:
-                    self.blocks[key] = self._new_blocks(step, self.cached.get(sample, []))
+                    self.blocks[key] = self._new_blocks(histories.get(sample))
                 blocks = self.blocks[key]
 
                 selected = inputs.select([[sample] if place in group else [] for place in places])
@@ -99,8 +119,8 @@ class CacheDit(Predictor):
                     outputs[place, sample] = part
 
                 context = blocks.context_manager.get_context(_NAME)
-                self.cached[sample] = context.get_cached_steps()
-                if context.get_current_step() in self.cached[sample]:
+                self.histories[sample] = _History.of(context)
+                if context.get_current_step() in context.get_cached_steps():
                     self.skipped += len(group)
         if getattr(self.model, "_is_cached", False):  # for `cache_dit.summary`
             apply_stats(self.model, _NAME, blocks.context_manager)
@@ -113,17 +133,20 @@ class CacheDit(Predictor):
             output = blocks(inputs.hidden_states, inputs)
         return self.model.norm_moe_gen(output)
 
-    def _new_blocks(self, step: int, cached_steps: list[int]) -> Any:
-        """Blocks with an empty cache. They count steps from the start of the call, as step masks and caps do."""
+    def _new_blocks(self, history: _History | None) -> Any:
+        """Blocks with an empty cache."""
         kind = self.settings["cache_config"].cache_type
         manager = ContextManager(name=_NAME, cache_type=kind, persistent_context=True)
         context = manager.reset_context(_NAME, name=_NAME, **copy.deepcopy(self.settings))
-        context.executed_steps = context.transformer_executed_steps = step
-        context.cached_steps = [earlier for earlier in cached_steps if earlier < step]
-        mask = context.cache_config.steps_computation_mask
-        if mask:  # The cache is empty, so this step must be computed in full.
-            context.cache_config.steps_computation_mask = [int(full or n == step) for n, full in enumerate(mask)]
-        return UnifiedBlocks(
+        if history is not None:
+            history.restore(context)
+        if context.cache_config.steps_computation_mask is not None:
+            # The cache is empty, so this step must be computed in full. Steps past the mask's end count as cached.
+            mask = list(context.cache_config.steps_computation_mask)
+            mask += [0] * (context.executed_steps + 1 - len(mask))
+            mask[context.executed_steps] = 1
+            context.cache_config.steps_computation_mask = mask
+        blocks = UnifiedBlocks(
             self.layers,
             self.model,
             context_manager=manager,
@@ -134,6 +157,9 @@ class CacheDit(Predictor):
             check_forward_pattern=False,
             check_num_outputs=False,
         )
+        # Under torchrun cache-dit would average its decision over all processes, which may be drawing other prompts.
+        blocks._is_parallelized = lambda: False
+        return blocks
 
 
 def _adapter(stock: Any, pipe: Any, **options: Any) -> BlockAdapter:

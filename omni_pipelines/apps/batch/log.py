@@ -1,0 +1,91 @@
+"""Reads the append-only logs of a batch's folder: `manifest.jsonl`, and one for each shard.
+
+docs/batch.md has the format. An entry is written before its file. So a file without one is not ours,
+and is replaced only with `overwrite`.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from omni_pipelines.apps.batch.names import stays_inside
+from omni_pipelines.spec.limits import parse_json
+
+MANIFEST_VERSION = 1
+MANIFEST = "manifest.jsonl"
+SHARD_LOGS = "manifest.shard-*.jsonl"
+_ENTRY_START = b'{"omni_batch"'
+_REQUIRED_FIELDS = {"file": str, "status": str, "settings": dict}
+_OPTIONAL_FIELDS: dict[str, Any] = {"bytes": dict, "hashes": dict, "labels": dict, "time": int | float}
+
+Entry = dict[str, Any]
+
+
+class Entries(ExitStack):
+    """The newest entry of each file, as the logs were when this was opened.
+
+    Only an entry's place is kept in memory, since a batch may have a million entries with a long caption each.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._places: dict[str, tuple[float, IO[bytes], int]] = {}  # by file name: the time, the log and the offset
+        try:
+            for path in (folder / MANIFEST, *sorted(folder.glob(SHARD_LOGS))):
+                if path.exists():
+                    self._index(path, self.enter_context(path.open("rb")))
+        except BaseException:
+            self.close()
+            raise
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def get(self, name: str) -> Entry:
+        """It is empty if there is none."""
+        if name not in self._places:
+            return {}
+        _, log, offset = self._places[name]
+        log.seek(offset)
+        return parse_json(log.readline())
+
+    def _index(self, path: Path, log: IO[bytes]) -> None:
+        offset = 0
+        for number, line in enumerate(log, 1):
+            entry = _parsed(line.rstrip(b"\r\n"), path, number)
+            if entry is not None:
+                time = entry.get("time", 0)
+                newest = self._places.get(entry["file"])
+                # Within one log the last line counts, whatever a clock did. Between logs the time decides.
+                if newest is None or newest[1] is log or time >= newest[0]:
+                    self._places[entry["file"]] = (time, log, offset)
+            offset += len(line)
+
+
+def _parsed(line: bytes, path: Path, number: int) -> Entry | None:
+    try:
+        entry = parse_json(line)
+    except ValueError:
+        starts_like_entry = line.startswith(_ENTRY_START[: len(line)])
+        is_blank = not line.strip(b"\0 ")
+        if starts_like_entry or is_blank:
+            return None  # A kill or a full disk truncated this line, so its job runs again.
+        entry = None
+    version = entry.get("omni_batch") if isinstance(entry, dict) else None
+    if isinstance(version, int) and version > MANIFEST_VERSION:
+        raise ValueError(f"{path} is of version {version}. Upgrade omni-pipelines to go on with it.")
+    if version != MANIFEST_VERSION or not _is_well_formed(entry):
+        raise ValueError(f"{path}, line {number} is not from a batch. Move the file, or choose another folder.")
+    return entry
+
+
+def _is_well_formed(entry: Mapping[str, Any]) -> bool:
+    if not all(isinstance(entry.get(name), kind) for name, kind in _REQUIRED_FIELDS.items()):
+        return False
+    if not all(isinstance(entry[name], kind) for name, kind in _OPTIONAL_FIELDS.items() if name in entry):
+        return False
+    return all(map(stays_inside, {entry["file"], *entry.get("bytes", ())}))
