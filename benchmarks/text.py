@@ -20,7 +20,7 @@ from mini.evaluate_text import held_out_prompts
 from omni_pipelines import TextPipeline
 from omni_pipelines.apps.comparison import Comparison, compare, timed
 
-GREEDY = {"temperature": 0, "ignore_eos": True}
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 
 
 @cache

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from omni_models import CheckpointError, Cosmos3VFMTransformer, Parallelism
     from omni_pipelines.apps.batch.jobs import Job, JobFileError, load_jobs
     from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
+    from omni_pipelines.apps.demo.limits import DemoLimits
     from omni_pipelines.apps.demo.page import build_demo
-    from omni_pipelines.apps.demo.studio import DemoLimits
     from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
     from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
@@ -68,7 +68,7 @@ _NAMES_BY_MODULE = {
     ".apps.batch.jobs": ["Job", "JobFileError", "load_jobs"],
     ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
     ".apps.demo.page": ["build_demo"],
-    ".apps.demo.studio": ["DemoLimits"],
+    ".apps.demo.limits": ["DemoLimits"],
     ".cosmos3.action": ["Cosmos3ActionPipeline"],
     ".cosmos3.image": ["Cosmos3ImagePipeline"],
     ".cosmos3.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],

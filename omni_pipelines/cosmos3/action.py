@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
+from threading import Event
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +83,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         save_to: PathLike | None = None,
         save_metadata: bool = True,
         return_dict: bool = True,
+        cancel: Event | None = None,
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> Any:

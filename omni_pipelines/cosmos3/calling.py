@@ -57,6 +57,9 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
                 arguments = {**arguments, "num_inference_steps": step_cache.num_inference_steps}
             checkpoint = self._checkpoint()
             request = resolve(request_class, arguments, checkpoint, input_clip)
+            if request.cancel is not None and self.transformer.ranks is not None:
+                raise ValueError("`cancel` does not go with `parallel`, whose processes have to stop together.")
+            request.stop_if_cancelled()
 
             components = self._components_for(request, checkpoint, safety_check)
             sampling = self._sampling_for(request, components, step_cache)

@@ -37,7 +37,9 @@ class Components:
         return self.transformer.spec.latent_channel, *self.checkpoint.latent_grid(frames, height, width)
 
     def denoise(self, run: Run) -> list[Tensor]:
-        return self.engine.denoise(run, self.cached_text)
+        latents = self.engine.denoise(run, self.cached_text)
+        run.request.stop_if_cancelled()
+        return latents
 
 
 def describe_checkpoint(

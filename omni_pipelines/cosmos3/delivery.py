@@ -52,7 +52,7 @@ class Delivery(ExitStack):
 
     def add(self, sample: int, chunks: Iterable[Tensor]) -> None:
         """Each chunk is [frames, 3, height, width] in -1..1."""
-        checked = (check_frames(self.components.safety_checker, chunk * 0.5 + 0.5) for chunk in chunks)
+        checked = map(self._checked, chunks)
         with self.sampling.timed("decode"):
             if self.paths:
                 self._write(sample, checked)
@@ -71,6 +71,10 @@ class Delivery(ExitStack):
         every_frame = torch.cat([chunk for chunks in self.gathered for chunk in chunks])
         frames = to_output(every_frame, self.request.output_type)
         return frames.reshape(self.request.batch, -1, *frames.shape[1:])
+
+    def _checked(self, chunk: Tensor) -> Tensor:
+        self.request.stop_if_cancelled()
+        return check_frames(self.components.safety_checker, chunk * 0.5 + 0.5)
 
     def _write(self, sample: int, chunks: Iterable[Tensor]) -> None:
         """A thread encodes each chunk while the next one is decoded. At most one is pending, so memory stays flat."""

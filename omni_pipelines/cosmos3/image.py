@@ -1,6 +1,7 @@
 """Text to image."""
 
 from collections.abc import Callable, Mapping, Sequence
+from threading import Event
 from typing import Any
 
 import torch
@@ -62,6 +63,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         add_negative_template: bool | None = None,
         output_type: OutputType = "pil",
         return_dict: bool = True,
+        cancel: Event | None = None,
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> Any:
@@ -88,6 +90,8 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             add_resolution_template: State the size in the prompt, as in training. On unless the checkpoint says not.
             add_negative_template: False keeps such sentences off the negative prompt.
             output_type: "pil", "np" ([batch, height, width, 3]), "pt" ([batch, 3, height, width]) or "latent".
+            cancel: Once another thread sets it, the call raises `InterruptedError` at its next step, decoded chunk
+                or token of a caption. Nothing is returned or written.
             callback_on_step_end: Called as `(pipe, step, timestep, {"latents": ...})`. It may return new latents in
                 a dict, or set `pipe._interrupt = True` to end this call early.
             callback_on_step_end_tensor_inputs: "latents", and "denoised" for the step's guess at the clean latents.

@@ -4,7 +4,7 @@ import base64
 import html
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +26,8 @@ from omni_pipelines.media.write_video import Sound, video_writer
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
 from omni_pipelines.spec.inputs import is_picture
 from omni_pipelines.spec.requests import Request
+
+_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
 
 
 def common_fields(request: Request, model_name: str | None, sampling: Sampling) -> dict[str, Any]:
@@ -167,6 +169,11 @@ class ActionOutput(VideoOutput):
             return write_actions(self.actions, numbered(path, len(self.actions)))
         paths = super()._save(path, metadata=metadata)
         return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
+
+
+def one_sample(output: Any, index: int) -> Any:
+    fields = {name: output[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in output}
+    return replace(output, **fields)
 
 
 def require_finite_sound(audio: Tensor) -> None:

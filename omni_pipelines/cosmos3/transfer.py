@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from threading import Event
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,7 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         save_to: PathLike | None = None,
         save_metadata: bool = True,
         return_dict: bool = True,
+        cancel: Event | None = None,
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> Any:

@@ -33,8 +33,12 @@ class Upsamplers:
             # The reasoner bypasses the transformer's `forward`, which is where model offload would fetch the weights.
             apply_forward_hook(lambda _: None)(transformer)
 
+        options: dict[str, Any] = {"seeds": seeds, "seconds": seconds}
+        if request.cancel is not None:  # A user's subclass of `Upsampler` may not take it.
+            options["cancel"] = request.cancel
+
         def with_a_new_reasoner() -> list[str]:
-            return Upsampler(_build(None, components))(prompts, seeds=seeds, seconds=seconds)
+            return Upsampler(_build(None, components))(prompts, **options)
 
         def with_towers_swapped() -> list[str]:
             with _generation_tower_on_the_host(transformer):
@@ -44,7 +48,7 @@ class Upsamplers:
             return components.engine.exclusively(with_towers_swapped)
         if uses_reasoner and request.lora is not None:  # It has this call's adapters, so it is not kept.
             return with_a_new_reasoner()
-        return self._find(choice, components)(prompts, seeds=seeds, seconds=seconds)
+        return self._find(choice, components)(prompts, **options)
 
     def _find(self, choice: Any, components: Components) -> Upsampler:
         if isinstance(choice, Upsampler):

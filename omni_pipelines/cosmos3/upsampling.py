@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from threading import Event
 from typing import Any
 
 from omni_pipelines.spec.prompts import json_object
@@ -85,7 +86,9 @@ class Upsampler:
         if "{prompt}" not in self.instruction:
             raise ValueError("`instruction` needs {prompt} where the user's prompt goes.")
 
-    def __call__(self, prompts: Sequence[str], *, seeds: Sequence[int], seconds: float | None = None) -> list[str]:
+    def __call__(
+        self, prompts: Sequence[str], *, seeds: Sequence[int], seconds: float | None = None, cancel: Event | None = None
+    ) -> list[str]:
         """A caption for each prompt; `seconds` is a clip's length. A JSON caption is left as it is."""
         captions = list(prompts)
         short = [n for n, prompt in enumerate(prompts) if json_object(prompt) is None]
@@ -94,7 +97,7 @@ class Upsampler:
 
         chats = [[{"role": "user", "content": self._ask(prompts[n], seconds)}] for n in short]
         settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self.settings}
-        output = self.llm(chats, **settings)
+        output = self.llm(chats, cancel=cancel, **settings)
         for n, answer in zip(short, output.texts, strict=True):
             caption = self._caption(answer)
             if caption is None:

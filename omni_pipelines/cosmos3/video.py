@@ -1,6 +1,7 @@
 """Video from text, from a first frame or from the start of a clip, with or without sound."""
 
 from collections.abc import Callable, Mapping, Sequence
+from threading import Event
 from typing import Any, Literal
 
 import torch
@@ -76,6 +77,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         save_to: PathLike | None = None,
         save_metadata: bool = True,
         return_dict: bool = True,
+        cancel: Event | None = None,
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> Any:

@@ -60,6 +60,7 @@ class Run:
 
     def branches(self) -> dict[int, Branch]:
         """What the next step needs, at the current latents. The main branch has place 0, and the guides follow."""
+        self.request.stop_if_cancelled()
         self._scales = {}
         for place, guide in enumerate(self.guides, 1):
             scale = self.sampling.steering.guidance_scale if guide.scale is None else guide.scale

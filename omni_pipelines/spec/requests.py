@@ -20,6 +20,7 @@ from omni_pipelines.spec.values import (
     Seed,
     Seeds,
     Texts,
+    event,
     ratio_of,
     tier,
 )
@@ -59,6 +60,7 @@ class Request(Arguments):
     step_cache: Any = None
     output_type: OutputType = "pil"
     return_dict: bool = True
+    cancel: Annotated[Any, PlainValidator(event)] = None
     callback_on_step_end: Callable[..., Any] | None = None
     callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
 
@@ -92,6 +94,10 @@ class Request(Arguments):
         require_within("pixels", height * width, "`width` by `height`")
         require_within("frames", frames, "The clip")
         require_within("call_pixels", self.batch * frames * height * width, "The batch")
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancel is not None and self.cancel.is_set():
+            raise InterruptedError("The call was cancelled.")
 
     @property
     def rules(self) -> Recipe:

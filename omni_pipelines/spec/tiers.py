@@ -1,6 +1,7 @@
 """The sizes that the published checkpoints were trained on. Going past them works, badly, so it is a warning."""
 
 import warnings
+from collections.abc import Iterator
 
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
@@ -29,8 +30,18 @@ def usual_tier(checkpoint: Checkpoint, *, is_clip: bool) -> int:
     return 720 if checkpoint.family == "base" else _largest_tier(checkpoint.family, is_clip)
 
 
+def most_pixels(tier: int) -> int:
+    return max(rows * columns for rows, columns in LANDSCAPE[tier])
+
+
+def most_frames(checkpoint: Checkpoint) -> int:
+    """The longest clip, of 4k+1 frames, that it was trained for at its usual size."""
+    most = max(_EDGE_FRAMES) if checkpoint.family == "edge" else _MOST_FRAMES[usual_tier(checkpoint, is_clip=True)]
+    return (most - 1) // 4 * 4 + 1
+
+
 def _fits(tier: int, height: int, width: int) -> bool:
-    return height * width <= max(rows * columns for rows, columns in LANDSCAPE[tier])
+    return height * width <= most_pixels(tier)
 
 
 def _largest_tier(family: str, is_clip: bool) -> int:
@@ -40,28 +51,31 @@ def _largest_tier(family: str, is_clip: bool) -> int:
 
 
 def warn_if_untrained(request: Request, checkpoint: Checkpoint, height: int, width: int, num_frames: int = 1) -> None:
+    has_image = getattr(request, "image", None) is not None
+    for aspect in untrained_aspects(request.kind, checkpoint, height, width, num_frames, has_image=has_image):
+        warnings.warn(f"This checkpoint is not made for {aspect}. Expect a poor result.", stacklevel=2)
+
+
+def untrained_aspects(
+    mode: str, checkpoint: Checkpoint, height: int, width: int, num_frames: int, *, has_image: bool
+) -> Iterator[str]:
     family, is_clip = checkpoint.family, num_frames > 1
     only_sizes = checkpoint.defaults.sizes
     if only_sizes and (width, height) not in only_sizes:
-        trained = " and ".join(f"{columns}x{rows}" for columns, rows in only_sizes)
-        _warn(f"other sizes than {trained}")
+        yield "other sizes than " + " and ".join(f"{columns}x{rows}" for columns, rows in only_sizes)
         return
 
     largest = _largest_tier(family, is_clip)
     if not _fits(largest, height, width):
         wide_height, wide_width = LANDSCAPE[largest][-1]
-        _warn(f"more pixels than {wide_width}x{wide_height}")
+        yield f"more pixels than {wide_width}x{wide_height}"
 
-    most_frames = next((most for tier, most in _MOST_FRAMES.items() if _fits(tier, height, width)), 200)
-    if family == "edge" and request.kind == "video" and is_clip and num_frames not in _EDGE_FRAMES:
-        _warn("fewer than 50 or more than 150 frames")
-    elif num_frames > most_frames:
-        _warn(f"more than {most_frames} frames at this size")
-    if family == "edge" and request.kind == "transfer":
-        _warn("transfer")
-    if family == "distilled" and is_clip and getattr(request, "image", None) is None:
-        _warn("video without a first `image`")
-
-
-def _warn(fault: str) -> None:
-    warnings.warn(f"This checkpoint is not made for {fault}. Expect a poor result.", stacklevel=3)
+    longest = next((most for tier, most in _MOST_FRAMES.items() if _fits(tier, height, width)), 200)
+    if family == "edge" and mode == "video" and is_clip and num_frames not in _EDGE_FRAMES:
+        yield "fewer than 50 or more than 150 frames"
+    elif num_frames > longest:
+        yield f"more than {longest} frames at this size"
+    if family == "edge" and mode == "transfer":
+        yield "transfer"
+    if family == "distilled" and is_clip and not has_image:
+        yield "video without a first `image`"

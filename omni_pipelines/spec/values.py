@@ -94,6 +94,12 @@ def _shift(value: Any) -> float | str:
     raise ValueError("should be above 0, or 'scheduler' to keep the scheduler's own noise levels")
 
 
+def event(value: Any) -> Any:
+    if not callable(getattr(value, "is_set", None)):
+        raise ValueError("should be a threading.Event")
+    return value
+
+
 def ratio_of(value: Any) -> tuple[int, ...]:
     """(across, down), from "16:9" or cosmos-framework's "16,9"."""
     ratio = tuple(map(int, re.findall(r"\d{1,9}", str(value))))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
+from threading import Event
 from typing import Any, Self, cast
 
 import torch
@@ -192,6 +193,7 @@ class TextPipeline:
         *,
         seed: int | Sequence[int] | None = None,
         each: Sequence[Mapping[str, Any]] | None = None,
+        cancel: Event | None = None,
         **settings: Any,
     ) -> TextOutput:
         """Continue a text, a chat or token ids, or each of a list of those. docs/text.md lists the settings.
@@ -199,12 +201,14 @@ class TextPipeline:
         Args:
             seed: One for each prompt, or a first seed to count up from. Random if left out.
             each: For each prompt, settings of its own.
+            cancel: Once another thread sets it, the call raises `InterruptedError` after its next pass.
         """
         started = time.perf_counter()
         requests = self._requests(_as_batch(prompt), seed, each, settings)
         with self.model.weights_lock.using(), self._running(requests):
             for request in requests:
-                self._wait(request, lambda: False)
+                if self._wait(request, lambda: cancel is not None and cancel.is_set()):
+                    raise InterruptedError("The call was cancelled.")
         return TextOutput(
             texts=[request.text for request in requests],
             token_ids=[request.token_ids for request in requests],

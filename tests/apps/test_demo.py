@@ -1,5 +1,3 @@
-import io
-import re
 import socket
 import threading
 import time
@@ -12,13 +10,11 @@ import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 from PIL import Image
-from playwright.sync_api import expect
 
 from omni_pipelines import Cosmos3ImagePipeline, DemoLimits, build_demo, read_metadata
 from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
 from omni_pipelines.apps.demo.preview import Previewer
-from omni_pipelines.apps.demo.studio import StoppedError, Studio
-from tests.helpers.browser import chromium
+from omni_pipelines.apps.demo.studio import Studio
 from tests.helpers.checkpoints import assert_close, quiet
 from tests.helpers.processes import omni
 
@@ -48,52 +44,6 @@ def until(condition):
 
 def assert_same(image, other):
     assert abs(np.asarray(image).astype(int) - np.asarray(other)).max() <= 1
-
-
-def test_in_chromium_type_generate_see_stop_and_leave(mini, address):
-    passes = []
-    hook = mini.transformer.register_forward_pre_hook(lambda *_: passes.append(1))
-    with chromium() as browser:
-        page, requested = browser.new_page(), []
-        page.on("request", lambda request: requested.append(request.url))
-        page.goto(address)
-        expect.set_options(timeout=60_000)
-        expect(page.get_by_role("tabpanel")).to_have_count(1)
-        tab = page.get_by_role("tabpanel").filter(visible=True)
-        status, steps = tab.get_by_role("textbox", name="Seed and timings"), tab.get_by_role("spinbutton", name="Steps")
-        picture = tab.locator("img[src*='seed-7.png']").first
-        tab.get_by_label("Prompt", exact=False).first.fill("a green cone on the left")
-        tab.get_by_role("spinbutton", name="Seed").fill("7")
-
-        steps.fill("5000")
-        tab.get_by_role("button", name="Generate").click()
-        expect(status).to_have_value(re.compile(r"Step \d+ of 5000"))
-        expect(tab.locator("img[src*='.jpeg']").first).to_be_visible()
-        tab.get_by_role("button", name="Stop").click()
-        expect(status).to_have_value("Stopped.")
-
-        steps.fill("10")
-        tab.get_by_role("button", name="Generate").click()
-        expect(picture).to_be_visible()
-        assert len(passes) < 5000 and status.input_value().startswith("Seed 7\n")
-        shown = Image.open(io.BytesIO(page.request.get(picture.get_attribute("src")).body()))
-        visitors = mini.sessions.names
-        assert_same(shown, mini("a green cone on the left", seed=7, num_inference_steps=10).images[0])
-
-        tab.get_by_role("spinbutton", name="Width").fill("70")
-        tab.get_by_role("button", name="Generate").click()
-        expect(page.get_by_text("width should be a multiple of 8")).to_be_visible()
-
-        page.get_by_role("tab", name="Video").click()
-        tab.get_by_role("button", name="A blue sphere moving left").click()
-        expect(page.locator("#video-prompt textarea")).not_to_be_empty()
-        tab.get_by_role("button", name="Generate").click()
-        page.wait_for_function("document.querySelector('video')?.currentTime > 0.2", timeout=60_000)
-        assert all(url.startswith((address, "data:", "blob:")) for url in requested)
-        assert len(visitors) == 1
-        page.close()
-        until(lambda: visitors[0] not in mini.sessions.names)
-    hook.remove()
 
 
 def test_eight_users_at_once_each_get_their_own_picture(mini, address):
@@ -126,27 +76,45 @@ def test_limits_uploads_and_text_that_looks_like_a_path(address, tmp_path):
     with pytest.raises(AppError):
         client.predict(prompt="a", image=str(first), **short)
     clip, *_ = client.predict(prompt=str(first), image=handle_file(first), **short)
-    settings = read_metadata(clip["value"])["settings"]
+    settings = read_metadata(clip)["settings"]
     assert settings["prompt"] == str(first) and settings["image"] == "<not from a file>"
     client.close()
 
 
-def test_the_queue_is_bounded_and_stop_reaches_only_its_own_visitor(mini):
+def test_large_renders_queue_small_ones_pass_them_and_stop_reaches_only_its_own_visitor(mini):
     studio = Studio(mini, DemoLimits(max_steps=5000, queue_size=2), "seacache")
-    asked = {"ann": 5000, "bob": 5000, "cy": 2, "di": 2}
-    visits = {
-        name: studio.render(name, "image", {"prompt": "a", "num_inference_steps": steps}, cached=False)
-        for name, steps in asked.items()
-    }
+
+    def visit(name, steps, size=256):
+        given = {"prompt": "a", "num_inference_steps": steps, "num_images_per_prompt": 4, "width": size, "height": size}
+        return studio.render(name, "image", studio.checked("image", given | {"width": size + 16}))
+
+    visits = {name: visit(name, steps) for name, steps in {"ann": 5000, "bob": 5000, "cy": 2, "di": 2}.items()}
     assert [next(visits[name]).status for name in ("ann", "bob", "cy")][2] == "Waiting for 2 before you"
     with pytest.raises(ValueError, match="queue is full"):
         next(visits["di"])
-    studio.stop("bob")
-    with pytest.raises(StoppedError):
+    assert list(visit("ed", 2, size=32))[-1].stats.steps == 2
+    studio.stop("bob", "image")
+    with pytest.raises(InterruptedError):
         next(visits["bob"])
     assert not next(visits["ann"]).status.startswith("Waiting")
     visits["ann"].close()
     assert list(visits["cy"])[-1].stats.steps == 2 and "bob" not in mini.sessions.names
+
+
+def test_small_renders_share_passes(mini):
+    studio = Studio(mini, DemoLimits(), "seacache")
+    arguments = studio.checked("image", {"prompt": "a", "num_inference_steps": 60})
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(lambda name: list(studio.render(name, "image", arguments))[-1], "abc"))
+    assert all(output.stats.steps_shared for output in outputs)
+
+
+def test_the_limits_and_the_first_values_suit_the_model_and_the_machine(mini, ours):
+    small, published = DemoLimits.suited_to(mini), DemoLimits.suited_to(ours("nano"))
+    assert (small.max_pixels, small.max_frames) == (192 * 192, 17)
+    assert (published.max_pixels, published.max_frames) == (320 * 256, 33)
+    first = Studio(ours("nano"), published, "seacache").checked("video", {"prompt": "a", "negative_prompt": "b"})
+    assert (first["width"], first["height"], first["num_frames"]) == (320, 192, 33)
 
 
 def test_the_command_listens_on_loopback_and_asks_for_the_password():

@@ -202,7 +202,17 @@ def test_dry_run_prints_a_job_file_of_the_same_jobs(load, tmp_path, capsys):
 
 
 def test_every_plain_argument_of_a_pipeline_is_a_column():
-    not_data = {"generator", "session", "step_cache", "lora", "output_type", "return_dict", "save_to", "save_metadata"}
+    not_data = {
+        "generator",
+        "cancel",
+        "session",
+        "step_cache",
+        "lora",
+        "output_type",
+        "return_dict",
+        "save_to",
+        "save_metadata",
+    }
     names = {name for mode in MODES for name in parameters_of(mode)}
     settings = {name for name in names - not_data if "latents" not in name and "callback" not in name}
     assert {column_of(name) for name in settings} <= COLUMNS.keys()

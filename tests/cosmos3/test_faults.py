@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -270,3 +271,16 @@ def test_a_forked_child_works_or_says_why_not(tmp_path):
     done = subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "forked while the model was in use" in done.stdout
     assert sorted(path.name for path in tmp_path.iterdir()) == ["after.mp4", "parent.mp4"]
+
+
+@pytest.mark.parametrize("phase", ["upsample", "denoise", "decode"])
+def test_cancel_ends_a_call_in_any_phase_and_leaves_no_file(tmp_path, monkeypatch, phase):
+    pipe, cancel, work = quiet(Cosmos3VideoPipeline.from_pretrained("mini")), threading.Event(), []
+    llm = TextPipeline.from_pretrained("mini-text")
+    monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)  # a chunk for each frame
+    watched = {"upsample": llm.model, "denoise": pipe.transformer, "decode": pipe.vae.decoder.mid_block.attentions[0]}
+    watched[phase].register_forward_hook(lambda *_: (work.append(phase), cancel.set())[1])
+    with pytest.raises(InterruptedError):
+        pipe("a red cube", upsample=llm, num_inference_steps=3, cancel=cancel, save_to=tmp_path / "a.mp4")
+    assert work == [phase] and not list(tmp_path.iterdir())
+    assert pipe("a red cube", upsample=llm, num_inference_steps=1).captions

@@ -17,9 +17,9 @@ from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
 from omni_pipelines.apps.batch.input_files import INPUTS, map_inputs
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.pipelines import pipeline_class
+from omni_pipelines.cosmos3.outputs import one_sample
 
 DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
-_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
 
 
 class Outcome(NamedTuple):
@@ -83,7 +83,7 @@ class Replica:
         if len(group) <= self.fits.get(shape, len(group)):
             try:
                 output = self._call(group, copies)
-                return [_one_sample(output, index) for index in range(len(group))]
+                return [one_sample(output, index) for index in range(len(group))]
             except Exception as error:
                 message = _describe(error)
                 too_large = is_out_of_memory(error)
@@ -106,11 +106,8 @@ class Replica:
         arguments = dict(per_job[0])
         for name in varying_arguments(group[0]):
             arguments[name] = [job_arguments[name] for job_arguments in per_job]
-        return self.pipelines[mode](**arguments, step_cache=self.setup.step_cache, callback_on_step_end=self._on_step)
-
-    def _on_step(self, *_: Any) -> None:
-        if self.stopped.is_set():
-            raise InterruptedError
+        cancel = None if self.loaded.transformer.ranks else self.stopped  # Parallel processes cannot stop alone.
+        return self.pipelines[mode](**arguments, step_cache=self.setup.step_cache, cancel=cancel)
 
     def _encode(self, job: Job, result: Any, folder: Path) -> Outcome:
         if isinstance(result, str):
@@ -123,11 +120,6 @@ class Replica:
             return Outcome(job, error=_describe(error))
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return Outcome(job, files, result.settings[0])
-
-
-def _one_sample(output: Any, index: int) -> Any:
-    fields = {name: output[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in output}
-    return dataclasses.replace(output, **fields)
 
 
 def _describe(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Loading
@@ -29,7 +29,7 @@ class Demo(Loading):
     queue_size: int | None = None
     """Requests that may wait; 16 if left out."""
     max_pixels: int | None = None
-    """In a frame. This and the next two default to a little above what Cosmos3 was trained for."""
+    """In a frame. This and the next two default to what suits the model and the machine."""
     max_frames: int | None = None
     max_steps: int | None = None
 
@@ -45,10 +45,12 @@ class Demo(Loading):
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
         page = require("omni_pipelines.apps.demo.page", "demo")
         given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}
-        limits = omni_pipelines.DemoLimits(**{name: value for name, value in given.items() if value is not None})
+        own_limits = {name: value for name, value in given.items() if value is not None}
+        omni_pipelines.DemoLimits(**own_limits)  # This checks them before the model loads.
         model = self.model_name()
         options = self.fitted_options(model, [("image", {}), ("video", {})])
         pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
+        limits = replace(omni_pipelines.DemoLimits.suited_to(pipeline), **own_limits)
         app = page.build_demo(pipeline, limits=limits, step_cache=self.cache, upsample=self.upsampler or True)
         app.launch(
             server_name=self.host,

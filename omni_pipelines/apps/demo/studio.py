@@ -1,51 +1,25 @@
-"""The demo's back end: limits, a session for each visitor, and renders that can be watched and stopped."""
+"""The demo's back end: it checks what visitors ask for, and runs renders that can be watched and stopped."""
 
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from PIL import Image
 
+from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.preview import INTERVAL, Previewer
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.diffusion.step_caches.choices import FewerSteps, read_choice
+from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
+from omni_pipelines.spec.modes import request_class
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import tier_size, untrained_aspects
 
-
-@dataclass(frozen=True)
-class DemoLimits:
-    """What one visitor may ask for."""
-
-    max_pixels: int = 1024 * 1088
-    max_frames: int = 401
-    max_steps: int = 100
-    max_images: int = 4
-    max_prompt_characters: int = 30_000
-    queue_size: int = 16
-
-    def __post_init__(self) -> None:
-        for limit in fields(self):
-            if getattr(self, limit.name) < 1:
-                raise ValueError(f"`{limit.name}` should be at least 1 (got {getattr(self, limit.name)}).")
-
-    def check(self, arguments: dict[str, Any]) -> None:
-        asked = {
-            "pixels": (arguments["width"] * arguments["height"], self.max_pixels),
-            "frames": (arguments.get("num_frames", 1), self.max_frames),
-            "steps": (arguments["num_inference_steps"], self.max_steps),
-            "images": (arguments.get("num_images_per_prompt", 1), self.max_images),
-            "characters in the prompt": (len(arguments["prompt"]), self.max_prompt_characters),
-            "characters in the negative prompt": (
-                len(arguments.get("negative_prompt", "")),
-                self.max_prompt_characters,
-            ),
-        }
-        for name, (amount, limit) in asked.items():
-            if amount > limit:
-                raise ValueError(f"That is {amount:,} {name}, and this demo allows {limit:,}.")
+_SMALL_RENDERS = 8  # that run at once
 
 
 class Progress(NamedTuple):
@@ -53,96 +27,145 @@ class Progress(NamedTuple):
     previews: list[Image.Image] | None = None
 
 
-class StoppedError(Exception):
-    """Aborts a pipeline call. Unlike an interrupt, it also skips the VAE decode."""
-
-
 @dataclass(eq=False)
 class _Render:
     visitor: str
+    mode: str
     previewer: Previewer
     stop: threading.Event = field(default_factory=threading.Event)
     latest: Progress | None = None
 
     def on_step(self, pipeline: Cosmos3Pipeline, step: int, _: Any, tensors: dict[str, Any]) -> None:
-        if self.stop.is_set():
-            raise StoppedError
         # A safety checker has to see a picture before the visitor does, so with one there are no previews.
         previews = self.previewer(tensors["denoised"]) if pipeline.safety_checker is None else None
-        status = f"Step {step + 1} of {pipeline.num_timesteps}"
+        is_last = step + 1 == pipeline.num_timesteps
+        status = "Decoding" if is_last else f"Step {step + 1} of {pipeline.num_timesteps}"
         if not previews:
             previews = self.latest.previews if self.latest else None
         self.latest = Progress(status, previews)
 
     def run(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
-        if self.stop.is_set():
-            raise StoppedError
-        return pipeline(**arguments, callback_on_step_end=self.on_step, callback_on_step_end_tensor_inputs=["denoised"])
+        self.latest = Progress("Expanding the prompt" if arguments["upsample"] else "Starting")
+        watch = {"callback_on_step_end": self.on_step, "callback_on_step_end_tensor_inputs": ["denoised"]}
+        return pipeline(**arguments, **watch, session=self.visitor, cancel=self.stop)
+
+
+class _Lane:
+    """Renders in order of arrival, of which the first `width` run."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.threads = ThreadPoolExecutor(width)
+        self.renders: list[_Render] = []
+
+    @property
+    def waiting(self) -> int:
+        return max(0, len(self.renders) - self.width)
+
+    def status_of(self, render: _Render) -> Progress:
+        ahead = self.renders.index(render) - self.width + 1
+        return render.latest or Progress(f"Waiting for {ahead} before you" if ahead > 0 else "Starting")
 
 
 class Studio:
+    """Small renders run together, and the engine lets them share passes. Large ones take turns, for their memory."""
+
     def __init__(self, pipeline: Cosmos3Pipeline, limits: DemoLimits, step_cache: Any, upsample: Any = True) -> None:
         self.upsample = upsample
         self.limits = limits
         self.sessions = pipeline.sessions
+        self.transformer = pipeline.transformer
+        self.checkpoint = pipeline._checkpoint()
         self.step_cache = read_choice(step_cache, pipeline.transformer.spec.num_hidden_layers)
         self.pipelines: dict[str, Any] = {}
         self.defaults: dict[str, dict[str, Any]] = {}
         for mode in ("image", "video"):
             own = pipeline_class(mode).from_pipe(pipeline)
             own.set_progress_bar_config(disable=True)
-            with suppress(ValueError):  # a checkpoint without this mode gets no tab for it
-                self.defaults[mode] = own.default_arguments()
+            with suppress(ValueError):  # A checkpoint without this mode gets no tab for it.
+                self.defaults[mode] = self._within_limits(own.default_arguments())
                 self.pipelines[mode] = own
-        self.worker = ThreadPoolExecutor(1)  # the device takes one render at a time
-        self.renders: list[_Render] = []  # the one that runs, then those that wait
-        self.lock = threading.Lock()
+        self._small, self._large = _Lane(_SMALL_RENDERS), _Lane(1)
+        self._lock = threading.Lock()
 
-    def render(self, visitor: str, mode: str, given: dict[str, Any], *, cached: bool) -> Iterator[Any]:
-        """Yields `Progress`, and at last the output. Closing it stops the render."""
-        pipeline = self.pipelines[mode]
-        arguments = {name: value for name, value in given.items() if value is not None and value != ""}
-        if not str(arguments.get("prompt", "")).strip():
+    def checked(self, mode: str, given: dict[str, Any], *, cached: bool = False) -> dict[str, Any]:
+        """The call's arguments, or a `ValueError`. What the page leaves empty takes the value that it started with."""
+        filled = {name: value for name, value in given.items() if value is not None and not _is_blank(value)}
+        if "prompt" not in filled:
             raise ValueError("Type a prompt first.")
-        if not isinstance(arguments.get("image"), Image.Image | None):  # text would be taken for a path
-            raise ValueError("The first frame should be an uploaded picture.")
+        sized = ("width", "height", "num_frames", "num_inference_steps")
+        arguments = {name: self.defaults[mode][name] for name in sized if name in self.defaults[mode]} | filled
         # The visitor can only switch upsampling on or off, and never names the model that does it.
         arguments["upsample"] = self.upsample if arguments.get("upsample") else False
+        arguments["step_cache"] = self.step_cache if cached else False
         if cached and isinstance(self.step_cache, FewerSteps):
             arguments["num_inference_steps"] = self.step_cache.num_inference_steps
-        pipeline.check_arguments(**arguments)
-        self.limits.check(self.defaults[mode] | arguments)
+        self.limits.check(arguments)  # These come first, because they are tighter than the package's own.
+        resolve(request_class(mode), arguments, self.checkpoint)
+        return arguments
 
-        render = _Render(visitor, Previewer(pipeline.vae))
-        shown = None
-        with self.lock:
-            if len(self.renders) > self.limits.queue_size:
+    def cautions(self, mode: str, arguments: dict[str, Any]) -> list[str]:
+        size = (arguments["height"], arguments["width"], arguments.get("num_frames", 1))
+        aspects = untrained_aspects(mode, self.checkpoint, *size, has_image=arguments.get("image") is not None)
+        return [f"This model is not made for {aspect.replace('`', '')}. Expect a poor result." for aspect in aspects]
+
+    def render(self, visitor: str, mode: str, arguments: dict[str, Any]) -> Iterator[Any]:
+        """Yields `Progress`, and at last the output or an `InterruptedError`. Closing it stops the render."""
+        pipeline = self.pipelines[mode]
+        render = _Render(visitor, mode, Previewer(pipeline.vae))
+        lane = self._small if self._can_share_passes(arguments) else self._large
+        with self._lock:
+            has_to_wait = len(lane.renders) >= lane.width
+            if has_to_wait and self._small.waiting + self._large.waiting >= self.limits.queue_size:
                 raise ValueError("The queue is full. Try again in a moment.")
-            self.renders.append(render)
-            own = {"session": visitor, "step_cache": self.step_cache if cached else False}
-            future = self.worker.submit(render.run, pipeline, arguments | own)
+            lane.renders.append(render)
+            future = lane.threads.submit(render.run, pipeline, arguments)
         try:
-            while not wait([future], INTERVAL).done:
+            shown = None
+            while not future.done():
                 if render.stop.is_set():
-                    raise StoppedError
-                ahead = self.renders.index(render)
-                waiting_status = f"Waiting for {ahead} before you" if ahead else "Starting"
-                latest = render.latest or Progress(waiting_status)
+                    raise InterruptedError
+                latest = lane.status_of(render)
                 if shown is None or latest.status != shown.status:
                     is_new = shown is None or latest.previews is not shown.previews
                     yield latest if is_new else Progress(latest.status)
                     shown = latest
+                wait([future], INTERVAL)
             yield future.result()
         finally:
             render.stop.set()
-            self.renders.remove(render)
+            lane.renders.remove(render)
 
-    def stop(self, visitor: str) -> None:
-        for render in list(self.renders):
-            if render.visitor == visitor:
+    def stop(self, visitor: str, mode: str) -> None:
+        for render in (*self._small.renders, *self._large.renders):
+            if (render.visitor, render.mode) == (visitor, mode):
                 render.stop.set()
 
     def leave(self, visitor: str) -> None:
-        self.stop(visitor)
-        # Queue the release behind the visitor's render, which would otherwise reopen the session.
-        self.worker.submit(self.sessions.release, visitor)
+        for mode in self.pipelines:
+            self.stop(visitor, mode)
+        self.sessions.release(visitor)
+
+    def _can_share_passes(self, arguments: dict[str, Any]) -> bool:
+        frames, height, width = self.checkpoint.latent_grid(
+            arguments.get("num_frames", 1), arguments["height"], arguments["width"]
+        )
+        tokens_per_sample = frames * height * width // self.transformer.spec.latent_patch_size**2
+        rows = 2 * arguments.get("num_images_per_prompt", 1)  # with guidance
+        return rows * tokens_per_sample <= DEFAULT_MAX_TOKENS // 2
+
+    def _within_limits(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """The page must not start with values that it would refuse."""
+        limits, shape = self.limits, (defaults["height"], defaults["width"])
+        sizes = [shape, tier_size(480, *shape), tier_size(256, *shape), (limits.largest_square,) * 2]
+        height, width = next(size for size in sizes if size[0] * size[1] <= limits.max_pixels)
+        changed = {"height": height, "width": width}
+        changed["num_inference_steps"] = min(defaults["num_inference_steps"], limits.max_steps)
+        if "num_frames" in defaults:
+            stride = self.checkpoint.temporal_stride
+            changed["num_frames"] = min(defaults["num_frames"], (limits.max_frames - 1) // stride * stride + 1)
+        return defaults | changed
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()

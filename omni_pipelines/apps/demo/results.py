@@ -1,0 +1,51 @@
+"""What a finished render is turned into, for the page and for the API: files, a summary, or a readable error."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omni_models.runtime.memory import is_out_of_memory
+from omni_pipelines.apps.demo.form import LABELS
+from omni_pipelines.cosmos3.outputs import one_sample
+from omni_pipelines.spec.modes import suffixes_of
+
+
+def save_samples(mode: str, output: Any, model_name: str, folder: Path) -> list[Path]:
+    """A file for each sample, with its settings inside and its own seed in its name."""
+    public = replace(
+        output, model=model_name, stats=replace(output.stats, changes=_without_paths(output.stats.changes))
+    )
+    suffix = suffixes_of(mode)[0]
+    return [
+        one_sample(public, index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)
+    ]
+
+
+def _without_paths(changes: dict[str, Any]) -> dict[str, Any]:
+    def public(adapter: dict[str, Any]) -> dict[str, Any]:
+        is_local = "source" in adapter and Path(adapter["source"]).expanduser().exists()
+        return adapter | {"source": Path(adapter["source"]).name} if is_local else adapter
+
+    return changes | {"adapters": [public(adapter) for adapter in changes.get("adapters", ())]}
+
+
+def summary(output: Any) -> str:
+    stats = output.stats
+    phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in stats.seconds.items())
+    skipped = f"{stats.passes_skipped} of {stats.passes_run + stats.passes_skipped} passes skipped"
+    seeds = ", ".join(map(str, output.seeds))
+    return f"Seed {seeds}\n{sum(stats.seconds.values()):.2f} s ({phases}); {skipped}"
+
+
+def readable(error: Exception) -> str:
+    """The error in the page's words."""
+    if isinstance(error, ValueError | FloatingPointError):
+        message = re.sub(r"`(\w+)`", lambda name: LABELS.get(name[1], name[1]), str(error))
+        message = re.sub(r" The environment variable \w+ changes it\.", "", message)  # Visitors cannot set it.
+        return message[:1].upper() + message[1:]
+    if is_out_of_memory(error):
+        return "That does not fit in memory. Try a smaller size, or fewer frames."
+    logging.getLogger(__name__).error("A render failed", exc_info=error)
+    return "The render failed. The server's log has the cause."

@@ -1,0 +1,51 @@
+"""The API for `gradio_client`: /image and /video. They take the page's inputs, and return plain files."""
+
+import html
+from collections.abc import Iterator
+from inspect import Parameter, Signature
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gradio as gr
+
+from omni_pipelines.apps.demo.form import Form
+from omni_pipelines.apps.demo.results import readable, save_samples, summary
+from omni_pipelines.apps.demo.studio import Progress
+
+
+def add_route(form: Form, model_name: str) -> None:
+    """Gradio describes a route by components, so it gets some that are never shown."""
+    if form.mode == "image":
+        media = [gr.Gallery(label="Images", format="jpeg", visible=False)]
+    else:
+        media = [gr.Video(label="Clip", visible=False), gr.Image(label="Preview", format="jpeg", visible=False)]
+    status = gr.Textbox(label="Seed and timings", visible=False)
+
+    def generate(request: gr.Request, *values: Any) -> Iterator[list[Any]]:
+        try:
+            yield from _updates(form, request.session_hash, values, model_name)
+        except InterruptedError:
+            yield [*(None for _ in media), "Stopped."]
+        except Exception as error:
+            raise gr.Error(html.escape(readable(error)), print_exception=False) from None
+
+    # Gradio takes the parameters' names from the signature.
+    named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("request", *form.inputs)]
+    generate.__signature__ = Signature(named)  # type: ignore[attr-defined]
+    inputs = list(form.inputs.values())
+    gr.Button(visible=False).click(generate, inputs, [*media, status], concurrency_limit=None, api_name=form.mode)
+
+
+def _updates(form: Form, visitor: str, values: tuple[Any, ...], model_name: str) -> Iterator[list[Any]]:
+    is_image = form.mode == "image"
+    for update in form.studio.render(visitor, form.mode, form.arguments(values)):
+        if isinstance(update, Progress):
+            first_preview = update.previews[0] if update.previews else None
+            yield [update.previews, update.status] if is_image else [None, first_preview, update.status]
+            continue
+        text = "\n".join([summary(update), *(update.captions or ())])
+        with TemporaryDirectory() as folder:  # Gradio copies the files to its own cache.
+            files = [str(path) for path in save_samples(form.mode, update, model_name, Path(folder))]
+            captioned = [(file, f"seed {seed}") for file, seed in zip(files, update.seeds, strict=True)]
+            yield [captioned, text] if is_image else [files[0], None, text]
