@@ -74,7 +74,7 @@ class Form:
             else:
                 inputs["num_frames"] = whole(defaults["num_frames"], label=f"Frames (≤ {limits.max_frames})")
         with gr.Row():
-            inputs["seed"] = whole(-1, label="Seed (-1: any)", min_width=140, scale=2)
+            inputs["seed"] = whole(-1, label="Seed (-1: any)", min_width=130)
             inputs["num_inference_steps"] = whole(
                 defaults["num_inference_steps"], label=f"Steps (≤ {limits.max_steps})"
             )
