@@ -91,7 +91,15 @@ def test_a_data_frame_and_a_generator():
 
 
 def test_datasets_opens_pictures_with_their_labels_which_can_change_without_a_render(nano, tmp_path):
-    extra = {"name": "odd-train", "prompt": "é", "seed": 5, "colour": 7, "file_name": "x.jpg", "boxes": [{"n": 1}], **SMALL}
+    extra = {
+        "name": "odd-train",
+        "prompt": "é",
+        "seed": 5,
+        "colour": 7,
+        "file_name": "x.jpg",
+        "boxes": [{"n": 1}],
+        **SMALL,
+    }
     render_batch([GRID, extra], tmp_path / "out", nano)
     report = render_batch([GRID, extra | {"shape": "none"}], tmp_path / "out", nano)
     assert not report.rendered
