@@ -47,3 +47,19 @@ SCHEDULER = {
     "sigma_min": 0.147,
 }
 DISTILLED_SIGMAS = [1.0, 0.9375, 0.8333333333333334, 0.625]
+
+# What the reasoner's vision needs of the root config.json.
+_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh", "patch_size": 16}
+NANO_VISION: dict[str, Any] = {
+    "model_type": "cosmos3_omni",
+    "vision_config": _TOWER
+    | {"model_type": "qwen3_vl", "depth": 27, "num_heads": 16, "out_hidden_size": 4096}
+    | {"num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24], "temporal_patch_size": 2},
+}
+EDGE_VISION: dict[str, Any] = {
+    "model_type": "cosmos3_edge",
+    "vision_config": _TOWER
+    | {"model_type": "cosmos3_edge_vision", "num_hidden_layers": 27, "num_attention_heads": 16, "num_patches": 256},
+    "text_config": {"hidden_size": 2048},
+    "projector_hidden_size": 11520,
+}

@@ -80,6 +80,7 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
         "paged decode": paged(1, 1),
         "paged decode, split keys": paged(1, 64),
         "paged prefill": paged(3, 1),
+        "experts": call(kernels.grouped_linear, x, empty(128, 64, config.hidden_size), torch.zeros(128).long()),
     }
     if dtype == torch.float32:
         return calls

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.kv.sessions import SessionManager
     from omni_pipelines.media.metadata import read_metadata
+    from omni_pipelines.text.decoding import TokenLogprobs
     from omni_pipelines.text.inputs import InputProcessor
     from omni_pipelines.text.pipeline import TextOutput, TextPipeline
     from omni_pipelines.text.token_cache import TokenizationCacheConfig
@@ -51,6 +52,7 @@ __all__ = [
     "Stats",
     "TextOutput",
     "TextPipeline",
+    "TokenLogprobs",
     "TokenizationCacheConfig",
     "UnsafeContentError",
     "Upsampler",
@@ -82,6 +84,7 @@ _NAMES_BY_MODULE = {
     ".kv.sessions": ["SessionManager"],
     ".media.metadata": ["read_metadata"],
     ".text.inputs": ["InputProcessor"],
+    ".text.decoding": ["TokenLogprobs"],
     ".text.pipeline": ["TextOutput", "TextPipeline"],
     ".text.token_cache": ["TokenizationCacheConfig"],
 }

@@ -7,13 +7,24 @@ from omni_kernels import tracing  # noqa: F401
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.fp8 import to_fp8
+from omni_kernels.grouped import grouped_linear
 from omni_kernels.linear import fp8_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.paged import FixedRows, PagedRow, PagedRows, paged_attention
 from omni_kernels.precision import has_fp8_products, is_emulated
 from omni_kernels.rope import qk_norm_rope
 
-OPS = (rms_norm, add_rms_norm, qk_norm_rope, gated_silu, relu_squared, attention, paged_attention, to_fp8)
+OPS = (
+    rms_norm,
+    add_rms_norm,
+    qk_norm_rope,
+    gated_silu,
+    relu_squared,
+    attention,
+    paged_attention,
+    grouped_linear,
+    to_fp8,
+)
 
 __all__ = [
     "OPS",
@@ -25,6 +36,7 @@ __all__ = [
     "attention",
     "fp8_linear",
     "gated_silu",
+    "grouped_linear",
     "has_fp8_products",
     "is_emulated",
     "linear",

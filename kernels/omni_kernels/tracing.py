@@ -11,6 +11,7 @@ from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.dispatch import Op
 from omni_kernels.fp8 import new_output, to_fp8
+from omni_kernels.grouped import grouped_linear
 from omni_kernels.linear import linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.rope import qk_norm_rope
@@ -75,6 +76,12 @@ _ATTENTION_SCHEMA = (
 _attention = _opaque("attention", _ATTENTION_SCHEMA, _attend_by_tables, lambda q, *rest: new_output(q, rest[-1]))
 attention.traced = _trace_attention
 _opaque("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear, F.linear)
+grouped_linear.traced = _opaque(
+    "grouped_linear",
+    "(Tensor x, Tensor weights, Tensor ends) -> Tensor",
+    grouped_linear,
+    lambda x, weights, ends: F.linear(x, weights[0]),
+)
 _fuse_unless_triton(rms_norm, lambda x, weight, eps, scale=None: new_output(x, scale))
 _fuse_unless_triton(add_rms_norm, lambda x, total, weight, eps, scale=None: (new_output(total, scale), total))
 _fuse_unless_triton(qk_norm_rope, lambda q, k, *_: (q, k))

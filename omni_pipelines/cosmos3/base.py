@@ -13,6 +13,7 @@ from omni_models.loading.adapters import adapter_names
 from omni_models.loading.files import HUB_OPTIONS
 from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
+from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
 from omni_pipelines.cosmos3.calling import CallablePipeline
 from omni_pipelines.cosmos3.folder import FLAGS, dtypes_for, read_folder, write_folder
 from omni_pipelines.cosmos3.lora import LoraMethods
@@ -89,6 +90,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         self.sessions = SessionManager()
         self._published = AsPublished()
         self._upsamplers = Upsamplers()
+        self._vision: VisionSource | None = None  # the reasoner's
         self._tokenizer = InputProcessor(text_tokenizer, enable_tokenization_cache)
         self._current_tokenizer()
         register_with_cache_dit()
@@ -143,6 +145,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         arguments, published = read_folder(name, dtypes_for(torch_dtype, dtype), given, hub_options, **loading)
         pipeline = cls(**arguments)
         pipeline._published = published
+        pipeline._vision = VisionSource(name, hub_options, COSMOS3_FOLDER)
         pipeline.register_to_config(_name_or_path=str(name))
         if parallel is not None:
             devices = devices_for(pipeline.transformer.ranks.device)
@@ -174,6 +177,7 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         if not overrides.keys() & {"safety_checker", "enable_safety_checker"}:  # The checkpoint's wish is kept.
             new.register_to_config(enable_safety_checker=flags["enable_safety_checker"])
         new._published = getattr(pipeline, "_published", AsPublished()).replacing(overrides)
+        new._vision = getattr(pipeline, "_vision", None)
         if new.transformer is pipeline.transformer:
             new.sessions, new._upsamplers = pipeline.sessions, pipeline._upsamplers
         if "enable_tokenization_cache" not in overrides and isinstance(pipeline, Cosmos3Pipeline):

@@ -86,6 +86,7 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
             transformer=transformer_for_call(self.transformer, request.lora),
             vae=self.vae,
             sound_tokenizer=self.sound_tokenizer,
+            vision=self._vision,
             safety_checker=self.safety_checker if safety_check else None,
             engine=Engine.of(self.transformer),
             cached_text=Cosmos3StateAdapter(self.sessions, request.session, self.transformer, device, request.lora),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.vision.source import VisionSource
 from omni_pipelines.cosmos3.safety import SafetyChecker
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.run import Run
@@ -28,6 +29,7 @@ class Components:
     transformer: Cosmos3VFMTransformer  # with the adapters that this call chose
     vae: AutoencoderKLWan
     sound_tokenizer: Any
+    vision: VisionSource | None
     safety_checker: SafetyChecker | None
     engine: Engine
     cached_text: Cosmos3StateAdapter

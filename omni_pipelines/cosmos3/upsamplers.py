@@ -6,12 +6,14 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 from diffusers.utils.accelerate_utils import apply_forward_hook
 
 from omni_models.llm.models import Cosmos3Reasoner
 from omni_pipelines.cosmos3.components import Components
+from omni_pipelines.cosmos3.given import opening_frames
 from omni_pipelines.cosmos3.upsampling import Upsampler
 from omni_pipelines.text.pipeline import TextPipeline
 
@@ -37,8 +39,15 @@ class Upsamplers:
         if request.cancel is not None:  # A user's subclass of `Upsampler` may not take it.
             options["cancel"] = request.cancel
 
+        media = _shown_inputs(request, components)
+
+        def captions_by(upsampler: Upsampler) -> list[str]:
+            if "media" in signature(upsampler.__call__).parameters:
+                return upsampler(prompts, **options, media=media)
+            return upsampler(prompts, **options)
+
         def with_a_new_reasoner() -> list[str]:
-            return Upsampler(_build(None, components))(prompts, **options)
+            return captions_by(Upsampler(_build(None, components)))
 
         def with_towers_swapped() -> list[str]:
             with _generation_tower_on_the_host(transformer):
@@ -48,7 +57,7 @@ class Upsamplers:
             return components.engine.exclusively(with_towers_swapped)
         if uses_reasoner and request.lora is not None:  # It has this call's adapters, so it is not kept.
             return with_a_new_reasoner()
-        return self._find(choice, components)(prompts, **options)
+        return captions_by(self._find(choice, components))
 
     def _find(self, choice: Any, components: Components) -> Upsampler:
         if isinstance(choice, Upsampler):
@@ -66,12 +75,25 @@ class Upsamplers:
             return Upsampler(self._kept[key])
 
 
+def _shown_inputs(request: Any, components: Components) -> list[dict[str, Any]] | None:
+    """For each sample, the message part with the frames that it starts from, cropped as they will be."""
+    clips = opening_frames(request, components.checkpoint) if request.kind == "video" else []
+    parts = [
+        {"type": "image", "image": frames[0]}
+        if len(frames) == 1
+        else {"type": "video", "video": {"frames": [frames], "fps": request.fps}}
+        for frames in clips
+    ]
+    return request.per_sample(parts) if parts else None
+
+
 def _build(name: Any, components: Components) -> TextPipeline:
     """The model of this name, or without a name the checkpoint's own reasoner."""
     if name:
         llm = TextPipeline.from_pretrained(name, device_map=components.device)
     else:
-        llm = TextPipeline(Cosmos3Reasoner.sharing(components.transformer), components.tokenizer.tokenizer)
+        reasoner = Cosmos3Reasoner.sharing(components.transformer)
+        llm = TextPipeline(reasoner, components.tokenizer.tokenizer, vision=components.vision)
     return llm.enable_cuda_graphs() if _uses_graphs(components) else llm
 
 

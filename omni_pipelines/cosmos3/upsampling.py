@@ -3,49 +3,16 @@
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from threading import Event
 from typing import Any
 
+from pydantic_core import from_json
+
+from omni_pipelines.cosmos3.caption_form import IMAGE_FORM, VIDEO_FORM, schema_of
 from omni_pipelines.spec.prompts import json_object
 from omni_pipelines.text.pipeline import TextPipeline
 
-_SUBJECT = {
-    "description": "what it is",
-    "appearance_details": "materials, colours, textures",
-    "relationship": "to the other subjects",
-    "location": "in the frame",
-    "relative_size": "in the frame",
-    "orientation": "which way it faces",
-    "pose": "",
-    "number_of_subjects": 1,
-}
-_SCENE = {
-    "background_setting": "the place, and what lies behind the subjects",
-    "lighting": {"conditions": "", "direction": "", "shadows": "", "illumination_effect": ""},
-    "aesthetics": {"composition": "", "color_scheme": "", "mood_atmosphere": "", "patterns": ""},
-    "cinematography": {"framing": "", "camera_angle": "", "depth_of_field": "", "focus": "", "lens_focal_length": ""},
-    "style_medium": "such as photograph, 3D render or oil painting",
-    "artistic_style": "",
-    "context": "what is going on, and why",
-    "text_and_signage_elements": ["only lettering that the request asks for, quoted exactly"],
-}
-IMAGE_FORM = {
-    "subjects": [_SUBJECT],
-    "subject_details": {"a name for each notable part": "a close look at it"},
-    **_SCENE,
-    "quadrant_scan": dict.fromkeys(("top_left", "top_right", "bottom_left", "bottom_right", "absolute_center"), ""),
-    "comprehensive_t2i_caption": "the whole picture in one paragraph",
-}
-VIDEO_FORM = {
-    "subjects": [_SUBJECT | {"action": "what it does", "state_changes": "how it changes"}],
-    **_SCENE,
-    "cinematography": {"camera_motion": "", **_SCENE["cinematography"]},  # type: ignore[dict-item]
-    "actions": [{"time": "0:00-0:02", "description": ""}],
-    "segments": [{"segment_index": 0, "time_range": "0:00-0:02", "description": "", "key_changes": "", "camera": ""}],
-    "transitions": [],
-    "temporal_caption": "the whole clip in one paragraph, in the order of events",
-}
 # The request comes last, so that the text before it is a shared prefix that the K/V cache can reuse.
 INSTRUCTION = """\
 You write captions for a generator of pictures and clips. Turn the request below into a full caption.
@@ -55,6 +22,7 @@ Answer with one JSON object and nothing else. Give it the keys of this form, wit
 {form}
 The request is for {medium}:
 {prompt}"""
+_ABOUT_THE_INPUT = "The result starts from what is shown here. Describe its subjects and its setting as they are."
 _SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
 
 
@@ -66,7 +34,7 @@ class Upsampler:
     Args:
         instruction: The user's message. `{prompt}`, `{medium}` and `{form}` in it are filled in.
         plain_text: The model writes prose, so its answer is not checked for being a JSON caption.
-        settings: For the `TextPipeline`'s call.
+        settings: For the `TextPipeline`'s call. If the instruction has `{form}`, `json_schema` is the form's.
     """
 
     def __init__(
@@ -87,18 +55,35 @@ class Upsampler:
             raise ValueError("`instruction` needs {prompt} where the user's prompt goes.")
 
     def __call__(
-        self, prompts: Sequence[str], *, seeds: Sequence[int], seconds: float | None = None, cancel: Event | None = None
+        self,
+        prompts: Sequence[str],
+        *,
+        seeds: Sequence[int],
+        seconds: float | None = None,
+        cancel: Event | None = None,
+        media: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[str]:
-        """A caption for each prompt; `seconds` is a clip's length. A JSON caption is left as it is."""
+        """A caption for each prompt. A JSON caption is left as it is.
+
+        Args:
+            seconds: The length of a clip. None for a picture.
+            media: For each prompt, what the result starts from, as a message's image or video part.
+        """
         captions = list(prompts)
         short = [n for n, prompt in enumerate(prompts) if json_object(prompt) is None]
         if not short:
             return captions
+        if media and not getattr(self.llm, "has_vision", False):
+            warnings.warn("The upsampler has no vision tower, so it writes without seeing the input.", stacklevel=2)
+            media = None
 
-        chats = [[{"role": "user", "content": self._ask(prompts[n], seconds)}] for n in short]
-        settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self.settings}
-        output = self.llm(chats, cancel=cancel, **settings)
+        contents = [self._content(self._ask(prompts[n], seconds), media[n] if media else None) for n in short]
+        settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self._schema(seconds), **self.settings}
+        output = self.llm([[{"role": "user", "content": content}] for content in contents], cancel=cancel, **settings)
         for n, answer in zip(short, output.texts, strict=True):
+            if settings.get("json_schema") is not None and not self.plain_text and json_object(answer) is None:
+                warnings.warn("A caption reached `max_new_tokens`, so it lacks its last keys.", stacklevel=2)
+                answer = json.dumps(from_json(answer or "{}", allow_partial="trailing-strings"))
             caption = self._caption(answer)
             if caption is None:
                 warnings.warn(
@@ -107,6 +92,18 @@ class Upsampler:
             else:
                 captions[n] = caption
         return captions
+
+    def _schema(self, seconds: float | None) -> dict[str, Any]:
+        """Block diffusion writes out of order, so it cannot keep to a schema."""
+        can_keep_to_one = isinstance(self.llm, TextPipeline) and self.llm.model.mask_token_id is None
+        if self.plain_text or "{form}" not in self.instruction or not can_keep_to_one:
+            return {}
+        return {"json_schema": schema_of(IMAGE_FORM if seconds is None else VIDEO_FORM)}
+
+    def _content(self, text: str, part: Mapping[str, Any] | None) -> Any:
+        if part is None:
+            return text
+        return [part, {"type": "text", "text": f"{_ABOUT_THE_INPUT}\n{text}"}]
 
     def _ask(self, prompt: str, seconds: float | None) -> str:
         if seconds is None:
@@ -120,8 +117,10 @@ class Upsampler:
 
     def _caption(self, answer: str) -> str | None:
         """The caption in the model's answer, or None if it has no usable one."""
-        after_thinking = answer.rpartition("</think>")[2]
-        answer = after_thinking.partition("<think>")[0].strip()  # also drops thinking that was cut off
+        if json_object(answer) is None:
+            after_thinking = answer.rpartition("</think>")[2]
+            answer = after_thinking.partition("<think>")[0]  # also drops thinking that was cut off
+        answer = answer.strip()
         if self.plain_text:
             return answer or None
 

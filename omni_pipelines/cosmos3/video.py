@@ -13,15 +13,14 @@ from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.given import kept_latent_frames, opening_frames
 from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
-from omni_pipelines.media.clip import Clip
-from omni_pipelines.media.fit import as_vae_input, fit, fit_video_frame
-from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.fit import as_vae_input
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.files import PathLike
@@ -146,29 +145,14 @@ def _given_latents(
     request: VideoRequest, components: Components, latent_frames: int
 ) -> tuple[Tensor | None, list[int]]:
     """The clip's first latents, and which of them to keep. Only the frames that those depend on are encoded."""
-    if request.image is not None:
-        kept, subject = [0], "`image`"
-    elif request.video is not None:
-        kept = sorted(set(request.condition_frame_indexes_vision or (0, 1)))
-        subject = f"`video` (`condition_frame_indexes_vision` {kept})"
-    else:
+    kept = kept_latent_frames(request)
+    if not kept:
         return None, []
     if kept[-1] >= latent_frames or len(kept) == latent_frames:
+        subject = "`image`" if request.image is not None else f"`video` (`condition_frame_indexes_vision` {kept})"
         raise ValueError(
             f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {subject}."
         )
-
-    if request.image is not None:
-        clips = [[fit(read_image(source), request.height, request.width)] for source in request.image]
-    else:
-        count = kept[-1] * components.checkpoint.temporal_stride + 1
-        clips = [_given_frames(request, read_video(source), count) for source in request.video]
+    clips = opening_frames(request, components.checkpoint)
     encoded = [encode_clip(components.vae, as_vae_input(clip)) for clip in clips]
     return torch.cat(request.per_sample(encoded)), kept
-
-
-def _given_frames(request: VideoRequest, clip: Clip, count: int) -> list[Tensor]:
-    frames = clip.last(count) if request.condition_video_keep == "last" else clip.first(count)
-    if len(frames) < count:
-        raise ValueError(f"`video` has {len(frames)} frames, but `condition_frame_indexes_vision` needs {count}.")
-    return [fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames]

@@ -23,6 +23,10 @@ def tagged(token: int, tag: bytes) -> int:
     return token | (tag_number << _TOKEN_BITS)
 
 
+def untagged(key: int) -> int:
+    return key & ((1 << _TOKEN_BITS) - 1)
+
+
 class Place(NamedTuple):
     tier: int  # 0 is the device
     page: int

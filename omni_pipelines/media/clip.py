@@ -48,6 +48,17 @@ class Clip(ABC):
         """Fewer if the clip is shorter."""
         return self._last_of(self._shown(), count)
 
+    def at(self, indexes: Sequence[int]) -> Iterator[Tensor]:
+        """The frames at these ascending indexes, which may repeat."""
+        wanted, end = deque(indexes), 0
+        for frame, times in self._steady(self._shown()):
+            end += times
+            while wanted and wanted[0] < end:
+                wanted.popleft()
+                yield frame.pixels()
+            if not wanted:
+                return
+
     @cached_property
     def size(self) -> tuple[int, int]:
         _, height, width = next(self.frames()).shape

@@ -16,6 +16,9 @@ LIMITS = {  # name: what it counts, and the most
     "download_bytes": ("bytes in a download", 2**30),
     "download_seconds": ("seconds for a download", 300),
     "nesting": ("levels of nesting", 64),
+    "chat_media": ("pictures and clips", 64),
+    "chat_pixels": ("pixels in the frames that the model is shown", 2**28),
+    "chat_frames": ("frames in a clip that a model is shown", 18_000),
     "jobs": ("jobs", 1_000_000),
 }
 

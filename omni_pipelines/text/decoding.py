@@ -1,13 +1,25 @@
 """The interface between the engine and a decoding strategy, and autoregressive decoding."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from omni_pipelines.text.sampling import Sampler
+from omni_pipelines.text.schema import Constraint
+from omni_pipelines.text.settings import Settings
 
-Choices = Sequence[tuple[int, float]]  # a token and its probability, for each row that `choose` returned
+Choices = Sequence[Sequence[float]]  # the rows that `choose` returned, on the host
+Head = Literal["logits", "scores", "embeddings"]  # the model's method that a request reads
+
+
+class TokenLogprobs(NamedTuple):
+    """Natural logarithms of the model's own probabilities, before temperature, penalties and a schema."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens by id, the likeliest first
 
 
 class Window(NamedTuple):
@@ -21,14 +33,18 @@ class Window(NamedTuple):
 
 
 class Decoding:
-    """One request's decoding state. The engine prefills the `tokens` that come before the window."""
+    """One request's decoding state. The engine prefills the `tokens` that come before the window.
+
+    A token of a picture is its cache key here, which `untagged` turns into the id.
+    """
 
     block = 1  # the attention block size. Prefix reuse and prefill chunks are aligned to it.
+    head: Head = "logits"
 
-    def __init__(self, prompt: Sequence[int], sampler: Sampler) -> None:
+    def __init__(self, prompt: Sequence[int], settings: Settings) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
-        self.sampler = sampler
+        self.settings = settings
 
     @property
     def written(self) -> list[int]:
@@ -41,9 +57,14 @@ class Decoding:
         return list(self.written)
 
     @property
+    def is_complete(self) -> bool:
+        """Whether it has ended by itself, without a stop token or the length limit."""
+        return False
+
+    @property
     def longest(self) -> int:
         """The most positions that the request can need, rounded up to whole blocks."""
-        positions = self.prompt_length + self.sampler.settings.max_new_tokens
+        positions = self.prompt_length + self.settings.max_new_tokens
         blocks = -(-positions // self.block)
         return blocks * self.block
 
@@ -51,7 +72,8 @@ class Decoding:
         raise NotImplementedError
 
     def choose(self, logits: Tensor) -> Tensor:
-        return self.sampler(logits, self.written)
+        """From the head's rows to the float32 rows that go to the host."""
+        raise NotImplementedError
 
     def advance(self, choices: Choices) -> None:
         raise NotImplementedError
@@ -61,10 +83,38 @@ class Decoding:
 
 
 class Autoregressive(Decoding):
+    def __init__(self, prompt: Sequence[int], sampler: Sampler, constraint: Constraint | None = None) -> None:
+        super().__init__(prompt, sampler.settings)
+        self.sampler = sampler
+        self.constraint = constraint
+        self.logprobs: list[TokenLogprobs] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return self.constraint is not None and self.constraint.is_complete
+
     def window(self) -> Window:
         end = len(self.tokens)
         return Window(start=end - 1, ids=self.tokens[-1:], context=end, logits=[0], settled=end)
 
+    def choose(self, logits: Tensor) -> Tensor:
+        """A token and its score. With `logprobs`, then its log probability, the top ids and their log probabilities."""
+        count = self.settings.logprobs
+        logprobs = None if count is None else logits.log_softmax(1)
+        if self.constraint is not None:
+            self.constraint.mask(logits)
+        chosen = self.sampler(logits, self.written)
+        if logprobs is None:
+            return chosen
+        top, top_ids = logprobs.topk(count or 0)
+        return torch.cat([chosen, logprobs.gather(1, chosen[:, :1].long()), top_ids.float(), top], 1)
+
     def advance(self, choices: Choices) -> None:
-        token, _ = choices[0]
+        token, rest = int(choices[0][0]), choices[0][2:]
+        if self.constraint is not None:
+            self.constraint.advance(token)
+        if rest:
+            count = len(rest) // 2
+            top = dict(zip(map(int, rest[1 : 1 + count]), rest[1 + count :], strict=True))
+            self.logprobs.append(TokenLogprobs(token, rest[0], top))
         self.tokens.append(token)

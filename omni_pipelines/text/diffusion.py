@@ -20,8 +20,8 @@ class BlockDiffusion(Decoding):
     """`tokens` holds the committed blocks, and `live` the positions after them."""
 
     def __init__(self, prompt: Sequence[int], sampler: Sampler, mask_id: int, stop_ids: frozenset[int]) -> None:
-        super().__init__(prompt, sampler)
-        self.settings = sampler.settings
+        super().__init__(prompt, sampler.settings)
+        self.sampler = sampler
         self.mask_id = mask_id
         self.stop_ids = stop_ids
         self.block = self.settings.block_size
@@ -56,7 +56,7 @@ class BlockDiffusion(Decoding):
         best = max(range(len(positions)), key=lambda index: choices[index][1], default=None)
         for index, (at, (token, confidence)) in enumerate(zip(positions, choices, strict=True)):
             if confidence > self.settings.threshold or (force and index == best):
-                self.live[at] = token
+                self.live[at] = int(token)
 
 
 class Mode(Enum):
@@ -111,7 +111,7 @@ class FastDLLM(BlockDiffusion):
         if mode is Mode.REPLAY:
             return
         if mode is Mode.FINAL_COMMIT:
-            next_token, _ = choices[0]
+            next_token = int(choices[0][0])
             self.tokens += self.live
             self.live = [next_token] + [None] * (self.block - 1)
             self.stored = None

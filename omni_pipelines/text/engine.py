@@ -3,7 +3,7 @@
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import omni_kernels as kernels
-from omni_models.llm.models import CausalLM
+from omni_models.llm.causal import CausalLM
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.graphs import frozen_state
 from omni_models.runtime.memory import free_bytes, keep_freed_memory
@@ -24,13 +24,22 @@ from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.request import Request
 from omni_pipelines.text.runner import run_model, run_pass
 from omni_pipelines.text.scheduler import Scheduler
+from omni_pipelines.text.sight import Sight
 
 
 class Engine:
     def __init__(
-        self, model: CausalLM, config: KVCacheConfig, max_batch_size: int, max_batch_tokens: int, *, shares_device: bool
+        self,
+        model: CausalLM,
+        sight: Sight,
+        config: KVCacheConfig,
+        max_batch_size: int,
+        max_batch_tokens: int,
+        *,
+        shares_device: bool,
     ) -> None:
         self.model = model
+        self.sight = sight
         self.config = config
         self.shares_device = shares_device
         self.max_batch_size = max_batch_size
@@ -50,7 +59,7 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache, and is not compiled."""
-        arguments = (self.model, self.config, self.max_batch_size, self.max_batch_tokens)
+        arguments = (self.model, self.sight, self.config, self.max_batch_size, self.max_batch_tokens)
         return partial(Engine, shares_device=self.shares_device), arguments
 
     @property
@@ -61,7 +70,7 @@ class Engine:
                 return KVCacheStats()
             return replace(scheduler.cache.stats, suspensions=scheduler.suspensions)
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
         """Queue all of the requests, or none if one is too large for the K/V cache."""
         with self._turn():
             self._notice_new_weights()
@@ -139,7 +148,7 @@ class Engine:
         try:
             pieces = scheduler.plan()
             if pieces:
-                chosen = run_pass(self.model, scheduler.cache, pieces, self.fixed)
+                chosen = run_pass(self.model, scheduler.cache, pieces, self.sight, self.fixed)
                 for piece, choices in zip(pieces, chosen, strict=True):
                     scheduler.finish(piece, choices)
             scheduler.retire()
@@ -156,6 +165,7 @@ class Engine:
 
     def _forget(self) -> None:
         """Discard the scheduler and its K/V cache. Unfinished requests will recompute their K/V."""
+        self.sight.forget_features()
         old = self.scheduler
         if old is None:
             return
@@ -203,7 +213,9 @@ class Engine:
         count = self.max_batch_tokens
         rows = self.max_batch_size if self.model.mask_token_id is None else count  # of logits
         if device.type != "cuda":
-            activations = count * 4 * (spec.intermediate_size + spec.hidden_size)
+            experts = self.model.decoder_config().experts
+            routed_width = experts.per_token * (experts.width + spec.hidden_size) if experts else 0
+            activations = count * 4 * (max(spec.intermediate_size, routed_width) + spec.hidden_size)
             logits = rows * spec.vocab_size
             return 4 * (activations + logits)  # in float32
         pages = -(-count // shape.tokens)  # rounded up
@@ -213,8 +225,10 @@ class Engine:
         torch.cuda.reset_peak_memory_stats(device)
         row = kernels.PagedRow(0, count, count, range(pool.capacity))
         # The ids vary, because the kernels check themselves on this first pass.
-        ids = [position % spec.vocab_size for position in range(count)]
-        self.model.logits(run_model(self.model, pool, [row], ids)[:rows])
+        tokens = [(at % spec.vocab_size, (at, at, at)) for at in range(count)]
+        hidden_states = run_model(self.model, pool, [row], tokens)
+        if self.model.writes_text:
+            self.model.logits(hidden_states[:rows])
         return torch.cuda.max_memory_allocated(device) - before
 
 

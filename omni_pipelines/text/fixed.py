@@ -9,10 +9,11 @@ from torch import Tensor
 import omni_kernels as kernels
 from omni_models.layers.attend import Attend, PagedAttention
 from omni_models.layers.decoder import run_layers
-from omni_models.llm.models import CausalLM
+from omni_models.llm.causal import CausalLM
 from omni_models.runtime.compiling import CompiledLayers, vary
 from omni_models.runtime.graphs import Replays
 from omni_pipelines.kv.storage import PagePool
+from omni_pipelines.text.layout import Position
 
 _NO_ROW = kernels.PagedRow(first=0, length=0, context=0, pages=())
 _FEWEST_PAGES = 4
@@ -31,7 +32,7 @@ class FixedPasses:
         return is_worthwhile and all(row.length <= row.block for row in rows)
 
     def run(
-        self, pool: PagePool, rows: Sequence[kernels.PagedRow], ids: Sequence[Sequence[int]]
+        self, pool: PagePool, rows: Sequence[kernels.PagedRow], texts: Sequence[Sequence[tuple[int, Position]]]
     ) -> tuple[Tensor, Sequence[int]]:
         """The hidden states, and each row's offset in them. Rows, queries and pages are padded to powers of two."""
         count = _bucket(len(rows))
@@ -47,9 +48,10 @@ class FixedPasses:
         page_size = pool.shape.tokens
         first_slot = rows[0].slots(page_size)[0]
         tokens = [(0, 0, first_slot, 0)] * (count * longest)
-        for start, row, row_ids in zip(starts, rows, ids, strict=False):
+        for start, row, text in zip(starts, rows, texts, strict=False):
             sources = range(start, start + row.length)
-            positions = range(row.first, row.first + row.length)
+            row_ids = [token for token, _ in text]
+            positions = [position[0] for _, position in text]  # Text has one position on all three axes.
             tokens[start : sources.stop] = zip(row_ids, positions, row.slots(page_size), sources, strict=True)
 
         addresses = tuple(layer.data_ptr() for layer in pool.layers)

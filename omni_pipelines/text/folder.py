@@ -10,13 +10,16 @@ from pydantic import ValidationError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from omni_models.cosmos3.config import Cosmos3Config
-from omni_models.llm.models import ARCHITECTURES, CausalLM, Cosmos3Reasoner
+from omni_models.llm.causal import CausalLM
+from omni_models.llm.models import ARCHITECTURES, Cosmos3Reasoner
 from omni_models.loading.files import CheckpointError, causes_of, locate, read_json
+from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 
 _SMALL_FILES = ["config.json", "generation_config.json", "omni_defaults.json", "transformer/config.json"]
 _SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "text_tokenizer/*"]
+_SMALL_FILES += ["modules.json", "1_Pooling/config.json"]  # sentence-transformers' description of an embedding
 
 
 def read_text_folder(name: PathLike, dtype: torch.dtype | None, hub_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +37,7 @@ def read_text_folder(name: PathLike, dtype: torch.dtype | None, hub_options: Map
         "tokenizer": tokenizer,
         "generation_config": read_json(generation) if generation.exists() else {},
         "upsampling": defaults.upsampling,
+        "vision": VisionSource(name, hub_options, COSMOS3_FOLDER if is_cosmos3 else ""),
     }
 
 
@@ -64,7 +68,23 @@ def _build_language_model(folder: Path, config: dict[str, Any]) -> CausalLM:
     if name not in ARCHITECTURES:
         known = ", ".join([*ARCHITECTURES, "Cosmos3"])
         raise CheckpointError(f"{folder} holds a {name}. The supported architectures are {known}.")
-    return ARCHITECTURES[str(name)](**config)
+    pooling = _pooling_of(folder)
+    if name == "Qwen3ForCausalLM" and pooling is not None:  # Qwen3-Embedding does not name its own class.
+        name = "Qwen3ForTextEmbedding"
+    return ARCHITECTURES[str(name)](**config | {"pooling": pooling})
+
+
+def _pooling_of(folder: Path) -> str | None:
+    """How a sentence-transformers folder makes its embedding, such as "lasttoken". None for any other folder."""
+    path = folder / "1_Pooling/config.json"
+    if not path.exists():
+        return None
+    config = read_json(path)
+    modes = [key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]]
+    steps = modes or [str(config.get("pooling_mode"))]
+    if (folder / "modules.json").exists() and b"Dense" in (folder / "modules.json").read_bytes():
+        steps.append("a dense layer")
+    return " and ".join(steps)
 
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
@@ -76,6 +96,9 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
     has_code = "auto_map" in config or config.get("model_type") == "Fast_dLLM_Qwen"
     options = {"config": PreTrainedConfig()} if has_code else {}
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     except (ValueError, KeyError, StrictDataclassError) as error:
         raise CheckpointError(f"The tokenizer in {folder}, or the config beside it, is damaged: {error}") from error
+    if tokenizer.chat_template is None and (folder / "chat_template.json").exists():  # a processor's own file
+        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    return tokenizer

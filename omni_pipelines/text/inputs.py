@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -13,11 +14,19 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
+from omni_pipelines.spec.arguments import shown
 from omni_pipelines.text.token_cache import Cutter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
 _FRAMING = re.compile(r"<[|｜].+[|｜]>|</?tool_response>")  # Some tokenizers do not mark these as special.
 _TOOL_ROLES = ("tool", "ipython", "function")
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """A part of a message that we wrote ourselves, so its control tokens are tokens."""
+
+    text: str
 
 
 class InputProcessor:
@@ -109,7 +118,8 @@ class InputProcessor:
             raise ValueError("This model has no chat template. Pass a string, not messages.")
         # This marker goes inside each typed control token, so that only the template's own match after rendering.
         marker = uuid4().hex
-        chat = [_as_text(message) for message in messages]
+        verbatim: dict[str, str] = {}  # by the mark that stands for it until the chat is rendered
+        chat = [_as_text(message, verbatim) for message in messages]
         escaped = [
             _escape(message, self._typed_by_tools if message["role"] in _TOOL_ROLES else self._typed, marker)
             for message in chat
@@ -121,6 +131,8 @@ class InputProcessor:
             is_for_template = name == "chat_template" or name.endswith("_token")
             options[name] = value if is_for_template else _escape(value, self._typed_by_tools, marker)
         rendered = self._render(escaped, options)
+        if verbatim:
+            rendered = re.sub(_any_of(list(verbatim)), lambda mark: verbatim[mark[0]], rendered)
         self._require_every_message(chat, options)
         if marker not in rendered:
             return self._ids(self.raw, rendered)
@@ -198,16 +210,29 @@ def _encodable(text: str) -> str:
     return text
 
 
-def _as_text(message: Any) -> Mapping[str, Any]:
+def _as_text(message: Any, verbatim: dict[str, str]) -> Mapping[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"A message should be a dict with a `role` and a `content` (got {ascii(message)[:60]}).")
     content = message.get("content")
     if isinstance(content, str) or (content is None and "tool_calls" in message):
         return message
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return {**message, "content": "".join(part["text"] for part in content)}
+    if isinstance(content, list) and all(map(_is_text, content)):
+        return {**message, "content": "".join(_text_of(part, verbatim) for part in content)}
     if message["role"] in _TOOL_ROLES and isinstance(content, Mapping | list | int | float):
         return message  # The template writes a tool's result as JSON.
-    raise ValueError("A message's `content` should be text. Pictures and clips are not read.")
+    fault = next(part for part in content if not _is_text(part)) if isinstance(content, list) else content
+    raise ValueError(
+        f"A message's `content` should be text, or a list of text, image and video parts (got {shown(fault)})."
+    )
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, Verbatim) or (isinstance(part, Mapping) and isinstance(part.get("text"), str))
+
+
+def _text_of(part: Any, verbatim: dict[str, str]) -> str:
+    if not isinstance(part, Verbatim):
+        return part["text"]
+    mark = uuid4().hex
+    verbatim[mark] = part.text
+    return mark

@@ -1,6 +1,5 @@
 """Text from a language model: `TextPipeline.from_pretrained(name)("Once upon a time").texts[0]`."""
 
-import numbers
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -11,26 +10,34 @@ from threading import Event
 from typing import Any, Self, cast
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from omni_models.llm.models import CausalLM, Cosmos3Reasoner
+from omni_models.llm.causal import CausalLM
+from omni_models.llm.models import Cosmos3Reasoner
 from omni_models.loading.files import HUB_OPTIONS, chosen_dtype
 from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.rollback import dtype_among, moved_wholly
+from omni_models.vision.source import VisionSource
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.spec.files import PathLike
-from omni_pipelines.text.decoding import Autoregressive, Decoding
+from omni_pipelines.text.decoding import Autoregressive, Decoding, Head, TokenLogprobs
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
 from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.folder import read_text_folder
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
-from omni_pipelines.text.request import Request
+from omni_pipelines.text.layout import Layout
+from omni_pipelines.text.prompts import STEP_TOKEN, Chat, Prompt, as_batch, is_chat, layout_of, with_step_tokens
+from omni_pipelines.text.readout import Readout
+from omni_pipelines.text.request import Request, TextRequest
 from omni_pipelines.text.sampling import Sampler
+from omni_pipelines.text.schema import Constraint, Schemas
 from omni_pipelines.text.settings import Settings, checkpoint_settings
+from omni_pipelines.text.sight import Sight
 from omni_pipelines.text.token_cache import TokenizationStats
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # text, a chat or token ids
 _DIFFUSION = {"fast_dllm_v2": FastDLLM, "multi_bd": MultiBlock}
 
 
@@ -45,6 +52,7 @@ class TextOutput:
     passes: list[int]  # of the model; a chunked prefill counts once
     reused_tokens: list[int]  # of the prompt, whose K/V was in the cache
     seconds: float
+    logprobs: list[list[TokenLogprobs] | None] | None = None  # for each new token, if they were asked for
 
 
 class TextPipeline:
@@ -56,6 +64,7 @@ class TextPipeline:
         max_batch_size: Requests in one pass.
         max_batch_tokens: Tokens in one pass. A longer prompt is prefilled in chunks.
         cuda_graphs: Call `enable_cuda_graphs()`.
+        vision: Where the model's vision tower is. `from_pretrained` and `from_pipe` give it.
         defaults: Settings for the calls that leave them out, such as `decoding_strategy`.
     """
 
@@ -72,6 +81,7 @@ class TextPipeline:
         generation_config: Mapping[str, Any] | None = None,
         upsampling: Mapping[str, Any] | None = None,
         cuda_graphs: bool = False,
+        vision: VisionSource | None = None,
         **defaults: Any,
     ) -> None:
         if not isinstance(kv_cache_config, KVCacheConfig | None):
@@ -82,8 +92,11 @@ class TextPipeline:
         self.tokenizer = tokenizer
         self.upsampling = dict(upsampling or {})
         self._inputs = input_processor(tokenizer, enable_tokenization_cache)
+        self._sight = Sight(vision)
+        self._schemas = Schemas(model.spec.vocab_size)
         self._engine = Engine(
             model,
+            self._sight,
             kv_cache_config or KVCacheConfig(),
             max_batch_size,
             max_batch_tokens,
@@ -127,12 +140,14 @@ class TextPipeline:
     @classmethod
     def from_pipe(cls, pipeline: Any, **options: Any) -> Self:
         """The reasoner of a loaded Cosmos3, on the same weights."""
+        options.setdefault("vision", getattr(pipeline, "_vision", None))
         return cls(Cosmos3Reasoner.sharing(pipeline.transformer), pipeline.text_tokenizer, **options)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move the model once the running calls have ended. If that fails, it stays as it was."""
         dtype = dtype_among(*args, *kwargs.values())
         with self.model.weights_lock.changing(), self._engine.paused(), moved_wholly(self.model, dtype=dtype):
+            self._sight.unload()
             self.model.to(*args, **kwargs)
         return self
 
@@ -160,6 +175,11 @@ class TextPipeline:
         return self.model.spec.max_position_embeddings
 
     @property
+    def has_vision(self) -> bool:
+        """Whether its messages may hold pictures and clips."""
+        return self._sight.spec is not None
+
+    @property
     def kv_cache_stats(self) -> KVCacheStats:
         return self._engine.stats
 
@@ -174,7 +194,7 @@ class TextPipeline:
 
     def encode(
         self,
-        text: str | Sequence[Mapping[str, Any]],
+        text: str | Chat,
         *,
         add_special_tokens: bool | None = None,
         max_length: int | None = None,
@@ -185,7 +205,7 @@ class TextPipeline:
             return inputs.encode(text, add_special_tokens=add_special_tokens is not False, max_length=max_length)
         if add_special_tokens or max_length is not None:
             raise ValueError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
-        return inputs.encode_chat(text, **self._template_options or {})
+        return layout_of(text, inputs, self._sight, self._template_options or {}).ids
 
     def __call__(
         self,
@@ -204,11 +224,9 @@ class TextPipeline:
             cancel: Once another thread sets it, the call raises `InterruptedError` after its next pass.
         """
         started = time.perf_counter()
-        requests = self._requests(_as_batch(prompt), seed, each, settings)
-        with self.model.weights_lock.using(), self._running(requests):
-            for request in requests:
-                if self._wait(request, lambda: cancel is not None and cancel.is_set()):
-                    raise InterruptedError("The call was cancelled.")
+        requests = self._requests(as_batch(prompt), seed, each, settings)
+        self._complete(requests, cancel)
+        logprobs = [_logprobs_of(request) for request in requests]
         return TextOutput(
             texts=[request.text for request in requests],
             token_ids=[request.token_ids for request in requests],
@@ -217,7 +235,68 @@ class TextPipeline:
             passes=[request.passes for request in requests],
             reused_tokens=[request.reused_tokens for request in requests],
             seconds=time.perf_counter() - started,
+            logprobs=logprobs if any(logprobs) else None,
         )
+
+    def embed(
+        self, texts: Prompt | Sequence[Prompt], *, dimensions: int | None = None, cancel: Event | None = None
+    ) -> Tensor:
+        """Each text's last hidden state, scaled to length one: float32 [texts, width] on the CPU.
+
+        Args:
+            dimensions: Keep only this many of the first values, as models such as Qwen3-Embedding allow.
+        """
+        width = self.model.spec.hidden_size
+        if dimensions is not None and (not isinstance(dimensions, int) or not 1 <= dimensions <= width):
+            raise ValueError(f"`dimensions` should be a whole number from 1 to {width} (got {dimensions!r}).")
+        if self.model.mask_token_id is not None:
+            raise ValueError("`embed` needs a model that reads left to right, which block diffusion does not.")
+        pooling = self.model.config.get("pooling")
+        if pooling not in (None, "lasttoken"):
+            raise ValueError(f"This checkpoint's embedding is made by {pooling}. Only the last token is supported.")
+        layouts = [self._layout(text, None) for text in _possibly_empty_batch(texts)]
+        rows = self._read_out(layouts, "embeddings", [[len(layout.ids) - 1] for layout in layouts], cancel)
+        return F.normalize(torch.tensor(rows).view(-1, width)[:, :dimensions])
+
+    def score(self, chats: Prompt | Sequence[Prompt], *, cancel: Event | None = None) -> list[list[float]]:
+        """For each chat, a reward model's one score, or a process reward model's probability for each step.
+
+        A step ends with `<extra_0>` in a message of the assistant.
+        """
+        scored = self.model.scored_tokens
+        if scored is None:
+            raise ValueError(f"`score` needs a reward model, and this is a {type(self.model).__name__}.")
+        layouts = []
+        for chat in _possibly_empty_batch(chats):
+            options = (self._template_options or {}) | {"add_generation_prompt": False} if is_chat(chat) else None
+            layouts.append(self._layout(with_step_tokens(chat) if options and scored == "steps" else chat, options))
+        wanted = [self._step_ends(layout) if scored == "steps" else [len(layout.ids) - 1] for layout in layouts]
+        return [[score for (score,) in rows] for rows in self._read_out(layouts, "scores", wanted, cancel)]
+
+    def _step_ends(self, layout: Layout) -> list[int]:
+        step_id = self._inputs.control_ids.get(STEP_TOKEN)
+        ends = [at for at, token in enumerate(layout.ids) if token == step_id]
+        if not ends:
+            raise ValueError(f"There is no step to score. End each step of the assistant's message with {STEP_TOKEN}.")
+        return ends
+
+    def _read_out(self, layouts: list[Layout], head: Head, wanted: list[list[int]], cancel: Event | None) -> list[Any]:
+        settings = self._settings({})
+        readouts = []
+        for layout, own in zip(layouts, wanted, strict=True):
+            if len(layout.ids) > self.max_positions:
+                raise ValueError(
+                    f"The text's {len(layout.ids):,} tokens are more than the model's {self.max_positions:,} positions."
+                )
+            readouts.append(Readout(layout.keys, settings, head, own, self._engine.max_batch_tokens))
+        self._complete([Request(*pair) for pair in zip(layouts, readouts, strict=True)], cancel)
+        return [readout.rows for readout in readouts]
+
+    def _complete(self, requests: Sequence[Request], cancel: Event | None) -> None:
+        with self.model.weights_lock.using(), self._running(requests):
+            for request in requests:
+                if self._wait(request, lambda: cancel is not None and cancel.is_set()):
+                    raise InterruptedError("The call was cancelled.")
 
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[str, None, None]:
         """The text in pieces, as it is written. Closing the generator cancels the request."""
@@ -227,7 +306,7 @@ class TextPipeline:
         """The whole text after each pass, with `blank` for every position that is still open."""
         return self._drafts(self._single(prompt, settings), blank)
 
-    def _stream(self, request: Request) -> Generator[str, None, None]:
+    def _stream(self, request: TextRequest) -> Generator[str, None, None]:
         sent = 0
         with self._running([request]):
             while True:
@@ -239,7 +318,7 @@ class TextPipeline:
                 if finished:
                     return
 
-    def _drafts(self, request: Request, blank: str) -> Generator[str, None, None]:
+    def _drafts(self, request: TextRequest, blank: str) -> Generator[str, None, None]:
         drafts = request.drafts = deque()
         with self._running([request]):
             while self._wait(request, lambda: bool(drafts)) or len(drafts) > 1:
@@ -255,9 +334,11 @@ class TextPipeline:
         return not request.finished
 
     @contextmanager
-    def _running(self, requests: list[Request]) -> Iterator[None]:
+    def _running(self, requests: Sequence[Request]) -> Iterator[None]:
         try:
             with self.model.weights_lock.using():
+                if any(request.layout.spans for request in requests):
+                    self._sight.tower(self.model.device, self.model.dtype)  # If it cannot load, only this call fails.
                 self._engine.submit(requests)
             yield
         finally:
@@ -269,7 +350,7 @@ class TextPipeline:
         seed: int | Sequence[int] | None,
         each: Sequence[Mapping[str, Any]] | None,
         settings: Mapping[str, Any],
-    ) -> list[Request]:
+    ) -> list[TextRequest]:
         first = self._seed(seed)
         seeds = list(first) if isinstance(first, Sequence) else [first + index for index in range(len(prompts))]
         if each is None:
@@ -284,8 +365,10 @@ class TextPipeline:
             requests.append(self._request(prompt, {"seed": own_seed, **settings, **own_settings}))
         return requests
 
-    def _single(self, prompt: Prompt, settings: dict[str, Any]) -> Request:
-        prompts = _as_batch(prompt)
+    def _single(self, prompt: Prompt, settings: dict[str, Any]) -> TextRequest:
+        if settings.get("logprobs") is not None:
+            raise ValueError("A stream gives only text. For `logprobs`, call the pipeline itself.")
+        prompts = as_batch(prompt)
         if len(prompts) > 1:
             raise ValueError("A stream takes one prompt. Several streams at once are batched together.")
         return self._request(prompts[0], settings | {"seed": self._seed(settings.get("seed"))})
@@ -314,51 +397,56 @@ class TextPipeline:
             raise ValueError(f"`forbidden_token_ids` should be some of the {self.model.spec.vocab_size} ids, not all.")
         return settings
 
-    def _request(self, prompt: Any, given: dict[str, Any]) -> Request:
+    def _request(self, prompt: Any, given: dict[str, Any]) -> TextRequest:
+        if not self.model.writes_text:
+            method = "embed" if self.model.scored_tokens is None else "score"
+            raise ValueError(f"A {type(self.model).__name__} writes no text. Call its `{method}`.")
         template_options = given.pop("chat_template_kwargs", None)
         settings = self._settings(given)
-        spec = self.model.spec
-        ids = self._prompt_ids(prompt, template_options)
-        if len(ids) + settings.max_new_tokens > spec.max_position_embeddings:
+        layout = self._layout(prompt, template_options)
+        if len(layout.ids) + settings.max_new_tokens > self.max_positions:
+            advice = " A part's `max_pixels` gives it fewer tokens." if layout.spans else ""
             raise ValueError(
-                f"The prompt's {len(ids):,} tokens and `max_new_tokens` {settings.max_new_tokens:,} are more than "
-                f"the model's {spec.max_position_embeddings:,} positions."
+                f"The prompt's {len(layout.ids):,} tokens and `max_new_tokens` {settings.max_new_tokens:,} are more "
+                f"than the model's {self.max_positions:,} positions.{advice}"
             )
         stop_ids = frozenset(settings.stop_token_ids)
-        if not settings.ignore_eos:
+        if not settings.ignore_eos or settings.json_schema is not None:  # Nothing may follow the JSON.
             stop_ids = stop_ids.union(self._eos_ids)
-        decoding = self._new_decoding(ids, settings, stop_ids)
-        return Request(decoding, stop_ids, self._inputs.raw.tokenizer)
+        decoding = self._new_decoding(layout, settings, stop_ids)
+        return TextRequest(layout, decoding, stop_ids, self._inputs.raw.tokenizer)
 
-    def _new_decoding(self, ids: list[int], settings: Settings, stop_ids: frozenset[int]) -> Decoding:
-        mask_id = self.model.mask_token_id
+    def _new_decoding(self, layout: Layout, settings: Settings, stop_ids: frozenset[int]) -> Decoding:
+        mask_id, ids = self.model.mask_token_id, layout.ids
         if mask_id is None:
-            return Autoregressive(ids, Sampler(settings, ids))
+            return Autoregressive(layout.keys, Sampler(settings, ids), self._constraint(settings.json_schema))
         padding_ids = range(self._inputs.vocabulary_size, self.model.spec.vocab_size)  # unknown to the tokenizer
         sampler = Sampler(settings, ids, banned=[mask_id, *padding_ids])
         strategy = _DIFFUSION[settings.decoding_strategy]
         return strategy(ids, sampler, mask_id, stop_ids)
 
-    def _prompt_ids(self, prompt: Any, template_options: Mapping[str, Any] | None) -> list[int]:
+    def _constraint(self, schema: str | None) -> Constraint | None:
+        return None if schema is None else self._schemas.start(schema, self._inputs.raw.tokenizer, self._eos_ids)
+
+    def _layout(self, prompt: Any, template_options: Mapping[str, Any] | None) -> Layout:
         inputs = self._inputs = self._inputs.current(self.tokenizer)
-        is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-        if template_options and not is_chat:
+        if template_options and not is_chat(prompt):
             raise ValueError("`chat_template_kwargs` goes with a chat.")
-        if is_chat:
-            options = template_options or self._template_options or {}
-            ids = inputs.encode_chat(prompt, **options)
-        elif isinstance(prompt, str):
-            ids = inputs.encode(prompt)
-        elif isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt):
-            ids = list(map(int, prompt))
-        else:
-            raise ValueError(f"A prompt should be text, a list of messages or token ids (got {ascii(prompt)[:60]}).")
-        if not ids or min(ids) < 0 or max(ids) >= self.model.spec.vocab_size:
+        layout = layout_of(prompt, inputs, self._sight, template_options or self._template_options or {})
+        if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= self.model.spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {self.model.spec.vocab_size - 1}.")
-        return ids
+        return layout
 
 
-def _draft_text(request: Request, draft: Sequence[int | None], blank: str) -> str:
+def _logprobs_of(request: TextRequest) -> list[TokenLogprobs] | None:
+    return None if request.settings.logprobs is None else cast(Autoregressive, request.decoding).logprobs
+
+
+def _possibly_empty_batch(prompts: Any) -> list[Any]:
+    return [] if isinstance(prompts, list | tuple) and not prompts else as_batch(prompts)
+
+
+def _draft_text(request: TextRequest, draft: Sequence[int | None], blank: str) -> str:
     """Decode each run of written tokens, and put `blank` at each open position."""
     parts = []
     for is_open, group in groupby(draft, lambda token: token is None):
@@ -368,8 +456,3 @@ def _draft_text(request: Request, draft: Sequence[int | None], blank: str) -> st
         else:
             parts.append(request.tokenizer.decode(cast(list[int], tokens)))
     return "".join(parts)
-
-
-def _as_batch(prompt: Any) -> list[Any]:
-    several = isinstance(prompt, list | tuple) and prompt and not isinstance(prompt[0], Mapping | numbers.Integral)
-    return list(prompt) if several else [prompt]

@@ -8,23 +8,19 @@ from tokenizers.decoders import DecodeStream
 
 from omni_pipelines.kv.manager import Lease
 from omni_pipelines.text.decoding import Choices, Decoding
+from omni_pipelines.text.layout import Layout
 
 
 class Request:
-    def __init__(self, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Tokenizer) -> None:
+    def __init__(self, layout: Layout, decoding: Decoding) -> None:
+        self.layout = layout
         self.decoding = decoding
-        self.settings = decoding.sampler.settings
-        self.stop_ids = stop_ids
-        self.tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self.settings = decoding.settings
         self.lease = self.new_lease()
-        self.token_ids: list[int] = []
-        self.text = ""
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
         self.error: BaseException | None = None
         self.passes = 0
         self.reused_tokens = 0
-        self.drafts: deque[list[int | None]] | None = None  # one for each pass, if the caller asked for drafts
 
     def new_lease(self) -> Lease:
         # The same tokens have different K/V under another attention block size, so that is part of the salt.
@@ -34,6 +30,22 @@ class Request:
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    def advance(self, choices: Choices) -> None:
+        self.decoding.advance(choices)
+        if self.decoding.is_complete:
+            self.finish_reason = "stop"
+
+
+class TextRequest(Request):
+    def __init__(self, layout: Layout, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Tokenizer) -> None:
+        super().__init__(layout, decoding)
+        self.stop_ids = stop_ids
+        self.tokenizer = tokenizer
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self.token_ids: list[int] = []
+        self.text = ""
+        self.drafts: deque[list[int | None]] | None = None  # one for each pass, if the caller asked for drafts
 
     @property
     def certain_text(self) -> str:
@@ -60,7 +72,8 @@ class Request:
     def _append(self, token: int) -> None:
         self.token_ids.append(token)
         is_stop_token = token in self.stop_ids
-        is_last = len(self.token_ids) == self.settings.max_new_tokens
+        is_complete = self.decoding.is_complete
+        is_last = is_complete or len(self.token_ids) == self.settings.max_new_tokens
         # At the end everything is decoded again, since the stream holds back an incomplete character.
         if is_stop_token:
             text = self.tokenizer.decode(self.token_ids[:-1])
@@ -72,7 +85,7 @@ class Request:
 
         stop_at = self._find_stop_string(text)
         self.text = text if stop_at is None else text[:stop_at]
-        if is_stop_token or stop_at is not None:
+        if is_stop_token or is_complete or stop_at is not None:
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"

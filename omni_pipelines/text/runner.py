@@ -9,52 +9,90 @@ from torch import Tensor
 import omni_kernels as kernels
 from omni_kernels.transfer import send
 from omni_models.layers.attend import Attend, PagedAttention
-from omni_models.llm.models import CausalLM
+from omni_models.llm.causal import CausalLM, MediaRows
 from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.kv.storage import PagePool
+from omni_pipelines.kv.tree import untagged
 from omni_pipelines.text.decoding import Choices
 from omni_pipelines.text.fixed import FixedPasses
+from omni_pipelines.text.layout import Position, Span
 from omni_pipelines.text.scheduler import Piece
+from omni_pipelines.text.sight import Sight
 
 
-def run_model(model: CausalLM, pool: PagePool, rows: Sequence[kernels.PagedRow], ids: Sequence[int]) -> Tensor:
-    """The hidden states of the rows' tokens, whose K/V is stored on the way."""
-    positions = [position for row in rows for position in range(row.first, row.first + row.length)]
-    device_ids, device_positions = send(torch.tensor([ids, positions]), pool.device)
+def run_model(
+    model: CausalLM,
+    pool: PagePool,
+    rows: Sequence[kernels.PagedRow],
+    tokens: Sequence[tuple[int, Position]],
+    media: MediaRows | None = None,
+) -> Tensor:
+    """The hidden states of the rows' tokens, each an id and a position. Their K/V is stored on the way."""
+    packed = send(torch.tensor([(token, *position) for token, position in tokens]), pool.device)
+    positions = packed[:, 1] if media is None else packed[:, 1:]
     table = kernels.PagedRows(rows, pool.shape.tokens, pool.device)
     own_pages = table.slots // pool.shape.tokens
     own_offsets = table.slots % pool.shape.tokens
     attends: list[Attend] = [PagedAttention(pages, table, own_pages, own_offsets) for pages in pool.layers]
-    return model(device_ids, device_positions, attends)
+    return model(packed[:, 0], positions, attends, media)
 
 
 @torch.inference_mode()
 def run_pass(
-    model: CausalLM, cache: PagedCache, pieces: Sequence[Piece], fixed: FixedPasses | None = None
+    model: CausalLM, cache: PagedCache, pieces: Sequence[Piece], sight: Sight, fixed: FixedPasses | None = None
 ) -> list[Choices]:
     """What each piece's strategy chose. The whole batch takes one read from the device."""
-    windows = [piece.window for piece in pieces]
     rows = [_row_of(piece, cache) for piece in pieces]
+    tokens = [_tokens_of(piece) for piece in pieces]
+    starts: Sequence[int] = [0, *accumulate(row.length for row in rows)]
     with torch.autocast(model.device.type, enabled=False):  # The stepping thread may belong to another request.
-        if fixed is not None and fixed.takes(rows):
-            hidden_states, starts = fixed.run(cache.pool, rows, [window.ids for window in windows])
+        media = _media_rows(model, pieces, starts, sight)
+        if fixed is not None and media is None and fixed.takes(rows):
+            hidden_states, starts = fixed.run(cache.pool, rows, tokens)
         else:
-            ids = [token for window in windows for token in window.ids]
-            hidden_states = run_model(model, cache.pool, rows, ids)
-            starts = [0, *accumulate(row.length for row in rows)]
-        wanted = [start + row for start, window in zip(starts, windows, strict=False) for row in window.logits]
-        index = send(torch.tensor(wanted, dtype=torch.long), model.device)
-        logits = model.logits(hidden_states[index])
+            hidden_states = run_model(model, cache.pool, rows, [token for own in tokens for token in own], media)
+        chosen = _chosen(model, pieces, hidden_states, starts)
 
-    parts = logits.split([len(piece.window.logits) for piece in pieces])
-    chosen = []  # for each piece, [rows, 2]: a token and its probability
-    for piece, part in zip(pieces, parts, strict=True):
-        if piece.is_chunk:
-            chosen.append(part[:, :2])  # A prefill chunk has no rows of logits.
-        else:
-            chosen.append(piece.request.decoding.choose(part))
-    pairs = ((int(token), score) for token, score in torch.cat(chosen).tolist())
-    return [list(islice(pairs, len(part))) for part in chosen]
+    values = iter(torch.cat([part.flatten() for part in chosen.values()]).tolist() if chosen else ())
+    on_host = {at: [list(islice(values, part.shape[1])) for _ in range(len(part))] for at, part in chosen.items()}
+    return [on_host.get(at, []) for at in range(len(pieces))]
+
+
+def _chosen(
+    model: CausalLM, pieces: Sequence[Piece], hidden_states: Tensor, starts: Sequence[int]
+) -> dict[int, Tensor]:
+    """By the index of each piece that is no prefill chunk. Each head runs once."""
+    by_head: dict[str, list[int]] = {}
+    for at, piece in enumerate(pieces):
+        if not piece.is_chunk:
+            by_head.setdefault(piece.request.decoding.head, []).append(at)
+    chosen = {}
+    for head, readers in by_head.items():
+        wanted = [starts[at] + row for at in readers for row in pieces[at].window.logits]
+        outputs = getattr(model, head)(hidden_states[send(torch.tensor(wanted, dtype=torch.long), model.device)])
+        parts = outputs.split([len(pieces[at].window.logits) for at in readers])
+        for at, part in zip(readers, parts, strict=True):
+            chosen[at] = pieces[at].request.decoding.choose(part)
+    return chosen
+
+
+def _tokens_of(piece: Piece) -> list[tuple[int, Position]]:
+    start, keys = piece.window.start, piece.window.ids
+    return list(zip(map(untagged, keys), piece.request.layout.positions(start, start + len(keys)), strict=True))
+
+
+def _media_rows(model: CausalLM, pieces: Sequence[Piece], starts: Sequence[int], sight: Sight) -> MediaRows | None:
+    spans: list[Span] = []
+    index: list[int] = []
+    for piece, start in zip(pieces, starts, strict=False):
+        first = piece.window.start
+        for span in piece.request.layout.spans_in(first, first + len(piece.window.ids)):
+            spans.append(span)
+            index += range(start + span.start - first, start + span.end - first)
+    if not spans:
+        sight.forget_features()
+        return None
+    return MediaRows(send(torch.tensor(index), model.device), sight.features(spans, model.device, model.dtype))
 
 
 def _row_of(piece: Piece, cache: PagedCache) -> kernels.PagedRow:

@@ -51,12 +51,15 @@ class Scheduler:
 
     def finish(self, piece: Piece, choices: Choices) -> None:
         request = piece.request
-        if not all(math.isfinite(score) for _, score in choices):
+        if not all(math.isfinite(value) for row in choices for value in row):
             request.error = FloatingPointError("The logits are NaN or infinite. If the dtype is float16, try bfloat16.")
             return
         if not piece.is_chunk:
             request.passes += 1
-            request.advance(choices)
+            try:
+                request.advance(choices)
+            except ValueError as error:  # Its schema could not go on, which concerns no other request.
+                request.error = error
         self.cache.commit(request.lease, request.decoding.tokens, piece.window.settled)
 
     def retire(self) -> None:

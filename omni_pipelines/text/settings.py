@@ -1,17 +1,19 @@
 """One request's settings. They are frozen, so that no request can change another's."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from omni_pipelines.kv.config import DEFAULT_PRIORITY, Priority
 from omni_pipelines.spec.arguments import Arguments, Count, Index, Real
+from omni_pipelines.spec.limits import parse_json, require_shallow, require_within
 
 Share = Annotated[Real, Field(ge=0, le=1)]
 Strategy = Literal["autoregressive", "fast_dllm_v2", "multi_bd"]
 _OPTIONS_OF = {
-    "autoregressive": set(),
+    "autoregressive": {"json_schema", "logprobs"},
     "fast_dllm_v2": {"block_size", "threshold", "sub_block_size", "use_block_cache"},
     "multi_bd": {"block_size", "threshold", "buffer_size", "add_block_threshold", "semi_complete_threshold"},
 }
@@ -19,6 +21,27 @@ _OPTIONS_OF = {
 
 def _several(value: Any) -> Any:
     return (value,) if isinstance(value, str | int) else value
+
+
+def _schema_text(schema: Any) -> str:
+    """From a dict, its JSON text or a pydantic model's class."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        schema = schema.model_json_schema()
+    if isinstance(schema, str):
+        require_within("prompt_characters", len(schema), "It")
+        try:
+            schema = parse_json(schema)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError("should be a JSON schema, as a dict or as text, or a pydantic model's class")
+    require_shallow(schema, "It")
+    try:
+        text = json.dumps(schema, allow_nan=False)
+    except TypeError as error:
+        raise ValueError(f"should hold only JSON values: {error}") from None
+    require_within("prompt_characters", len(text), "It")
+    return text
 
 
 class Settings(Arguments):
@@ -36,6 +59,8 @@ class Settings(Arguments):
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
     priority: Priority = DEFAULT_PRIORITY
+    json_schema: Annotated[str, BeforeValidator(_schema_text)] | None = None
+    logprobs: Annotated[Index, Field(le=20)] | None = None
 
     decoding_strategy: Strategy = "autoregressive"
     block_size: Count = 32
@@ -50,6 +75,8 @@ class Settings(Arguments):
     def _check_strategy(self) -> Self:
         foreign = set().union(*_OPTIONS_OF.values()) - _OPTIONS_OF[self.decoding_strategy]
         given = foreign & self.model_fields_set
+        if given & _OPTIONS_OF["autoregressive"]:
+            raise ValueError(f"`{min(given)}` needs a model that writes left to right, which block diffusion does not")
         if given:
             raise ValueError(f"`{min(given)}` does not apply to the strategy {self.decoding_strategy}")
         if self.decoding_strategy == "fast_dllm_v2" and self.block_size % self.sub_block_size:

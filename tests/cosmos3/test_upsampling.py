@@ -55,10 +55,9 @@ def test_no_caption_falls_back_with_a_warning(pipe, answer):
 def test_true_means_the_models_own_reasoner(pipe):
     passes = []
     pipe.transformer.lm_head.register_forward_hook(lambda *_: passes.append(1))
-    pipe.transformer.lm_head.weight[pipe.text_tokenizer.eos_token_id] *= 30  # so that it soon ends
-    with pytest.warns(UserWarning, match="no caption"):
-        result = pipe("a cube", upsample=True, seed=0, **SMALL)
-    assert passes and "upsample" in result.stats.seconds and result.images == pipe("a cube", seed=0, **SMALL).images
+    pipe.transformer.lm_head.weight[pipe.text_tokenizer.convert_tokens_to_ids(['"', '",'])] *= 30  # short strings
+    result = pipe("a cube", upsample=True, seed=0, **SMALL)
+    assert passes and "upsample" in result.stats.seconds and "quadrant_scan" in json.loads(result.captions[0])
 
 
 def test_each_sample_gets_the_caption_of_its_own_seed(pipe):

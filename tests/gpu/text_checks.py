@@ -8,6 +8,7 @@ from omni_pipelines import TextPipeline
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.helpers.llms import greedy
+from tests.helpers.seeing import chat_about, noise_picture
 
 pytestmark = pytest.mark.filterwarnings("error:The Triton", "error:A CUDA graph", "error:`cuda_graphs`")
 
@@ -46,9 +47,9 @@ def test_block_diffusion(llm_folder):
 
 
 @pretend_only
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_a_sampled_token_costs_one_blocking_copy(llm_folder, cuda_graphs, record_property):
-    folder, settings = llm_folder("qwen3"), SAMPLED | {"seed": 1, "max_new_tokens": 6}
+@pytest.mark.parametrize(("family", "cuda_graphs"), [("qwen3", False), ("qwen3", True), ("qwen3-moe", False)])
+def test_a_sampled_token_costs_one_blocking_copy(llm_folder, family, cuda_graphs, record_property):
+    folder, settings = llm_folder(family), SAMPLED | {"seed": 1, "max_new_tokens": 6}
     llm = on_gpu(folder, cuda_graphs=cuda_graphs)
     llm([[4, 9, 2]], **settings)  # This checks the kernels and records the graph.
     with logged("waits") as waits:
@@ -58,3 +59,23 @@ def test_a_sampled_token_costs_one_blocking_copy(llm_folder, cuda_graphs, record
     record_property("blocking copies for each token", copies / 6)
     assert copies == 6
     assert waits.total() == 1  # Once in a call, a sample of the weights shows whether the cached K/V still holds.
+
+
+def test_experts_replay_as_graphs(llm_folder):
+    folder, prompts = llm_folder("qwen2-moe"), [list(range(20)), [5]]
+    with logged() as launches:
+        result = on_gpu(folder, cuda_graphs=True)(prompts, max_new_tokens=5)
+    assert result.token_ids == [greedy(folder, prompt, 5) for prompt in prompts]
+    assert kernels.grouped_linear.checked
+    assert launches["graph"] >= 3 or not IS_PRETEND
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl-moe"])
+def test_pictures_schemas_and_embeddings(llm_folder, family):
+    chat = chat_about(noise_picture(12, 16), [noise_picture(8, 8, seed) for seed in range(3)], "Well?")
+    settings = {"json_schema": {"type": "string", "maxLength": 3}, "logprobs": 2, "max_new_tokens": 4}
+    llm, on_cpu = on_gpu(llm_folder(family), cuda_graphs=True), TextPipeline.from_pretrained(llm_folder(family))
+    actual, expected = llm(chat, **settings), on_cpu(chat, **settings)
+    assert actual.token_ids == expected.token_ids
+    assert actual.logprobs[0][-1].top == pytest.approx(expected.logprobs[0][-1].top, abs=1e-2)
+    torch.testing.assert_close(llm.embed(chat), on_cpu.embed(chat), atol=1e-3, rtol=0)

@@ -1,5 +1,6 @@
 """Tiny random language models, written by transformers, which is the oracle."""
 
+import json
 from functools import cache
 
 import torch
@@ -7,6 +8,7 @@ import transformers
 
 from omni_pipelines.kv.manager import PagedManager
 from omni_pipelines.kv.storage import PagePool
+from omni_pipelines.text.readout import Readout
 from omni_pipelines.text.scheduler import Scheduler
 from tests.helpers.checkpoints import edit_json, make_tokenizer
 
@@ -16,9 +18,27 @@ TINY |= {"num_key_value_heads": 2, "max_position_embeddings": 512, "initializer_
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32}
 MASK = "|<MASK>|"
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+MARKS = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+MARKS |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+PICTURES = {
+    "size": {"shortest_edge": 64, "longest_edge": 480},
+    "image_mean": [0.4, 0.5, 0.6],
+    "image_std": [0.2, 0.3, 0.4],
+}
+CLIPS = {"size": {"shortest_edge": 16, "longest_edge": 2000}}
+_TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 64}
+QWEN3_TOWER = _TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 9}
+SEEING = {  # the class, and the fields of the text and of the tower
+    "qwen2-vl": ("Qwen2VL", {}, {"depth": 2, "embed_dim": 16, "num_heads": 2, "hidden_size": 64}),
+    "qwen2.5-vl": ("Qwen2_5_VL", {}, _TOWER | {"window_size": 8, "fullatt_block_indexes": [1], "tokens_per_second": 3}),
+    "qwen3-vl": ("Qwen3VL", {"head_dim": 16}, QWEN3_TOWER),
+    "qwen3-vl-moe": ("Qwen3VLMoe", {"head_dim": 16, **EXPERTS}, QWEN3_TOWER),
+}
 
 
-def _build(family, sizes):
+def _build(family, sizes, marks):
     if family == "llama":
         return transformers.LlamaForCausalLM(
             transformers.LlamaConfig(**sizes, rope_parameters=LLAMA3, attention_bias=True)
@@ -27,21 +47,40 @@ def _build(family, sizes):
         return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**sizes, tie_word_embeddings=family == "qwen2"))
     if family == "qwen3":
         return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes, head_dim=24))
-    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-    vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 4, "patch_size": 2}
-    config = transformers.Qwen3VLConfig(
-        text_config=sizes | {"head_dim": 16, "rope_parameters": rope}, vision_config=vision
-    )
-    return transformers.Qwen3VLForConditionalGeneration(config)
+    if family == "qwen2-moe":
+        shared = {"shared_expert_intermediate_size": 40, "mlp_only_layers": [1]}
+        return transformers.Qwen2MoeForCausalLM(transformers.Qwen2MoeConfig(**sizes, **EXPERTS, **shared))
+    if family == "qwen3-moe":
+        config = transformers.Qwen3MoeConfig(**sizes, **EXPERTS, norm_topk_prob=True, decoder_sparse_step=2)
+        return transformers.Qwen3MoeForCausalLM(config)
+    name, text, vision = SEEING[family]
+    rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}
+    kind = getattr(transformers, f"{name}ForConditionalGeneration")
+    text = sizes | text | {"rope_parameters": rope}
+    vision = {"patch_size": 2, "initializer_range": 0.15} | vision
+    return kind(kind.config_class(text_config=text, vision_config=vision, **marks))
+
+
+def add_marks(tokenizer):
+    """Returns the config's keys for them."""
+    tokenizer.add_tokens(list(MARKS.values()), special_tokens=True)
+    return {f"{name}_token_id": tokenizer.convert_tokens_to_ids(text) for name, text in MARKS.items()}
+
+
+def write_preprocessors(folder):
+    (folder / "preprocessor_config.json").write_text(json.dumps(PICTURES))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(CLIPS))
 
 
 def write_llm(folder, family, **changes):
     torch.manual_seed(1)
     tokenizer = make_tokenizer()
     tokenizer.add_tokens([MASK], special_tokens=True)
+    marks = add_marks(tokenizer) if family in SEEING else {}
     ends = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-    model = _build(family, TINY | ends | {"vocab_size": len(tokenizer) + 5} | changes)
+    model = _build(family, TINY | ends | {"vocab_size": len(tokenizer) + 5} | changes, marks)
+    if marks:
+        write_preprocessors(folder)
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += 0.3 * torch.randn_like(weight)
@@ -73,13 +112,19 @@ def random_ids(*lengths, seed=0):
     return [torch.randint(600, (length,), generator=generator).tolist() for length in lengths]
 
 
+def _progress(request):
+    """A readout writes nothing, so it counts as having got on once it has started, and with each row."""
+    is_readout = isinstance(request.decoding, Readout)
+    return [len(request.decoding.rows)] if is_readout else request.decoding.draft
+
+
 def force_suspensions(monkeypatch, *, evict):
     """Before every pass. With `evict` the pages also leave the device, unless the last pass only made up for that."""
     plan, last = Scheduler.plan, {}
 
     def suspending(scheduler):
         scheduler.retire()
-        drafts = {request: request.decoding.draft for request in scheduler.running}
+        drafts = {request: _progress(request) for request in scheduler.running}
         progressed = any(draft != last.get(request, []) for request, draft in drafts.items())
         last.update(drafts)
         while scheduler.running and (progressed or not evict):
@@ -102,3 +147,20 @@ def poison_new_pages(monkeypatch):
 
     monkeypatch.setattr(PagePool, "_allocate", lambda pool, pages: allocate(pool, pages).fill_(torch.nan))
     monkeypatch.setattr(PagedManager, "_device_page", poisoned)
+
+
+def oracle_logits(model, inputs, count):
+    """[count, vocabulary], along transformers' own greedy answer."""
+    options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
+    options |= {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    return torch.cat(model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True).logits)
+
+
+def assert_logits_match(steps, logits, tolerance=1e-4):
+    """`steps` are the `logprobs` of one greedy answer."""
+    expected = logits.log_softmax(-1)
+    assert [step.token_id for step in steps] == expected.argmax(-1).tolist()
+    for step, row in zip(steps, expected, strict=True):
+        actual = torch.tensor([step.logprob, *step.top.values()])
+        wanted = row[[step.token_id, *step.top]]
+        assert (actual - wanted).norm() <= tolerance * wanted.norm()

@@ -50,7 +50,12 @@ def naive_paged_attention(q, k_pages, v_pages, rows):
     return torch.stack(outputs)
 
 
+def naive_grouped_linear(x, weights, ends):
+    return torch.stack([weights[int((ends <= row).sum())] @ x[row] for row in range(len(x))])
+
+
 NAIVE = {
+    "grouped_linear": naive_grouped_linear,
     "paged_attention": naive_paged_attention,
     "rms_norm": lambda x, weight, eps: naive_norm(x, weight),
     "add_rms_norm": lambda x, residual, weight, eps: (naive_norm(x + residual, weight), x + residual),
@@ -101,6 +106,10 @@ def cases(dtype, device):
         stored = [strided(132, kv_heads, dim) if prefixes else None for _ in range(2)]
         for causal in (False, True):
             yield kernels.attention, (*qkv, *stored, rows, causal)
+
+    for counts, outputs, inputs in [([1], 3, 5), ([0, 2, 0, 0, 1], 70, 24), ([64, 0, 67, 16, 1, 0], 20, 130)]:
+        ends = torch.tensor(counts, device=device).cumsum(0)
+        yield kernels.grouped_linear, (strided(sum(counts), inputs), strided(len(counts), outputs, inputs), ends)
 
     Row = kernels.PagedRow
     for rows, size, heads, kv_heads, dim in [

@@ -78,11 +78,11 @@ def test_a_batch_that_mixes_every_mode_and_route(folder, prompts, reference, str
     each, expected, _ = zip(*(reference(*case) for case in cases), strict=True)
     mixes, run_pass = [], engine.run_pass
 
-    def watching(model, cache, pieces, fixed):
+    def watching(model, cache, pieces, *rest):
         mixes.append({getattr(piece.request.decoding, "mode", None) for piece in pieces})
         for request, _, _ in pieces:  # no open block is indexed
             assert request.lease.shared * 32 <= len(request.decoding.tokens)
-        return run_pass(model, cache, pieces, fixed)
+        return run_pass(model, cache, pieces, *rest)
 
     monkeypatch.setattr(engine, "run_pass", watching)
     poison_new_pages(monkeypatch)

@@ -50,7 +50,7 @@ def sharing_prompts():
     return [shared + tail for tail in tails] + random_ids(1, 8, seed=1)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3-vl"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3-vl", "qwen2-moe", "qwen3-moe"])
 def test_greedy_equals_transformers(llm_folder, family, tmp_path, monkeypatch):
     poison_new_pages(monkeypatch)
     folder, prompts = llm_folder(family), sharing_prompts()
@@ -293,7 +293,7 @@ def test_control_tokens_are_text_only_in_a_chat(folder):
         (None, {}, "should be text"),
         ("\ud800", {}, "surrogate"),
         ([{"content": "a"}], {}, "`role`"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "Pictures"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "no vision tower"),
         ("a", {"max_new_tokens": 512}, "512 positions"),
         ("a", {"temprature": 1}, "`temprature` is not an argument"),
         ("a", {"top_p": 0}, "`top_p`"),

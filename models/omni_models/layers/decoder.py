@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from omni_models.layers.attend import Attend
 from omni_models.layers.attention import KeepKV, SelfAttention
 from omni_models.layers.config import DecoderConfig
+from omni_models.layers.experts import SparseMLP
 from omni_models.layers.mlp import MLP
 from omni_models.layers.norms import AddRMSNorm, Residual
 from omni_models.layers.rope import Rope
@@ -24,7 +25,8 @@ class DecoderLayer(nn.Module):
         self.input_norm = AddRMSNorm(config.hidden_size, config.eps)
         self.self_attn = SelfAttention(config)
         self.mlp_norm = AddRMSNorm(config.hidden_size, config.eps)
-        self.mlp = MLP(config)
+        experts = config.experts
+        self.mlp = SparseMLP(config, experts) if experts and index in experts.layers else MLP(config)
 
     def forward(
         self,

@@ -40,6 +40,11 @@ def interleaved_axes(pairs: int, pairs_per_axis: Sequence[int]) -> Tensor:
     return axes * has_share_left
 
 
+def consecutive_axes(pairs_per_axis: Sequence[int]) -> Tensor:
+    """The axis of each pair: a run for time, then one for height and one for width."""
+    return torch.tensor([axis for axis, count in enumerate(pairs_per_axis) for _ in range(count)])
+
+
 def build_rope(positions: Tensor, frequencies: Tensor, axes: Tensor | None = None) -> Rope:
     """`positions` is [tokens], or [tokens, 3] with the `axes` that each pair reads. All are on one device."""
     by_pair = positions[:, None] if axes is None else positions[:, axes]

@@ -1,10 +1,19 @@
 """A language model's `config.json`, or the text part of one, under transformers' names."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from omni_models.layers.config import DecoderConfig
+from omni_models.layers.config import DecoderConfig, ExpertsConfig
 
 _ROPE_KEYS = {
     "default": (),
@@ -62,7 +71,7 @@ class TextConfig(BaseModel):
         config["rope_scaling"] = rope | {"rope_type": kind}
         return config
 
-    def decoder(self, **traits: bool) -> DecoderConfig:
+    def decoder(self, **traits: Any) -> DecoderConfig:
         """`traits` are the fields in which architectures differ."""
         return DecoderConfig(
             num_layers=self.num_hidden_layers,
@@ -74,4 +83,36 @@ class TextConfig(BaseModel):
             eps=self.rms_norm_eps,
             gated=self.hidden_act == "silu",
             **traits,
+        )
+
+
+class ExpertFields(BaseModel):
+    """The keys that a mixture of experts adds."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    num_hidden_layers: PositiveInt
+    num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts_per_tok: PositiveInt
+    moe_intermediate_size: PositiveInt
+    shared_expert_intermediate_size: NonNegativeInt = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[int, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"`num_experts_per_tok` is more than the {self.num_experts} experts")
+        return self
+
+    def experts(self) -> ExpertsConfig:
+        step = self.decoder_sparse_step
+        return ExpertsConfig(
+            count=self.num_experts,
+            per_token=self.num_experts_per_tok,
+            width=self.moe_intermediate_size,
+            normalizes_shares=self.norm_topk_prob,
+            shared_width=self.shared_expert_intermediate_size,
+            layers=frozenset(range(step - 1, self.num_hidden_layers, step)) - set(self.mlp_only_layers or ()),
         )

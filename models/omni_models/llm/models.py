@@ -1,98 +1,20 @@
-"""One network, and a small class for each published architecture that says how it differs."""
+"""A small class for each published architecture, which says how it differs from the others."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from omni_models.layers.attend import Attend
 from omni_models.layers.config import DecoderConfig
-from omni_models.layers.decoder import decoder_stack, run_layers
 from omni_models.layers.linear import Linear
-from omni_models.layers.norms import RMSNorm
-from omni_models.layers.rope import Rope, build_rope, rope_frequencies
-from omni_models.llm.config import TextConfig
+from omni_models.layers.rope import consecutive_axes, interleaved_axes
+from omni_models.llm.causal import CausalLM
+from omni_models.llm.config import ExpertFields
 from omni_models.loading.files import WeightFiles
-from omni_models.loading.keys import COSMOS3_REASONER_KEYS, LANGUAGE_MODEL_KEYS, VISION_LANGUAGE_MODEL_KEYS, KeyMap
-from omni_models.loading.weights import StoredWeights, load_weights
+from omni_models.loading.keys import COSMOS3_REASONER_KEYS
 from omni_models.runtime.memory import is_group_offloaded
-from omni_models.runtime.weights_lock import WeightsLock
-
-
-class CausalLM(nn.Module):
-    """Takes the keys of `config.json`. Shapes come from its inner `text_config`, if it has one."""
-
-    keys: ClassVar[KeyMap] = LANGUAGE_MODEL_KEYS
-
-    def __init__(self, **config: Any) -> None:
-        super().__init__()
-        self.config = config
-        outer = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
-        self.spec = spec = TextConfig(**(config.get("text_config") or config) | outer)
-        self.weights_lock = WeightsLock()
-        self.frequencies = rope_frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
-        self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size)
-        self.layers = decoder_stack(self.decoder_config())
-        self.norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
-        self.lm_head = Linear(spec.hidden_size, spec.vocab_size, bias=False)
-        self._tie_head()
-
-    def _tie_head(self) -> None:
-        if self.spec.tie_word_embeddings:
-            self.lm_head.weight = self.embed_tokens.weight
-
-    def load_weights(self, folder: Path, dtype: torch.dtype | None) -> Self:
-        """Fills a model that is on the meta device, in the checkpoint's own dtype unless one is given."""
-        load_weights(self, StoredWeights(self._files_in(folder), self.keys), dtype, is_unused=self.is_unused)
-        self._tie_head()
-        return self
-
-    def _files_in(self, folder: Path) -> WeightFiles:
-        return WeightFiles(folder, "model")
-
-    def forward(self, ids: Tensor, positions: Tensor, attends: list[Attend]) -> Tensor:
-        """Packed [tokens] to [tokens, width]. Each layer's `Attend` stores its K/V."""
-        hidden_states, rope = self.embed(ids, positions)
-        return run_layers(self.layers, hidden_states, rope, attends)
-
-    def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:
-        self.frequencies = self.frequencies.to(ids.device)
-        return self.embed_tokens(ids), build_rope(positions, self.frequencies)
-
-    def logits(self, hidden_states: Tensor) -> Tensor:
-        """Float32 [tokens, vocabulary]."""
-        if not len(hidden_states):
-            return hidden_states.new_empty(0, self.spec.vocab_size, dtype=torch.float32)
-        return self.lm_head(self.norm(hidden_states)).float()
-
-    @property
-    def device(self) -> torch.device:
-        """Where it computes. Under sequential offload that is not where its weights are."""
-        offload_hook = getattr(self.norm, "_hf_hook", None)
-        return getattr(offload_hook, "execution_device", None) or self.norm.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.norm.weight.dtype
-
-    @property
-    def mask_token_id(self) -> int | None:
-        """None for a model that was not trained for diffusion."""
-        return None
-
-    def decoder_config(self) -> DecoderConfig:
-        raise NotImplementedError
-
-    @classmethod
-    def get_preferred_kv_cache_manager_version(cls, config: dict[str, Any]) -> str | None:
-        """One of "V1" and "V2", or None for no preference, which means V1."""
-        return None
-
-    def is_unused(self, published: str) -> bool:
-        """Whether a checkpoint's tensor belongs to a part that writing text does not need."""
-        is_tied_head = self.spec.tie_word_embeddings and "lm_head" in published
-        return is_tied_head or published.endswith("rotary_emb.inv_freq")
 
 
 class LlamaForCausalLM(CausalLM):
@@ -126,13 +48,70 @@ class Qwen3ForCausalLM(Qwen2ForCausalLM):
         return self.spec.decoder(attention_bias=self.spec.attention_bias, qk_norm=self.spec.qk_norm_for_text)
 
 
-class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
-    """Its text decoder alone."""
+class Qwen2MoeForCausalLM(Qwen2ForCausalLM):
+    def decoder_config(self) -> DecoderConfig:
+        experts = ExpertFields(**self.config).experts()
+        return replace(super().decoder_config(), attention_bias=self.config.get("qkv_bias", True), experts=experts)
 
-    keys = VISION_LANGUAGE_MODEL_KEYS
+
+class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
+    def decoder_config(self) -> DecoderConfig:
+        return replace(super().decoder_config(), experts=ExpertFields(**self.config).experts())
+
+
+class Qwen2ForRewardModel(Qwen2ForCausalLM):
+    """Scores a whole chat, at its last token."""
+
+    writes_text = False
+    scored_tokens = "last"
+    outputs = 1
+
+    def __init__(self, **config: Any) -> None:
+        super().__init__(**config)
+        width = self.spec.hidden_size
+        self.score = nn.Sequential(Linear(width, width), nn.ReLU(), Linear(width, self.outputs))
+
+    def scores(self, hidden_states: Tensor) -> Tensor:
+        """Float32 [tokens, 1]."""
+        return self.score(self.norm(hidden_states)).float()
+
+
+class Qwen2ForProcessRewardModel(Qwen2ForRewardModel):
+    """Gives the probability that each step of an answer is right."""
+
+    scored_tokens = "steps"
+    outputs = 2
+
+    def scores(self, hidden_states: Tensor) -> Tensor:
+        return super().scores(hidden_states).softmax(1)[:, 1:]
+
+
+class Qwen3ForTextEmbedding(Qwen3ForCausalLM):
+    writes_text = False
+
+
+class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
+    """The decoder of Qwen2-VL and of Qwen2.5-VL. The vision tower is a network of its own."""
+
+    def rope_axes(self) -> Tensor:
+        return consecutive_axes(self.spec.rope_scaling.get("mrope_section", (16, 24, 24)))
 
     def is_unused(self, published: str) -> bool:
-        return published.startswith("model.visual.") or super().is_unused(published)
+        return _is_in_vision_tower(published) or super().is_unused(published)
+
+
+class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
+    def rope_axes(self) -> Tensor:
+        return interleaved_axes(self.spec.head_dim // 2, self.spec.rope_scaling.get("mrope_section", (24, 20, 20)))
+
+    def is_unused(self, published: str) -> bool:
+        return _is_in_vision_tower(published) or super().is_unused(published)
+
+
+class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
+    def decoder_config(self) -> DecoderConfig:
+        fields = ExpertFields(**(self.config.get("text_config") or self.config) | {"norm_topk_prob": True})
+        return replace(super().decoder_config(), experts=fields.experts())
 
 
 class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
@@ -144,7 +123,8 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
         self, *, quantization_config: dict[str, Any] | None, max_position_embeddings: int = 131072, **config: Any
     ) -> None:
         self._is_fp8 = bool(quantization_config)
-        super().__init__(**config, max_position_embeddings=max_position_embeddings)
+        rope = {"mrope_section": config["rope_axes_dim"]}
+        super().__init__(**config, max_position_embeddings=max_position_embeddings, rope_scaling=rope)
 
     def decoder_config(self) -> DecoderConfig:
         spec = self.spec
@@ -173,10 +153,23 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
         return not is_in_text_tower or is_generators or "_quantizer." in published
 
 
+def _is_in_vision_tower(published: str) -> bool:
+    return published.startswith(("visual.", "model.visual."))
+
+
 ARCHITECTURES: dict[str, type[CausalLM]] = {
     "LlamaForCausalLM": LlamaForCausalLM,
     "Qwen2ForCausalLM": Qwen2ForCausalLM,
     "Qwen3ForCausalLM": Qwen3ForCausalLM,
+    "Qwen2MoeForCausalLM": Qwen2MoeForCausalLM,
+    "Qwen3MoeForCausalLM": Qwen3MoeForCausalLM,
+    "Qwen2VLForConditionalGeneration": Qwen2VLForConditionalGeneration,
+    "Qwen2_5_VLForConditionalGeneration": Qwen2VLForConditionalGeneration,
     "Qwen3VLForConditionalGeneration": Qwen3VLForConditionalGeneration,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VLMoeForConditionalGeneration,
+    "Qwen2ForRewardModel": Qwen2ForRewardModel,
+    "Qwen2ForProcessRewardModel": Qwen2ForProcessRewardModel,
+    "Qwen3ForTextEmbedding": Qwen3ForTextEmbedding,
+    "Qwen3Model": Qwen3ForTextEmbedding,
     "Fast_dLLM_QwenForCausalLM": FastDLLMForCausalLM,
 }

@@ -153,7 +153,8 @@ class WeightFiles:
             with self._open(path) as file:
                 for key in group:
                     _, stored_key = self._homes[key]
-                    tensors[key] = file.get_tensor(stored_key).view(self.shapes[key])
+                    tensor = file.get_tensor(stored_key)
+                    tensors[key] = tensor.view(()) if self.shapes.get(key) == () else tensor
         return tensors
 
     def dtype_of(self, key: str) -> torch.dtype:

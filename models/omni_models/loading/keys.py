@@ -8,11 +8,11 @@ from dataclasses import dataclass
 class KeyMap:
     # For each of our stacks, the parts of a layer that have another published name. Every stack is `layers` there.
     stacks: Mapping[str, Mapping[str, str]]
-    prefix: str = ""  # of every published name but the head's
+    prefix: str = ""  # of every published name but the heads'
 
     def published(self, key: str) -> str:
         stack, _, rest = key.partition(".")
-        if stack == "lm_head":
+        if stack in ("lm_head", "score"):
             return key
         if stack not in self.stacks:
             return self.prefix + key
@@ -54,6 +54,5 @@ _COSMOS3_GENERATION_LAYER = {
 }
 
 LANGUAGE_MODEL_KEYS = KeyMap({"layers": _TRANSFORMERS_LAYER}, "model.")
-VISION_LANGUAGE_MODEL_KEYS = KeyMap({"layers": _TRANSFORMERS_LAYER}, "model.language_model.")
 COSMOS3_KEYS = KeyMap({"text_layers": _COSMOS3_TEXT_LAYER, "gen_layers": _COSMOS3_GENERATION_LAYER})
 COSMOS3_REASONER_KEYS = KeyMap({"layers": _COSMOS3_TEXT_LAYER})

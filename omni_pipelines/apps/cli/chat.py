@@ -4,19 +4,26 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.media.text_files import read_text
 
-_OWN = ("message", "model", "system", "device", "dtype", "compile")  # flags that are not passed on as settings
+# These flags are not passed on as settings.
+_OWN = ("message", "model", "system", "device", "dtype", "revision", "compile", "image", "video", "json_schema")
+Message = dict[str, Any]
 
 
 @dataclass
 class Chat(Placement):
-    """Talk to a language model. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves."""
+    """Talk to a language model. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves.
+
+    /image PATH and /video PATH show a file to a model that sees, together with the next message.
+    """
 
     message: tyro.conf.Positional[str | None] = None
     """Answer this and leave. Piped input counts as one message."""
@@ -26,6 +33,12 @@ class Chat(Placement):
     """Replay decoding as graphs on a GPU, or compile it on a CPU."""
     cuda_graphs: bool = False
     """Replay decoding as graphs on a GPU."""
+    image: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
+    """A picture to go with the first message. May be repeated."""
+    video: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
+    """The same for a clip."""
+    json_schema: Path | None = None
+    """A file with a JSON schema, which every answer keeps to."""
     system: str | None = None
     max_new_tokens: int | None = None
     temperature: float | None = None
@@ -49,6 +62,9 @@ class Chat(Placement):
 
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OWN}
         settings = {name: value for name, value in given.items() if value is not None and value is not False}
+        if self.json_schema is not None:
+            settings["json_schema"] = read_text(self.json_schema)
+        shown = [_part("image", path) for path in self.image] + [_part("video", path) for path in self.video]
         options: dict[str, Any] = self.load_options()
         if options["device_map"] == "cpu":
             options.setdefault("torch_dtype", torch.float32)  # many CPUs only emulate bfloat16
@@ -62,35 +78,56 @@ class Chat(Placement):
             message = sys.stdin.read().strip() if self.message is None else self.message
             if not message:
                 raise ValueError("There is no message to answer.")
-            self._answer(llm, [*opening, {"role": "user", "content": message}], [])
+            self._answer(llm, [*opening, _from_user(message, shown)], [])
             return 0
         history = list(opening)
         for message in _typed():
+            command, _, path = message.partition(" ")
             if message == "/clear":
-                history = list(opening)
-                continue
-            history = self._turn(llm, history, message)
+                history, shown = list(opening), []
+            elif command in ("/image", "/video"):
+                try:
+                    shown.append(_part(command[1:], _typed_path(path)))
+                except OSError as error:
+                    print(f"omni: {error}", file=sys.stderr)
+            else:
+                history, shown = self._turn(llm, history, _from_user(message, shown)), []
         return 0
 
-    def _turn(self, llm: Any, history: list[dict[str, str]], message: str) -> list[dict[str, str]]:
+    def _turn(self, llm: Any, history: list[Message], message: Message) -> list[Message]:
         """Returns the history with the message and its answer. An interrupted answer is kept as far as it got."""
-        asked = [*history, {"role": "user", "content": message}]
+        asked = [*history, message]
         pieces: list[str] = []
         try:
             self._answer(llm, asked, pieces)
         except KeyboardInterrupt:
             print()
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             print(f"omni: {error} /clear starts anew.", file=sys.stderr)
             return history
         return [*asked, {"role": "assistant", "content": "".join(pieces)}]
 
-    def _answer(self, llm: Any, messages: list[dict[str, str]], pieces: list[str]) -> None:
+    def _answer(self, llm: Any, messages: list[Message], pieces: list[str]) -> None:
         with closing(llm.stream(messages, seed=self.seed)) as stream:
             for piece in stream:
                 pieces.append(piece)
                 print(piece, end="", flush=True)
         print()
+
+
+def _part(kind: str, path: Path) -> dict[str, Any]:
+    if not path.expanduser().is_file():
+        raise FileNotFoundError(f"There is no file {str(path)!r}.")
+    return {"type": kind, kind: path}
+
+
+def _typed_path(text: str) -> Path:
+    """A terminal puts quotes around the path of a dropped file, or a backslash before each space."""
+    return Path(text.strip().strip("'\"").replace("\\ ", " "))
+
+
+def _from_user(text: str, shown: list[dict[str, Any]]) -> Message:
+    return {"role": "user", "content": [*shown, {"type": "text", "text": text}] if shown else text}
 
 
 def _typed() -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""What lets a language model see: how pictures become patches, and transformers' vision towers."""

@@ -1,0 +1,44 @@
+"""Media that come as bytes or inside a URL."""
+
+import base64
+import binascii
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from omni_pipelines.spec.limits import require_within
+
+
+@contextmanager
+def as_source(source: Any, name: str) -> Iterator[Any]:
+    """What the readers take, for bytes, a `data:` URL or a `file:` URL. Anything else is passed on as it is."""
+    if isinstance(source, str) and source.startswith("data:"):
+        source = data_of(source, name)
+    if isinstance(source, str) and source.startswith("file://"):
+        yield url2pathname(urlsplit(source).path)
+    elif isinstance(source, bytes):
+        require_within("download_bytes", len(source), f"`{name}`")
+        with TemporaryDirectory() as folder:
+            path = Path(folder, name)
+            path.write_bytes(source)
+            try:
+                yield path
+            except ValueError as error:
+                raise ValueError(str(error).replace(str(path), "the data")) from None
+    else:
+        yield source
+
+
+def data_of(url: str, name: str) -> bytes:
+    header, _, encoded = url.partition(",")
+    require_within("download_bytes", len(encoded) * 3 // 4, f"`{name}`")
+    if not header.endswith(";base64"):
+        raise ValueError(f"`{name}`: a data URL should start like data:image/png;base64, (got {header[:40]!r}).")
+    try:
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise ValueError(f"`{name}`: the data is not valid base64 ({error}).") from None

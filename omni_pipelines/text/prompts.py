@@ -1,0 +1,90 @@
+"""Turns each form of prompt into a `Layout`."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omni_models.vision.spec import VisionSpec
+from omni_pipelines.spec.limits import require_within
+from omni_pipelines.text.inputs import InputProcessor, Verbatim
+from omni_pipelines.text.layout import Layout, expanded, framing
+from omni_pipelines.text.parts import Media, kind_of, read_part
+from omni_pipelines.text.sight import Sight
+
+Chat = Sequence[Mapping[str, Any]]
+Prompt = str | Chat | Sequence[int]
+STEP_TOKEN = "<extra_0>"  # ends each step that a process reward model scores
+
+
+def as_batch(prompt: Any) -> list[Any]:
+    several = isinstance(prompt, list | tuple) and prompt and not isinstance(prompt[0], Mapping | numbers.Integral)
+    return list(prompt) if several else [prompt]
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def layout_of(prompt: Any, inputs: InputProcessor, sight: Sight, template_options: Mapping[str, Any]) -> Layout:
+    if is_chat(prompt):
+        return _chat_layout(prompt, inputs, sight, template_options)
+    if isinstance(prompt, str):
+        return Layout(inputs.encode(prompt))
+    if isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt):
+        return Layout(list(map(int, prompt)))
+    raise ValueError(f"A prompt should be text, a list of messages or token ids (got {ascii(prompt)[:60]}).")
+
+
+def with_step_tokens(chat: Chat) -> Chat:
+    """The step token is a token in the assistant's messages. In any other it stays text, as control tokens do."""
+
+    def split(message: Any) -> Any:
+        if not isinstance(message, Mapping) or message.get("role") != "assistant":
+            return message
+        content = message.get("content")
+        parts = [{"text": content}] if isinstance(content, str) else _parts_of(message)
+        if not parts or not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+            return message
+        steps = "".join(part["text"] for part in parts).split(STEP_TOKEN)
+        alternating = [part for step in steps for part in ({"text": step}, Verbatim(STEP_TOKEN))]
+        return {**message, "content": alternating[:-1]}
+
+    return [split(message) for message in chat]
+
+
+def _chat_layout(chat: Chat, inputs: InputProcessor, sight: Sight, options: Mapping[str, Any]) -> Layout:
+    count = sum(kind_of(part) is not None for message in chat for part in _parts_of(message))
+    if not count:
+        return Layout(inputs.encode_chat(chat, **options))
+    require_within("chat_media", count, "The chat")
+    spec = sight.spec
+    if spec is None:
+        raise ValueError("This model has no vision tower, so it cannot read pictures or clips.")
+    if options.get("add_vision_id"):
+        raise ValueError("`add_vision_id` is not supported. Put a text part such as 'Picture 1: ' before each one.")
+
+    token_texts = _token_texts(spec, inputs)
+    all_media: list[Media] = []
+
+    def framed(part: Any) -> Any:
+        if kind_of(part) is None:
+            return part
+        all_media.append(read_part(part, spec, sum(media.pixels for media in all_media)))
+        return Verbatim(framing(all_media[-1], spec, token_texts))
+
+    # The template sees only text, so one that was not written for parts serves too.
+    as_text = [{**one, "content": list(map(framed, parts))} if (parts := _parts_of(one)) else one for one in chat]
+    return expanded(inputs.encode_chat(as_text, **options), all_media, spec)
+
+
+def _parts_of(message: Any) -> Sequence[Any]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return content if isinstance(content, list) else ()
+
+
+def _token_texts(spec: VisionSpec, inputs: InputProcessor) -> list[str]:
+    texts = {token: text for text, token in inputs.control_ids.items()}
+    ids = (spec.vision_start_token_id, spec.vision_end_token_id, spec.image_token_id, spec.video_token_id)
+    if missing := [token for token in ids if token not in texts]:
+        raise ValueError(f"The model's config marks media with the token {missing[0]}, which its tokenizer lacks.")
+    return [texts[token] for token in ids]
