@@ -1,19 +1,22 @@
 """The `text` and `dllm` rows. Each returns whether both sides gave the same tokens."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 import omni_kernels
+from benchmarks import llama_cpp
 from benchmarks.captions import caption_of_length
 from benchmarks.models import TOKENIZER as SMOLLM
 from mini.evaluate_text import held_out_prompts
@@ -40,19 +43,26 @@ def _flat(rows: Sequence[Sequence[int]]) -> Tensor:
     return torch.tensor([token for row in rows for token in row])
 
 
-def _ours(prompts: list[list[int]], counts: list[int], *, cold: bool = True, llm: TextPipeline | None = None) -> Tensor:
-    llm = llm or _pair()[0]
+def our_tokens(llm: TextPipeline, prompts: list[list[int]], counts: list[int], *, cold: bool = True) -> Tensor:
     if cold:
         llm.clear_cache()
     return _flat(llm(prompts, each=[{"max_new_tokens": count} for count in counts], **GREEDY).token_ids)
 
 
-def _padded(prompts: list[list[int]], counts: list[int]) -> Tensor:
+def padded_tokens(model: Any, prompts: list[list[int]], counts: list[int]) -> Tensor:
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]
-    rows = _pair()[1].generate(ids, attention_mask=mask.long(), max_new_tokens=max(counts))[:, width:].tolist()
-    return _flat([row[:count] for row, count in zip(rows, counts, strict=True)])
+    rows = model.generate(ids, attention_mask=mask.long(), max_new_tokens=max(counts), pad_token_id=0)
+    return _flat([row[:count] for row, count in zip(rows[:, width:].tolist(), counts, strict=True)])
+
+
+def _ours(prompts: list[list[int]], counts: list[int], *, cold: bool = True) -> Tensor:
+    return our_tokens(_pair()[0], prompts, counts, cold=cold)
+
+
+def _padded(prompts: list[list[int]], counts: list[int]) -> Tensor:
+    return padded_tokens(_pair()[1], prompts, counts)
 
 
 def _continuous(prompts: list[list[int]], counts: list[int]) -> Tensor:
@@ -75,23 +85,43 @@ def _report(result: Comparison, peer: str, more: str = "") -> bool:
 
 
 def one(repeats: int, *, compiled: bool = False) -> bool:
-    """The floor is a token's matrix-vector products alone, by the faster of torch's route and ours."""
     prompts, llm = [_ids(32)], _pair()[0]
     llm = TextPipeline(llm.model, llm.tokenizer).compile() if compiled else llm
-    weights = [(torch.ones(1, weight.shape[1]), weight) for weight in llm.model.parameters() if weight.ndim == 2]
-    floors: list[float] = []
-
-    def products(linear: Callable[..., Tensor]) -> float:
-        return statistics.median(timed(lambda: [linear(*pair) for pair in weights][-1])[1] for _ in range(9))
-
-    def sample_floor() -> None:
-        floors.append(128 * min(products(F.linear), products(omni_kernels.linear)))
-
-    here, there = partial(_ours, prompts, [128], llm=llm), partial(_padded, prompts, [128])
+    here, there = partial(our_tokens, llm, prompts, [128]), partial(_padded, prompts, [128])
     here(), _padded(prompts, [4])
-    result, floor = compare(here, there, repeats, before=sample_floor), statistics.median(floors)
-    share = floor / statistics.median(result.ours)
-    return _report(result, "generate", f"; its matrix-vector products alone take {floor:.3g} s, or {share:.0%}")
+    agrees = _report(compare(here, there, repeats), "generate")
+    _against_llama_cpp(llm, repeats)
+    return agrees
+
+
+def one_in_bfloat16(repeats: int, *, compiled: bool = False) -> bool:
+    """Rounding soon leads to other tokens, so the check is of the first token's likeliest 20 against float32."""
+    llm = TextPipeline.from_pretrained(SMOLLM, dtype=torch.bfloat16)
+    llm = llm.compile() if compiled else llm
+    ours, exact = (one(_ids(32), max_new_tokens=1, logprobs=20, **GREEDY).logprobs for one in (llm, _pair()[0]))
+    assert ours and exact and ours[0] and exact[0]
+    our_tokens(llm, [_ids(32)], [128])
+    _against_llama_cpp(llm, repeats)
+    return len(ours[0][0].top.keys() & exact[0][0].top.keys()) >= 17
+
+
+def _against_llama_cpp(llm: TextPipeline, repeats: int) -> None:
+    """In turns with llama.cpp in float32. The floor is our matrix-vector products alone."""
+    model, here = llm.model, partial(our_tokens, llm, [_ids(32)], [128])
+    weights = [(weight.new_ones(1, weight.shape[1]), weight) for weight in model.parameters() if weight.ndim == 2]
+    floor = 128 * statistics.median(
+        timed(lambda: [omni_kernels.linear(*pair) for pair in weights][-1])[1] for _ in range(30)
+    )
+    if not llama_cpp.is_installed():
+        print(f"  ours {timed(here)[1]:.3g} s, its products alone {floor:.3g} s; llama-bench is not on the PATH")
+        return
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        llama_cpp.write_gguf(_pair()[0].model, path)
+        pairs = [(timed(here)[1], llama_cpp.seconds_for(path, 32, 128)) for _ in range(repeats)]
+    ours, theirs = map(list, zip(*pairs, strict=True))
+    times = str(Comparison(ours, theirs, math.nan, "llama.cpp")).partition(", relative error")[0]
+    print(f"  {times}; our products alone take {floor:.3g} s")
 
 
 def many(repeats: int) -> bool:
@@ -152,4 +182,5 @@ def dllm(repeats: int) -> bool:
 
 
 ROWS: dict[str, Callable[[int], bool]] = {"text-one": one, "text-one-compiled": partial(one, compiled=True)}
+ROWS |= {"text-one-bf16": one_in_bfloat16, "text-one-bf16-compiled": partial(one_in_bfloat16, compiled=True)}
 ROWS |= {"text-many": many, "text-prefix": prefix, "text-tokenize": tokenize, "dllm": dllm}

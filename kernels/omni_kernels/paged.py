@@ -118,14 +118,13 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     """q: [tokens, heads, head_dim]; the pages: [pages, page_size, kv_heads, head_dim]. Unused slots may hold NaN."""
     if isinstance(rows, FixedRows):
         return _attend_by_table(q, k_pages, v_pages, rows.table)
-    by_slot = (1, -1, *k_pages.shape[2:])
-    k = k_pages.reshape(by_slot)
-    v = v_pages.reshape(by_slot)
+    k = k_pages.flatten(0, 1)  # [slots, kv_heads, head_dim]
+    v = v_pages.flatten(0, 1)
     outputs = []
 
     if rows.longest == 1 and all(mask is False for *_, mask in rows.plans):
         # In decoding, the query heads that share a K/V head act as that head's queries.
-        grouped = q.reshape(len(q), 1, k.shape[2], -1, k.shape[3])  # [rows, 1, kv_heads, group, head_dim]
+        grouped = q.reshape(len(q), 1, k.shape[1], -1, k.shape[2])  # [rows, 1, kv_heads, group, head_dim]
         for own, (where, context, _) in zip(grouped.unbind(), rows.plans, strict=True):
             outputs.append(sdpa(own, _gathered(k, where, context), _gathered(v, where, context)))
         return torch.cat(outputs).reshape(q.shape).to(q.dtype)
@@ -142,9 +141,8 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
 
 def _gathered(slots: Tensor, where: int | Tensor, context: int) -> Tensor:
     """One row's keys or values, as [1, kv_heads, context, head_dim]."""
-    if isinstance(where, int):
-        return slots.narrow(1, where, context).transpose(1, 2)
-    return slots.index_select(1, where).transpose(1, 2)
+    own = slots.narrow(0, where, context) if isinstance(where, int) else slots.index_select(0, where)
+    return own.transpose(0, 1)[None]
 
 
 def _attend_by_table(q: Tensor, k_pages: Tensor, v_pages: Tensor, table: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from torch import Tensor
 from omni_kernels.dispatch import Op, needs_gradient
 from omni_kernels.norm import normalized
 
+_SMALL = 2**12  # elements, up to which the number of calls matters more than a copy
+
 
 @Op
 def qk_norm_rope(
@@ -16,6 +18,9 @@ def qk_norm_rope(
     q, k: [tokens, heads, head_dim]; q may have no heads. cos, sin: float32 [tokens, head_dim / 2].
     """
     cos, sin = cos[:, None], sin[:, None]
+    if q_weight is None and k_weight is None and not torch.compiler.is_dynamo_compiling() and q.numel() <= _SMALL:
+        both = _norm_rope(torch.cat([q, k], 1), None, cos, sin, eps)
+        return both[:, : q.shape[1]], both[:, q.shape[1] :]
     return _norm_rope(q, q_weight, cos, sin, eps), _norm_rope(k, k_weight, cos, sin, eps)
 
 

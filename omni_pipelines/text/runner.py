@@ -98,5 +98,5 @@ def _media_rows(model: CausalLM, pieces: Sequence[Piece], starts: Sequence[int],
 def _row_of(piece: Piece, cache: PagedCache) -> kernels.PagedRow:
     window = piece.window
     request = piece.request
-    pages = cache.pages_of(request.lease)
+    pages = cache.pages_of(request.lease)[: cache.pages_for(window.context)]
     return kernels.PagedRow(window.start, len(window.ids), window.context, pages, request.decoding.block)

@@ -8,6 +8,8 @@ from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.text.decoding import Choices, Window
 from omni_pipelines.text.request import Request
 
+_TOKENS_AHEAD = 256
+
 
 class Piece(NamedTuple):
     request: Request
@@ -91,10 +93,19 @@ class Scheduler:
             decoding.lose_scratch()
         if not self.cache.start(lease, decoding.tokens[: window.start], window.context, decoding.block):
             return False
+        self._reserve_ahead(request)
         if not request.passes:
             request.reused_tokens = request.reused_tokens or lease.length
         self.running.append(self.waiting.popleft())
         return True
+
+    def _reserve_ahead(self, request: Request) -> None:
+        """Pages that are taken together lie together, and a CPU then attends to them without gathering them first."""
+        cache = self.cache
+        tokens = min(request.decoding.longest, len(request.decoding.tokens) + _TOKENS_AHEAD)
+        is_roomy = cache.stats.free_pages > self.max_batch_size * cache.pages_for(_TOKENS_AHEAD)
+        if is_roomy and cache.pool.device.type == "cpu":
+            cache.reserve(request.lease, tokens)
 
 
 def _next_piece(request: Request, budget: int) -> Piece:
