@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
     from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, VideoOutput
     from omni_pipelines.cosmos3.safety import UnsafeContentError
+    from omni_pipelines.cosmos3.sweep import SweepOutput
     from omni_pipelines.cosmos3.transfer import Cosmos3TransferPipeline
     from omni_pipelines.cosmos3.upsampling import Upsampler
     from omni_pipelines.cosmos3.video import Cosmos3VideoPipeline
@@ -50,6 +51,7 @@ __all__ = [
     "SeaCacheConfig",
     "SessionManager",
     "Stats",
+    "SweepOutput",
     "TextOutput",
     "TextPipeline",
     "TokenLogprobs",
@@ -84,6 +86,7 @@ _NAMES_BY_MODULE = {
     ".kv.sessions": ["SessionManager"],
     ".media.metadata": ["read_metadata"],
     ".text.inputs": ["InputProcessor"],
+    ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],
     ".text.pipeline": ["TextOutput", "TextPipeline"],
     ".text.token_cache": ["TokenizationCacheConfig"],

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,12 +23,13 @@ from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Noise, Sampling
+from omni_pipelines.media.action_statistics import Normalizer, read_normalizer
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.fit import as_vae_input, fit, stretch_as_diffusers_video
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.spec.action_request import ActionMode, ActionRequest
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import ActionMode, ActionRequest
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.inputs import clips_in
@@ -40,6 +41,14 @@ from omni_pipelines.spec.tiers import tier_size, warn_if_untrained
 from omni_pipelines.spec.values import Prompt
 
 POLICY_CHUNK = 16
+_THREE_CAMERA_SIZE = (540, 640)
+
+
+class _LeftOut(str):
+    """A default that can be told from the same word when it is given, so that a checkpoint's own can replace it."""
+
+
+_USUAL_VIEW = _LeftOut("ego_view")
 
 
 class Cosmos3ActionPipeline(Cosmos3Pipeline):
@@ -47,20 +56,28 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
 
     _request_class = ActionRequest
 
+    def _workload(self, arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+        return action_workload(arguments, checkpoint)
+
     @with_hints
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
         negative_prompt: Prompt | Sequence[Prompt] | None = None,
         *,
-        domain_name: str,
+        domain_name: str | None = None,
         mode: ActionMode | None = None,
         image: Any = None,
+        left_image: Any = None,
+        right_image: Any = None,
         video: Any = None,
         actions: Any = None,
+        state: Any = None,
+        action_statistics: Any = None,
+        action_normalization: str | None = None,
         chunk_size: int | None = None,
         resolution_tier: int | None = None,
-        view_point: str = "ego_view",
+        view_point: str = _USUAL_VIEW,
         raw_action_dim: int | None = None,
         enable_sound: bool = False,
         fps: float | None = None,
@@ -68,6 +85,8 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         guidance_scale: float | None = None,
         guidance_interval: tuple[float, float] | None = None,
         flow_shift: float | str | None = None,
+        sigmas: Sequence[float] | None = None,
+        normalize_cfg: bool | None = None,
         num_videos_per_prompt: int = 1,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
@@ -79,7 +98,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         session: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
-        output_type: OutputType = "pil",
+        output_type: Literal[OutputType, "actions"] = "pil",
         save_to: PathLike | None = None,
         save_metadata: bool = True,
         return_dict: bool = True,
@@ -93,13 +112,19 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
             prompt: The instruction. It is wrapped in the JSON caption that the model was trained on, unless it is
                 empty or such a caption already.
             domain_name: The embodiment, such as "umi", "av" or "droid_lerobot". It fixes the width of an action.
+                A policy checkpoint has its own, and its own defaults for the other arguments.
             mode: "forward_dynamics" (`image` and `actions` to a clip), "inverse_dynamics" (`video` to actions) or
                 "policy" (`image` to both). If left out, the one that fits the inputs.
+            left_image: With `right_image`, the outside cameras. `image` is then the wrist's, and goes above them.
+            state: For a policy, the robot's state now, with as many values as an action; or one for each prompt.
+            action_statistics: A JSON file or its content. Actions and states are normalized by it for the model.
+            action_normalization: "quantile" (the default), "quantile_rot", "minmax" or "meanstd".
+            output_type: "actions" skips decoding the clip, which a robot does not need.
             actions: [steps, width], or that for each prompt, as a tensor, array, list or JSON file.
             chunk_size: The number of actions. If left out: as many as `actions` or `video` span, or 16 for a policy.
             resolution_tier: 256, 480, 704 or 720. A larger input is scaled down to it; a smaller one keeps its size.
-            view_point: "ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view" or
-                "video_game_view".
+            view_point: "ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view",
+                "video_game_view" or "three_camera_view".
             raw_action_dim: The values in one predicted action, for a domain such as "libero" that has several widths.
             action_latents: The predicted actions' starting noise, [batch, chunk_size, 64].
 
@@ -107,6 +132,8 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
             An `ActionOutput`, or `(frames, audio, actions)` without `return_dict`.
         """
         arguments = call_arguments(locals())
+        if view_point is _USUAL_VIEW:
+            arguments["view_point"] = None
         return self._call(_action_output, ActionRequest, arguments, input_clip=_followed_clip(arguments))
 
 
@@ -116,7 +143,9 @@ class _Plan(NamedTuple):
     domain: int
     width: int  # of an action
     clips: list[Clip]
-    actions: Tensor | None  # those that were given
+    actions: Tensor | None  # those that were given, as the model reads them
+    states: Tensor | None  # [1 or prompts, width], likewise
+    normalizer: Normalizer | None
     steps: int  # actions in the chunk
     num_frames: int
     trimmed: tuple[int, int]  # the input, without the few pixels past a multiple of the VAE's stride
@@ -167,7 +196,11 @@ def render_action(request: ActionRequest, components: Components, sampling: Samp
     audio = decode_sound(components, sampling, *sound) if sound else None
     predicted = None
     if plan.actions is None:
-        predicted = action_latents[:, : plan.width, :, 0, 0].mT.contiguous().cpu()  # [batch, steps, width]
+        predicted = action_latents[:, : plan.width, -plan.steps :, 0, 0].mT.contiguous().cpu()  # [batch, steps, width]
+        predicted = plan.normalizer.from_model(predicted) if plan.normalizer else predicted
+        predicted = _with_gripper_flipped(request, predicted)
+    if request.output_type == "actions":
+        return Rendered([None] * request.batch, plan.num_frames, audio, predicted)
     return Rendered(decode_frames(request, components, sampling, latents, audio), plan.num_frames, audio, predicted)
 
 
@@ -202,10 +235,24 @@ def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
     actions = None if request.actions is None else read_actions(request.actions, widths, len(request.prompt))
     action_width = widths[0] if actions is None else actions.shape[-1]
     clips = [read_video(source) for source in request.video or ()]
-    clips += [FramesInMemory([read_image(source)]) for source in request.image or ()]
+    clips += [FramesInMemory([picture]) for picture in _pictures(request)]
     steps = _chunk_size(request, actions, clips)
 
-    height, width = _trimmed_size(clips, checkpoint.spatial_stride)
+    normalizer = None
+    if request.action_statistics is not None:
+        normalizer = read_normalizer(
+            request.action_statistics, request.action_normalization or "quantile", action_width
+        )
+
+    def for_the_model(values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        flipped = _with_gripper_flipped(request, values)
+        return normalizer.to_model(flipped) if normalizer else flipped
+
+    actions, states = for_the_model(actions), for_the_model(_states(request, action_width))
+    has_three_cameras = request.view_point == "three_camera_view"
+    height, width = _THREE_CAMERA_SIZE if has_three_cameras else _trimmed_size(clips, checkpoint.spatial_stride)
     canvas = tier_size(request.resolution_tier, height, width, with_two_by_three=request.rules.has_two_by_three)
     request.require_room(*canvas, steps + 1)
     scale = min(canvas[0] / height, canvas[1] / width, 1.0)
@@ -217,7 +264,46 @@ def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
         raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")
     warn_if_untrained(request, checkpoint, *canvas, num_frames)
     domain = find_embodiment(request.domain_name).domain
-    return _Plan(domain, action_width, clips, actions, steps, num_frames, (height, width), content, canvas)
+    return _Plan(
+        domain, action_width, clips, actions, states, normalizer, steps, num_frames, (height, width), content, canvas
+    )
+
+
+def _pictures(request: ActionRequest) -> list[Tensor]:
+    """With three cameras, the wrist's view lies above the two others at half its size."""
+    wrists = [read_image(source) for source in request.image or ()]
+    if request.left_image is None:
+        return wrists
+    lefts = [read_image(source, "left_image") for source in request.left_image]
+    rights = [read_image(source, "right_image") for source in request.right_image]
+    count = max(map(len, (wrists, lefts, rights)))
+    pictures = []
+    for wrist, left, right in zip(*(views * (count // len(views)) for views in (wrists, lefts, rights)), strict=True):
+        height, width = max(1, wrist.shape[1] // 2), max(2, wrist.shape[2])
+        below = [_bilinear(left, height, width // 2), _bilinear(right, height, width - width // 2)]
+        pictures.append(torch.cat([_bilinear(wrist, wrist.shape[1], width), torch.cat(below, 2)], 1))
+    return pictures
+
+
+def _bilinear(frame: Tensor, height: int, width: int) -> Tensor:
+    return F.interpolate(frame[None].float(), (height, width), mode="bilinear")[0]
+
+
+def _states(request: ActionRequest, width: int) -> Tensor | None:
+    if request.state is None:
+        return None
+    if wrong := [len(row) for row in request.state if len(row) != width]:
+        raise ValueError(
+            f"`state` has {wrong[0]} values, but an action has {width}, by `domain_name` and `raw_action_dim`."
+        )
+    return torch.tensor(request.state)
+
+
+def _with_gripper_flipped(request: ActionRequest, values: Tensor) -> Tensor:
+    """In joint space the last value is the gripper, which the model knows as one minus what the robot reports."""
+    if values.shape[-1] != find_embodiment(request.domain_name).joint_width:
+        return values
+    return torch.cat([values[..., :-1], 1 - values[..., -1:]], -1)
 
 
 def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip]) -> int:
@@ -271,6 +357,8 @@ def _encode_observation(request: ActionRequest, components: Components, plan: _P
 def _shrink(request: ActionRequest, plan: _Plan, frame: Tensor) -> Tensor:
     """One frame to [3, 1, height, width] in -1..1, at the size that it has on the canvas."""
     trim = stretch_as_diffusers_video if request.rules.resizes_as_diffusers else fit
+    if request.view_point == "three_camera_view":
+        trim = _bilinear
     pixels = as_vae_input([trim(frame, *plan.trimmed)])[0]
     if plan.content == plan.trimmed:
         return pixels
@@ -286,6 +374,10 @@ def _action_segment(request: ActionRequest, components: Components, noise: Noise
         rows = torch.arange(plan.steps).clamp(max=plan.actions.shape[1] - 1)  # The last action is repeated.
         values = torch.stack(request.per_sample(list(plan.actions[:, rows]))).to(components.device)
         clean_frames = frozenset(range(plan.steps))
+    if plan.states is not None:  # The state is a clean row at the first frame, before the first action.
+        states = torch.stack(request.per_sample(list(plan.states))).to(components.device)
+        values = torch.cat([states[:, None], values], 1)
+        clean_frames = frozenset({0})
     return Segment(
         F.pad(values, (0, padded_width - width)).mT[..., None, None],
         "action",
@@ -294,4 +386,5 @@ def _action_segment(request: ActionRequest, components: Components, noise: Noise
         clean_frames=clean_frames,
         domain=plan.domain,
         used_channels=width,
+        first_frame=1 if plan.states is None else 0,
     )

@@ -14,22 +14,23 @@ from omni_models.loading.files import HUB_OPTIONS
 from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
 from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
-from omni_pipelines.cosmos3.calling import CallablePipeline
 from omni_pipelines.cosmos3.folder import FLAGS, dtypes_for, read_folder, write_folder
+from omni_pipelines.cosmos3.latents import LatentsPipeline
 from omni_pipelines.cosmos3.lora import LoraMethods
 from omni_pipelines.cosmos3.placing import devices_for
 from omni_pipelines.cosmos3.provenance import AsPublished
 from omni_pipelines.cosmos3.safety import SafetyChecker, load_guardrail
+from omni_pipelines.cosmos3.sweep import SweepOutput, run_sweep
 from omni_pipelines.cosmos3.upsamplers import Upsamplers
+from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.step_caches.choices import read_choice
 from omni_pipelines.diffusion.step_caches.registration import register_with_cache_dit
 from omni_pipelines.kv.sessions import SessionManager
 from omni_pipelines.spec.arguments import suggestion
-from omni_pipelines.spec.checkpoint import CheckpointDefaults
+from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
-from omni_pipelines.spec.requests import Request
 from omni_pipelines.spec.resolve import default_arguments, resolve
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.token_cache import TokenizationStats
@@ -39,10 +40,9 @@ _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_token
 _LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora", "parallel", "compile", "cuda_graphs")
 
 
-class Cosmos3Pipeline(CallablePipeline, LoraMethods):
+class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
     _optional_components = ["sound_tokenizer", "safety_checker"]
     _callback_tensor_inputs = ["latents", "denoised"]
-    _request_class: type[Request] | None = None  # None for the class that serves several
 
     def __init__(
         self,
@@ -197,6 +197,16 @@ class Cosmos3Pipeline(CallablePipeline, LoraMethods):
         if self._request_class is None:
             raise NotImplementedError(f"{type(self).__name__} has its defaults in its signature.")
         return default_arguments(self._request_class.kind, recipe, self._checkpoint())
+
+    def sweep(self, prompt: Any, **arguments: Any) -> SweepOutput:
+        """Make a sample for each combination of the arguments that are lists, the prompt included.
+
+        Small ones share passes. The result shows itself as a labelled grid, whose columns are the last list.
+        """
+        return run_sweep(self, {"prompt": prompt, **arguments})
+
+    def _workload(self, arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+        raise NotImplementedError(f"{type(self).__name__} has no sweeps. Cosmos3ImagePipeline and its kin have.")
 
     def save_pretrained(
         self, save_directory: PathLike, safe_serialization: bool = True, *, max_shard_size: int | str = "5GB"

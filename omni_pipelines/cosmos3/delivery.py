@@ -1,8 +1,10 @@
 """From a clip's finished latents to its output. Frames are gathered, or streamed to files as they are decoded."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -36,15 +38,23 @@ class Rendered(NamedTuple):
     num_frames: int
     audio: Tensor | None = None  # It fills its last latent, and so is a little longer than the picture.
     actions: Tensor | None = None
+    sample_rate: int | None = None  # If left out, the sound tokenizer's.
 
 
 class Delivery(ExitStack):
     """Takes each sample's frames in order. The files of `save_to` appear only if the `with` block succeeds."""
 
     def __init__(
-        self, request: ClipRequest, components: Components, sampling: Sampling, audio: Tensor | None = None
+        self,
+        request: ClipRequest,
+        components: Components,
+        sampling: Sampling,
+        audio: Tensor | None = None,
+        sample_rate: int | None = None,
     ) -> None:
+        """A file's sound is read only when that is closed, so `audio` on the CPU may be filled until then."""
         super().__init__()
+        self.sample_rate = sample_rate or _sample_rate(components, audio)
         self.request, self.components, self.sampling, self.audio = request, components, sampling, audio
         self.paths = numbered(request.save_to, request.batch) if request.save_to else []
         self.gathered: list[list[Any]] = [[] for _ in range(request.batch)]
@@ -61,6 +71,17 @@ class Delivery(ExitStack):
             else:
                 self.gathered[sample] += checked
 
+    def add_chunk(self, latents: Tensor, wanted: range, overlap: int) -> list[Tensor]:
+        """Decodes and adds each sample's `wanted` frames. Returns its last ones, with which its next chunk starts."""
+        next_pixels = []
+        for sample, clip in enumerate(latents):
+            last_frames: deque[Tensor] = deque(maxlen=overlap)
+            frames = _remembering(last_frames, chain.from_iterable(decode_clip(self.components.vae, clip)))
+            self.add(sample, (frame[None] for frame in islice(frames, wanted.start, wanted.stop)))
+            if last_frames:
+                next_pixels.append(torch.stack(list(last_frames), 1)[None])
+        return next_pixels
+
     @property
     def frames(self) -> Any:
         """The `frames` of the output."""
@@ -68,7 +89,7 @@ class Delivery(ExitStack):
             return self.paths
         if self.request.output_type == "pil":
             return self.gathered
-        every_frame = torch.cat([chunk for chunks in self.gathered for chunk in chunks])
+        every_frame = torch.cat([chunk.to(chunks[-1].device) for chunks in self.gathered for chunk in chunks])
         frames = to_output(every_frame, self.request.output_type)
         return frames.reshape(self.request.batch, -1, *frames.shape[1:])
 
@@ -90,7 +111,7 @@ class Delivery(ExitStack):
 
     def _writer(self, sample: int) -> AddFrames:
         if sample not in self.writers:
-            sound = sound_of(self.audio, sample, _sample_rate(self.components, self.audio))
+            sound = sound_of(self.audio, sample, self.sample_rate)
             metadata = self._metadata(sample) if self.request.save_metadata else None
             writer = video_writer(self.paths[sample], self.request.fps, sound, metadata)
             self.writers[sample] = self.enter_context(writer)
@@ -98,6 +119,12 @@ class Delivery(ExitStack):
 
     def _metadata(self, sample: int) -> str | None:
         return saved_record(self.request.kind, common_fields(self.request, self.components.name, self.sampling), sample)
+
+
+def _remembering(last_frames: deque[Tensor], frames: Iterable[Tensor]) -> Iterator[Tensor]:
+    for frame in frames:
+        last_frames.append(frame)
+        yield frame
 
 
 def decode_frames(
@@ -125,8 +152,8 @@ def _decode_sound(tokenizer: Any, latents: Tensor) -> Tensor:
 
 
 def clip_output(request: ClipRequest, components: Components, sampling: Sampling, rendered: Rendered) -> Any:
-    frames, num_frames, audio, actions = rendered
-    sample_rate = _sample_rate(components, audio)
+    frames, num_frames, audio, actions, sample_rate = rendered
+    sample_rate = None if audio is None else sample_rate or _sample_rate(components, audio)
     if audio is not None and sample_rate:
         audio = audio[..., : round(num_frames / request.fps * sample_rate)]
     if request.save_to:

@@ -16,7 +16,7 @@ from omni_models.loading.files import CheckpointError, WeightFiles, chosen_dtype
 from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler
 from omni_pipelines.cosmos3.safety import load_guardrail
-from omni_pipelines.media.defaults_file import DEFAULTS, default_dtype, read_defaults
+from omni_pipelines.media.defaults_file import DEFAULTS, POLICY_FILES, default_dtype, read_defaults
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer
@@ -24,7 +24,7 @@ from omni_pipelines.text.folder import read_tokenizer
 INDEX = "model_index.json"
 MODULAR_INDEX = "modular_model_index.json"
 NEGATIVE = "assets/negative_prompt.json"
-OPTIONAL_FILES = (MODULAR_INDEX, DEFAULTS, NEGATIVE)  # diffusers does not download these.
+OPTIONAL_FILES = (MODULAR_INDEX, DEFAULTS, NEGATIVE, *POLICY_FILES)  # diffusers does not need these.
 FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
 WEIGHTED = ("transformer", "vae", "sound_tokenizer")
 
@@ -38,7 +38,7 @@ def read_folder(
 ) -> tuple[dict[str, Any], AsPublished]:
     """A pipeline's constructor arguments, and the checkpoint's own choices. What is `given` is not loaded.
 
-    The root `config.json`, the root weight index and `vision_encoder/` describe the reasoner, and are never read.
+    The root weight index and `vision_encoder/` describe the reasoner, and are not read here.
     """
     # Whatever can be refused without the weights is refused before they are downloaded.
     own_parts = [part for part in WEIGHTED if part not in given]

@@ -1,4 +1,6 @@
-"""The frames that a clip starts from, at the size of the output."""
+"""The frames that a clip is given, at the size of the output."""
+
+from itertools import islice
 
 from torch import Tensor
 
@@ -8,25 +10,47 @@ from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 
+_LAST_IMAGE_FRAMES = 9  # The VAE is causal, so the last latent is still only if the frames before its own are too.
+
 
 def kept_latent_frames(request: VideoRequest) -> list[int]:
+    """Those that come from `image` or `video`."""
     if request.image is not None:
         return [0]
-    return [] if request.video is None else sorted(set(request.condition_frame_indexes_vision or (0, 1)))
+    usual = () if request.video is None or request.strength is not None else (0, 1)
+    return sorted(set(request.condition_frame_indexes_vision or usual))
 
 
 def opening_frames(request: VideoRequest, checkpoint: Checkpoint) -> list[list[Tensor]]:
-    """For each input, only the frames that the kept latents depend on."""
+    """For each input, the frames that the kept latents depend on. With `strength`, all that are redrawn."""
     if request.image is not None:
         return [[fit(read_image(source), request.height, request.width)] for source in request.image]
     if request.video is None:
         return []
+    clips = [read_video(source) for source in request.video]
+    if request.strength is not None:
+        return [_frames_of(request, clip, request.num_frames, "num_frames") for clip in clips]
     count = kept_latent_frames(request)[-1] * checkpoint.temporal_stride + 1
-    return [_frames_of(request, read_video(source), count) for source in request.video]
+    return [_frames_of(request, clip, count, "condition_frame_indexes_vision") for clip in clips]
 
 
-def _frames_of(request: VideoRequest, clip: Clip, count: int) -> list[Tensor]:
-    frames = clip.last(count) if request.condition_video_keep == "last" else clip.first(count)
-    if len(frames) < count:
-        raise ValueError(f"`video` has {len(frames)} frames, but `condition_frame_indexes_vision` needs {count}.")
-    return [fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames]
+def with_endings(request: VideoRequest, openings: list[list[Tensor]], num_frames: int) -> list[list[Tensor]]:
+    """Whole clips that hold their opening's last frame, and then cut to `last_image`."""
+    endings = [fit(read_image(source, "last_image"), request.height, request.width) for source in request.last_image]
+    count = max(len(openings), len(endings))
+    clips = []
+    for index in range(count):
+        ending = endings[index % len(endings)]
+        opening = openings[index % len(openings)] if openings else [ending]
+        held = opening + opening[-1:] * (num_frames - _LAST_IMAGE_FRAMES - len(opening))
+        clips.append(held + [ending] * (num_frames - len(held)))
+    return clips
+
+
+def _frames_of(request: VideoRequest, clip: Clip, count: int, cause: str) -> list[Tensor]:
+    from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
+    frames = clip.last(count) if from_the_end else islice(clip.frames(), count)
+    fitted = [fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames]
+    if len(fitted) < count:
+        raise ValueError(f"`video` has {len(fitted)} frames, but `{cause}` needs {count}.")
+    return fitted

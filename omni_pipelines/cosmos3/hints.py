@@ -14,6 +14,8 @@ _OTHER_NAMES = {
     **{setting.short_name: name for name, setting in SETTINGS.items() if setting.short_name},
     **dict.fromkeys(("cfg", "cfg_scale", "true_cfg_scale"), "guidance_scale"),
     **dict.fromkeys(("attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs"), "lora"),
+    "init_image": "image",
+    "denoising_strength": "strength",
     "num_steps": "num_inference_steps",
     "shift": "flow_shift",
     "callback": "callback_on_step_end",
@@ -23,7 +25,6 @@ _OTHER_NAMES = {
 _EXAMPLES = {
     "prompt": 'pipe("a red cube")',
     "controls": 'controls={"depth": "depth.mp4"}',
-    "domain_name": 'domain_name="umi"',
 }
 
 

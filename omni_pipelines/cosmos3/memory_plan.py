@@ -1,6 +1,5 @@
 """How much memory a call needs, and how to load the model so that it fits. It reads configs, but no weights."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +100,9 @@ class Estimator:
         values_per_token = 3 * spec.intermediate_size + 4 * (
             spec.hidden_size + spec.num_attention_heads * spec.head_dim
         )
-        largest_pass = max(self._media_tokens(workload), TEXT_TOKENS) * values_per_token * itemsize
+        largest_pass = (
+            max(workload.tokens(self.checkpoint, spec.latent_patch_size), TEXT_TOKENS) * values_per_token * itemsize
+        )
         text_kv = TEXT_TOKENS * spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
         # Text K/V is there twice: once for the call, and once in the store for the next.
         return Footprint(weights, 2 * text_kv + max(largest_pass, decoding))
@@ -113,12 +114,6 @@ class Estimator:
             dtypes.append(torch.bfloat16)
         streaming = [True] if asked.low_memory else [False, True]
         return [Loading(dtype, low_memory, asked.quantize) for dtype in dtypes for low_memory in streaming]
-
-    def _media_tokens(self, workload: Workload) -> int:
-        patch_side = self.checkpoint.spatial_stride * self.model.spec.latent_patch_size
-        latent_frames, _, _ = self.checkpoint.latent_grid(workload.frames, workload.height, workload.width)
-        per_segment = latent_frames * math.ceil(workload.width / patch_side) * math.ceil(workload.height / patch_side)
-        return workload.branches * workload.samples * workload.vision_segments * per_segment
 
     def _transformer_bytes(self, loading: Loading) -> int:
         total = 0

@@ -14,7 +14,8 @@ from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.video import render_video
 from omni_pipelines.media.actions import read_actions
-from omni_pipelines.spec.clip_requests import ActionRequest, VideoRequest
+from omni_pipelines.spec.action_request import ActionRequest
+from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.embodiments import allowed_widths
 from omni_pipelines.spec.requests import OutputType
 

@@ -139,7 +139,7 @@ class VideoOutput(BaseOutput):
         return f"{type(self).__name__}({len(self._clips())} clips, seeds={self.seeds})"
 
     def _repr_html_(self) -> str | None:
-        if self.output_type in ("latent", "file"):
+        if self.output_type in ("latent", "file", "actions"):
             return None
         with TemporaryDirectory() as folder:
             paths = VideoOutput._save(self, Path(folder, "clip.mp4"), metadata=False)
@@ -155,6 +155,7 @@ class VideoOutput(BaseOutput):
 @dataclass(repr=False)
 class ActionOutput(VideoOutput):
     """`actions` is [batch, chunk_size, the domain's width], or None for forward dynamics, which predicts none.
+    With `output_type="actions"`, `frames` has None for each sample.
 
     `save` writes predicted actions beside each clip, as `NAME.actions.json`, or alone if the format is JSON.
     A file object gets only the one that `format` names.
@@ -167,6 +168,8 @@ class ActionOutput(VideoOutput):
             if self.actions is None:
                 raise ValueError("Forward dynamics predicts no actions. Save its clip as .mp4, .gif or .webp.")
             return write_actions(self.actions, numbered(path, len(self.actions)))
+        if self.output_type == "actions":
+            raise ValueError("This output holds only actions. Save them as .json.")
         paths = super()._save(path, metadata=metadata)
         return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
 

@@ -2,8 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import torch
+from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
@@ -44,22 +47,53 @@ def vision_segment(
 def require_sound(request: SoundRequest, components: Components) -> None:
     if not request.enable_sound:
         return
+    has_audio = getattr(request, "audio", None) is not None
     if not components.transformer.spec.sound_gen:
-        missing = "sound head"
+        missing = "sound head. Cosmos3-Nano and -Super have sound"
     elif components.sound_tokenizer is None:
-        missing = "sound tokenizer"
+        missing = "sound tokenizer. Cosmos3-Nano and -Super have sound"
+    elif has_audio and components.sound_tokenizer.encoder is None:
+        missing = "sound encoder: its `sound_tokenizer` only decodes. `enable_sound` makes new sound without one"
     else:
         return
-    raise ValueError(f"`enable_sound` cannot work: this pipeline has no {missing}. Cosmos3-Nano and -Super have sound.")
+    raise ValueError(f"`{'audio' if has_audio else 'enable_sound'}` cannot work: this pipeline has no {missing}.")
 
 
 def sound_segments(request: SoundRequest, components: Components, noise: Noise, num_frames: int) -> list[Segment]:
     """Noise that lasts as long as the clip, if sound was asked for."""
-    if not request.enable_sound:
-        return []
+    return [sound_segment(request, components, noise, num_frames)] if request.enable_sound else []
+
+
+def sound_length(request: SoundRequest, components: Components, num_frames: int) -> int:
+    return int(num_frames / request.fps * components.sound_tokenizer.config.sampling_rate)
+
+
+def sound_segment(
+    request: SoundRequest,
+    components: Components,
+    noise: Noise,
+    num_frames: int,
+    given: Tensor | None = None,
+    given_samples: int = 0,
+) -> Segment:
+    """The latents that `given_samples` fill wholly are taken from `given`, which `encode_sound` made."""
     spec, config = components.transformer.spec, components.sound_tokenizer.config
-    samples = int(num_frames / request.fps * config.sampling_rate)
     samples_per_latent = config.hop_size or math.prod(config.dec_strides)
-    length = max(1, math.ceil(samples / samples_per_latent))
-    latents = noise.draw((spec.sound_dim or 0, length), request.sound_latents, "sound_latents")
-    return [Segment(latents[..., None, None], "sound", rate=spec.sound_latent_fps, stride=1)]
+    length = max(1, math.ceil(sound_length(request, components, num_frames) / samples_per_latent))
+    latents = noise.draw((spec.sound_dim or 0, length), request.sound_latents, "sound_latents")[..., None, None]
+    clean = 0
+    if given is not None:
+        clean = given_samples // samples_per_latent
+        latents = torch.cat([given[:, :, :clean], latents[:, :, clean:]], 2)
+    return Segment(latents, "sound", rate=spec.sound_latent_fps, stride=1, clean_frames=frozenset(range(clean)))
+
+
+def encode_sound(components: Components, sounds: Sequence[Tensor]) -> Tensor:
+    """From each [2, samples] to [sounds, channels, latents, 1, 1]. The encoder scales its whole input to one peak."""
+    encoded = [_encode_sound(components.sound_tokenizer, sound[None]) for sound in sounds]
+    return torch.cat(encoded).to(components.device, torch.float32)[..., None, None]
+
+
+@apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
+def _encode_sound(tokenizer: Any, sound: Tensor) -> Tensor:
+    return tokenizer.encode(sound.to(tokenizer.device), force_pad=True).latent_dist.mode()

@@ -2,11 +2,10 @@
 
 import math
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Branch, Segment, TextCache
-from omni_models.vae.wan import decode_clip, encode_clip
+from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.calling import call_arguments
@@ -50,6 +49,9 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
 
     _request_class = TransferRequest
 
+    def _workload(self, arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+        return transfer_workload(arguments, checkpoint)
+
     @with_hints
     def __call__(
         self,
@@ -78,6 +80,8 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         guidance_scale: float | None = None,
         guidance_interval: tuple[float, float] | None = None,
         flow_shift: float | str | None = None,
+        sigmas: Sequence[float] | None = None,
+        normalize_cfg: bool | None = None,
         num_videos_per_prompt: int = 1,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
@@ -181,7 +185,7 @@ def _render_transfer(inputs: _Inputs, request: TransferRequest, components: Comp
 
             repeated = overlap if done else 0
             fresh = min(length - repeated, total - done)
-            first_pixels = _deliver_chunk(delivery, components, latents, range(repeated, repeated + fresh), overlap)
+            first_pixels = delivery.add_chunk(latents, range(repeated, repeated + fresh), overlap)
             done += fresh
             if sampling.steering.interrupt:
                 break
@@ -319,23 +323,3 @@ def _chunk_run(
         Guide(replace(negative, segments=segments), request.guidance_interval),
     ]
     return Run(request, sampling, components.transformer, replace(positive, segments=segments), guides)
-
-
-def _deliver_chunk(
-    delivery: Delivery, components: Components, latents: Tensor, wanted: range, overlap: int
-) -> list[Tensor]:
-    """Delivers each sample's `wanted` frames, and returns its last frames, with which its next chunk starts."""
-    next_pixels = []
-    for sample, clip in enumerate(latents):
-        last_frames: deque[Tensor] = deque(maxlen=overlap)
-        frames = _remembering(last_frames, chain.from_iterable(decode_clip(components.vae, clip)))
-        delivery.add(sample, (frame[None] for frame in islice(frames, wanted.start, wanted.stop)))
-        if last_frames:
-            next_pixels.append(torch.stack(list(last_frames), 1)[None])
-    return next_pixels
-
-
-def _remembering(last_frames: deque[Tensor], frames: Iterable[Tensor]) -> Iterator[Tensor]:
-    for frame in frames:
-        last_frames.append(frame)
-        yield frame

@@ -15,6 +15,8 @@ from omni_models.llm.models import Cosmos3Reasoner
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.given import opening_frames
 from omni_pipelines.cosmos3.upsampling import Upsampler
+from omni_pipelines.media.fit import fit
+from omni_pipelines.media.read import read_image
 from omni_pipelines.text.pipeline import TextPipeline
 
 
@@ -77,7 +79,10 @@ class Upsamplers:
 
 def _shown_inputs(request: Any, components: Components) -> list[dict[str, Any]] | None:
     """For each sample, the message part with the frames that it starts from, cropped as they will be."""
-    clips = opening_frames(request, components.checkpoint) if request.kind == "video" else []
+    if request.kind == "video":
+        clips = opening_frames(request, components.checkpoint)
+    else:
+        clips = [[fit(read_image(source), request.height, request.width)] for source in request.image or ()]
     parts = [
         {"type": "image", "image": frames[0]}
         if len(frames) == 1

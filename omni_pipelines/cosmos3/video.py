@@ -1,4 +1,4 @@
-"""Video from text, from a first frame or from the start of a clip, with or without sound."""
+"""Video from text, and from whatever is given of it: first and last frames, a clip to redraw, or its sound."""
 
 from collections.abc import Callable, Mapping, Sequence
 from threading import Event
@@ -13,17 +13,30 @@ from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
-from omni_pipelines.cosmos3.given import kept_latent_frames, opening_frames
+from omni_pipelines.cosmos3.extending import plan_chunks, render_extended
+from omni_pipelines.cosmos3.given import kept_latent_frames, opening_frames, with_endings
 from omni_pipelines.cosmos3.hints import with_hints
-from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
+from omni_pipelines.cosmos3.segments import (
+    encode_sound,
+    frames_on_grid,
+    require_sound,
+    sound_length,
+    sound_segment,
+    vision_segment,
+)
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
+from omni_pipelines.diffusion.track import Source
+from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.fit import as_vae_input
+from omni_pipelines.media.read import read_video
+from omni_pipelines.media.sound import has_sound, read_sound
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.inputs import clips_in
 from omni_pipelines.spec.prompts import Shot
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
@@ -36,6 +49,9 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
 
     _request_class = VideoRequest
 
+    def _workload(self, arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
+        return video_workload(arguments, checkpoint)
+
     @with_hints
     def __call__(
         self,
@@ -43,7 +59,11 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         negative_prompt: Prompt | Sequence[Prompt] | None = None,
         *,
         image: Any = None,
+        last_image: Any = None,
         video: Any = None,
+        strength: float | None = None,
+        extend_by: int | None = None,
+        audio: Any = None,
         condition_frame_indexes_vision: Sequence[int] | None = None,
         condition_video_keep: Literal["first", "last"] | None = None,
         enable_sound: bool = False,
@@ -57,6 +77,8 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         guidance_scale: float | None = None,
         guidance_interval: tuple[float, float] | None = None,
         flow_shift: float | str | None = None,
+        sigmas: Sequence[float] | None = None,
+        normalize_cfg: bool | None = None,
         num_videos_per_prompt: int = 1,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
@@ -84,7 +106,12 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
 
         Args:
             image: The first frame, or one for each prompt: a path, PIL image, array or tensor. Cropped to fit.
-            video: A clip to continue, or one for each prompt: a path, a list of frames, an array or a tensor.
+            last_image: The last frame, in the same forms.
+            video: A clip whose first frames the result starts with, or one for each prompt: a path, a list of frames,
+                an array or a tensor.
+            strength: Redraw the whole `video` from part of the way down. Size, length and rate then follow it.
+            extend_by: Add so many frames to `video`, in chunks of at most `num_frames`. See `extend`.
+            audio: Sound for the clip to follow: a file, `(samples, rate)`, or samples at the model's rate.
             condition_frame_indexes_vision: The latent frames kept from `video`. (0, 1), the default, is five frames.
             condition_video_keep: Whether those come from the "first" (default) or "last" frames of `video`.
             enable_sound: Make sound together with the picture.
@@ -97,11 +124,61 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         Returns:
             A `VideoOutput`, or `(frames, audio)` without `return_dict`.
         """
-        return self._call(_video_output, VideoRequest, call_arguments(locals()))
+        arguments = call_arguments(locals())
+        return self._call(_video_output, VideoRequest, arguments, input_clip=_followed_clip(arguments))
+
+    def extend(
+        self,
+        video: Any,
+        prompt: Prompt | Sequence[Prompt],
+        negative_prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        num_frames: int | None = None,
+        chunk_frames: int | None = None,
+        enable_sound: bool | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """The clip, followed by new frames that go on from its end. Other arguments are those of a call.
+
+        Args:
+            video: One clip, in any form, or an earlier result. The size and the frame rate follow it.
+            num_frames: How many frames to add. If left out, what one chunk adds.
+            chunk_frames: The most frames to denoise at once. If left out, the model's usual length.
+            enable_sound: Make sound for the new frames. If left out, on if both the clip and the model have sound.
+        """
+        read_video(video)  # A fault in it is named before `has_sound` opens it.
+        if num_frames is None:
+            length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
+            overlap = (
+                max(arguments.get("condition_frame_indexes_vision") or [1]) * self._checkpoint().temporal_stride + 1
+            )
+            num_frames = max(1, length - overlap)
+        if enable_sound is None:
+            can_make_sound = self.sound_tokenizer is not None and self.transformer.spec.sound_gen
+            enable_sound = can_make_sound and has_sound(*clips_in(video))
+        arguments |= {"video": video, "extend_by": num_frames, "num_frames": chunk_frames, "enable_sound": enable_sound}
+        try:
+            return self(prompt, negative_prompt, **arguments)
+        except ValueError as error:
+            renamed = str(error).replace("`num_frames`", "`chunk_frames`").replace("`extend_by`", "`num_frames`")
+            error.args = (renamed,)
+            raise
+
+
+def _followed_clip(arguments: Mapping[str, Any]) -> Clip | None:
+    """The first clip that is redrawn or extended."""
+    if arguments.get("video") is None or (arguments.get("strength") is None and arguments.get("extend_by") is None):
+        return None
+    try:
+        sources = clips_in(arguments["video"])
+    except ValueError:
+        return None  # `resolve` reports it.
+    return read_video(sources[0])
 
 
 def _video_output(request: VideoRequest, components: Components, sampling: Sampling) -> Any:
-    return clip_output(request, components, sampling, render_video(request, components, sampling))
+    render = render_video if request.extend_by is None else render_extended
+    return clip_output(request, components, sampling, render(request, components, sampling))
 
 
 def render_video(request: VideoRequest, components: Components, sampling: Sampling) -> Rendered:
@@ -112,7 +189,10 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
         noise = sampling.noise.draw(shape, request.latents)
         given, kept_frames = _given_latents(request, components, latent_frames=shape[1])
         segments = [vision_segment(components.checkpoint, request.model_fps, noise, given, kept_frames)]
-        segments += sound_segments(request, components, sampling.noise, num_frames)
+        given_sound, sound_samples = _given_sound(request, components, num_frames)
+        if request.enable_sound:
+            segments.append(sound_segment(request, components, sampling.noise, num_frames, given_sound, sound_samples))
+        sources = [Source(x.to(noise)) for x in (given, given_sound) if x is not None and request.skipped_steps]
         shot = Shot(
             request.height,
             request.width,
@@ -122,7 +202,9 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
             request.add_duration_template,
         )
         positive, negative = prompt_branches(request, components.tokenizer, shot, segments)
-        run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
+        run = Run(
+            request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)], sources
+        )
 
     latents, *sound = components.denoise(run)
 
@@ -131,8 +213,9 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
 
 
 def video_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
-    request = resolve(VideoRequest, arguments, checkpoint)
-    return Workload(request.width, request.height, _frame_count(request, checkpoint), request.batch)
+    request = resolve(VideoRequest, arguments, checkpoint, _followed_clip(arguments))
+    frames = _frame_count(request, checkpoint) if request.extend_by is None else plan_chunks(request, checkpoint).length
+    return Workload(request.width, request.height, frames, request.batch)
 
 
 def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
@@ -144,15 +227,41 @@ def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
 def _given_latents(
     request: VideoRequest, components: Components, latent_frames: int
 ) -> tuple[Tensor | None, list[int]]:
-    """The clip's first latents, and which of them to keep. Only the frames that those depend on are encoded."""
+    """The clip's first latents, or all of them, and which to keep. No more frames than needed are encoded."""
     kept = kept_latent_frames(request)
-    if not kept:
+    if request.last_image is not None:
+        kept.append(latent_frames - 1)
+    if not kept and request.strength is None:
         return None, []
-    if kept[-1] >= latent_frames or len(kept) == latent_frames:
-        subject = "`image`" if request.image is not None else f"`video` (`condition_frame_indexes_vision` {kept})"
+    if max(kept, default=0) >= latent_frames or len(kept) >= latent_frames or len(set(kept)) < len(kept):
         raise ValueError(
-            f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {subject}."
+            f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {_given(request)}."
         )
-    clips = opening_frames(request, components.checkpoint)
+
+    checkpoint = components.checkpoint
+    num_frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
+    clips = opening_frames(request, checkpoint)
+    if request.last_image is not None:
+        clips = with_endings(request, clips, num_frames)
+    elif request.strength is not None:  # If the count was rounded up, the last frame is held.
+        clips = [(clip + clip[-1:] * checkpoint.temporal_stride)[:num_frames] for clip in clips]
     encoded = [encode_clip(components.vae, as_vae_input(clip)) for clip in clips]
     return torch.cat(request.per_sample(encoded)), kept
+
+
+def _given(request: VideoRequest) -> str:
+    subjects = {
+        "image": "`image`",
+        "video": f"`video` (`condition_frame_indexes_vision` {kept_latent_frames(request)})",
+        "last_image": "`last_image`",
+    }
+    return " and ".join(subject for name, subject in subjects.items() if getattr(request, name) is not None)
+
+
+def _given_sound(request: VideoRequest, components: Components, num_frames: int) -> tuple[Tensor | None, int]:
+    """The latents of `audio`, and its length in samples."""
+    if request.audio is None:
+        return None, 0
+    rate, length = components.sound_tokenizer.config.sampling_rate, sound_length(request, components, num_frames)
+    encoded = encode_sound(components, [read_sound(source, rate, length) for source in request.audio])
+    return torch.stack(request.per_sample(list(encoded))), length

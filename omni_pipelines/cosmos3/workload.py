@@ -1,6 +1,9 @@
 """The size of a call's work, which each mode works out for the memory estimate."""
 
+import math
 from typing import NamedTuple
+
+from omni_pipelines.spec.checkpoint import Checkpoint
 
 
 class Workload(NamedTuple):
@@ -8,5 +11,12 @@ class Workload(NamedTuple):
     height: int
     frames: int = 1  # that are denoised at once
     samples: int = 1
-    vision_segments: int = 1  # Transfer has one more for each control.
+    vision_segments: int = 1  # Transfer has one more for each control, and editing for its picture.
     branches: int = 2
+
+    def tokens(self, checkpoint: Checkpoint, patch_size: int) -> int:
+        """Of media, in one pass."""
+        patch_side = checkpoint.spatial_stride * patch_size
+        latent_frames, _, _ = checkpoint.latent_grid(self.frames, self.height, self.width)
+        per_segment = latent_frames * math.ceil(self.width / patch_side) * math.ceil(self.height / patch_side)
+        return self.branches * self.samples * self.vision_segments * per_segment

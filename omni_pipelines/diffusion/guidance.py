@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from omni_models.cosmos3.inputs import Branch
+from omni_models.cosmos3.inputs import Branch, Segment
 
 Velocities = list[Tensor | None]  # one for each segment of a branch, or None for a segment that is all clean
 
@@ -18,6 +18,18 @@ class Guide:
     branch: Branch
     interval: tuple[float, float] | None  # the timesteps at which it applies, or None for all
     scale: float | None = None  # None follows `guidance_scale`, which a callback may change.
+
+
+def no_longer_than(guided: Velocities, unguided: Velocities, segments: Sequence[Segment]) -> Velocities:
+    """Scales each sample's velocity down to the length that it had before guidance, over all segments together."""
+
+    def lengths(velocities: Velocities) -> Tensor:
+        pairs = zip(velocities, segments, strict=True)
+        used = [velocity[:, : segment.used_channels] for velocity, segment in pairs if velocity is not None]
+        return torch.stack([part.square().flatten(1).sum(1) for part in used]).sum(0).sqrt()
+
+    factor = (lengths(unguided) / (lengths(guided) + 1e-8)).clamp(max=1).view(-1, 1, 1, 1, 1)
+    return [None if velocity is None else velocity * factor for velocity in guided]
 
 
 def guided(main: Velocities, guides: Sequence[Velocities], scales: Sequence[float]) -> Velocities:

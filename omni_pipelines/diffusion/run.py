@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Branch
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_pipelines.diffusion.guidance import Guide, Velocities, guided
+from omni_pipelines.diffusion.guidance import Guide, Velocities, guided, no_longer_than
 from omni_pipelines.diffusion.sampling import Sampling, checked_latents
 from omni_pipelines.diffusion.step_caches.choices import new_predictor
 from omni_pipelines.diffusion.step_caches.predictor import Step, Tower
-from omni_pipelines.diffusion.track import Track
+from omni_pipelines.diffusion.track import Source, Track
 from omni_pipelines.spec.requests import Request
 
 
@@ -25,25 +26,40 @@ class Run:
     Args:
         model: The transformer, with this call's adapters.
         main: The prompts' branch. Its segments hold the starting latents.
-        guides: The branches to steer away from, in the order in which they apply.
+        guides: The branches to steer away from, in the order in which they apply. The text's comes last.
+        sources: For a run that redraws, what each segment starts from.
     """
 
     def __init__(
-        self, request: Request, sampling: Sampling, model: Cosmos3VFMTransformer, main: Branch, guides: Sequence[Guide]
+        self,
+        request: Request,
+        sampling: Sampling,
+        model: Cosmos3VFMTransformer,
+        main: Branch,
+        guides: Sequence[Guide],
+        sources: Sequence[Source | None] = (),
     ) -> None:
         self.request, self.sampling, self.model = request, sampling, model
         self.main, self.guides = main, guides
         self._predictor = new_predictor(model, sampling.step_cache)
-        self._tracks = [Track(segment, sampling.new_scheduler(), sampling.noise.generator) for segment in main.segments]
+        self._tracks = [
+            Track(segment, sampling.new_scheduler(), sampling.noise.generator, source)
+            for segment, source in zip_longest(main.segments, sources)
+        ]
         # Controls are vision segments too, and come first. Callbacks see the last one, which is the picture.
         last_vision = max(index for index, segment in enumerate(main.segments) if segment.kind == "vision")
         self._picture = self._tracks[last_vision]
 
         scheduler = self._picture.scheduler
-        self.times: list[float] = scheduler.timesteps.tolist()
-        self._timesteps: Sequence[Tensor] = scheduler.timesteps.unbind()
-        self._device_timesteps = scheduler.timesteps.to(sampling.noise.device, torch.float32).split(1)
-        self._sigmas: list[float] = scheduler.sigmas.tolist()
+        skipped = request.skipped_steps * getattr(scheduler, "order", 1)
+        timesteps = scheduler.timesteps[skipped:]
+        self.times: list[float] = timesteps.tolist()
+        self._timesteps: Sequence[Tensor] = timesteps.unbind()
+        self._device_timesteps = timesteps.to(sampling.noise.device, torch.float32).split(1)
+        self._sigmas: list[float] = scheduler.sigmas[skipped:].tolist()
+        if skipped:
+            for track in self._tracks:
+                track.skip_to(skipped, self._sigmas[0])
         self._steps_taken = 0
         self._scales: dict[int, float] = {}  # of the guides in the current step, by their place
         sampling.steering.scheduler = scheduler
@@ -85,13 +101,21 @@ class Run:
 
     def advance(self, velocities: Sequence[Velocities]) -> None:
         """Takes the step, given the velocities of what `branches` asked for."""
-        main, *guides = velocities
         timestep = self._timesteps[self._steps_taken]
-        for track, velocity in zip(self._tracks, guided(main, guides, list(self._scales.values())), strict=True):
+        for track, velocity in zip(self._tracks, self._guided(velocities), strict=True):
             if velocity is not None:
-                track.step(velocity, timestep)
+                track.step(velocity, timestep, self._sigmas[self._steps_taken])
         self.sampling.steering.current_timestep = timestep
         self._steps_taken += 1
+
+    def _guided(self, velocities: Sequence[Velocities]) -> Velocities:
+        main, *guides = velocities
+        scales = list(self._scales.values())
+        result = guided(main, guides, scales)
+        has_text_guidance = len(self.guides) in self._scales
+        if not (self.request.normalize_cfg and has_text_guidance):
+            return result
+        return no_longer_than(result, guided(main, guides[:-1], scales[:-1]), self.main.segments)
 
     def call_back(self) -> None:
         """Shows the step that was just taken to the user's callback, which may replace the picture's latents."""

@@ -1,6 +1,7 @@
-"""Reads a checkpoint's `omni_defaults.json`."""
+"""Reads a checkpoint's `omni_defaults.json`, and what marks it as a robot policy."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -9,16 +10,39 @@ from omni_models.loading.files import CheckpointError, read_json
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 
 DEFAULTS = "omni_defaults.json"
+POLICY_FILES = ("checkpoint.json", "config.json")
+_POLICY_KEYS = {"action_chunk_size": "chunk_size", "conditioning_fps": "fps", "domain_name": "domain_name"}
+_DROID = {  # as NVIDIA's policy server runs them
+    "domain_name": "droid_lerobot",
+    "raw_action_dim": 8,
+    "chunk_size": 32,
+    "fps": 15.0,
+    "resolution_tier": 480,
+    "view_point": "three_camera_view",
+    "num_inference_steps": 4,
+    "guidance_scale": 3.0,
+    "flow_shift": 5.0,
+}
 
 
 def read_defaults(folder: Path) -> CheckpointDefaults:
     path = folder / DEFAULTS
-    if not path.exists():
-        return CheckpointDefaults()
+    stated = read_json(path) if path.exists() else {}
     try:
-        return CheckpointDefaults(**read_json(path))
+        return CheckpointDefaults.model_validate({"policy": _policy_of(folder)} | stated)
     except ValidationError as error:
         raise CheckpointError(f"{path} is damaged, or from a newer version of this package: {error}") from error
+
+
+def _policy_of(folder: Path) -> dict[str, Any] | None:
+    """An export states its chunk, rate and domain. The published DROID policies give only their name."""
+    export, root = (read_json(folder / name) if (folder / name).exists() else {} for name in POLICY_FILES)
+    stated = export["policy"] if isinstance(export.get("policy"), dict) else {}
+    policy = {ours: stated[theirs] for theirs, ours in _POLICY_KEYS.items() if theirs in stated}
+    if "Policy-DROID" in str(root.get("model")) or policy.get("domain_name") == "droid_lerobot":
+        is_edge = "edge" in str(root.get("vision_config"))
+        return _DROID | ({"guidance_interval": (960, 1001)} if is_edge else {}) | policy
+    return policy or None
 
 
 def default_dtype(defaults: CheckpointDefaults) -> torch.dtype | None:

@@ -24,7 +24,13 @@ def stretch_as_diffusers_video(frame: Tensor, height: int, width: int) -> Tensor
     """The filters that diffusers uses for clips, which round differently from its filter for pictures."""
     if frame.is_floating_point():
         return F.interpolate(frame[None], (height, width))[0]
-    image = Image.fromarray(frame.permute(1, 2, 0).numpy()).resize((width, height), Image.Resampling.BILINEAR)
+    return stretch(frame, height, width, Image.Resampling.BILINEAR)
+
+
+def stretch(frame: Tensor, height: int, width: int, resample: Image.Resampling = Image.Resampling.BICUBIC) -> Tensor:
+    """To uint8 at exactly this size, with one of Pillow's filters. Nothing is cropped."""
+    as_bytes = frame.round().to(torch.uint8) if frame.is_floating_point() else frame
+    image = Image.fromarray(as_bytes.permute(1, 2, 0).cpu().numpy()).resize((width, height), resample)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 

@@ -33,7 +33,7 @@ def parameters_text(metadata: str) -> str:
         "Steps": settings.get("num_inference_steps"),
         "CFG scale": settings.get("guidance_scale"),
         "Seed": settings.get("seed"),
-        "Size": f"{settings.get('width')}x{settings.get('height')}",
+        "Size": f"{settings['width']}x{settings['height']}" if "width" in settings else None,
         "Model": record["model"],
     }
     pairs = (f"{name}: {_quoted(str(value))}" for name, value in facts.items() if value is not None)

@@ -1,6 +1,6 @@
 """What `resolve` needs to know about a checkpoint. All of it can be read from the configs, without weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -13,10 +13,11 @@ class CheckpointDefaults(BaseModel):
 
     format_version: Literal[1] = 1
     torch_dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    modes: list[Literal["image", "video", "action", "transfer"]] | None = None  # those that it was trained for
+    modes: list[Literal["image", "video", "action", "transfer", "edit"]] | None = None  # those that it was trained for
     sizes: list[tuple[int, int]] | None = None  # each (width, height), if it was trained at a few sizes only
     image: dict[str, Any] = {}  # arguments, which override the default recipe's
     video: dict[str, Any] = {}
+    policy: dict[str, Any] | None = None  # the same for a robot policy. They hold for its `domain_name` alone.
     upsampler: str | None = None  # the model that `upsample=True` means, if not its own reasoner
     upsampling: dict[str, Any] = {}  # for a language model: the arguments of its `Upsampler`
 
@@ -49,6 +50,10 @@ class Checkpoint:
 
     def supports(self, mode: str) -> bool:
         return self.trained_modes is None or mode in self.trained_modes
+
+    def for_any_mode(self) -> "Checkpoint":
+        """For work that needs only the VAE."""
+        return replace(self, defaults=self.defaults.model_copy(update={"modes": None}))
 
     def latent_grid(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         latent_frames = (frames - 1) // self.temporal_stride + 1

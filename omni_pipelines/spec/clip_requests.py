@@ -1,35 +1,30 @@
-"""The arguments of the modes that make clips: video, action and transfer."""
+"""The arguments of the modes that make clips. Those of actions have a file of their own."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, Index, Real
-from omni_pipelines.spec.embodiments import allowed_widths
-from omni_pipelines.spec.files import check_clip_format, is_path, require_writable
-from omni_pipelines.spec.inputs import clips_in, pictures_in
-from omni_pipelines.spec.requests import Request, Sized, Upsample, UpsampleSeed
+from omni_pipelines.spec.files import check_clip_format, require_writable
+from omni_pipelines.spec.inputs import clips_in, recorded, sounds_in
+from omni_pipelines.spec.requests import InputPicture, Pictures, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Setting
-from omni_pipelines.spec.values import Interval, Latents, tier
+from omni_pipelines.spec.values import Interval, Latents
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order that the model reads them
 DERIVABLE_CONTROLS = ("edge", "blur")
-ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
 BlurStrength = Literal["none", Strength]
-Tier = Literal[256, 480, 704, 720]
-ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"]
 ClipEnd = Literal["first", "last"]
 
+_EXCLUDED_BY = {
+    "strength": ("last_image", "condition_video_keep"),
+    "extend_by": ("strength", "last_image", "audio", "latents", "sound_latents", "condition_video_keep"),
+}
 _FRAMES = Setting(int, short_name="frames")
 StatesDuration = Annotated[bool, Setting(bool, "State a clip's length and frame rate in the prompt, as in training.")]
-
-
-def _recorded(source: Any) -> str:
-    """An input that is no file is still recorded, or the saved settings would describe another mode."""
-    return str(source) if is_path(source) else "<not from a file>"
 
 
 def control_sources(value: Any) -> dict[str, Any]:
@@ -43,12 +38,18 @@ def control_sources(value: Any) -> dict[str, Any]:
 
 
 class ClipRequest(Request):
+    inputs: ClassVar[tuple[str, ...]] = ("image", "video")
+
     fps: Annotated[Real, Field(ge=0.1, le=1000), Setting(float)]
-    image: Annotated[Any, PlainValidator(pictures_in), Setting(Path, "The clip's first frame.", per_sample=True)] = None
+    image: InputPicture = None
     video: Annotated[
         Any,
         PlainValidator(clips_in),
-        Setting(Path, "A clip to start from, to derive controls from, or to read actions from.", per_sample=True),
+        Setting(
+            Path,
+            "A clip to start from, redraw or extend, to derive controls from, or to read actions from.",
+            per_sample=True,
+        ),
     ] = None
 
     copies: Count = Field(1, alias="num_videos_per_prompt")
@@ -59,9 +60,6 @@ class ClipRequest(Request):
     def _check_media(self) -> Self:
         if self.image is not None and self.video is not None:
             raise ValueError("Pass `image` or `video`, not both")
-        for name, sources in (("image", self.image), ("video", self.video)):
-            if sources is not None and len(sources) not in (1, len(self.prompt)):
-                raise ValueError(f"`{name}` should be one for all prompts or one for each (got {len(sources)})")
         if self.save_to is not None:
             check_clip_format(self.save_to, self.fps)
             require_writable(self.save_to)
@@ -74,10 +72,6 @@ class ClipRequest(Request):
         """The rate in the prompt and the positions. cosmos-framework takes NTSC's 29.97 for 30; the file keeps it."""
         is_ntsc = abs(self.fps - round(self.fps)) < 0.002 * self.fps
         return float(round(self.fps)) if is_ntsc and self.rules.rounds_fps else self.fps
-
-    def inputs_of(self, sample: int) -> dict[str, Any]:
-        inputs = {"image": self.image, "video": self.video}
-        return {name: _recorded(self.per_sample(sources)[sample]) for name, sources in inputs.items() if sources}
 
 
 class SoundRequest(ClipRequest):
@@ -93,6 +87,7 @@ class SoundRequest(ClipRequest):
 
 class VideoRequest(SoundRequest, Sized):
     kind = "video"
+    inputs = ("image", "video", "last_image", "audio")
 
     num_frames: Annotated[Count, _FRAMES]
     add_duration_template: StatesDuration = True
@@ -105,77 +100,44 @@ class VideoRequest(SoundRequest, Sized):
     condition_video_keep: Annotated[
         ClipEnd | None, Setting(ClipEnd, "Which end of --video those come from.", short_name="keep")
     ] = None
+    last_image: Annotated[Pictures, Setting(Path, "The clip's last frame.", per_sample=True)] = None
+    audio: Annotated[
+        Any, PlainValidator(sounds_in), Setting(Path, "Sound for the clip to follow.", per_sample=True)
+    ] = None
+    strength: RedrawStrength = None
+    extend_by: Annotated[
+        Count | None, Setting(int, "Add so many frames to --video, in chunks of at most --frames.")
+    ] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _turn_sound_on(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {"enable_sound": True} if "audio" in arguments else arguments
 
     @model_validator(mode="after")
     def _check_length_and_conditions(self) -> Self:
         self.require_room(self.height, self.width, self.num_frames)
-        for name in ("condition_frame_indexes_vision", "condition_video_keep"):
+        for name in ("condition_frame_indexes_vision", "condition_video_keep", "strength", "extend_by"):
             if getattr(self, name) is not None and self.video is None:
-                raise ValueError(f"`{name}` needs a `video` to continue")
+                raise ValueError(f"`{name}` needs a `video`")
+        for name, others in _EXCLUDED_BY.items():
+            for other in others:
+                if getattr(self, name) is not None and getattr(self, other) is not None:
+                    raise ValueError(f"`{name}` does not go with `{other}`")
+        if self.skipped_steps and self.enable_sound and self.audio is None:
+            raise ValueError("With a `strength` below 1, `enable_sound` needs `audio`. That may be the clip's own file")
+        if self.extend_by is not None:
+            self._check_extending()
         return self
 
-
-class ActionRequest(SoundRequest):
-    kind = "action"
-
-    domain_name: Annotated[
-        str,
-        Setting(
-            str,
-            "Actions: the embodiment, such as umi, av or droid_lerobot. Predictions go to NAME.actions.json.",
-            short_name="domain",
-        ),
-    ]
-    mode: Annotated[
-        ActionMode,
-        Setting(
-            ActionMode,
-            "Actions: if left out, the one that fits --actions, --video or --image.",
-            short_name="action_mode",
-        ),
-    ]
-    actions: Annotated[
-        Any, Setting(Path, "Actions: a JSON file of rows to play out from --image.", per_sample=True)
-    ] = None
-    chunk_size: Annotated[Count | None, Setting(int, "Actions: how many.")] = None
-    resolution_tier: Annotated[Tier, BeforeValidator(tier), Setting(Tier, "Actions: a larger input is scaled down.")]
-    view_point: Annotated[ViewPoint, Setting(ViewPoint, "Actions: where the camera is.")] = "ego_view"
-    raw_action_dim: Annotated[
-        Count | None, Setting(int, "Actions: the values in one, for a domain that has several widths.")
-    ] = None
-    action_latents: Latents = None
-
-    def action_widths(self) -> tuple[int, ...]:
-        return allowed_widths(self.domain_name, self.raw_action_dim, predicted=self.mode != "forward_dynamics")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _deduce_mode(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        if "actions" in arguments:
-            return {"mode": "forward_dynamics"} | arguments
-        if "video" in arguments:
-            return {"mode": "inverse_dynamics"} | arguments
-        return {"mode": "policy"} | arguments
-
-    @model_validator(mode="after")
-    def _check_inputs_of_mode(self) -> Self:
-        self.action_widths()
-        if self.mode == "inverse_dynamics" and self.video is None:
-            raise ValueError("inverse_dynamics needs a `video`")
-        if self.image is None and self.video is None:
-            raise ValueError(f"{self.mode} needs an `image`")
-        predicts_actions = self.mode != "forward_dynamics"
-        if predicts_actions == (self.actions is not None):
-            raise ValueError("`actions` go with forward_dynamics, which needs them; the other modes predict them")
-        if self.action_latents is not None and not predicts_actions:
-            raise ValueError("`action_latents` is noise for predicted actions, and forward_dynamics predicts none")
-        return self
-
-    def inputs_of(self, sample: int) -> dict[str, Any]:
-        inputs = super().inputs_of(sample)
-        if self.actions is not None:
-            inputs["actions"] = _recorded(self.actions)
-        return inputs
+    def _check_extending(self) -> None:
+        if len(self.video) > 1:
+            raise ValueError(f"`extend_by` takes one `video` (got {len(self.video)})")
+        if self.output_type == "latent":
+            raise ValueError("`extend_by` joins frames, so `output_type` cannot be 'latent'")
+        kept = sorted(set(self.condition_frame_indexes_vision or [0]))
+        if kept != list(range(len(kept))):
+            raise ValueError("With `extend_by`, `condition_frame_indexes_vision` should count up from 0")
 
 
 class TransferRequest(ClipRequest, Sized):
@@ -258,5 +220,5 @@ class TransferRequest(ClipRequest, Sized):
         return tuple(self.controls) if emphasizes else ()
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
-        controls = {name: None if source is None else _recorded(source) for name, source in self.controls.items()}
+        controls = {name: None if source is None else recorded(source) for name, source in self.controls.items()}
         return super().inputs_of(sample) | {"controls": controls}

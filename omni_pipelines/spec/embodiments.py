@@ -8,6 +8,7 @@ class Embodiment(NamedTuple):
     domain: int  # the row of the action projections
     widths: tuple[int, ...]  # values in one action; a pose has nine: three of translation and six of rotation
     takes_any_width: bool = False  # Each data set chooses its own, so actions that are given may have any.
+    joint_width: int | None = None  # of a second space, which has to be asked for: joint positions and the gripper
 
 
 _TABLE = [
@@ -18,7 +19,8 @@ _TABLE = [
     (Embodiment(5, (7, 10, 13), takes_any_width=True), "libero"),
     (Embodiment(6, (10,)), "umi"),
     (Embodiment(7, (10,)), "bridge_orig_lerobot"),
-    (Embodiment(8, (10,)), "droid_lerobot robomind-franka"),
+    (Embodiment(8, (10,), joint_width=8), "droid_lerobot"),
+    (Embodiment(8, (10,)), "robomind-franka"),
     (Embodiment(9, (30,)), "galbot embodiment_b"),
     (Embodiment(12, (20,)), "robomind-franka-dual"),
     (Embodiment(13, (10,)), "robomind-ur"),
@@ -55,7 +57,7 @@ def allowed_widths(name: str, stated: int | None, *, predicted: bool) -> tuple[i
     body = find_embodiment(name)
     choices = " or ".join(map(str, body.widths))
     if stated is not None:
-        if stated not in body.widths and not body.takes_any_width:
+        if stated not in (*body.widths, body.joint_width) and not body.takes_any_width:
             raise ValueError(f"`raw_action_dim` is {stated}, but an action of {name} has {choices} numbers.")
         return (stated,)
     if predicted and len(body.widths) > 1:

@@ -9,6 +9,8 @@ from typing import Any
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")  # that are written
 VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
 ACTIONS_SUFFIX = ".actions.json"
+_PICTURE_INPUTS = ("image", "mask_image", "last_image", "left_image", "right_image")
+_INPUTS = (*_PICTURE_INPUTS, "video", "audio", "actions", "action_statistics")
 PathLike = str | os.PathLike[str]
 
 
@@ -19,7 +21,7 @@ def is_path(source: object) -> bool:
 def input_paths(settings: Mapping[str, Any]) -> dict[str, str]:
     """The input files in a sample's settings, by the name of their argument or control."""
     controls = settings.get("controls")
-    paths = {name: settings.get(name) for name in ("image", "video", "actions")}
+    paths = {name: settings.get(name) for name in _INPUTS}
     paths |= controls if isinstance(controls, Mapping) else {}
     return {name: os.fspath(path) for name, path in paths.items() if isinstance(path, str | os.PathLike)}
 

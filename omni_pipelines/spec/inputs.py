@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,16 @@ _LATENTS = "holds latents, not pixels; make it with another `output_type`"
 
 @dataclass(frozen=True)
 class TimedFrames:
-    """A clip of a `VideoOutput`, which knows its frame rate as a file does."""
+    """A clip of a `VideoOutput`, which knows its frame rate and its sound as a file does."""
 
     frames: Any
     fps: float | None
+    sound: tuple[Any, int] | None = None  # the samples and their rate
+
+
+def recorded(source: Any) -> str:
+    """An input that is no file is still recorded, or the saved settings would describe another mode."""
+    return str(source) if is_path(source) else "<not from a file>"
 
 
 def is_picture(source: Any) -> bool:
@@ -59,4 +67,17 @@ def _clips_of_output(output: Mapping[str, Any]) -> list[Any]:
         raise ValueError("should be a path, frames or a video pipeline's output; a picture goes in `image`")
     if output.get("output_type") == "latent":
         raise ValueError(_LATENTS)
-    return [clip if is_path(clip) else TimedFrames(clip, output.get("fps")) for clip in output["frames"]]
+    sounds = [(samples, output["sample_rate"]) for samples in output.get("audio", ())]
+    pairs = zip_longest(output["frames"], sounds)
+    return [clip if is_path(clip) else TimedFrames(clip, output.get("fps"), sound) for clip, sound in pairs]
+
+
+def sounds_in(value: Any) -> list[Any]:
+    """A list has one for each prompt, and a tuple is samples with their rate."""
+    sounds = value if isinstance(value, list) else [value]
+    for sound in sounds:
+        if isinstance(sound, tuple) and not (
+            len(sound) == 2 and isinstance(sound[1], Integral) and 0 < int(sound[1]) < 2**20
+        ):
+            raise ValueError("should be a file, samples, or (samples, their rate in Hz)")
+    return sounds

@@ -8,6 +8,7 @@ LIMITS = {  # name: what it counts, and the most
     "prompt_characters": ("characters in a prompt", 100_000),
     "pixels": ("pixels in a frame", 4096 * 4096),
     "frames": ("frames denoised at once", 4_001),
+    "clip_frames": ("frames in an extended clip", 100_000),
     "steps": ("steps", 10_000),
     "samples": ("samples in a call", 1_024),
     "call_pixels": ("pixels in all the frames of a call", 2**32),

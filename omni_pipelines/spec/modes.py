@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from omni_pipelines.spec.clip_requests import ActionRequest, TransferRequest, VideoRequest
+from omni_pipelines.spec.action_request import ActionRequest
+from omni_pipelines.spec.clip_requests import TransferRequest, VideoRequest
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from omni_pipelines.spec.requests import ImageRequest, Request
 
@@ -10,6 +11,7 @@ MODES: dict[str, type[Request]] = {
     request.kind: request for request in (ImageRequest, VideoRequest, TransferRequest, ActionRequest)
 }
 SETTINGS = {name: setting for request in MODES.values() for name, setting in request.settings().items()}
+_FOR_CLIPS = ("video", "num_frames", "fps", "enable_sound", "last_image", "audio", "extend_by")
 _PARAMETERS = {mode: request.parameters() for mode, request in MODES.items()}
 
 
@@ -27,11 +29,15 @@ def mode_for(arguments: Container[str], suffix: str = "") -> str:
     """The mode that these arguments call for. `suffix` is that of the file to write."""
     if "controls" in arguments:
         return "transfer"
-    if any(name in arguments for name in ("domain_name", "actions", "mode")):
+    if (
+        any(name in arguments for name in ("domain_name", "actions", "mode", "state", "left_image"))
+        or suffix == ".json"
+    ):
         return "action"
-    if any(name in arguments for name in ("image", "video", "num_frames", "fps", "enable_sound")):
+    if any(name in arguments for name in _FOR_CLIPS) or suffix.lower() in (".mp4", ".gif"):
         return "video"
-    return "video" if suffix.lower() in (".mp4", ".gif") else "image"
+    says_picture = "strength" in arguments or "mask_image" in arguments or suffix.lower() in (".png", ".jpg", ".jpeg")
+    return "video" if "image" in arguments and not says_picture else "image"
 
 
 def suffixes_of(mode: str) -> tuple[str, ...]:

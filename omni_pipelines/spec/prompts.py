@@ -13,6 +13,7 @@ TRANSFER_SYSTEM_PROMPT = (
     "You are a helpful assistant that generates images or videos following the user's instructions and control "
     "signals (edge maps, blur, depth, or segmentation)."
 )
+EDIT_SYSTEM_PROMPT = "You are a helpful assistant who will edit images based on the user's instructions."
 DURATION = "The video is {no}{seconds:.1f} seconds long and is {no}of {fps:.0f} FPS."
 RESOLUTION = "This {medium} is {no}of {height}x{width} resolution."
 FOLLOW_CONTROLS = (
@@ -29,6 +30,10 @@ FRAMINGS = {
     "top_down_2d_view": "This video is captured from a top-down view of a flat 2D scene.",
     "video_game_view": "This video is captured from an in-game camera perspective in a virtual environment.",
 }
+FRAMINGS["three_camera_view"] = (
+    f"{FRAMINGS['concat_view']} The top row is from the wrist-mounted camera. The bottom row contains two horizontally "
+    "concatenated third-person perspective views of the scene from opposite sides, with the robot visible."
+)
 ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 
 
@@ -44,6 +49,7 @@ class Shot:
     states_duration: bool = True
     is_transfer: bool = False
     named_controls: tuple[str, ...] = ()
+    is_edit: bool = False
 
     @property
     def medium(self) -> str:
@@ -55,6 +61,8 @@ class Shot:
 
     @property
     def system_prompt(self) -> str:
+        if self.is_edit:
+            return EDIT_SYSTEM_PROMPT
         return TRANSFER_SYSTEM_PROMPT if self.is_transfer else SYSTEM_PROMPT.format(medium=self.medium)
 
     def sentences(self, *, negated: bool) -> list[str]:

@@ -50,6 +50,7 @@ def _control(guidance: float, control_guidance: float) -> dict[str, Any]:
 _NO_SYSTEM = {"use_system_prompt": False}
 _NO_METADATA = {"add_resolution_template": False, "add_duration_template": False}
 _NVIDIA_CLIP = _size(1280, 720) | _sampling(35, 6.0, 10.0) | {"fps": 24.0}
+_EDIT = _sampling(35, 6.0, 5.0) | {"use_system_prompt": True}
 _DIFFUSERS = _sampling(35, 6.0, "scheduler")
 _TRANSFER = {"fps": 24.0, "control_guidance": 1.0, "use_system_prompt": True}
 
@@ -70,6 +71,7 @@ RECIPES = {
         checkpoint_negative_modes=("video", "transfer"),
         defaults={
             "image": _size(960, 960) | _sampling(50, 4.0, 3.0) | _NO_SYSTEM,
+            "edit": _EDIT,
             "video": _NVIDIA_CLIP | _NO_SYSTEM | {"num_frames": 189},
             "action": _sampling(30, 1.0, 10.0) | _NO_SYSTEM | {"fps": 24.0, "resolution_tier": 256},
             "transfer": _NVIDIA_CLIP | _TRANSFER | {"num_video_frames_per_chunk": 93},
@@ -102,6 +104,7 @@ RECIPES = {
         checkpoint_negative_modes=(),
         defaults={
             "image": _DIFFUSERS | _size(1280, 720),
+            "edit": _EDIT,  # diffusers has no such mode.
             "video": _DIFFUSERS | _size(1280, 720) | {"fps": 24.0, "num_frames": 189},
             "action": _DIFFUSERS | {"fps": 24.0, "resolution_tier": 480},
             "transfer": _DIFFUSERS | _size(1280, 720) | _TRANSFER | _NO_METADATA,

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Arguments, Count, Real
 from omni_pipelines.spec.files import input_paths
+from omni_pipelines.spec.inputs import pictures_in, recorded
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.recipes import RECIPES, Recipe
 from omni_pipelines.spec.settings import Setting
@@ -19,6 +20,8 @@ from omni_pipelines.spec.values import (
     Prompt,
     Seed,
     Seeds,
+    Share,
+    Sigmas,
     Texts,
     event,
     ratio_of,
@@ -28,6 +31,13 @@ from omni_pipelines.spec.values import (
 OutputType = Literal["pil", "np", "pt", "latent"]
 Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False)]
 UpsampleSeed = Annotated[Seed | None, Setting(int, "The caption's seed. The sample's own if left out.", saved=False)]
+Pictures = Annotated[Any, PlainValidator(pictures_in)]
+InputPicture = Annotated[
+    Pictures, Setting(Path, "A clip's first frame. For a picture, the one to work on.", per_sample=True)
+]
+RedrawStrength = Annotated[
+    Share | None, Setting(float, "Redraw --image or --video: the share of the steps that run, up to 1.")
+]
 Resolution = Literal[256, 480, 704, 720, 768]
 
 
@@ -36,6 +46,7 @@ class Request(Arguments):
 
     kind: ClassVar[str]  # the mode's name
     omitted: ClassVar[frozenset[str]] = frozenset()  # inherited fields that this mode does not take
+    inputs: ClassVar[tuple[str, ...]] = ()  # the fields that hold one input for all prompts, or one for each
 
     prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)]
     negative_prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)] = [""]
@@ -49,6 +60,12 @@ class Request(Arguments):
     flow_shift: Annotated[
         FlowShift, Setting(float | Literal["scheduler"], "Larger values spend more steps at high noise.")
     ]
+    sigmas: Annotated[
+        Sigmas | None, Setting(tuple[float, ...], "Each step's noise level before the shift, in place of --steps.")
+    ] = None
+    normalize_cfg: Annotated[
+        bool | None, Setting(bool, "Keep the guided velocity no longer than the prompt's own.")
+    ] = None
     recipe: Annotated[str, Setting(Literal["nvidia", "diffusers"], "nvidia if left out.")]
     use_system_prompt: Annotated[bool, Setting(bool, "Put Cosmos3's system prompt first.")]
     lora: Annotated[dict[str, Real] | None, Setting(None)] = None
@@ -75,7 +92,22 @@ class Request(Arguments):
         return {name: mark for name, field in fields.items() for mark in field.metadata if isinstance(mark, Setting)}
 
     @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        steps = self.num_inference_steps
+        if self.sigmas is not None and len(self.sigmas) != steps:
+            raise ValueError(f"`sigmas` has {len(self.sigmas)} levels, but `num_inference_steps` is {steps}")
+        if self.skipped_steps == steps:
+            raise ValueError(
+                f"`strength` is so low that none of `num_inference_steps` {steps} runs. It takes at least 1/{steps}"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_counts(self) -> Self:
+        for name in self.inputs:
+            sources = getattr(self, name)
+            if sources is not None and len(sources) not in (1, len(self.prompt)):
+                raise ValueError(f"`{name}` should be one for all prompts or one for each (got {len(sources)})")
         require_within("steps", self.num_inference_steps, "`num_inference_steps`")
         require_within("samples", self.batch, "The batch")
         if len(self.negative_prompt) not in (1, len(self.prompt)):
@@ -105,6 +137,12 @@ class Request(Arguments):
         return RECIPES[self.recipe]
 
     @property
+    def skipped_steps(self) -> int:
+        """The first steps, which a `strength` below 1 leaves out."""
+        strength = getattr(self, "strength", None) or 1.0
+        return self.num_inference_steps - int(self.num_inference_steps * strength + 1e-9)
+
+    @property
     def batch(self) -> int:
         return len(self.prompt) * self.copies
 
@@ -132,7 +170,8 @@ class Request(Arguments):
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
         """The paths of a sample's input files, for its saved settings."""
-        return {}
+        given = {name: sources for name in self.inputs if (sources := getattr(self, name))}
+        return {name: recorded(self.per_sample(sources)[sample]) for name, sources in given.items()}
 
 
 class Shape(Arguments):
@@ -164,7 +203,33 @@ class Sized(Request, Shape):
 
 class ImageRequest(Sized):
     kind = "image"
+    omitted = frozenset({"keeps_size"})
+    inputs = ("image", "mask_image")
 
     copies: Count = Field(1, alias="num_images_per_prompt")
     upsample: Upsample = None
     upsample_seed: UpsampleSeed = None
+    image: InputPicture = None
+    mask_image: Annotated[
+        Pictures, Setting(Path, "Redraw only where this picture is white.", short_name="mask", per_sample=True)
+    ] = None
+    strength: RedrawStrength = None
+    # `resolve` sets this for a mask if no size is given. `height` and `width` are then only where the model works.
+    keeps_size: bool = False
+
+    @model_validator(mode="after")
+    def _check_editing(self) -> Self:
+        for name in ("mask_image", "strength"):
+            if getattr(self, name) is not None and self.image is None:
+                raise ValueError(f"`{name}` needs an `image` to work on")
+        if self.follows_instruction and self.upsample:
+            raise ValueError("`upsample` writes captions, but with `image` alone the prompt is an instruction")
+        return self
+
+    @property
+    def follows_instruction(self) -> bool:
+        return self.image is not None and self.strength is None and self.mask_image is None
+
+    def shared_settings(self) -> dict[str, Any]:
+        left_out = ("height", "width") if self.keeps_size else ()
+        return {name: value for name, value in super().shared_settings().items() if name not in left_out}

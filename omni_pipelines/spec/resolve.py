@@ -3,13 +3,18 @@
 import warnings
 from collections.abc import Mapping
 from functools import reduce
+from numbers import Real
 from typing import Any, Protocol, TypeVar
 
+from omni_pipelines.spec.action_request import action_mode_for
+from omni_pipelines.spec.arguments import Arguments
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import control_sources
+from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.requests import Request, Shape, Sized
-from omni_pipelines.spec.tiers import tier_size, usual_tier
+from omni_pipelines.spec.tiers import edit_size, size_like, tier_size, usual_tier
+from omni_pipelines.spec.values import Sigmas
 
 R = TypeVar("R", bound=Request)
 _UNKNOWN_CHECKPOINT = Checkpoint()
@@ -17,6 +22,7 @@ _UNKNOWN_CHECKPOINT = Checkpoint()
 _RIVALS = [
     ({"height", "width"}, {"resolution", "aspect_ratio"}),
     ({"num_frames"}, {"max_frames"}),
+    ({"num_inference_steps"}, {"sigmas"}),
     ({"prompt"}, {"prompt_file"}),
     ({"negative_prompt"}, {"negative_prompt_file"}),
 ]
@@ -27,14 +33,26 @@ _LOW_GUIDANCE = (
 )
 
 
+_CANNOT_FOLLOW_INSTRUCTIONS = (
+    "This checkpoint has not learnt to edit by instruction. Describe the picture that you want, and give `strength` "
+    "or `mask_image` with `image`."
+)
+
+
+class _Levels(Arguments):
+    sigmas: Sigmas
+
+
 class InputClip(Protocol):
-    """The clip that a call follows: its first control, or the video that actions are read from."""
+    """The clip that a call follows: its first control, or the picture or clip that it works on."""
 
     @property
     def fps(self) -> float | None: ...
 
     @property
     def size(self) -> tuple[int, int]: ...
+
+    def length(self, at_most: int | None = None) -> int: ...
 
 
 def resolve(
@@ -51,8 +69,12 @@ def resolve(
     mode = request_class.kind
     given = {name: value for name, value in arguments.items() if value is not None}
     recipe = given.setdefault("recipe", DEFAULT_RECIPE)
-    defaults = _stated_defaults(mode, recipe, checkpoint)
-    if input_clip is not None and find_recipe(recipe).follows_input:
+    defaults = _stated_defaults(mode, recipe, checkpoint, given)
+    if "sigmas" in given and not checkpoint.distilled_steps:
+        defaults["num_inference_steps"] = len(_Levels.check({"sigmas": given["sigmas"]}).sigmas)
+    if input_clip is not None and mode in ("image", "video"):
+        defaults |= _like_the_input(mode, input_clip, given, checkpoint)
+    elif input_clip is not None and find_recipe(recipe).follows_input:
         defaults |= _suited_to(input_clip, given, checkpoint)
     if "controls" in given and find_recipe(recipe).attends_per_control:
         defaults |= _equal_weights(given["controls"])
@@ -73,7 +95,7 @@ def resolve(
 
 def default_arguments(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
     """What `resolve` takes for the arguments that are left out, if there is no input clip."""
-    defaults = _stated_defaults(mode, recipe_name, checkpoint)
+    defaults = _stated_defaults(mode, recipe_name, checkpoint, {})
     if mode in find_recipe(recipe_name).checkpoint_negative_modes:
         defaults.setdefault("negative_prompt", checkpoint.video_negative_prompt or "")
     return defaults
@@ -118,7 +140,7 @@ def with_size_in_pixels(
     return others | {"height": height, "width": width}
 
 
-def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
+def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
     """Each source below overrides those before it."""
     recipe = find_recipe(recipe_name)
     if not checkpoint.supports(mode):
@@ -128,9 +150,44 @@ def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dic
     defaults: dict[str, Any] = {"use_system_prompt": checkpoint.uses_system_prompt}
     defaults |= recipe.defaults[mode]
     defaults |= recipe.family_defaults.get(checkpoint.family, {}).get(mode, {})
+    if mode == "image" and _is_instruction(given):
+        if not checkpoint.supports("edit"):
+            raise ValueError(_CANNOT_FOLLOW_INSTRUCTIONS)
+        defaults |= recipe.defaults["edit"]
     if recipe_name == DEFAULT_RECIPE:
-        defaults |= getattr(checkpoint.defaults, mode, {})
+        defaults |= _policy_defaults(checkpoint, given) if mode == "action" else getattr(checkpoint.defaults, mode, {})
     return defaults | _fixed_by_distillation(checkpoint)
+
+
+def _is_instruction(given: Mapping[str, Any]) -> bool:
+    return "image" in given and given.keys().isdisjoint(("strength", "mask_image"))
+
+
+def _policy_defaults(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+    own = checkpoint.defaults.policy or {}
+    is_its_domain = given.get("domain_name", own.get("domain_name")) == own.get("domain_name")
+    return own if is_its_domain and action_mode_for(given) == "policy" else {}
+
+
+def _like_the_input(mode: str, clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """For a call that redraws, edits or extends its input. If one side is given, the other keeps the shape."""
+    height, width = clip.size
+    stride, liked = checkpoint.spatial_stride, dict[str, Any]()
+    if isinstance(given.get("height"), Real):
+        liked["width"] = max(1, round(given["height"] * width / height / stride)) * stride
+    elif isinstance(given.get("width"), Real):
+        liked["height"] = max(1, round(given["width"] * height / width / stride)) * stride
+    elif mode == "image" and _is_instruction(given):
+        liked["height"], liked["width"] = edit_size(height, width)
+    else:
+        liked["height"], liked["width"] = size_like(checkpoint, height, width, is_clip=mode == "video")
+        if "mask_image" in given and given.keys().isdisjoint(Shape.model_fields):
+            liked["keeps_size"] = True
+    if clip.fps:
+        liked["fps"] = clip.fps
+    if mode == "video" and "strength" in given and "num_frames" not in given:
+        liked["num_frames"] = clip.length(at_most=limit("frames") + 1)
+    return liked
 
 
 def _suited_to(clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
@@ -171,7 +228,8 @@ def _check_against(checkpoint: Checkpoint, request: Request) -> None:
     if isinstance(request, Sized):
         _require_multiple("height", request.height, checkpoint.spatial_stride)
         _require_multiple("width", request.width, checkpoint.spatial_stride)
-    for name, value in _fixed_by_distillation(checkpoint).items():
+    fixed = _fixed_by_distillation(checkpoint)
+    for name, value in (fixed and {"sigmas": None} | fixed).items():
         if getattr(request, name) != value:
             steps = checkpoint.distilled_steps
             raise ValueError(f"This distilled checkpoint takes {steps} unguided steps: leave `{name}` out.")

@@ -1,5 +1,6 @@
 """The sizes that the published checkpoints were trained on. Going past them works, badly, so it is a warning."""
 
+import math
 import warnings
 from collections.abc import Iterator
 
@@ -32,6 +33,21 @@ def usual_tier(checkpoint: Checkpoint, *, is_clip: bool) -> int:
 
 def most_pixels(tier: int) -> int:
     return max(rows * columns for rows, columns in LANDSCAPE[tier])
+
+
+def edit_size(height: int, width: int) -> tuple[int, int]:
+    """cosmos-framework's size for editing by instruction: a long side of 512, in multiples of 32."""
+    longest = max(height, width)
+    return max(32, height * 512 // longest // 32 * 32), max(32, width * 512 // longest // 32 * 32)
+
+
+def size_like(checkpoint: Checkpoint, height: int, width: int, *, is_clip: bool) -> tuple[int, int]:
+    """An input's own size in multiples of the VAE's stride, scaled down if it has more pixels than were trained."""
+    sizes = checkpoint.defaults.sizes
+    most = max(map(math.prod, sizes)) if sizes else most_pixels(_largest_tier(checkpoint.family, is_clip))
+    scale, stride = min(1.0, math.sqrt(most / (height * width))), checkpoint.spatial_stride
+    rows, columns = (max(1, int(side * scale / stride + 1e-9)) for side in (height, width))
+    return rows * stride, columns * stride
 
 
 def most_frames(checkpoint: Checkpoint) -> int:

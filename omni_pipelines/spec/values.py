@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator
@@ -94,6 +95,26 @@ def _shift(value: Any) -> float | str:
     raise ValueError("should be above 0, or 'scheduler' to keep the scheduler's own noise levels")
 
 
+def _sigmas(value: Any) -> list[float]:
+    """A last 0 is dropped, since every schedule ends there."""
+    values = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(values, list | tuple):
+        raise ValueError("should be a list of noise levels")
+    require_within("steps", len(values), "is too long: it")
+    levels = [real(level) for level in values]
+    if levels[-1:] == [0]:
+        levels.pop()
+    if not levels or levels[0] > 1 or levels[-1] <= 0 or any(later >= level for level, later in pairwise(levels)):
+        raise ValueError("should fall from at most 1 towards 0, such as [1.0, 0.7, 0.3]")
+    return levels
+
+
+def _strength(value: Any) -> float:
+    if not 0 < real(value) <= 1:
+        raise ValueError("should be above 0 and at most 1: it is how much of `image` or `video` is redrawn")
+    return float(value)
+
+
 def event(value: Any) -> Any:
     if not callable(getattr(value, "is_set", None)):
         raise ValueError("should be a threading.Event")
@@ -120,4 +141,6 @@ Seeds = Annotated[Any, PlainValidator(_seeds)]
 Generators = Annotated[Any, PlainValidator(_generators)]
 Latents = Annotated[Any, PlainValidator(_tensor)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_interval)]
+Sigmas = Annotated[list[float], BeforeValidator(_sigmas)]
+Share = Annotated[float, BeforeValidator(_strength)]
 FlowShift = Annotated[Any, PlainValidator(_shift)]

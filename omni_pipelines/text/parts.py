@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
 from omni_models.vision.spec import Areas, VisionSpec
 from omni_pipelines.media.clip import Clip
+from omni_pipelines.media.fit import stretch
 from omni_pipelines.media.inline import as_source
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.arguments import Arguments, Count, Real
@@ -101,7 +101,7 @@ def _picture(source: Any, options: _PictureOptions, spec: VisionSpec, pixels_bef
     frame = read_image(source)
     size = spec.fitted_size(frame.shape[1], frame.shape[2], options.areas(spec.picture_areas))
     require_within("chat_pixels", pixels_before + spec.temporal_patch_size * math.prod(size), "The chat")
-    return Media(_resized(frame, *size).expand(spec.temporal_patch_size, -1, -1, -1))
+    return Media(stretch(frame, *size).expand(spec.temporal_patch_size, -1, -1, -1))
 
 
 def _clip(source: Any, options: _ClipOptions, spec: VisionSpec, pixels_before: int) -> Media:
@@ -115,7 +115,7 @@ def _clip(source: Any, options: _ClipOptions, spec: VisionSpec, pixels_before: i
     counted_frames = len(indexes) if spec.family.has_timestamps else 1
     size = spec.fitted_size(*clip.size, options.areas(spec.clip_areas, counted_frames), counted_frames)
     require_within("chat_pixels", pixels_before + len(indexes) * math.prod(size), "The chat")
-    frames = torch.stack([_resized(frame, *size) for frame in clip.at(indexes)])
+    frames = torch.stack([stretch(frame, *size) for frame in clip.at(indexes)])
     ends = zip(indexes[::group], indexes[group - 1 :: group], strict=True)
     return Media(frames, tuple((first / rate + last / rate) / 2 for first, last in ends), seconds_per_group)
 
@@ -127,11 +127,3 @@ def _sampled_frames(clip: Clip, rate: float, wanted_rate: float) -> tuple[list[i
     wanted = length if rate == wanted_rate else int(length / rate * wanted_rate)
     count = min(max(wanted, _FEWEST_FRAMES), _MOST_FRAMES, length)
     return np.linspace(0, length - 1, count).round().astype(int).tolist(), length
-
-
-def _resized(frame: Tensor, height: int, width: int) -> Tensor:
-    """With Pillow's bicubic filter, as the models' own processors do it."""
-    as_bytes = frame.round().to(torch.uint8) if frame.is_floating_point() else frame
-    picture = Image.fromarray(as_bytes.permute(1, 2, 0).cpu().numpy())
-    resized = picture.resize((width, height), Image.Resampling.BICUBIC)
-    return torch.from_numpy(np.array(resized)).permute(2, 0, 1)

@@ -128,10 +128,10 @@ def test_a_first_frame_that_is_damaged_heic_or_16_bit(visit, tmp_path):
     visitor, grey = visit(), Image.fromarray(np.full((128, 128), 100 * 257, np.uint16))
     visitor.show("Video")
     visitor.upload("First frame", "a.png", encoded(grey, "PNG")[:-60])
-    expect(visitor.status).to_have_value(re.compile("First frame: that file is damaged"))
+    expect(visitor.status).to_have_value(re.compile("Picture: that file is damaged"))
     expect(visitor.page.locator("[aria-live]", has_text="damaged").first).to_be_visible()
     visitor.start(Frames=3)
-    expect(visitor.status).to_have_value(re.compile("First frame: that file is damaged"))
+    expect(visitor.status).to_have_value(re.compile("Picture: that file is damaged"))
 
     files = {"a.heic": encoded(Image.new("RGB", (128, 128), (100,) * 3), "HEIF"), "b.png": encoded(grey, "PNG")}
     for seed, (name, data) in enumerate(files.items()):
@@ -282,3 +282,38 @@ def test_earlier_results_adapters_reuse_restore_and_animate(visit, mini, tmp_pat
     expect(visitor.page.locator("#image-prompt textarea")).to_have_value("a yellow sphere")
     visitor.upload("Restore the settings", "other.png", encoded(Image.new("RGB", (8, 8)), "PNG"))
     expect(visitor.status).to_have_value(re.compile("That file holds no settings"))
+
+
+def test_a_result_is_painted_over_and_redrawn(visit, tmp_path):
+    visitor = visit(1280, 1100)
+    visitor.draw("a red cube on the left", Steps=8)
+    original = np.array(Image.open(visitor.download(7, tmp_path)))
+    visitor.button("Edit this picture").click()
+    canvas = visitor.tab.locator("#edit-brush canvas").first
+    expect(canvas).to_be_visible()
+    visitor.start("a blue sphere")
+    expect(visitor.status).to_have_value(re.compile("Paint over a part of it, or lower Strength"))
+
+    visitor.tab.get_by_role("button", name="Brush", exact=True).click()
+    canvas.scroll_into_view_if_needed()
+    box, mouse = canvas.bounding_box(), visitor.page.mouse
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    mouse.move(x + 20, y)
+    mouse.down()
+    mouse.move(x + 40, y + 20, steps=5)
+    mouse.up()
+    visitor.draw("a blue sphere", Seed=8)
+    is_same = (np.array(Image.open(visitor.download(8, tmp_path))) == original).all(2)
+    assert is_same[:, :32].all() and not is_same[:, 64:].all()
+
+
+def test_a_clip_is_extended(visit, tmp_path):
+    visitor = visit()
+    visitor.show("Video")
+    visitor.draw("a green cone moving left", Frames=5)
+    visitor.number("Seed").fill("8")
+    visitor.button("Extend this clip").click()
+    expect(visitor.status).to_have_value(re.compile("Seed 8"))
+    longer = visitor.download(8, tmp_path)
+    assert len(read_clip(longer)) == 8
+    assert read_metadata(longer)["settings"]["video"] == "<not from a file>"

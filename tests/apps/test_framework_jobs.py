@@ -73,8 +73,8 @@ def test_without_a_model_mode(job, tmp_path):
     ("keys", "named"),
     [
         ({"model_mode": "reasoner", "max_new_tokens": 9}, "reasoner"),
-        ({"model_mode": "audio_image2video"}, "audio_image2video"),
-        ({"vision_path": "start.jfif", "num_frames": 1}, "image2image"),
+        ({"model_mode": "audio_image2video"}, "needs a `sound_path`"),
+        ({"vision_path": "clip.mp4", "num_frames": 1}, "edits a picture, but `vision_path` is a clip"),
         ({"model_mode": "text2video", "duration_template": "{duration}"}, "`duration_template` can only be"),
         ({"model_mode": "wam", **ROBOT, "domain_name": "libero"}, "7 or 10 or 13 numbers"),
     ],

@@ -35,6 +35,8 @@ PICTURE = BASE | TERSE | {"height": 32, "width": 48}
 CLIP = PICTURE | {"num_frames": 5, "add_duration_template": False}
 FRAMES = smooth_frames(5, 32, 48)
 CONTROLS = {"depth": FRAMES, "edge": FRAMES[::-1]}
+MASK = torch.arange(48).expand(32, -1) > 30
+SOUND = torch.rand(2, 9000, generator=seeded()) - 0.5
 WEIGHTS = {"depth": 1, "edge": 2}
 ROBOT = BASE | {"domain_name": "umi", "chunk_size": 4, "resolution_tier": 256, "num_inference_steps": 2}
 TRANSFER = CLIP | {"controls": CONTROLS, "num_video_frames_per_chunk": 5}
@@ -42,6 +44,11 @@ MODES = {
     "pictures": (Cosmos3ImagePipeline, PICTURE | {"prompt": ["a cube", "a red cone"]}),
     "image to video with sound": (Cosmos3VideoPipeline, CLIP | {"image": FRAMES[0], "enable_sound": True}),
     "video to video": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "num_frames": 9}),
+    "an instruction": (Cosmos3ImagePipeline, PICTURE | {"image": FRAMES[0], "normalize_cfg": True}),
+    "inpainting": (Cosmos3ImagePipeline, PICTURE | {"image": FRAMES[0], "mask_image": MASK, "strength": 0.7}),
+    "a redrawn clip with its sound": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "strength": 0.7, "audio": SOUND}),
+    "a last image": (Cosmos3VideoPipeline, CLIP | {"last_image": FRAMES[0]}),
+    "a state row": (Cosmos3ActionPipeline, ROBOT | {"image": FRAMES[0], "state": [0.5] * 10}),
     "transfer": (Cosmos3TransferPipeline, TRANSFER | {"control_guidance": 1.5}),
     "weighted controls": (Cosmos3TransferPipeline, TRANSFER | {"control_weights": WEIGHTS}),
     "policy": (Cosmos3ActionPipeline, ROBOT | {"image": FRAMES[0]}),
@@ -71,8 +78,17 @@ def assert_same_output(actual, expected, tolerance=1e-4):
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(ours, folder_of, mode):
     kind, arguments = MODES[mode]
-    actual = never_waiting(load(folder_of("nano"), kind, device_map="cuda"), **arguments)
-    assert_same_output(actual, ours("nano", kind)(**arguments))
+    actual = never_waiting(load(folder_of("hearing-nano"), kind, device_map="cuda"), **arguments)
+    assert_same_output(actual, ours("hearing-nano", kind)(**arguments))
+
+
+def test_extending_and_latents(ours, folder_of):
+    on_gpu = load(folder_of("hearing-nano"), Cosmos3VideoPipeline, device_map="cuda")
+    on_cpu = ours("hearing-nano", Cosmos3VideoPipeline)
+    clip = {"frames": [FRAMES], "fps": 24, "audio": SOUND[None], "sample_rate": 48_000}
+    arguments = CLIP | {"num_frames": 4, "num_inference_steps": 1}
+    assert_same_output(*(pipe.extend(clip, **arguments) for pipe in (on_gpu, on_cpu)))
+    assert_same_output(*(pipe.decode(pipe.encode(FRAMES), output_type="pt") for pipe in (on_gpu, on_cpu)))
 
 
 @pytest.mark.parametrize(("family", "frames"), [("nano", 1), ("edge", 5)])

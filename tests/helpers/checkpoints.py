@@ -43,6 +43,9 @@ SHAPES = {
     | {"rms_norm_eps": 1e-5, "rope_theta": 1e8},
     "distilled": {"base_fps": 16},
 }
+# These have a sound encoder too. The published Edge has no sound, but its layers differ from Nano's.
+SHAPES |= {f"hearing-{family}": SHAPES[family] | SOUND for family in ("nano", "edge")}
+SOUND_ENCODER = {"enc_dim": 4, "enc_intermediate_dim": 8, "enc_num_blocks": 1, "enc_latent_dim": 8}
 
 
 def make_tokenizer():
@@ -80,7 +83,8 @@ def write_checkpoint(folder, family):
     transformer = perturbed(diffusers.Cosmos3OmniTransformer(**TINY | SHAPES[family], vocab_size=len(tokenizer)))
     sound = None
     if "sound_gen" in SHAPES[family]:
-        sound = diffusers.Cosmos3AVAEAudioTokenizer(vocoder_input_dim=4, dec_dim=2, encoder_enabled=False)
+        encoder = SOUND_ENCODER if family.startswith("hearing") else {"encoder_enabled": False}
+        sound = diffusers.Cosmos3AVAEAudioTokenizer(vocoder_input_dim=4, dec_dim=2, **encoder)
     scheduler = diffusers.UniPCMultistepScheduler(**SCHEDULER)
     if family == "distilled":
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)

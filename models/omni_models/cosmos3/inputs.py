@@ -23,6 +23,7 @@ class Geometry(NamedTuple):
     grid: tuple[int, ...]  # frames, height and width of its latents
     rate: float
     stride: int
+    first_frame: int
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,13 @@ class Segment:
     clean_frames: frozenset[int] = frozenset()  # given frames: they carry no timestep and get no velocity
     domain: int = 0  # for actions: the embodiment whose projections apply
     used_channels: int | None = None  # for actions: the embodiment's width; further channels are zeros
+    # Where its frames start on the time axis. If left out 0, or 1 for actions, which sit at the frames they lead to.
+    first_frame: int | None = None
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.kind, tuple(self.latents.shape[2:]), self.rate, self.stride)
+        first_frame = int(self.kind == "action") if self.first_frame is None else self.first_frame
+        return Geometry(self.kind, tuple(self.latents.shape[2:]), self.rate, self.stride, first_frame)
 
     @property
     def noisy_runs(self) -> list[slice]:

@@ -26,7 +26,7 @@ def text_rope(config: Cosmos3Config, start: int, end: int, device: torch.device)
 def media_rope(
     config: Cosmos3Config, text_lengths: Sequence[int], segments: Sequence[Geometry], device: torch.device
 ) -> Rope:
-    """The tables of one sample after another. A sample's segments play together, so all start at the same time."""
+    """The tables of one sample after another. A sample's segments play together, so all count from the same time."""
     starts = torch.tensor(text_lengths, dtype=torch.float32) + config.unified_3d_mrope_temporal_modality_margin
     shifts_space = not config.unified_3d_mrope_reset_spatial_ids
     origins = starts[:, None] * torch.tensor([True, shifts_space, shifts_space])  # [samples, 3]
@@ -36,8 +36,7 @@ def media_rope(
 
 def _offsets(config: Cosmos3Config, geometry: Geometry) -> Tensor:
     times, rows, columns = (torch.arange(size, dtype=torch.float32) for size in token_grid(config, geometry))
-    if geometry.kind == "action":
-        times += 1  # An action sits at the frame that it leads to.
+    times += geometry.first_frame
     if config.enable_fps_modulation and len(times) > 1:
         times = times / geometry.rate * (config.base_fps / geometry.stride)
     return torch.cartesian_prod(times, rows, columns)

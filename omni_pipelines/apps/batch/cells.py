@@ -132,6 +132,15 @@ def reals(value: Any) -> list[float]:
     return [real(item) for item in _items(value)]
 
 
+def signed_reals(value: Any) -> list[float]:
+    """A row of numbers, in which a dash is a minus sign and not a range."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, list | tuple):
+        text = _plain(value).strip("[]() ")
+        items = re.split(r"\s*;\s*" if ";" in text else r"\s*[,\s]\s*", text)
+    return [real(item) for item in items]
+
+
 def wholes(value: Any) -> list[int]:
     return [whole(item) for item in _items(value)]
 

@@ -25,6 +25,7 @@ _READERS: dict[Any, Callable[[Any], Any]] = {
     bool | str: cells.upsampler,
     float | Literal["scheduler"]: cells.shift,
     tuple[float, float]: cells.reals,
+    tuple[float, ...]: cells.signed_reals,
     tuple[int, ...]: cells.wholes,
     dict[str, Path]: cells.pairs,
     dict[str, float]: cells.weights,
@@ -69,6 +70,10 @@ _OTHER_NAMES = {
     **dict.fromkeys(("init_image", "input_image", "image_path", "image_file", "first_frame"), "image"),
     **dict.fromkeys(("input_video", "video_path"), "video"),
     **dict.fromkeys(("batch_size", "n_iter", "num_images", "num_samples"), "count"),
+    **dict.fromkeys(("mask_path", "mask_file"), "mask_image"),
+    **dict.fromkeys(("denoise", "denoising_strength"), "strength"),
+    **dict.fromkeys(("last_frame", "end_image"), "last_image"),
+    "audio_path": "audio",
     "frame_rate": "fps",
 }
 _PARAMETERS = {name for mode in MODES for name in parameters_of(mode)}

@@ -24,19 +24,20 @@ ALIASES = {
 }
 _MODES = {
     "text2image": {"pipeline": "image"},
+    "image2image": {"pipeline": "image"},
     "text2video": {"pipeline": "video"},
     "image2video": {"pipeline": "video"},
     "video2video": {"pipeline": "video"},
+    "audio_image2video": {"pipeline": "video"},
     "forward_dynamics": {"pipeline": "action", "mode": "forward_dynamics"},
     "inverse_dynamics": {"pipeline": "action", "mode": "inverse_dynamics"},
     "wam": {"pipeline": "action", "mode": "policy"},
     "policy": {"pipeline": "action", "mode": "policy"},
 }
-_MISSING_MODES = ("image2image", "audio_image2video", "reasoner")
+_NEED_A_VISION_PATH = ("image2image", "image2video", "video2video")
 # Settings that we do not have, each with cosmos-framework's default, which is what we do.
 _FIXED: dict[str, Any] = {
     "share_vision_temporal_positions": True,
-    "normalize_cfg": False,
     "autoregressive": False,
     "show_control_condition": False,
     "show_input": False,
@@ -69,8 +70,8 @@ def _control(value: Any) -> dict[str, Any]:
 
 def _model_mode(value: Any) -> str:
     mode = cells.choice(value)
-    if mode in _MISSING_MODES:
-        raise ValueError(f"names {mode}, a mode of cosmos-framework that a batch cannot run")
+    if mode == "reasoner":
+        raise ValueError("names reasoner, a mode of cosmos-framework that a batch cannot run. `omni chat` does")
     if mode not in _MODES:
         raise ValueError(f"should be one of {', '.join(_MODES)}")
     return mode
@@ -84,20 +85,21 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "extra": lambda notes: None,
     "sigma_max": cells.real,  # Only the EDM sampler reads it, which a job cannot select.
     "vision_path": cells.path,
+    "sound_path": cells.path,
     "model_mode": _model_mode,
     "negative_metadata_mode": cells.choice,
     "negative_prompt_keep_metadata": cells.truth,
     "resolution_template": cells.word,
     **{name: _READER_OF_TYPE[type(default)] for name, default in _FIXED.items()},
     **dict.fromkeys(CONTROLS, _control),
-    **dict.fromkeys(("sound_path", "tensors_file", "pickle_file", "output_dir"), _unsupported),
+    **dict.fromkeys(("tensors_file", "pickle_file", "output_dir"), _unsupported),
 }
 # The keys that mark a row as cosmos-framework's, and those that it shares with us.
 MARKS = {*COLUMNS, "resolution", "aspect_ratio"}
 SHARED_KEYS = {
     *("name", "seed", "prompt", "negative_prompt", "negative_prompt_file", "defaults_file", "guidance"),
     *("guidance_interval", "fps", "num_frames", "enable_sound", "condition_frame_indexes_vision"),
-    "condition_video_keep",
+    *("condition_video_keep", "normalize_cfg"),
 }
 
 
@@ -116,30 +118,29 @@ def translate(values: dict[str, Any], inherited: Container[str], files: InputFil
     job = Translation({name: value for name, value in values.items() if name not in COLUMNS})
     if "raw_action_dim" in values:
         _drop_usual_action_width(job)
+    if job.own.get("normalize_cfg") is False:  # It says what holds anyway, so it must not change the job's key.
+        del job.own["normalize_cfg"]
     if values.keys().isdisjoint(COLUMNS):
         return job
 
     _set_mode(job, values)
     _require_supported(values, is_image=job.own.get("pipeline") == "image" or values.get("num_frames") == 1)
     _set_input(job, values, files)
+    _set_sound(job, values)
     _set_prompts(job, values, files)
     if not values.keys().isdisjoint(CONTROLS):
         _set_transfer(job, values, inherited)
     elif job.own.get("pipeline") == "action" and "model_mode" in values:
         _set_action(job)
     elif job.own.get("pipeline") == "image":
-        job.own.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
+        _set_image(job)
     job.ignored = [name for name in job.ignored if name not in inherited]
     return job
 
 
 def deduced_mode(values: Mapping[str, Any]) -> str:
     """The `model_mode` of a job that states none. Its `vision_path` says what a clip starts from."""
-    if values.get("num_frames") != 1:
-        return "text2video"
-    if "vision_path" in values and values.keys().isdisjoint(CONTROLS):
-        raise ValueError("With a `vision_path` and one frame the mode is image2image, which a batch cannot run.")
-    return "text2image"
+    return "text2image" if values.get("num_frames") == 1 else "text2video"
 
 
 def _set_mode(job: Translation, values: dict[str, Any]) -> None:
@@ -168,18 +169,40 @@ def _set_input(job: Translation, values: dict[str, Any], files: InputFiles) -> N
         path = files.find("vision_path", values["vision_path"])
         is_transfer = not values.keys().isdisjoint(CONTROLS)
         name = "image" if is_still(Path(path)) and not is_transfer else "video"
-        if mode == "text2image":
-            raise ValueError("With a `vision_path`, text2image is the mode image2image, which a batch cannot run.")
+        if job.own.get("pipeline") == "image" and name == "video" and not is_transfer:
+            raise ValueError(f"`model_mode` {mode} edits a picture, but `vision_path` is a clip.")
         if name in job.own:
             raise ValueError(f"Give `vision_path` or `{name}`, not both.")
         job.own[name] = path
-    elif mode in ("image2video", "video2video") and values.keys().isdisjoint(("image", "video", *CONTROLS)):
+    elif mode in _NEED_A_VISION_PATH and values.keys().isdisjoint(("image", "video", *CONTROLS)):
         raise ValueError(f"`model_mode` {mode} needs a `vision_path`.")
 
     if "video" not in job.own:
         job.ignore("condition_video_keep")
         if job.own.get("condition_frame_indexes_vision") == ([0] if "image" in job.own else []):
             del job.own["condition_frame_indexes_vision"]  # It says what holds anyway.
+
+
+def _set_sound(job: Translation, values: dict[str, Any]) -> None:
+    follows_sound = values.get("model_mode") == "audio_image2video"
+    if "sound_path" not in values:
+        if follows_sound and "audio" not in values:
+            raise ValueError("`model_mode` audio_image2video needs a `sound_path`.")
+    elif "audio" in values:
+        raise ValueError("Give `sound_path` or `audio`, not both.")
+    elif follows_sound or values.get("enable_sound"):
+        job.own["audio"] = values["sound_path"]
+    else:
+        job.ignored.append("sound_path")
+
+
+def _set_image(job: Translation) -> None:
+    job.own.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
+    if "image" not in job.own:
+        return
+    job.ignore("upsample", "upsample_seed")
+    if not {"resolution", "aspect_ratio"} <= job.own.keys():  # Only both together replace the picture's own shape.
+        job.ignore("resolution", "aspect_ratio")
 
 
 def _set_prompts(job: Translation, values: dict[str, Any], files: InputFiles) -> None:

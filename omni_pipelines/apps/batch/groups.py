@@ -12,7 +12,9 @@ def varying_arguments(job: Job) -> list[str]:
     """The arguments in which the jobs of one call may differ."""
     names = ["prompt", "negative_prompt", "seed"]
     if job.pipeline == "video":
-        names.append("image")
+        names += ["image", "last_image", "audio"]
+    elif job.pipeline == "image" and {"height", "width"} <= job.arguments.keys():  # Else the size follows the picture.
+        names += ["image", "mask_image"]
     return [name for name in names if name in job.arguments]
 
 

@@ -200,6 +200,8 @@ class _Resolver:
 
     def _arguments(self, mode: str, written: Written, usual_shape: str) -> dict[str, Any]:
         defaults = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
+        if mode == "image" and not self._works_on_default_image(written.own):
+            defaults.pop("image", None)
         self.unused -= defaults.keys()
         if mode == "action" and "resolution" in written.own:
             written.own.setdefault("resolution_tier", tier(written.own.pop("resolution")))
@@ -212,6 +214,11 @@ class _Resolver:
         if "resolution" in arguments and not follows_control:
             return with_size_in_pixels(usual_shape if "resolution" in written.own else mode, arguments)
         return arguments
+
+    def _works_on_default_image(self, own: dict[str, Any]) -> bool:
+        """A default `image` is the first frame of a batch's clips. Its pictures take it only if they are told to."""
+        redraws = not (self.defaults | own).keys().isdisjoint(("strength", "mask_image"))
+        return redraws or self.defaults.get("pipeline") == "image"
 
     def _mode(self, own: dict[str, Any], suffix: str) -> str:
         """Infers the pipeline. An image suffix in the job's name outranks defaults that apply only to clips."""

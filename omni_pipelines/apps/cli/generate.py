@@ -25,14 +25,15 @@ from omni_pipelines.spec.resolve import layered, resolve
 class Generate(Sampling):
     """Make an image or a clip. Settings that you leave out take the recipe's values for the model.
 
-    --control selects transfer and --domain selects actions. Otherwise it is a clip if the output is .mp4 or .gif,
-    or if you give --image, --video, --frames, --fps or --sound.
+    --control selects transfer, and --domain or --state selects actions. It is a clip if the output is .mp4 or .gif,
+    or if you give --video, --frames, --fps or a flag for sound. --image is a clip's first frame, unless --strength,
+    --mask or an output in .png or .jpg makes it the picture to work on.
     """
 
     prompt: tyro.conf.Positional[str | None] = None
     """What to show, as text or as a JSON caption."""
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
-    """.png, .jpg, .webp, .mp4 or .gif. An existing file is kept, and the new one gets a number."""
+    """.png, .jpg, .webp, .mp4, .gif, or .json for actions alone. If it exists, the new file gets a number."""
     prompt_file: Path | None = None
     """A text or JSON file that holds the prompt."""
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
@@ -72,7 +73,8 @@ class Generate(Sampling):
             self._check(mode, arguments, output)
             count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
             arguments[count_name] = self.count
-            resolve(request_class(mode), arguments)
+            if mode != "action" or "domain_name" in arguments:  # A policy checkpoint has a domain of its own.
+                resolve(request_class(mode), arguments)
             if step_cache := self.step_cache():
                 arguments["step_cache"] = step_cache
 
@@ -86,7 +88,7 @@ class Generate(Sampling):
             print(f"Caption: {caption}")
         for path, seed in zip(paths, result.seeds, strict=True):
             actions = ""
-            if result.get("actions") is not None:
+            if result.get("actions") is not None and not _is_json(path):
                 actions = f" and {path.with_suffix(ACTIONS_SUFFIX).name}"
             print(f"Wrote {path.resolve()}{actions} (seed {seed})")
         return 0
@@ -98,6 +100,9 @@ class Generate(Sampling):
             if mode == "image":
                 result = pipeline(**arguments)
                 files = result.save(staged, metadata=self.metadata)
+            elif _is_json(output):
+                result = pipeline(**arguments, output_type="actions")
+                files = result.save(staged)
             else:
                 result = pipeline(**arguments, save_to=staged, save_metadata=self.metadata)
                 files = result.frames
@@ -132,12 +137,16 @@ class Generate(Sampling):
     def _check(self, mode: str, arguments: dict[str, Any], output: Path) -> None:
         if "prompt" not in arguments:
             raise ValueError('Say what to draw, as in: omni generate "a red cube on a white table"')
-        if mode == "action" and "domain_name" not in arguments:
+        if mode == "action" and "domain_name" not in arguments and self.model in (None, "mini"):
             raise ValueError("Actions need a --domain, such as umi or av.")
         for name, path in input_paths(arguments).items():
             if not Path(path).expanduser().is_file():
                 raise ValueError(f"`{'controls' if name in CONTROLS else name}`: there is no file {path}.")
-        require_suffix(output, suffixes_of(mode))
+        require_suffix(output, (*suffixes_of(mode), ".json") if mode == "action" else suffixes_of(mode))
         require_writable(output)
         if unfit := arguments.keys() - parameters_of(mode):
             raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"

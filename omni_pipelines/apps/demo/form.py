@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from torch import Tensor
 
 from omni_models.loading.adapters import active_weights, adapter_names, fused_weights
 from omni_models.runtime.memory import is_offloaded
+from omni_pipelines.apps.demo.brush import brush_component, painted_mask
 from omni_pipelines.apps.demo.studio import Studio
-from omni_pipelines.apps.demo.uploads import first_frame
+from omni_pipelines.apps.demo.uploads import first_frame, read_upload
+from omni_pipelines.media.fit import fit
 
 EXAMPLES = {
     "image": [
@@ -18,11 +21,14 @@ EXAMPLES = {
         "A blue sphere on the left and a yellow cone on the right of a wooden table",
         "A purple cylinder on a black table",
     ],
+    "edit": ["A green cone on a white table", "A red cube on the left and a blue sphere on the right of a white table"],
     "video": ["A blue sphere moving left on a wooden table", "An orange cube slides to the right on a black table"],
 }
 LABELS = {  # by the pipelines' names
     "prompt": "Prompt",
-    "image": "First frame",
+    "image": "Picture",
+    "mask_image": "Painted part",
+    "strength": "Strength",
     "seed": "Seed",
     "width": "Width",
     "height": "Height",
@@ -38,6 +44,7 @@ LABELS = {  # by the pipelines' names
 _ORDER = (
     *("prompt", "image", "seed", "width", "height", "num_images_per_prompt", "num_frames", "num_inference_steps"),
     *("guidance_scale", "upsample", "cached", "enable_sound", "negative_prompt", "adapters", "adapter_strength"),
+    *("mask_image", "strength", "is_instruction"),
 )
 
 
@@ -66,10 +73,13 @@ class Form:
                 label="First frame (optional)", type="binary", height=130, elem_classes="omni-drop"
             )
             self.frame = gr.Image(label="First frame", interactive=False, visible=False, height=170, buttons=[])
+        if self.mode == "edit":
+            self._add_editing()
         with gr.Row():
-            inputs["width"] = whole(defaults["width"], label="Width")
-            inputs["height"] = whole(defaults["height"], label="Height")
-            if self.mode == "image":
+            if self.mode != "edit":  # There the size follows the picture.
+                inputs["width"] = whole(defaults["width"], label="Width")
+                inputs["height"] = whole(defaults["height"], label="Height")
+            if self.mode != "video":
                 inputs["num_images_per_prompt"] = whole(1, label=f"Images (≤ {limits.max_images})")
             else:
                 inputs["num_frames"] = whole(defaults["num_frames"], label=f"Frames (≤ {limits.max_frames})")
@@ -95,13 +105,42 @@ class Form:
             inputs["adapter_strength"] = gr.Slider(0, 2, 1.0, step=0.05, label="Adapter strength")
         gr.Examples(EXAMPLES[self.mode], inputs["prompt"])
 
+    def _add_editing(self) -> None:
+        inputs = self._inputs
+        inputs["image"] = gr.File(label="Picture", type="binary", height=130, elem_classes="omni-drop")
+        self.frame = inputs["mask_image"] = brush_component()
+        inputs["strength"] = gr.Slider(0.05, 1, 1.0, step=0.05, label="Strength: lower keeps more of the picture")
+        if self.studio.checkpoint.supports("edit"):
+            inputs["is_instruction"] = gr.Checkbox(label="The prompt is an instruction, such as: make the cube blue")
+
+    def picture_to_edit(self, data: bytes) -> Tensor:
+        frame = read_upload(data)
+        return fit(frame, *self.studio.working_size(*frame.shape[1:]))
+
+    def _editing(self, given: dict[str, Any]) -> dict[str, Any]:
+        if given["image"] is None:
+            raise ValueError("Upload a picture first, or press Edit under one that you have made.")
+        picture = self.picture_to_edit(given["image"])
+        height, width = picture.shape[1:]
+        mask = painted_mask(given["mask_image"], height, width)
+        strength = given["strength"]
+        if given.pop("is_instruction", False):
+            if mask is not None or strength != 1:
+                raise ValueError("An instruction works on the whole picture. Erase the paint, and set Strength to 1.")
+            strength = None
+        elif mask is None and strength == 1:
+            raise ValueError("That would keep nothing of the picture. Paint over a part of it, or lower Strength.")
+        return given | {"image": picture, "mask_image": mask, "strength": strength, "height": height, "width": width}
+
     def arguments(self, values: Sequence[Any]) -> dict[str, Any]:
         """The checked arguments for the inputs' values."""
         given = dict(zip(self.inputs, values, strict=True))
         cached = bool(given.pop("cached"))
         if given["seed"] == -1:
             given["seed"] = None
-        if given.get("image") is not None:
+        if self.mode == "edit":
+            given = self._editing(given)
+        elif given.get("image") is not None:
             given["image"] = first_frame(given["image"])
         if self._adapters:
             chosen, strength = given.pop("adapters"), given.pop("adapter_strength")
@@ -112,7 +151,9 @@ class Form:
     def values_for(self, record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The inputs' values for a saved file's record, and what of the record the page cannot set."""
         settings, defaults = record["settings"], self.studio.defaults[self.mode]
-        values = {name: settings[name] for name in self.inputs.keys() & settings.keys() - {"image"}}
+        values = {name: settings[name] for name in self.inputs.keys() & settings.keys() - {"image", "mask_image"}}
+        if "is_instruction" in self.inputs:
+            values["is_instruction"] = settings.keys().isdisjoint(("strength", "mask_image"))
         values |= {"upsample": False, "cached": "cache" in record}  # A saved prompt is the expanded one.
         if "num_images_per_prompt" in self.inputs:
             values["num_images_per_prompt"] = 1
@@ -123,6 +164,9 @@ class Form:
 
         usual = {"recipe": "nvidia", "add_resolution_template": True, "add_duration_template": True}
         usual |= {"add_negative_template": True, "enable_sound": False, "lora": settings.get("lora")} | defaults
+        if self.mode == "edit":
+            values.setdefault("strength", 1.0)
+            usual |= {name: settings.get(name) for name in ("height", "width")}
         missing = [name for name, value in settings.items() if name not in values and value != usual.get(name)]
         missing += [key for key in ("scheduler", "stopped_after", "not_recorded") if record.get(key)]
         if not self._restore_adapters(record.get("adapters") or [], values):

@@ -6,6 +6,8 @@ from typing import Any
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.tiers import most_frames, most_pixels
 
+_EXTENDED_LENGTHS = 4  # An extended clip may have this many times `max_frames`.
+
 
 @dataclass(frozen=True)
 class DemoLimits:
@@ -57,6 +59,10 @@ class DemoLimits:
         for name, (amount, limit) in asked.items():
             if amount > limit:
                 raise ValueError(f"That is {amount:,} {name}, and this demo allows {limit:,}.")
+
+    def check_extended(self, frames: int) -> None:
+        if frames > (most := _EXTENDED_LENGTHS * self.max_frames):
+            raise ValueError(f"That would make {frames:,} frames, and this demo extends a clip up to {most:,}.")
 
     @property
     def largest_square(self) -> int:

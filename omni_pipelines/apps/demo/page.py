@@ -1,7 +1,7 @@
 """The page: a tab for each mode, and what passes between the tabs."""
 
 import html
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,12 +68,15 @@ class _Page:
         root.unload(self._leave)
 
     def _wire(self, tab: Tab) -> None:
-        def animate(event: gr.EventData) -> Any:
-            try:
-                file = tab.viewer.chosen_file(event)
-            except ValueError as error:
-                return {tab.status: tell(error)}
-            return {self.switch: gr.Tabs(selected="video"), self.tabs["video"].form.inputs["image"]: str(file)}
+        def send_to(mode: str) -> Callable[[gr.EventData], Any]:
+            def send(event: gr.EventData) -> Any:
+                try:
+                    file = tab.viewer.chosen_file(event)
+                except ValueError as error:
+                    return {tab.status: tell(error)}
+                return {self.switch: gr.Tabs(selected=mode), self.tabs[mode].form.inputs["image"]: str(file)}
+
+            return send
 
         def reuse(event: gr.EventData) -> Any:
             try:
@@ -92,8 +95,10 @@ class _Page:
             everything += [other.status, *other.form.inputs.values()]
         tab.viewer.component.reuse(reuse, None, everything, **PAGE_EVENT)
         tab.saved_file.upload(restore, tab.saved_file, everything, **PAGE_EVENT)
-        if tab.mode == "image" and "video" in self.tabs:
-            tab.viewer.component.animate(animate, None, everything, **PAGE_EVENT)
+        if "animate" in tab.actions:
+            tab.viewer.component.animate(send_to("video"), None, everything, **PAGE_EVENT)
+        if "rework" in tab.actions:
+            tab.viewer.component.rework(send_to("edit"), None, everything, **PAGE_EVENT)
 
     def _restored(self, record: Mapping[str, Any]) -> dict[Any, Any]:
         """New values, by component, for the tab of the record's mode."""
@@ -101,7 +106,8 @@ class _Page:
             raise ValueError(
                 f"That file is from the {record['pipeline'][:20]} pipeline, which this page does not have."
             )
-        tab = self.tabs[record["pipeline"]]
+        is_edit = record["pipeline"] == "image" and "image" in record["settings"]
+        tab = self.tabs["edit" if is_edit else record["pipeline"]]
         values, missing = tab.form.values_for(record)
         if record.get("model") != self.model_name:
             missing.append("model")
@@ -112,7 +118,8 @@ class _Page:
         return updates | {self.switch: gr.Tabs(selected=tab.mode), tab.status: f"{status}."}
 
     def _remember_inputs(self, root: Any) -> None:
-        inputs = [component for tab in self.tabs.values() for component in tab.form.inputs.values()]
+        named = [pair for tab in self.tabs.values() for pair in tab.form.inputs.items()]
+        inputs = [component for name, component in named if name != "mask_image"]  # Paint is too large to keep.
         changes = [component.change for component in inputs]
         gr.on(changes, None, inputs, js=_REMEMBER, trigger_mode="always_last", api_visibility="private")
         root.load(None, inputs, inputs, js=_RECALL, api_visibility="private")

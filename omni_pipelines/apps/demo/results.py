@@ -9,15 +9,16 @@ from typing import Any
 from omni_models.runtime.memory import is_out_of_memory
 from omni_pipelines.apps.demo.form import LABELS
 from omni_pipelines.cosmos3.outputs import one_sample
-from omni_pipelines.spec.modes import suffixes_of
+from omni_pipelines.spec.files import input_paths
+from omni_pipelines.spec.inputs import recorded
 
 
 def save_samples(mode: str, output: Any, model_name: str, folder: Path) -> list[Path]:
     """A file for each sample, with its settings inside and its own seed in its name."""
-    public = replace(
-        output, model=model_name, stats=replace(output.stats, changes=_without_paths(output.stats.changes))
-    )
-    suffix = suffixes_of(mode)[0]
+    stats = replace(output.stats, changes=_without_paths(output.stats.changes))
+    settings = [own | dict.fromkeys(input_paths(own), recorded(None)) for own in output.settings]
+    public = replace(output, model=model_name, stats=stats, settings=settings)
+    suffix = ".mp4" if mode == "video" else ".png"
     return [
         one_sample(public, index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)
     ]

@@ -1,10 +1,12 @@
 """The demo's back end: it checks what visitors ask for, and runs renders that can be watched and stopped."""
 
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -15,9 +17,10 @@ from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.diffusion.step_caches.choices import FewerSteps, read_choice
 from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
-from omni_pipelines.spec.modes import request_class
+from omni_pipelines.media.metadata import read_metadata
+from omni_pipelines.media.read import read_video
 from omni_pipelines.spec.resolve import resolve
-from omni_pipelines.spec.tiers import tier_size, untrained_aspects
+from omni_pipelines.spec.tiers import size_like, tier_size, untrained_aspects
 
 _SMALL_RENDERS = 8  # that run at once
 
@@ -85,6 +88,8 @@ class Studio:
             with suppress(ValueError):  # A checkpoint without this mode gets no tab for it.
                 self.defaults[mode] = self._within_limits(own.default_arguments())
                 self.pipelines[mode] = own
+        if "image" in self.pipelines:
+            self.defaults["edit"], self.pipelines["edit"] = self.defaults["image"], self.pipelines["image"]
         self._small, self._large = _Lane(_SMALL_RENDERS), _Lane(1)
         self._lock = threading.Lock()
 
@@ -101,8 +106,23 @@ class Studio:
         if cached and isinstance(self.step_cache, FewerSteps):
             arguments["num_inference_steps"] = self.step_cache.num_inference_steps
         self.limits.check(arguments)  # These come first, because they are tighter than the package's own.
-        resolve(request_class(mode), arguments, self.checkpoint)
+        resolve(self.pipelines[mode]._request_class, arguments, self.checkpoint)
         return arguments
+
+    def working_size(self, height: int, width: int) -> tuple[int, int]:
+        """For a picture that is edited: its own shape, within the limit and what the model was trained for."""
+        scale = min(1.0, math.sqrt(self.limits.max_pixels / (height * width)))
+        return size_like(self.checkpoint, max(1, int(scale * height)), max(1, int(scale * width)), is_clip=False)
+
+    def extending(self, clip: Path, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that add one chunk to a clip of ours. Its size and rate replace those on the page."""
+        own = read_metadata(clip)["settings"]
+        added = arguments["num_frames"] - self.checkpoint.temporal_stride - 1
+        if added < 1:
+            raise ValueError(f"To extend a clip, `num_frames` should be above {self.checkpoint.temporal_stride + 1}.")
+        self.limits.check_extended(read_video(clip).length() + added)
+        followed = {name: own[name] for name in ("height", "width", "fps")}
+        return arguments | followed | {"image": None, "video": clip, "extend_by": added}
 
     def cautions(self, mode: str, arguments: dict[str, Any]) -> list[str]:
         size = (arguments["height"], arguments["width"], arguments.get("num_frames", 1))

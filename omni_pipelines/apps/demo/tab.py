@@ -1,7 +1,7 @@
 """One mode's tab: the prompt on top, and below it the results beside the settings."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,6 +27,9 @@ class Tab:
     def __init__(self, studio: Studio, mode: str, model_name: str) -> None:
         self.studio, self.mode, self.model_name = studio, mode, model_name
         self.form = Form(studio, mode)
+        self.actions = ["reuse", "extend" if mode == "video" else "rework"]  # the buttons under a result
+        if mode != "video" and "video" in studio.pipelines:
+            self.actions.append("animate")
         with gr.Row(equal_height=True):
             self.form.add_prompt()
             with gr.Column(min_width=220, elem_classes="omni-buttons"), gr.Row():
@@ -37,13 +40,14 @@ class Tab:
                 self.status = gr.Textbox(
                     label="Seed and timings", max_lines=6, interactive=False, elem_id=f"{mode}-status"
                 )
-                self.viewer = Viewer(mode, can_animate=mode == "image" and "video" in studio.pipelines)
+                self.viewer = Viewer(mode, self.actions)
             with gr.Column(scale=2, min_width=300):
                 self.form.add_settings()
                 self.saved_file = gr.File(
                     label="Restore the settings of a saved file", type="binary", height=130, elem_classes="omni-drop"
                 )
-        add_route(self.form, model_name)
+        if mode != "edit":
+            add_route(self.form, model_name)
         self._wire()
 
     def _wire(self) -> None:
@@ -53,6 +57,8 @@ class Tab:
         # The listeners of one event run in turn, so the scroll has to come before the render.
         gr.on(asked, None, js=_SCROLL_TO_PROMPT.format(mode=self.mode), api_visibility="private")
         gr.on(asked, self._generate, list(inputs.values()), outputs, **PAGE_EVENT)
+        if "extend" in self.actions:
+            self.viewer.component.extend(self._extend, list(inputs.values()), outputs, **PAGE_EVENT)
         self.stop.click(self._halt, concurrency_limit=None, api_name=f"stop_{self.mode}")
 
         limited = [inputs[name] for name in _LIMITED if name in inputs]
@@ -62,9 +68,18 @@ class Tab:
             inputs["image"].change(self._show_frame, inputs["image"], [self.form.frame, self.status], **PAGE_EVENT)
 
     def _generate(self, request: gr.Request, *values: Any) -> Iterator[list[Any]]:
+        yield from self._render(request, lambda: self.form.arguments(values))
+
+    def _extend(self, request: gr.Request, event: gr.EventData, *values: Any) -> Iterator[list[Any]]:
+        def read_arguments() -> dict[str, Any]:
+            return self.studio.extending(self.viewer.chosen_file(event), self.form.arguments(values))
+
+        yield from self._render(request, read_arguments)
+
+    def _render(self, request: gr.Request, read_arguments: Callable[[], dict[str, Any]]) -> Iterator[list[Any]]:
         unchanged = [gr.skip(), gr.skip()]
         try:
-            arguments = self.form.arguments(values)
+            arguments = read_arguments()
             yield [gr.skip(), "Starting", *self._buttons(running=True)]
             for update in self.studio.render(request.session_hash, self.mode, arguments):
                 if isinstance(update, Progress):
@@ -102,10 +117,12 @@ class Tab:
         if data is None:
             return [hidden, gr.skip()]
         try:
-            (picture,) = to_pil(first_frame(data)[None])
+            frame = self.form.picture_to_edit(data) if self.mode == "edit" else first_frame(data)
         except ValueError as error:
             return [hidden, tell(error)]
-        picture.thumbnail((512, 512))
+        (picture,) = to_pil(frame[None])
+        if self.mode != "edit":
+            picture.thumbnail((512, 512))
         return [gr.update(value=picture, visible=True), ""]
 
 

@@ -13,9 +13,14 @@ from omni_pipelines.media.read import read_image
 T = TypeVar("T")
 
 
+def read_upload(data: bytes) -> Tensor:
+    """[3, height, width], from 0 to 255."""
+    return _read(read_image, data)
+
+
 def first_frame(data: bytes) -> Tensor:
     """[3, height, width], as uint8 or from 0 to 1."""
-    frame = _read(read_image, data)
+    frame = read_upload(data)
     return frame / 255 if frame.is_floating_point() else frame
 
 

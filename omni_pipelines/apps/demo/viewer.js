@@ -1,6 +1,12 @@
 // The browser's half of viewer.py. Gradio provides `element`, `props`, `watch` and `trigger`.
 const KEY = `omni-results-${location.pathname}-${options.mode}`;
 const MOST_RENDERS = 24;
+const BUTTONS = { // by event: the text, and the label for screen readers
+  "reuse": ["Reuse", "Reuse the settings"],
+  "animate": ["Animate", "Animate as a first frame"],
+  "rework": ["Edit", "Edit this picture"],
+  "extend": ["Extend", "Extend this clip with the prompt above"],
+};
 const renders = JSON.parse(sessionStorage.getItem(KEY) ?? "[]"); // the newest first; each is a list of results
 let shown = 0;
 
@@ -16,13 +22,13 @@ const pictureOf = result => make("img", {src: addressOf(result), alt: result.pro
 function card(result) {
   const playing = {controls: true, autoplay: true, loop: true, muted: true, playsInline: true};
   const clip = () => make("video", {src: addressOf(result), ariaLabel: result.prompt.slice(0, 300), ...playing});
-  const button = (text, title, event) => {
+  const button = event => {
+    const [text, title] = BUTTONS[event];
     const onclick = () => trigger(event, {path: result.path});
     return make("button", {title, ariaLabel: `${title}, seed ${result.seed}`, onclick}, text);
   };
   const link = {href: addressOf(result), download: result.name, ariaLabel: `Download, seed ${result.seed}`};
-  const actions = [make("a", link, "Download"), button("Reuse", "Reuse the settings", "reuse")];
-  if (options.canAnimate) actions.push(button("Animate", "Animate as a first frame", "animate"));
+  const actions = [make("a", link, "Download"), ...options.actions.map(button)];
 
   const media = options.mode === "video" ? clip() : pictureOf(result);
   media.style.aspectRatio = `${result.width} / ${result.height}`;

@@ -19,10 +19,10 @@ _TEMPLATE = '<div class="omni-viewer"></div>'
 
 
 class Viewer:
-    """Its methods make the messages that viewer.js takes. `component` has the events `animate` and `reuse`."""
+    """Its methods make the messages that viewer.js takes. `component` has an event for each of `actions`."""
 
-    def __init__(self, mode: str, *, can_animate: bool) -> None:
-        options = json.dumps({"mode": mode, "canAnimate": can_animate})
+    def __init__(self, mode: str, actions: Sequence[str]) -> None:
+        options = json.dumps({"mode": mode, "actions": actions})
         script = f"const options = {options};\n{(_HERE / 'viewer.js').read_text(encoding='utf-8')}"
         self.component = gr.HTML(html_template=_TEMPLATE, js_on_load=script, apply_default_css=False)
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,24 +36,36 @@ def scheduler_for(request: Request, checkpoint: Checkpoint, template: SchedulerM
         native_grid = checkpoint.uses_native_schedule or request.flow_shift != "scheduler"
     else:  # diffusers follows the checkpoint's flag, except in transfer.
         native_grid = checkpoint.uses_native_schedule and request.kind != "transfer"
-    return start_scheduler(template, request.num_inference_steps, request.flow_shift, native_grid=native_grid)
+    return start_scheduler(
+        template, request.num_inference_steps, request.flow_shift, native_grid=native_grid, levels=request.sigmas
+    )
 
 
 def start_scheduler(
-    template: SchedulerMixin, steps: int, flow_shift: float | str, *, native_grid: bool
+    template: SchedulerMixin,
+    steps: int,
+    flow_shift: float | str,
+    *,
+    native_grid: bool,
+    levels: Sequence[float] | None = None,
 ) -> SchedulerMixin:
-    """A new scheduler with the template's solver. It has its noise levels too if `flow_shift` is "scheduler"."""
+    """A new scheduler with the template's solver. It has its noise levels too if `flow_shift` is "scheduler".
+
+    `levels` take the place of the even grid that is shifted.
+    """
     _require_flow_matching(template)
     smallest = 1 / template.config.num_train_timesteps
     first, last = (1 - smallest, 0) if native_grid else (1, smallest)
-    grid = np.linspace(first, last, steps + 1)[:-1]
+    grid = np.linspace(first, last, steps + 1)[:-1] if levels is None else np.array(levels)
     stand_in: Any = next((kind for kind in _STAND_INS if kind.stands_in_for(template)), None)
 
     sigmas: Any
     if isinstance(flow_shift, str):
         scheduler = stand_in.from_config(template.config) if stand_in else copy.deepcopy(template)
         sigmas = distilled_sigmas(template)
-        if not sigmas:
+        if levels is not None:
+            scheduler, sigmas = _without_respacing(scheduler), grid
+        elif not sigmas:
             sigmas = grid if native_grid and accepts(scheduler.set_timesteps, "sigmas") else None
     else:
         overrides = {key: value for key, value in _NO_RESPACING.items() if accepts(template.__init__, key)}
@@ -71,6 +84,12 @@ def start_scheduler(
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)  # Otherwise it finds its step by timestep, and with many steps those repeat.
     return scheduler
+
+
+def _without_respacing(scheduler: SchedulerMixin) -> SchedulerMixin:
+    """It keeps its own shift. Karras' spacing and its kin would replace the levels that it is given."""
+    spacings = {key: False for key in _NO_RESPACING if key.endswith("_sigmas") and accepts(scheduler.__init__, key)}
+    return type(scheduler).from_config(scheduler.config, **spacings)
 
 
 def _require_flow_matching(scheduler: SchedulerMixin) -> None:

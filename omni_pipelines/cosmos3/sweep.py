@@ -1,0 +1,165 @@
+"""Renders every combination of some settings, and shows the results as a labelled grid."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import torch
+from PIL import Image
+
+from omni_models.runtime.memory import is_offloaded
+from omni_models.runtime.precision import autocast_dtype
+from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.diffusion.engine import Engine
+from omni_pipelines.media.files import Destination
+from omni_pipelines.media.grid import labelled_grid
+from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.inputs import is_picture
+from omni_pipelines.spec.limits import require_within
+
+_MOST_THREADS = 16
+_NOT_IN_A_SWEEP = (
+    "generator",
+    "num_images_per_prompt",
+    "num_videos_per_prompt",
+    "output_type",
+    "return_dict",
+    "save_to",
+)
+_ROWS_OF_NUMBERS = (
+    "sigmas",
+    "guidance_interval",
+    "control_guidance_interval",
+    "condition_frame_indexes_vision",
+    "state",
+)
+
+
+@dataclass(frozen=True, repr=False)
+class SweepOutput:
+    """`outputs` has an output of one sample for each combination of the `axes`. The last axis changes fastest."""
+
+    axes: dict[str, list[Any]]
+    outputs: list[Any]
+
+    @property
+    def images(self) -> list[Image.Image]:
+        return [output.images[0] for output in self.outputs]
+
+    @property
+    def frames(self) -> list[list[Image.Image]]:
+        return [output.frames[0] for output in self.outputs]
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        return [output.settings[0] for output in self.outputs]
+
+    def grid(self) -> ImageOutput | VideoOutput:
+        """One picture or clip, with a column for each value of the last axis. Clips play frame for frame."""
+        *outer, columns = ([_label(name, *item) for item in enumerate(values)] for name, values in self.axes.items())
+        draw = partial(labelled_grid, columns=columns, rows=["\n".join(labels) for labels in product(*outer)])
+        if isinstance(self.outputs[0], ImageOutput):
+            return ImageOutput([draw(self.images)])
+        clips = self.frames
+        frames = [draw([clip[min(at, len(clip) - 1)] for clip in clips]) for at in range(max(map(len, clips)))]
+        return VideoOutput([frames], fps=self.outputs[0].fps, output_type="pil")
+
+    def save(self, path: Destination, *, format: str | None = None) -> list[Path]:
+        """Write the grid. Each of `outputs` saves its own sample, with the settings inside."""
+        return self.grid().save(path, format=format)
+
+    def __repr__(self) -> str:
+        return f"SweepOutput({' × '.join(f'{len(values)} {name}' for name, values in self.axes.items())})"
+
+    def _repr_html_(self) -> str | None:
+        return self.grid()._repr_html_()
+
+
+def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
+    axes, fixed = _split(arguments)
+    if "seed" not in axes and fixed.get("seed") is None and "latents" not in arguments:
+        fixed["seed"] = int(torch.randint(2**31, ()))  # Settings can be compared only on the same noise.
+    calls = [fixed | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    checkpoint = pipeline._checkpoint()
+    workloads = [pipeline._workload(call, checkpoint) for call in calls]  # A fault in any shows before the first runs.
+
+    quiet = copy.copy(pipeline)
+    quiet.set_progress_bar_config(disable=True)
+    outputs = []
+    with pipeline.progress_bar(total=len(calls)) as progress:
+        for output in _rendered(quiet, calls, _calls_at_once(pipeline, workloads)):
+            outputs.append(output)
+            progress.update()
+    return SweepOutput(axes, outputs)
+
+
+def _rendered(pipeline: Any, calls: list[dict[str, Any]], at_once: int) -> Iterator[Any]:
+    """Each call has a thread, and the engine lets those share passes."""
+    if at_once == 1:
+        yield from (pipeline(**call) for call in calls)
+        return
+    ended = Event()
+    with ThreadPoolExecutor(at_once) as threads:
+        try:
+            yield from threads.map(lambda call: pipeline(**{"cancel": ended} | call), calls)
+        finally:
+            ended.set()
+
+
+def _calls_at_once(pipeline: Any, workloads: list[Workload]) -> int:
+    """As many as fill one pass. Offloading, several processes and autocast all need the caller's thread."""
+    transformer = pipeline.transformer
+    if is_offloaded(transformer) or transformer.ranks is not None or autocast_dtype(pipeline._execution_device):
+        return 1
+    patch, checkpoint = transformer.spec.latent_patch_size, pipeline._checkpoint()
+    tokens = max(workload.tokens(checkpoint, patch) for workload in workloads)
+    return max(1, min(_MOST_THREADS, Engine.of(transformer).turns.max_tokens // tokens))
+
+
+def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+    """The axes, and the arguments that all calls share."""
+    for name in _NOT_IN_A_SWEEP:
+        if name in arguments:
+            raise ValueError(f"`{name}` does not go with a sweep, which makes one sample for each combination.")
+    sized = {name: value for name, value in arguments.items() if _is_axis(name, value)}
+    if not sized:
+        raise ValueError("A sweep needs a list of values for some setting, such as guidance_scale=[2, 4, 6].")
+    for name, values in sized.items():
+        if not len(values):
+            raise ValueError(f"`{name}` has no values to sweep over.")
+    require_within("samples", math.prod(map(len, sized.values())), "The sweep")
+    axes = {name: values.tolist() if hasattr(values, "tolist") else list(values) for name, values in sized.items()}
+    return axes, {name: value for name, value in arguments.items() if name not in axes}
+
+
+def _is_axis(name: str, value: Any) -> bool:
+    """A setting that is a list itself is swept by a list of lists."""
+    is_vector = getattr(value, "ndim", 0) == 1 and name != "audio"
+    if not (is_vector or isinstance(value, list | tuple | range)) or name == "callback_on_step_end_tensor_inputs":
+        return False
+    if name in _ROWS_OF_NUMBERS:
+        return any(item is None or isinstance(item, list | tuple) or getattr(item, "ndim", 0) for item in value)
+    if name in ("actions", "controls"):
+        return all(isinstance(item, Mapping) or (name == "actions" and is_path(item)) for item in value)
+    if name == "video":
+        return not any(map(is_picture, value[:1]))
+    return name != "audio" or isinstance(value, list)
+
+
+def _label(name: str, index: int, value: Any) -> str:
+    if name == "prompt" and isinstance(value, str):
+        return value
+    if isinstance(value, Path):
+        return f"{name} {value.name}"
+    if isinstance(value, float):
+        return f"{name} {value:.4g}"
+    is_plain = isinstance(value, str | int | tuple | None) or type(value) is dict or name in _ROWS_OF_NUMBERS
+    return f"{name} {value}" if is_plain else f"{name} #{index + 1}"

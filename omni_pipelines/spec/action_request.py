@@ -1,0 +1,148 @@
+"""The arguments of the action modes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, PlainValidator, model_validator
+
+from omni_pipelines.spec.arguments import Count, real
+from omni_pipelines.spec.clip_requests import SoundRequest
+from omni_pipelines.spec.embodiments import allowed_widths
+from omni_pipelines.spec.inputs import recorded
+from omni_pipelines.spec.requests import OutputType, Pictures
+from omni_pipelines.spec.settings import Setting
+from omni_pipelines.spec.values import Latents, tier
+
+ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
+Tier = Literal[256, 480, 704, 720]
+ViewPoint = Literal[
+    "ego_view",
+    "third_person_view",
+    "wrist_view",
+    "concat_view",
+    "top_down_2d_view",
+    "video_game_view",
+    "three_camera_view",
+]
+Normalization = Literal["quantile", "quantile_rot", "minmax", "meanstd"]
+
+
+def _states(value: Any) -> list[list[float]]:
+    """One row, or one for each prompt."""
+    rows = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(rows, list | tuple) or not rows:
+        raise ValueError("should be a row of numbers, or one for each prompt")
+    if not any(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in rows):
+        return [[real(number) for number in rows]]
+    return [row for inner in rows for row in _states(inner)]
+
+
+def _side_view(side: str) -> Setting:
+    return Setting(Path, f"Actions: the {side} outside camera. --image is then the wrist's.", per_sample=True)
+
+
+def action_mode_for(arguments: Mapping[str, Any]) -> str:
+    if "mode" in arguments:
+        return arguments["mode"]
+    if "actions" in arguments:
+        return "forward_dynamics"
+    return "inverse_dynamics" if "video" in arguments else "policy"
+
+
+class ActionRequest(SoundRequest):
+    kind = "action"
+    inputs = ("image", "video", "left_image", "right_image", "state")
+
+    domain_name: Annotated[
+        str,
+        Setting(
+            str,
+            "Actions: the embodiment, such as umi, av or droid_lerobot. Predictions go to NAME.actions.json.",
+            short_name="domain",
+        ),
+    ]
+    mode: Annotated[
+        ActionMode,
+        Setting(
+            ActionMode,
+            "Actions: if left out, the one that fits --actions, --video or --image.",
+            short_name="action_mode",
+        ),
+    ]
+    actions: Annotated[
+        Any, Setting(Path, "Actions: a JSON file of rows to play out from --image.", per_sample=True)
+    ] = None
+    chunk_size: Annotated[Count | None, Setting(int, "Actions: how many.")] = None
+    resolution_tier: Annotated[Tier, BeforeValidator(tier), Setting(Tier, "Actions: a larger input is scaled down.")]
+    view_point: Annotated[ViewPoint, Setting(ViewPoint, "Actions: where the camera is.")] = "ego_view"
+    raw_action_dim: Annotated[
+        Count | None, Setting(int, "Actions: the values in one, for a domain that has several widths.")
+    ] = None
+    action_latents: Latents = None
+    state: Annotated[
+        Any,
+        PlainValidator(_states),
+        Setting(
+            tuple[float, ...], "Actions: the robot's state now, with as many values as an action.", per_sample=True
+        ),
+    ] = None
+    left_image: Annotated[Pictures, _side_view("left")] = None
+    right_image: Annotated[Pictures, _side_view("right")] = None
+    action_statistics: Annotated[
+        Any, Setting(Path, "Actions: a JSON file by which they are normalized for the model.", per_sample=True)
+    ] = None
+    action_normalization: Annotated[
+        Normalization | None, Setting(Normalization, "Actions: which of the statistics. quantile if left out.")
+    ] = None
+    output_type: Literal[OutputType, "actions"] = "pil"  # type: ignore[assignment]
+
+    def action_widths(self) -> tuple[int, ...]:
+        return allowed_widths(self.domain_name, self.raw_action_dim, predicted=self.mode != "forward_dynamics")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _deduce_mode(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        deduced = {"mode": action_mode_for(arguments)}
+        if "left_image" in arguments:
+            deduced["view_point"] = "three_camera_view"
+        return deduced | arguments
+
+    @model_validator(mode="after")
+    def _check_inputs_of_mode(self) -> Self:
+        self.action_widths()
+        if self.mode == "inverse_dynamics" and self.video is None:
+            raise ValueError("inverse_dynamics needs a `video`")
+        if self.image is None and self.video is None:
+            raise ValueError(f"{self.mode} needs an `image`")
+        predicts_actions = self.mode != "forward_dynamics"
+        if predicts_actions == (self.actions is not None):
+            raise ValueError("`actions` go with forward_dynamics, which needs them; the other modes predict them")
+        if self.action_latents is not None and not predicts_actions:
+            raise ValueError("`action_latents` is noise for predicted actions, and forward_dynamics predicts none")
+        if self.output_type == "actions" and not predicts_actions:
+            raise ValueError("`output_type` is 'actions', but with `actions` given, forward_dynamics predicts none")
+        if self.state is not None and self.mode != "policy":
+            raise ValueError(f"`state` goes with the `mode` policy, not with {self.mode}")
+        if self.action_normalization is not None and self.action_statistics is None:
+            raise ValueError("`action_normalization` needs `action_statistics`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_cameras(self) -> Self:
+        if self.left_image is None and self.right_image is None:
+            return self
+        if self.left_image is None or self.right_image is None or self.image is None:
+            raise ValueError("`left_image` and `right_image` go together, and with the wrist's `image`")
+        if self.view_point != "three_camera_view":
+            raise ValueError(f"With `left_image` the `view_point` is three_camera_view, not {self.view_point}")
+        return self
+
+    def inputs_of(self, sample: int) -> dict[str, Any]:
+        inputs = super().inputs_of(sample)
+        for name in ("actions", "action_statistics"):
+            if getattr(self, name) is not None:
+                inputs[name] = recorded(getattr(self, name))
+        if self.state is not None:
+            inputs["state"] = self.per_sample(self.state)[sample]
+        return inputs

@@ -1,0 +1,148 @@
+"""Extending clips, redrawing them, and sound as an input."""
+
+import wave
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from omni_pipelines import Cosmos3VideoPipeline, load_jobs
+from omni_pipelines.apps.cli import main
+from omni_pipelines.cosmos3 import delivery
+from omni_pipelines.media.sound import read_sound
+from tests.helpers.checkpoints import assert_close, assert_differs, seeded
+from tests.helpers.media import read_clip, smooth_frames, write_clip
+
+FRAMES = smooth_frames(7)
+QUICK = {"negative_prompt": "", "num_inference_steps": 2, "seed": 0}
+
+
+@pytest.fixture
+def videos(ours):
+    return ours("hearing-nano", Cosmos3VideoPipeline)
+
+
+def tone(rate, seconds=0.5):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)
+
+
+def write_wav(path, samples, rate, channels=1):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((channels, 2, rate, 0, "NONE", ""))
+        file.writeframes(np.int16(32767 * samples).repeat(channels).tobytes())
+    return path
+
+
+def test_extending_is_a_loop_over_the_last_frames(videos):
+    result = videos.extend(FRAMES, "a", num_frames=7, chunk_frames=9, output_type="pt", **QUICK)
+    expected = torch.from_numpy(np.stack(FRAMES)).permute(0, 3, 1, 2) / 255
+    by_hand = QUICK | {"seed": None, "generator": seeded(), "num_frames": 9, "height": 48, "width": 80}
+    chunk = expected
+    for _ in range(2):
+        chunk = videos("a", video=chunk[-5:], output_type="pt", **by_hand).frames[0]
+        expected = torch.cat([expected, chunk[5:]])
+    assert result.frames.shape[1] == 14
+    assert_close(result.frames[0, :11], expected[:11])
+    assert_close(result.frames[0], expected[:14], 0.01)  # By hand, the second chunk's frames are rounded to 8 bits.
+
+
+def test_with_save_to_each_chunk_is_written_before_the_next_is_made(videos, tmp_path, monkeypatch):
+    written, seen, to_bytes = [], [], delivery.to_bytes
+    monkeypatch.setattr(delivery, "to_bytes", lambda pixels: written.append(len(pixels)) or to_bytes(pixels))
+    source = write_clip(tmp_path / "in.mp4", FRAMES, fps=10)
+    watch = {"callback_on_step_end": lambda *_: seen.append(sum(written))}
+    result = videos.extend(source, "a", num_frames=12, chunk_frames=9, save_to=tmp_path / "out.mp4", **watch, **QUICK)
+    assert seen == [7, 7, 11, 11, 15, 15]
+    assert result.fps == 10 and len(read_clip(*result.frames)) == 19
+
+
+def test_the_sound_stays_in_step(videos, tmp_path):
+    first = videos("a", num_frames=9, height=48, width=80, fps=29.97, enable_sound=True, **QUICK)
+    longer = videos.extend(first, "a", num_frames=10, chunk_frames=9, **QUICK)
+    old, new = longer.audio[..., : first.audio.shape[-1]], longer.audio[..., first.audio.shape[-1] :]
+    assert longer.audio.shape[-1] == round(19 / 29.97 * 48_000)
+    assert_close(old, first.audio, 1e-6)
+    assert all(part.abs().max() > 0 for part in new.split(400, -1))
+    with av.open(*longer.save(tmp_path / "out.mp4")) as file:
+        picture, sound = (float(stream.duration * stream.time_base) for stream in file.streams)
+    assert sound == pytest.approx(picture, abs=0.03)
+
+    with pytest.warns(UserWarning, match="the new part is silent"):
+        quiet = videos.extend(tmp_path / "out.mp4", "a", num_frames=4, enable_sound=False, **QUICK)
+    assert quiet.audio[..., :1000].any() and not quiet.audio[..., -6000:].any()
+
+
+def test_a_redrawn_clip_follows_its_source(videos, tmp_path):
+    source = write_clip(tmp_path / "in.mp4", smooth_frames(9), fps=10)
+    steps = QUICK | {"num_inference_steps": 10, "flow_shift": 1, "output_type": "latent"}
+    light, heavy = (videos("a", video=source, strength=strength, **steps) for strength in (0.1, 0.9))
+    assert (light.fps, light.stats.steps, light.settings[0]["num_frames"]) == (10, 1, 9)
+    own = videos.encode(source)
+    assert (light.frames - own).norm() < 0.3 * (heavy.frames - own).norm()
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(48_000, 2), (44_100, 1), (8_000, 2)])
+def test_sound_is_resampled_to_stereo_and_padded(tmp_path, rate, channels):
+    for source in (write_wav(tmp_path / "a.wav", tone(rate), rate, channels), (tone(rate), rate)):
+        samples = read_sound(source, 48_000, 30_000)
+        assert samples.shape == (2, 30_000) and not samples[:, 24_100:].any()
+        assert_close(samples[:, 500:23_500], torch.tensor(tone(48_000)[500:23_500]).float().expand(2, -1), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"audio": np.zeros((6, 100), np.float32)}, "`audio` has 6 channels"),
+        ({"audio": np.full(100, np.nan)}, "`audio` has samples that are NaN"),
+        ({"audio": __file__}, "`audio`.*damaged or in an unknown format"),
+        ({"strength": 0.5}, "`strength` needs a `video`"),
+        ({"video": FRAMES, "strength": 0.5, "last_image": FRAMES[0]}, "`strength` does not go with `last_image`"),
+        ({"image": FRAMES[0], "last_image": FRAMES[1]}, "`num_frames` 5 is too few.*`image` and `last_image`"),
+    ],
+)
+def test_bad_combinations_are_named(videos, arguments, named):
+    with pytest.raises(ValueError, match=named):
+        videos("a", **QUICK | {"num_frames": 5, "height": 48, "width": 80} | arguments)
+
+
+def test_sound_needs_an_encoder(ours):
+    with pytest.raises(ValueError, match=r"`audio` cannot work.*no sound encoder.*`sound_tokenizer`"):
+        ours("nano", Cosmos3VideoPipeline)("a", audio=tone(48_000), num_frames=5, height=48, width=80, **QUICK)
+
+
+def test_extend_names_its_own_arguments(videos):
+    with pytest.raises(ValueError, match="`chunk_frames` should be at least 9"):
+        videos.extend(FRAMES, "a", num_frames=4, chunk_frames=5, **QUICK)
+    with pytest.raises(ValueError, match="With `num_frames`, the clip has 1,000,007 frames"):
+        videos.extend(FRAMES, "a", num_frames=10**6, **QUICK)
+
+
+@pytest.mark.filterwarnings("ignore:.*negative_prompt.json")
+def test_flags_and_nvidias_job_files(folder_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_clip("in.mp4", FRAMES)
+    write_wav("a.wav", tone(48_000), 48_000)
+    FRAMES[0].save("in.png")
+    generate = ["generate", "a", "-m", str(folder_of("hearing-nano")), "--steps", "1", "--frames", "9"]
+    assert main([*generate, "--video", "in.mp4", "--extend-by", "6", "-o", "long.mp4"]) == 0
+    assert main([*generate, "--audio", "a.wav", "--last-image", "in.png", "--width", "80", "--height", "48"]) == 0
+    for name, length in (("long", 13), ("output", 9)):
+        assert main(["generate", "--from", f"{name}.mp4", "-o", f"{name}-again.mp4"]) == 0
+        assert len(read_clip(f"{name}.mp4")) == length
+        assert np.array_equal(read_clip(f"{name}.mp4"), read_clip(f"{name}-again.mp4"))
+
+    shared = {"prompt": "a", "vision_path": "in.png"}
+    edit, heard = load_jobs(
+        [shared | {"model_mode": "image2image"}, shared | {"model_mode": "audio_image2video", "sound_path": "a.wav"}]
+    )
+    assert (edit.pipeline, edit.arguments.keys()) == ("image", {"prompt", "seed", "image"})
+    assert (heard.pipeline, heard.arguments["audio"]) == ("video", str(tmp_path / "a.wav"))
+
+
+def test_other_sound_gives_another_clip(videos):
+    clip = {"num_frames": 5, "height": 48, "width": 80, "output_type": "latent", **QUICK}
+    both = videos(["a", "a"], audio=[tone(48_000), tone(9_000, 3)], **clip | {"seed": [0, 0]}).frames
+    assert_close(both[0], videos("a", audio=tone(48_000), **clip).frames[0], 1e-5)
+    assert not torch.equal(both[0], both[1])
+    assert_differs(both[0], videos("a", enable_sound=True, **clip).frames[0])
