@@ -61,4 +61,5 @@ $(READY): pyproject.toml constraints.txt
 
 $(DEV): $(READY)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --constraint constraints.txt --no-deps openpi-client # It pins a NumPy that it does not need.
 	touch $@

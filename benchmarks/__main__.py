@@ -17,12 +17,13 @@ from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
 from benchmarks.floor import Measured, Rate
 from benchmarks.models import TOKENIZER, Pair, build_pair, build_vae, load_tokenizer
+from benchmarks.serving import serve_row
 from benchmarks.sharing import mixed_row, threads_row
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES, compare
 from omni_pipelines.media.text_files import read_text
 
-ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", *text.ROWS, *qwen.ROWS)
+ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", "serve", *text.ROWS, *qwen.ROWS)
 
 
 def _edit(cold: Cosmos3ImagePipeline, repeats: int) -> bool:
@@ -93,7 +94,7 @@ def main(
             return _edit(quarter().ours, repeats)
         if name == "mixed":
             return mixed_row(quarter().ours, repeats)
-        return {"batch": batch_row, "threads": threads_row, **text.ROWS, **qwen.ROWS}[name](repeats)
+        return {"batch": batch_row, "threads": threads_row, "serve": serve_row, **text.ROWS, **qwen.ROWS}[name](repeats)
 
     if differing := [name for name in rows if not agrees(name)]:
         sys.exit(f"The outputs differ in {', '.join(differing)}.")

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
     from omni_pipelines.apps.demo.limits import DemoLimits
     from omni_pipelines.apps.demo.page import build_demo
+    from omni_pipelines.apps.server.app import build_app
+    from omni_pipelines.apps.server.limits import ServerLimits
     from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
     from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
     from omni_pipelines.media.metadata import read_metadata
     from omni_pipelines.text.decoding import TokenLogprobs
     from omni_pipelines.text.inputs import InputProcessor
-    from omni_pipelines.text.pipeline import TextOutput, TextPipeline
+    from omni_pipelines.text.outputs import TextOutput, TextUpdate
+    from omni_pipelines.text.pipeline import TextPipeline
     from omni_pipelines.text.token_cache import TokenizationCacheConfig
 
 __all__ = [
@@ -49,16 +52,19 @@ __all__ = [
     "KVCacheConfig",
     "Parallelism",
     "SeaCacheConfig",
+    "ServerLimits",
     "SessionManager",
     "Stats",
     "SweepOutput",
     "TextOutput",
     "TextPipeline",
+    "TextUpdate",
     "TokenLogprobs",
     "TokenizationCacheConfig",
     "UnsafeContentError",
     "Upsampler",
     "VideoOutput",
+    "build_app",
     "build_demo",
     "load_jobs",
     "read_metadata",
@@ -73,6 +79,8 @@ _NAMES_BY_MODULE = {
     ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
     ".apps.demo.page": ["build_demo"],
     ".apps.demo.limits": ["DemoLimits"],
+    ".apps.server.app": ["build_app"],
+    ".apps.server.limits": ["ServerLimits"],
     ".cosmos3.action": ["Cosmos3ActionPipeline"],
     ".cosmos3.image": ["Cosmos3ImagePipeline"],
     ".cosmos3.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],
@@ -88,7 +96,8 @@ _NAMES_BY_MODULE = {
     ".text.inputs": ["InputProcessor"],
     ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],
-    ".text.pipeline": ["TextOutput", "TextPipeline"],
+    ".text.pipeline": ["TextPipeline"],
+    ".text.outputs": ["TextOutput", "TextUpdate"],
     ".text.token_cache": ["TokenizationCacheConfig"],
 }
 

@@ -208,7 +208,7 @@ def action_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Wor
     request = resolve(ActionRequest, arguments, checkpoint, _followed_clip(arguments))
     plan = _plan(request, checkpoint)
     height, width = plan.content
-    return Workload(width, height, plan.num_frames, request.batch)
+    return Workload(width, height, plan.num_frames, request.batch, request=request, total_frames=plan.num_frames)
 
 
 def _require_action_head(request: ActionRequest, components: Components, plan: _Plan) -> None:

@@ -186,4 +186,4 @@ def image_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Work
     if pictures:
         canvases_of(request, pictures)
     segments = 2 if request.follows_instruction else 1
-    return Workload(request.width, request.height, samples=request.batch, vision_segments=segments)
+    return Workload(request.width, request.height, samples=request.batch, vision_segments=segments, request=request)

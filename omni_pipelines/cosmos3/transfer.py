@@ -195,8 +195,17 @@ def _render_transfer(inputs: _Inputs, request: TransferRequest, components: Comp
 def transfer_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
     inputs = _open_inputs(arguments)
     request = resolve(TransferRequest, arguments, checkpoint, inputs.first_control)
-    length = _plan_chunks(request, inputs, checkpoint).length
-    return Workload(request.width, request.height, length, request.batch, vision_segments=len(inputs.controls) + 1)
+    total, length, overlap = _plan_chunks(request, inputs, checkpoint)
+    return Workload(
+        request.width,
+        request.height,
+        length,
+        request.batch,
+        vision_segments=len(inputs.controls) + 1,
+        request=request,
+        total_frames=total,
+        chunks=math.ceil((total - overlap) / (length - overlap)),
+    )
 
 
 def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoint) -> _Chunking:

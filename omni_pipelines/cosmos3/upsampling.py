@@ -86,9 +86,7 @@ class Upsampler:
                 answer = json.dumps(from_json(answer or "{}", allow_partial="trailing-strings"))
             caption = self._caption(answer)
             if caption is None:
-                warnings.warn(
-                    f"Upsampling gave no caption for {prompts[n][:60]!r}, so it is used as it is.", stacklevel=2
-                )
+                warnings.warn(f"Upsampling gave no caption for prompt {n + 1}, so that is used as it is.", stacklevel=2)
             else:
                 captions[n] = caption
         return captions

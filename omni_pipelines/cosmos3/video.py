@@ -1,5 +1,6 @@
 """Video from text, and from whatever is given of it: first and last frames, a clip to redraw, or its sound."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from threading import Event
 from typing import Any, Literal
@@ -37,6 +38,7 @@ from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.inputs import clips_in
+from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import Shot
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
@@ -213,9 +215,17 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
 
 
 def video_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
-    request = resolve(VideoRequest, arguments, checkpoint, _followed_clip(arguments))
-    frames = _frame_count(request, checkpoint) if request.extend_by is None else plan_chunks(request, checkpoint).length
-    return Workload(request.width, request.height, frames, request.batch)
+    clip = _followed_clip(arguments)
+    request = resolve(VideoRequest, arguments, checkpoint, clip)
+    workload = Workload(request.width, request.height, samples=request.batch, request=request)
+    if clip is None or request.extend_by is None:
+        frames = _frame_count(request, checkpoint)
+        return workload._replace(frames=frames, total_frames=frames)
+    length, overlap = plan_chunks(request, checkpoint)
+    total = clip.length(at_most=limit("clip_frames") + 1) + request.extend_by
+    return workload._replace(
+        frames=length, total_frames=total, chunks=math.ceil(request.extend_by / (length - overlap))
+    )
 
 
 def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:

@@ -1,7 +1,7 @@
-"""The size of a call's work, which each mode works out for the memory estimate."""
+"""The size of a call's work, which each mode works out for the memory estimate, sweeps and the server."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from omni_pipelines.spec.checkpoint import Checkpoint
 
@@ -13,6 +13,9 @@ class Workload(NamedTuple):
     samples: int = 1
     vision_segments: int = 1  # Transfer has one more for each control, and editing for its picture.
     branches: int = 2
+    request: Any = None  # resolved
+    total_frames: int = 1  # of the result
+    chunks: int = 1
 
     def tokens(self, checkpoint: Checkpoint, patch_size: int) -> int:
         """Of media, in one pass."""

@@ -8,21 +8,11 @@ from pydantic import ValidationError
 
 from omni_models.loading.files import CheckpointError, read_json
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
+from omni_pipelines.spec.recipes import DROID_POLICY
 
 DEFAULTS = "omni_defaults.json"
 POLICY_FILES = ("checkpoint.json", "config.json")
 _POLICY_KEYS = {"action_chunk_size": "chunk_size", "conditioning_fps": "fps", "domain_name": "domain_name"}
-_DROID = {  # as NVIDIA's policy server runs them
-    "domain_name": "droid_lerobot",
-    "raw_action_dim": 8,
-    "chunk_size": 32,
-    "fps": 15.0,
-    "resolution_tier": 480,
-    "view_point": "three_camera_view",
-    "num_inference_steps": 4,
-    "guidance_scale": 3.0,
-    "flow_shift": 5.0,
-}
 
 
 def read_defaults(folder: Path) -> CheckpointDefaults:
@@ -41,7 +31,7 @@ def _policy_of(folder: Path) -> dict[str, Any] | None:
     policy = {ours: stated[theirs] for theirs, ours in _POLICY_KEYS.items() if theirs in stated}
     if "Policy-DROID" in str(root.get("model")) or policy.get("domain_name") == "droid_lerobot":
         is_edge = "edge" in str(root.get("vision_config"))
-        return _DROID | ({"guidance_interval": (960, 1001)} if is_edge else {}) | policy
+        return DROID_POLICY | ({"guidance_interval": (960, 1001)} if is_edge else {}) | policy
     return policy or None
 
 

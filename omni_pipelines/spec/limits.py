@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 LIMITS = {  # name: what it counts, and the most
@@ -40,6 +41,12 @@ def require_within(name: str, amount: int, subject: object = "That") -> None:
             f"{subject} has {shown} {LIMITS[name][0]}, and the limit is {most:,}. "
             f"The environment variable OMNI_MAX_{name.upper()} changes it."
         )
+
+
+def require_positive(values: Mapping[str, float]) -> None:
+    for name, value in values.items():
+        if value < 1:
+            raise ValueError(f"`{name}` should be at least 1 (got {value}).")
 
 
 def require_shallow(value: Any, subject: object = "That") -> None:

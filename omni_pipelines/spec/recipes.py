@@ -114,6 +114,17 @@ RECIPES = {
     ),
 }
 DEFAULT_RECIPE = "nvidia"
+DROID_POLICY: dict[str, Any] = {  # as NVIDIA's policy server runs DROID
+    "domain_name": "droid_lerobot",
+    "raw_action_dim": 8,
+    "chunk_size": 32,
+    "fps": 15.0,
+    "resolution_tier": 480,
+    "view_point": "three_camera_view",
+    "num_inference_steps": 4,
+    "guidance_scale": 3.0,
+    "flow_shift": 5.0,
+}
 
 
 def find_recipe(name: object) -> Recipe:

@@ -155,7 +155,12 @@ class Engine:
         except BaseException as error:  # Ctrl-C may land anywhere, so no bookkeeping can be trusted after it
             failed = scheduler.running or list(scheduler.waiting)[:1]
             for request in failed:
-                request.error = error if isinstance(error, Exception) else InterruptedError("Its pass was interrupted.")
+                if not isinstance(error, Exception):
+                    request.error = InterruptedError("Its pass was interrupted.")
+                elif len(failed) > 1:  # One may be at fault, or all together may need too much memory.
+                    request.runs_alone = True
+                else:
+                    request.error = error
             self._forget()
             # The traceback would otherwise keep the pool alive, and the next quota would be only the memory left over.
             del scheduler.cache

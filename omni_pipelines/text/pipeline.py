@@ -3,8 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
 from itertools import groupby
 from threading import Event
 from typing import Any, Self, cast
@@ -22,13 +21,14 @@ from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_models.vision.source import VisionSource
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.spec.files import PathLike
-from omni_pipelines.text.decoding import Autoregressive, Decoding, Head, TokenLogprobs
+from omni_pipelines.text.decoding import Autoregressive, Decoding, Head
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
 from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.folder import read_text_folder
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.layout import Layout
+from omni_pipelines.text.outputs import TextOutput, TextUpdate, Updates, output_of
 from omni_pipelines.text.prompts import STEP_TOKEN, Chat, Prompt, as_batch, is_chat, layout_of, with_step_tokens
 from omni_pipelines.text.readout import Readout
 from omni_pipelines.text.request import Request, TextRequest
@@ -39,20 +39,6 @@ from omni_pipelines.text.sight import Sight
 from omni_pipelines.text.token_cache import TokenizationStats
 
 _DIFFUSION = {"fast_dllm_v2": FastDLLM, "multi_bd": MultiBlock}
-
-
-@dataclass(frozen=True)
-class TextOutput:
-    """An entry for each prompt. `token_ids` has the new tokens only, the one that ended them included."""
-
-    texts: list[str]
-    token_ids: list[list[int]]
-    finish_reasons: list[str]  # "stop" or "length"
-    seeds: list[int]
-    passes: list[int]  # of the model; a chunked prefill counts once
-    reused_tokens: list[int]  # of the prompt, whose K/V was in the cache
-    seconds: float
-    logprobs: list[list[TokenLogprobs] | None] | None = None  # for each new token, if they were asked for
 
 
 class TextPipeline:
@@ -89,6 +75,7 @@ class TextPipeline:
         if min(max_batch_size, max_batch_tokens) < 1:
             raise ValueError("`max_batch_size` and `max_batch_tokens` should be at least 1.")
         self.model = model
+        self.name_or_path: str | None = None
         self.tokenizer = tokenizer
         self.upsampling = dict(upsampling or {})
         self._inputs = input_processor(tokenizer, enable_tokenization_cache)
@@ -135,6 +122,7 @@ class TextPipeline:
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         parts = read_text_folder(pretrained_model_name_or_path, chosen_dtype(torch_dtype, dtype), hub_options)
         pipeline = cls(**parts | options)
+        pipeline.name_or_path = str(pretrained_model_name_or_path)
         return pipeline if device_map is None else pipeline.to(device_map)
 
     @classmethod
@@ -207,6 +195,14 @@ class TextPipeline:
             raise ValueError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
         return layout_of(text, inputs, self._sight, self._template_options or {}).ids
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's UTF-8, which may be only a part of a character."""
+        tokenizer = self._inputs.raw.tokenizer
+        text = tokenizer.decode([token_id], skip_special_tokens=False)
+        if "\N{REPLACEMENT CHARACTER}" not in text:
+            return text.encode()
+        return self._schemas.vocabulary(tokenizer, self._eos_ids).decode_bytes([token_id])
+
     def __call__(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -214,6 +210,7 @@ class TextPipeline:
         seed: int | Sequence[int] | None = None,
         each: Sequence[Mapping[str, Any]] | None = None,
         cancel: Event | None = None,
+        on_update: Callable[[TextUpdate], None] | None = None,
         **settings: Any,
     ) -> TextOutput:
         """Continue a text, a chat or token ids, or each of a list of those. docs/text.md lists the settings.
@@ -222,21 +219,17 @@ class TextPipeline:
             seed: One for each prompt, or a first seed to count up from. Random if left out.
             each: For each prompt, settings of its own.
             cancel: Once another thread sets it, the call raises `InterruptedError` after its next pass.
+            on_update: Gets each prompt's new text and log probabilities as they are written, on this thread.
         """
         started = time.perf_counter()
         requests = self._requests(as_batch(prompt), seed, each, settings)
-        self._complete(requests, cancel)
-        logprobs = [_logprobs_of(request) for request in requests]
-        return TextOutput(
-            texts=[request.text for request in requests],
-            token_ids=[request.token_ids for request in requests],
-            finish_reasons=[str(request.finish_reason) for request in requests],
-            seeds=[request.settings.seed or 0 for request in requests],
-            passes=[request.passes for request in requests],
-            reused_tokens=[request.reused_tokens for request in requests],
-            seconds=time.perf_counter() - started,
-            logprobs=logprobs if any(logprobs) else None,
-        )
+        if on_update is None:
+            self._complete(requests, cancel)
+        else:
+            with closing(self._updates(requests, cancel)) as updates:
+                for update in updates:
+                    on_update(update)
+        return output_of(requests, time.perf_counter() - started)
 
     def embed(
         self, texts: Prompt | Sequence[Prompt], *, dimensions: int | None = None, cancel: Event | None = None
@@ -306,17 +299,22 @@ class TextPipeline:
         """The whole text after each pass, with `blank` for every position that is still open."""
         return self._drafts(self._single(prompt, settings), blank)
 
+    def _updates(
+        self, requests: Sequence[TextRequest], cancel: Event | None = None
+    ) -> Generator[TextUpdate, None, None]:
+        updates, cancel = Updates(requests), cancel or Event()
+        with self._running(requests):
+            for request in requests:
+                is_running = True
+                while is_running:
+                    is_running = self._wait(request, lambda: cancel.is_set() or updates.are_due())
+                    if cancel.is_set():
+                        raise InterruptedError("The call was cancelled.")
+                    yield from updates.take()
+
     def _stream(self, request: TextRequest) -> Generator[str, None, None]:
-        sent = 0
-        with self._running([request]):
-            while True:
-                self._wait(request, lambda: len(request.certain_text) > sent)  # noqa: B023
-                finished, text = request.finished, request.certain_text
-                if len(text) > sent:
-                    yield text[sent:]
-                    sent = len(text)
-                if finished:
-                    return
+        with closing(self._updates([request])) as updates:
+            yield from (update.text for update in updates)
 
     def _drafts(self, request: TextRequest, blank: str) -> Generator[str, None, None]:
         drafts = request.drafts = deque()
@@ -367,7 +365,7 @@ class TextPipeline:
 
     def _single(self, prompt: Prompt, settings: dict[str, Any]) -> TextRequest:
         if settings.get("logprobs") is not None:
-            raise ValueError("A stream gives only text. For `logprobs`, call the pipeline itself.")
+            raise ValueError("A stream gives only text. For `logprobs`, call the pipeline with `on_update`.")
         prompts = as_batch(prompt)
         if len(prompts) > 1:
             raise ValueError("A stream takes one prompt. Several streams at once are batched together.")
@@ -436,10 +434,6 @@ class TextPipeline:
         if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= self.model.spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {self.model.spec.vocab_size - 1}.")
         return layout
-
-
-def _logprobs_of(request: TextRequest) -> list[TokenLogprobs] | None:
-    return None if request.settings.logprobs is None else cast(Autoregressive, request.decoding).logprobs
 
 
 def _possibly_empty_batch(prompts: Any) -> list[Any]:

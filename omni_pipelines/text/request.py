@@ -19,6 +19,7 @@ class Request:
         self.lease = self.new_lease()
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
         self.error: BaseException | None = None
+        self.runs_alone = False  # after a pass that it shared has failed
         self.passes = 0
         self.reused_tokens = 0
 

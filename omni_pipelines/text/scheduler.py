@@ -83,6 +83,8 @@ class Scheduler:
         """Start the first waiting request, if the running ones keep room to grow. Else it would soon be preempted."""
         if not self.waiting or len(self.running) == self.max_batch_size:
             return False
+        if self.running and (self.running[0].runs_alone or self.waiting[0].runs_alone):
+            return False
         if self.running and self.cache.in_use > self.max_util_for_resume * self.cache.capacity:
             return False
         request = self.waiting[0]

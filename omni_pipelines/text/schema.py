@@ -47,14 +47,17 @@ class Schemas:
         return type(self), (self.vocabulary_size,)
 
     def start(self, schema: str, tokenizer: Tokenizer, end_ids: Collection[int]) -> Constraint:
-        indexed = self._indexed
-        if indexed is None or indexed[0] is not tokenizer:
-            indexed = self._indexed = (tokenizer, self._index(tokenizer, end_ids))
         grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)
-        matcher = llguidance.LLMatcher(indexed[1], grammar, log_level=0)
+        matcher = llguidance.LLMatcher(self.vocabulary(tokenizer, end_ids), grammar, log_level=0)
         if matcher.is_error():
             raise ValueError(f"`json_schema` cannot be enforced: {_first_line(matcher.get_error())}")
         return Constraint(matcher)
+
+    def vocabulary(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLTokenizer:
+        indexed = self._indexed
+        if indexed is None or indexed[0] is not tokenizer:
+            indexed = self._indexed = (tokenizer, self._index(tokenizer, end_ids))
+        return indexed[1]
 
     def _index(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLTokenizer:
         if not end_ids:

@@ -353,3 +353,19 @@ def test_defaults_for_the_seed_and_the_template_and_the_assistants_own_tags(fold
     chat = [{"role": "user", "content": "|<MASK>|<MASK>|a"}, {"role": "assistant", "content": "gone<think>b"}]
     assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "|<MASK>|<MASK>|a!b!"
     assert llm(chat).seeds == [5]
+
+
+def test_a_request_whose_pass_fails_takes_no_other_with_it(folder):
+    llm = TextPipeline.from_pretrained(folder)
+    expected = llm([1, 2, 3], max_new_tokens=8).token_ids[0]
+
+    def fail_if_long(_, args):
+        if len(args[0]) > 50:
+            raise torch.OutOfMemoryError
+
+    updates = llm.stream([1, 2, 3], max_new_tokens=8)
+    first_piece = next(updates)
+    with llm.model.embed_tokens.register_forward_pre_hook(fail_if_long), ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(llm, [5] * 60)
+        assert isinstance(failing.exception(), torch.OutOfMemoryError)
+        assert first_piece + "".join(updates) == llm.tokenizer.decode(expected, skip_special_tokens=True)

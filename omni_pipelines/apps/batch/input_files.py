@@ -1,24 +1,20 @@
 """Finds the files that jobs name, and downloads those that are URLs if that is allowed."""
 
 import os
-import time
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from omni_pipelines.apps.batch import cells, names
+from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.text_files import read_prompt_file
-from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.modes import SETTINGS
 
 INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Path)
 PROMPT_FILES = {"prompt_file": "prompt", "negative_prompt_file": "negative_prompt"}
-_WEB = ("http://", "https://")
 
 
 @dataclass(frozen=True)
@@ -29,10 +25,10 @@ class InputFiles:
     def find(self, name: str, written: Any) -> str:
         """The absolute path of the file in the column `name`."""
         written = cells.path(written)
-        if written.lower().startswith(_WEB):
+        if is_web_address(written):
             if not self.allow_urls:
                 raise ValueError(f"`{name}` is a URL. Download it first, or let that be done with `allow_urls`.")
-            return str(_download(written))
+            return str(_downloaded(written))
         for spelling in (written, written.replace("\\", "/")):
             # Unlike their pathlib counterparts, these two functions never raise.
             path = self.folder / os.path.expanduser(spelling)  # noqa: PTH111
@@ -62,28 +58,13 @@ def map_inputs(arguments: dict[str, Any], change: Callable[[str, str], str]) -> 
     return arguments | changed
 
 
-def _download(url: str) -> Path:
+def _downloaded(url: str) -> Path:
     """Each URL is fetched once, into the folder that Hugging Face's cache has for other libraries' files."""
     from huggingface_hub import cached_assets_path
 
     file_name = names.safe_stem(unquote(PurePosixPath(urlsplit(url).path).name))
     path = cached_assets_path("omni-pipelines", "downloads") / names.digest(url)[:32] / file_name
     if not path.is_file():
-        try:
-            with replacing(path) as partial:
-                _fetch(url, partial)
-        except (OSError, HTTPException) as error:
-            raise ValueError(f"Cannot download {url}: {error}") from None
+        with replacing(path) as partial:
+            download(url, partial)
     return path.resolve()
-
-
-def _fetch(url: str, target: Path) -> None:
-    started = time.monotonic()
-    with urllib.request.urlopen(url, timeout=limit("download_seconds")) as response, target.open("wb") as file:
-        require_within("download_bytes", response.length or 0, url)
-        while chunk := response.read1(2**20):
-            file.write(chunk)
-            require_within("download_bytes", file.tell(), url)
-            require_within("download_seconds", int(time.monotonic() - started), url)
-        if response.length:  # what the server announced and has not sent
-            raise OSError(f"it ended {response.length:,} bytes early")

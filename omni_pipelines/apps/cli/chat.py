@@ -58,19 +58,13 @@ class Chat(Placement):
     semi_complete_threshold: float | None = None
 
     def run(self) -> int:
-        import torch
 
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OWN}
         settings = {name: value for name, value in given.items() if value is not None and value is not False}
         if self.json_schema is not None:
             settings["json_schema"] = read_text(self.json_schema)
         shown = [_part("image", path) for path in self.image] + [_part("video", path) for path in self.video]
-        options: dict[str, Any] = self.load_options()
-        if options["device_map"] == "cpu":
-            options.setdefault("torch_dtype", torch.float32)  # many CPUs only emulate bfloat16
-        llm = omni_pipelines.TextPipeline.from_pretrained(
-            self.model, enable_tokenization_cache=True, **options, **settings
-        )
+        llm = omni_pipelines.TextPipeline.from_pretrained(self.model, **self.llm_options(), **settings)
         if self.compile:
             llm.compile()
         opening = [{"role": "system", "content": self.system}] if self.system else []

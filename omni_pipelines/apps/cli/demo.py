@@ -1,14 +1,12 @@
 """`omni demo`: serves the Gradio page."""
 
 import os
-import sys
 from dataclasses import dataclass, replace
 
 import omni_pipelines
+from omni_pipelines.apps.cli.listening import is_loopback, require_port, warn_of_open_access
 from omni_pipelines.apps.cli.placement import Loading
 from omni_pipelines.spec.extras import require
-
-_LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 
 
 @dataclass
@@ -38,10 +36,9 @@ class Demo(Loading):
         user, _, password = (auth or "").partition(":")
         if auth is not None and not (user and password):
             raise ValueError("--auth should be USER:PASSWORD.")
-        if self.port is not None and not 0 < self.port < 2**16:
-            raise ValueError(f"--port should be from 1 to 65535 (got {self.port}).")
-        if auth is None and (self.share or self.host not in _LOOPBACK):
-            print("omni: warning: anyone who can reach the page can use it. See --auth.", file=sys.stderr)
+        require_port(self.port)
+        if auth is None and (self.share or not is_loopback(self.host)):
+            warn_of_open_access("the page", "--auth")
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
         page = require("omni_pipelines.apps.demo.page", "demo")
         given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}

@@ -31,6 +31,14 @@ class Placement:
         """`given_options`, with the device chosen for this machine."""
         return self.given_options() | {"device_map": pick_device(self.device)}
 
+    def llm_options(self) -> dict[str, Any]:
+        import torch
+
+        options = self.load_options() | {"enable_tokenization_cache": True}
+        if options["device_map"] == "cpu":
+            options.setdefault("torch_dtype", torch.float32)  # Many CPUs only emulate bfloat16.
+        return options
+
 
 @dataclass(kw_only=True)
 class Loading(Placement):

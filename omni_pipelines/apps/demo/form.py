@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from torch import Tensor
 
-from omni_models.loading.adapters import active_weights, adapter_names, fused_weights
-from omni_models.runtime.memory import is_offloaded
+from omni_models.loading.adapters import active_weights
 from omni_pipelines.apps.demo.brush import brush_component, painted_mask
 from omni_pipelines.apps.demo.studio import Studio
 from omni_pipelines.apps.demo.uploads import first_frame, read_upload
+from omni_pipelines.apps.visitors import choosable_adapters
 from omni_pipelines.media.fit import fit
 
 EXAMPLES = {
@@ -52,7 +51,7 @@ class Form:
     def __init__(self, studio: Studio, mode: str) -> None:
         self.studio, self.mode = studio, mode
         self._inputs: dict[str, Any] = {}
-        self._adapters = _choosable_adapters(studio.transformer)
+        self._adapters = choosable_adapters(studio.transformer)
         self._usual_weights = active_weights(studio.transformer)
 
     @property
@@ -188,15 +187,3 @@ class Form:
 
     def _usual_weight(self, name: str) -> float:
         return self._usual_weights.get(name) or 1.0
-
-
-def _choosable_adapters(transformer: Any) -> dict[str, str]:
-    """A label for each adapter's name. One that was given no name is called after its file."""
-    if fused_weights(transformer) or is_offloaded(transformer):
-        return {}
-
-    def label(name: str) -> str:
-        source = transformer.adapter_origins.get(name, {}).get("source")
-        return Path(source).name.removesuffix(".safetensors") if source and name.startswith("default") else name
-
-    return {name: label(name) for name in adapter_names(transformer)}

@@ -1,9 +1,10 @@
 """What one visitor may ask for."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.limits import require_positive
 from omni_pipelines.spec.tiers import most_frames, most_pixels
 
 _EXTENDED_LENGTHS = 4  # An extended clip may have this many times `max_frames`.
@@ -21,9 +22,7 @@ class DemoLimits:
     queue_size: int = 16
 
     def __post_init__(self) -> None:
-        for limit in fields(self):
-            if getattr(self, limit.name) < 1:
-                raise ValueError(f"`{limit.name}` should be at least 1 (got {getattr(self, limit.name)}).")
+        require_positive(vars(self))
 
     @classmethod
     def suited_to(cls, pipeline: Any) -> "DemoLimits":

@@ -17,6 +17,7 @@ from omni_pipelines.apps.demo.studio import Studio
 from omni_pipelines.apps.demo.tab import PAGE_EVENT, Tab, tell
 from omni_pipelines.apps.demo.uploads import saved_record
 from omni_pipelines.apps.pipelines import ABOUT_MINI
+from omni_pipelines.apps.visitors import public_name
 
 _SYSTEM_FONTS = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # nothing to fetch
 LAUNCH_OPTIONS = {"theme": gr.themes.Default(**_SYSTEM_FONTS), "ssr_mode": False, "footer_links": ["api"]}
@@ -41,11 +42,8 @@ def build_demo(
         upsample: Who expands a prompt if the visitor asks, as the pipelines' argument takes it.
     """
     studio = Studio(pipeline, limits or DemoLimits.suited_to(pipeline), step_cache, upsample)
-    name = pipeline.name_or_path or "Cosmos3"
-    if name != "mini" and Path(name).expanduser().is_dir():  # Do not show the server's paths to visitors.
-        name = f"./{Path(name).resolve().name}"
     with gr.Blocks(title="Cosmos3", analytics_enabled=False, delete_cache=_KEEP_FILES) as blocks:
-        _Page(studio, name)
+        _Page(studio, public_name(pipeline))
     return blocks
 
 

@@ -1,0 +1,92 @@
+"""`omni serve`: serves the HTTP API."""
+
+import os
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+import omni_pipelines
+from omni_pipelines.apps.cli.listening import is_loopback, require_port, warn_of_open_access
+from omni_pipelines.apps.cli.placement import Loading, Placement
+from omni_pipelines.apps.server.limits import ServerLimits
+from omni_pipelines.spec.extras import require
+
+
+@dataclass
+class Serve(Loading):
+    """Serve pictures, clips, chat and robot actions over OpenAI's API. --model may also be a language model alone."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    """Every route but health then needs it. The variable OMNI_API_KEY keeps it out of the list of processes."""
+    llm: str | None = None
+    """A language model for the text routes, in place of the model's own reasoner."""
+    served_model_name: str | None = None
+    allowed_local_media_path: Path | None = None
+    """The folder under which requests may name files."""
+    allow_urls: bool = False
+    """Download the inputs that requests name by an http or https URL."""
+    cache: str | None = None
+    """Skip steps in every request: seacache, or a file from `omni tune-cache`."""
+    grace_seconds: float = 20
+    """For which running requests may go on after SIGTERM."""
+    limits: tyro.conf.OmitArgPrefixes[ServerLimits] = field(default_factory=ServerLimits)
+
+    def run(self) -> int:
+        api_key = os.environ.get("OMNI_API_KEY") if self.api_key is None else self.api_key
+        require_port(self.port)
+        if api_key is not None and not api_key.strip():
+            raise ValueError("--api-key is empty.")
+        if self.allowed_local_media_path and not self.allowed_local_media_path.expanduser().is_dir():
+            raise ValueError(f"--allowed-local-media-path: there is no folder {self.allowed_local_media_path}.")
+        if api_key is None and not is_loopback(self.host):
+            warn_of_open_access("the server", "--api-key")
+        running = require("omni_pipelines.apps.server.running", "serve")
+        build_app = omni_pipelines.build_app
+
+        # The port is taken first, so that a busy one shows before the model has loaded.
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        with socket.socket(family) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            try:
+                listener.bind((self.host.strip("[]"), self.port))
+            except OSError as error:
+                raise OSError(f"Cannot listen on {self.host}:{self.port}: {error.strerror}.") from None
+            app = build_app(
+                *self._load(),
+                api_key=api_key,
+                limits=self.limits,
+                allowed_local_media_path=self.allowed_local_media_path,
+                allow_urls=self.allow_urls,
+                served_model_name=self.served_model_name,
+            )
+            print(f"Serving on http://{self.host}:{self.port}, with the API's description at /docs", flush=True)
+            running.Server(app, self.grace_seconds).run([listener])
+        return 0
+
+    def _load(self) -> tuple[Any, Any]:
+        """The Cosmos3 pipeline and the language model. Either may be None."""
+        from omni_models.loading.files import locate
+
+        model = self.model_name()
+        folder = locate(model, ["config.json", "transformer/config.json"], revision=self.revision)
+        if (folder / "transformer/config.json").exists():
+            options = self.fitted_options(model, [("video", {}), ("image", {})])
+            pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
+            if self.cache:
+                pipeline.enable_cache(self.cache)
+            return pipeline, self.llm and self._load_llm(self.llm, revision=None)
+        for flag in ("llm", "cache", "lora", "quantize", "low_memory", "attention_backend"):
+            if getattr(self, flag):
+                raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
+        return None, self._load_llm(model, self.revision)
+
+    def _load_llm(self, name: str, revision: str | None) -> Any:
+        options = Placement(device=self.device, dtype=self.dtype, revision=revision).llm_options()
+        llm = omni_pipelines.TextPipeline.from_pretrained(name, cuda_graphs=self.cuda_graphs, **options)
+        return llm.compile() if self.compile else llm

@@ -1,0 +1,123 @@
+"""Puts the routes together."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from omni_pipelines.spec.extras import require
+
+for _module in ("fastapi", "fastapi_offline", "msgpack", "prometheus_client", "python_multipart"):
+    require(_module, "serve")  # before the other modules of the server import them
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from omni_pipelines.apps.server.errors import ApiError
+from omni_pipelines.apps.server.images import image_routes
+from omni_pipelines.apps.server.limits import ServerLimits
+from omni_pipelines.apps.server.middleware import Gate
+from omni_pipelines.apps.server.robots import robot_routes
+from omni_pipelines.apps.server.service import Service
+from omni_pipelines.apps.server.text import text_routes
+from omni_pipelines.apps.server.video_jobs import VideoJobs
+from omni_pipelines.apps.server.videos import video_routes
+from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.text.pipeline import TextPipeline
+
+
+def build_app(
+    pipe: Cosmos3Pipeline | TextPipeline | None,
+    llm: TextPipeline | None = None,
+    *,
+    api_key: str | None = None,
+    limits: ServerLimits | None = None,
+    allowed_local_media_path: PathLike | None = None,
+    allow_urls: bool = False,
+    served_model_name: str | None = None,
+) -> FastAPI:
+    """An ASGI app on a loaded pipeline's weights. Run it in one process, with one event loop.
+
+    Args:
+        pipe: Any Cosmos3 pipeline, which then serves every mode; or a `TextPipeline` to serve alone.
+        llm: The model of the text routes. If left out, the pipeline's own reasoner.
+        api_key: Every route but health then needs it.
+        allowed_local_media_path: The folder under which requests may name files. Without it they can name none.
+        allow_urls: Download the inputs that requests name by an http or https URL.
+        served_model_name: The model's id, in place of the name that it was loaded by.
+    """
+    if isinstance(pipe, TextPipeline) and llm is None:
+        pipe, llm = None, pipe
+    if not isinstance(pipe, Cosmos3Pipeline | None) or not isinstance(llm, TextPipeline | None) or pipe is llm:
+        raise TypeError("`pipe` should be a loaded Cosmos3 pipeline or TextPipeline, and `llm` a TextPipeline.")
+    if pipe is not None and pipe.transformer.ranks is not None:
+        raise ValueError("A pipeline with `parallel` cannot be served. Start a server for each GPU.")
+    if api_key is not None and not api_key.strip():
+        raise ValueError("`api_key` is empty.")
+    folder = None if allowed_local_media_path is None else Path(allowed_local_media_path).expanduser().resolve()
+    if folder is not None and not folder.is_dir():
+        raise ValueError(f"`allowed_local_media_path`: there is no folder {folder}.")
+
+    service = Service(
+        pipe, llm, limits or ServerLimits(), model_name=served_model_name, media_folder=folder, allow_urls=allow_urls
+    )
+    jobs = VideoJobs(service)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await jobs.close()
+
+    app = FastAPIOffline(redoc_url=None, title="omni-pipelines", version="1", lifespan=lifespan)
+    app.state.service = service
+    routers = [image_routes(service), video_routes(service, jobs), text_routes(service), robot_routes(service)]
+    for router in (*routers, _status_routes(service)):
+        app.include_router(router)
+    for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Gate, service=service, api_key=api_key)
+    return app
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = ValueError(" ".join(f"`{fault['loc'][-1]}`: {fault['msg']}." for fault in error.errors()))
+    return ApiError.of(error).response()
+
+
+def _status_routes(service: Service) -> APIRouter:
+    router, created = APIRouter(tags=["Status"]), int(time.time())
+
+    def described(name: str) -> dict[str, Any]:
+        adapters = list(service.adapters) if name == service.model_names[0] else []
+        return {"id": name, "object": "model", "created": created, "owned_by": "omni-pipelines", "adapters": adapters}
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [described(name) for name in service.model_names]}
+
+    @router.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> dict[str, Any]:
+        if model not in service.model_names:
+            raise ApiError(404, "not_found", "This server has no such model.")
+        return described(model)
+
+    @router.get("/health")
+    @router.get("/v1/health/ready", include_in_schema=False)
+    async def health() -> dict[str, str]:
+        return {"status": "healthy"}
+
+    @router.get("/healthz", include_in_schema=False)
+    async def openpi_health() -> Response:
+        return Response("OK\n", media_type="text/plain")
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router

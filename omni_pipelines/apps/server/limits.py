@@ -1,0 +1,44 @@
+"""What one request may ask for, and how much the server holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omni_pipelines.spec.limits import require_positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLimits:
+    """The defaults leave room for every size that the published checkpoints were trained on."""
+
+    max_body_bytes: int = 64 * 2**20
+    """In a request, a websocket message or a download."""
+    max_pixels: int = 1536 * 1024
+    """In a frame of a result."""
+    max_input_pixels: int = 2**25
+    """In an input picture."""
+    max_frames: int = 401
+    max_steps: int = 200
+    max_samples: int = 10
+    """Pictures, clips or answers in a request."""
+    max_new_tokens: int = 8192
+    max_texts: int = 256
+    """In a request for completions or embeddings."""
+    queue_size: int = 64
+    """Requests that are running or waiting."""
+    keep_seconds: int = 3600
+    """For which a finished job is kept."""
+    max_stored_bytes: int = 4 * 2**30
+    """Of all finished jobs. Past it, the oldest go early."""
+
+    def __post_init__(self) -> None:
+        require_positive(vars(self))
+
+    def require(self, limit: str, amount: int, subject: str) -> None:
+        if amount > (most := getattr(self, limit)):
+            raise ValueError(f"{subject} comes to {amount:,}, and this server allows {most:,} ({limit}).")
+
+    def require_room_for(self, workload: Any) -> None:
+        self.require("max_pixels", workload.width * workload.height, "`width` times `height`")
+        self.require("max_frames", max(workload.frames, workload.total_frames), "`num_frames`")
+        self.require("max_steps", workload.request.num_inference_steps, "`num_inference_steps`")
+        self.require("max_samples", workload.samples, "`count`")

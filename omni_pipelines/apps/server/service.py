@@ -1,0 +1,95 @@
+"""What the routes share: the models, the operator's rules, the queue and the metrics."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from omni_models.runtime.memory import is_offloaded
+from omni_pipelines.apps.pipelines import pipeline_class
+from omni_pipelines.apps.server.limits import ServerLimits
+from omni_pipelines.apps.server.metrics import Metrics
+from omni_pipelines.apps.server.work_queue import Lane, WorkQueue
+from omni_pipelines.apps.visitors import choosable_adapters, public_name
+from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
+from omni_pipelines.spec.modes import MODES
+from omni_pipelines.text.pipeline import TextPipeline
+
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(
+        self,
+        pipeline: Cosmos3Pipeline | None,
+        llm: TextPipeline | None,
+        limits: ServerLimits,
+        *,
+        model_name: str | None,
+        media_folder: Path | None,
+        allow_urls: bool,
+    ) -> None:
+        self.limits, self.media_folder, self.allow_urls = limits, media_folder, allow_urls
+        self._pipelines: dict[str, Any] = {}
+        self._llm = llm
+        self.has_guardrail = pipeline is not None and pipeline.safety_checker is not None
+        is_serial = pipeline is not None and is_offloaded(pipeline.transformer)
+        self.queue = WorkQueue(limits.queue_size, is_serial=is_serial)
+        self.metrics = Metrics(self.queue)
+
+        models = [model for model in (pipeline, llm) if model is not None]
+        names = [public_name(model).removeprefix("./") for model in models if model.name_or_path] or ["model"]
+        self.model_names = list(dict.fromkeys([model_name or names[0], *names[1:]]))
+        self._other_names = {model.name_or_path for model in models}
+        if pipeline is None:
+            return
+        for mode in MODES:
+            self._pipelines[mode] = pipeline_class(mode).from_pipe(pipeline)
+            self._pipelines[mode].set_progress_bar_config(disable=True)
+        if llm is None and not is_serial and pipeline.transformer.text_source is None:
+            self._llm = TextPipeline.from_pipe(pipeline, enable_tokenization_cache=True)
+
+    def pipeline(self, mode: str) -> Any:
+        if not self._pipelines:
+            raise ValueError("This server has only a language model, so it makes no pictures, clips or actions.")
+        return self._pipelines[mode]
+
+    @property
+    def llm(self) -> TextPipeline:
+        if self._llm is None:
+            raise ValueError("This server keeps its text tower out of memory and has no other language model.")
+        return self._llm
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The transformer's name of each adapter, by the name that clients use."""
+        labels = choosable_adapters(self._pipelines["image"].transformer) if self._pipelines else {}
+        return {label: name for name, label in labels.items()}
+
+    def require_model(self, name: Any) -> None:
+        if name and not (isinstance(name, str) and name in (*self.model_names, *self._other_names)):
+            raise ValueError(f"`model` should be {' or '.join(self.model_names)}, or be left out.")
+
+    def workload(self, mode: str, arguments: dict[str, Any]) -> Workload:
+        """It raises the errors that the call would, and those of the limits. It opens files, so it blocks."""
+        pipeline = self.pipeline(mode)
+        workload = pipeline._workload(arguments, pipeline._checkpoint())
+        self.limits.require_room_for(workload)
+        return workload
+
+    def room_in_a_pass(self, workload: Workload) -> int:
+        """How many such requests fit in one."""
+        pipeline = self.pipeline("image")
+        return DEFAULT_MAX_TOKENS // workload.tokens(
+            pipeline._checkpoint(), pipeline.transformer.spec.latent_patch_size
+        )
+
+    async def render(self, workload: Workload, work: Callable[[threading.Event], T]) -> T:
+        lane: Lane = "small" if self.room_in_a_pass(workload) else "large"
+        return await self.queue.run(lane, work)
+
+    def close_after(self, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self.queue.close)

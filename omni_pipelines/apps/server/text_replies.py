@@ -1,0 +1,112 @@
+"""Chat and completion replies in OpenAI's shapes, whole and as the chunks of a stream."""
+
+import time
+from collections import Counter
+from itertools import accumulate
+from typing import Any
+from uuid import uuid4
+
+from omni_pipelines.text.decoding import TokenLogprobs
+from omni_pipelines.text.outputs import TextOutput, TextUpdate
+from omni_pipelines.text.pipeline import TextPipeline
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """`copies` is the number of choices for each prompt."""
+
+    whole_kind = chunk_kind = id_prefix = ""
+
+    def __init__(self, llm: TextPipeline, model_name: str, copies: int) -> None:
+        self.llm, self.copies = llm, copies
+        self.identity = {"id": f"{self.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model_name}
+
+    def whole(self, output: TextOutput) -> Json:
+        all_logprobs = output.logprobs or [None] * len(output.texts)
+        choices = [
+            self._choice(TextUpdate(index, text, logprobs), streaming=False) | {"finish_reason": reason}
+            for index, (text, logprobs, reason) in enumerate(
+                zip(output.texts, all_logprobs, output.finish_reasons, strict=True)
+            )
+        ]
+        return self.identity | {"object": self.whole_kind, "choices": choices, "usage": self.usage(output)}
+
+    def chunk(self, update: TextUpdate, finish_reason: str | None = None) -> Json:
+        choice = self._choice(update, streaming=True) | {"finish_reason": finish_reason}
+        return self.identity | {"object": self.chunk_kind, "choices": [choice]}
+
+    def usage_chunk(self, output: TextOutput) -> Json:
+        return self.identity | {"object": self.chunk_kind, "choices": [], "usage": self.usage(output)}
+
+    def usage(self, output: TextOutput) -> Json:
+        read, written = sum((output.prompt_tokens or [])[:: self.copies]), sum(map(len, output.token_ids))
+        cached = {"cached_tokens": sum(output.reused_tokens[:: self.copies])}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": cached,
+        }
+
+    def _choice(self, update: TextUpdate, *, streaming: bool) -> Json:
+        raise NotImplementedError
+
+    def _token_text(self, token_id: int) -> str:
+        return self.llm.token_bytes(token_id).decode(errors="backslashreplace")
+
+
+class ChatReply(Reply):
+    whole_kind, chunk_kind, id_prefix = "chat.completion", "chat.completion.chunk", "chatcmpl"
+
+    def __init__(self, llm: TextPipeline, model_name: str, copies: int) -> None:
+        super().__init__(llm, model_name, copies)
+        self._started: set[int] = set()  # the choices whose role has been sent
+
+    def _choice(self, update: TextUpdate, *, streaming: bool) -> Json:
+        message = {"content": update.text}
+        if update.prompt_index not in self._started:
+            self._started.add(update.prompt_index)
+            message["role"] = "assistant"
+        logprobs = None if update.logprobs is None else {"content": [self._entry(token) for token in update.logprobs]}
+        return {"index": update.prompt_index, "delta" if streaming else "message": message, "logprobs": logprobs}
+
+    def _entry(self, token: TokenLogprobs) -> Json:
+        def described(token_id: int, logprob: float) -> Json:
+            return {
+                "token": self._token_text(token_id),
+                "logprob": logprob,
+                "bytes": list(self.llm.token_bytes(token_id)),
+            }
+
+        return described(token.token_id, token.logprob) | {
+            "top_logprobs": [described(*pair) for pair in token.top.items()]
+        }
+
+
+class CompletionReply(Reply):
+    """`echoes` has the text that each choice starts with."""
+
+    whole_kind, chunk_kind, id_prefix = "text_completion", "text_completion", "cmpl"
+
+    def __init__(self, llm: TextPipeline, model_name: str, copies: int, echoes: list[str]) -> None:
+        super().__init__(llm, model_name, copies)
+        self._echoes = dict(enumerate(echoes))
+        self._offsets: Counter[int] = Counter()
+
+    def _choice(self, update: TextUpdate, *, streaming: bool) -> Json:
+        index = update.prompt_index
+        logprobs = None if update.logprobs is None else self._logprobs(index, update.logprobs)
+        return {"index": index, "text": self._echoes.pop(index, "") + update.text, "logprobs": logprobs}
+
+    def _logprobs(self, index: int, tokens: list[TokenLogprobs]) -> Json:
+        texts = [self._token_text(token.token_id) for token in tokens]
+        *offsets, self._offsets[index] = accumulate(map(len, texts), initial=self._offsets[index])
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                {self._token_text(other): value for other, value in token.top.items()} for token in tokens
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,93 @@
+"""Admits requests, and runs their work on threads, where the engines let it share passes."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from omni_pipelines.apps.server.errors import ApiError
+
+T = TypeVar("T")
+Lane = Literal["small", "large", "text"]
+
+
+class WorkQueue:
+    """Small renders run together, and large ones take turns, for their memory. Only the event loop calls this."""
+
+    def __init__(self, size: int, *, is_serial: bool) -> None:
+        """`is_serial` is for an offloaded model, which takes one call at a time."""
+        self.size = size
+        self.admitted = 0
+        self._lanes = {"small": asyncio.Semaphore(8), "large": asyncio.Semaphore(1), "text": asyncio.Semaphore(size)}
+        if is_serial:
+            self._lanes["small"] = self._lanes["large"]
+        self._cancels: set[threading.Event] = set()  # of the calls that are running
+        self._is_closed = False
+
+    @property
+    def running(self) -> int:
+        return len(self._cancels)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """A request holds one from before its body is read until its work is done."""
+        if self.admitted >= self.size:
+            raise ApiError(429, "queue_full", f"The queue of {self.size} requests is full. Try again in a moment.")
+        self.admitted += 1
+        try:
+            yield
+        finally:
+            self.admitted -= 1
+
+    async def run(self, lane: Lane, work: Callable[[threading.Event], T]) -> T:
+        """If the caller is cancelled, so is the work. It keeps its place in the lane until its thread has ended."""
+        async with self._lanes[lane]:
+            if self._is_closed:
+                raise InterruptedError
+            cancel = threading.Event()
+            self._cancels.add(cancel)
+            try:
+                return await in_thread(lambda: work(cancel), on_leaving=cancel.set)
+            finally:
+                self._cancels.remove(cancel)
+
+    def close(self) -> None:
+        """Fails all work that is running or waiting."""
+        self._is_closed = True
+        for cancel in self._cancels:
+            cancel.set()
+
+
+async def in_thread(work: Callable[[], T], on_leaving: Callable[[], None] = lambda: None) -> T:
+    """Never ends before the work has. It has a new thread, because idle ones that have run torch slow OpenMP down."""
+    thread = ThreadPoolExecutor(1, "omni-server")
+    future = asyncio.wrap_future(thread.submit(work))
+    thread.shutdown(wait=False)
+    try:
+        await asyncio.wait([future])
+    finally:
+        on_leaving()
+        await asyncio.gather(future, return_exceptions=True)
+    return future.result()
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """Cancels the work if the client leaves. The request's body has to have been read."""
+    return await until(request.receive(), work)
+
+
+async def until(left: Awaitable[object], work: Awaitable[T]) -> T:
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(left)
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        leaving.cancel()
+        await asyncio.gather(working, leaving, return_exceptions=True)
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()

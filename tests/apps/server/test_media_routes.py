@@ -1,0 +1,201 @@
+"""Pictures, clips and actions, through the real clients and requests shaped like those of NVIDIA's cookbook."""
+
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import av
+import numpy as np
+import pytest
+import torch
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from PIL import Image
+
+from omni_pipelines import Cosmos3ActionPipeline, Cosmos3TransferPipeline, Cosmos3VideoPipeline
+from omni_pipelines.spec.recipes import DROID_POLICY
+from tests.helpers.adapters import random_adapter
+from tests.helpers.checkpoints import assert_close, load
+from tests.helpers.media import read_clip, smooth_frames, write_clip
+from tests.helpers.serving import data_url, picture_of, png, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(videos|Sora|negative_prompt.json|is not made for)")
+FRAMES = smooth_frames(9)
+CAPTION = json.dumps({"subjects": [{"description": "a cube"}]}, separators=(",", ":"))
+BARE = {"use_resolution_template": False, "use_duration_template": False, "guardrails": True}
+FORM = {"prompt": CAPTION, "negative_prompt": "no", "size": "80x48", "num_frames": "9", "fps": "24", "seed": "0"}
+FORM |= {"num_inference_steps": "2", "guidance_scale": "6.0", "flow_shift": "10.0"}
+CALL = {"prompt": CAPTION, "negative_prompt": "no", "width": 80, "height": 48, "fps": 24, "seed": 0}
+CALL |= {"num_inference_steps": 2, "guidance_scale": 6, "flow_shift": 10}
+CALL |= {"add_resolution_template": False, "add_duration_template": False}
+SMALL = {"size": "80x48", "num_inference_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def media(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    write_clip(folder / "clip.mp4", FRAMES)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def nano(folder_of):
+    pipe = load(folder_of("nano"))
+    pipe.load_lora_weights(random_adapter(0), "style")
+    pipe.set_adapters([])
+    return pipe
+
+
+@pytest.fixture(scope="module")
+def client(nano, media):
+    with serving(nano, allowed_local_media_path=media) as running:
+        yield running
+
+
+def assert_same_picture(served, expected):
+    assert np.abs(np.int16(picture_of(served)) - np.int16(expected)).max() <= 1
+
+
+def assert_same_clip(data, output, tmp_path):
+    assert np.array_equal(read_clip(io.BytesIO(data)), read_clip(output.save(tmp_path / "expected.mp4")[0]))
+
+
+def test_a_served_picture_equals_the_pipelines(client, nano):
+    extra = {"seed": 5, "num_inference_steps": 3}
+    reply = client.openai.images.generate(prompt="a cube", size="80x48", n=2, quality="auto", extra_body=extra)
+    expected = nano("a cube", width=80, height=48, num_images_per_prompt=2, **extra).images
+    assert [picture_of(one.b64_json).tobytes() for one in reply.data] == [one.tobytes() for one in expected]
+
+
+@pytest.mark.parametrize("nest", ["extra_args", "extra_params"])
+def test_the_cookbooks_picture_and_its_wish_for_a_guardrail(client, nano, nest, caplog):
+    fields = {"guidance_scale": 6.0, "flow_shift": 10.0, "seed": 0, "num_inference_steps": 2, "prompt": CAPTION}
+    reply = client.draw(**fields, size="80x48", n=1, **{nest: {"use_resolution_template": False, "guardrails": True}})
+    assert "none is loaded" in reply.headers["X-Omni-Warning"] and "none is loaded" in caplog.text
+    expected = nano(**fields, width=80, height=48, add_resolution_template=False).images[0]
+    assert_same_picture(reply.json()["data"][0]["b64_json"], expected)
+
+
+def test_other_formats_and_unknown_fields(client):
+    reply = client.draw(**SMALL, output_format="jpeg", response_format="file", vae_use_slicing=True, **{"é\n": 1})
+    assert Image.open(io.BytesIO(reply.content)).format == "JPEG"
+    assert reply.headers["X-Omni-Warning"] == "These fields were ignored: %C3%A9%0A."
+
+
+def test_openais_mask_is_transparent_and_comfyuis_white(client, nano):
+    white = Image.new("L", (80, 48))
+    white.paste(255, (40, 0, 80, 48))
+    transparent = FRAMES[0].copy()
+    transparent.putalpha(white.point(lambda value: 255 - value))
+    extra = {"seed": 1, "num_inference_steps": 2}
+    expected = nano("a cube", image=FRAMES[0], mask_image=white, **extra).images[0]
+    for mask in (white, transparent):
+        reply = client.openai.images.edit(image=[png(FRAMES[0])], mask=png(mask), prompt="a cube", extra_body=extra)
+        assert_same_picture(reply.data[0].b64_json, expected)
+
+
+def test_requests_share_calls_and_choose_their_adapters(client, nano):
+    loras = [None, {"name": "style", "scale": 0.5}] * 4
+    sizes = []
+    hook = nano.transformer.register_forward_pre_hook(lambda _, args: sizes.append(args[0][0].batch))
+    with ThreadPoolExecutor(8) as pool:
+        slow = SMALL | {"num_inference_steps": 40}
+        replies = list(pool.map(lambda n: client.draw(**slow, prompt=f"cube {n}", seed=n, lora=loras[n]), range(8)))
+    hook.remove()
+    assert max(sizes) > 1
+    for n, reply in enumerate(replies):
+        expected = nano(
+            f"cube {n}", seed=n, width=80, height=48, num_inference_steps=40, lora=loras[n] and {"style": 0.5}
+        )
+        assert_same_picture(reply.json()["data"][0]["b64_json"], expected.images[0])
+    assert client.openai.models.list().data[0].adapters == ["style"]
+
+
+def test_a_job_from_start_to_end_with_openais_client(client, nano, tmp_path):
+    videos, extra = client.openai.videos, {"fps": 9, "seed": 0, "extra_params": {"num_inference_steps": 2}}
+    job = videos.create(prompt="a cube", size="80x48", seconds="1", input_reference=png(FRAMES[0]), extra_body=extra)
+    done = videos.poll(job.id)
+    assert (done.status, done.progress, done.size, done.seconds) == ("completed", 100, "80x48", "1")
+    call = {"width": 80, "height": 48, "num_frames": 9, "fps": 9, "seed": 0, "num_inference_steps": 2}
+    expected = Cosmos3VideoPipeline.from_pipe(nano)("a cube", image=FRAMES[0], **call)
+    assert_same_clip(videos.download_content(job.id).read(), expected, tmp_path)
+
+    second = videos.create(prompt="a cone", size="80x48", seconds="1", extra_body=extra)
+    assert [one.id for one in videos.list(limit=1)][:2] == [second.id, job.id]
+    assert videos.delete(job.id).deleted and videos.delete(second.id).deleted
+    assert client.get(f"/v1/videos/{job.id}").status_code == 404
+
+
+@pytest.mark.parametrize("encoding", ["multipart", "urlencoded", "json"])
+def test_the_cookbooks_clip_with_sound_in_each_encoding(client, nano, tmp_path, encoding):
+    form = FORM | {"generate_sound": "true", "sound_duration": "0.375", "extra_params": json.dumps(BARE)}
+    reference = {"image_reference": json.dumps({"image_url": data_url(png(FRAMES[0]))})}
+    body = {
+        "multipart": {"data": form, "files": {"input_reference": ("first.png", png(FRAMES[0]))}},
+        "urlencoded": {"data": form | reference},
+        "json": {"json": form | reference},
+    }[encoding]
+    reply = client.post("/v1/videos/sync", **body)
+    assert reply.headers["Content-Type"] == "video/mp4" and av.open(io.BytesIO(reply.content)).streams.audio
+    expected = Cosmos3VideoPipeline.from_pipe(nano)(**CALL, num_frames=9, image=FRAMES[0], enable_sound=True)
+    assert_same_clip(reply.content, expected, tmp_path)
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang", "upload"])
+def test_the_cookbooks_transfer(client, nano, media, tmp_path, monkeypatch, dialect):
+    monkeypatch.chdir(media.parent)
+    chunks = {"control_guidance": 1.5, "num_video_frames_per_chunk": 5, "num_conditional_frames": 1, "max_frames": 9}
+    extra = BARE | chunks | {"resolution": "720", "share_vision_temporal_positions": True}
+    extra |= {"num_first_chunk_conditional_frames": 0}
+    extra |= {
+        "vllm": {"edge": {"control_path": f"{media.name}/clip.mp4", "preset_edge_threshold": "medium"}},
+        "sglang": {"control_path": str(media / "clip.mp4"), "control_hint": "edge"},
+        "upload": {"control_type": "edge"},
+    }[dialect]
+    files = {"control_reference": (media / "clip.mp4").read_bytes()} if dialect == "upload" else None
+    reply = client.post("/v1/videos/sync", data=FORM | {"extra_params": json.dumps(extra)}, files=files)
+    assert reply.ok, reply.text
+    expected = Cosmos3TransferPipeline.from_pipe(nano)(**CALL, **chunks, controls={"edge": media / "clip.mp4"})
+    assert_same_clip(reply.content, expected, tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["forward_dynamics", "inverse_dynamics", "policy"])
+def test_the_cookbooks_actions(client, nano, media, tmp_path, mode):
+    rows = torch.linspace(-1, 1, 72).view(8, 9).tolist()
+    extra = {"action_mode": mode, "domain_name": "av", "action_chunk_size": 8, "image_size": 256}
+    extra |= {"view_point": "ego_view", "guardrails": False}
+    extra |= {"action": rows} if mode == "forward_dynamics" else {"raw_action_dim": 9}
+    size = {"forward_dynamics": "80x48", "inverse_dynamics": None, "policy": "320x192"}[mode]
+    form = FORM | {"prompt": " ", "size": size, "guidance_scale": "1.0", "extra_params": json.dumps(extra)}
+    seen = {"video": media / "clip.mp4"} if mode == "inverse_dynamics" else {"image": FRAMES[0]}
+    reference = seen["video"].read_bytes() if "video" in seen else png(FRAMES[0])
+    job = client.finished(client.post("/v1/videos", data=form, files={"input_reference": reference}))
+
+    call = {"domain_name": "av", "chunk_size": 8, "fps": 24, "num_inference_steps": 2, "seed": 0, "flow_shift": 10}
+    expected = Cosmos3ActionPipeline.from_pipe(nano)(" ", **call, **seen, actions=extra.get("action"))
+    assert_same_clip(client.get(f"/v1/videos/{job['id']}/content").content, expected, tmp_path)
+    if mode != "forward_dynamics":
+        assert_close(torch.tensor(job["action"]["data"]), expected.actions[0], 1e-6)
+        assert (job["action"]["shape"], job["action"]["domain_id"]) == ([8, 9], 1)
+
+
+def test_robots_in_both_reply_formats(client, nano):
+    joints = np.linspace(0, 1, 14, dtype=np.float32).reshape(2, 7)
+    observation = {"prompt": "Go", "seed": 3, "observation/image": np.array(FRAMES[0])}
+    observation |= {"observation/joint_position": joints, "observation/gripper_position": np.float32(0.25)}
+    call = {"image": FRAMES[0], "state": [*joints[1], 0.25], "seed": 3, "output_type": "actions"}
+    expected = Cosmos3ActionPipeline.from_pipe(nano)("Go", **DROID_POLICY, **call).actions[0]
+
+    nvidia = WebsocketClientPolicy("127.0.0.1", client.port)
+    assert nvidia.get_server_metadata() == {}
+    assert_close(torch.tensor(nvidia.infer(observation)["action"]), expected, 1e-6)
+    with pytest.raises(RuntimeError, match="needs `observation/image`, as an array"):
+        nvidia.infer(observation | {"observation/image": "/some/file.png"})
+
+    vllm = WebsocketClientPolicy(f"ws://127.0.0.1:{client.port}/v1/realtime/robot/openpi")
+    assert vllm.get_server_metadata()["image_resolution"] == [540, 640]
+    assert vllm.infer({"prompt": "Go"})["type"] == "error"
+    assert vllm.infer({"endpoint": "reset"}) == {"status": "reset successful"}
+    view = observation.pop("observation/image")
+    cameras = ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
+    actions = vllm.infer(observation | {f"observation/{name}": view for name in cameras})
+    assert (actions.shape, actions.dtype) == ((32, 8), np.float32)

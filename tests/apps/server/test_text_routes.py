@@ -1,0 +1,122 @@
+"""Chat, completions and embeddings, through OpenAI's client."""
+
+import json
+
+import openai
+import pytest
+import torch
+from pydantic import BaseModel
+
+from omni_pipelines import TextPipeline
+from tests.helpers.checkpoints import assert_close
+from tests.helpers.media import smooth_frames, write_clip
+from tests.helpers.serving import data_url, png, serving
+
+CHAT = [{"role": "user", "content": "Name a planet."}]
+
+
+@pytest.fixture(scope="module")
+def media(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="module")
+def llm(llm_folder):
+    return TextPipeline.from_pretrained(llm_folder("qwen3-vl"))
+
+
+@pytest.fixture(scope="module")
+def client(llm, media):
+    with serving(llm, allowed_local_media_path=media, served_model_name="tiny") as running:
+        yield running
+
+
+def test_chat_equals_the_pipeline_whole_and_streamed(client, llm):
+    shared = {"temperature": 0.8, "seed": 4}
+    expected = llm([CHAT] * 2, max_new_tokens=12, logprobs=2, top_k=5, **shared)
+    asked = {"model": "tiny", "messages": CHAT, "max_tokens": 12, "n": 2, "logprobs": True, "top_logprobs": 2}
+    asked |= {"extra_body": {"top_k": 5, "modalities": ["text"]}, **shared}
+
+    whole = client.openai.chat.completions.create(**asked)
+    assert [choice.message.content for choice in whole.choices] == expected.texts
+    assert [choice.finish_reason for choice in whole.choices] == expected.finish_reasons
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(llm.encode(CHAT)), 24)
+    tokens = whole.choices[1].logprobs.content
+    assert [token.logprob for token in tokens] == pytest.approx([x.logprob for x in expected.logprobs[1]], abs=1e-4)
+    assert bytes(byte for token in tokens for byte in token.bytes).decode(errors="replace") == expected.texts[1]
+
+    chunks = list(client.openai.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True}))
+    own = [choice for chunk in chunks for choice in chunk.choices if choice.index == 1]
+    assert own[0].delta.role == "assistant" and own[-1].finish_reason == "length" and len(own) > 3
+    assert "".join(choice.delta.content for choice in own) == expected.texts[1]
+    assert [token.token for choice in own[:-1] for token in choice.logprobs.content] == [x.token for x in tokens]
+    assert chunks[-1].usage.completion_tokens == 24
+
+
+def test_an_answer_keeps_to_its_response_format(client):
+    class Verdict(BaseModel):
+        is_round: bool
+
+    reply = client.openai.chat.completions.parse(model="tiny", messages=CHAT, response_format=Verdict)
+    assert isinstance(reply.choices[0].message.parsed.is_round, bool)
+
+
+def test_the_cookbooks_questions_on_a_picture_and_a_clip(client, llm, media):
+    (picture,), clip = smooth_frames(1, 16, 16), write_clip(media / "clip.mp4", smooth_frames(16, 16, 16), fps=4)
+    text = {"type": "text", "text": "What is this?"}
+    parts = [{"type": "image_url", "image_url": {"url": data_url(png(picture))}}]
+    parts += [{"type": "video_url", "video_url": {"url": clip.as_uri()}}, text]
+    options = {"mm_processor_kwargs": {"fps": 4, "do_sample_frames": True}, "repetition_penalty": 1.0}
+    name = client.openai.models.list().data[0].id
+    messages = [{"role": "user", "content": parts}]
+    reply = client.openai.chat.completions.create(model=name, messages=messages, max_tokens=8, extra_body=options)
+
+    own = [{"type": "image", "image": picture}, {"type": "video", "video": clip, "fps": 4}, text]
+    expected = llm([{"role": "user", "content": own}], max_new_tokens=8)
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected.texts[0], *expected.prompt_tokens)
+
+
+def test_completions(client, llm):
+    prompts = ["A red cube", "A cone"]
+    expected = llm(prompts, max_new_tokens=16).texts
+    reply = client.openai.completions.create(model="tiny", prompt=prompts, echo=True)
+    assert [choice.text for choice in reply.choices] == [a + b for a, b in zip(prompts, expected, strict=True)]
+    chunks = list(client.openai.completions.create(model="tiny", prompt=llm.encode("A cone"), logprobs=1, stream=True))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected[1]
+    assert sum(len(chunk.choices[0].logprobs.tokens) for chunk in chunks[:-1]) == 16
+
+
+@pytest.mark.parametrize("encoding", [openai.omit, "float"])
+def test_embeddings(client, llm, encoding):
+    reply = client.openai.embeddings.create(model="tiny", input=["a", "a cone"], dimensions=8, encoding_format=encoding)
+    assert_close(torch.tensor([one.embedding for one in reply.data]), llm.embed(["a", "a cone"], dimensions=8), 1e-5)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"max_tokens": 600}, "max_tokens"),
+        ({"temperature": -1}, "temperature"),
+        ({"model": "another"}, "model"),
+        ({"messages": [{"role": "user"}]}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "image": __file__}]}]}, "image_url"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "response_format"),
+    ],
+)
+def test_a_refusal_names_its_field(client, fields, param, stream):
+    reply = client.post("/v1/chat/completions", data=json.dumps({"messages": CHAT, "stream": stream} | fields))
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_a_language_model_alone_draws_nothing(client):
+    assert "only a language model" in client.draw().json()["error"]["message"]
+
+
+def test_cosmos3_chats_on_the_weights_that_draw(ours):
+    expected = TextPipeline.from_pipe(ours("nano"))(CHAT, max_new_tokens=5).texts[0]
+    with serving(ours("nano")) as client:
+        reply = client.post("/v1/chat/completions", json={"messages": CHAT, "max_tokens": 5})
+    assert reply.json()["choices"][0]["message"]["content"] == expected
