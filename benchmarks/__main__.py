@@ -19,11 +19,12 @@ from benchmarks.floor import Measured, Rate
 from benchmarks.models import TOKENIZER, Pair, build_pair, build_vae, load_tokenizer
 from benchmarks.serving import serve_row
 from benchmarks.sharing import mixed_row, threads_row
+from benchmarks.training import train_row
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES, compare
 from omni_pipelines.media.text_files import read_text
 
-ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", "serve", *text.ROWS, *qwen.ROWS)
+ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", "serve", "train", *text.ROWS, *qwen.ROWS)
 
 
 def _edit(cold: Cosmos3ImagePipeline, repeats: int) -> bool:
@@ -92,6 +93,8 @@ def main(
             return _report(decoding.measure(decoding.ROWS[name], vae, Rate("cpu", precision), repeats))
         if name == "edit":
             return _edit(quarter().ours, repeats)
+        if name == "train":
+            return train_row(quarter(), repeats)
         if name == "mixed":
             return mixed_row(quarter().ours, repeats)
         return {"batch": batch_row, "threads": threads_row, "serve": serve_row, **text.ROWS, **qwen.ROWS}[name](repeats)

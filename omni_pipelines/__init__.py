@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.demo.page import build_demo
     from omni_pipelines.apps.server.app import build_app
     from omni_pipelines.apps.server.limits import ServerLimits
+    from omni_pipelines.apps.training.train import TrainingOutput, train_lora
     from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
     from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
@@ -61,6 +62,7 @@ __all__ = [
     "TextUpdate",
     "TokenLogprobs",
     "TokenizationCacheConfig",
+    "TrainingOutput",
     "UnsafeContentError",
     "Upsampler",
     "VideoOutput",
@@ -69,6 +71,7 @@ __all__ = [
     "load_jobs",
     "read_metadata",
     "render_batch",
+    "train_lora",
 ]
 
 # Each name is imported on first use, so that `omni --help` does not wait for torch.
@@ -81,6 +84,7 @@ _NAMES_BY_MODULE = {
     ".apps.demo.limits": ["DemoLimits"],
     ".apps.server.app": ["build_app"],
     ".apps.server.limits": ["ServerLimits"],
+    ".apps.training.train": ["TrainingOutput", "train_lora"],
     ".cosmos3.action": ["Cosmos3ActionPipeline"],
     ".cosmos3.image": ["Cosmos3ImagePipeline"],
     ".cosmos3.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],

@@ -30,6 +30,8 @@ from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 
 TEXT_TOKENS = 4500  # a long caption and NVIDIA's negative prompt
+_CAPTION_TOKENS = 1600
+_ADAPTER_RANK = 16
 _TILE_PIXELS = 256 * 256
 _LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
 _CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX]
@@ -106,6 +108,31 @@ class Estimator:
         text_kv = TEXT_TOKENS * spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
         # Text K/V is there twice: once for the call, and once in the store for the next.
         return Footprint(weights, 2 * text_kv + max(largest_pass, decoding))
+
+    def training_footprint(
+        self, workload: Workload, loading: Loading, text_cache_bytes: int, *, recomputes: bool
+    ) -> Footprint:
+        """For a batch without guidance, and an adapter of NVIDIA's recipe. Validation pictures have the same size."""
+        spec, itemsize = self.model.spec, loading.dtype.itemsize
+        layers, tokens = spec.num_hidden_layers, workload.tokens(self.checkpoint, spec.latent_patch_size)
+        text_tokens = workload.samples * _CAPTION_TOKENS
+        kv_bytes_per_token = 2 * spec.num_key_value_heads * spec.head_dim * itemsize
+        # A layer keeps these for its backward pass, some of them in float32.
+        layer_bytes = tokens * (4 * spec.intermediate_size * itemsize + 12 * spec.hidden_size * 4)
+        layer_bytes += (text_tokens + tokens) * kv_bytes_per_token
+        activations = (
+            layers * tokens * spec.hidden_size * itemsize + 2 * layer_bytes if recomputes else layers * layer_bytes
+        )
+        step = activations + 2 * layers * text_tokens * kv_bytes_per_token  # Each text is there alone, and joined.
+
+        validation = self.footprint(Workload(workload.width, workload.height), loading)
+        adapter_values = (
+            layers
+            * _ADAPTER_RANK
+            * (4 * spec.hidden_size + 2 * spec.head_dim * (spec.num_attention_heads + spec.num_key_value_heads))
+        )
+        adapter = 16 * adapter_values  # in float32, with gradients and Adam's two averages
+        return Footprint(validation.weights + adapter, text_cache_bytes + max(step, validation.working))
 
     def ways_to_load(self, asked: Loading, *, may_change_dtype: bool) -> list[Loading]:
         """What was asked for, and then ever leaner ways: first streaming the text tower, then bfloat16."""

@@ -18,6 +18,7 @@ class CheckpointDefaults(BaseModel):
     image: dict[str, Any] = {}  # arguments, which override the default recipe's
     video: dict[str, Any] = {}
     policy: dict[str, Any] | None = None  # the same for a robot policy. They hold for its `domain_name` alone.
+    training: dict[str, Any] | None = None  # settings of `train_lora`
     upsampler: str | None = None  # the model that `upsample=True` means, if not its own reasoner
     upsampling: dict[str, Any] = {}  # for a language model: the arguments of its `Upsampler`
 

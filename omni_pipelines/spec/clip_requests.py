@@ -11,7 +11,7 @@ from omni_pipelines.spec.files import check_clip_format, require_writable
 from omni_pipelines.spec.inputs import clips_in, recorded, sounds_in
 from omni_pipelines.spec.requests import InputPicture, Pictures, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Setting
-from omni_pipelines.spec.values import Interval, Latents
+from omni_pipelines.spec.values import Interval, Latents, Scale
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order that the model reads them
 DERIVABLE_CONTROLS = ("edge", "blur")
@@ -158,7 +158,7 @@ class TransferRequest(ClipRequest, Sized):
         dict[str, Annotated[Real, Field(ge=0)]] | None,
         Setting(dict[str, float], "Transfer: NAME=WEIGHT, for each control.", short_name="control_weight"),
     ] = None
-    control_guidance: Annotated[Real, Setting(float, "Transfer: steers towards the controls. 1 turns it off.")]
+    control_guidance: Annotated[Scale, Setting(float, "Transfer: steers towards the controls. 1 turns it off.")]
     control_guidance_interval: Annotated[Interval | None, Setting(tuple[float, float])] = None
     edge_threshold: Annotated[Strength | None, Setting(Strength, "Transfer: for a derived edge control.")] = None
     blur_strength: Annotated[BlurStrength | None, Setting(BlurStrength, "Transfer: for a derived blur control.")] = None

@@ -21,6 +21,7 @@ LIMITS = {  # name: what it counts, and the most
     "chat_media": ("pictures and clips", 64),
     "chat_pixels": ("pixels in the frames that the model is shown", 2**28),
     "chat_frames": ("frames in a clip that a model is shown", 18_000),
+    "examples": ("training examples", 1_000_000),
     "jobs": ("jobs", 1_000_000),
 }
 

@@ -18,6 +18,7 @@ from omni_pipelines.spec.values import (
     Interval,
     Latents,
     Prompt,
+    Scale,
     Seed,
     Seeds,
     Share,
@@ -52,7 +53,7 @@ class Request(Arguments):
     negative_prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)] = [""]
     seed: Annotated[Seeds, Setting(int, "With --count, the seeds count up from it.", per_sample=True)] = None
     num_inference_steps: Annotated[Count, Setting(int, short_name="steps")]
-    guidance_scale: Annotated[Real, Setting(float, "1 turns guidance off.", short_name="guidance")]
+    guidance_scale: Annotated[Scale, Setting(float, "1 turns guidance off.", short_name="guidance")]
     guidance_interval: Annotated[
         Interval | None,
         Setting(tuple[float, float], "Guide only between these timesteps, which run from 1000 down to 0."),

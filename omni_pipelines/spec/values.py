@@ -14,6 +14,7 @@ from omni_pipelines.spec.limits import require_shallow, require_within
 from omni_pipelines.spec.prompts import ASPECT_RATIOS
 
 Prompt = str | Mapping[str, Any]
+_LARGEST_FLOAT32 = 3.4e38
 
 
 def _text(value: Any) -> str:
@@ -115,6 +116,12 @@ def _strength(value: Any) -> float:
     return float(value)
 
 
+def _scale(value: Any) -> float:
+    if abs(real(value)) > _LARGEST_FLOAT32:
+        raise ValueError("is too large for float32")
+    return float(value)
+
+
 def event(value: Any) -> Any:
     if not callable(getattr(value, "is_set", None)):
         raise ValueError("should be a threading.Event")
@@ -142,5 +149,6 @@ Generators = Annotated[Any, PlainValidator(_generators)]
 Latents = Annotated[Any, PlainValidator(_tensor)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_interval)]
 Sigmas = Annotated[list[float], BeforeValidator(_sigmas)]
+Scale = Annotated[float, BeforeValidator(_scale)]
 Share = Annotated[float, BeforeValidator(_strength)]
 FlowShift = Annotated[Any, PlainValidator(_shift)]

@@ -43,6 +43,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
     config_name = "config.json"
     _no_split_modules = ["DecoderLayer"]
     _keep_in_fp32_modules = ["time_embedder"]
+    _supports_gradient_checkpointing = True
     _keys = COSMOS3_KEYS
 
     def __init__(self, **config: Any) -> None:
@@ -55,6 +56,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
         self.shards: ShardedLayers | None = None
+        self.gradient_checkpointing = False  # diffusers' `enable_gradient_checkpointing` sets it.
         self.quantization: str | None = None  # with `quantize`
         self.stored_dtype: torch.dtype | None = None  # of the files that it was loaded from
         width = spec.hidden_size
@@ -124,7 +126,10 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         if self.fixed is not None and self.fixed.takes(self.gen_layers, inputs, attends):
             return self.fixed(self.gen_layers, inputs, attends)
         layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
-        return run_layers(layers, inputs.hidden_states, inputs.rope, attends, fp8_products=inputs.fp8_products)
+        recompute = self.gradient_checkpointing and torch.is_grad_enabled()
+        return run_layers(
+            layers, inputs.hidden_states, inputs.rope, attends, fp8_products=inputs.fp8_products, recompute=recompute
+        )
 
     def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
         """Projects each segment's tokens back to the shape of its latents."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from omni_models.layers.attend import Attend
 from omni_models.layers.attention import KeepKV, SelfAttention
@@ -76,9 +77,24 @@ def decoder_stack(config: DecoderConfig) -> nn.ModuleList:
 
 
 def run_layers(
-    layers: Iterable[nn.Module], hidden_states: Tensor, rope: Rope, attends: list[Attend], *, fp8_products: bool = False
+    layers: Iterable[nn.Module],
+    hidden_states: Tensor,
+    rope: Rope,
+    attends: list[Attend],
+    *,
+    fp8_products: bool = False,
+    recompute: bool = False,
 ) -> Tensor:
-    """hidden_states: [tokens, width]. `attends` has an entry for each layer."""
+    """hidden_states: [tokens, width]. `attends` has an entry for each layer.
+
+    With `recompute`, the backward pass gets only each layer's input, and runs the layer again for the rest.
+    """
+    if recompute:
+        for layer in layers:
+            hidden_states = checkpoint(
+                layer, hidden_states, rope, attends, use_reentrant=False, preserve_rng_state=False
+            )
+        return hidden_states
     residual = Residual(hidden_states)
     for layer in layers:
         if isinstance(layer, DecoderLayer):

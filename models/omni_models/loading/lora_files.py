@@ -66,9 +66,14 @@ def _find_file(
 
 
 def write_adapter(
-    folder: str | os.PathLike[str], weight_name: str | None, tensors: Mapping[str, Tensor], config: Mapping[str, Any]
+    folder: str | os.PathLike[str],
+    weight_name: str | None,
+    tensors: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+    notes: Mapping[str, str] | None = None,
 ) -> None:
-    metadata = {"format": "pt"}
+    """`notes` are further entries of the file's header."""
+    metadata = {"format": "pt", **(notes or {})}
     if config:
         metadata[_METADATA_KEY] = json.dumps(dict(config), default=sorted)  # A `LoraConfig` holds sets.
     on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}

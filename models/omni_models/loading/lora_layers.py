@@ -18,7 +18,7 @@ from omni_models.loading.lora_formats import Update, read_updates
 
 def add_adapter(model: Any, name: str, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> str:
     """Returns a digest of the adapter. `config` is its `LoraConfig` as a dict, if it came with one."""
-    our_names = _linear_names(model)
+    our_names = linear_names(model)
     config = {key.removeprefix("transformer."): value for key, value in config.items()}
     updates = read_updates(tensors, config, our_names)
     for target, update in updates.items():
@@ -47,7 +47,7 @@ def adapter_state(model: Any, name: str) -> tuple[dict[str, Tensor], dict[str, A
     """The tensors and the `LoraConfig` of a file that diffusers' own transformer loads too."""
     name = peft_name(name)
     tensors, ranks, alphas = {}, {}, {}
-    for target, ours in _linear_names(model).items():
+    for target, ours in linear_names(model).items():
         layer = model.get_submodule(ours)
         if name in getattr(layer, "lora_A", ()):
             tensors[f"{target}.lora_A.weight"] = layer.lora_A[name].weight
@@ -70,7 +70,7 @@ def with_our_names(model: Any, config: Any) -> Any:
         raise ValueError(f"`adapter_config` should be a peft.LoraConfig without DoRA (got {type(config).__name__}).")
     if config.target_modules in (None, "all-linear"):
         return config
-    names = _linear_names(model)
+    names = linear_names(model)
     targets = {theirs: ours for theirs, ours in names.items() if check_target_module_exists(config, theirs)}
     if not targets:  # It may be written for our own names. If not, peft says that nothing matches.
         return config
@@ -87,7 +87,7 @@ def with_our_names(model: Any, config: Any) -> Any:
     return own
 
 
-def _linear_names(model: Any) -> dict[str, str]:
+def linear_names(model: Any) -> dict[str, str]:
     """Our name of each linear layer, by its published name."""
     names = [
         name.removesuffix(".base_layer")

@@ -4,6 +4,7 @@ import platform
 import warnings
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import tyro
 
@@ -64,7 +65,25 @@ class Info:
             for name, loading in ways.items():
                 need = estimator.footprint(workload, loading)
                 print(f"  {name:16} {gib(need.total):>10}  ({gib(need.weights)} of weights)")
+        if not estimator.checkpoint.distilled_steps:
+            self._training_memory(estimator)
         return 0
+
+    def _training_memory(self, estimator: Any) -> None:
+        from omni_pipelines.apps.training.buckets import bucket_of
+        from omni_pipelines.apps.training.settings import settings_for
+        from omni_pipelines.cosmos3.memory_plan import Loading, gib
+        from omni_pipelines.cosmos3.workload import Workload
+
+        settings, frames = settings_for(estimator.checkpoint, {}), self.frames or 1
+        height, width = bucket_of(estimator.checkpoint, settings, 9, 16, is_clip=frames > 1)
+        workload = Workload(self.width or width, self.height or height, frames, settings.train_batch_size, branches=1)
+        loading = Loading(estimator.dtype, low_memory=settings.low_memory)
+        need = estimator.training_footprint(
+            workload, loading, settings.text_cache_bytes, recomputes=settings.gradient_checkpointing
+        )
+        print(f"omni train, {workload.width}x{workload.height}{f', {frames} frames' if frames > 1 else ''}")
+        print(f"  {'by default':16} {gib(need.total):>10}  (up to {gib(settings.text_cache_bytes)} of cached text)")
 
     def _machine(self) -> int:
         import torch

@@ -1,14 +1,12 @@
 """The flags that `omni generate` and `omni batch` share."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from omni_pipelines.apps.cli.placement import Loading
-from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, as_flag, given_settings
+from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, given_settings, naming_flags
 from omni_pipelines.media.text_files import read_prompt_file
 
 # The flag that stands for each of the pipelines' arguments.
@@ -50,18 +48,8 @@ class Sampling(SettingFlags, Loading):
             raise FileNotFoundError(f"--cache should be seacache or a file, or none (got {self.cache!r}).")
         return None if self.cache == "none" else self.cache
 
-    @contextmanager
-    def naming_flags(self) -> Iterator[None]:
-        """Rewrites the pipeline's argument names in error messages as the flags that the user typed."""
-        flags = {field.name: field.name for field in fields(self) if field.name != "prompt"} | _FLAG_OF
-
-        def renamed(quoted: re.Match[str]) -> str:
-            return as_flag(flags[quoted[1]]) if quoted[1] in flags else quoted[0]
-
-        try:
-            yield
-        except (ValueError, FileExistsError) as error:
-            raise ValueError(re.sub(r"`(\w+)`", renamed, str(error))) from error
+    def naming_flags(self) -> AbstractContextManager[None]:
+        return naming_flags({field.name: field.name for field in fields(self) if field.name != "prompt"} | _FLAG_OF)
 
 
 def text_or_file(text_name: str, text: str | None, file_name: str, path: Path | None) -> Any:

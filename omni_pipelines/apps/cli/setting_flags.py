@@ -1,5 +1,8 @@
 """A flag for each setting that the requests declare."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import field, make_dataclass
 from typing import Annotated, Any, get_args, get_origin
 
@@ -52,6 +55,19 @@ def given_settings(flags: Any) -> dict[str, Any]:
 
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+@contextmanager
+def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    """Rewrites the names of arguments in error messages as the flags that the user typed."""
+
+    def renamed(quoted: re.Match[str]) -> str:
+        return as_flag(flags[quoted[1]]) if quoted[1] in flags else quoted[0]
+
+    try:
+        yield
+    except (ValueError, FileExistsError, FloatingPointError) as error:
+        raise ValueError(re.sub(r"`(\w+)`", renamed, str(error))) from error
 
 
 def _pairs(flag: str, items: tuple[str, ...], value_type: type) -> dict[str, Any]:

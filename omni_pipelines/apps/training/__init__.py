@@ -1,0 +1,1 @@
+"""Trains a LoRA for the generation tower."""

@@ -1,0 +1,131 @@
+"""`train_lora`: checks everything, loads the model and trains."""
+
+import math
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omni_pipelines.spec.extras import require
+
+for _module in ("peft", "matplotlib"):
+    require(_module, "train")  # before the other modules of training import them
+
+import torch
+from accelerate import Accelerator
+
+from omni_models.loading.lora_files import USUAL_NAME
+from omni_pipelines.apps.training.adapter import targets_of
+from omni_pipelines.apps.training.data_set import Sample, digest, read_data_set
+from omni_pipelines.apps.training.run_folder import RunFolder
+from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
+from omni_pipelines.apps.training.trainer import Trainer
+from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
+from omni_pipelines.cosmos3.memory_plan import Estimator
+from omni_pipelines.spec.files import PathLike
+
+_DTYPES = {None: None, "no": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True, repr=False)
+class TrainingOutput:
+    path: Path  # of the adapter, for `load_lora_weights`
+    losses: list[float]  # of every step, also those before the run was resumed
+
+    def __repr__(self) -> str:
+        return f"TrainingOutput({str(self.path)!r}, {len(self.losses)} steps)"
+
+
+def train_lora(
+    model: PathLike,
+    data: PathLike,
+    output_dir: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    revision: str | None = None,
+    **settings: Any,
+) -> TrainingOutput:
+    """Train an adapter for the generation tower. The same call again goes on from the latest checkpoint.
+
+    Args:
+        model: A Hub id, a folder or "mini".
+        data: A folder of pictures and clips with their captions, or a .jsonl or .csv file that lists them.
+        device: A GPU if there is one. Under `accelerate launch`, each process takes its own.
+        settings: Such as `max_train_steps`, `rank` or `instance_prompt`. docs/training.md lists them.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError("`model` should be a Hub id or a folder, such as a loaded pipeline's `name_or_path`.")
+    estimator, output = Estimator.of(model, revision), Path(output_dir).expanduser()
+    chosen = settings_for(estimator.checkpoint, settings)
+    _require_trainable(estimator, chosen)
+    accelerator = _accelerator(chosen, output, device)
+    samples = read_data_set(Path(data).expanduser(), output, estimator.checkpoint, chosen)
+
+    batch = chosen.train_batch_size * chosen.gradient_accumulation_steps * accelerator.num_processes
+    steps = chosen.max_train_steps
+    if chosen.num_train_epochs is not None:
+        steps = math.ceil(chosen.num_train_epochs * len(samples) / batch)
+    identity = _identity(model, revision, samples, batch) | chosen.that_shape_the_weights()
+    folder = RunFolder(output, identity)
+
+    with ExitStack() as stack:
+        if accelerator.is_main_process:
+            stack.enter_context(folder.claimed())
+        accelerator.wait_for_everyone()
+        losses = folder.losses_so_far()
+        if len(losses) > steps:
+            raise ValueError(f"{output} has reached step {len(losses)}, which is past `max_train_steps` {steps}.")
+        own_device = accelerator.device if device is None or accelerator.num_processes > 1 else device
+        pipeline = _load(model, revision, chosen, own_device)
+        accelerator.init_trackers("omni-train", {name: str(value) for name, value in identity.items()})
+        for tracker in accelerator.trackers:
+            stack.callback(tracker.finish)
+        Trainer(pipeline, samples, chosen, folder, accelerator).train(steps, losses)
+        accelerator.wait_for_everyone()
+    return TrainingOutput(output / USUAL_NAME, losses)
+
+
+def _require_trainable(estimator: Estimator, settings: TrainingSettings) -> None:
+    if estimator.checkpoint.distilled_steps:
+        raise ValueError("This loss would undo a checkpoint's distillation. Train on its base model.")
+    targets_of(estimator.model, settings)
+
+
+def _accelerator(settings: TrainingSettings, output: Path, device: Any) -> Accelerator:
+    # Unless it is told that they are on CPUs, accelerate takes each of several processes for the only one.
+    is_on_cpus = str(device) == "cpu" or not torch.cuda.is_available()
+    is_distributed_on_cpus = is_on_cpus and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    accelerator = Accelerator(cpu=is_distributed_on_cpus, log_with=settings.report_to, project_dir=output / "logs")
+    if settings.report_to and not accelerator.log_with:  # accelerate would go on without it.
+        raise ValueError(f"`report_to` names {settings.report_to}, which is not installed.")
+    return accelerator
+
+
+def _identity(model: PathLike, revision: str | None, samples: list[Sample], batch: int) -> dict[str, Any]:
+    """It goes into the adapter's file, so it holds no path and no caption."""
+    is_folder = Path(model).expanduser().is_dir()
+    return {
+        "model": Path(model).expanduser().resolve().name if is_folder else str(model),
+        "revision": revision,
+        "examples": len(samples),
+        "data": digest([(sample.pixels_key, sample.caption, sample.fps) for sample in samples]),
+        "samples_per_step": batch,
+    }
+
+
+def _load(model: PathLike, revision: str | None, settings: TrainingSettings, device: Any) -> Cosmos3ImagePipeline:
+    pipeline = Cosmos3ImagePipeline.from_pretrained(
+        model,
+        revision=revision,
+        torch_dtype=_DTYPES[settings.mixed_precision],
+        device_map=device,
+        low_memory=settings.low_memory,
+        safety_checker=None,
+        sound_tokenizer=None,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    pipeline.sessions.limit(max_bytes=settings.text_cache_bytes, max_tokens=2**40)
+    if settings.gradient_checkpointing:
+        pipeline.transformer.enable_gradient_checkpointing()
+    return pipeline
