@@ -22,6 +22,7 @@ LIMITS = {
     "images": 240,
     "pipeline-checks": 180,
     "text-checks": 100,
+    "training-checks": 60,
     "clips": 240,
     "text": 100,
     "compile": 180,

@@ -21,6 +21,7 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
     "images": partial(nano.rows, nano.IMAGES),
     "pipeline-checks": lambda _: checks.tests("launch_checks.py", "pipeline_checks.py"),
     "text-checks": lambda _: checks.tests("text_checks.py"),
+    "training-checks": lambda _: checks.tests("training_checks.py"),
     "clips": partial(nano.rows, nano.CLIPS),
     "text": nano.text,
     "compile": partial(nano.rows, nano.COMPILED),

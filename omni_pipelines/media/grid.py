@@ -34,6 +34,8 @@ def labelled_grid(cells: Sequence[Image.Image], columns: Sequence[str], rows: Se
 def _wrapped(text: str, width: int, font_size: int) -> str:
     characters = max(6, int(width / (0.55 * font_size)))
     lines = [
-        part for line in text.splitlines() for part in textwrap.wrap(line, characters, max_lines=_MOST_LINES, placeholder="...")
+        part
+        for line in text.splitlines()
+        for part in textwrap.wrap(line, characters, max_lines=_MOST_LINES, placeholder="...")
     ]
     return "\n".join(lines[:_MOST_LINES])

@@ -262,7 +262,7 @@ def test_sizes_are_bucketed_and_clips_cut_to_the_grid(data):
 
 
 def test_each_kind_of_index(data):
-    (data / "metadata.csv").write_text('file_name;Words\r\nb.jpg;"one; two"\r\n;\r\n', encoding="utf-8-sig")
+    (data / "metadata.csv").write_text('sep=;\r\nfile_name;Words\r\nb.jpg;"one; two"\r\n;\r\n', encoding="utf-8-sig")
     assert [(x.path.name, x.caption) for x in samples_in(data, caption_column="Words")] == [("b.jpg", "one; two")]
 
     windows = [{"start_frame": 1, "end_frame": 9, "temporal_interval": 2, "caption": "no", "caption_json": {"a": 1}}]

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 import omni_kernels as kernels
-import omni_pipelines
 from omni_pipelines import (
     Cosmos3ActionPipeline,
     Cosmos3ImagePipeline,
@@ -22,7 +20,7 @@ from omni_pipelines import (
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.helpers.checkpoints import assert_close, assert_differs, load, seeded, write_adapter, write_fp8
-from tests.helpers.media import read_clip, smooth_frames, write_clip
+from tests.helpers.media import read_clip, smooth_frames
 from tests.pretend_cuda import memory
 from tests.pretend_cuda.streams import LOG
 
@@ -295,20 +293,3 @@ def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames,
     with memory.only_free(tiled_peak), pytest.warns(UserWarning, match="tiled"):
         assert_close(pipe(**arguments).frames, tiled, 1e-6)
     assert not pipe.vae.use_tiling
-
-
-@pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_training(folder_of, tmp_path, precision):
-    """With a streamed text tower and recomputed layers."""
-    pytest.importorskip("matplotlib")
-    (tmp_path / "data").mkdir()
-    FRAMES[0].save(tmp_path / "data/a.png")
-    write_clip(tmp_path / "data/b.mp4", FRAMES)
-    settings = {"instance_prompt": "a", "resolution": 32, "max_train_steps": 2, "lr_warmup_steps": 0, "rank": 2}
-    settings |= {"train_batch_size": 2, "gradient_accumulation_steps": 1, "num_validation_images": 0}
-    on_cpu = omni_pipelines.train_lora(folder_of("nano"), tmp_path / "data", tmp_path / "cpu", device="cpu", **settings)
-    settings |= {"device": "cuda", "mixed_precision": precision}
-    on_gpu = omni_pipelines.train_lora(folder_of("nano"), tmp_path / "data", tmp_path / "gpu", **settings)
-    assert on_gpu.losses == pytest.approx(on_cpu.losses, rel=1e-4 if precision == "no" else 0.05)
-    if precision == "no":
-        assert_close(*(torch.cat([x.flatten() for x in load_file(run.path).values()]) for run in (on_gpu, on_cpu)))

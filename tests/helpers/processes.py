@@ -17,6 +17,7 @@ _CONTEXT.set_forkserver_preload(["omni_pipelines.cosmos3.image", "cache_dit"])
 def _run(module, arguments, environment, folder, log):
     os.environ.update(environment)
     os.chdir(folder)
+    tempfile.tempdir = None  # so that TMPDIR is read again
     signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job would ignore
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)

@@ -4,7 +4,7 @@ from random import Random
 
 import torch
 
-from mini.scenes import HORIZON, Scene, backdrop, draw, random_scene
+from mini.scenes import HORIZON, backdrop, draw, random_scene
 from mini.scorer import look
 from omni_pipelines import train_lora
 from omni_pipelines.media.pixels import to_pil

@@ -29,7 +29,7 @@ _thread = _Thread()
 
 
 def install():
-    _register_device_guard()
+    load_cpp(_GUARD_SOURCE)
     for name, answer in _ANSWERS.items():
         setattr(torch.cuda, name, answer)
     torch.backends.cuda.can_use_cudnn_attention = _can_fuse_attention(torch.backends.cuda.cudnn_sdp_enabled)
@@ -37,12 +37,12 @@ def install():
     _allow_pinning()
 
 
-def _register_device_guard():
+def load_cpp(code):
     root = Path(torch.__file__).parent
     with TemporaryDirectory() as folder:
         source, library = Path(folder, "guard.cpp"), Path(folder, "guard.so")
-        source.write_text(_GUARD_SOURCE)
-        linking = [f"-L{root / 'lib'}", "-lc10", "-shared", "-fPIC"]
+        source.write_text(code)
+        linking = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-shared", "-fPIC"]
         subprocess.run(["g++", "-std=c++20", f"-I{root / 'include'}", source, *linking, "-o", library], check=True)
         ctypes.CDLL(str(library))
 

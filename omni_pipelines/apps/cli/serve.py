@@ -2,8 +2,10 @@
 
 import os
 import socket
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import tyro
@@ -58,7 +60,7 @@ class Serve(Loading):
             except OSError as error:
                 raise OSError(f"Cannot listen on {self.host}:{self.port}: {error.strerror}.") from None
             app = build_app(
-                *self._load(),
+                *self._load_on_another_thread(),
                 api_key=api_key,
                 limits=self.limits,
                 allowed_local_media_path=self.allowed_local_media_path,
@@ -68,6 +70,19 @@ class Serve(Loading):
             print(f"Serving on http://{self.host}:{self.port}, with the API's description at /docs", flush=True)
             running.Server(app, self.grace_seconds).run([listener])
         return 0
+
+    def _load_on_another_thread(self) -> tuple[Any, Any]:
+        """If this thread ever ran torch, its idle OpenMP workers would cost a CPU a sixth of each request's speed."""
+        loaded: Future[tuple[Any, Any]] = Future()
+
+        def load() -> None:
+            try:
+                loaded.set_result(self._load())
+            except Exception as error:
+                loaded.set_exception(error)
+
+        Thread(target=load, daemon=True).start()  # As a daemon, it does not hold up Ctrl-C.
+        return loaded.result()
 
     def _load(self) -> tuple[Any, Any]:
         """The Cosmos3 pipeline and the language model. Either may be None."""

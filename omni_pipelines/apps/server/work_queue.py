@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Literal, TypeVar
 
@@ -26,6 +26,7 @@ class WorkQueue:
         if is_serial:
             self._lanes["small"] = self._lanes["large"]
         self._cancels: set[threading.Event] = set()  # of the calls that are running
+        self._idle_threads: list[ThreadPoolExecutor] = []
         self._is_closed = False
 
     @property
@@ -49,11 +50,20 @@ class WorkQueue:
             if self._is_closed:
                 raise InterruptedError
             cancel = threading.Event()
+            thread = self._idle_threads.pop() if self._idle_threads else ThreadPoolExecutor(1, "omni-server")
             self._cancels.add(cancel)
             try:
-                return await in_thread(lambda: work(cancel), on_leaving=cancel.set)
+                return await _to_its_end(thread.submit(work, cancel), on_leaving=cancel.set)
             finally:
                 self._cancels.remove(cancel)
+                self._retire(thread)
+
+    def _retire(self, thread: ThreadPoolExecutor) -> None:
+        """One is kept, since a new thread is slow at first. Any more would slow OpenMP down, even while idle."""
+        if self._idle_threads:
+            thread.shutdown(wait=False)
+        else:
+            self._idle_threads.append(thread)
 
     def close(self) -> None:
         """Fails all work that is running or waiting."""
@@ -62,11 +72,17 @@ class WorkQueue:
             cancel.set()
 
 
-async def in_thread(work: Callable[[], T], on_leaving: Callable[[], None] = lambda: None) -> T:
-    """Never ends before the work has. It has a new thread, because idle ones that have run torch slow OpenMP down."""
+async def in_thread(work: Callable[[], T]) -> T:
+    """For short work that would block the event loop."""
     thread = ThreadPoolExecutor(1, "omni-server")
-    future = asyncio.wrap_future(thread.submit(work))
+    submitted = thread.submit(work)
     thread.shutdown(wait=False)
+    return await _to_its_end(submitted)
+
+
+async def _to_its_end(submitted: Future[T], on_leaving: Callable[[], None] = lambda: None) -> T:
+    """Even if the caller is cancelled, it does not go on to delete files that the thread still uses."""
+    future = asyncio.wrap_future(submitted)
     try:
         await asyncio.wait([future])
     finally:

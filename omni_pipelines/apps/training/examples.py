@@ -85,12 +85,16 @@ def _rows(index: Path) -> Iterator[tuple[int, Any]]:
     if index.suffix.lower() == ".jsonl":
         yield from ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
         return
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = list(io.StringIO(text))
+    above = next((number for number, line in enumerate(lines) if "file_name" in line.lower()), None)  # such as a title
+    if above is None:
+        raise ValueError(f"{index} needs a header with a column file_name.")
+    delimiter = max(",;\t", key=lines[above].count)
+    reader = csv.DictReader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        yield from ((reader.line_num, row) for row in reader if any(row.values()))
+        yield from ((above + reader.line_num, row) for row in reader if any(row.values()))
     except csv.Error as error:
-        raise ValueError(f"{index}, line {reader.line_num + 1}: {error}.") from None
+        raise ValueError(f"{index}, line {above + reader.line_num + 1}: {error}.") from None
 
 
 def _examples_in(row: Mapping[Any, Any], folder: Path, settings: TrainingSettings) -> list[Example]:

@@ -83,4 +83,4 @@ def test_no_wrong_result_no_5xx_and_no_growth(ours, tmp_path):
             folders.append(len(list(tmp_path.glob("omni-request-*"))))
         assert 'status="5' not in client.get("/metrics").text and "Traceback" not in process.said()
     print(f"After each quarter: {memory} MiB, {folders} folders")
-    assert memory[-1] < 1.15 * memory[1] and max(folders) <= 16
+    assert memory[-1] < 1.15 * memory[1] and 0 < max(folders) <= 16
