@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -49,19 +50,24 @@ def experts(repeats: int) -> bool:
     return equal >= 14
 
 
-def picture_chat(repeats: int) -> bool:
-    """The first token of a question on an 832×480 picture, with a tower of Nano's width and four of its blocks."""
+def write_vision_model(folder: str | Path) -> None:
+    """A Qwen3-VL with a tower of Nano's width and four of its blocks."""
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.add_tokens(list(_MARKS.values()), special_tokens=True)
     marks = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(text) for name, text in _MARKS.items()}
     tower = {"depth": 4, "deepstack_visual_indexes": [0, 1, 2], "out_hidden_size": _DECODER["hidden_size"]}
     config = transformers.Qwen3VLConfig(text_config=_DECODER, vision_config=tower, **marks)
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def picture_chat(repeats: int) -> bool:
+    """The first token of a question on an 832×480 picture."""
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 832, 3), np.uint8))
 
     with TemporaryDirectory() as folder:
-        transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        write_vision_model(folder)
         llm = TextPipeline.from_pretrained(folder)
 
         def ask(question: str) -> Tensor:

@@ -2,17 +2,29 @@
 
 import ctypes
 import gc
+import io
 import time
 import warnings
+import wave
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.full_size import resident_mib
-from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, load_jobs
+import numpy as np
+from fastapi.testclient import TestClient
+from PIL import Image
 
+from benchmarks.full_size import resident_mib
+from benchmarks.qwen import write_vision_model
+from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipeline, build_app, load_jobs
+from omni_pipelines.apps.training.data_set import read_data_set
+from omni_pipelines.apps.training.settings import settings_for
+from omni_pipelines.cosmos3.memory_plan import Estimator
+from omni_pipelines.media.sound import read_sound
+
+_SOUND_RATE = 48_000
 _JOB_FILES = {
     "csv": ("prompt,seed\n", "a cube {0},{0}\n"),
     "jsonl": ("", '{{"prompt": "a cube {0}", "seed": {0}}}\n'),
@@ -43,6 +55,53 @@ def _reading(path: Path, count: int) -> Callable[[], object]:
     return partial(load_jobs, path)
 
 
+def _noise(height: int, width: int, seed: int = 0) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def _masked_picture(pixels: int) -> dict[str, Any]:
+    mask = np.zeros((1024, pixels // 1024), bool)
+    mask[:512] = True
+    return {"image": _noise(*mask.shape), "mask_image": mask, "height": 128, "width": 128}
+
+
+def _reading_sound(path: Path, seconds: int) -> Callable[[], object]:
+    """The file is mono at 44.1 kHz, so it has to be resampled."""
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, 44_100, 0, "NONE", ""))
+        file.writeframes(np.random.default_rng(0).bytes(2 * 44_100 * seconds))
+    return partial(read_sound, path, _SOUND_RATE, _SOUND_RATE * seconds)
+
+
+def _checking_examples(folder: Path, count: int) -> Callable[[], object]:
+    data = folder / f"examples-{count}"
+    data.mkdir(exist_ok=True)
+    for number in range(count):
+        _noise(128, 128, number).save(data / f"{number}.png")
+    checkpoint = Estimator.of("mini", None).checkpoint
+    settings = settings_for(checkpoint, {"instance_prompt": "a red cube"})
+    return partial(read_data_set, data, folder / "run", checkpoint, settings)
+
+
+def _writing_json(llm: TextPipeline, count: int) -> Callable[[], object]:
+    properties = {f"field_{number}": {"type": "integer"} for number in range(count)}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return partial(llm, "A record:", json_schema=schema, max_new_tokens=8)
+
+
+def _reading_pictures(llm: TextPipeline, count: int) -> Callable[[], object]:
+    llm.clear_cache()
+    content = [{"type": "image", "image": _noise(256, 256, number)} for number in range(count)]
+    return partial(llm, [{"role": "user", "content": content}], max_new_tokens=1)
+
+
+def _uploading(client: TestClient, pixels: int) -> Callable[[], object]:
+    file = io.BytesIO()
+    _noise(1024, pixels // 1024).save(file, "PNG")
+    fields = {"prompt": "a red cube", "size": "128x128", "strength": "0.5"}
+    return lambda: client.post("/v1/images/edits", data=fields, files={"image": file.getvalue()}).raise_for_status()
+
+
 def main(folder: Path) -> None:
     images = Cosmos3ImagePipeline.from_pretrained("mini")
     images.set_progress_bar_config(disable=True)
@@ -60,6 +119,20 @@ def main(folder: Path) -> None:
     _report("samples", 4, lambda count: draw(num_images_per_prompt=count))
     for suffix in _JOB_FILES:
         _report(f"jobs in a .{suffix} file", 10_000, partial(_reading, folder / f"jobs.{suffix}"))
+
+    _report("pixels in a masked picture", 1024 * 1024, lambda count: draw(**_masked_picture(count)))
+    start = [Image.new("RGB", (128, 128))] * 2
+    extend = partial(clips.extend, start, "a red cube", num_inference_steps=2, save_to=folder / "a.mp4")
+    _report("frames added to a clip", 7, lambda count: partial(extend, num_frames=count))
+    _report("seconds of sound", 8, partial(_reading_sound, folder / "a.wav"))
+    _report("training examples", 200, partial(_checking_examples, folder))
+    with TestClient(build_app(images)) as client:
+        _report("pixels in an uploaded picture", 1024 * 1024, partial(_uploading, client))
+
+    write_vision_model(folder / "llm")
+    llm = TextPipeline.from_pretrained(folder / "llm")
+    _report("properties in a schema", 100, partial(_writing_json, llm))
+    _report("pictures in a chat", 6, partial(_reading_pictures, llm))
 
 
 if __name__ == "__main__":

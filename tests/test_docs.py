@@ -1,23 +1,59 @@
-"""The docs' `python` blocks run, each page's in order. `py` blocks need the published weights."""
+"""The manual's examples run, each page's in order, and its links lead somewhere."""
 
+import io
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
+import gradio as gr
 import pytest
+
+from omni_pipelines.spec.recipes import RECIPES
+from omni_pipelines.spec.tiers import LANDSCAPE
+from tests.helpers import manual
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = {page.name: found for page in PAGES if (found := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
+WITH_EXAMPLES = [page for page in PAGES if re.search(r"^(```python|omni )", page.read_text(), re.M)]
 
 
-@pytest.mark.parametrize("page", BLOCKS)
-def test_examples_run_and_write_a_picture(page, tmp_path, monkeypatch):
+@pytest.fixture
+def reader(folder_of, llm_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(BLOCKS[page]), {})
-    assert list(tmp_path.glob("*.png"))
+    manual.write_models(folder_of("nano"), llm_folder("qwen3-vl"))
+    manual.write_inputs()
+
+    # A checkpoint has no defaults of its own for transfer and actions.
+    monkeypatch.setitem(LANDSCAPE, 720, ((64, 64), (48, 64), (48, 80)))
+    defaults = RECIPES["nvidia"].defaults
+    monkeypatch.setitem(defaults["transfer"], "num_video_frames_per_chunk", 5)
+    for mode in ("transfer", "action"):
+        monkeypatch.setitem(defaults[mode], "num_inference_steps", 2)
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("Name a planet."))
+    monkeypatch.setattr(gr.Blocks, "block_thread", gr.Blocks.close)
+    monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    with ExitStack() as stack:
+        yield manual.Reader(stack)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "models/mini/README.md"], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples_run_and_write_the_files_that_they_name(page, reader):
+    reader.follow(page)
+    code = "".join(text for _, text in manual.blocks_of(page))
+    for name in re.findall(r'(?: -o |\.save\("|save_to=")([\w./-]+)', code):
+        assert list(Path().glob(f"{Path(name).with_suffix('')}*")), name
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "models/mini/README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

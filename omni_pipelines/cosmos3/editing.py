@@ -1,5 +1,6 @@
 """The pictures that a call works on: their masks, their latents, and the way back into them."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import ImageRequest
 from omni_pipelines.spec.tiers import edit_size
+
+_ALL_MARKED = "`mask_image` marks all of `image`. Transparent pixels count as white, so paint what is to stay in black."
 
 
 class Canvas(NamedTuple):
@@ -46,6 +49,8 @@ def _canvas(request: ImageRequest, picture: Tensor, mask: Tensor | None) -> Canv
         picture, mask = fit(picture, *size), fit(mask, *size)
     if not mask.any():
         raise ValueError("`mask_image` marks nothing of `image`. Paint what is to be redrawn in white.")
+    if mask.all():
+        warnings.warn(_ALL_MARKED, stacklevel=2)
     return Canvas(picture, mask / 255)
 
 

@@ -16,7 +16,13 @@ from omni_pipelines.cosmos3.branches import prompt_branches
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Delivery, Rendered, decode_sound
 from omni_pipelines.cosmos3.given import kept_latent_frames
-from omni_pipelines.cosmos3.segments import encode_sound, require_sound, sound_segment, vision_segment
+from omni_pipelines.cosmos3.segments import (
+    encode_sound,
+    require_sound,
+    samples_per_latent,
+    sound_segment,
+    vision_segment,
+)
 from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
@@ -32,6 +38,8 @@ from omni_pipelines.spec.tiers import warn_if_untrained
 
 _USUAL_SAMPLE_RATE = 48_000
 _ENCODED_PEAK = 0.95  # The sound encoder scales its input to this.
+_LEVEL_SECONDS = 8  # A clip of the usual length is scaled as a whole, so this much sound sets a chunk's level.
+_SILENT_PEAK = 1e-3
 
 
 class Chunking(NamedTuple):
@@ -142,13 +150,17 @@ class _SoundTrack:
         """For the chunk from frame `start`. It goes on from the sound before `seam`, if there is an encoder."""
         if self.samples is None or not self.request.enable_sound:
             return []
-        before = self.samples[..., self._at(start) : self._at(seam)]
+        hop = samples_per_latent(self.components)
+        lead_in = min(self._at(start), _LEVEL_SECONDS * self.rate) // hop  # in latents
+        before = self.samples[..., self._at(start) - lead_in * hop : self._at(seam)]
         peaks = before.abs().amax((1, 2), keepdim=True)
+        is_audible = peaks > _SILENT_PEAK
         given, self._gains = None, 1.0
-        if self.components.sound_tokenizer.encoder is not None and peaks.any():
-            given = encode_sound(self.components, list(before))
-            self._gains = torch.where(peaks > 0, peaks / _ENCODED_PEAK, 1)
-        return [sound_segment(self.request, self.components, sampling.noise, length, given, before.shape[-1])]
+        if self.components.sound_tokenizer.encoder is not None and is_audible.any():
+            given = encode_sound(self.components, list(before * is_audible))[:, :, lead_in:]
+            self._gains = torch.where(is_audible, peaks / _ENCODED_PEAK, 1)
+        overlap = self._at(seam) - self._at(start)
+        return [sound_segment(self.request, self.components, sampling.noise, length, given, overlap)]
 
     def write(self, decoded: Tensor, start: int, seam: int, end: int) -> None:
         assert self.samples is not None

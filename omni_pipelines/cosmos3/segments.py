@@ -68,6 +68,11 @@ def sound_length(request: SoundRequest, components: Components, num_frames: int)
     return int(num_frames / request.fps * components.sound_tokenizer.config.sampling_rate)
 
 
+def samples_per_latent(components: Components) -> int:
+    config = components.sound_tokenizer.config
+    return config.hop_size or math.prod(config.dec_strides)
+
+
 def sound_segment(
     request: SoundRequest,
     components: Components,
@@ -77,13 +82,12 @@ def sound_segment(
     given_samples: int = 0,
 ) -> Segment:
     """The latents that `given_samples` fill wholly are taken from `given`, which `encode_sound` made."""
-    spec, config = components.transformer.spec, components.sound_tokenizer.config
-    samples_per_latent = config.hop_size or math.prod(config.dec_strides)
-    length = max(1, math.ceil(sound_length(request, components, num_frames) / samples_per_latent))
+    spec, hop = components.transformer.spec, samples_per_latent(components)
+    length = max(1, math.ceil(sound_length(request, components, num_frames) / hop))
     latents = noise.draw((spec.sound_dim or 0, length), request.sound_latents, "sound_latents")[..., None, None]
     clean = 0
     if given is not None:
-        clean = given_samples // samples_per_latent
+        clean = given_samples // hop
         latents = torch.cat([given[:, :, :clean], latents[:, :, clean:]], 2)
     return Segment(latents, "sound", rate=spec.sound_latent_fps, stride=1, clean_frames=frozenset(range(clean)))
 

@@ -16,6 +16,7 @@ from PIL import Image
 
 from omni_models.runtime.memory import is_offloaded
 from omni_models.runtime.precision import autocast_dtype
+from omni_models.runtime.ranks import Ranks
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.engine import Engine
@@ -86,7 +87,7 @@ class SweepOutput:
 def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
     axes, fixed = _split(arguments)
     if "seed" not in axes and fixed.get("seed") is None and "latents" not in arguments:
-        fixed["seed"] = int(torch.randint(2**31, ()))  # Settings can be compared only on the same noise.
+        fixed["seed"] = _random_seed(pipeline.transformer.ranks)  # Settings can be compared only on the same noise.
     calls = [fixed | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     checkpoint = pipeline._checkpoint()
     workloads = [pipeline._workload(call, checkpoint) for call in calls]  # A fault in any shows before the first runs.
@@ -99,6 +100,11 @@ def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
             outputs.append(output)
             progress.update()
     return SweepOutput(axes, outputs)
+
+
+def _random_seed(ranks: Ranks | None) -> int:
+    seed = int(torch.randint(2**31, ()))
+    return seed if ranks is None else int(ranks.first_ranks([seed])[0])
 
 
 def _rendered(pipeline: Any, calls: list[dict[str, Any]], at_once: int) -> Iterator[Any]:

@@ -19,6 +19,8 @@ def whole(value: Any) -> int:
 
 def real(value: Any) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and not isinstance(value, numbers.Rational):
+        value = float(value)  # The bound below would overflow a float32.
     if not (is_number and abs(value) < 1e300):
         raise ValueError("should be a finite number")
     return float(value)

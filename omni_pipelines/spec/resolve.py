@@ -181,8 +181,12 @@ def _like_the_input(mode: str, clip: InputClip, given: Mapping[str, Any], checkp
         liked["height"], liked["width"] = edit_size(height, width)
     else:
         liked["height"], liked["width"] = size_like(checkpoint, height, width, is_clip=mode == "video")
-        if "mask_image" in given and given.keys().isdisjoint(Shape.model_fields):
+        is_left_to_us = given.keys().isdisjoint(Shape.model_fields)
+        if is_left_to_us and "mask_image" in given:
             liked["keeps_size"] = True
+        if is_left_to_us and mode == "video" and (liked["height"], liked["width"]) != (height, width):
+            size = f"{liked['width']}x{liked['height']}"
+            warnings.warn(f"`video` is {width}x{height}, and is fitted to {size} for the model.", stacklevel=2)
     if clip.fps:
         liked["fps"] = clip.fps
     if mode == "video" and "strength" in given and "num_frames" not in given:

@@ -70,6 +70,12 @@ class Engine:
                 return KVCacheStats()
             return replace(scheduler.cache.stats, suspensions=scheduler.suspensions)
 
+    @property
+    def cache_tokens(self) -> int:
+        with self._turn():
+            cache = self._ready().cache
+            return cache.capacity * cache.page_size
+
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue all of the requests, or none if one is too large for the K/V cache."""
         with self._turn():

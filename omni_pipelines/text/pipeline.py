@@ -163,6 +163,11 @@ class TextPipeline:
         return self.model.spec.max_position_embeddings
 
     @property
+    def max_sequence_tokens(self) -> int:
+        """The most that a prompt and its answer may have together: the model's positions, or the whole K/V cache."""
+        return min(self.max_positions, self._engine.cache_tokens)
+
+    @property
     def has_vision(self) -> bool:
         """Whether its messages may hold pictures and clips."""
         return self._sight.spec is not None
@@ -186,14 +191,18 @@ class TextPipeline:
         *,
         add_special_tokens: bool | None = None,
         max_length: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """A string's ids as the tokenizer gives them, or a chat's ids with the generation prompt."""
         inputs = self._inputs = self._inputs.current(self.tokenizer)
         if isinstance(text, str):
+            if chat_template_kwargs:
+                raise ValueError("`chat_template_kwargs` is for chats. A string has no template.")
             return inputs.encode(text, add_special_tokens=add_special_tokens is not False, max_length=max_length)
         if add_special_tokens or max_length is not None:
             raise ValueError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
-        return layout_of(text, inputs, self._sight, self._template_options or {}).ids
+        options = {**(self._template_options or {}), **(chat_template_kwargs or {})}
+        return layout_of(text, inputs, self._sight, options).ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be only a part of a character."""

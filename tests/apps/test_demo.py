@@ -117,6 +117,12 @@ def test_the_limits_and_the_first_values_suit_the_model_and_the_machine(mini, ou
     assert (first["width"], first["height"], first["num_frames"]) == (320, 192, 33)
 
 
+def test_an_instruction_takes_its_own_size_and_guidance(ours):
+    studio = Studio(ours("nano"), DemoLimits(), "seacache")
+    assert studio.instruction_size(480, 832) == (288, 512)
+    assert (studio.edit_sampling(True), studio.edit_sampling(False)) == ((35, 6), (50, 4))
+
+
 def test_the_command_listens_on_loopback_and_asks_for_the_password():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -2,8 +2,7 @@
 
 import json
 import math
-import socket
-from contextlib import ExitStack
+import shutil
 
 import diffusers
 import numpy as np
@@ -27,7 +26,7 @@ from omni_pipelines.spec.checkpoint import Checkpoint
 from tests.helpers import hand_packed
 from tests.helpers.checkpoints import assert_close, assert_differs, load, seeded
 from tests.helpers.media import smooth_frames, write_clip
-from tests.helpers.processes import omni, status_of
+from tests.helpers.processes import omni, run_ranks, status_of
 from tests.helpers.serving import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This checkpoint is not made for")
@@ -153,7 +152,7 @@ def test_the_result_loads_here_and_in_stock_diffusers_with_its_alpha(folder_of, 
     assert (record["omni_training"], record["steps"], record["examples"], record["learning_rate"]) == (1, 4, 3, 0.01)
 
 
-@pytest.mark.parametrize(("budget", "prefills"), [(2**30, 3), (0, 10)])
+@pytest.mark.parametrize(("budget", "prefills"), [(2**30, 2), (0, 5)])
 def test_latents_are_encoded_once_and_text_within_its_budget(folder_of, data, tmp_path, monkeypatch, budget, prefills):
     calls, encode, prefill = [], data_set.encode_clip, TextTower.prefill
     monkeypatch.setattr(data_set, "encode_clip", lambda *args: calls.append("encode") or encode(*args))
@@ -195,13 +194,9 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(folder_of, data,
 
 
 def test_two_processes_equal_one_with_twice_the_batch(folder_of, data, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    command = ["train", data, "-m", folder_of("nano"), "-o", tmp_path / "two", *flags(QUICK)]
-    with ExitStack() as stack:
-        ranks = [meeting | {"WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-        processes = [stack.enter_context(omni(*command, environment=rank)) for rank in ranks]
-        assert [status_of(process) for process in processes] == [0, 0], processes[0].said()
+    run_ranks(
+        2, "omni_pipelines.apps.cli", "train", data, "-m", folder_of("nano"), "-o", tmp_path / "two", *flags(QUICK)
+    )
     train_lora(folder_of("nano"), data, tmp_path / "one", **QUICK | {"train_batch_size": 4})
     assert_close(weights_in(tmp_path / "two"), weights_in(tmp_path / "one"))
 
@@ -259,6 +254,28 @@ def test_sizes_are_bucketed_and_clips_cut_to_the_grid(data):
         ("one", 512, None),
         ("one", 688, range(5)),
     ]
+
+
+def test_only_the_training_data_of_a_mixed_folder_is_used(tmp_path):
+    for name in ("train/a", "train/listed/b", "train/listed/unlisted", "test/c", "earlier-run/loss"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        smooth_frames(1)[0].save(tmp_path / f"{name}.png")
+    (tmp_path / "train/a.txt").write_text("beside")
+    (tmp_path / "train/listed/metadata.jsonl").write_text('{"file_name": "b.png", "text": "listed"}')
+    (tmp_path / "earlier-run/training.json").write_text("{}")
+    assert [sample.caption for sample in samples_in(tmp_path)] == ["listed", "beside"]
+
+
+def test_the_output_cannot_be_the_data(folder_of, data):
+    with pytest.raises(ValueError, match="holds the data"):
+        train_lora(folder_of("nano"), data, data, **QUICK)
+
+
+def test_a_run_does_not_go_on_with_another_model_of_the_same_name(folder_of, data, tmp_path):
+    first, second = (shutil.copytree(folder_of(name), tmp_path / name / "model") for name in ("nano", "edge"))
+    train_lora(first, data, tmp_path / "out", **QUICK)
+    with pytest.raises(ValueError, match="differs in `model_files`"):
+        train_lora(second, data, tmp_path / "out", **QUICK)
 
 
 def test_each_kind_of_index(data):

@@ -51,6 +51,13 @@ def test_kept_latents_end_as_the_pictures_own(draw, ours):
     assert_close(latents[..., :2], ours("nano").encode(PICTURE)[..., :2], 1e-3)
 
 
+def test_strokes_on_a_transparent_mask_are_pointed_out(draw):
+    strokes = Image.new("RGBA", PICTURE.size)
+    strokes.paste("white", (0, 0, 20, 20))
+    with pytest.warns(UserWarning, match="Transparent pixels count as white"):
+        draw(image=PICTURE, mask_image=strokes)
+
+
 def test_a_mask_in_every_form(draw):
     expected = draw(image=PICTURE, mask_image=MASK).images
     for form in (MASK > 0, MASK // 255, torch.tensor(MASK) / 255, Image.fromarray(MASK).convert("1")):

@@ -73,6 +73,28 @@ def test_the_sound_stays_in_step(videos, tmp_path):
     assert quiet.audio[..., :1000].any() and not quiet.audio[..., -6000:].any()
 
 
+def test_a_quiet_last_moment_does_not_set_the_new_sounds_level(videos, tmp_path):
+    clip = videos("a", num_frames=17, height=48, width=80, enable_sound=True, **QUICK)
+    clip.audio[:] = torch.tensor(tone(48_000, 1)[: clip.audio.shape[-1]])
+    levels = []
+    for fade in (1, 0.01):
+        clip.audio[..., 20_000:] *= fade
+        longer = videos.extend(clip, "a", num_frames=4, chunk_frames=9, **QUICK)
+        levels.append(float(longer.audio[..., clip.audio.shape[-1] :].std()))
+    assert levels[1] == pytest.approx(levels[0], rel=0.5)
+
+
+def test_a_clip_that_has_to_be_cropped_says_so(videos):
+    with pytest.warns(UserWarning, match="`video` is 84x50, and is fitted to 80x48"):
+        videos.extend([frame.resize((84, 50)) for frame in FRAMES], "a", num_frames=4, **QUICK)
+
+
+def test_a_jobs_resolution_keeps_the_shape_of_what_it_edits(tmp_path):
+    FRAMES[0].save(tmp_path / "in.png")
+    (job,) = load_jobs([{"prompt": "a", "image": tmp_path / "in.png", "strength": 0.5, "resolution": 256}])
+    assert "resolution" in job.arguments and "width" not in job.arguments
+
+
 def test_a_redrawn_clip_follows_its_source(videos, tmp_path):
     source = write_clip(tmp_path / "in.mp4", smooth_frames(9), fps=10)
     steps = QUICK | {"num_inference_steps": 10, "flow_shift": 1, "output_type": "latent"}

@@ -70,6 +70,7 @@ def faults(folder):
     torch.manual_seed(RANK)
     unseeded = pipe("a cube", **SMALL | {"seed": None})
     assert_close(unseeded.images, alone("a cube", **SMALL | {"seed": unseeded.seeds}).images, 1e-5)
+    assert len(pipe.sweep("a cube", height=32, width=32, num_inference_steps=1, guidance_scale=[2, 4]).images) == 2
     with pytest.raises(ValueError, match="same call"):
         pipe(f"prompt {RANK}", **SMALL)
     with pytest.raises(ValueError, match="input media differ"):

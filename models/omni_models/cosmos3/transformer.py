@@ -21,7 +21,7 @@ from omni_models.cosmos3.media_attention import BranchRows, if_approximate
 from omni_models.cosmos3.parallel import require_divisible, run_across_ranks
 from omni_models.cosmos3.prefill import TextTower
 from omni_models.cosmos3.stack_input import StackInput
-from omni_models.cosmos3.text_cache import fill_caches
+from omni_models.cosmos3.text_cache import fill_caches, prefill_missing
 from omni_models.layers.attend import Attend
 from omni_models.layers.decoder import decoder_stack, run_layers
 from omni_models.layers.linear import Linear
@@ -95,11 +95,18 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         hidden_states = (stack or self._gen_stack)(inputs)
         return self._gen_postprocess(hidden_states, branches)
 
+    def _text_tower(self) -> TextTower:
+        return TextTower(self.spec, self.embed_tokens, self.text_layers, self.text_source)
+
+    def _prefill(self, branches: Sequence[Branch]) -> None:
+        """Computes their missing text in one pass, for branches that `_gen_preprocess` will then take one by one."""
+        prefill_missing(self._text_tower(), branches)
+
     def _gen_preprocess(
         self, branches: Sequence[Branch], timesteps: Tensor, *, fp8_products: bool = False
     ) -> StackInput:
         """Brings each cache up to date and embeds the media. With full caches, nothing is read from the device."""
-        cached = fill_caches(TextTower(self.spec, self.embed_tokens, self.text_layers, self.text_source), branches)
+        cached = fill_caches(self._text_tower(), branches)
         time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)
         time = time[:, None, None].to(self.dtype)  # [batch, frames, tokens, width], to broadcast
 

@@ -209,9 +209,8 @@ class _Resolver:
         if mode == "image":  # Drop `num_frames=1` and `enable_sound=False`, which only say that it is an image.
             arguments = {name: value for name, value in arguments.items() if _STILL.get(name) != value}
 
-        # Without a `resolution` the size depends on the checkpoint, and a transfer's shape may be its control's.
-        follows_control = mode == "transfer" and "aspect_ratio" not in arguments
-        if "resolution" in arguments and not follows_control:
+        # Without a `resolution` the size depends on the checkpoint, and the shape may be that of an input.
+        if "resolution" in arguments and not _takes_shape_from_input(mode, arguments):
             return with_size_in_pixels(usual_shape if "resolution" in written.own else mode, arguments)
         return arguments
 
@@ -244,6 +243,12 @@ class _Resolver:
                 raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
             resolve(request_class(mode), shared)
             self.checked.add(key)
+
+
+def _takes_shape_from_input(mode: str, arguments: Mapping[str, Any]) -> bool:
+    is_edit = mode == "image" and "image" in arguments
+    works_on_clip = mode == "transfer" or "strength" in arguments or "extend_by" in arguments
+    return (is_edit or works_on_clip) and "aspect_ratio" not in arguments
 
 
 def first_seed_of(prompt: str) -> int:

@@ -127,6 +127,7 @@ class Form:
             if mask is not None or strength != 1:
                 raise ValueError("An instruction works on the whole picture. Erase the paint, and set Strength to 1.")
             strength = None
+            height, width = self.studio.instruction_size(height, width)
         elif mask is None and strength == 1:
             raise ValueError("That would keep nothing of the picture. Paint over a part of it, or lower Strength.")
         return given | {"image": picture, "mask_image": mask, "strength": strength, "height": height, "width": width}

@@ -19,8 +19,9 @@ from omni_pipelines.diffusion.step_caches.choices import FewerSteps, read_choice
 from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
 from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.read import read_video
+from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.resolve import resolve
-from omni_pipelines.spec.tiers import size_like, tier_size, untrained_aspects
+from omni_pipelines.spec.tiers import edit_size, size_like, tier_size, untrained_aspects
 
 _SMALL_RENDERS = 8  # that run at once
 
@@ -113,6 +114,18 @@ class Studio:
         """For a picture that is edited: its own shape, within the limit and what the model was trained for."""
         scale = min(1.0, math.sqrt(self.limits.max_pixels / (height * width)))
         return size_like(self.checkpoint, max(1, int(scale * height)), max(1, int(scale * width)), is_clip=False)
+
+    def instruction_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that the model follows instructions at, if the limit allows it."""
+        usual = edit_size(height, width)
+        return usual if math.prod(usual) <= self.limits.max_pixels else (height, width)
+
+    def edit_sampling(self, is_instruction: bool) -> tuple[int, float]:
+        """The usual steps and guidance, which are others for an instruction."""
+        usual = dict(self.defaults["edit"])
+        if is_instruction:
+            usual |= find_recipe(DEFAULT_RECIPE).defaults["edit"]
+        return min(usual["num_inference_steps"], self.limits.max_steps), usual["guidance_scale"]
 
     def extending(self, clip: Path, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments that add one chunk to a clip of ours. Its size and rate replace those on the page."""

@@ -66,6 +66,9 @@ class Tab:
         gr.on(changes, self._notice, limited, self.form.notice, trigger_mode="always_last", **PAGE_EVENT)
         if "image" in inputs:
             inputs["image"].change(self._show_frame, inputs["image"], [self.form.frame, self.status], **PAGE_EVENT)
+        if switch := inputs.get("is_instruction"):
+            sampling = [inputs["num_inference_steps"], inputs["guidance_scale"]]
+            switch.input(self.studio.edit_sampling, switch, sampling, **PAGE_EVENT)
 
     def _generate(self, request: gr.Request, *values: Any) -> Iterator[list[Any]]:
         yield from self._render(request, lambda: self.form.arguments(values))

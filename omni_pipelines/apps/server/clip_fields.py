@@ -9,7 +9,7 @@ from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.clip_requests import CONTROLS
-from omni_pipelines.spec.modes import mode_for
+from omni_pipelines.spec.modes import mode_for, parameters_of
 from omni_pipelines.spec.pictures import is_still
 from omni_pipelines.spec.tiers import LANDSCAPE
 
@@ -26,13 +26,14 @@ def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
         raise ValueError("`domain_id` does not say how wide an action is. Give `domain_name`.")
     mode = mode_for(job.arguments, ".mp4")
     _drop_what_holds_anyway(job)
-    seconds, sound_seconds = job.take("seconds", cells.real), job.take("sound_duration", cells.real)
-    if seconds is not None and "num_frames" not in job.arguments:
-        fps = job.arguments.get("fps") or job.service.pipeline(mode).default_arguments()["fps"]
-        job.arguments["num_frames"] = cells.whole(round(min(max(seconds * fps, 0), 10**9)))
-        job.client_names["num_frames"] = "seconds"
     if mode == "transfer":
-        _limit_transfer(job)
+        _drop_unused_source(job)
+    if mode == "action":
+        job.arguments["prompt"] = job.arguments["prompt"] or ""
+    _take_seconds(job, mode)
+    sound_seconds = job.take("sound_duration", cells.real)
+    if mode == "transfer":
+        _keep_shorter_length(job.arguments)
     repeated = _take_repeated_sizes(job) if mode == "action" else {}
 
     arguments = job.finish(mode)
@@ -78,7 +79,9 @@ def _take_controls(job: Translation) -> None:
         raise ValueError(f"Give `controls` or `{min(hints)}`, not both.")
 
     paths = {name: hint.get("control_path") for name, hint in hints.items()}
-    job.arguments["controls"] = {name: x and job.files.path_of("control_path", x) for name, x in paths.items()}
+    job.arguments["controls"] = {
+        name: job.files.path_of("control_path", path) if path else None for name, path in paths.items()
+    }
     for name, hint in hints.items():
         if not paths[name]:  # A preset applies only to a control that we derive.
             job.fields |= {setting: hint[key] for key, setting in _PRESETS.items() if key in hint}
@@ -108,11 +111,26 @@ def _drop_what_holds_anyway(job: Translation) -> None:
         del arguments["condition_frame_indexes_vision"]
 
 
-def _limit_transfer(job: Translation) -> None:
-    """Clients send both limits on the length, and a source clip beside controls that are ready."""
-    arguments = job.arguments
+def _take_seconds(job: Translation, mode: str) -> None:
+    """The frame rate may follow an input clip, so the request is resolved once without a length to find it."""
+    seconds = job.take("seconds", cells.real)
+    if seconds is None or "num_frames" in job.arguments:
+        return
+    known = {name: value for name, value in job.arguments.items() if name in parameters_of(mode) and value is not None}
+    fps = job.service.resolved(mode, known).request.fps
+    job.arguments["num_frames"] = round(min(max(seconds * fps, 0), 10**9))
+    job.client_names["num_frames"] = "seconds"
+
+
+def _keep_shorter_length(arguments: dict[str, Any]) -> None:
+    """Clients send both limits on a transfer's length."""
     if "num_frames" in arguments and "max_frames" in arguments:
         arguments["max_frames"] = min(arguments.pop("num_frames"), arguments["max_frames"])
+
+
+def _drop_unused_source(job: Translation) -> None:
+    """Clients send a source clip beside controls that are ready."""
+    arguments = job.arguments
     needs_source = not all(arguments["controls"].values()) or arguments.get("num_first_chunk_conditional_frames")
     if not needs_source and arguments.pop("video", None):
         job.warnings.append("The reference was not used, since no control is derived from it.")
@@ -122,7 +140,6 @@ def _take_repeated_sizes(job: Translation) -> dict[str, int]:
     repeated = {name: job.arguments.pop(name) for name in _FOR_ACTIONS if name in job.arguments}
     if repeated.get("num_frames", 0) > 1:
         job.arguments.setdefault("chunk_size", repeated["num_frames"] - 1)
-    job.arguments["prompt"] = job.arguments["prompt"] or ""
     return repeated
 
 

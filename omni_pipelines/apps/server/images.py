@@ -24,6 +24,7 @@ from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
 from omni_pipelines.cosmos3.outputs import ImageOutput, one_sample
 from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.pictures import PILLOW_ERRORS, open_picture
 
 _PER_REQUEST = ("prompt", "seed", "num_images_per_prompt")  # Requests that share a call may differ in these.
@@ -90,7 +91,11 @@ def _translate(job: Translation, needs_image: bool) -> tuple[dict[str, Any], Wor
     if needs_image and "image" not in job.arguments:
         raise ValueError("`image` is required.")
     arguments = job.finish("image")
-    return arguments, job.service.workload("image", arguments)
+    workload = job.service.workload("image", arguments)
+    if workload.request.keeps_size:  # Each result is then as large as the input, whatever size it is drawn at.
+        _, height, width = read_image(arguments["image"]).shape
+        job.service.limits.require("max_input_pixels", height * width * workload.samples, "`count` times the picture")
+    return arguments, workload
 
 
 def _white_where_redrawn(path: Path) -> Path | Image.Image:

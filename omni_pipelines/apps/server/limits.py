@@ -15,7 +15,7 @@ class ServerLimits:
     max_pixels: int = 1536 * 1024
     """In a frame of a result."""
     max_input_pixels: int = 2**25
-    """In an input picture."""
+    """In an input picture, and in all of a request's results that keep its size."""
     max_frames: int = 401
     max_steps: int = 200
     max_samples: int = 10
@@ -25,6 +25,8 @@ class ServerLimits:
     """In a request for completions or embeddings."""
     queue_size: int = 64
     """Requests that are running or waiting."""
+    idle_seconds: int = 30
+    """For which a client may stall while it sends a body or reads a stream."""
     keep_seconds: int = 3600
     """For which a finished job is kept."""
     max_stored_bytes: int = 4 * 2**30

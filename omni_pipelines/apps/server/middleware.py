@@ -1,9 +1,11 @@
 """What every request passes through: the key, the limit on its body, errors and the metrics."""
 
+import asyncio
 import hmac
 import time
 
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_pipelines.apps.server.errors import ApiError
@@ -27,10 +29,16 @@ class Gate:
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status, received = time.monotonic(), None, 0
+        idle_seconds, has_whole_body = self.service.limits.idle_seconds, False
 
         async def limited_receive() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, has_whole_body
+            try:
+                # After the body, a call waits only to learn that the client has left.
+                message = await asyncio.wait_for(receive(), None if has_whole_body else idle_seconds)
+            except TimeoutError:
+                raise ApiError(408, "timeout", f"No more of the request came for {idle_seconds:g} seconds.") from None
+            has_whole_body = not message.get("more_body")
             received += len(message.get("body", b""))
             self._require_small(received)
             return message
@@ -38,7 +46,10 @@ class Gate:
         async def watched_send(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
-            await send(message)
+            try:
+                await asyncio.wait_for(send(message), idle_seconds)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
         try:
             is_health = scope["path"].removeprefix(scope.get("root_path", "")) in HEALTH_PATHS

@@ -73,10 +73,14 @@ class Service:
         if name and not (isinstance(name, str) and name in (*self.model_names, *self._other_names)):
             raise ValueError(f"`model` should be {' or '.join(self.model_names)}, or be left out.")
 
-    def workload(self, mode: str, arguments: dict[str, Any]) -> Workload:
-        """It raises the errors that the call would, and those of the limits. It opens files, so it blocks."""
+    def resolved(self, mode: str, arguments: dict[str, Any]) -> Workload:
+        """It raises the errors that the call would. It opens files, so it blocks."""
         pipeline = self.pipeline(mode)
-        workload = pipeline._workload(arguments, pipeline._checkpoint())
+        return pipeline._workload(arguments, pipeline._checkpoint())
+
+    def workload(self, mode: str, arguments: dict[str, Any]) -> Workload:
+        """The same, within the server's limits."""
+        workload = self.resolved(mode, arguments)
         self.limits.require_room_for(workload)
         return workload
 

@@ -162,17 +162,21 @@ class _Answer(Response):
         """A prompt for each choice, the reply that they go in, and the most tokens to write."""
         llm, limits, name = self.service.llm, self.service.limits, self.service.model_names[-1]
         limits.require("max_samples", body.n, "`n`")
+        most = body.max_tokens or body.max_new_tokens
         reply: Reply
         if isinstance(body, ChatBody):
             chat = body.chat(self.files)
             require_short(chat, llm.max_positions)
             prompts, reply = [chat] * body.n, ChatReply(llm, name, body.n)
-            most = body.max_completion_tokens or body.max_tokens
-            most = most or max(1, min(limits.max_new_tokens, llm.max_positions - len(llm.encode(chat))))
+            most = body.max_completion_tokens or most
+            if most is None:
+                prompt_ids = llm.encode(chat, chat_template_kwargs=body.settings()["chat_template_kwargs"])
+                room = llm.max_sequence_tokens - len(prompt_ids)
+                most = max(1, min(limits.max_new_tokens, room))
         else:
             prompts = [text for text in _texts(self.service, body.prompt) for _ in range(body.n)]
             echoes = [_as_text(prompt, llm) for prompt in prompts] if body.echo else []
-            reply, most = CompletionReply(llm, name, body.n, echoes), body.max_tokens or _USUAL_COMPLETION_TOKENS
+            reply, most = CompletionReply(llm, name, body.n, echoes), most or _USUAL_COMPLETION_TOKENS
         limits.require("max_new_tokens", most, "`max_tokens`")
         return prompts, reply, most
 

@@ -14,6 +14,8 @@ _Stop = Annotated[str, Field(max_length=256)]
 _NOT_SUPPORTED = (  # Each would change the answer, unless it is empty.
     *("tools", "functions", "logit_bias", "suffix", "audio", "min_p", "min_tokens", "use_beam_search"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "chat_template", "lora"),
+    *("regex", "ebnf", "bad_words", "allowed_token_ids", "continue_final_message", "include_stop_str_in_output"),
+    *("prompt_logprobs", "truncate_prompt_tokens"),
 )
 _PASSED_ON = Settings.model_fields.keys() - {"max_new_tokens", "logprobs", "json_schema", "priority", "stop", "seed"}
 _CLIP_OPTIONS = ("fps", "min_pixels", "max_pixels")
@@ -30,12 +32,14 @@ class Writing(Body):
     """Any setting of a `TextPipeline`, such as `temperature` or `top_k`, may be a field too."""
 
     max_tokens: Count | None = None
+    max_new_tokens: Count | None = None
     n: Count = 1
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
     response_format: dict[str, Any] = {}
+    json_schema: dict[str, Any] | str | None = None
 
     def settings(self) -> dict[str, Any]:
         others = self.model_extra or {}
@@ -44,6 +48,8 @@ class Writing(Body):
                 raise ValueError(f"`{name}` is not supported by this server.")
         if others.get("best_of", self.n) != self.n:
             raise ValueError("`best_of` is not supported by this server.")
+        if others.get("add_generation_prompt") is False:
+            raise ValueError("`add_generation_prompt` can only be true here.")
         settings = {name: value for name, value in others.items() if name in _PASSED_ON}
         if settings.get("top_k") == -1:  # vLLM's way to say that there is no limit
             settings["top_k"] = 0
@@ -54,7 +60,9 @@ class Writing(Body):
     def _schema(self) -> Any:
         kind, described = self.response_format.get("type", "text"), self.response_format.get("json_schema")
         if kind == "text":
-            return None
+            return self.json_schema
+        if self.json_schema is not None:
+            raise ValueError("Give `response_format` or a schema of your own, not both.")
         if kind == "json_object":
             return {"type": "object"}
         if kind != "json_schema" or not isinstance(described, dict) or not isinstance(described.get("schema"), dict):

@@ -20,6 +20,8 @@ WARNING_HEADER = "X-Omni-Warning"
 ALIASES = {  # Every setting may also go by its own name.
     "n": "count",
     "num_outputs_per_prompt": "count",
+    "num_images_per_prompt": "count",
+    "num_videos_per_prompt": "count",
     "generate_sound": "enable_sound",
     "use_resolution_template": "add_resolution_template",
     "use_duration_template": "add_duration_template",
@@ -97,6 +99,7 @@ class Translation:
         if (seed := self.take("seed", cells.whole)) is not None and seed != -1:
             self.arguments["seed"] = seed % 2**63
         self.arguments["upsample"] = self.take("upsample", cells.truth)  # A client never names a model to load.
+        self.arguments["step_cache"] = self.take("step_cache", _switched_off)
 
         for name in [name for name in self.fields if name in SETTINGS]:
             if name in _INLINE_JSON and _is_inline(self.fields[name]):
@@ -105,7 +108,7 @@ class Translation:
                 self.set_file(name, self.client_names[name], self.fields.pop(name))
             elif name == "controls":
                 sources = self.take(name, cells.pairs).items()
-                self.arguments[name] = {kind: x and self.files.path_of(name, x) for kind, x in sources}
+                self.arguments[name] = {kind: self.files.path_of(name, x) if x else None for kind, x in sources}
             else:
                 self.arguments[name] = self.take(name, COLUMNS[name])
 
@@ -115,10 +118,13 @@ class Translation:
         self.service.limits.require("max_samples", count, "`count`")
         arguments = {name: value for name, value in self.arguments.items() if value is not None}
         for name in arguments.keys() - parameters_of(mode):
-            if arguments.pop(name) is not False or name.startswith("add_"):
+            is_off = arguments.pop(name) is False
+            is_always_on = mode == "action" and name.startswith("add_")  # An action's caption states its size.
+            if not is_off or is_always_on:
                 raise ValueError(f"`{name}` does not apply to {mode} generation.")
         if ignored := [quote(name[:40]) for name in self.fields if name not in _HARMLESS][:_MOST_NAMED]:
             self.warnings.append(f"These fields were ignored: {', '.join(ignored)}.")
+        self.fields.clear()  # They may be uploads, which a finished job would keep in memory.
         return arguments | {"num_images_per_prompt" if mode == "image" else "num_videos_per_prompt": count}
 
     def _take_prompts(self) -> None:
@@ -165,6 +171,12 @@ def _prompt(value: Any) -> Any:
     if not isinstance(value, str | dict):
         raise ValueError("should be text, or a caption as a JSON object")
     return value
+
+
+def _switched_off(value: Any) -> bool:
+    if str(value).lower() != "false":
+        raise ValueError("can only be false here, which turns the server's own off")
+    return False
 
 
 def _size(value: Any) -> tuple[int, int] | None:

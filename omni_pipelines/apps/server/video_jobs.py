@@ -23,7 +23,7 @@ _LEAST_BYTES = 2**16  # that a job counts for, so that the budget bounds the num
 
 class VideoJob:
     def __init__(self, translation: Translation, mode: str, arguments: dict[str, Any], workload: Workload) -> None:
-        self.id = f"video_{uuid4().hex}"
+        self.id = f"video_{time.time_ns():016x}{uuid4().hex}"  # Ids sort by age, so a deleted one can end a page.
         self.translation, self.mode, self.arguments, self.workload = translation, mode, arguments, workload
         self.service = translation.service
         self.created_at = time.time()

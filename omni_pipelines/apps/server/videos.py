@@ -62,11 +62,12 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
         limit: Annotated[int, Query(ge=0, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> dict[str, Any]:
-        ordered = list(jobs.jobs.values())[:: 1 if order == "asc" else -1]
-        start = 0 if after is None else ordered.index(jobs.find(after)) + 1
-        page = [job.described() for job in ordered[start : start + limit]]
+        ids = sorted(jobs.jobs, reverse=order == "desc")
+        if after is not None:
+            ids = [job_id for job_id in ids if (job_id > after if order == "asc" else job_id < after)]
+        page = [jobs.find(job_id).described() for job_id in ids[:limit]]
         ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
-        return {"object": "list", "data": page, **ends, "has_more": start + limit < len(ordered)}
+        return {"object": "list", "data": page, **ends, "has_more": limit < len(ids)}
 
     @router.get("/{video_id}")
     async def retrieve(video_id: str) -> Response:

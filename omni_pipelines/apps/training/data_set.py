@@ -1,7 +1,5 @@
 """Checks every example before any weight loads, and encodes each once."""
 
-import hashlib
-import json
 import warnings
 from itertools import islice
 from pathlib import Path
@@ -14,6 +12,7 @@ from torch import Tensor
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.apps.training.buckets import bucket_of
 from omni_pipelines.apps.training.examples import Example, Fault, find_examples
+from omni_pipelines.apps.training.run_folder import digest
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.files import quick_digest, replacing
 from omni_pipelines.media.fit import as_vae_input, fit
@@ -92,10 +91,6 @@ def _checked(example: Example, checkpoint: Checkpoint, settings: TrainingSetting
     sample = Sample(example.path, example.caption, height, width, frames, fps, key)
     sample.request(checkpoint)
     return sample, was_cut
-
-
-def digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 class LatentsCache:

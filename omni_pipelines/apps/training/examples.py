@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from omni_pipelines.apps.training.run_folder import RECORD
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.text_files import read_prompt_file, read_text
 from omni_pipelines.spec.arguments import whole
@@ -14,6 +15,7 @@ from omni_pipelines.spec.limits import parse_json, require_within
 
 _INDEXES = ("metadata.jsonl", "metadata.csv", "video_dataset_file.jsonl")
 _MEDIA = ".png .jpg .jpeg .jfif .webp .avif .heic .heif .bmp .tif .tiff .gif .mp4 .m4v .mov .mkv .webm .avi"
+_OTHER_SPLITS = ("test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev")  # as in `datasets`
 _CAPTION_COLUMNS = ("prompt", "text", "caption")
 
 
@@ -24,31 +26,49 @@ class Example(NamedTuple):
 
 
 class Fault(NamedTuple):
+    path: Path
     message: str
 
 
 def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Iterator[Example | Fault]:
-    """In an order that depends only on the files' names. Whatever lies in the `output` folder is left out."""
+    """In an order that depends only on the files' names. The folders of training runs are left out."""
     if not data.exists():
         raise FileNotFoundError(f"There is no folder or file {data}.")
     if data.is_file():
         yield from _from_index(data, settings)
         return
-    if any((data / "train" / name).is_file() for name in _INDEXES):  # Other splits are not for training.
+    if data.resolve().is_relative_to(output.resolve()):
+        raise ValueError(f"The output folder {output} holds the data. Choose another.")
+    if any((data / "train" / name).is_file() for name in _INDEXES):
         data = data / "train"
-    files = sorted(path for path in data.rglob("*") if _is_data(path, data, output))
+    held_out = {data / name for name in _OTHER_SPLITS} if (data / "train").is_dir() else set()
+    for found in _from_folder(data, settings, output):
+        if held_out.isdisjoint(found.path.parents):
+            yield found
+
+
+def _from_folder(data: Path, settings: TrainingSettings, output: Path) -> Iterator[Example | Fault]:
+    """An index speaks for its folder and all below it. Elsewhere, captions lie beside the files."""
+    runs = {output.resolve(), *(record.parent.resolve() for record in data.glob(f"*/**/{RECORD}"))}
+    files = sorted(path for path in data.rglob("*") if _is_data(path, data, runs))
     indexes = [path for path in files if path.name in _INDEXES]
     if settings.caption_column and not indexes:
         raise ValueError(f"`caption_column` needs a metadata.jsonl or metadata.csv, and {data} has none.")
+    indexed_folders = {index.parent for index in indexes}
+    listed_paths = set()
     for index in indexes:
-        yield from _from_index(index, settings)
-    if not indexes:
-        yield from (_with_caption_beside(path, settings) for path in files if path.suffix.lower() in _MEDIA.split())
+        for found in _from_index(index, settings):
+            listed_paths.add(found.path.resolve())
+            yield found
+    for path in files:
+        is_unlisted = indexed_folders.isdisjoint(path.parents) and path.resolve() not in listed_paths
+        if is_unlisted and path.suffix.lower() in _MEDIA.split():
+            yield _with_caption_beside(path, settings)
 
 
-def _is_data(path: Path, data: Path, output: Path) -> bool:
+def _is_data(path: Path, data: Path, runs: set[Path]) -> bool:
     is_hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(data).parts)
-    return path.is_file() and not is_hidden and output.resolve() not in path.resolve().parents
+    return path.is_file() and not is_hidden and runs.isdisjoint(path.resolve().parents)
 
 
 def _with_caption_beside(path: Path, settings: TrainingSettings) -> Example | Fault:
@@ -57,13 +77,13 @@ def _with_caption_beside(path: Path, settings: TrainingSettings) -> Example | Fa
     names = [name for suffix in (".txt", ".json") for name in (path.stem + suffix, path.name + suffix)]
     found = next((path.with_name(name) for name in names if path.with_name(name).is_file()), None)
     if found is None:
-        return Fault(f"{path} has no caption. Put {names[0]} beside it, or give `instance_prompt`.")
+        return Fault(path, f"{path} has no caption. Put {names[0]} beside it, or give `instance_prompt`.")
     try:
         content = read_prompt_file(found)
         is_a_row = isinstance(content, dict) and "subjects" not in content and content.keys() & set(_CAPTION_COLUMNS)
         return Example(path, _caption_in(content, settings) if is_a_row else _as_text(content))
     except (ValueError, OSError) as error:
-        return Fault(str(error) if str(found) in str(error) else f"{found}: {error}")
+        return Fault(path, str(error) if str(found) in str(error) else f"{found}: {error}")
 
 
 def _from_index(index: Path, settings: TrainingSettings) -> Iterator[Example | Fault]:
@@ -74,7 +94,7 @@ def _from_index(index: Path, settings: TrainingSettings) -> Iterator[Example | F
                 raise ValueError("It should be an object.")
             yield from _examples_in(parsed, index.parent, settings)
         except ValueError as error:
-            yield Fault(f"{index}, line {number}: {error}")
+            yield Fault(index, f"{index}, line {number}: {error}")
 
 
 def _rows(index: Path) -> Iterator[tuple[int, Any]]:

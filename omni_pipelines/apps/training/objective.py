@@ -39,6 +39,9 @@ class Objective:
         """The mean of the samples' losses. They share one ragged pass, each with its own size and timestep."""
         branches, targets = zip(*map(self._noised, items), strict=True)
         with self.cached_text.pinned():
+            for branch in branches:
+                self.cached_text.restore(0, branch)
+            self.transformer._prefill(branches)  # together, since each pass reads a streamed text tower once more
             parts = [self._embedded(branch, item.draw.sigma) for branch, item in zip(branches, items, strict=True)]
         hidden_states = self.transformer._gen_stack(merge(parts, join_kv([part.text for part in parts])))
         velocities = self.transformer._gen_postprocess(hidden_states, branches)
@@ -69,7 +72,6 @@ class Objective:
         return text_branch(request, self.tokenizer, [text], shot.system_prompt, [segment]), target
 
     def _embedded(self, branch: Branch, sigma: float) -> StackInput:
-        self.cached_text.restore(0, branch)
         inputs = self.transformer._gen_preprocess([branch], torch.full((1,), 1000 * sigma, device=self.device))
         self.cached_text.capture(0, branch)
         return inputs

@@ -1,5 +1,6 @@
 """A run's folder: its record, its checkpoints and its result. docs/training.md has the format."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -45,16 +46,14 @@ class RunFolder:
                     raise FileExistsError(
                         f"{self.path} has an adapter, and no checkpoint to go on from. Choose another folder."
                     )
-                if (
-                    self.path / RECORD
-                ).exists():  # That run never reached a checkpoint, and may have had another model.
-                    shutil.rmtree(self.latents, ignore_errors=True)
                 _write_json(self.path / RECORD, self.record(0, []))
             yield
 
     @property
     def latents(self) -> Path:
-        return self.path / ".latents"
+        """A run that reached no checkpoint may have left latents here, so each model has its own."""
+        encoder = [self.identity.get(name) for name in ("model", "revision", "model_files", "mixed_precision")]
+        return self.path / ".latents" / digest(encoder)
 
     def checkpoints(self) -> list[Path]:
         """The oldest first."""
@@ -112,6 +111,10 @@ class RunFolder:
         record = self.record(len(losses), losses)
         adapter.save(self.path, _without_losses(record))
         _write_json(self.path / RECORD, record)
+
+
+def digest(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 def _without_losses(record: dict[str, Any]) -> dict[str, Any]:

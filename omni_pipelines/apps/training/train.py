@@ -17,12 +17,13 @@ from accelerate import Accelerator
 
 from omni_models.loading.lora_files import USUAL_NAME
 from omni_pipelines.apps.training.adapter import targets_of
-from omni_pipelines.apps.training.data_set import Sample, digest, read_data_set
-from omni_pipelines.apps.training.run_folder import RunFolder
+from omni_pipelines.apps.training.data_set import Sample, read_data_set
+from omni_pipelines.apps.training.run_folder import RunFolder, digest
 from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
 from omni_pipelines.apps.training.trainer import Trainer
 from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
 from omni_pipelines.cosmos3.memory_plan import Estimator
+from omni_pipelines.media.files import quick_digest
 from omni_pipelines.spec.files import PathLike
 
 _DTYPES = {None: None, "no": torch.float32, "bf16": torch.bfloat16}
@@ -104,9 +105,11 @@ def _accelerator(settings: TrainingSettings, output: Path, device: Any) -> Accel
 
 def _identity(model: PathLike, revision: str | None, samples: list[Sample], batch: int) -> dict[str, Any]:
     """It goes into the adapter's file, so it holds no path and no caption."""
-    is_folder = Path(model).expanduser().is_dir()
+    folder = Path(model).expanduser()
+    weights = sorted([*folder.glob("transformer/*.safetensors"), *folder.glob("vae/*.safetensors")])
     return {
-        "model": Path(model).expanduser().resolve().name if is_folder else str(model),
+        "model": folder.resolve().name if folder.is_dir() else str(model),
+        "model_files": digest([quick_digest(path) for path in weights]) if weights else None,
         "revision": revision,
         "examples": len(samples),
         "data": digest([(sample.pixels_key, sample.caption, sample.fps) for sample in samples]),

@@ -53,7 +53,8 @@ class Trainer:
             self.folder.restore(self.adapter, self.optimizer)
 
         is_quiet = not self.accelerator.is_main_process
-        with tqdm(total=total_steps, initial=first_step, desc="Training", unit="step", disable=is_quiet) as progress:
+        title = f"Training on {len(self.samples):,} examples"
+        with tqdm(total=total_steps, initial=first_step, desc=title, unit="step", disable=is_quiet) as progress:
             for step in range(first_step, total_steps + 1):
                 # Weights are saved only once they have given a finite loss, so the last ones get a pass too.
                 loss = self._loss_and_gradients(step)

@@ -1,8 +1,10 @@
 """The key, files, limits, clients that leave, faults and shutting down."""
 
+import gc
 import json
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,15 +19,17 @@ from websockets.exceptions import InvalidStatus
 
 from omni_pipelines import Cosmos3ImagePipeline, ServerLimits
 from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.server.video_jobs import VideoJob
 from tests.helpers.browser import chromium
 from tests.helpers.media import smooth_frames
 from tests.helpers.processes import status_of
-from tests.helpers.serving import png, served_by_the_command, serving, until
+from tests.helpers.serving import data_url, png, served_by_the_command, serving, until
 
 SMALL = {"size": "32x32", "num_inference_steps": 2}
 CLIP = SMALL | {"prompt": "a cube", "num_frames": 5}
 ENDLESS = {"size": "256x256", "num_inference_steps": 10_000}
 PICTURE = png(smooth_frames(1)[0])
+TINY_PICTURE = data_url(png(smooth_frames(1, 16, 16)[0]))
 PATIENT = ServerLimits(max_steps=10_000, queue_size=2)
 
 
@@ -61,7 +65,9 @@ def test_the_key_guards_every_route_but_health(ours):
         ("images/generations", {"fps": 24}, "fps"),
         ("images/generations", {"model": "dall-e-3"}, "model"),
         ("images/generations", {"prompt": None}, "prompt"),
+        ("images/generations", {"step_cache": "tuned.json"}, "step_cache"),
         ("images/edits", {}, "image"),
+        ("images/edits", {"image": TINY_PICTURE, "mask": TINY_PICTURE, "n": 4}, "n"),
         ("images/edits", {"image": "data:;base64,AAAA", "strength": 0.5}, "image"),
         ("videos", {"num_frames": 405}, "num_frames"),
         ("videos", {"seconds": 100}, "seconds"),
@@ -154,6 +160,24 @@ def test_a_client_that_leaves_cancels_its_work(ours):
         with client.post("/v1/chat/completions", json=chat | {"stream": True}, stream=True) as stream:
             assert stream.ok and client.metric("omni_calls_running") == 1
         until(lambda: client.metric("omni_calls_running") == 0, 20)
+
+
+def test_a_stalled_upload_gives_its_place_back_but_a_long_render_is_not_cut_off(ours):
+    with serving(ours("mini"), limits=ServerLimits(queue_size=1, idle_seconds=1)) as client:
+        with socket.create_connection(("127.0.0.1", client.port), timeout=60) as link:
+            link.sendall(b"POST /v1/videos HTTP/1.1\r\nHost: here\r\nContent-Length: 99\r\n\r\n{")
+            assert link.recv(12) == b"HTTP/1.1 408"
+        assert client.draw(size="128x128", num_inference_steps=200).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*(videos|Sora)")
+def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_upload(ours):
+    with serving(ours("mini")) as client:
+        upload = {"audio_reference": b"x" * 2**20}
+        ids = [client.finished(client.post("/v1/videos", data=CLIP, files=upload))["id"] for _ in range(3)]
+        assert not any(job.translation.fields for job in gc.get_objects() if type(job) is VideoJob)
+        deleted = [client.openai.videos.delete(job.id).id for job in client.openai.videos.list(limit=2)]
+    assert deleted == ids[::-1]
 
 
 def test_a_full_queue_progress_and_deleting_a_running_job(ours):

@@ -81,6 +81,18 @@ def test_other_formats_and_unknown_fields(client):
     assert reply.headers["X-Omni-Warning"] == "These fields were ignored: %C3%A9%0A."
 
 
+def test_a_picture_takes_the_pipelines_own_count_and_a_clips_flags(client):
+    reply = client.draw(**SMALL, **BARE, num_images_per_prompt=2, step_cache=False)
+    assert len(reply.json()["data"]) == 2 and "ignored" not in reply.headers["X-Omni-Warning"]
+
+
+def test_seconds_count_at_the_rate_of_the_input_and_an_empty_control_is_derived(client, tmp_path):
+    source = write_clip(tmp_path / "slow.mp4", FRAMES, fps=10).read_bytes()
+    fields = SMALL | {"prompt": "a", "seconds": 0.5, "num_video_frames_per_chunk": 5, "edge": '{"control_path": ""}'}
+    job = client.finished(client.post("/v1/videos", data=fields, files={"input_reference": source}))
+    assert (job["status"], job["fps"], job["num_frames"]) == ("completed", 10, 5)
+
+
 def test_openais_mask_is_transparent_and_comfyuis_white(client, nano):
     white = Image.new("L", (80, 48))
     white.paste(255, (40, 0, 80, 48))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-from omni_pipelines import TextPipeline
+from omni_pipelines import KVCacheConfig, TextPipeline
 from tests.helpers.checkpoints import assert_close
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.serving import data_url, png, serving
@@ -98,6 +98,8 @@ def test_embeddings(client, llm, encoding):
     [
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"regex": "a+"}, "regex"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"max_tokens": 600}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"model": "another"}, "model"),
@@ -109,6 +111,21 @@ def test_embeddings(client, llm, encoding):
 def test_a_refusal_names_its_field(client, fields, param, stream):
     reply = client.post("/v1/chat/completions", data=json.dumps({"messages": CHAT, "stream": stream} | fields))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_the_pipelines_own_names_are_fields(client):
+    def ask(**fields):
+        return client.post("/v1/chat/completions", json={"messages": CHAT} | fields).json()
+
+    assert ask(max_new_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+    assert ask(json_schema={"enum": [7]})["choices"][0]["message"]["content"].strip() == "7"
+
+
+def test_a_chat_without_a_limit_ends_where_the_cache_does(llm_folder):
+    small = TextPipeline.from_pretrained(llm_folder("qwen3"), kv_cache_config=KVCacheConfig(max_tokens=64))
+    with serving(small) as client:
+        reply = client.post("/v1/chat/completions", json={"messages": CHAT, "ignore_eos": True}).json()
+    assert reply["usage"]["total_tokens"] == 64
 
 
 def test_a_language_model_alone_draws_nothing(client):

@@ -1,35 +1,12 @@
 """Real gloo processes on loopback, against one process."""
 
-import socket
-import sys
-from contextlib import ExitStack
-
 import numpy as np
 import pytest
 from PIL import Image
-from torch.distributed import TCPStore
 
 from omni_pipelines import Cosmos3ImagePipeline, Parallelism
 from omni_pipelines.apps.cli import main
-from tests.helpers.processes import running, status_of
-
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-
-
-def run_ranks(count, *command):
-    """As torchrun does it, except that its store would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": LOOPBACK}
-    with ExitStack() as stack:
-        processes = [
-            stack.enter_context(running(*command, environment=shared | {"RANK": str(n)})) for n in range(count)
-        ]
-        statuses, outputs = list(map(status_of, processes)), [process.said() for process in processes]
-    assert statuses == [0] * count, "\n".join(output[-3000:] for output in outputs)
-    return outputs
+from tests.helpers.processes import run_ranks
 
 
 @pytest.mark.parametrize("count", [2, 4])
