@@ -17,13 +17,21 @@ GPU_READY := $(DEV)
 GPU_PYTHON := $(BIN)/python
 endif
 
-.PHONY: run test lint wheel bench gpu gpu-dry gpu-wheels
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/kernels/test_torch.py \
+	$(wildcard tests/cosmos3/test_*_parity.py tests/cosmos3/test_*_pipeline.py) tests/cosmos3/test_editing.py \
+	tests/text/test_vision.py tests/apps/test_cli.py tests/apps/test_batch.py tests/apps/server/test_text_routes.py
+
+.PHONY: run test test-quick lint wheel bench gpu gpu-dry gpu-wheels
 
 run: $(READY)
 	$(BIN)/omni generate "A red cube on a white table, studio lighting." -o outputs/red-cube.png
 
 test: $(DEV)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+test-quick: $(DEV)
+	$(PYTEST) $(QUICK)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -63,6 +63,11 @@ def test_files_that_change_under_a_streamed_model_are_an_error(folder):
         draw(pipe)
 
 
+def write_short_captions(monkeypatch):
+    monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.INSTRUCTION", "{prompt}")
+    monkeypatch.setattr(TextPipeline, "max_positions", 60)
+
+
 def test_upsampling_brings_a_streamed_tower_in_once(ours, folder_of, monkeypatch):
     pipe, asked = load(folder_of("nano"), low_memory=True), []
     expected = TextPipeline.from_pipe(ours("nano"))("a", max_new_tokens=9).token_ids
@@ -71,7 +76,7 @@ def test_upsampling_brings_a_streamed_tower_in_once(ours, folder_of, monkeypatch
     monkeypatch.setattr(
         pipe.transformer.text_source, "filled", lambda name, *rest: asked.append(name) or fill(name, *rest)
     )
-    monkeypatch.setattr(TextPipeline, "max_positions", 20)
+    write_short_captions(monkeypatch)
     with pytest.warns(UserWarning, match="no caption"):
         draw(pipe, upsample=True)
     assert asked == ["embed_tokens", "text_layers", "norm", "lm_head", *(f"text_layers.{n}" for n in range(3))]
@@ -101,7 +106,7 @@ def test_model_offload_fetches_a_part_before_its_device_is_read(folder_of, monke
     fill = pipe.transformer.text_source.filled
     monkeypatch.setattr(pipe.transformer.text_source, "filled", lambda *given: events.append("read") or fill(*given))
     monkeypatch.setattr(pipe.sound_tokenizer, "decode", lambda x: events.append("decode") or torch.zeros(1, 2, 9))
-    monkeypatch.setattr(TextPipeline, "max_positions", 4)
+    write_short_captions(monkeypatch)
     with pytest.warns(UserWarning, match="no caption"):
         draw(pipe, upsample=True, num_frames=1, enable_sound=True)
     assert (events[:2], events[-2:]) == (["transformer", "read"], ["sound_tokenizer", "decode"])

@@ -39,6 +39,7 @@ MASK = torch.arange(48).expand(32, -1) > 30
 SOUND = torch.rand(2, 9000, generator=seeded()) - 0.5
 WEIGHTS = {"depth": 1, "edge": 2}
 ROBOT = BASE | {"domain_name": "umi", "chunk_size": 4, "resolution_tier": 256, "num_inference_steps": 2}
+ROBOT |= {"prompt": '{"actions": "grip"}'}  # Plain words would be wrapped in a long caption.
 TRANSFER = CLIP | {"controls": CONTROLS, "num_video_frames_per_chunk": 5}
 MODES = {
     "pictures": (Cosmos3ImagePipeline, PICTURE | {"prompt": ["a cube", "a red cone"]}),

@@ -1,5 +1,6 @@
 """Triton's interpreter, made quick enough for whole models, and right for bfloat16 and FP8."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +23,9 @@ def install():
     interpreter._patch_lang = _patch_once
     interpreter._convert_float = _convert_float
     interpreter.InterpreterBuilder.create_dot = _dot
+    # It would compute every integer operation twice, for an assertion that only Triton's debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def _patch_once(function):

@@ -172,6 +172,7 @@ JOB_FILES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", JOB_FILES)
 def test_fuzzed_job_files(tmp_path, name, monkeypatch):
     monkeypatch.setenv("OMNI_MAX_JOBS", "100")

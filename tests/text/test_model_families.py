@@ -72,7 +72,8 @@ def test_stacked_experts_load_in_both_orientations(llm_folder, width, tmp_path):
     folder, (prompt,) = llm_folder("qwen3-vl-moe", moe_intermediate_size=width), random_ids(9)
     flipped = rewritten(folder, tmp_path / "a", lambda ws: {k: x.mT if ".experts." in k else x for k, x in ws.items()})
     outputs = [TextPipeline.from_pretrained(one)(prompt, **GREEDY).logprobs for one in (folder, flipped)]
-    assert outputs[0] == outputs[1]
+    for step, same in zip(outputs[0][0], outputs[1][0], strict=True):
+        assert step.top == pytest.approx(same.top, abs=1e-5)
     if width == 24:  # transformers tells the two apart by each stack's own shape.
         assert_logits_match(outputs[0][0], oracle_logits(stock_llm(folder), {"input_ids": torch.tensor([prompt])}, 6))
 

@@ -80,6 +80,7 @@ def test_only_the_needed_files_are_downloaded(published, ours, tmp_path, monkeyp
     pipe = Cosmos3ImagePipeline.from_pretrained("nvidia/Cosmos3-Nano", revision="main", sound_tokenizer=None)
     assert_same_picture(render(pipe), render(ours("nano")))
     assert {path.name for path in (tmp_path / "hub").iterdir()} == {
+        "config.json",
         "model_index.json",
         "scheduler",
         "text_tokenizer",

@@ -186,10 +186,11 @@ def test_padding_reads_and_writes_no_kv(llm_folder, monkeypatch):
     llm([[1] * 100], max_new_tokens=1)
     pool, fixed = llm._engine.scheduler.cache.pool, FixedPasses(llm.model, cuda_graphs=True, compiled=None)
     rows = [kernels.PagedRow(0, 4, 4, [page], 4) for page in (1, 2, 3, 0)]
-    full, _ = fixed.run(pool, rows, [[5, 6, 7, 8]] * 4)
+    text = [(5 + position, (position,) * 3) for position in range(4)]
+    full, _ = fixed.run(pool, rows, [text] * 4)
     for layer in pool.layers:
         layer.fill_(torch.nan)
-    fewer, starts = fixed.run(pool, [*rows[:2], kernels.PagedRow(0, 3, 3, [3], 4)], [[5, 6, 7, 8]] * 2 + [[5, 6, 7]])
+    fewer, starts = fixed.run(pool, [*rows[:2], kernels.PagedRow(0, 3, 3, [3], 4)], [text, text, text[:3]])
     assert torch.equal(fewer[: starts[2]], full[: starts[2]]) and fewer.isfinite().all()
     for layer in pool.layers:
         assert layer.isfinite().all(0).flatten(2).all(2).sum(1).tolist()[:4] == [0, 4, 4, 3]
