@@ -25,7 +25,7 @@ QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/ker
 .PHONY: run test test-quick lint wheel bench gpu gpu-dry gpu-wheels
 
 run: $(READY)
-	$(BIN)/omni generate "A red cube on a white table, studio lighting." -o outputs/red-cube.png
+	$(BIN)/omni generate "A red cube on a white table, studio lighting." --seed 0 -o outputs/red-cube.png
 
 test: $(DEV)
 	$(PYTEST)

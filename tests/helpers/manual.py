@@ -21,7 +21,7 @@ SMALL = {"height": 48, "width": 80, "num_inference_steps": 2}
 _DEFAULTS = {"format_version": 1, "image": SMALL, "video": SMALL | {"num_frames": 5}}
 _SHORTER = {"train": "--max-train-steps 2", "batch": "--steps 2", "chat": "--max-new-tokens 4"}
 _PORTS = {"serve": "8000", "demo": "7860"}
-_RUN_ELSEWHERE = ("pip", "make")  # by .ci/run, .ci/extras and tests/gpu/test_runner.py
+_RUN_ELSEWHERE = ("pip", "make", "source")  # by .ci/run, .ci/extras and tests/gpu/test_runner.py
 
 
 def blocks_of(page):
@@ -43,9 +43,9 @@ def write_models(cosmos3, seeing_llm):
 
 def write_inputs():
     frames = smooth_frames(5)
-    for folder in ("frames", "photos", "shots"):
+    for folder in ("photos", "shots"):
         Path(folder).mkdir()
-    for name in ("start", "first", "wrist", "left", "right", "frames/cone", "photos/a"):
+    for name in ("start", "first", "wrist", "left", "right", "photos/a"):
         frames[0].save(f"{name}.png")
     for name in ("start", "photo"):
         frames[0].save(f"{name}.jpg")
@@ -53,6 +53,7 @@ def write_inputs():
         write_clip(f"{name}.mp4", frames)
     Path("photos/a.txt").write_text("a pattern")
     Path("jobs.csv").write_text("prompt\na red cube\n")
+    shutil.copytree(Path(__file__).parents[2] / "examples", "examples")
     Path("moves.json").write_text(json.dumps([[0.0] * 10] * 4))
     Path("caption.json").write_text(json.dumps({"subjects": ["a cube"]}))
     Path("shots/a.json").write_text(json.dumps({"prompt": "a cube"}))

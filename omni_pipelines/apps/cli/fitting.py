@@ -37,7 +37,7 @@ def fitted(
     how = f"on {device} in {str(chosen.dtype).removeprefix('torch.')}"
     if chosen.low_memory:
         how += ", streaming the text tower"
-    print(f"omni: running {how}: about {gib(need(chosen))} of {gib(free)} free", file=sys.stderr)
+    print(f"omni: running {how}: it needs about {gib(need(chosen))}, and {gib(free)} is free", file=sys.stderr)
     changes: dict[str, Any] = {"low_memory": chosen.low_memory}
     if chosen.dtype != asked.dtype:
         changes["torch_dtype"] = chosen.dtype

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,8 @@ from omni_pipelines.apps.cli.listening import is_loopback, require_port, warn_of
 from omni_pipelines.apps.cli.placement import Loading, Placement
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
+
+_MINI_CANNOT_WRITE = "mini has not learnt to write. For chat, add --llm HuggingFaceTB/SmolLM2-135M-Instruct."
 
 
 @dataclass
@@ -95,6 +98,8 @@ class Serve(Loading):
             pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
             if self.cache:
                 pipeline.enable_cache(self.cache)
+            if model == "mini" and not self.llm:
+                print(_MINI_CANNOT_WRITE, file=sys.stderr)
             return pipeline, self.llm and self._load_llm(self.llm, revision=None)
         for flag in ("llm", "cache", "lora", "quantize", "low_memory", "attention_backend"):
             if getattr(self, flag):
