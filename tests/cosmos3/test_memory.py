@@ -156,6 +156,11 @@ def test_a_decode_that_would_not_fit_is_tiled(pipe, monkeypatch):
     assert torch.equal(image, draw(pipe, **large))
 
 
+def operand_dtypes(profile, *operators):
+    events = profile.profiler.kineto_results.events()
+    return [event.dtypes()[0] for event in events if any(name in event.name() for name in operators)]
+
+
 def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
     monkeypatch.setitem(kernels.precision._CPU_HAS, torch.bfloat16, False)
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((5, 1024), (5000, 1024), (5000,)))
@@ -163,10 +168,7 @@ def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
     pipe = load(folder_of("nano"), dtype=torch.bfloat16)
     with torch.profiler.profile(record_shapes=True) as profile:
         image = draw(pipe)
-    heavy = [
-        event for event in profile.events() if any(op in event.name for op in ("::mm", "::conv2d", "::scaled_dot"))
-    ]
-    assert heavy and {event.input_dtypes[0] for event in heavy} == {"float"}
+    assert set(operand_dtypes(profile, "::mm", "::conv2d", "::scaled_dot")) == {"float"}
     assert pipe.dtype == pipe.vae.dtype == torch.bfloat16
     assert_close(image, draw(load(folder_of("nano"))), 0.1)
 
@@ -178,7 +180,7 @@ def test_slow_bfloat16_instructions_serve_only_products_with_few_rows(rows, dtyp
     x, weight = torch.randn(rows, 64).bfloat16(), torch.randn(32, 64).bfloat16()
     with torch.profiler.profile(record_shapes=True) as profile:
         out = kernels.linear(x, weight)
-    assert [event.input_dtypes[0] for event in profile.events() if event.name == "aten::mm"] == [dtype]
+    assert operand_dtypes(profile, "aten::mm") == [dtype]
     assert out.dtype == torch.bfloat16
     assert_close(out, x.double() @ weight.double().T, 3e-3)
 

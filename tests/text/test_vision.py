@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -57,6 +58,8 @@ def tower_calls(monkeypatch):
 
 @pytest.mark.parametrize("family", [*SEEING, "nano", "edge"])
 def test_logits_equal_transformers(seeing_folder, family, monkeypatch):
+    if family.startswith("qwen2") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("Before 5.27, transformers gives the text after a long clip positions that lie inside the clip.")
     poison_new_pages(monkeypatch)
     folder = seeing_folder(family)
     inputs = [oracle_inputs(folder, family, chat) for chat in CHATS]
