@@ -278,7 +278,7 @@ def test_the_command_chooses_by_what_fits(folder_of, tmp_path, monkeypatch, caps
     command = ["generate", "a", "-m", model, "--width", "32", "--height", "32", "--steps", "1", "--dtype", "float32"]
     need = estimate.footprint(Workload(32, 32), Loading(torch.float32)).total
     for free, status, said in [
-        (need, 0, "in float32: about"),
+        (need, 0, "in float32: it needs about"),
         (need - 1, 0, "streaming"),
         (need * 0.6, 1, "--dtype bfloat16"),
     ]:
