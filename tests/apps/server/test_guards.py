@@ -223,6 +223,7 @@ def test_the_command_ends_cleanly_and_logs_no_prompt(tmp_path):
             os.kill(process.pid, signal.SIGTERM)
             assert running.result().json()["error"]["code"] == "shutting_down"
         assert status_of(process) in (0, -signal.SIGTERM)
+        assert "For chat, add --llm" in process.said()  # mini's reasoner is untrained.
         assert "private" not in process.said() and "Traceback" not in process.said()
     assert not list(tmp_path.glob("omni-request-*"))
 
