@@ -181,6 +181,28 @@ def test_stop_ends_only_its_own_tab_and_brings_the_earlier_result_back(visit, mi
     until(lambda: newest_session not in mini.sessions.names)
 
 
+def test_stop_works_when_the_first_updates_reach_the_page_together(visit):
+    """One tab's render keeps the stream open, so the other's updates pile up until its request is answered."""
+    visitor = visit()
+
+    def answer_late(route):
+        response = route.fetch()
+        visitor.page.wait_for_timeout(1000)
+        route.fulfill(response=response)
+
+    visitor.start(Steps=ENDLESS)
+    expect(visitor.status).to_have_value(re.compile("Step"))
+    visitor.show("Video")
+    visitor.page.route("**/queue/join*", answer_late)
+    visitor.start(Steps=ENDLESS, Frames=3)
+    expect(visitor.status).to_have_value(re.compile("Step"))
+    visitor.page.unroute_all(behavior="wait")
+    for tab in ("Video", "Image"):
+        visitor.show(tab)
+        visitor.button("Stop").click()
+        expect(visitor.status).to_have_value("Stopped.")
+
+
 def test_stop_frees_the_server_in_the_middle_of_decoding(visit, mini):
     chunks, pressed = [], threading.Event()
 

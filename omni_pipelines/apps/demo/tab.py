@@ -80,14 +80,15 @@ class Tab:
         yield from self._render(request, read_arguments)
 
     def _render(self, request: gr.Request, read_arguments: Callable[[], dict[str, Any]]) -> Iterator[list[Any]]:
-        unchanged = [gr.skip(), gr.skip()]
         try:
             arguments = read_arguments()
             yield [gr.skip(), "Starting", *self._buttons(running=True)]
             for update in self.studio.render(request.session_hash, self.mode, arguments):
                 if isinstance(update, Progress):
                     previews = self.viewer.previews(update.previews) if update.previews else gr.skip()
-                    yield [previews, update.status, *unchanged]
+                    # Gradio's page patches each update into the one before, which it may not have shown yet.
+                    # Skipping the buttons here could erase their change, and leave Stop disabled.
+                    yield [previews, update.status, *self._buttons(running=True)]
                 else:
                     output = update
             with TemporaryDirectory() as folder:
