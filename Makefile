@@ -54,7 +54,8 @@ gpu-dry: $(GPU_READY)
 gpu-wheels:
 	rm -rf .whl
 	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --no-deps --only-binary=:all: \
-		--python-version $(GPU_PYTHON_VERSION) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		$(CARRIED)
 
 $(SITE)/ready: $(WHEELS)
