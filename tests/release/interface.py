@@ -1,20 +1,18 @@
-"""Describes what a program can depend on: exported names, the command's flags and the demo's routes.
-
-Nothing in this folder imports an inner module, so it runs unchanged on every commit.
-"""
+"""Describes what a program can depend on: names and their arguments, the commands' flags and the demo's routes."""
 
 import inspect
 import io
 import os
 import re
 from contextlib import redirect_stdout, suppress
-from importlib import import_module
+from functools import reduce
 from importlib.metadata import entry_points
 from unittest import mock
 
-PACKAGES = ("omni_kernels", "omni_models", "omni_pipelines")
-COMMANDS = ("generate", "batch", "demo", "chat", "info", "check", "tune-cache")
-_LITERALS = (type(None), bool, int, float, str, tuple)
+import omni_pipelines
+from tests.release import jobs
+
+COMMANDS = ("generate", "batch", "demo", "serve", "train", "chat", "info", "check", "tune-cache")
 
 
 def omni(*arguments):
@@ -22,54 +20,38 @@ def omni(*arguments):
     return script.load()([str(argument) for argument in arguments])
 
 
-def signature_of(function):
-    """One string for each parameter, in the form "KIND name=default"."""
-    described = []
-    for parameter in inspect.signature(function).parameters.values():
-        text = f"{parameter.kind.name} {parameter.name}"
-        if isinstance(parameter.default, _LITERALS):
-            text += f"={parameter.default!r}"
-        elif parameter.default is not parameter.empty:
-            text += "=..."
-        described.append(text)
-    return described
+def pipelines_like(pipe):
+    """Returns a pipeline of each class, under the names that the records use."""
+    return {
+        "pipe": pipe,
+        "videos": omni_pipelines.Cosmos3VideoPipeline.from_pipe(pipe),
+        "transfer": omni_pipelines.Cosmos3TransferPipeline.from_pipe(pipe),
+        "robot": omni_pipelines.Cosmos3ActionPipeline.from_pipe(pipe),
+        "drop_in": omni_pipelines.Cosmos3OmniPipeline.from_pipe(pipe),
+    }
 
 
-def find(dotted_name):
-    package, *attributes = dotted_name.split(".")
-    found = import_module(package)
-    for attribute in attributes:
-        found = getattr(found, attribute)
-    return found
+def find(dotted_name, objects):
+    """A name starts at one of the objects, or else at an export of the package."""
+    first, *attributes = dotted_name.split(".")
+    return reduce(getattr, attributes, objects[first] if first in objects else getattr(omni_pipelines, first))
 
 
-def exported_names():
-    """Each exported name and each public member that we define, with its signature if it has one."""
-    names = []
-    for package in PACKAGES:
-        for name in import_module(package).__all__:
-            names.append(f"{package}.{name}")
-            names += [f"{package}.{name}.{member}" for member in _own_members(find(f"{package}.{name}"))]
-    return {name: signature_of(find(name)) if _has_signature(find(name)) else None for name in names}
-
-
-def _own_members(exported):
-    members = set()
-    for base in getattr(exported, "__mro__", ()):
-        if base.__module__.startswith(PACKAGES):
-            members |= {name for name in vars(base) if name == "__call__" or not name.startswith("_")}
-    return sorted(members)
-
-
-def _has_signature(value):
-    is_exception = inspect.isclass(value) and issubclass(value, BaseException)
-    return callable(value) and not is_exception
+def signature_text(function):
+    """Lists every argument in the form of manual.py, without the values of the defaults."""
+    parameters = [
+        parameter.replace(
+            annotation=parameter.empty, default=parameter.empty if parameter.default is parameter.empty else ...
+        )
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters))[1:-1].replace("Ellipsis", "...")
 
 
 def flags_of(command):
     """The flags and their fixed choices, as `--help` lists them."""
     screen = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
-    wide = mock.patch.dict(os.environ, COLUMNS="160")  # A list of choices must not wrap.
+    wide = mock.patch.dict(os.environ, COLUMNS="200")  # A list of choices must not wrap.
     with wide, redirect_stdout(screen), suppress(SystemExit):
         omni(command, "--help")
     screen.seek(0)
@@ -81,13 +63,11 @@ def flags_of(command):
 
 
 def demo_routes():
-    """The parameters of each route, in order, and the number of its results."""
-    import omni_pipelines
-
-    page = omni_pipelines.build_demo(omni_pipelines.Cosmos3ImagePipeline.from_pretrained("mini"))
+    """The names of each route's parameters, and the number of its results."""
+    page = omni_pipelines.build_demo(jobs.load())
     return {
         route: {
-            "parameters": [parameter["parameter_name"] for parameter in description["parameters"]],
+            "parameters": sorted(parameter["parameter_name"] for parameter in description["parameters"]),
             "results": len(description["returns"]),
         }
         for route, description in page.get_api_info()["named_endpoints"].items()
