@@ -20,6 +20,7 @@ from triton.runtime.jit import mangle_type
 import omni_kernels as kernels
 from benchmarks.configs import EDGE, NANO, SUPER
 from omni_kernels.attention_triton import LARGE_TILE, SMALL_TILE, attend
+from omni_kernels.quantization import FP8
 from omni_models.cosmos3.config import Cosmos3Config
 
 SHAPES = {"nano": NANO, "super": SUPER, "edge": EDGE}
@@ -82,6 +83,8 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
         "paged prefill": paged(3, 1),
         "experts": call(kernels.grouped_linear, x, empty(128, 64, config.hidden_size), torch.zeros(128).long()),
     }
+    for eight_bits in (torch.int8, FP8) if capability >= 89 else (torch.int8,):
+        calls |= _eight_bit_calls(config, dtype, eight_bits)
     if dtype == torch.float32:
         return calls
     tile = LARGE_TILE if capability == 90 else SMALL_TILE
@@ -91,6 +94,23 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
         calls["to FP8"] = call(kernels.to_fp8, x, scale)
         calls |= {f"{name} to FP8": partial(plain, scale) for name, plain in feeding_products.items()}  # type: ignore[call-arg]
     return calls
+
+
+def _eight_bit_calls(config: Cosmos3Config, dtype: torch.dtype, eight_bits: torch.dtype) -> dict[str, Any]:
+    x = torch.empty(32, config.hidden_size, dtype=dtype)
+    inner = torch.empty(32, config.intermediate_size, dtype=dtype)
+    quantized, scales = x.to(eight_bits), torch.empty(32)
+    activation = (kernels.relu_squared, inner) if config.is_edge else (kernels.gated_silu, inner, inner)
+    calls: dict[str, tuple[Any, ...]] = {
+        "rows to": (kernels.quantize_rows, x, eight_bits),
+        "add and norm to": (kernels.add_rms_norm, x, x, x[0], 1e-6, eight_bits),
+        "activation to": (*activation, eight_bits),
+    }
+    for rows in (1, 32):
+        weight = (quantized, scales, None, dtype)
+        calls[f"{rows} rows by weights in"] = (kernels.scaled_linear, x[:rows], None, *weight)
+        calls[f"{rows} rows and weights in"] = (kernels.scaled_linear, quantized[:rows], scales, *weight)
+    return {f"{name} {eight_bits}": partial(op.triton_version, *rest) for name, (op, *rest) in calls.items()}
 
 
 def usage(launch: Launch, capability: int) -> Usage:

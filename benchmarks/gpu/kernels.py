@@ -11,7 +11,7 @@ import omni_kernels as kernels
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from omni_kernels.attention_triton import HALF_PRECISION_TILES, attend
 from omni_kernels.dense import dense_backends
-from omni_kernels.fp8 import FP8
+from omni_kernels.quantization import FP8
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.runtime.graphs import CudaGraphs
 

@@ -11,7 +11,9 @@ from benchmarks import decoding, denoising
 from benchmarks.floor import Measured, Rate
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from benchmarks.models import OFFLINE_TOKENIZER, Pair, build_pair, load_tokenizer
+from omni_models import Cosmos3VFMTransformer
 from omni_models.loading.files import WeightFiles, write_weights
+from omni_models.loading.quantization import quantize_layer
 from omni_pipelines import TextPipeline
 from omni_pipelines.apps.comparison import timed
 
@@ -38,6 +40,20 @@ COMPILED: Rows = {
 
 def _build(size: Size) -> Pair:
     return build_pair(size.transformer, size.vae, load_tokenizer(OFFLINE_TOKENIZER), "cuda", torch.bfloat16)
+
+
+def with_quantized_copy(pair: Pair, quantize: str) -> Pair:
+    """Our side as `quantize` would load it, and the peer as it is. The weights never pass through a file."""
+    exact = pair.ours.transformer
+    with torch.device("meta"):
+        transformer = Cosmos3VFMTransformer(**exact.spec.model_dump()).eval().requires_grad_(False)
+    transformer.load_state_dict(exact.state_dict(), assign=True)
+    for layer in [*transformer.text_layers, *transformer.gen_layers]:
+        quantize_layer(layer, quantize)
+    transformer.quantization = quantize
+    ours = type(pair.ours).from_pipe(pair.ours, transformer=transformer.to(exact.device))
+    ours.sessions.limit(max_bytes=0)
+    return pair._replace(ours=ours)
 
 
 def rows(named: Rows, size: Size) -> Findings:

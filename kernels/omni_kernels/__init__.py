@@ -6,12 +6,13 @@ Sequences are packed: the first dimension counts the tokens of all rows, one aft
 from omni_kernels import tracing  # noqa: F401
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
-from omni_kernels.fp8 import to_fp8
 from omni_kernels.grouped import grouped_linear
-from omni_kernels.linear import fp8_linear, linear
+from omni_kernels.linear import linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.paged import FixedRows, PagedRow, PagedRows, paged_attention
 from omni_kernels.precision import has_fp8_products, is_emulated
+from omni_kernels.quantization import Quantization, Quantized, quantize_rows, to_fp8
+from omni_kernels.quantized_linear import fp8_linear, int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
 
 OPS = (
@@ -24,6 +25,8 @@ OPS = (
     paged_attention,
     grouped_linear,
     to_fp8,
+    quantize_rows,
+    scaled_linear,
 )
 
 __all__ = [
@@ -32,17 +35,22 @@ __all__ = [
     "FixedRows",
     "PagedRow",
     "PagedRows",
+    "Quantization",
+    "Quantized",
     "add_rms_norm",
     "attention",
     "fp8_linear",
     "gated_silu",
     "grouped_linear",
     "has_fp8_products",
+    "int8_linear",
     "is_emulated",
     "linear",
     "paged_attention",
     "qk_norm_rope",
+    "quantize_rows",
     "relu_squared",
     "rms_norm",
+    "scaled_linear",
     "to_fp8",
 ]

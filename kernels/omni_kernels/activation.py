@@ -1,19 +1,21 @@
-"""The MLPs' activations, on [tokens, width]. With `fp8_scale` the result is FP8."""
+"""The MLPs' activations, on [tokens, width]. `quantization` makes the result an 8-bit matmul's input."""
+
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_kernels.dispatch import Op, needs_gradient
-from omni_kernels.fp8 import quantized_if_asked
+from omni_kernels.dispatch import needs_gradient, tokenwise
+from omni_kernels.quantization import Quantization, quantized_if_asked
 
 
-@Op
-def gated_silu(gate: Tensor, up: Tensor, fp8_scale: Tensor | None = None) -> Tensor:
-    return quantized_if_asked(F.silu(gate).mul_(up), fp8_scale)
+@tokenwise(2)
+def gated_silu(gate: Tensor, up: Tensor, quantization: Quantization = None) -> Any:
+    return quantized_if_asked(F.silu(gate).mul_(up), quantization)
 
 
-@Op
-def relu_squared(x: Tensor, fp8_scale: Tensor | None = None) -> Tensor:
+@tokenwise(1)
+def relu_squared(x: Tensor, quantization: Quantization = None) -> Any:
     positive = x.relu()
     squared = positive.square() if needs_gradient(x) else positive.square_()
-    return quantized_if_asked(squared, fp8_scale)
+    return quantized_if_asked(squared, quantization)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_kernels.dispatch import Op
-from omni_kernels.fp8 import quantized_if_asked
 from omni_kernels.precision import is_faster_in_float32
+from omni_kernels.quantization import quantized_if_asked
 
 DENSE_MIN_TOKENS = 1024  # A row this long fills a GPU alone, so a dense backend attends to the row's own keys.
 _PADDED_MAX_KEYS = 256  # Up to this many keys, padding the rows into one batch is faster than a loop over them.

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from omni_kernels.attention import AttentionRows
 from omni_kernels.dense import DenseBackend, dense_backends
-from omni_kernels.fp8 import new_output
-from omni_kernels.fp8_triton import store_output
 from omni_kernels.layout import contiguous_tokens
+from omni_kernels.quantization import new_output
+from omni_kernels.quantization_triton import store_output
 
 LOG2_E = math.log2(math.e)
 _LOG2_E = tl.constexpr(LOG2_E)
@@ -50,11 +50,16 @@ def default_tile(q: Tensor, *, dense: bool = False) -> Tile:
 
 @triton.jit
 def fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, stored, visible, scale):
-    """Fold one tile of keys into the running softmax. What is not `stored` is never loaded, so it may be NaN."""
-    scores = tl.dot(q, tl.trans(tl.load(k_ptrs, stored, 0.0)), input_precision="ieee") * scale
-    scores = tl.where(visible, scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    """Fold one tile of keys into the running softmax. What is not `stored` is never loaded, so it may be NaN.
+
+    `visible` is None if every query sees the whole tile.
+    """
+    scores = tl.dot(q, tl.trans(tl.load(k_ptrs, stored, 0.0)), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
     v = tl.load(v_ptrs, stored, 0.0)
     mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
     return mixed, total * decay + tl.sum(weights, 1), new_peak
@@ -62,17 +67,27 @@ def fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, stored, visible, scale):
 
 @triton.jit
 def _absorb(
-    mixed, total, peak, q, k_ptr, v_ptr, count, last_visible, scale,
+    mixed, total, peak, q, k_ptr, v_ptr, count, seen_by_all, last_visible, scale,
     K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Fold `count` keys into the running softmax. Query i sees keys 0..last_visible[i]."""
+    """Fold `count` keys into the running softmax. Query i sees keys 0..last_visible[i].
+
+    Whole tiles among the first `seen_by_all` keys need no mask.
+    """
     dims = tl.arange(0, q.shape[1])[None, :]
     keys = tl.arange(0, BLOCK_K)
-    for first in range(0, count, BLOCK_K):
+    k_offsets = keys[:, None] * K_STRIDE + dims
+    v_offsets = keys[:, None] * V_STRIDE + dims
+    unmasked = seen_by_all // BLOCK_K * BLOCK_K
+    for _ in range(0, unmasked, BLOCK_K):
+        stored = dims < HEAD_DIM
+        mixed, total, peak = fold_keys(mixed, total, peak, q, k_ptr + k_offsets, v_ptr + v_offsets, stored, None, scale)
+        k_ptr += BLOCK_K * K_STRIDE
+        v_ptr += BLOCK_K * V_STRIDE
+    for first in tl.range(unmasked, count, BLOCK_K, num_stages=1):
         inside = (first + keys[:, None] < count) & (dims < HEAD_DIM)
         visible = first + keys[None, :] <= last_visible[:, None]
-        k_ptrs = k_ptr + keys[:, None] * K_STRIDE + dims
-        v_ptrs = v_ptr + keys[:, None] * V_STRIDE + dims
+        k_ptrs, v_ptrs = k_ptr + k_offsets, v_ptr + v_offsets
         mixed, total, peak = fold_keys(mixed, total, peak, q, k_ptrs, v_ptrs, inside, visible, scale)
         k_ptr += BLOCK_K * K_STRIDE
         v_ptr += BLOCK_K * V_STRIDE
@@ -113,21 +128,24 @@ def attention_kernel(
         total = tl.zeros([BLOCK_Q], tl.float32)
         peak = tl.full([BLOCK_Q], NO_PEAK, tl.float32)
         if CAUSAL:
-            count, last_visible = tl.minimum(length, (first + BLOCK_Q - 1) // GROUP + 1), tokens
+            count = tl.minimum(length, (first + BLOCK_Q - 1) // GROUP + 1)
+            seen_by_all, last_visible = first // GROUP + 1, tokens
         else:
-            count, last_visible = length, everyone + length - 1
+            count = length
+            seen_by_all, last_visible = length, everyone + length - 1
         k_ptr += start * K_STRIDE + kv_head * HEAD_DIM
         v_ptr += start * V_STRIDE + kv_head * HEAD_DIM
         mixed, total, peak = _absorb(
-            mixed, total, peak, q, k_ptr, v_ptr, count, last_visible, scale, K_STRIDE, V_STRIDE, HEAD_DIM, BLOCK_K
-        )
+            mixed, total, peak, q, k_ptr, v_ptr, count, seen_by_all, last_visible, scale,
+            K_STRIDE, V_STRIDE, HEAD_DIM, BLOCK_K,
+        )  # fmt: skip
 
     if prefix_k_ptr is not None:
         prefix_start, stored = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3)
         prefix_k_ptr += prefix_start * PREFIX_K_STRIDE + kv_head * HEAD_DIM
         prefix_v_ptr += prefix_start * PREFIX_V_STRIDE + kv_head * HEAD_DIM
         mixed, total, peak = _absorb(
-            mixed, total, peak, q, prefix_k_ptr, prefix_v_ptr, stored, everyone + stored - 1, scale,
+            mixed, total, peak, q, prefix_k_ptr, prefix_v_ptr, stored, stored, everyone + stored - 1, scale,
             PREFIX_K_STRIDE, PREFIX_V_STRIDE, HEAD_DIM, BLOCK_K,
         )  # fmt: skip
     store_output(out_ptr + offsets, mixed / total[:, None], inside, fp8_scale_ptr)

@@ -15,7 +15,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Relative L2 errors.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 6e-2}
+TOLERANCES = {
+    torch.float32: 1e-4,
+    torch.float16: 5e-3,
+    torch.bfloat16: 3e-2,
+    torch.int8: 3e-2,
+    torch.float8_e4m3fn: 6e-2,
+}
+_CHECKED_TOKENS = 4096  # A check takes many times the op's own memory, so a video's tokens are not all used.
 
 
 def _triton_device_type() -> str | None:
@@ -31,10 +38,11 @@ class Op(Generic[P, R]):
     Triton fails, the op warns and stays with torch.
     """
 
-    def __init__(self, torch_version: Callable[P, R]) -> None:
+    def __init__(self, torch_version: Callable[P, R], token_arguments: int = 0) -> None:
         update_wrapper(self, torch_version)
         self.name = torch_version.__name__
         self.torch_version = torch_version
+        self.token_arguments = token_arguments  # See `tokenwise`.
         self.triton_device_type = _triton_device_type()
         self.checked: set[Hashable] = set()
         self.inconclusive_checks = 0  # A pass that raises this count is not ready to be captured in a CUDA graph.
@@ -57,10 +65,18 @@ class Op(Generic[P, R]):
         with torch.cuda.device_of(first):  # Triton launches on the current device.
             if self.is_trusted(variant):
                 return self.triton_version(*args, **kwargs)
+            if self.token_arguments and len(first) > _CHECKED_TOKENS:
+                self._check(variant, self._first_tokens(args), kwargs)
+                if self.is_trusted(variant) or self.backend(first.device) == "torch":
+                    return self(*args, **kwargs)
             return self._check(variant, args, kwargs)
 
     def is_trusted(self, variant: Hashable) -> bool:
         return variant in self.checked
+
+    def _first_tokens(self, args: Any) -> tuple[Any, ...]:
+        shortened = [None if x is None else x[:_CHECKED_TOKENS] for x in args[: self.token_arguments]]
+        return (*shortened, *args[self.token_arguments :])
 
     def _check(self, variant: Hashable, args: Any, kwargs: Any) -> R:
         expected = self.torch_version(*args, **kwargs)
@@ -94,7 +110,15 @@ class Op(Generic[P, R]):
             return True
         torch_version: Any = self.torch_version
         without_first = torch_version(torch.zeros_like(first), *rest, **kwargs)
-        return not all(_is_close(*pair, margin=2) for pair in _pairs(without_first, expected))
+        return not all(_is_close(*compared, margin=2) for compared in _comparisons(without_first, expected))
+
+
+def tokenwise(token_arguments: int) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """`Op` for a function that treats each token alone, so that some of the tokens are enough to check it.
+
+    Its first `token_arguments` arguments have a row for each token.
+    """
+    return lambda torch_version: Op(torch_version, token_arguments)
 
 
 def needs_gradient(*arguments: object) -> bool:
@@ -106,7 +130,7 @@ def _variant(argument: object) -> Hashable:
     """What selects another compiled kernel: everything but the number of tokens."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.shape[1:], argument.stride()
-    if isinstance(argument, bool):
+    if isinstance(argument, bool | torch.dtype):
         return argument
     return getattr(argument, "variant", argument is None)
 
@@ -115,28 +139,36 @@ def _is_constant(argument: object) -> bool:
     """Only activations count. A norm's weights may well all be one."""
     if not isinstance(argument, Tensor) or argument.ndim < 2 or argument.numel() < 2:
         return False
+    if argument.dtype.itemsize == 1:  # FP8 has no `amin`.
+        argument = argument.view(torch.uint8)
     return bool(argument.amin() == argument.amax())
 
 
-def _pairs(result: Any, expected: Any) -> list[tuple[Tensor, Tensor]]:
-    if isinstance(expected, tuple):
-        return list(zip(result, expected, strict=True))
-    return [(result, expected)]
+def _tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, tuple):
+        return [tensor for part in result for tensor in _tensors_in(part)]
+    return [result]
 
 
-def _is_close(result: Tensor, expected: Tensor, margin: float = 1) -> bool:
+def _comparisons(result: Any, expected: Any) -> list[tuple[Tensor, Tensor, float]]:
+    """Pairs of tensors, with the tolerance of the coarsest. A scale is no more exact than the values that it is for."""
+    wanted = _tensors_in(expected)
+    tolerance = max(TOLERANCES[tensor.dtype] for tensor in wanted)
+    return [(*pair, tolerance) for pair in zip(_tensors_in(result), wanted, strict=True)]
+
+
+def _is_close(result: Tensor, expected: Tensor, tolerance: float, margin: float = 1) -> bool:
     error = (result.float() - expected.float()).norm()
-    return bool(error <= margin * TOLERANCES[expected.dtype] * expected.float().norm())
+    return bool(error <= margin * tolerance * expected.float().norm())
 
 
 def is_finite(result: Any) -> bool:
-    tensors = result if isinstance(result, tuple) else (result,)
-    return all(tensor.float().isfinite().all() for tensor in tensors)
+    return all(tensor.float().isfinite().all() for tensor in _tensors_in(result))
 
 
 def require_close(result: Any, expected: Any) -> None:
-    """Both are a tensor or a tuple of tensors. A NaN on either side fails."""
-    for actual, wanted in _pairs(result, expected):
-        if not _is_close(actual, wanted):
+    """Both are a tensor or tuples of tensors. A NaN on either side fails."""
+    for actual, wanted, tolerance in _comparisons(result, expected):
+        if not _is_close(actual, wanted, tolerance):
             error = (actual.float() - wanted.float()).norm() / wanted.float().norm()
             raise ArithmeticError(f"relative error {error:.2g} in {wanted.dtype}")

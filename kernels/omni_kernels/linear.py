@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omni_kernels.dispatch import needs_gradient
-from omni_kernels.fp8 import FP8, to_fp8
 from omni_kernels.precision import IS_INTEL, is_faster_in_float32
 
 _WIDENED_ELEMENTS = 2**22  # A weight is upcast in chunks of this size, so the float32 copy stays in the CPU cache.
@@ -78,14 +77,3 @@ def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     parts = [linear(wide, part.float()) for part in weight.split(rows)]
     out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     return (out if bias is None else out + bias).to(x.dtype)
-
-
-def fp8_linear(
-    x: Tensor, weight: Tensor, input_scale: Tensor, weight_scale: Tensor, out_dtype: torch.dtype | None = None
-) -> Tensor:
-    """A native FP8 product. x: [tokens, width]; a real value is the stored one times its float32 scale.
-
-    An x that is FP8 already was quantized by the op that made it, and needs an `out_dtype`.
-    """
-    quantized = x if x.dtype == FP8 else to_fp8(x, input_scale)
-    return torch._scaled_mm(quantized, weight.T, input_scale, weight_scale, out_dtype=out_dtype or x.dtype)

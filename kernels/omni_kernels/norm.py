@@ -1,10 +1,12 @@
 """RMSNorm over the last dimension, computed in float32."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import Op, needs_gradient
-from omni_kernels.fp8 import quantized_if_asked
+from omni_kernels.dispatch import needs_gradient, tokenwise
+from omni_kernels.quantization import Quantization, quantized_if_asked
 
 _SMALL = 2**14  # elements, up to which one call beats fewer passes over memory
 
@@ -17,16 +19,16 @@ def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
 
 
-@Op
-def rms_norm(x: Tensor, weight: Tensor, eps: float, fp8_scale: Tensor | None = None) -> Tensor:
-    """x: [tokens, width]. With `fp8_scale` the result is FP8."""
-    return quantized_if_asked(normalized(x, weight, eps).to(x.dtype), fp8_scale)
+@tokenwise(1)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, quantization: Quantization = None) -> Any:
+    """x: [tokens, width]. `quantization` makes the result an 8-bit matmul's input."""
+    return quantized_if_asked(normalized(x, weight, eps).to(x.dtype), quantization)
 
 
-@Op
+@tokenwise(2)
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8_scale: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum, both in the residual's dtype. With `fp8_scale` the norm is FP8."""
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, quantization: Quantization = None
+) -> tuple[Any, Tensor]:
+    """The norm of `x + residual`, and that sum, both in the residual's dtype. `quantization` is for the norm."""
     total = (x + residual).to(residual.dtype)
-    return quantized_if_asked(normalized(total, weight, eps).to(total.dtype), fp8_scale), total
+    return quantized_if_asked(normalized(total, weight, eps).to(total.dtype), quantization), total

@@ -1,16 +1,16 @@
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from omni_kernels.fp8 import new_output
-from omni_kernels.fp8_triton import store_output
-
-_SMALLEST_BLOCK = 2048  # Narrow models put several tokens in one block.
+from omni_kernels.quantization import Quantization, new_output
+from omni_kernels.quantization_triton import output_arguments, scale_rows, store_output, whole_rows
 
 
 @triton.jit
 def rms_norm_kernel(
-    x_ptr, residual_ptr, weight_ptr, out_ptr, total_ptr, fp8_scale_ptr, count, eps,
+    x_ptr, residual_ptr, weight_ptr, total_ptr, out_ptr, fp8_scale_ptr, scales_ptr, count, eps,
     WIDTH: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
@@ -24,38 +24,30 @@ def rms_norm_kernel(
         x = total.to(tl.float32)
     weight = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-    store_output(out_ptr + offsets, x * inverse_rms * weight, inside, fp8_scale_ptr)
+    out = x * inverse_rms * weight
+    if scales_ptr is not None:
+        out = scale_rows(out, out_ptr, scales_ptr, tokens, count)
+    store_output(out_ptr + offsets, out, inside, fp8_scale_ptr)
 
 
 def _launch(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    out: Tensor,
-    total: Tensor | None,
-    fp8_scale: Tensor | None,
-    eps: float,
-) -> None:
+    x: Tensor, residual: Tensor | None, weight: Tensor, total: Tensor | None, eps: float, quantization: Quantization
+) -> Any:
+    out = new_output(x if total is None else total, quantization)
     tokens, width = x.shape
-    block_columns = triton.next_power_of_2(width)
-    block_tokens = max(1, _SMALLEST_BLOCK // block_columns)
-    rms_norm_kernel[(triton.cdiv(tokens, block_tokens),)](
-        x.contiguous(), residual, weight, out, total, fp8_scale, tokens, eps,
-        WIDTH=width, BLOCK_TOKENS=block_tokens, BLOCK_COLUMNS=block_columns,
-        num_warps=min(block_tokens * block_columns // 512, 16),
-    )  # fmt: skip
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float, fp8_scale: Tensor | None = None) -> Tensor:
-    out = new_output(x, fp8_scale)
-    _launch(x, None, weight, out, None, fp8_scale, eps)
+    block = whole_rows(width)
+    rms_norm_kernel[(triton.cdiv(tokens, block["BLOCK_TOKENS"]),)](
+        x.contiguous(), residual, weight, total, *output_arguments(out, quantization), tokens, eps, WIDTH=width, **block
+    )
     return out
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float, quantization: Quantization = None) -> Any:
+    return _launch(x, None, weight, None, eps, quantization)
+
+
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8_scale: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    out = new_output(residual, fp8_scale)
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, quantization: Quantization = None
+) -> tuple[Any, Tensor]:
     total = new_output(residual, None)
-    _launch(x, residual.contiguous(), weight, out, total, fp8_scale, eps)
-    return out, total
+    return _launch(x, residual.contiguous(), weight, total, eps, quantization), total

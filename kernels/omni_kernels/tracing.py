@@ -10,10 +10,11 @@ from torch import Tensor
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.dispatch import Op
-from omni_kernels.fp8 import new_output, to_fp8
 from omni_kernels.grouped import grouped_linear
 from omni_kernels.linear import linear
 from omni_kernels.norm import add_rms_norm, rms_norm
+from omni_kernels.quantization import new_output, to_fp8
+from omni_kernels.quantized_linear import int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
 
 
@@ -37,14 +38,17 @@ def _opaque(name: str, schema: str, run: Callable[..., Any], like: Callable[...,
     return getattr(torch.ops.omni, name).default
 
 
-def _fuse_unless_triton(op: Op, like: Callable[..., Any]) -> None:
-    """Under `torch.compile`, a Triton kernel runs as a custom op, and a torch version is traced so that it can fuse."""
-    schema = torch.library.infer_schema(op.torch_version, mutates_args=())
+def _fuse_unless_triton(op: Op, schema: str, like: Callable[..., Any]) -> None:
+    """Under `torch.compile`, a Triton kernel runs as a custom op, and a torch version is traced so that it can fuse.
+
+    A result with a scale for each token does not fit the schema, so the compiler is left to fuse that too.
+    """
     opaque = _opaque(op.name, schema, op, like)
 
-    def traced(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        version = opaque if op.backend(x.device) == "triton" else op.torch_version
-        return version(x, *args, **kwargs)
+    def traced(x: Tensor, *args: Any) -> Any:
+        is_opaque = op.backend(x.device) == "triton" and not any(isinstance(arg, torch.dtype) for arg in args)
+        version = opaque if is_opaque else op.torch_version
+        return version(x, *args)
 
     op.traced = traced
 
@@ -82,9 +86,39 @@ grouped_linear.traced = _opaque(
     grouped_linear,
     lambda x, weights, ends: F.linear(x, weights[0]),
 )
-_fuse_unless_triton(rms_norm, lambda x, weight, eps, scale=None: new_output(x, scale))
-_fuse_unless_triton(add_rms_norm, lambda x, total, weight, eps, scale=None: (new_output(total, scale), total))
-_fuse_unless_triton(qk_norm_rope, lambda q, k, *_: (q, k))
-_fuse_unless_triton(gated_silu, lambda gate, up, scale=None: new_output(gate, scale))
-_fuse_unless_triton(relu_squared, lambda x, scale=None: new_output(x, scale))
-_fuse_unless_triton(to_fp8, new_output)
+_opaque(
+    "int8_linear",
+    "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, bool quantize_input) -> Tensor",
+    int8_linear,
+    lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]),
+)
+scaled_linear.traced = _opaque(
+    "scaled_linear",
+    "(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, ScalarType out_dtype) -> Tensor",
+    scaled_linear,
+    lambda x, x_scale, weight, *rest: x.new_empty(x.shape[0], weight.shape[0], dtype=rest[-1]),
+)
+_fuse_unless_triton(
+    rms_norm,
+    "(Tensor x, Tensor weight, float eps, Tensor? fp8_scale=None) -> Tensor",
+    lambda x, weight, eps, scale=None: new_output(x, scale),
+)
+_fuse_unless_triton(
+    add_rms_norm,
+    "(Tensor x, Tensor residual, Tensor weight, float eps, Tensor? fp8_scale=None) -> (Tensor, Tensor)",
+    lambda x, total, weight, eps, scale=None: (new_output(total, scale), total),
+)
+_fuse_unless_triton(
+    qk_norm_rope,
+    "(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps) -> (Tensor, Tensor)",
+    lambda q, k, *_: (q, k),
+)
+_fuse_unless_triton(
+    gated_silu,
+    "(Tensor gate, Tensor up, Tensor? fp8_scale=None) -> Tensor",
+    lambda gate, up, scale=None: new_output(gate, scale),
+)
+_fuse_unless_triton(
+    relu_squared, "(Tensor x, Tensor? fp8_scale=None) -> Tensor", lambda x, scale=None: new_output(x, scale)
+)
+_fuse_unless_triton(to_fp8, "(Tensor x, Tensor fp8_scale) -> Tensor", new_output)

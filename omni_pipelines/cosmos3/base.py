@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, SchedulerMixin
@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.adapters import adapter_names
 from omni_models.loading.files import HUB_OPTIONS
+from omni_models.loading.quantization import WEIGHT_ONLY, require_known, require_matmul
 from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
 from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
@@ -30,6 +31,7 @@ from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 from omni_pipelines.spec.resolve import default_arguments, resolve
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
@@ -105,7 +107,7 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
         dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
         device_map: Any = None,
         low_memory: bool = False,
-        quantize: Literal["int8", "fp8"] | None = None,
+        quantize: Quantize | None = None,
         lora: Mapping[str, float] | None = None,
         parallel: Parallelism | None = None,
         compile: bool = False,
@@ -119,7 +121,8 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
             torch_dtype: The weights' dtype, or one for each component and a "default". `dtype` is another name for it.
             device_map: One device such as "cuda", "balanced", or a device for each component.
             low_memory: Leave the text tower in its files, and bring it in a layer at a time for each new prompt.
-            quantize: Store the towers' weights in 8 bits, through torchao. This changes the picture a little.
+            quantize: Store the towers' weights in 8 bits, which changes the image a little. The dynamic kinds
+                quantize the activations too, and multiply in 8 bits.
             lora: Adapters to load and make active: a weight for each file, folder or Hub id.
             parallel: Under torchrun, share each call between the processes. Each takes its own GPU.
             compile: Call `compile()` at the end.
@@ -138,7 +141,9 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
             raise ValueError(f"`{asked[0]}` applies while a transformer loads, so not to one that is given.")
         if parallel is not None and (devices or not isinstance(parallel, Parallelism)):
             raise ValueError("`parallel` should be a Parallelism, and leaves no choice of `device_map`.")
-        if quantize:
+        require_known(quantize)
+        require_matmul(quantize, devices.get("transformer"))
+        if quantize in WEIGHT_ONLY:
             require("torchao", "quantize")
 
         name = pretrained_model_name_or_path

@@ -147,8 +147,10 @@ class Estimator:
         for name, weight in self.model.named_parameters():
             if loading.low_memory and name.startswith(TEXT_PARTS) and not name.startswith(_LAYERS_IN_FLIGHT):
                 continue
-            is_quantized = loading.quantize and "_layers." in name and weight.ndim == 2
-            total += weight.numel() if is_quantized else _stored_bytes(weight, loading.dtype)
+            if loading.quantize and "_layers." in name and weight.ndim == 2:
+                total += weight.numel() + len(weight) * torch.float32.itemsize  # Each output has a scale.
+            else:
+                total += _stored_bytes(weight, loading.dtype)
         return total
 
     def _text_tower_bytes(self, loading: Loading) -> int:

@@ -8,7 +8,8 @@ from typing import Any, Self
 import torch
 from diffusers import AutoencoderKLWan, SchedulerMixin
 
-from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.cosmos3.transformer import FULL_PRECISION_STEPS, Cosmos3VFMTransformer
+from omni_models.loading.quantization import DYNAMIC
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def model_changes(
         "revision": published.revision,
         "not_recorded": [*published.replaced, *_switches(transformer, vae)],
     }
+    if transformer.quantization in DYNAMIC and transformer.full_precision_steps != FULL_PRECISION_STEPS:
+        changes["not_recorded"].append(f"full_precision_steps = {transformer.full_precision_steps}")
     if transformer.dtype != (published.dtype or transformer.stored_dtype or transformer.dtype):
         changes["dtype"] = str(transformer.dtype).removeprefix("torch.")
     if published.scheduler is not None and describe_scheduler(scheduler) != published.scheduler:

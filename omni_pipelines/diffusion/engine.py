@@ -123,7 +123,7 @@ def _sharing_key(run: Run, inputs: StackInput) -> Hashable:
     device, adapters = inputs.hidden_states.device, run.request.lora
     return (
         None if adapters is None else frozenset(adapters.items()),
-        inputs.fp8_products,
+        inputs.quantized_matmuls,
         autocast_dtype(device),
         torch.is_inference_mode_enabled(),
         torch.cuda.current_stream(device) if device.type == "cuda" else None,

@@ -13,6 +13,7 @@ import torch
 
 import omni_kernels as kernels
 from omni_models.llm.causal import CausalLM
+from omni_models.loading.quantization import require_matmul
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.graphs import frozen_state
 from omni_models.runtime.memory import free_bytes, keep_freed_memory
@@ -78,6 +79,7 @@ class Engine:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue all of the requests, or none if one is too large for the K/V cache."""
+        require_matmul(self.model.quantization, self.model.device)
         with self._turn():
             self._notice_new_weights()
             for request in requests:

@@ -72,7 +72,7 @@ class FixedPasses:
         # With Triton kernels and a CUDA graph, `torch.compile` has nothing left to gain.
         compiled = self.compiled if kernels.paged_attention.backend(pool.device) == "torch" else None
         run = compiled or run_layers
-        return run(self.model.layers, hidden_states, rope, attends)
+        return run(self.model.layers, hidden_states, rope, attends, quantized_matmuls=self.model.quantized_matmuls)
 
 
 def _bucket(count: int) -> int:

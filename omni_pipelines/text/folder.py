@@ -22,10 +22,13 @@ _SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json"
 _SMALL_FILES += ["modules.json", "1_Pooling/config.json"]  # sentence-transformers' description of an embedding
 
 
-def read_text_folder(name: PathLike, dtype: torch.dtype | None, hub_options: Mapping[str, Any]) -> dict[str, Any]:
+def read_text_folder(
+    name: PathLike, dtype: torch.dtype | None, hub_options: Mapping[str, Any], quantize: str | None = None
+) -> dict[str, Any]:
     """A `TextPipeline`'s constructor arguments. Weights are fetched only once the config is known to be usable."""
     folder = locate(name, _SMALL_FILES, **hub_options)
     model = build_empty(folder)
+    model.require_quantizable(quantize)
     is_cosmos3 = isinstance(model, Cosmos3Reasoner)
     defaults = read_defaults(folder)
     tokenizer = read_tokenizer(folder / "text_tokenizer" if is_cosmos3 else folder)
@@ -33,7 +36,7 @@ def read_text_folder(name: PathLike, dtype: torch.dtype | None, hub_options: Map
     folder = locate(name, weights, **hub_options)
     generation = folder / "generation_config.json"
     return {
-        "model": model.load_weights(folder, dtype or default_dtype(defaults)),
+        "model": model.load_weights(folder, dtype or default_dtype(defaults), quantize),
         "tokenizer": tokenizer,
         "generation_config": read_json(generation) if generation.exists() else {},
         "upsampling": defaults.upsampling,

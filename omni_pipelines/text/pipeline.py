@@ -16,11 +16,14 @@ from transformers import PreTrainedTokenizerFast
 from omni_models.llm.causal import CausalLM
 from omni_models.llm.models import Cosmos3Reasoner
 from omni_models.loading.files import HUB_OPTIONS, chosen_dtype
+from omni_models.loading.quantization import WEIGHT_ONLY, require_known, require_matmul
 from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_models.vision.source import VisionSource
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
+from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.text.decoding import Autoregressive, Decoding, Head
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
@@ -116,11 +119,22 @@ class TextPipeline:
         torch_dtype: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
         device_map: str | torch.device | None = None,
+        quantize: Quantize | None = None,
         **options: Any,
     ) -> Self:
-        """Load a Hub id, a folder or "mini-text". `options` are the constructor's and the Hub's."""
+        """Load a Hub id, a folder or "mini-text".
+
+        Args:
+            quantize: Store the layers' weights in 8 bits. The dynamic kinds multiply in 8 bits too.
+            options: The constructor's and the Hub's.
+        """
+        require_known(quantize)
+        require_matmul(quantize, None if device_map is None else torch.device(device_map))
+        if quantize in WEIGHT_ONLY:
+            require("torchao", "quantize")
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-        parts = read_text_folder(pretrained_model_name_or_path, chosen_dtype(torch_dtype, dtype), hub_options)
+        dtype = chosen_dtype(torch_dtype, dtype)
+        parts = read_text_folder(pretrained_model_name_or_path, dtype, hub_options, quantize)
         pipeline = cls(**parts | options)
         pipeline.name_or_path = str(pretrained_model_name_or_path)
         return pipeline if device_map is None else pipeline.to(device_map)
@@ -134,6 +148,8 @@ class TextPipeline:
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move the model once the running calls have ended. If that fails, it stays as it was."""
         dtype = dtype_among(*args, *kwargs.values())
+        if self.model.quantization == "fp8" and dtype not in (None, self.model.dtype):  # torchao would ignore it.
+            raise ValueError("Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading.")
         with self.model.weights_lock.changing(), self._engine.paused(), moved_wholly(self.model, dtype=dtype):
             self._sight.unload()
             self.model.to(*args, **kwargs)

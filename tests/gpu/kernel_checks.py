@@ -7,12 +7,23 @@ import omni_kernels as kernels
 from omni_kernels import attention_triton
 from omni_kernels.attention import DENSE_MIN_TOKENS
 from omni_kernels.dense import dense_backends, long_row_backend
-from omni_kernels.fp8 import FP8
-from tests.kernels.cases import FP8_WRITERS, assert_same, assert_writes_fp8, cases, naive_attention, result_dtype
+from omni_kernels.quantization import FP8
+from tests.gpu.formats import needs_fp8
+from tests.kernels.cases import (
+    FP8_WRITERS,
+    NAIVE,
+    ROW_QUANTIZERS,
+    assert_quantizes_rows,
+    assert_rounds_to_even_and_keeps_nan,
+    assert_same,
+    assert_writes_fp8,
+    cases,
+    naive_attention,
+    result_dtype,
+)
 
 CUDA = torch.device("cuda")
 HALF = torch.bfloat16
-needs_fp8 = pytest.mark.skipif(not kernels.has_fp8_products(CUDA), reason="This GPU has no FP8.")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -29,6 +40,25 @@ def test_triton_version_matches_torch(op, dtype):
 @pytest.mark.parametrize("op", FP8_WRITERS, ids=lambda op: op.name)
 def test_triton_version_writes_fp8(op):
     assert_writes_fp8(op.triton_version, op, HALF, CUDA)
+
+
+@pytest.mark.parametrize("op", ROW_QUANTIZERS, ids=lambda op: op.name)
+def test_triton_version_quantizes_each_token(op):
+    assert_quantizes_rows(op.triton_version, op, HALF, CUDA)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_int8_rounds_to_even_and_keeps_nan():
+    assert_rounds_to_even_and_keeps_nan(kernels.quantize_rows.triton_version, CUDA)
+
+
+@pytest.mark.parametrize("version", ["torch_version", "triton_version"])
+def test_eight_bit_matmuls_match_the_naive_one(version):
+    """On a GPU both versions may call the same library, so their agreement would show nothing."""
+    for op, arguments in cases(HALF, CUDA):
+        if op is kernels.scaled_linear:
+            exact = [x.double() if torch.is_tensor(x) else x for x in arguments]
+            assert_same(getattr(op, version)(*arguments), NAIVE[op.name](*exact), HALF)
 
 
 @needs_fp8

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks import configs
+from benchmarks.gpu.nano import with_quantized_copy
 from benchmarks.models import OFFLINE_TOKENIZER, build_pair, load_tokenizer
 from tests.gpu import pretend_only
 from tests.pretend_cuda.streams import LOG
@@ -17,9 +18,10 @@ NARROW |= {"head_dim": 16, "rope_axes_dim": [4, 2, 2]}
 
 
 @cache
-def narrow_nano():
+def narrow_nano(quantize):
     tokenizer = load_tokenizer(OFFLINE_TOKENIZER)
-    return build_pair(configs.NANO | NARROW, configs.SMALL_VAE, tokenizer, "cuda", torch.bfloat16).ours
+    pair = build_pair(configs.NANO | NARROW, configs.SMALL_VAE, tokenizer, "cuda", torch.bfloat16)
+    return (with_quantized_copy(pair, quantize) if quantize else pair).ours
 
 
 class StopError(Exception):
@@ -27,14 +29,20 @@ class StopError(Exception):
 
 
 @pytest.mark.parametrize(
-    ("side", "cuda_graphs", "most"),
-    [(256, False, 370), (1024, False, 450), (256, True, 60)],
-    ids=["64 tokens", "1,024 tokens", "64 tokens, graphs"],
+    ("side", "cuda_graphs", "quantize", "most"),
+    [
+        (256, False, None, 370),
+        (1024, False, None, 450),
+        (256, True, None, 60),
+        (256, False, "fp8-dynamic", 406),
+        (256, False, "int8-dynamic", 406),
+    ],
+    ids=["64 tokens", "1,024 tokens", "64 tokens, graphs", "64 tokens, fp8-dynamic", "64 tokens, int8-dynamic"],
 )
-def test_a_guided_step_of_nano(side, cuda_graphs, most, record_property, monkeypatch):
+def test_a_guided_step_of_nano(side, cuda_graphs, quantize, most, record_property, monkeypatch):
     from tests.pretend_cuda.operators import counting_only
 
-    pipe, totals = narrow_nano(), []
+    pipe, totals = narrow_nano(quantize), []
     assert len(pipe.transformer.gen_layers) == 36
     monkeypatch.setattr(pipe.transformer, "fixed", None)
     if cuda_graphs:
@@ -42,7 +50,7 @@ def test_a_guided_step_of_nano(side, cuda_graphs, most, record_property, monkeyp
 
     def count(pipe, step, timestep, tensors):
         totals.append((LOG.launches.total(), LOG.waits.total()))
-        if step == 3:  # By now the solver has its full order.
+        if step == 4:  # By now the solver has its full order, and 8-bit matmuls have begun.
             raise StopError
 
     with counting_only(), pytest.raises(StopError):

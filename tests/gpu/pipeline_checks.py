@@ -19,6 +19,7 @@ from omni_pipelines import (
 )
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
+from tests.gpu.formats import DYNAMIC_KINDS, needs_fp8
 from tests.helpers.checkpoints import assert_close, assert_differs, load, seeded, write_adapter, write_fp8
 from tests.helpers.media import read_clip, smooth_frames
 from tests.pretend_cuda import memory
@@ -205,7 +206,7 @@ def test_lora_with_fused_products_and_graphs(folder_of, tmp_path):
     assert_close(never_waiting(pipe, **PICTURE).images, plain)
 
 
-@pytest.mark.skipif(not kernels.has_fp8_products(torch.device("cuda")), reason="This GPU has no FP8.")
+@needs_fp8
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_fp8_products_need_no_pass_of_their_own(folder, cuda_graphs):
     write_fp8(folder, first_steps=0, last_steps=0)
@@ -216,6 +217,47 @@ def test_fp8_products_need_no_pass_of_their_own(folder, cuda_graphs):
     if IS_PRETEND:
         assert launches["_scaled_mm"] >= 21
         assert not launches["to_fp8_kernel"]
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("quantize", DYNAMIC_KINDS)
+def test_dynamic_matmuls_take_one_pass_of_their_own_after_attention(ours, folder_of, quantize, cuda_graphs):
+    pipe = load(folder_of("nano"), device_map="cuda", dtype=torch.bfloat16, quantize=quantize, cuda_graphs=cuda_graphs)
+    arguments = PICTURE | {"num_inference_steps": 4}  # The first and the last one are in full precision.
+    first = pipe(**arguments)  # Each kind of step checks its kernels and records its graph.
+    with logged() as launches:
+        assert_same_output(never_waiting(pipe, **arguments), first, 0.02)
+    assert_same_output(first, ours("nano")(**arguments), 0.05)
+    assert all(op.backend(pipe.device) == "triton" for op in kernels.OPS)
+    if IS_PRETEND and cuda_graphs:
+        assert launches["graph"] == 4
+    elif IS_PRETEND:
+        assert launches["quantize_rows_kernel"] == 2 * 3  # steps, layers
+        assert launches["_scaled_mm"] + launches["scaled_linear_kernel"] == 4 * 3 * 4  # Q, K and V share one.
+
+
+@pytest.mark.parametrize("way", ["compile", "lora", "low_memory", "sequential offload"])
+def test_int8_dynamic_matches_the_cpu(folder_of, tmp_path, way):
+    options = {"quantize": "int8-dynamic", "low_memory": way == "low_memory"}
+    if way == "lora":
+        options["lora"] = {write_adapter(tmp_path, folder_of("nano"), ["add_q_proj", "down_proj"]): 1.0}
+    pipe = load(folder_of("nano"), **options)
+    expected = pipe(**PICTURE)
+    if way == "sequential offload":
+        OFFLOADS["sequential"](pipe)
+    else:
+        pipe.to("cuda")
+    if way == "compile":
+        pipe.compile(backend="eager" if IS_PRETEND else "inductor")
+    assert_same_output(pipe(**PICTURE), expected, 2e-3)  # A value near a tie may round the other way.
+
+
+@needs_fp8
+def test_fp8_dynamic_runs_once_it_is_on_a_gpu(ours, folder_of):
+    pipe = load(folder_of("nano"), quantize="fp8-dynamic")
+    with pytest.raises(ValueError, match="cannot be fp8-dynamic on cpu"):
+        pipe(**PICTURE)
+    assert_same_output(pipe.to("cuda")(**PICTURE), ours("nano")(**PICTURE), 0.05)
 
 
 def test_torchao(folder_of):

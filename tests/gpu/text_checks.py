@@ -7,6 +7,8 @@ import omni_kernels as kernels
 from omni_pipelines import TextPipeline
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
+from tests.gpu.formats import DYNAMIC_KINDS
+from tests.helpers.checkpoints import assert_close
 from tests.helpers.llms import greedy
 from tests.helpers.seeing import chat_about, noise_picture
 
@@ -37,6 +39,18 @@ def test_a_long_context_is_split_between_blocks(llm_folder):
         result = on_gpu(folder)([prompt], max_new_tokens=3)
     assert result.token_ids == [greedy(folder, prompt, 3)]
     assert launches["merge_splits_kernel"] or not IS_PRETEND
+
+
+@pytest.mark.parametrize("quantize", DYNAMIC_KINDS)
+def test_dynamic_matmuls_with_biases_and_graphs(llm_folder, quantize):
+    folder, prompts, settings = llm_folder("qwen2"), [list(range(40))], {"max_new_tokens": 3}
+    llm = on_gpu(folder, quantize=quantize, cuda_graphs=True)
+    with logged() as launches:
+        (ids,) = llm(prompts, **settings).token_ids
+    assert ids == on_gpu(folder, quantize=quantize)(prompts, **settings).token_ids[0]
+    assert launches["graph"] or not IS_PRETEND
+    assert kernels.scaled_linear.backend(llm.model.device) == "triton"
+    assert_close(llm.embed(prompts), TextPipeline.from_pretrained(folder).embed(prompts), 0.2)
 
 
 def test_block_diffusion(llm_folder):

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 
 import omni_kernels as kernels
-from omni_kernels.fp8 import FP8
+from omni_kernels.quantization import FP8
 
 EPS = 1e-5
 FP8_WRITERS = (kernels.rms_norm, kernels.add_rms_norm, kernels.gated_silu, kernels.relu_squared, kernels.attention)
+ROW_QUANTIZERS = (kernels.rms_norm, kernels.add_rms_norm, kernels.gated_silu, kernels.relu_squared)
 
 
 def naive_norm(x, weight):
@@ -54,7 +55,14 @@ def naive_grouped_linear(x, weights, ends):
     return torch.stack([weights[int((ends <= row).sum())] @ x[row] for row in range(len(x))])
 
 
+def naive_scaled_linear(x, x_scale, weight, weight_scale, bias, out_dtype):
+    real_x = x if x_scale is None else x * x_scale[:, None]
+    return F.linear(real_x, weight * weight_scale[:, None], bias)
+
+
 NAIVE = {
+    "scaled_linear": naive_scaled_linear,
+    "quantize_rows": lambda x, dtype: x,
     "grouped_linear": naive_grouped_linear,
     "paged_attention": naive_paged_attention,
     "rms_norm": lambda x, weight, eps: naive_norm(x, weight),
@@ -67,9 +75,15 @@ NAIVE = {
 }
 
 
+def eight_bit_formats(device):
+    has_fp8 = torch.device(device).type == "cpu" or kernels.has_fp8_products(device)
+    return (torch.int8, FP8) if has_fp8 else (torch.int8,)
+
+
 def cases(dtype, device):
     """(op, arguments). Activations are strided views, as after a fused projection."""
     torch.manual_seed(0)
+    formats = eight_bit_formats(device)
 
     def strided(*shape):
         return torch.randn(*shape[:-1], shape[-1] + 3, device=device).to(dtype)[..., 1:-2]
@@ -83,6 +97,15 @@ def cases(dtype, device):
         yield kernels.gated_silu, (5 * strided(tokens, width), strided(tokens, width))
         yield kernels.relu_squared, (strided(tokens, width),)
         yield kernels.to_fp8, (strided(tokens, width), torch.tensor(0.004, device=device))  # Some values saturate.
+        for eight_bits in formats:
+            yield kernels.quantize_rows, (strided(tokens, width) * weight(tokens)[:, None], eight_bits)
+
+    for tokens, outputs, inputs in [(1, 3, 5), (16, 48, 512), (17, 32, 256), (131, 130, 70)]:
+        for eight_bits in formats:
+            x, bias = strided(tokens, inputs), weight(outputs) if tokens % 2 else None
+            stored = kernels.quantize_rows.torch_version(strided(outputs, inputs), eight_bits)
+            yield kernels.scaled_linear, (x, None, *stored, bias, dtype)
+            yield kernels.scaled_linear, (*kernels.quantize_rows.torch_version(x, eight_bits), *stored, bias, dtype)
 
     for tokens, q_heads, k_heads, dim, q_norm, k_norm in [
         (1, 6, 3, 20, 1, 1),
@@ -135,12 +158,29 @@ def cases(dtype, device):
 
 
 def results_of(result):
-    return result if isinstance(result, tuple) else (result,)
+    return result if type(result) is tuple else (result,)
+
+
+def real_values(result):
+    if isinstance(result, kernels.Quantized):
+        return result.values.double() * result.scales[:, None]
+    return result.double()
+
+
+def assert_quantizes(quantized, expected):
+    """Each row is near the expected one, and uses the format's whole range."""
+    largest, tolerance = {torch.int8: (127, 3e-2), FP8: (448, 5e-2)}[quantized.values.dtype]
+    assert quantized.scales.dtype == torch.float32
+    assert ((real_values(quantized) - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+    assert torch.equal(quantized.values.double().abs().amax(1), largest * expected.any(1).double())
 
 
 def assert_same(actual, expected, dtype):
     tolerance = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, FP8: 5e-2}[dtype]
     for got, wanted in zip(results_of(actual), results_of(expected), strict=True):
+        if isinstance(got, kernels.Quantized):
+            assert_quantizes(got, real_values(wanted))
+            continue
         assert (got.shape, got.dtype) == (wanted.shape, dtype)
         assert (got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm()
 
@@ -156,3 +196,21 @@ def assert_writes_fp8(version, op, dtype, device):
             usual = results_of(op.torch_version(*arguments))[0].double()
             scale = (usual.abs().max().clamp(min=1) / 600).float()  # The largest values saturate.
             assert_same(results_of(version(*arguments, scale))[0], NAIVE["to_fp8"](usual, scale), FP8)
+
+
+def assert_quantizes_rows(version, op, dtype, device):
+    """With a dtype, an op's first result is its usual one, with a scale for each token."""
+    for other, arguments in cases(dtype, device):
+        if other is op:
+            usual = results_of(op.torch_version(*arguments))[0].double()
+            for eight_bits in eight_bit_formats(device):
+                quantized = results_of(version(*arguments, eight_bits))[0]
+                assert quantized.values.dtype == eight_bits
+                assert_quantizes(quantized, usual)
+
+
+def assert_rounds_to_even_and_keeps_nan(quantize_rows, device):
+    x = torch.tensor([[127, 0.5, 1.5, -2.5, -126.6], [0, 0, 0, 0, 0], [1, torch.nan, 2, 3, 4]], device=device)
+    quantized = quantize_rows(x, torch.int8)
+    assert quantized.values[:2].tolist() == [[127, 0, 2, -2, -127], [0, 0, 0, 0, 0]]
+    assert quantized.scales.isfinite().tolist() == [True, True, False]

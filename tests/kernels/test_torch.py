@@ -5,7 +5,17 @@ import torch
 
 import omni_kernels as kernels
 from omni_kernels.dispatch import Op
-from tests.kernels.cases import FP8_WRITERS, NAIVE, assert_same, assert_writes_fp8, cases, result_dtype
+from tests.kernels.cases import (
+    FP8_WRITERS,
+    NAIVE,
+    ROW_QUANTIZERS,
+    assert_quantizes_rows,
+    assert_rounds_to_even_and_keeps_nan,
+    assert_same,
+    assert_writes_fp8,
+    cases,
+    result_dtype,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -23,6 +33,29 @@ def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype):
 @pytest.mark.parametrize("op", FP8_WRITERS, ids=lambda op: op.name)
 def test_torch_version_writes_fp8(op):
     assert_writes_fp8(op.torch_version, op, torch.bfloat16, "cpu")
+
+
+@pytest.mark.parametrize("op", ROW_QUANTIZERS, ids=lambda op: op.name)
+def test_torch_version_quantizes_each_token(op):
+    assert_quantizes_rows(op.torch_version, op, torch.bfloat16, "cpu")
+
+
+def test_int8_rounds_to_even_and_keeps_nan():
+    assert_rounds_to_even_and_keeps_nan(kernels.quantize_rows, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("quantize_input", [False, True])
+def test_int8_linear_matches_the_naive_one(dtype, quantize_input):
+    torch.manual_seed(0)
+    x, bias = torch.randn(5, 70).to(dtype), torch.randn(9).to(dtype)
+    x[:, 0] *= 100  # With this outlier, quantizing the input shows in every dtype.
+    weight, weight_scale = torch.randint(-127, 128, (9, 70), dtype=torch.int8), torch.rand(9) / 100
+    weight[:, 0] = 0
+    step = x.double().abs().amax(1, keepdim=True) / 127
+    seen = (x / step).round() * step if quantize_input else x.double()
+    expected = seen @ (weight.double() * weight_scale[:, None]).T + bias
+    assert_same(kernels.int8_linear(x, weight, weight_scale, bias, quantize_input), expected, dtype)
 
 
 @pytest.mark.parametrize("rows", [(1,), (4,), (5,), (23,), (33,), (2, 3, 7)])
@@ -59,6 +92,16 @@ def test_each_variant_of_a_kernel_is_checked_once():
     assert set(checks) == {4}
     with pytest.warns(UserWarning, match="relative error"):
         op(torch.randn(4, 3))
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_many_tokens_are_checked_on_the_first_ones(error, recwarn):
+    lengths, x = [], torch.randn(5000, 2)
+    op = op_with(lambda x: 2 * x + error, lambda x: lengths.append(len(x)) or 2 * x)
+    op.token_arguments = 1
+    assert torch.equal(op(x), 2 * x)
+    assert len(recwarn) == error
+    assert lengths.count(5000) == error
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

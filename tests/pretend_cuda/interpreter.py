@@ -16,6 +16,7 @@ _TYPES = {
     tl.float8e4nv: (torch.float8_e4m3fn, np.uint8),
 }
 _stock_patch, _stock_dot = interpreter._patch_lang, interpreter.InterpreterBuilder.create_dot
+_stock_cast = interpreter.InterpreterBuilder.cast_impl
 _patched_modules = set()
 
 
@@ -23,6 +24,7 @@ def install():
     interpreter._patch_lang = _patch_once
     interpreter._convert_float = _convert_float
     interpreter.InterpreterBuilder.create_dot = _dot
+    interpreter.InterpreterBuilder.cast_impl = _cast
     # It would compute every integer operation twice, for an assertion that only Triton's debug mode makes.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
@@ -44,7 +46,15 @@ def _convert_float(values, source, target, rounding_mode=None):
     return converted.view(torch.uint8).numpy().view(_TYPES[target][1]).reshape(values.shape)
 
 
+def _cast(builder, source, target):
+    """The stock one takes an integer for bfloat16's bits."""
+    if source.dtype.scalar.is_int() and target.scalar == tl.bfloat16:
+        source = _stock_cast(builder, source, tl.float32)
+    return _stock_cast(builder, source, target)
+
+
 def _dot(builder, a, b, *rest):
     """The stock one multiplies bfloat16's bits as integers."""
-    a, b = (builder.cast_impl(x, tl.float32) for x in (a, b))
+    if a.dtype.scalar in _TYPES:
+        a, b = (builder.create_fp_to_fp(x, tl.float32, None) for x in (a, b))
     return _stock_dot(builder, a, b, *rest)

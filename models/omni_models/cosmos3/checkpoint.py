@@ -20,7 +20,8 @@ from omni_models.loading.files import (
     write_weights,
 )
 from omni_models.loading.keys import COSMOS3_KEYS
-from omni_models.loading.weights import QUANTIZATIONS, StoredWeights, load_weights
+from omni_models.loading.quantization import require_known
+from omni_models.loading.weights import StoredWeights, load_weights
 from omni_models.runtime.streaming import ShardedLayers, WeightStream
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
@@ -40,10 +41,9 @@ def load_transformer(
 ) -> None:
     """Fills a transformer that is on the meta device."""
     is_fp8 = bool(model.spec.quantization_config)
-    if quantize is not None and (quantize not in QUANTIZATIONS or is_fp8):
-        raise ValueError(
-            f"`quantize` should be int8 or fp8, for a checkpoint that is not quantized (got {quantize!r})."
-        )
+    require_known(quantize)
+    if quantize is not None and is_fp8:
+        raise ValueError("`quantize` is for a checkpoint that is not quantized, and this one is in FP8.")
     if quantize is not None and sharded:
         raise ValueError("`quantize` does not go with `shard_weights`. An FP8 checkpoint does.")
 
@@ -80,7 +80,7 @@ def _note_shared_input_scales(gen_layers: nn.Module, stored: StoredWeights) -> N
 def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> None:
     if adapter_names(model):
         raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
-    if any(type(weight) is not nn.Parameter for weight in model.parameters()):
+    if model.quantization or any(type(weight) is not nn.Parameter for weight in model.parameters()):
         raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
     if model.shards is not None:
         raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")

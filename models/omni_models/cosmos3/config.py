@@ -63,7 +63,7 @@ class Cosmos3Config(BaseModel):
     def is_edge(self) -> bool:
         return self.hidden_act == "relu2"
 
-    def allows_fp8_products(self, step: int, steps: int) -> bool:
+    def allows_fp8_matmuls(self, step: int, steps: int) -> bool:
         """An FP8 checkpoint may ask for 16-bit activations in its first and last steps."""
         if not self.quantization_config or self.quantization_config.get("weight_only"):
             return False

@@ -54,21 +54,21 @@ class FixedStack:
     def __call__(self, layers: nn.ModuleList, inputs: StackInput, attends: list[Attend]) -> Tensor:
         rows, device = _rows_of(attends), inputs.hidden_states.device
         row_lengths = tuple(length for _, length, *_ in rows.spans)
-        shape = (row_lengths, inputs.fp8_products, autocast_dtype(device))
+        shape = (row_lengths, inputs.quantized_matmuls, autocast_dtype(device))
         with self._lock:
             text = self._load(layers, inputs.text)
-            function = partial(self._pass, layers, text, rows.host_table, inputs.fp8_products)
+            function = partial(self._pass, layers, text, rows.host_table, inputs.quantized_matmuls)
             tensors = (inputs.hidden_states, *inputs.rope, rows.table)
             return self._replays.run(shape, function, tensors, device, lambda: rows.eager)
 
     def _pass(
-        self, layers: nn.ModuleList, text: Tensor, host_table: Tensor, fp8_products: bool, *buffers: Tensor
+        self, layers: nn.ModuleList, text: Tensor, host_table: Tensor, quantized_matmuls: bool, *buffers: Tensor
     ) -> Tensor:
         hidden_states, cos, sin, table = buffers
         rows = kernels.AttentionRows.of_tables(vary(table, 0), table if table.is_cpu else vary(host_table, 0))
         attends: list[Attend] = [PrefixAttention(vary(k, 0), vary(v, 0), rows) for k, v in text]
         run = self.compiled or run_layers
-        return run(layers, hidden_states, Rope(cos, sin), attends, fp8_products=fp8_products)
+        return run(layers, hidden_states, Rope(cos, sin), attends, quantized_matmuls=quantized_matmuls)
 
     def _load(self, layers: nn.ModuleList, given: Layers) -> Tensor:
         """Copies the text K/V into the fixed buffer, unless it is there already.

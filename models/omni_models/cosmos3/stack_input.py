@@ -19,7 +19,7 @@ class StackInput(NamedTuple):
     text: Layers  # the K/V of all branches' texts
     branches: Sequence[BranchRows]
     attention_backend: str | None = None
-    fp8_products: bool = False
+    quantized_matmuls: bool = False
 
     @property
     def has_control_weights(self) -> bool:

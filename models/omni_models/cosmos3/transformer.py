@@ -10,6 +10,7 @@ import torch
 from diffusers import ConfigMixin
 from torch import Tensor, nn
 
+import omni_kernels as kernels
 from omni_models.cosmos3 import positions
 from omni_models.cosmos3.adapter_methods import AdaptableWeights
 from omni_models.cosmos3.checkpoint import load_transformer, read_config, save_transformer
@@ -30,11 +31,14 @@ from omni_models.layers.rope import Rope
 from omni_models.layers.tensors import join
 from omni_models.loading.files import chosen_dtype, locate
 from omni_models.loading.keys import COSMOS3_KEYS
+from omni_models.loading.quantization import DYNAMIC, require_matmul
 from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.memory import is_offloaded
 from omni_models.runtime.ranks import Parallelism, Ranks
 from omni_models.runtime.rollback import moved_wholly
 from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_meta
+
+FULL_PRECISION_STEPS = 3  # NVIDIA's FP8 checkpoints leave the activations of this many first and last steps alone.
 
 
 class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
@@ -58,6 +62,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         self.shards: ShardedLayers | None = None
         self.gradient_checkpointing = False  # diffusers' `enable_gradient_checkpointing` sets it.
         self.quantization: str | None = None  # with `quantize`
+        self.full_precision_steps = FULL_PRECISION_STEPS  # With 0, a dynamic `quantize` runs every step in 8 bits.
         self.stored_dtype: torch.dtype | None = None  # of the files that it was loaded from
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
@@ -84,16 +89,24 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         timesteps: Tensor,
         *,
         stack: Callable[[StackInput], Tensor] | None = None,
-        fp8_products: bool = False,
+        quantized_matmuls: bool = False,
     ) -> list[list[Tensor | None]]:
         """Predict velocities at `timesteps` ([batch] or [1], from 0 to 1000), filling each branch's cache as needed.
 
         Returns, for each branch and segment, float32 in the shape of its latents, or None if every frame is clean.
         `stack` takes the place of `_gen_stack`. Through it, step caches skip rows and the engine shares the pass.
         """
-        inputs = self._gen_preprocess(branches, timesteps, fp8_products=fp8_products)
+        inputs = self._gen_preprocess(branches, timesteps, quantized_matmuls=quantized_matmuls)
         hidden_states = (stack or self._gen_stack)(inputs)
         return self._gen_postprocess(hidden_states, branches)
+
+    def quantizes_step(self, step: int, steps: int, device: torch.device) -> bool:
+        """Whether the generation tower multiplies in 8 bits in this step. The text tower never does."""
+        if self.quantization not in DYNAMIC:
+            return self.spec.allows_fp8_matmuls(step, steps) and kernels.has_fp8_products(device)
+        require_matmul(self.quantization, device)
+        edge = min(self.full_precision_steps, steps // 4)  # A few-step model still gets half of its steps in 8 bits.
+        return edge <= step < steps - edge
 
     def _text_tower(self) -> TextTower:
         return TextTower(self.spec, self.embed_tokens, self.text_layers, self.text_source)
@@ -103,7 +116,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         prefill_missing(self._text_tower(), branches)
 
     def _gen_preprocess(
-        self, branches: Sequence[Branch], timesteps: Tensor, *, fp8_products: bool = False
+        self, branches: Sequence[Branch], timesteps: Tensor, *, quantized_matmuls: bool = False
     ) -> StackInput:
         """Brings each cache up to date and embeds the media. With full caches, nothing is read from the device."""
         cached = fill_caches(self._text_tower(), branches)
@@ -119,7 +132,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         rope = Rope(join([rope.cos for rope in ropes]), join([rope.sin for rope in ropes]))
         first_text, _ = cached[0]
         all_text = first_text.whole or first_text.layers
-        return StackInput(join(tokens), rope, all_text, rows, self.attention_backend, fp8_products)
+        return StackInput(join(tokens), rope, all_text, rows, self.attention_backend, quantized_matmuls)
 
     def _gen_stack(self, inputs: StackInput) -> Tensor:
         """The generation tower and its final norm. It changes nothing, so a failed pass can simply be run again."""
@@ -135,7 +148,12 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         return run_layers(
-            layers, inputs.hidden_states, inputs.rope, attends, fp8_products=inputs.fp8_products, recompute=recompute
+            layers,
+            inputs.hidden_states,
+            inputs.rope,
+            attends,
+            quantized_matmuls=inputs.quantized_matmuls,
+            recompute=recompute,
         )
 
     def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from omni_models.layers.attend import Attend
 from omni_models.layers.config import DecoderConfig
-from omni_models.layers.linear import Fp8Linear, Linear, fp8_input_scale, project
+from omni_models.layers.linear import Activations, Fp8Linear, Linear, input_quantization, project
 from omni_models.layers.norms import NormRope
 from omni_models.layers.rope import Rope
 from omni_models.layers.sublayer import Sublayer
@@ -38,20 +38,21 @@ class SelfAttention(Sublayer):
 
     def forward(
         self,
-        x: Tensor,
+        x: Activations,
         rope: Rope,
         attend: Attend,
-        fp8_result: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
         keep_kv: KeepKV | None = None,
     ) -> Tensor:
         """x: [tokens, width]. `keep_kv` is given this pass's K/V, for a caller that caches it."""
-        raw_q, raw_k, v = self._heads(x, self.input_projections, fp8_result)
+        raw_q, raw_k, v = self._heads(x, self.input_projections, out_dtype)
         q, k = self.norm_rope(raw_q, raw_k, rope)
         if keep_kv is not None:
             keep_kv(self._kv_to_keep(raw_k, k, v, rope))
-        mixed_scale = fp8_input_scale([self.o_proj]) if fp8_result else None
-        mixed = attend(q, k, v, mixed_scale)
-        (output,) = project(mixed.flatten(1), [self.o_proj], fp8_result)
+        # Attention can apply a static scale. A token's own depends on all heads, which no block of the kernel has.
+        quantization = input_quantization([self.o_proj]) if out_dtype else None
+        mixed = attend(q, k, v, quantization if isinstance(quantization, Tensor) else None)
+        (output,) = project(mixed.flatten(1), [self.o_proj], out_dtype)
         return output
 
     def kv_alone(self, x: Tensor, rope: Rope) -> KV:
@@ -60,9 +61,11 @@ class SelfAttention(Sublayer):
         _, k = self.norm_rope(_no_heads(raw_k), raw_k, rope)
         return self._kv_to_keep(raw_k, k, v, rope)
 
-    def _heads(self, x: Tensor, linears: Sequence[nn.Module], fp8_result: torch.dtype | None = None) -> list[Tensor]:
+    def _heads(
+        self, x: Activations, linears: Sequence[nn.Module], out_dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
         """Each projection of x, as [tokens, heads, head_dim]."""
-        return [part.unflatten(1, (-1, self.head_dim)) for part in project(x, linears, fp8_result)]
+        return [part.unflatten(1, (-1, self.head_dim)) for part in project(x, linears, out_dtype)]
 
     def _kv_to_keep(self, raw_k: Tensor, k: Tensor, v: Tensor, rope: Rope) -> KV:
         v = v.contiguous()  # As a view, it would keep the whole fused product alive.

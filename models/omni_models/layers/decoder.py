@@ -35,41 +35,43 @@ class DecoderLayer(nn.Module):
         rope: Rope,
         attend: Attend | list[Attend],
         *,
-        fp8_products: bool = False,
+        quantized_matmuls: bool = False,
         keep_kv: KeepKV | None = None,
     ) -> Any:
         """Returns a tensor for a tensor, and a `Residual` for a `Residual`.
 
         Args:
             attend: This layer's, or a list for the whole stack, since cache-dit gives all layers the same arguments.
-            fp8_products: Run the products of an FP8 checkpoint in FP8, instead of dequantizing its weights.
+            quantized_matmuls: Quantize the activations and multiply in 8 bits, instead of dequantizing the weights.
             keep_kv: Receives the layer's K/V. The pass is then run only for that, so the last layer stops there.
         """
         if isinstance(attend, list):
             attend = attend[self.index]
         if isinstance(hidden_states, Residual):
-            return self._run(hidden_states, rope, attend, fp8_products, keep_kv)
-        return self._run(Residual(hidden_states), rope, attend, fp8_products, keep_kv).total()
+            return self._run(hidden_states, rope, attend, quantized_matmuls, keep_kv)
+        return self._run(Residual(hidden_states), rope, attend, quantized_matmuls, keep_kv).total()
 
-    def _run(self, x: Residual, rope: Rope, attend: Attend, fp8_products: bool, keep_kv: KeepKV | None) -> Residual:
-        fp8_result = x.stream.dtype if fp8_products else None
-        normed, stream = self.input_norm(x, self.self_attn.input_scale() if fp8_result else None)
+    def _run(
+        self, x: Residual, rope: Rope, attend: Attend, quantized_matmuls: bool, keep_kv: KeepKV | None
+    ) -> Residual:
+        out_dtype = x.stream.dtype if quantized_matmuls else None
+        normed, stream = self.input_norm(x, self.self_attn.input_quantization() if out_dtype else None)
         if keep_kv is not None and self.is_last:
             keep_kv(self.self_attn.kv_alone(normed, rope))
             return Residual(stream)
-        attended = self.self_attn(normed, rope, attend, fp8_result, keep_kv)
+        attended = self.self_attn(normed, rope, attend, out_dtype, keep_kv)
 
         if torch.compiler.is_dynamo_compiling() or not stream.is_cpu or stream.shape[0] <= _CPU_MLP_TOKENS:
-            return self._feed_forward(stream, attended, fp8_result)
+            return self._feed_forward(stream, attended, out_dtype)
         # A CPU runs a long sequence's MLP in parts. malloc would map its large tensors anew each time, and the page
         # faults cost ten times as much as filling them.
         count = -(-len(stream) // _CPU_MLP_TOKENS)
         parts = zip(stream.tensor_split(count), attended.tensor_split(count), strict=True)
-        return Residual(torch.cat([self._feed_forward(*part, fp8_result).total() for part in parts]))
+        return Residual(torch.cat([self._feed_forward(*part, out_dtype).total() for part in parts]))
 
-    def _feed_forward(self, stream: Tensor, attended: Tensor, fp8_result: torch.dtype | None) -> Residual:
-        normed, stream = self.mlp_norm(Residual(stream, attended), self.mlp.input_scale() if fp8_result else None)
-        return Residual(stream, self.mlp(normed, fp8_result))
+    def _feed_forward(self, stream: Tensor, attended: Tensor, out_dtype: torch.dtype | None) -> Residual:
+        normed, stream = self.mlp_norm(Residual(stream, attended), self.mlp.input_quantization() if out_dtype else None)
+        return Residual(stream, self.mlp(normed, out_dtype))
 
 
 def decoder_stack(config: DecoderConfig) -> nn.ModuleList:
@@ -82,7 +84,7 @@ def run_layers(
     rope: Rope,
     attends: list[Attend],
     *,
-    fp8_products: bool = False,
+    quantized_matmuls: bool = False,
     recompute: bool = False,
 ) -> Tensor:
     """hidden_states: [tokens, width]. `attends` has an entry for each layer.
@@ -98,7 +100,7 @@ def run_layers(
     residual = Residual(hidden_states)
     for layer in layers:
         if isinstance(layer, DecoderLayer):
-            residual = layer(residual, rope, attends[layer.index], fp8_products=fp8_products)
+            residual = layer(residual, rope, attends[layer.index], quantized_matmuls=quantized_matmuls)
         else:  # cache-dit has put one wrapper in the place of all layers, and that takes a tensor.
-            residual = Residual(layer(residual.total(), rope, attends, fp8_products=fp8_products))
+            residual = Residual(layer(residual.total(), rope, attends, quantized_matmuls=quantized_matmuls))
     return residual.total()

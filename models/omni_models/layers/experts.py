@@ -45,10 +45,10 @@ class SparseMLP(nn.Module):
             self.shared_expert = MLP(replace(config, intermediate_size=experts.shared_width))
             self.shared_expert_gate = Linear(config.hidden_size, 1, bias=False)
 
-    def input_scale(self) -> None:
-        """Experts have no FP8 products."""
+    def input_quantization(self) -> None:
+        """Experts have no 8-bit matmuls."""
 
-    def forward(self, x: Tensor, fp8_result: torch.dtype | None = None) -> Tensor:
+    def forward(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """x: [tokens, width]."""
         shares, chosen = self.gate(x).softmax(1, dtype=torch.float32).topk(self.per_token)
         if self.normalizes_shares:

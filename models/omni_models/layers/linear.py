@@ -1,4 +1,4 @@
-"""Linear layers, and one product for several of them that read the same input.
+"""Linear layers, and one matmul for several of them that read the same input.
 
 Each keeps its own module and published name, so LoRA, torchao, offload hooks and saving see nothing unusual. On a GPU
 their weights are views of one tensor. On a CPU they stay in the checkpoint's memory map, since launches cost nothing.
@@ -13,30 +13,88 @@ from torch import Tensor, nn
 
 import omni_kernels as kernels
 
+Activations = Tensor | kernels.Quantized  # [tokens, width]
+
 
 class Linear(nn.Linear):
+    # What `multiply` takes after x. Each has a row for each output, so several layers' can be concatenated.
+    operands = ("weight", "bias")
+
     def forward(self, x: Tensor) -> Tensor:
         return kernels.linear(x, self.weight, self.bias)
 
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return kernels.linear(x, weight, bias)
 
-class Fp8Linear(nn.Linear):
-    """As NVIDIA publishes it: E4M3 with one scale for the weight and one for the input. `.to(dtype)` leaves it so."""
+
+class QuantizedLinear(nn.Linear):
+    """A layer with 8-bit weights and float32 scales, which `.to(dtype)` leaves as they are.
+
+    Its `forward` takes `out_dtype`. With one, the input is quantized too, unless the op before has done that, and the
+    matmul runs in 8 bits and gives that dtype. Without one, the weight is dequantized.
+    """
+
+    @property
+    def input_quantization(self) -> kernels.Quantization:
+        """How the op before this layer can write its input."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(moving_only(fn), recurse)
+
+
+class Fp8Linear(QuantizedLinear):
+    """As NVIDIA publishes it: E4M3, with one scale for the weight and one static scale for the input."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool) -> None:
         super().__init__(in_features, out_features, bias, device="meta")
         self.weight = nn.Parameter(torch.empty(self.weight.shape, dtype=torch.float8_e4m3fn), requires_grad=False)
         self.weight_scale, self.input_scale = (nn.Parameter(torch.ones((), dtype=torch.float32)) for _ in range(2))
 
-    def forward(self, x: Tensor, fp8_result: torch.dtype | None = None) -> Tensor:
-        """With `fp8_result`, the product runs in FP8 and gives that dtype. Without, the weight is dequantized."""
-        if fp8_result is not None:
-            out = kernels.fp8_linear(x, self.weight, self.input_scale, self.weight_scale, fp8_result)
-            return out if self.bias is None else out + self.bias.to(fp8_result)
+    @property
+    def input_quantization(self) -> Tensor:
+        return self.input_scale
+
+    def forward(self, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        if out_dtype is not None:
+            out = kernels.fp8_linear(x, self.weight, self.input_scale, self.weight_scale, out_dtype)
+            return out if self.bias is None else out + self.bias.to(out_dtype)
         weight = self.weight.float().mul_(self.weight_scale).to(x.dtype)
         return kernels.linear(x, weight, None if self.bias is None else self.bias.to(x.dtype))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(moving_only(fn), recurse)
+
+class DynamicLinear(QuantizedLinear):
+    """An int8 or FP8 copy of a layer, with a scale for each output. Its input gets a scale for each token."""
+
+    operands = ("weight", "weight_scale", "bias")
+
+    def __init__(self, source: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__(source.in_features, source.out_features, bias=False, device="meta")
+        values, scales = kernels.quantize_rows.torch_version(source.weight.detach(), dtype)
+        self.weight = nn.Parameter(values, requires_grad=False)
+        self.weight_scale = nn.Parameter(scales, requires_grad=False)
+        self.bias = source.bias
+        self.train(source.training)
+
+    @property
+    def input_quantization(self) -> torch.dtype | None:
+        """A CPU's matmul quantizes each token while it packs its input."""
+        return None if self.weight.is_cpu else self.weight.dtype
+
+    def forward(self, x: Activations, out_dtype: torch.dtype | None = None) -> Tensor:
+        return self.multiply(x, self.weight, self.weight_scale, self.bias, out_dtype)
+
+    def multiply(
+        self, x: Any, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        if bias is not None:
+            bias = bias.to(out_dtype or x.dtype)
+        if weight.is_cpu and weight.dtype == torch.int8:
+            return kernels.int8_linear(x, weight, weight_scale, bias, out_dtype is not None)
+        if out_dtype is None:
+            return kernels.scaled_linear(x, None, weight, weight_scale, bias, x.dtype)
+        values, scales = kernels.quantize_rows(x, weight.dtype) if isinstance(x, Tensor) else x
+        return kernels.scaled_linear(values, scales, weight, weight_scale, bias, out_dtype)
 
 
 def moving_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -49,53 +107,69 @@ def moving_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
     return move
 
 
-def project(x: Tensor, linears: Sequence[nn.Module], fp8_result: torch.dtype | None = None) -> Sequence[Tensor]:
-    """Each layer's result for x: [tokens, width]. After a fused product they are strided views of one tensor."""
-    if fp8_result is not None:
-        return [linear(x, fp8_result) for linear in linears]
-    if len(linears) > 1 and not (x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()):
+def project(x: Activations, linears: Sequence[nn.Module], out_dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    """Each layer's result for x: [tokens, width]. After a fused matmul they are strided views of one tensor.
+
+    With `out_dtype`, the layers are quantized ones and multiply in 8 bits.
+    """
+    options = () if out_dtype is None else (out_dtype,)
+    is_on_cpu = isinstance(x, Tensor) and x.is_cpu
+    if len(linears) > 1 and not (is_on_cpu or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()):
         plain = [_without_merged_adapter(linear) for linear in linears]
-        if all(_is_plain(linear, Linear) for linear in plain) and (fused := _fused_parameters(plain)):
-            return kernels.linear(x, *fused).split([linear.out_features for linear in plain], 1)
-    return [linear(x) for linear in linears]
+        if _can_share_a_matmul(plain) and all(map(_is_unhooked, plain)) and (fused := _fused_operands(plain)):
+            joined = plain[0].multiply(x, *fused, *options)
+            return joined.split_with_sizes([linear.out_features for linear in plain], 1)
+    return [linear(x, *options) for linear in linears]
 
 
-def fp8_input_scale(linears: Sequence[Any]) -> Tensor | None:
-    """The first layer's input scale, if all can take FP8 input. A LoRA needs the input in full precision."""
-    return linears[0].input_scale if all(_is_plain(linear, Fp8Linear) for linear in linears) else None
+def input_quantization(linears: Sequence[Any]) -> kernels.Quantization:
+    """The first layer's, if all can take quantized input. A LoRA needs the input in full precision."""
+    if all(isinstance(linear, QuantizedLinear) and _is_unhooked(linear) for linear in linears):
+        return linears[0].input_quantization
+    return None
 
 
 def pack(linears: Sequence[Any]) -> None:
-    """Moves the layers' weights into one tensor, and their biases into another, if they are on a GPU."""
+    """Moves the layers' weights into one tensor, and likewise their scales and biases, if they are on a GPU."""
     bases = [getattr(linear, "base_layer", linear) for linear in linears]
-    if not all(type(base) is Linear and type(base.weight) is nn.Parameter and base.weight.is_cuda for base in bases):
+    if len(bases) == 1 or not _can_share_a_matmul(bases):
         return
-    for parameters in ([base.weight for base in bases], [base.bias for base in bases if base.bias is not None]):
-        if len(parameters) > 1 and _as_one(parameters) is None:
+    if not all(type(base.weight) is nn.Parameter and base.weight.is_cuda for base in bases):
+        return
+    for name in bases[0].operands:
+        parameters = [getattr(base, name) for base in bases]
+        if parameters[0] is not None and _as_one(parameters) is None:
             packed = torch.cat([parameter.data for parameter in parameters])
             for parameter, part in zip(parameters, packed.split([len(x) for x in parameters]), strict=True):
                 parameter.data = part
 
 
+def _can_share_a_matmul(linears: Sequence[nn.Module]) -> bool:
+    return {type(linear) for linear in linears} in ({Linear}, {DynamicLinear})
+
+
 def _without_merged_adapter(linear: Any) -> Any:
     is_merged = vars(linear).get("merged_adapters") and not linear.disable_adapters
-    return linear.base_layer if is_merged and _is_plain(linear, type(linear)) else linear
+    return linear.base_layer if is_merged and _is_unhooked(linear) else linear
 
 
-def _is_plain(linear: nn.Module, kind: type) -> bool:
+def _is_unhooked(linear: nn.Module) -> bool:
     """Whether nothing is lost if the module is not called. Offloads replace `forward` on the instance."""
-    is_hooked = "forward" in vars(linear) or linear._forward_hooks or linear._forward_pre_hooks
-    return type(linear) is kind and not is_hooked
+    return not ("forward" in vars(linear) or linear._forward_hooks or linear._forward_pre_hooks)
 
 
-def _fused_parameters(linears: Sequence[Linear]) -> tuple[Tensor, Tensor | None] | None:
+def _fused_operands(linears: Sequence[Any]) -> list[Tensor | None] | None:
     """Looked up on every call, since anyone may replace a weight."""
-    if (weight := _as_one([linear.weight for linear in linears])) is None:
-        return None
-    if linears[0].bias is None:
-        return weight, None
-    bias = _as_one([linear.bias for linear in linears])
-    return None if bias is None else (weight, bias)
+    operands: list[Tensor | None] = []
+    for name in linears[0].operands:
+        parts = [getattr(linear, name) for linear in linears]
+        if parts[0] is None:
+            operands.append(None)
+        elif (joined := _as_one(parts)) is not None:
+            operands.append(joined)
+        else:
+            return None
+    return operands
 
 
 def _as_one(parts: Sequence[Tensor]) -> Tensor | None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import omni_kernels as kernels
 from omni_models.layers.config import DecoderConfig
-from omni_models.layers.linear import Fp8Linear, Linear, fp8_input_scale, project
+from omni_models.layers.linear import Activations, Fp8Linear, Linear, input_quantization, project
 from omni_models.layers.sublayer import Sublayer
 
 
@@ -22,13 +22,13 @@ class MLP(Sublayer):
     def input_projections(self) -> list[nn.Module]:
         return [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]
 
-    def forward(self, x: Tensor, fp8_result: torch.dtype | None = None) -> Tensor:
+    def forward(self, x: Activations, out_dtype: torch.dtype | None = None) -> Tensor:
         """x: [tokens, width]."""
-        projected = project(x, self.input_projections, fp8_result)
-        inner_scale = fp8_input_scale([self.down_proj]) if fp8_result else None
+        projected = project(x, self.input_projections, out_dtype)
+        quantization = input_quantization([self.down_proj]) if out_dtype else None
         if self.gate_proj is None:
-            inner = kernels.relu_squared(projected[0], inner_scale)
+            inner = kernels.relu_squared(projected[0], quantization)
         else:
-            inner = kernels.gated_silu(projected[0], projected[1], inner_scale)
-        (output,) = project(inner, [self.down_proj], fp8_result)
+            inner = kernels.gated_silu(projected[0], projected[1], quantization)
+        (output,) = project(inner, [self.down_proj], out_dtype)
         return output

@@ -1,6 +1,6 @@
 """RMS norms, alone and fused with the residual add or with RoPE."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,11 +30,13 @@ class RMSNorm(nn.Module):
 
 
 class AddRMSNorm(RMSNorm):
-    def forward(self, x: Residual, fp8_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, x: Residual, quantization: kernels.Quantization = None
+    ) -> tuple[Any, Tensor]:
         """Returns the norm of the sum, and the sum."""
         if x.update is None:
-            return kernels.rms_norm(x.stream, self.weight, self.eps, fp8_scale), x.stream
-        return kernels.add_rms_norm(x.update, x.stream, self.weight, self.eps, fp8_scale)
+            return kernels.rms_norm(x.stream, self.weight, self.eps, quantization), x.stream
+        return kernels.add_rms_norm(x.update, x.stream, self.weight, self.eps, quantization)
 
 
 class NormRope(nn.Module):

@@ -1,6 +1,7 @@
 """The one network that every language model here is."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -19,6 +20,7 @@ from omni_models.llm.config import TextConfig
 from omni_models.loading.experts import StackedExpertFiles
 from omni_models.loading.files import WeightFiles
 from omni_models.loading.keys import LANGUAGE_MODEL_KEYS, KeyMap
+from omni_models.loading.quantization import DYNAMIC
 from omni_models.loading.weights import StoredWeights, load_weights
 from omni_models.runtime.weights_lock import WeightsLock
 
@@ -43,6 +45,7 @@ class CausalLM(nn.Module):
         outer = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
         self.spec = spec = TextConfig(**(config.get("text_config") or config) | outer)
         self.weights_lock = WeightsLock()
+        self.quantization: str | None = None  # with `quantize`
         self.frequencies = rope_frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
         self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size)
         self.layers = decoder_stack(self.decoder_config())
@@ -55,15 +58,28 @@ class CausalLM(nn.Module):
         if self.writes_text and self.spec.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def load_weights(self, folder: Path, dtype: torch.dtype | None) -> Self:
+    def load_weights(self, folder: Path, dtype: torch.dtype | None, quantize: str | None = None) -> Self:
         """Fills a model that is on the meta device, in the checkpoint's own dtype unless one is given."""
         files = self._files_in(folder)
         # The prefix is "model.", "model.language_model." or nothing, by the version of transformers that wrote it.
         embedding = next((key for key in files.shapes if key.endswith("embed_tokens.weight")), None)
         prefix = self.keys.prefix if embedding is None else embedding.removesuffix("embed_tokens.weight")
-        load_weights(self, StoredWeights(files, replace(self.keys, prefix=prefix)), dtype, is_unused=self.is_unused)
+        stored = StoredWeights(files, replace(self.keys, prefix=prefix))
+        load_weights(self, stored, dtype, is_unused=self.is_unused, quantize=quantize)
+        self.quantization = quantize
         self._tie_head()
         return self
+
+    def require_quantizable(self, quantize: str | None) -> None:
+        config = self.decoder_config()
+        if quantize is not None and config.fp8:
+            raise ValueError("`quantize` is for a checkpoint that is not quantized, and this one is in FP8.")
+        if quantize is not None and config.experts:
+            raise ValueError("`quantize` does not go with a mixture of experts.")
+
+    @property
+    def quantized_matmuls(self) -> bool:
+        return self.quantization in DYNAMIC
 
     def _files_in(self, folder: Path) -> WeightFiles:
         experts = self.decoder_config().experts
@@ -75,12 +91,13 @@ class CausalLM(nn.Module):
         """Packed [tokens] to [tokens, width]. With media, `positions` is [tokens, 3]. Each `Attend` stores its K/V."""
         hidden_states, rope = self.embed(ids, positions)
         layers = iter(self.layers)
+        run = partial(run_layers, rope=rope, attends=attends, quantized_matmuls=self.quantized_matmuls)
         if media is not None:
             embeddings, *deeper_levels = media.features
             hidden_states = hidden_states.index_copy(0, media.places, embeddings)
             for level, layer in zip(deeper_levels, layers, strict=False):
-                hidden_states = run_layers([layer], hidden_states, rope, attends).index_add(0, media.places, level)
-        return run_layers(layers, hidden_states, rope, attends)
+                hidden_states = run([layer], hidden_states).index_add(0, media.places, level)
+        return run(layers, hidden_states)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:
         self.frequencies = self.frequencies.to(ids.device)

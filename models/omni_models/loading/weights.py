@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from omni_models.layers.decoder import DecoderLayer
 from omni_models.loading.files import WeightFiles, check_weights
 from omni_models.loading.keys import KeyMap
+from omni_models.loading.quantization import quantize_layer
 
-QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "fp8": "Float8WeightOnlyConfig"}  # torchao's names
 _INT8_OVERFLOWS = "torchao scales an int8 product only afterwards, so in float16 it overflows early. Prefer bfloat16."
 
 
@@ -60,7 +60,7 @@ def load_weights(
         for prefix, layer in list(model.named_modules()):
             if isinstance(layer, DecoderLayer) and not f"{prefix}.".startswith(left_out):
                 _fill(model, stored, [name for name in names if name.startswith(f"{prefix}.")])
-                _quantize(layer, quantize)
+                quantize_layer(layer, quantize)
     _fill(model, stored, [name for name in names if model.get_parameter(name).is_meta])
 
 
@@ -72,13 +72,3 @@ def _fill(model: nn.Module, stored: StoredWeights, names: list[str]) -> None:
             # Through a memory map of its own, whose pages are released as soon as this tensor is converted.
             tensors[name] = stored.read([name])[name].to(dtype)
     model.load_state_dict(tensors, strict=False, assign=True)
-
-
-def _quantize(layer: nn.Module, kind: str) -> None:
-    from torchao import quantization
-
-    for weight in layer.parameters():
-        if weight.ndim == 1:  # These are not quantized, and would keep the whole file's memory map alive.
-            weight.data = weight.data.clone()
-    # By default torchao would change the compiler's settings for the whole process.
-    quantization.quantize_(layer, getattr(quantization, QUANTIZATIONS[kind])(set_inductor_config=False))

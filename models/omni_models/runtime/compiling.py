@@ -12,8 +12,8 @@ from omni_models.layers.rope import Rope
 _MOST_GRAPHS = 64  # in a process. Each width, dtype and set of adapters has a graph of its own.
 
 
-def _call(layer: nn.Module, hidden_states: Tensor, rope: Rope, attend: Attend, fp8_products: bool) -> Tensor:
-    return layer(hidden_states, rope, attend, fp8_products=fp8_products)
+def _call(layer: nn.Module, hidden_states: Tensor, rope: Rope, attend: Attend, quantized_matmuls: bool) -> Tensor:
+    return layer(hidden_states, rope, attend, quantized_matmuls=quantized_matmuls)
 
 
 class CompiledLayers:
@@ -29,12 +29,12 @@ class CompiledLayers:
         rope: Rope,
         attends: list[Attend],
         *,
-        fp8_products: bool = False,
+        quantized_matmuls: bool = False,
     ) -> Tensor:
         rope = Rope(vary(rope.cos, 0), vary(rope.sin, 0))
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
             for layer, attend in zip(layers, attends, strict=True):
-                hidden_states = self.call(layer, vary(hidden_states, 0), rope, attend, fp8_products)
+                hidden_states = self.call(layer, vary(hidden_states, 0), rope, attend, quantized_matmuls)
         return hidden_states
 
 

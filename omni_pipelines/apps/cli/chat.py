@@ -12,6 +12,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
 from omni_pipelines.media.text_files import read_text
+from omni_pipelines.spec.quantization import Quantize
 
 # These flags are not passed on as settings.
 _OWN = ("message", "model", "system", "device", "dtype", "revision", "compile", "image", "video", "json_schema")
@@ -29,6 +30,8 @@ class Chat(Placement):
     """Answer this and leave. Piped input counts as one message."""
     model: Annotated[str, tyro.conf.arg(aliases=["-m"])] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hub id or a folder: Llama, Qwen, Cosmos3 or Fast-dLLM v2. Or mini-text, which only describes solids."""
+    quantize: Quantize | None = None
+    """Store the weights in 8 bits. The dynamic kinds multiply in 8 bits too."""
     compile: bool = False
     """Replay decoding as graphs on a GPU, or compile it on a CPU."""
     cuda_graphs: bool = False

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from omni_pipelines.apps.pipelines import ABOUT_MINI
+from omni_pipelines.spec.quantization import Quantize
 
 
 @dataclass(kw_only=True)
@@ -49,8 +50,8 @@ class Loading(Placement):
 
     low_memory: bool = False
     """Stream the text tower, for half the memory. It comes on by itself where the model would not fit otherwise."""
-    quantize: Literal["int8", "fp8"] | None = None
-    """Store the weights in 8 bits, which changes the picture a little."""
+    quantize: Quantize | None = None
+    """Store the weights in 8 bits, which changes the image a little. The dynamic kinds multiply in 8 bits too."""
     lora: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
     compile: bool = False

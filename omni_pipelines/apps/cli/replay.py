@@ -2,14 +2,15 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import omni_pipelines
 from omni_pipelines.media.files import quick_digest
 from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.modes import request_class
+from omni_pipelines.spec.quantization import Quantize
 
-_FLAG_CHOICES = {"quantize": ("int8", "fp8"), "dtype": ("float32", "bfloat16", "float16")}
+_FLAG_CHOICES = {"quantize": get_args(Quantize), "dtype": ("float32", "bfloat16", "float16")}
 
 
 class Replay:

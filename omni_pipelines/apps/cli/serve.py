@@ -16,6 +16,7 @@ from omni_pipelines.apps.cli.listening import is_loopback, require_port, warn_of
 from omni_pipelines.apps.cli.placement import Loading, Placement
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
+from omni_pipelines.spec.quantization import Quantize
 
 _MINI_CANNOT_WRITE = "mini has not learnt to write. For chat, add --llm HuggingFaceTB/SmolLM2-135M-Instruct."
 
@@ -100,13 +101,15 @@ class Serve(Loading):
                 pipeline.enable_cache(self.cache)
             if model == "mini" and not self.llm:
                 print(_MINI_CANNOT_WRITE, file=sys.stderr)
-            return pipeline, self.llm and self._load_llm(self.llm, revision=None)
-        for flag in ("llm", "cache", "lora", "quantize", "low_memory", "attention_backend"):
+            return pipeline, self.llm and self._load_llm(self.llm, revision=None, quantize=None)
+        for flag in ("llm", "cache", "lora", "low_memory", "attention_backend"):
             if getattr(self, flag):
                 raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
-        return None, self._load_llm(model, self.revision)
+        return None, self._load_llm(model, self.revision, self.quantize)
 
-    def _load_llm(self, name: str, revision: str | None) -> Any:
+    def _load_llm(self, name: str, revision: str | None, quantize: Quantize | None) -> Any:
         options = Placement(device=self.device, dtype=self.dtype, revision=revision).llm_options()
-        llm = omni_pipelines.TextPipeline.from_pretrained(name, cuda_graphs=self.cuda_graphs, **options)
+        llm = omni_pipelines.TextPipeline.from_pretrained(
+            name, quantize=quantize, cuda_graphs=self.cuda_graphs, **options
+        )
         return llm.compile() if self.compile else llm

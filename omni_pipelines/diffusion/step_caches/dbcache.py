@@ -43,7 +43,7 @@ class _AcrossRanks(nn.Module):
         return run_across_ranks(self.ranks, self._run_share, inputs._replace(hidden_states=hidden_states))
 
     def _run_share(self, share: StackInput, attends: list[Attend]) -> Tensor:
-        return self.layer(share.hidden_states, share.rope, attends, fp8_products=share.fp8_products)
+        return self.layer(share.hidden_states, share.rope, attends, quantized_matmuls=share.quantized_matmuls)
 
 
 class _History(NamedTuple):
@@ -91,7 +91,10 @@ class CacheDit(Predictor):
         # cache-dit decides between layers whether to skip, so its pass cannot be batched with those of other runs.
         own_stack = partial(self._stack, branches)
         return forward(
-            branches, step.timestep, fp8_products=self.uses_fp8(step), stack=lambda inputs: tower(inputs, own_stack)
+            branches,
+            step.timestep,
+            quantized_matmuls=self.is_quantized(step),
+            stack=lambda inputs: tower(inputs, own_stack),
         )
 
     def _stack(self, branches: Sequence[Branch], inputs: StackInput) -> Tensor:
@@ -128,7 +131,9 @@ class CacheDit(Predictor):
 
     def _run_blocks(self, blocks: Any, inputs: StackInput) -> Tensor:
         if self.model.ranks is None:
-            output = blocks(inputs.hidden_states, inputs.rope, inputs.attends(), fp8_products=inputs.fp8_products)
+            output = blocks(
+                inputs.hidden_states, inputs.rope, inputs.attends(), quantized_matmuls=inputs.quantized_matmuls
+            )
         else:
             output = blocks(inputs.hidden_states, inputs)
         return self.model.norm_moe_gen(output)

@@ -5,7 +5,6 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-import omni_kernels as kernels
 from omni_models.cosmos3.inputs import Branch
 from omni_models.cosmos3.stack_input import StackInput
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
@@ -37,8 +36,7 @@ class Predictor:
         self.skipped = 0  # rows so far. A row is one sample under one branch.
 
     def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
-        return self.model(branches, step.timestep, stack=tower, fp8_products=self.uses_fp8(step))
+        return self.model(branches, step.timestep, stack=tower, quantized_matmuls=self.is_quantized(step))
 
-    def uses_fp8(self, step: Step) -> bool:
-        allowed = self.model.spec.allows_fp8_products(step.number, step.total)
-        return allowed and kernels.has_fp8_products(step.timestep.device)
+    def is_quantized(self, step: Step) -> bool:
+        return self.model.quantizes_step(step.number, step.total, step.timestep.device)

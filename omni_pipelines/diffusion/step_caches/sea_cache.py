@@ -87,7 +87,7 @@ class SeaCache(Predictor):
         return self.model(
             branches,
             step.timestep,
-            fp8_products=self.uses_fp8(step),
+            quantized_matmuls=self.is_quantized(step),
             stack=partial(self._stack, tower, rows, due, step.number),
         )
 
