@@ -7,6 +7,7 @@ called directly because `sdpa_kernel`, torch's way to choose one, sets a flag fo
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import torch
@@ -20,8 +21,14 @@ DenseBackend = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
 
 
 def _flash_3(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    flash_attention = import_module("flash_attn_interface").flash_attn_func
+    flash_attention = import_module(_flash_3_modules()[0]).flash_attn_func
     out, lse, *_ = flash_attention(q, k, v, causal=causal, return_attn_probs=True)
+    return out, lse
+
+
+def _flash_4(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    flash_attention = import_module("flash_attn.cute").flash_attn_func
+    out, lse, *_ = flash_attention(q, k, v, causal=causal, return_lse=True)
     return out, lse
 
 
@@ -41,8 +48,15 @@ def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 @cache
-def _has_flash_3() -> bool:
-    return find_spec("flash_attn_interface") is not None
+def _flash_3_modules() -> list[str]:
+    """Those that are installed, of a build from source and of the `fa3-fwd` wheel. They have the same interface."""
+    return [name for name in ("flash_attn_interface", "fa3_fwd_interface") if find_spec(name)]
+
+
+@cache
+def _has_flash_4() -> bool:
+    """The module's name would not tell, since FlashAttention-2 installs an early `flash_attn.cute` too."""
+    return any(distributions(name="flash-attn-4"))
 
 
 def dense_backends(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, DenseBackend]:
@@ -52,8 +66,11 @@ def dense_backends(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> dict[str, D
     generation, _ = torch.cuda.get_device_capability(q.device)
     params = torch.backends.cuda.SDPAParams(*_heads_first(q, k, v), None, 0.0, causal, True)
     backends: dict[str, DenseBackend] = {}
-    if generation == 9 and q.dtype != torch.float32 and _has_flash_3():
+    suits_flash = q.dtype != torch.float32 and q.shape[-1] <= 128
+    if suits_flash and generation == 9 and _flash_3_modules():
         backends["FlashAttention-3"] = _flash_3
+    if suits_flash and generation in (9, 10, 11) and _has_flash_4():
+        backends["FlashAttention-4"] = _flash_4
     # From Hopper on, cuDNN uses instructions that FlashAttention-2 does not. Before that it only adds planning time.
     if generation >= 9 and torch.backends.cuda.can_use_cudnn_attention(params):
         backends["cuDNN"] = _cudnn

@@ -1,13 +1,16 @@
 """Each Triton kernel against its torch version, and each route of attention against the naive one."""
 
+import sys
+
 import pytest
 import torch
 
 import omni_kernels as kernels
-from omni_kernels import attention_triton
+from omni_kernels import attention_triton, dense
 from omni_kernels.attention import DENSE_MIN_TOKENS
 from omni_kernels.dense import dense_backends, long_row_backend
 from omni_kernels.quantization import FP8
+from tests.gpu import pretend_only
 from tests.gpu.formats import needs_fp8
 from tests.kernels.cases import (
     FP8_WRITERS,
@@ -104,3 +107,60 @@ def test_a_long_row_takes_the_dense_route():
 def test_a_backend_that_the_user_turned_off_is_not_chosen():
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         assert long_row_backend(CUDA).startswith("FlashAttention")
+
+
+# Each stand-in takes its options in the package's own order, and returns the log-sum-exp only when asked as it expects.
+STAND_IN = """
+import torch
+
+def flash_attn_func(q, k, v, {options}):
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*heads_first, is_causal=causal)
+    return out.transpose(1, 2), lse if {wants_lse} else None
+"""
+FLASH_3 = STAND_IN.format(
+    options="softmax_scale=None, causal=False, return_attn_probs=False", wants_lse="return_attn_probs"
+)
+FLASH_4 = STAND_IN.format(options="qv=None, causal=False, return_lse=False", wants_lse="return_lse")
+PACKAGES = {
+    "fa3-fwd": ("FlashAttention-3", {"fa3_fwd_interface.py": FLASH_3}),
+    "a source build": ("FlashAttention-3", {"flash_attn_interface.py": FLASH_3}),
+    "flash-attn-4": ("FlashAttention-4", {"flash_attn/cute.py": FLASH_4, "flash_attn_4-4.0.dist-info/METADATA": ""}),
+    "flash-attn 2": ("cuDNN", {"flash_attn/cute.py": "", "flash_attn-2.8.dist-info/METADATA": ""}),
+}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def forget():
+        dense._flash_3_modules.cache_clear()
+        dense._has_flash_4.cache_clear()
+        for name in ("fa3_fwd_interface", "flash_attn_interface", "flash_attn", "flash_attn.cute"):
+            sys.modules.pop(name, None)
+
+    def write(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(content)
+        monkeypatch.syspath_prepend(tmp_path)
+        forget()
+
+    yield write
+    forget()
+
+
+@pretend_only
+@pytest.mark.parametrize("package", PACKAGES)
+def test_an_installed_flash_attention_comes_first(install, package):
+    name, files = PACKAGES[package]
+    install(files)
+    assert long_row_backend(CUDA) == name
+    q, k, v = fused_qkv(20, 4, 2, 16)
+    rows = kernels.AttentionRows([20], [(5, 9)], CUDA)
+    for causal in (False, True):
+        route = {
+            "backend": dense_backends(q[None], k[None], v[None], causal)[name],
+            "tile": attention_triton.SMALL_TILE,
+        }
+        expected = naive_attention(*(x.double() for x in (q, k, v, k, v)), rows, causal)
+        assert_same(attention_triton.attend(q, k, v, k, v, rows, causal, **route), expected, HALF)
