@@ -11,7 +11,7 @@ from diffusers import AutoencoderKLWan
 from omni_models.cosmos3.checkpoint import TEXT_PARTS, read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.files import locate, read_json
-from omni_models.vae.wan import decode_bytes
+from omni_models.vae.wan import decode_bytes, laid_out_bytes
 from omni_pipelines.cosmos3.action import action_workload
 from omni_pipelines.cosmos3.components import describe_checkpoint
 from omni_pipelines.cosmos3.folder import (
@@ -99,6 +99,8 @@ class Estimator:
         decoding = decode_bytes(
             self.vae.config, min(pixels, _TILE_PIXELS) if tiled else pixels, itemsize, clip=workload.frames > 1
         )
+        if workload.frames > 1:
+            decoding += laid_out_bytes(self.vae, itemsize)
         values_per_token = 3 * spec.intermediate_size + 4 * (
             spec.hidden_size + spec.num_attention_heads * spec.head_dim
         )

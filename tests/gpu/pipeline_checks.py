@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import omni_kernels as kernels
+from omni_models.vae import wan, wan_layers
 from omni_pipelines import (
     Cosmos3ActionPipeline,
     Cosmos3ImagePipeline,
@@ -20,7 +21,7 @@ from omni_pipelines import (
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.gpu.formats import DYNAMIC_KINDS, needs_fp8
-from tests.helpers.checkpoints import assert_close, assert_differs, load, seeded, write_adapter, write_fp8
+from tests.helpers.checkpoints import assert_close, assert_differs, load, make_vae, seeded, write_adapter, write_fp8
 from tests.helpers.media import read_clip, smooth_frames
 from tests.pretend_cuda import memory
 from tests.pretend_cuda.streams import LOG
@@ -91,6 +92,22 @@ def test_extending_and_latents(ours, folder_of):
     arguments = CLIP | {"num_frames": 4, "num_inference_steps": 1}
     assert_same_output(*(pipe.extend(clip, **arguments) for pipe in (on_gpu, on_cpu)))
     assert_same_output(*(pipe.decode(pipe.encode(FRAMES), output_type="pt") for pipe in (on_gpu, on_cpu)))
+
+
+def test_a_video_lays_out_each_vae_weight_once(monkeypatch):
+    vae, latents, shapes = make_vae(), torch.randn(6, 6, 2, 3), []
+    with torch.no_grad():
+        expected = vae.decode(wan._denormalize(vae, latents[None])).sample[0].transpose(0, 1)
+    monkeypatch.setattr(wan, "_PIXELS_PER_PASS", 1)  # Each latent frame is a chunk.
+    for name in ("_channels_last", "_as_phases"):
+        lay_out = getattr(wan_layers, name)
+        monkeypatch.setattr(wan_layers, name, lambda weight, f=lay_out: shapes.append(weight.shape) or f(weight))
+    chunks, counts = [], []
+    for chunk in wan.decode_clip(vae.cuda(), latents.cuda()):
+        chunks.append(chunk)
+        counts.append(len(shapes))
+    assert_close(torch.cat(chunks), expected)
+    assert counts[-1] == counts[3] > 0  # The first chunks see fewer frames than the kernels have taps.
 
 
 @pytest.mark.parametrize(("family", "frames"), [("nano", 1), ("edge", 5)])

@@ -40,6 +40,11 @@ def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip:
     return (100 if clip else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
 
 
+def laid_out_bytes(vae: AutoencoderKLWan, itemsize: int) -> int:
+    """A GPU also keeps the decoder's weights in a second layout while it decodes a clip."""
+    return itemsize * sum(weight.numel() for weight in vae.decoder.parameters())
+
+
 def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
     """The VAE, or a copy of it in the dtype to compute in."""
     # Where half precision is emulated, a float32 copy pays for itself within one picture.
@@ -98,6 +103,8 @@ def _tiled_if_need_be(
     """If memory is short or runs out, the remaining pictures are decoded in tiles, so the denoising is not lost."""
     raw = _denormalize(vae, latents)
     needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), vae.dtype.itemsize, clip=clip)
+    if clip and not raw.is_cpu:
+        needed += laid_out_bytes(vae, vae.dtype.itemsize)
     delivered = 0
     if vae.use_tiling or needed <= free_bytes(vae.device):
         try:

@@ -20,6 +20,9 @@ from omni_models.layers.tensors import join
 
 _CHANNELS_PER_PART = 256
 
+LayOut = Callable[[Tensor], Tensor]  # from a stock module's weight to the one that a `Convolve` takes
+Convolve = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, a weight and a bias
+
 
 class WanPass:
     """One batch of clips through the encoder or the decoder, in consecutive chunks of frames."""
@@ -27,6 +30,7 @@ class WanPass:
     def __init__(self, vae: AutoencoderKLWan) -> None:
         self.vae, self.patch_size = vae, vae.config.patch_size or 1
         self._history: dict[nn.Module, Tensor] = {}  # the last input frames of each convolution over time
+        self._laid_out: dict[nn.Module, Tensor] = {}  # on a GPU, each convolution's weight as it is used
         self._is_first_chunk = True
         self._is_last_chunk = False
 
@@ -77,7 +81,7 @@ class WanPass:
             case wan.WanResample() if layer.mode.startswith("up"):
                 if layer.mode == "upsample3d":
                     x = self._double_frames(layer.time_conv, x)
-                return _in_parts(partial(_per_frame, _upsample), layer.resample[1], x)
+                return self._use_weight(partial(_per_frame, _upsample), _as_phases, layer.resample[1], x)
             case wan.WanResample():
                 x = _per_frame(layer.resample, x)
                 return self._halve_frames(layer.time_conv, x) if layer.mode == "downsample3d" else x
@@ -110,7 +114,7 @@ class WanPass:
         windows = [window[:, :seen] for seen in range(earlier + 1, min(taps, window.shape[1] + 1))]
         if window.shape[1] >= taps:
             windows.append(window)
-        return join([_in_parts(_convolve, conv, frames) for frames in windows], 1)
+        return join([self._convolve_frames(conv, frames) for frames in windows], 1)
 
     def _double_frames(self, conv: nn.Module, x: Tensor) -> Tensor:
         """The clip's first frame stays single, and the convolution never sees it."""
@@ -127,8 +131,27 @@ class WanPass:
         parts = [x[:, :1]] if self._is_first_chunk else []
         window = self._with_history(conv, x, 1)
         if window.shape[1] > 1:
-            parts.append(_in_parts(partial(_convolve, time_stride=2), conv, window))
+            parts.append(self._convolve_frames(conv, window, time_stride=2))
         return join(parts, 1)
+
+    def _convolve_frames(self, conv: Any, x: Tensor, time_stride: int = 1) -> Tensor:
+        """With fewer frames than taps, the kernel's last taps are used."""
+        convolve = partial(_convolve, time_stride=time_stride)
+        frames = x.shape[1]
+        if frames >= conv.weight.shape[2]:
+            return self._use_weight(convolve, _channels_last, conv, x)
+        return _in_parts(convolve, _channels_last, conv.weight[:, :, -frames:], conv.bias, x)
+
+    def _use_weight(self, convolve: Convolve, lay_out: LayOut, conv: Any, x: Tensor) -> Tensor:
+        """A GPU lays a weight out once, and keeps that for the clip's later chunks."""
+        if x.is_cpu:
+            return _in_parts(convolve, lay_out, conv.weight, conv.bias, x)
+        weight = self._laid_out.pop(conv, None)
+        if weight is None:
+            weight = lay_out(conv.weight)
+        if not self._is_last_chunk:
+            self._laid_out[conv] = weight
+        return convolve(x, weight, conv.bias)
 
 
 @apply_forward_hook
@@ -150,10 +173,11 @@ def _normalize(x: Tensor, gain: Tensor) -> Tensor:
     return (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=1e-12)).mul_(gain * len(gain) ** 0.5)
 
 
-def _in_parts(convolve: Callable[[Tensor, Tensor, Tensor], Tensor], conv: Any, x: Tensor) -> Tensor:
+def _in_parts(convolve: Convolve, lay_out: LayOut, weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
     """A CPU takes some output channels at a time, since rearranging a large weight whole costs as much as using it."""
-    size = _CHANNELS_PER_PART if x.is_cpu else conv.out_channels
-    return join([convolve(x, *part) for part in zip(conv.weight.split(size), conv.bias.split(size), strict=True)], -1)
+    size = _CHANNELS_PER_PART if x.is_cpu else len(weight)
+    parts = zip(weight.split(size), bias.split(size), strict=True)
+    return join([convolve(x, lay_out(part), part_bias) for part, part_bias in parts], -1)
 
 
 def _per_frame(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -162,22 +186,31 @@ def _per_frame(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **op
     return out.movedim(1, -1).unflatten(0, x.shape[:2]).contiguous()
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor, time_stride: int = 1) -> Tensor:
-    """Padded in space but not in time. With fewer frames than taps, the kernel's last taps are used."""
-    weight, padding = weight[:, :, -x.shape[1] :], weight.shape[-1] // 2
+def _channels_last(weight: Tensor) -> Tensor:
+    """A weight with one tap in time becomes that of a 2-D convolution."""
     if weight.shape[2] == 1:
-        flat_weight = weight[:, :, 0].contiguous(memory_format=torch.channels_last)
-        return _per_frame(F.conv2d, x, flat_weight, bias, padding=padding)
-    weight = weight.contiguous(memory_format=torch.channels_last_3d)
+        return weight[:, :, 0].contiguous(memory_format=torch.channels_last)
+    return weight.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor, time_stride: int = 1) -> Tensor:
+    """Padded in space but not in time. The weight is from `_channels_last`."""
+    padding = weight.shape[-1] // 2
+    if weight.ndim == 4:
+        return _per_frame(F.conv2d, x, weight, bias, padding=padding)
     out = F.conv3d(x.movedim(-1, 1), weight, bias, (time_stride, 1, 1), (0, padding, padding))
     return out.movedim(1, -1).contiguous()
 
 
-def _upsample(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Doubling each pixel and then a 3×3 convolution, with 4/9 of the products: each of four phases sees 2×2 pixels."""
+def _as_phases(weight: Tensor) -> Tensor:
+    """A 3×3 weight over doubled pixels, as four 2×2 ones over the original pixels: [outputs * 4, inputs, 2, 2]."""
     taps = torch.tensor([[[1.0, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [phase, pixel, the taps that meet it]
     sums = torch.einsum("pia,qjb->pqijab", taps, taps).reshape(16, 9).to(weight, non_blocking=True)
-    phases = (sums @ weight.flatten(2).mT).view(-1, 2, 2, weight.shape[1]).movedim(-1, 1)  # channels last
+    return (sums @ weight.flatten(2).mT).view(-1, 2, 2, weight.shape[1]).movedim(-1, 1)  # channels last
+
+
+def _upsample(x: Tensor, phases: Tensor, bias: Tensor) -> Tensor:
+    """Doubling each pixel and then a 3×3 convolution, with 4/9 of the products: each of four phases sees 2×2 pixels."""
     doubled = F.pixel_shuffle(F.conv2d(x, phases, bias.repeat_interleave(4), padding=1), 2)
     return doubled[..., 1:-1, 1:-1]
 
