@@ -1,20 +1,23 @@
 """Nano with random bfloat16 weights beside diffusers, its reasoner, and the loading of weights."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
 from benchmarks import decoding, denoising
+from benchmarks.captions import caption_of_length
 from benchmarks.floor import Measured, Rate
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from benchmarks.models import OFFLINE_TOKENIZER, Pair, build_pair, load_tokenizer
 from omni_models import Cosmos3VFMTransformer
 from omni_models.loading.files import WeightFiles, write_weights
 from omni_models.loading.quantization import quantize_layer
-from omni_pipelines import TextPipeline
+from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipeline
 from omni_pipelines.apps.comparison import timed
 
 Rows = Mapping[str, denoising.Row | decoding.Row]
@@ -38,26 +41,46 @@ COMPILED: Rows = {
 }
 
 
-def _build(size: Size) -> Pair:
+def build(size: Size) -> Pair:
     return build_pair(size.transformer, size.vae, load_tokenizer(OFFLINE_TOKENIZER), "cuda", torch.bfloat16)
 
 
-def with_quantized_copy(pair: Pair, quantize: str) -> Pair:
-    """Our side as `quantize` would load it, and the peer as it is. The weights never pass through a file."""
-    exact = pair.ours.transformer
+def quantized_copy(exact: Cosmos3ImagePipeline, quantize: str) -> Cosmos3ImagePipeline:
+    """The pipeline as `quantize` would load it. The weights never pass through a file."""
     with torch.device("meta"):
-        transformer = Cosmos3VFMTransformer(**exact.spec.model_dump()).eval().requires_grad_(False)
-    transformer.load_state_dict(exact.state_dict(), assign=True)
+        transformer = Cosmos3VFMTransformer(**exact.transformer.spec.model_dump()).eval().requires_grad_(False)
+    transformer.load_state_dict(exact.transformer.state_dict(), assign=True)
     for layer in [*transformer.text_layers, *transformer.gen_layers]:
         quantize_layer(layer, quantize)
     transformer.quantization = quantize
-    ours = type(pair.ours).from_pipe(pair.ours, transformer=transformer.to(exact.device))
-    ours.sessions.limit(max_bytes=0)
-    return pair._replace(ours=ours)
+    pipeline = Cosmos3ImagePipeline.from_pipe(exact, transformer=transformer.to(exact.device))
+    pipeline.sessions.limit(max_bytes=0)
+    return pipeline
+
+
+def job(pipeline: Cosmos3ImagePipeline, row: denoising.Row) -> Callable[..., Any]:
+    """Our side of a row, whose prompt may be the tokens of a caption to make up."""
+    prompt, negative = (
+        text if isinstance(text, str) else caption_of_length(pipeline.text_tokenizer, text)
+        for text in (row.prompt, row.negative)
+    )
+    call = pipeline if row.frames == 1 else partial(Cosmos3VideoPipeline.from_pipe(pipeline), num_frames=row.frames)
+    return partial(
+        call,
+        prompt=prompt,
+        negative_prompt=negative,
+        width=row.width,
+        height=row.height,
+        num_inference_steps=row.steps,
+        guidance_scale=6.0,
+        output_type="pt" if row.decoded else "latent",
+        seed=0,
+        recipe="diffusers",
+    )
 
 
 def rows(named: Rows, size: Size) -> Findings:
-    pair = _build(size)
+    pair = build(size)
     for name, row in named.items():
         rate, repeats = Rate("cuda", torch.bfloat16, size.product_side), size.most_repeats if row.frames == 1 else 1
         torch.cuda.reset_peak_memory_stats()
@@ -84,7 +107,7 @@ def _finding(name: str, result: Measured) -> Finding:
 
 def text(size: Size) -> Findings:
     """The reasoner's decoding, which is what upsampling a prompt costs."""
-    pipeline = _build(size).ours
+    pipeline = build(size).ours
     prompt = list(range(size.text_lengths[0]))
     for cuda_graphs in (False, True):
         llm = TextPipeline.from_pipe(pipeline, cuda_graphs=cuda_graphs, max_batch_tokens=len(prompt))

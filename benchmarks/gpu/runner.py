@@ -24,6 +24,8 @@ LIMITS = {
     "text-checks": 100,
     "training-checks": 60,
     "clips": 240,
+    "eight-bit": 150,
+    "long-video": 150,
     "text": 100,
     "compile": 180,
     "loading": 60,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import checks, kernels, nano
+from benchmarks.gpu import checks, kernels, long_video, nano, quantized
 from benchmarks.gpu.sizes import SIZES, Finding, Findings, Size
 
 STAGES: dict[str, Callable[[Size], Findings]] = {
@@ -23,6 +23,8 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
     "text-checks": lambda _: checks.tests("text_checks.py"),
     "training-checks": lambda _: checks.tests("training_checks.py"),
     "clips": partial(nano.rows, nano.CLIPS),
+    "eight-bit": quantized.rows,
+    "long-video": long_video.estimates,
     "text": nano.text,
     "compile": partial(nano.rows, nano.COMPILED),
     "loading": nano.loading,

@@ -1,6 +1,7 @@
 """Scores `mini` on phrasings that training never produces: `python -m mini.evaluate`."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
@@ -11,6 +12,7 @@ from mini.scenes import MOTIONS, Scene, draw, random_scene
 from mini.scorer import follows, shows
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline
 from omni_pipelines.apps.comparison import timed
+from omni_pipelines.spec.quantization import Quantize
 
 # Each has words that are not in the tokenizer's list, or an order of parts that phrasing.py cannot give, or both.
 ONE_SOLID = [
@@ -54,7 +56,7 @@ def score_pictures(pipe: Cosmos3ImagePipeline, count: int, solids: int) -> list[
     cases, verdicts = held_out(count, solids), []
     for start in range(0, count, 10):
         prompts, scenes = zip(*cases[start : start + 10], strict=True)
-        verdicts += list(map(shows, pipe(prompts, seed=start, output_type="pt").images, scenes))
+        verdicts += list(map(shows, pipe(prompts, seed=start, output_type="pt").images.cpu(), scenes))
     return verdicts
 
 
@@ -66,29 +68,57 @@ def score_clips(pipe: Cosmos3VideoPipeline, count: int, *, from_image: bool) -> 
         scene = replace(scene, solids=(replace(scene.solids[0], x=96 if motion == "left" else 32),))
         prompt = CLIPS[n % len(CLIPS)].format(*scene.solids, table=scene.table, motion=motion)
         (frames,) = pipe(prompt, image=draw(scene) if from_image else None, seed=n, output_type="pt").frames
-        verdicts.append(follows(frames, scene, motion))
+        verdicts.append(follows(frames.cpu(), scene, motion))
     return verdicts
 
 
-def main(model: str = "mini", count: int = 200, clips: int = 50) -> None:
-    """Print the share of prompts that the model follows, and its time for one image."""
-    pipe = Cosmos3ImagePipeline.from_pretrained(model)
+def load(model: str, device: str, quantize: Quantize | None = None) -> Cosmos3ImagePipeline:
+    pipe = Cosmos3ImagePipeline.from_pretrained(model, device_map=device, quantize=quantize)
     pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def compare_quantized(model: str, device: str, kinds: Sequence[Quantize], count: int) -> None:
+    """Prints each kind's PSNR against the exact images, and its score. Half of the prompts have two solids."""
+    prompts, scenes = zip(*held_out(count // 2, 1), *held_out(count // 2, 2), strict=True)
+
+    def draw_all(pipe: Cosmos3ImagePipeline) -> torch.Tensor:
+        batches = [pipe(prompts[at : at + 20], seed=at, output_type="pt").images for at in range(0, len(prompts), 20)]
+        return torch.cat(batches).cpu()
+
+    def report(name: str, images: torch.Tensor) -> None:
+        psnr = -10 * (images - exact).square().mean((1, 2, 3)).log10()
+        right = f"{sum(map(shows, images, scenes))} of {len(scenes)} right"
+        print(f"{name}: {right}, median PSNR {psnr.median():.1f} dB, worst {psnr.min():.1f} dB", flush=True)
+
+    exact = draw_all(load(model, device))
+    report("exact", exact)
+    for kind in kinds:
+        pipe = load(model, device, kind)
+        report(kind, draw_all(pipe))
+        if kind.endswith("-dynamic"):
+            pipe.transformer.full_precision_steps = 0
+            report(f"{kind} in every step", draw_all(pipe))
+
+
+def main(
+    model: str = "mini", count: int = 200, clips: int = 50, device: str = "cpu", quantize: tuple[Quantize, ...] = ()
+) -> None:
+    """Print the share of prompts that the model follows, and its time for one image.
+
+    Args:
+        quantize: Instead, compare these kinds with the exact model on `count` images.
+    """
+    if quantize:
+        compare_quantized(model, device, quantize, count)
+        return
+    pipe = load(model, device)
     for solids in (1, 2):
         print(f"{solids} solid(s): {sum(score_pictures(pipe, count, solids))} of {count} right", flush=True)
 
     for source in ("text", "a first frame"):
         verdicts = score_clips(Cosmos3VideoPipeline.from_pipe(pipe), clips, from_image=source != "text")
         print(f"clips from {source}: {sum(verdicts)} of {clips} right", flush=True)
-
-    prompts = [prompt for prompt, _ in held_out(10, 1) + held_out(10, 2)]
-    exact = pipe(prompts, seed=0, output_type="pt").images
-    for quantize in ("int8", "fp8"):
-        pictures = Cosmos3ImagePipeline.from_pretrained(model, quantize=quantize)(
-            prompts, seed=0, output_type="pt"
-        ).images
-        psnr = -10 * (pictures - exact).square().mean((1, 2, 3)).log10()
-        print(f"quantize={quantize}: median PSNR {psnr.median():.1f} dB, worst {psnr.min():.1f} dB", flush=True)
 
     pipe.sessions.limit(max_bytes=0)
 

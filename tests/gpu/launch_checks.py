@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import configs
-from benchmarks.gpu.nano import with_quantized_copy
+from benchmarks.gpu.nano import quantized_copy
 from benchmarks.models import OFFLINE_TOKENIZER, build_pair, load_tokenizer
 from tests.gpu import pretend_only
 from tests.pretend_cuda.streams import LOG
@@ -21,7 +21,7 @@ NARROW |= {"head_dim": 16, "rope_axes_dim": [4, 2, 2]}
 def narrow_nano(quantize):
     tokenizer = load_tokenizer(OFFLINE_TOKENIZER)
     pair = build_pair(configs.NANO | NARROW, configs.SMALL_VAE, tokenizer, "cuda", torch.bfloat16)
-    return (with_quantized_copy(pair, quantize) if quantize else pair).ours
+    return quantized_copy(pair.ours, quantize) if quantize else pair.ours
 
 
 class StopError(Exception):
