@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -16,13 +15,13 @@ from benchmarks import configs, decoding, denoising, qwen, text
 from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
 from benchmarks.floor import Measured, Rate
-from benchmarks.models import TOKENIZER, Pair, build_pair, build_vae, load_tokenizer
+from benchmarks.machine import describe_machine
+from benchmarks.models import TOKENIZER, Pair, build_vae, load_pair, quarter_checkpoint
 from benchmarks.serving import serve_row
 from benchmarks.sharing import mixed_row, threads_row
 from benchmarks.training import train_row
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES, compare
-from omni_pipelines.media.text_files import read_text
 
 ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", "serve", "train", *text.ROWS, *qwen.ROWS)
 
@@ -49,21 +48,11 @@ def _report(result: Measured) -> bool:
     return result.agrees
 
 
-def _with_texts(row: denoising.Row, caption: Path | None, negative: Path | None) -> denoising.Row:
-    """The files take the place of the texts that would be made up."""
-    if caption and isinstance(row.prompt, int):
-        row = replace(row, prompt=read_text(caption))
-    if negative and isinstance(row.negative, int):
-        row = replace(row, negative=read_text(negative))
-    return row
-
-
 def main(
     rows: tyro.conf.Positional[tuple[str, ...]] = ROWS,
     repeats: int = 3,
     dtype: Literal["float32", "bfloat16"] = "float32",
-    caption: Path | None = None,
-    negative: Path | None = None,
+    overrides: tyro.conf.OmitArgPrefixes[denoising.Overrides] = denoising.AS_DEFINED,
     tokenizer: str = TOKENIZER,
 ) -> None:
     """Time rows on the CPU. Use an otherwise idle machine.
@@ -72,21 +61,20 @@ def main(
         rows: See docs/performance.md.
         repeats: Timed runs of each side.
         dtype: For the rows of `quarter` and of the VAE.
-        caption: A file to use in place of the built-in 1,550-token caption.
-        negative: The same for the 2,900-token negative prompt.
         tokenizer: A Hub id, or a folder for a machine with no network.
     """
     if unknown := set(rows) - set(ROWS):
         sys.exit(f"There is no row {min(unknown)}. The rows are {', '.join(ROWS)}.")
     precision = getattr(torch, dtype)
+    print(describe_machine())
 
     def quarter() -> Pair:
-        return build_pair(configs.QUARTER, configs.SMALL_VAE, load_tokenizer(tokenizer), "cpu", precision)
+        return load_pair(quarter_checkpoint(tokenizer), precision)
 
     def agrees(name: str) -> bool:
-        print(f"{name}: ", end="", flush=True)
+        print(f"{overrides.title(name)}: ", end="", flush=True)
         if name in denoising.ROWS:
-            row = _with_texts(denoising.ROWS[name], caption, negative)
+            row = overrides.apply(denoising.ROWS[name])
             return _report(denoising.measure(row, quarter(), Rate("cpu", precision), repeats))
         if name in decoding.ROWS:
             vae = build_vae(configs.VAE, "cpu", precision)

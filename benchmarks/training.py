@@ -22,7 +22,7 @@ _SIGMA = 0.7
 
 def train_row(pair: Pair, repeats: int) -> bool:
     """Both sides have their latents ready, and neither recomputes layers. The peer's token ids are ready too."""
-    ours, theirs, settings, row = pair.ours, pair.stock_transformer, TrainingSettings(), ROWS["caption"]
+    ours, theirs, settings, row = pair.ours, pair.theirs.transformer, TrainingSettings(), ROWS["caption"]
     ours.sessions.limit(max_bytes=settings.text_cache_bytes)
     adapter, objective = Adapter(ours.transformer, settings), Objective(ours)
     theirs.add_adapter(peft.LoraConfig(target_modules=settings.lora_layers.split(","), r=16, lora_alpha=32))
