@@ -17,12 +17,15 @@ GPU_READY := $(DEV)
 GPU_PYTHON := $(BIN)/python
 endif
 
+# vLLM-Omni is unpacked outside the environment, because it asks for other versions of our dependencies.
+PEER_SITE ?= build/vllm-omni
+
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/kernels/test_torch.py \
 	$(wildcard tests/cosmos3/test_*_parity.py tests/cosmos3/test_*_pipeline.py) tests/cosmos3/test_editing.py \
 	tests/text/test_vision.py tests/apps/test_cli.py tests/apps/test_batch.py tests/apps/server/test_text_routes.py
 
-.PHONY: run test test-quick lint wheel bench gpu gpu-dry gpu-wheels
+.PHONY: run test test-quick lint wheel bench bench-vllm-omni gpu gpu-dry gpu-wheels
 
 run: $(READY)
 	$(BIN)/omni generate "A red cube on a white table, studio lighting." --seed 0 -o outputs/red-cube.png
@@ -45,6 +48,9 @@ wheel: $(READY)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks
 
+bench-vllm-omni: $(DEV) $(PEER_SITE)/ready
+	$(BIN)/python -m benchmarks.vllm_omni --site $(PEER_SITE) $(ARGS)
+
 gpu: $(GPU_READY)
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
@@ -61,6 +67,10 @@ gpu-wheels:
 $(SITE)/ready: $(WHEELS)
 	rm -rf $(SITE)
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(SITE) $(WHEELS)
+	touch $@
+
+$(PEER_SITE)/ready: benchmarks/vllm_omni/requirements.txt | $(DEV)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEER_SITE) --requirement $<
 	touch $@
 
 $(READY): pyproject.toml constraints.txt
