@@ -22,8 +22,17 @@ from omni_pipelines.apps.comparison import TOLERANCES, Comparison, compare_all
 RowName = Literal["short", "caption", "clip", "long"]
 Dtype = Literal["float32", "bfloat16"]
 
+
+def _load_int8_every_step(folder: Path, dtype: torch.dtype) -> Cosmos3ImagePipeline:
+    pipeline = load_ours(folder, dtype, quantize="int8-dynamic")
+    pipeline.transformer.full_precision_steps = 0
+    return pipeline
+
+
 OURS: dict[str, Callable[[Path, torch.dtype], Cosmos3ImagePipeline]] = {
     "exact": load_ours,
+    "int8": partial(load_ours, quantize="int8-dynamic"),
+    "int8-every-step": _load_int8_every_step,
 }
 PEERS: dict[str, Callable[[Path, torch.dtype], Peer]] = {
     "eager": Peer,
