@@ -1,6 +1,8 @@
 """Nano with random bfloat16 weights beside diffusers, its reasoner, and the loading of weights."""
 
+import os
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -8,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch import nn
 
 from benchmarks import decoding, denoising
 from benchmarks.captions import caption_of_length
@@ -15,10 +18,12 @@ from benchmarks.floor import Measured, Rate
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from benchmarks.models import OFFLINE_TOKENIZER, Pair, build_pair, load_tokenizer
 from omni_models import Cosmos3VFMTransformer
+from omni_models.layers.stack import LayerStack
 from omni_models.loading.files import WeightFiles, write_weights
 from omni_models.loading.quantization import quantize_layer
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipeline
-from omni_pipelines.apps.comparison import timed
+
+_LOADED_LAYERS = 16
 
 Rows = Mapping[str, denoising.Row | decoding.Row]
 
@@ -119,11 +124,27 @@ def text(size: Size) -> Findings:
 
 
 def loading(size: Size) -> Findings:
-    """Some machines are many times slower at copying from mapped memory, which is where our weights start."""
+    """Layers from a memory map to the GPU, on our threads and on one."""
+    shape = (size.loaded_bytes // 4 // _LOADED_LAYERS,)
     with TemporaryDirectory() as folder:
-        write_weights(Path(folder), {"weight": torch.ones(size.loaded_bytes // 4)}, "5GB")
+        write_weights(Path(folder), {str(index): torch.ones(shape) for index in range(_LOADED_LAYERS)}, "5GB")
+        os.sync()
         files = WeightFiles(Path(folder))
-        _, mapped = timed(lambda: files.read(["weight"])["weight"].cuda()[:1])
-        _, copied = timed(lambda: files.read(["weight"])["weight"].clone().cuda()[:1])
-    seconds = {"from the mapped file": round(mapped, 3), "through a copy in memory": round(copied, 3)}
-    yield {"name": f"{size.loaded_bytes} bytes to the GPU", "seconds": seconds}
+        torch.ones(1).cuda()
+        for source in ("the file cache", "the disk"):
+            seconds = {}
+            for name, stack in (("one thread", nn.ModuleList), ("our threads", LayerStack)):
+                if source == "the disk":
+                    _drop_from_cache(Path(folder))
+                layers = stack(nn.ParameterList([weight]) for weight in files.read(files.shapes).values())
+                started = time.perf_counter()
+                layers.cuda()
+                torch.cuda.synchronize()
+                seconds[name] = round(time.perf_counter() - started, 3)
+            yield {"name": f"{size.loaded_bytes} bytes from {source}", "seconds": seconds}
+
+
+def _drop_from_cache(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,5 +1,6 @@
 """Every mode and option on CUDA, against the same call on the CPU. A host wait inside a denoising step is an error."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -195,6 +196,32 @@ def test_fused_products_take_no_more_memory_and_save_as_published(ours, folder_o
     assert sum(storage.nbytes() for storage in storages) == sum(weight.nbytes for weight in weights)
     pipe.save_pretrained(tmp_path)
     assert torch.equal(load(tmp_path)(**PICTURE).images, ours("nano")(**PICTURE).images)
+
+
+def test_layers_move_on_other_threads_to_the_callers_gpu(folder_of):
+    layers, threads = load(folder_of("nano")).transformer.gen_layers, set()
+    expected = [weight.clone() for weight in layers.parameters()]
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+
+    def move(weight):
+        if weight.numel():
+            threads.add(threading.current_thread())
+        return weight.to(torch.device("cuda", torch.cuda.current_device()))
+
+    with torch.cuda.device(last):
+        layers._apply(move)
+    assert threading.current_thread() not in threads
+    for weight, wanted in zip(layers.parameters(), expected, strict=True):
+        assert weight.device == last and torch.equal(weight.cpu(), wanted)
+
+
+@pretend_only
+def test_a_move_that_runs_out_of_memory_leaves_every_weight_on_the_cpu(folder_of):
+    pipe = load(folder_of("nano"))
+    room = pipe.transformer.embed_tokens.weight.nbytes + 200_000  # for one of the layers
+    with memory.only_free(room), pytest.raises(torch.OutOfMemoryError):
+        pipe.to("cuda")
+    assert all(weight.is_cpu for weight in pipe.transformer.parameters())
 
 
 def test_pictures_leave_the_sound_tokenizer_in_its_file(folder_of):

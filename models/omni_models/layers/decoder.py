@@ -14,6 +14,7 @@ from omni_models.layers.experts import SparseMLP
 from omni_models.layers.mlp import MLP
 from omni_models.layers.norms import AddRMSNorm, Residual
 from omni_models.layers.rope import Rope
+from omni_models.layers.stack import LayerStack
 
 _CPU_MLP_TOKENS = 1024
 
@@ -75,7 +76,7 @@ class DecoderLayer(nn.Module):
 
 
 def decoder_stack(config: DecoderConfig) -> nn.ModuleList:
-    return nn.ModuleList(DecoderLayer(config, index) for index in range(config.num_layers))
+    return LayerStack(DecoderLayer(config, index) for index in range(config.num_layers))
 
 
 def run_layers(
