@@ -19,7 +19,7 @@ from triton.runtime.jit import mangle_type
 
 import omni_kernels as kernels
 from benchmarks.configs import EDGE, NANO, SUPER
-from omni_kernels.attention_triton import LARGE_TILE, SMALL_TILE, attend
+from omni_kernels.attention_triton import HOPPER_TILES, SMALL_TILE, attend
 from omni_kernels.quantization import FP8
 from omni_models.cosmos3.config import Cosmos3Config
 
@@ -87,8 +87,10 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
         calls |= _eight_bit_calls(config, dtype, eight_bits)
     if dtype == torch.float32:
         return calls
-    tile = LARGE_TILE if capability == 90 else SMALL_TILE
-    calls["a long row's prefix"] = partial(attend, q, k, k, k, k, rows, False, backend=dense_backend, tile=tile)
+    tiles = HOPPER_TILES if capability == 90 else (SMALL_TILE,)
+    calls["a long row's prefix"] = partial(attend, q, k, k, k, k, rows, False, backend=dense_backend, tile=tiles[-1])
+    for tile in HOPPER_TILES if capability == 90 else ():
+        calls[f"media attention, {tile}"] = partial(attend, q, k, k, k, k, rows, False, backend=None, tile=tile)
     if capability >= 89:
         scale = torch.ones(())
         calls["to FP8"] = call(kernels.to_fp8, x, scale)

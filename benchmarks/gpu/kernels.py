@@ -9,7 +9,7 @@ import torch
 
 import omni_kernels as kernels
 from benchmarks.gpu.sizes import Finding, Findings, Size
-from omni_kernels.attention_triton import HALF_PRECISION_TILES, attend
+from omni_kernels.attention_triton import attend, suitable_tiles
 from omni_kernels.dense import dense_backends
 from omni_kernels.quantization import FP8
 from omni_models.cosmos3.config import Cosmos3Config
@@ -26,7 +26,7 @@ def timings(size: Size) -> Findings:
     config = Cosmos3Config(**size.transformer)
     for length in size.row_lengths:
         yield from _elementwise(config, 2 * length)
-        yield _products(config, 2 * length)
+        yield _matmuls(config, 2 * length)
         yield _attention(config, length, *size.text_lengths)
     for context in size.contexts:
         yield _decode_attention(config, context)
@@ -45,16 +45,27 @@ def _elementwise(config: Cosmos3Config, tokens: int) -> Findings:
     ]
     for op, *arguments in calls:
         versions = {"Triton": partial(op.triton_version, *arguments), "torch": partial(op.torch_version, *arguments)}
+        if op is not kernels.qk_norm_rope:
+            versions["Triton, to int8"] = partial(op.triton_version, *arguments, torch.int8)
         yield _timed(f"{op.name}, {tokens} tokens", versions)
+    quantize = partial(kernels.quantize_rows.triton_version, x, torch.int8)
+    yield _timed(f"quantize_rows, {tokens} tokens", {"Triton, to int8": quantize})
 
 
-def _products(config: Cosmos3Config, tokens: int) -> Finding:
+def _matmuls(config: Cosmos3Config, tokens: int) -> Finding:
     x, weight = _random(tokens, config.hidden_size), _random(2 * config.intermediate_size, config.hidden_size)
     routes = {"bfloat16": partial(kernels.linear, x, weight)}
-    if kernels.has_fp8_products(CUDA):
+    formats = {"int8": torch.int8, "FP8": FP8} if kernels.has_fp8_products(CUDA) else {"int8": torch.int8}
+    for name, dtype in formats.items():
+        values, scales = kernels.quantize_rows(x, dtype)
+        rest = (*kernels.quantize_rows(weight, dtype), None, x.dtype)
+        routes[name] = partial(kernels.scaled_linear.triton_version, values, scales, *rest)
+        routes[f"{name} by torch"] = partial(kernels.scaled_linear.torch_version, values, scales, *rest)
+        routes[f"{name} weights alone"] = partial(kernels.scaled_linear.triton_version, x, None, *rest)
+    if "FP8" in formats:
         scale = torch.ones((), device=CUDA)
-        routes["FP8"] = partial(kernels.fp8_linear, x.to(FP8), weight.to(FP8), scale, scale, x.dtype)
-    return _timed(f"gate and up product, {tokens} tokens", routes)
+        routes["FP8, static"] = partial(kernels.fp8_linear, x.to(FP8), weight.to(FP8), scale, scale, x.dtype)
+    return _timed(f"gate and up matmul, {tokens} tokens", routes)
 
 
 def _attention(config: Cosmos3Config, length: int, prompt: int, negative: int) -> Finding:
@@ -65,7 +76,7 @@ def _attention(config: Cosmos3Config, length: int, prompt: int, negative: int) -
     arguments = (q.contiguous(), k.contiguous(), v, text_k, text_v, rows, False)
     routes = {"torch": partial(kernels.attention.torch_version, *arguments)}
     for name, backend in {"Triton alone": None, **dense_backends(q[None], k[None], v[None], False)}.items():
-        for tile in HALF_PRECISION_TILES:
+        for tile in suitable_tiles(q):
             routes[f"{name}, {tile.queries}x{tile.keys}"] = partial(attend, *arguments, backend=backend, tile=tile)
     return _timed(f"attention, 2 rows of {length} tokens", routes)
 

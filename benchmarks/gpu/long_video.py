@@ -49,7 +49,7 @@ def _time_steps(pipeline: Cosmos3ImagePipeline, row: denoising.Row) -> tuple[dic
         torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
-    latents = nano.job(pipeline, row)(callback_on_step_end=note)[0]
+    latents = denoising.our_call(pipeline, row)(seed=0, callback_on_step_end=note)[0]
     steps: dict[bool, list[float]] = {False: [], True: []}
     for step, (start, end) in enumerate(pairwise(ends)):
         steps[pipeline.transformer.quantizes_step(step, row.steps, pipeline.device)].append(end - start)

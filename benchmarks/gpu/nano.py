@@ -3,17 +3,14 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch import nn
 
 from benchmarks import decoding, denoising
-from benchmarks.captions import caption_of_length
 from benchmarks.floor import Measured, Rate
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from benchmarks.models import OFFLINE_TOKENIZER, Pair, build_pair, load_tokenizer
@@ -21,7 +18,7 @@ from omni_models import Cosmos3VFMTransformer
 from omni_models.layers.stack import LayerStack
 from omni_models.loading.files import WeightFiles, write_weights
 from omni_models.loading.quantization import quantize_layer
-from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipeline
+from omni_pipelines import Cosmos3ImagePipeline, TextPipeline
 
 _LOADED_LAYERS = 16
 
@@ -61,27 +58,6 @@ def quantized_copy(exact: Cosmos3ImagePipeline, quantize: str) -> Cosmos3ImagePi
     pipeline = Cosmos3ImagePipeline.from_pipe(exact, transformer=transformer.to(exact.device))
     pipeline.sessions.limit(max_bytes=0)
     return pipeline
-
-
-def job(pipeline: Cosmos3ImagePipeline, row: denoising.Row) -> Callable[..., Any]:
-    """Our side of a row, whose prompt may be the tokens of a caption to make up."""
-    prompt, negative = (
-        text if isinstance(text, str) else caption_of_length(pipeline.text_tokenizer, text)
-        for text in (row.prompt, row.negative)
-    )
-    call = pipeline if row.frames == 1 else partial(Cosmos3VideoPipeline.from_pipe(pipeline), num_frames=row.frames)
-    return partial(
-        call,
-        prompt=prompt,
-        negative_prompt=negative,
-        width=row.width,
-        height=row.height,
-        num_inference_steps=row.steps,
-        guidance_scale=6.0,
-        output_type="pt" if row.decoded else "latent",
-        seed=0,
-        recipe="diffusers",
-    )
 
 
 def rows(named: Rows, size: Size) -> Findings:

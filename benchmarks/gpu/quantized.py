@@ -1,6 +1,7 @@
 """Nano with 8-bit matmuls, beside the same pipeline in bfloat16. Both replay CUDA graphs where they can."""
 
 import statistics
+from functools import partial
 
 import torch
 
@@ -39,7 +40,7 @@ def rows(size: Size) -> Findings:
 def _finding(
     name: str, quantized: Cosmos3ImagePipeline, exact: Cosmos3ImagePipeline, row: denoising.Row, repeats: int
 ) -> Finding:
-    ours, theirs = nano.job(quantized, row), nano.job(exact, row)
+    ours, theirs = (partial(denoising.our_call(pipeline, row), seed=0) for pipeline in (quantized, exact))
     ours(num_inference_steps=min(row.steps, 4))  # Four steps warm up both kinds of step.
     theirs(num_inference_steps=1)
     comparison = compare(lambda: ours()[0], lambda: theirs()[0], repeats)

@@ -35,17 +35,28 @@ class Tile(NamedTuple):
 
 FLOAT32_TILE = Tile(16, 16, 8, 2)
 SMALL_TILE = Tile(64, 32, 4, 2)
-LARGE_TILE = Tile(128, 64, 8, 3)  # It spills registers on sm_80, and needs more shared memory than sm_89 has.
-HALF_PRECISION_TILES = (SMALL_TILE, LARGE_TILE)
+# These are for Hopper. They would spill registers on sm_80, and need more shared memory than sm_89 has.
+SHORT_ROW_TILE = Tile(64, 64, 4, 3)
+LONG_ROW_TILE = Tile(128, 128, 8, 3)
+HOPPER_TILES = (SHORT_ROW_TILE, LONG_ROW_TILE)
+_LONG_ROW_TOKENS = 256  # Shorter rows would leave most multiprocessors without a tile of queries.
 
 
-def default_tile(q: Tensor, *, dense: bool = False) -> Tile:
-    """Short rows need small tiles to fill a GPU. `make gpu` times the candidates."""
-    if q.dtype == torch.float32:
-        return FLOAT32_TILE
-    if dense and q.is_cuda and q.shape[-1] <= 128 and torch.cuda.get_device_capability(q.device)[0] == 9:
-        return LARGE_TILE
-    return SMALL_TILE
+def portable_tile(q: Tensor) -> Tile:
+    return FLOAT32_TILE if q.dtype == torch.float32 else SMALL_TILE
+
+
+def suitable_tiles(q: Tensor) -> tuple[Tile, ...]:
+    """Those that this GPU can run. `make gpu` times them."""
+    is_hopper = q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
+    if is_hopper and q.dtype != torch.float32 and q.shape[-1] <= 128:
+        return SMALL_TILE, *HOPPER_TILES
+    return (portable_tile(q),)
+
+
+def default_tile(q: Tensor, longest: int) -> Tile:
+    wanted = LONG_ROW_TILE if longest >= _LONG_ROW_TOKENS else SHORT_ROW_TILE
+    return wanted if wanted in suitable_tiles(q) else portable_tile(q)
 
 
 @triton.jit
@@ -165,7 +176,7 @@ def attention(
     backend = None
     if rows.variant == "dense":
         backend = next(iter(dense_backends(q[None], k[None], v[None], causal).values()), None)
-    tile = default_tile(q, dense=rows.variant == "dense")
+    tile = default_tile(q, rows.longest)
     return attend(q, k, v, prefix_k, prefix_v, rows, causal, fp8_scale, backend=backend, tile=tile)
 
 

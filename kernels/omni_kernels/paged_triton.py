@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omni_kernels.attention_triton import LOG2_E, NO_PEAK, default_tile, fold_keys
+from omni_kernels.attention_triton import LOG2_E, NO_PEAK, fold_keys, portable_tile
 from omni_kernels.paged import MOST_KEY_SPLITS, FixedRows, PagedRows
 
 
@@ -77,7 +77,7 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     tokens, heads, head_dim = q.shape
     _, page_size, kv_heads, _ = k_pages.shape
     group, splits, table = heads // kv_heads, rows.key_splits, rows.table
-    tile = default_tile(q)
+    tile = portable_tile(q)
     block_q = 16 if rows.longest == 1 else tile.queries
     block_d = max(16, triton.next_power_of_2(head_dim))
 

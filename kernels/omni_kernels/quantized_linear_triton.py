@@ -6,6 +6,7 @@ torch's int8 matmul writes int32 and leaves the scales to further passes, and to
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch import Tensor
 from omni_kernels.quantized_linear import fp8_library_linear, suits_fp8_library
 
 _FEW_TOKENS = 16
+_MANY_TOKENS = 1024  # From here on, dequantizing the weight for cuBLAS costs less than our slower matmul.
+_DEQUANTIZED_COLUMNS = 4096
 _BAND = tl.constexpr(16)  # Blocks go through this many tiles of tokens together, so that x stays in the L2 cache.
 
 
@@ -25,8 +28,6 @@ class Tile(NamedTuple):
 
 
 def default_tile(x: Tensor) -> Tile:
-    if x.dtype == torch.float32:
-        return Tile(16, 32, 32, 4, 2)
     if len(x) <= _FEW_TOKENS:
         return Tile(16, 32, 256, 4, 4)
     if x.dtype.itemsize == 1:
@@ -61,7 +62,7 @@ def scaled_linear_kernel(
             x = tl.load(x_ptrs + first, first + inputs < INPUTS, 0.0)
             weight = tl.load(weight_ptrs + first, first + inputs < INPUTS, 0.0)
         # The weight comes first, since Hopper takes only that operand from registers, where it is converted.
-        sums = tl.dot(weight.to(x.dtype), tl.trans(x), sums, input_precision="ieee", out_dtype=sum_type)
+        sums = tl.dot(weight.to(x.dtype), tl.trans(x), sums, out_dtype=sum_type)
 
     out = tl.trans(sums).to(tl.float32) * tl.load(weight_scale_ptr + outputs, outputs < OUTPUTS)[None, :]
     if x_scale_ptr is not None:
@@ -72,11 +73,31 @@ def scaled_linear_kernel(
     tl.store(out_ptr + tokens.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :], out, inside)
 
 
+@triton.jit
+def dequantize_kernel(weight_ptr, scale_ptr, out_ptr, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(weight_ptr + row * INPUTS + columns, columns < INPUTS, 0.0).to(tl.float32)
+    tl.store(out_ptr + row * INPUTS + columns, values * tl.load(scale_ptr + row), columns < INPUTS)
+
+
+def dequantize(weight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    outputs, inputs = weight.shape
+    out = weight.new_empty(weight.shape, dtype=dtype)
+    block = min(_DEQUANTIZED_COLUMNS, triton.next_power_of_2(inputs))
+    dequantize_kernel[(outputs, triton.cdiv(inputs, block))](
+        weight.contiguous(), weight_scale, out, INPUTS=inputs, BLOCK=block, num_warps=8
+    )
+    return out
+
+
 def scaled_linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     if x_scale is not None and suits_fp8_library(x, weight, out_dtype):
         return fp8_library_linear(x, x_scale, weight, weight_scale, bias)
+    if x_scale is None and (x.shape[0] >= _MANY_TOKENS or x.dtype == torch.float32):
+        return F.linear(x, dequantize(weight, weight_scale, out_dtype), bias)
     return multiply(x, x_scale, weight, weight_scale, bias, out_dtype, tile=default_tile(x))
 
 

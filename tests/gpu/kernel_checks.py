@@ -82,11 +82,11 @@ def fused_qkv(tokens, heads, kv_heads, head_dim):
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("tile", attention_triton.HALF_PRECISION_TILES, ids=str)
+@pytest.mark.parametrize("tile", attention_triton.suitable_tiles(torch.empty(1, device=CUDA, dtype=HALF)), ids=str)
 def test_every_tile_and_dense_backend(tile, causal):
-    q, k, v = fused_qkv(2 * 70 + 33, 4, 2, 32)
-    _, prefix_k, prefix_v = fused_qkv(90, 4, 2, 32)
-    rows = kernels.AttentionRows([70, 70, 33], [(5, 70), (0, 0), (75, 15)], CUDA)
+    q, k, v = fused_qkv(2 * 70 + 133, 4, 2, 32)
+    _, prefix_k, prefix_v = fused_qkv(150, 4, 2, 32)
+    rows = kernels.AttentionRows([70, 70, 133], [(5, 140), (0, 0), (75, 15)], CUDA)
     expected = naive_attention(*(x.double() for x in (q, k, v, prefix_k, prefix_v)), rows, causal)
 
     backends = dense_backends(q[None], k[None], v[None], causal)

@@ -100,7 +100,7 @@ def cases(dtype, device):
         for eight_bits in formats:
             yield kernels.quantize_rows, (strided(tokens, width) * weight(tokens)[:, None], eight_bits)
 
-    for tokens, outputs, inputs in [(1, 3, 5), (16, 48, 512), (17, 32, 256), (131, 130, 70)]:
+    for tokens, outputs, inputs in [(1, 3, 5), (16, 48, 512), (17, 32, 256), (131, 130, 70), (2100, 5, 9)]:
         for eight_bits in formats:
             x, bias = strided(tokens, inputs), weight(outputs) if tokens % 2 else None
             stored = kernels.quantize_rows.torch_version(strided(outputs, inputs), eight_bits)

@@ -59,8 +59,12 @@ class Fp8Linear(QuantizedLinear):
         if out_dtype is not None:
             out = kernels.fp8_linear(x, self.weight, self.input_scale, self.weight_scale, out_dtype)
             return out if self.bias is None else out + self.bias.to(out_dtype)
-        weight = self.weight.float().mul_(self.weight_scale).to(x.dtype)
-        return kernels.linear(x, weight, None if self.bias is None else self.bias.to(x.dtype))
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        scales = self.weight_scale.repeat(self.out_features)
+        # Without FP8 matmuls, a GPU has no instructions with which Triton could read the weight either.
+        is_native = kernels.has_fp8_products(x.device)
+        multiply = kernels.scaled_linear if is_native else kernels.scaled_linear.torch_version
+        return multiply(x, None, self.weight, scales, bias, x.dtype)
 
 
 class DynamicLinear(QuantizedLinear):
