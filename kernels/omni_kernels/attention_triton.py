@@ -37,7 +37,7 @@ FLOAT32_TILE = Tile(16, 16, 8, 2)
 SMALL_TILE = Tile(64, 32, 4, 2)
 # These are for Hopper. They would spill registers on sm_80, and need more shared memory than sm_89 has.
 SHORT_ROW_TILE = Tile(64, 64, 4, 3)
-LONG_ROW_TILE = Tile(128, 128, 8, 3)
+LONG_ROW_TILE = Tile(128, 64, 8, 3)
 HOPPER_TILES = (SHORT_ROW_TILE, LONG_ROW_TILE)
 _LONG_ROW_TOKENS = 256  # Shorter rows would leave most multiprocessors without a tile of queries.
 
