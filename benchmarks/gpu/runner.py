@@ -13,7 +13,7 @@ from typing import Any
 import tyro
 
 FORMAT_VERSION = 1
-# The seconds after which a stage is stopped. Even if each takes all of its time, three runs of nine minutes cover them.
+# The seconds after which a stage is stopped. Even if each takes all of its time, four runs of nine minutes cover them.
 LIMITS = {
     "machine": 60,
     "kernel-checks": 180,
