@@ -9,8 +9,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import omni_kernels as kernels
-from omni_pipelines import SeaCacheConfig, TextPipeline, read_metadata
+from omni_pipelines import SeaCacheConfig, TextPipeline, read_metadata, render_batch
 from omni_pipelines.apps import cli
+from omni_pipelines.apps.cli.serve import Serve
 from omni_pipelines.apps.comparison import relative_error
 from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
 from omni_pipelines.cosmos3.workload import Workload
@@ -94,7 +95,7 @@ def test_the_first_and_last_steps_keep_their_activations(folder_of, monkeypatch,
     assert by_step == [21 if sign == "+" else 0 for sign in expected]  # seven in each of three layers
 
 
-@pytest.mark.parametrize("way", ["compile", "lora", "low_memory", "bfloat16"])
+@pytest.mark.parametrize("way", ["compile", "lora", "low_memory", "bfloat16", "cache-dit"])
 def test_it_goes_with_the_other_options(folder_of, tmp_path, way):
     options = {"low_memory": way == "low_memory"}
     if way == "lora":
@@ -104,6 +105,8 @@ def test_it_goes_with_the_other_options(folder_of, tmp_path, way):
         pipe.compile(backend="aot_eager")
     if way == "bfloat16":
         pipe.to(torch.bfloat16)
+    if way == "cache-dit":
+        pipe.enable_cache(pytest.importorskip("cache_dit").DBCacheConfig(Fn_compute_blocks=1))
     linear = pipe.transformer.gen_layers[0].mlp.up_proj
     assert (linear.weight.dtype, linear.weight_scale.dtype) == (torch.int8, torch.float32)
     assert_close(pipe(**IMAGE, seed=0).images, load(folder_of("nano"), **options)(**IMAGE, seed=0).images, 0.05)
@@ -129,6 +132,22 @@ def test_a_saved_image_records_it_and_is_repeated(tmp_path):
     pipe.transformer.full_precision_steps = 0
     pipe(**IMAGE | {"output_type": "pil"}).save(changed)
     assert read_metadata(changed)["not_recorded"] == ["full_precision_steps = 0"]
+
+
+def test_the_commands_pass_it_to_a_language_model(llm_folder, monkeypatch):
+    folder, product, calls = str(llm_folder("qwen2")), kernels.int8_linear, []
+    monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or product(*arguments))
+    assert cli.main(["chat", "Hello", "-m", folder, "--max-new-tokens", "2", "--quantize", "int8-dynamic"]) == 0
+    assert calls and all(calls)
+    _, llm = Serve(model=folder, **DYNAMIC)._load()
+    assert llm.model.quantization == "int8-dynamic"
+
+
+def test_a_batch_is_rendered_again_when_the_kind_changes(folder_of, tmp_path):
+    jobs = [{"name": "a", "prompt": "a cube", "height": 32, "width": 48, "num_inference_steps": 2, "seed": 0}]
+    for kind in ("int8", "int8-dynamic"):
+        render_batch(jobs, tmp_path, folder_of("nano"), quantize=kind)
+        assert read_metadata(tmp_path / "a.png")["quantize"] == kind
 
 
 def test_what_cannot_run_is_refused_by_name(folder, llm_folder, tmp_path):
