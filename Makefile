@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 DEV := .venv/ready-dev
+KERNEL_SOURCES := $(wildcard kernels/omni_kernels/cpu/*.h kernels/omni_kernels/cpu/*.cpp)
 
 # A GPU machine with no network has torch and its usual companions. `make gpu-wheels` gathers the rest for it.
 CARRIED := diffusers av tyro docstring-parser typeguard pydantic pydantic-core annotated-types typing-extensions \
@@ -22,6 +23,7 @@ PEER_SITE ?= build/vllm-omni
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/kernels/test_torch.py \
+	tests/kernels/test_native.py \
 	$(wildcard tests/cosmos3/test_*_parity.py tests/cosmos3/test_*_pipeline.py) tests/cosmos3/test_editing.py \
 	tests/text/test_vision.py tests/apps/test_cli.py tests/apps/test_batch.py tests/apps/server/test_text_routes.py
 
@@ -39,6 +41,7 @@ test-quick: $(DEV)
 lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES) $(wildcard benchmarks/*.cpp tests/kernels/*.h)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -73,7 +76,8 @@ $(PEER_SITE)/ready: benchmarks/vllm_omni/requirements.txt | $(DEV)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(PEER_SITE) --requirement $<
 	touch $@
 
-$(READY): pyproject.toml constraints.txt
+# The install also compiles the native CPU kernels, if there is a C++ compiler.
+$(READY): pyproject.toml constraints.txt $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@

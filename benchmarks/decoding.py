@@ -32,7 +32,6 @@ def measure(row: Row, vae: AutoencoderKLWan, rate: Rate, repeats: int) -> Measur
     def there() -> Tensor:
         return vae.decode(latents[None]).sample[0].transpose(0, 1).float()
 
-    # These calls are also the warm-up.
     flops = counted_flops(here)
-    there()
+    here(), there()  # the warm-up
     return Measured(compare(here, there, repeats, before=rate.sample), flops, rate)

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -65,6 +66,8 @@ def denoising_flops(config: Cosmos3Config, text_lengths: Sequence[int], media_to
 
 
 def counted_flops(job: Callable[[], object]) -> float:
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    """The counter sees only torch's operators, so the convolutions take their torch version."""
+    without_native = mock.patch.object(omni_kernels.convolution, "uses_native", False)
+    with torch.no_grad(), without_native, FlopCounterMode(display=False) as counter:
         job()
     return counter.get_total_flops()

@@ -1,19 +1,22 @@
-"""Tensors in, tensors out. Each op has a torch version, which is its specification, and a Triton one for GPUs.
+"""Tensors in, tensors out. Each op has a torch version, which is its specification, and faster twins.
 
+The twins are in Triton for GPUs, and in C++ for CPUs.
 Sequences are packed: the first dimension counts the tokens of all rows, one after the other.
 """
 
 from omni_kernels import tracing  # noqa: F401
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
+from omni_kernels.convolution import convolution
 from omni_kernels.grouped import grouped_linear
-from omni_kernels.linear import linear
+from omni_kernels.linear import gated_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.paged import FixedRows, PagedRow, PagedRows, paged_attention
 from omni_kernels.precision import has_fp8_products, is_emulated
 from omni_kernels.quantization import Quantization, Quantized, quantize_rows, to_fp8
-from omni_kernels.quantized_linear import fp8_linear, int8_linear, scaled_linear
+from omni_kernels.quantized_linear import fp8_linear, int8_gated_linear, int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
+from omni_kernels.stack import Layer, Projection, decoder_stack
 
 OPS = (
     rms_norm,
@@ -23,26 +26,42 @@ OPS = (
     relu_squared,
     attention,
     paged_attention,
+    linear,
+    gated_linear,
     grouped_linear,
     to_fp8,
     quantize_rows,
     scaled_linear,
+    int8_linear,
+    int8_gated_linear,
+    convolution,
+    decoder_stack,
 )
+TRITON_OPS = tuple(op for op in OPS if op.has_triton)
+NATIVE_OPS = tuple(op for op in OPS if op.has_native)
 
 __all__ = [
+    "NATIVE_OPS",
     "OPS",
+    "TRITON_OPS",
     "AttentionRows",
     "FixedRows",
+    "Layer",
     "PagedRow",
     "PagedRows",
+    "Projection",
     "Quantization",
     "Quantized",
     "add_rms_norm",
     "attention",
+    "convolution",
+    "decoder_stack",
     "fp8_linear",
+    "gated_linear",
     "gated_silu",
     "grouped_linear",
     "has_fp8_products",
+    "int8_gated_linear",
     "int8_linear",
     "is_emulated",
     "linear",

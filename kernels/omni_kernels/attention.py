@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import op
 from omni_kernels.precision import is_faster_in_float32
 from omni_kernels.quantization import quantized_if_asked
 
@@ -85,7 +85,7 @@ class AttentionRows:
         return AttentionRows([span[1] for span in spans], [span[2:] for span in spans], self.table.device)
 
 
-@Op
+@op(native=True)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -131,7 +131,7 @@ def _attend_fully(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     grouped = q.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
     mixed = sdpa(grouped.flatten(1, 2)[None], keys[None], values[None])[0]
     grouped_out = out.unflatten(1, (len(keys), -1)).transpose(0, 1)
-    grouped_out.copy_(mixed.unflatten(1, (len(q), -1)))
+    grouped_out.copy_(mixed.unflatten(1, grouped.shape[1:3]))
 
 
 def _attend_padded(

@@ -1,8 +1,9 @@
-"""Chooses between an op's torch and Triton versions, and trusts the Triton one only after checking it."""
+"""Chooses between an op's torch version and its twins, and trusts a twin only after checking it."""
 
 import os
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cached_property, update_wrapper
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,8 +12,12 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from omni_kernels.cpu.interface import FEW_ROWS
+from omni_kernels.cpu.library import LIBRARY
+
 P = ParamSpec("P")
 R = TypeVar("R")
+Sample = Callable[[tuple], tuple]  # from an op's arguments to cheaper ones that check the same kernel
 
 # Relative L2 errors.
 TOLERANCES = {
@@ -31,19 +36,27 @@ def _triton_device_type() -> str | None:
     return "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 
 
-class Op(Generic[P, R]):
-    """Decorates a torch function whose Triton twin has the same name in the module `<its own>_triton`.
+class UnsupportedError(Exception):
+    """A native twin leaves these arguments to the torch version."""
 
-    Each variant runs both, until they have agreed on an input that would expose a wrong kernel. If they disagree, or
-    Triton fails, the op warns and stays with torch.
+
+class Op(Generic[P, R]):
+    """A torch function with twins of the same name: Triton's in the module `<its own>_triton`, and C++'s in native.py.
+
+    Each variant runs both versions, until they have agreed on an input that would expose a wrong kernel. If they
+    disagree, or the twin fails, the op warns and stays with torch.
     """
 
-    def __init__(self, torch_version: Callable[P, R], token_arguments: int = 0) -> None:
+    def __init__(
+        self, torch_version: Callable[P, R], *, triton: bool = True, native: bool = False, sample: Sample | None = None
+    ) -> None:
         update_wrapper(self, torch_version)
         self.name = torch_version.__name__
         self.torch_version = torch_version
-        self.token_arguments = token_arguments  # See `tokenwise`.
-        self.triton_device_type = _triton_device_type()
+        self.has_triton, self.has_native = triton, native
+        self.sample = sample or (lambda args: args)
+        self.triton_device_type = _triton_device_type() if triton else None
+        self.uses_native = native and LIBRARY.functions is not None
         self.checked: set[Hashable] = set()
         self.inconclusive_checks = 0  # A pass that raises this count is not ready to be captured in a CUDA graph.
         self.traced: Callable[P, R] = torch_version  # what `torch.compile` sees; tracing.py sets it
@@ -52,51 +65,81 @@ class Op(Generic[P, R]):
     def triton_version(self) -> Callable[P, R]:
         return getattr(import_module(f"{self.torch_version.__module__}_triton"), self.name)
 
+    @cached_property
+    def native_version(self) -> Callable[P, R]:
+        return getattr(import_module("omni_kernels.native"), self.name)
+
     def backend(self, device: torch.device) -> str:
-        return "triton" if device.type == self.triton_device_type else "torch"
+        if device.type == self.triton_device_type:
+            return "triton"
+        return "native" if self.uses_native and device.type == "cpu" else "torch"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
             return self.traced(*args, **kwargs)
         first: Any = args[0]
-        if first.device.type != self.triton_device_type or needs_gradient(*args, *kwargs.values()):
+        backend = self.backend(first.device)
+        if backend == "torch" or needs_gradient(*args, *kwargs.values()):
             return self.torch_version(*args, **kwargs)
-        variant = tuple(map(_variant, (*args, *kwargs.values())))
+        if backend == "native":
+            return self._run_native(args, kwargs)
         with torch.cuda.device_of(first):  # Triton launches on the current device.
-            if self.is_trusted(variant):
-                return self.triton_version(*args, **kwargs)
-            if self.token_arguments and len(first) > _CHECKED_TOKENS:
-                self._check(variant, self._first_tokens(args), kwargs)
-                if self.is_trusted(variant) or self.backend(first.device) == "torch":
-                    return self(*args, **kwargs)
-            return self._check(variant, args, kwargs)
+            return self._run_triton(args, kwargs)
 
     def is_trusted(self, variant: Hashable) -> bool:
         return variant in self.checked
 
-    def _first_tokens(self, args: Any) -> tuple[Any, ...]:
-        shortened = [None if x is None else x[:_CHECKED_TOKENS] for x in args[: self.token_arguments]]
-        return (*shortened, *args[self.token_arguments :])
+    def _run_triton(self, args: Any, kwargs: Any) -> R:
+        variant = tuple(map(_triton_variant, (*args, *kwargs.values())))
+        if self.is_trusted(variant):
+            return self.triton_version(*args, **kwargs)
+        if (sample := self.sample(args)) is not args:
+            self._check("triton", variant, sample, kwargs)
+            if self.is_trusted(variant) or self.triton_device_type is None:
+                return self(*args, **kwargs)
+        return self._check("triton", variant, args, kwargs)
 
-    def _check(self, variant: Hashable, args: Any, kwargs: Any) -> R:
+    def _run_native(self, args: Any, kwargs: Any) -> R:
+        if torch.is_autocast_enabled("cpu"):  # Only torch knows which of its operators autocast lowers.
+            return self.torch_version(*args, **kwargs)
+        variant = (_has_few_rows(args[0]), *map(_native_variant, (*args, *kwargs.values())))
+        with suppress(UnsupportedError):
+            if not self.is_trusted(variant):
+                sample = self.sample(args)
+                self.native_version(*sample, **kwargs)  # If it leaves these to torch, there is nothing to check.
+                self._check("native", variant, sample, kwargs)
+            if self.uses_native:
+                return self.native_version(*args, **kwargs)
+        return self.torch_version(*args, **kwargs)
+
+    def _check(self, backend: str, variant: Hashable, args: Any, kwargs: Any) -> R:
         expected = self.torch_version(*args, **kwargs)
         if not is_finite(expected):
             self.inconclusive_checks += 1
             return expected
+        is_conclusive = self._would_expose_a_fault(expected, args, kwargs)
         try:
-            result = self.triton_version(*args, **kwargs)
+            twin = self.triton_version if backend == "triton" else self.native_version
+            result = twin(*args, **kwargs)
             require_close(result, expected)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
-            self.triton_device_type = None
-            warnings.warn(f"The Triton {self.name} failed its check, so torch's runs instead: {error}", stacklevel=3)
+            self._give_up(backend, error)
             return expected
-        if self._would_expose_a_fault(expected, args, kwargs):
+        if is_conclusive:
             self.checked.add(variant)
         else:
             self.inconclusive_checks += 1
         return result
+
+    def _give_up(self, backend: str, error: Exception) -> None:
+        if backend == "triton":
+            self.triton_device_type = None
+        else:
+            self.uses_native = False
+        twin = "Triton" if backend == "triton" else backend
+        warnings.warn(f"The {twin} {self.name} failed its check, so torch's runs instead: {error}", stacklevel=2)
 
     def _would_expose_a_fault(self, expected: R, args: Any, kwargs: Any) -> bool:
         """No input may be constant, and the result has to depend on the first one.
@@ -113,26 +156,46 @@ class Op(Generic[P, R]):
         return not all(_is_close(*compared, margin=2) for compared in _comparisons(without_first, expected))
 
 
-def tokenwise(token_arguments: int) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """`Op` for a function that treats each token alone, so that some of the tokens are enough to check it.
+def op(
+    *, triton: bool = True, native: bool = False, sample: Sample | None = None
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Makes an `Op` with these twins."""
+    return lambda function: Op(function, triton=triton, native=native, sample=sample)
 
-    Its first `token_arguments` arguments have a row for each token.
-    """
-    return lambda torch_version: Op(torch_version, token_arguments)
+
+def first_tokens(count: int) -> Sample:
+    """For an op that treats each token alone. Its first `count` arguments have a row for each token."""
+
+    def sample(args: tuple) -> tuple:
+        if args[0].ndim < 2 or len(args[0]) <= _CHECKED_TOKENS:
+            return args
+        shortened = [None if x is None else x[:_CHECKED_TOKENS] for x in args[:count]]
+        return (*shortened, *args[count:])
+
+    return sample
 
 
 def needs_gradient(*arguments: object) -> bool:
-    """The Triton versions have no backward pass, and neither have the torch versions' in-place shortcuts."""
+    """The twins have no backward pass, and neither have the torch versions' in-place shortcuts."""
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
 
 
-def _variant(argument: object) -> Hashable:
+def _triton_variant(argument: object) -> Hashable:
     """What selects another compiled kernel: everything but the number of tokens."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.shape[1:], argument.stride()
     if isinstance(argument, bool | torch.dtype):
         return argument
     return getattr(argument, "variant", argument is None)
+
+
+def _native_variant(argument: object) -> Hashable:
+    """The C++ kernels take all sizes and strides at run time."""
+    return argument.dtype if isinstance(argument, Tensor) else _triton_variant(argument)
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    return x.numel() <= FEW_ROWS * x.shape[-1]
 
 
 def _is_constant(argument: object) -> bool:

@@ -5,11 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import op
 from omni_kernels.linear import linear
 
 
-@Op
+@op()
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """x: [rows, inputs], sorted by expert; weights: [experts, outputs, inputs]; ends: where each expert's rows end.
 

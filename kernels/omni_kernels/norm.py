@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import needs_gradient, tokenwise
+from omni_kernels.dispatch import first_tokens, needs_gradient, op
 from omni_kernels.quantization import Quantization, quantized_if_asked
 
 _SMALL = 2**14  # elements, up to which one call beats fewer passes over memory
@@ -19,13 +19,13 @@ def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
 
 
-@tokenwise(1)
+@op(native=True, sample=first_tokens(1))
 def rms_norm(x: Tensor, weight: Tensor, eps: float, quantization: Quantization = None) -> Any:
     """x: [tokens, width]. `quantization` makes the result an 8-bit matmul's input."""
     return quantized_if_asked(normalized(x, weight, eps).to(x.dtype), quantization)
 
 
-@tokenwise(2)
+@op(native=True, sample=first_tokens(2))
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, quantization: Quantization = None
 ) -> tuple[Any, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omni_kernels.attention import sdpa
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import op
 from omni_kernels.transfer import send
 
 MOST_KEY_SPLITS = 32
@@ -113,7 +113,7 @@ class FixedRows(NamedTuple):
         return "fixed", self.longest == 1, self.key_splits > 1
 
 
-@Op
+@op(native=True)
 def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows | FixedRows) -> Tensor:
     """q: [tokens, heads, head_dim]; the pages: [pages, page_size, kv_heads, head_dim]. Unused slots may hold NaN."""
     if isinstance(rows, FixedRows):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import tokenwise
+from omni_kernels.dispatch import first_tokens, op
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -24,13 +24,13 @@ class Quantized(NamedTuple):
     scales: Tensor  # float32 [rows]
 
 
-@tokenwise(1)
+@op(sample=first_tokens(1))
 def to_fp8(x: Tensor, fp8_scale: Tensor) -> Tensor:
     """x: [tokens, width], divided by the float32 scale. Values past FP8's range saturate."""
     return (x.float() / fp8_scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
 
 
-@tokenwise(1)
+@op(sample=first_tokens(1))
 def quantize_rows(x: Tensor, dtype: torch.dtype) -> Quantized:
     """x: [rows, width]. Each row's largest magnitude becomes the dtype's, and ties round to even."""
     peaks = x.abs().amax(1).float().clamp(min=SMALLEST_PEAK)

@@ -3,26 +3,36 @@
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import tokenwise
+from omni_kernels.activation import gated_silu
+from omni_kernels.dispatch import first_tokens, op
 from omni_kernels.linear import linear
 from omni_kernels.quantization import FP8, quantize_rows, to_fp8
 
 
+@op(triton=False, native=True, sample=first_tokens(1))
 def int8_linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, quantize_input: bool) -> Tensor:
     """The CPU's int8 matmul. x: floats [tokens, inputs]; weight: int8; weight_scale: float32 [outputs].
 
     With `quantize_input`, each token is quantized as `quantize_rows` does it. Without, the weight is dequantized.
     The result and the bias have x's dtype.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.ops.omni.int8_linear(x, weight, weight_scale, bias, quantize_input)
     if not quantize_input:
         return scaled_linear.torch_version(x, None, weight, weight_scale, bias, x.dtype)
     values, scales = quantize_rows.torch_version(x, torch.int8)
     return scaled_linear.torch_version(values, scales, weight, weight_scale, bias, x.dtype)
 
 
-@tokenwise(2)
+@op(triton=False, native=True, sample=first_tokens(1))
+def int8_gated_linear(
+    x: Tensor, gate_weight: Tensor, gate_scale: Tensor, up_weight: Tensor, up_scale: Tensor, quantize_input: bool
+) -> Tensor:
+    """`gated_linear` with `int8_linear`'s matmuls."""
+    gate = int8_linear(x, gate_weight, gate_scale, None, quantize_input)
+    up = int8_linear(x, up_weight, up_scale, None, quantize_input)
+    return gated_silu(gate, up)
+
+
+@op(sample=first_tokens(2))
 def scaled_linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:

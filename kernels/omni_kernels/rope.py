@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import Op, needs_gradient
+from omni_kernels.dispatch import needs_gradient, op
 from omni_kernels.norm import normalized
 
 _SMALL = 2**12  # elements, up to which the number of calls matters more than a copy
 
 
-@Op
+@op(native=True)
 def qk_norm_rope(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,10 @@ from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.dispatch import Op
 from omni_kernels.grouped import grouped_linear
-from omni_kernels.linear import linear
+from omni_kernels.linear import gated_linear, is_plain_cpu_matmul, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.quantization import new_output, to_fp8
-from omni_kernels.quantized_linear import int8_linear, scaled_linear
+from omni_kernels.quantized_linear import int8_gated_linear, int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
 
 
@@ -38,15 +38,15 @@ def _opaque(name: str, schema: str, run: Callable[..., Any], like: Callable[...,
     return getattr(torch.ops.omni, name).default
 
 
-def _fuse_unless_triton(op: Op, schema: str, like: Callable[..., Any]) -> None:
-    """Under `torch.compile`, a Triton kernel runs as a custom op, and a torch version is traced so that it can fuse.
+def _fuse_unless_twinned(op: Op, schema: str, like: Callable[..., Any]) -> None:
+    """Under `torch.compile`, a twin runs as a custom op, and a torch version is traced so that it can fuse.
 
     A result with a scale for each token does not fit the schema, so the compiler is left to fuse that too.
     """
     opaque = _opaque(op.name, schema, op, like)
 
     def traced(x: Tensor, *args: Any) -> Any:
-        is_opaque = op.backend(x.device) == "triton" and not any(isinstance(arg, torch.dtype) for arg in args)
+        is_opaque = op.backend(x.device) != "torch" and not any(isinstance(arg, torch.dtype) for arg in args)
         version = opaque if is_opaque else op.torch_version
         return version(x, *args)
 
@@ -73,20 +73,39 @@ def _trace_attention(
     return _attention(q, k, v, prefix_k, prefix_v, rows.table, rows.host_table, causal, fp8_scale)
 
 
+def _trace_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not is_plain_cpu_matmul(x, weight):
+        return F.linear(x, weight, bias)
+    if linear.uses_native or x.ndim != 2 or x.shape[0] != 1:
+        return _linear(x, weight, bias)
+    out = (x.float() * weight.float()).sum(1)[None]  # For one row, the compiler can fuse a multiply and a sum.
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
 _ATTENTION_SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor? prefix_k, Tensor? prefix_v, Tensor table, Tensor host_table, bool causal, "
     "Tensor? fp8_scale) -> Tensor"
 )
 _attention = _opaque("attention", _ATTENTION_SCHEMA, _attend_by_tables, lambda q, *rest: new_output(q, rest[-1]))
 attention.traced = _trace_attention
-_opaque("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear, F.linear)
+_linear = _opaque("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear, F.linear)
+linear.traced = _trace_linear
+_fuse_unless_twinned(
+    gated_linear, "(Tensor x, Tensor gate_weight, Tensor up_weight) -> Tensor", lambda x, gate, up: F.linear(x, up)
+)
 grouped_linear.traced = _opaque(
     "grouped_linear",
     "(Tensor x, Tensor weights, Tensor ends) -> Tensor",
     grouped_linear,
     lambda x, weights, ends: F.linear(x, weights[0]),
 )
-_opaque(
+int8_gated_linear.traced = _opaque(
+    "int8_gated_linear",
+    "(Tensor x, Tensor gate, Tensor gate_scale, Tensor up, Tensor up_scale, bool quantize_input) -> Tensor",
+    int8_gated_linear,
+    lambda x, gate, *_: x.new_empty(x.shape[0], gate.shape[0]),
+)
+int8_linear.traced = _opaque(
     "int8_linear",
     "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, bool quantize_input) -> Tensor",
     int8_linear,
@@ -98,27 +117,27 @@ scaled_linear.traced = _opaque(
     scaled_linear,
     lambda x, x_scale, weight, *rest: x.new_empty(x.shape[0], weight.shape[0], dtype=rest[-1]),
 )
-_fuse_unless_triton(
+_fuse_unless_twinned(
     rms_norm,
     "(Tensor x, Tensor weight, float eps, Tensor? fp8_scale=None) -> Tensor",
     lambda x, weight, eps, scale=None: new_output(x, scale),
 )
-_fuse_unless_triton(
+_fuse_unless_twinned(
     add_rms_norm,
     "(Tensor x, Tensor residual, Tensor weight, float eps, Tensor? fp8_scale=None) -> (Tensor, Tensor)",
     lambda x, total, weight, eps, scale=None: (new_output(total, scale), total),
 )
-_fuse_unless_triton(
+_fuse_unless_twinned(
     qk_norm_rope,
     "(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps) -> (Tensor, Tensor)",
     lambda q, k, *_: (q, k),
 )
-_fuse_unless_triton(
+_fuse_unless_twinned(
     gated_silu,
     "(Tensor gate, Tensor up, Tensor? fp8_scale=None) -> Tensor",
     lambda gate, up, scale=None: new_output(gate, scale),
 )
-_fuse_unless_triton(
+_fuse_unless_twinned(
     relu_squared, "(Tensor x, Tensor? fp8_scale=None) -> Tensor", lambda x, scale=None: new_output(x, scale)
 )
-_fuse_unless_triton(to_fp8, "(Tensor x, Tensor fp8_scale) -> Tensor", new_output)
+_fuse_unless_twinned(to_fp8, "(Tensor x, Tensor fp8_scale) -> Tensor", new_output)

@@ -28,7 +28,11 @@ class FixedPasses:
 
     def takes(self, rows: Sequence[kernels.PagedRow]) -> bool:
         """Whether this batch should run in a fixed shape. Prefills do not, since their lengths vary too much."""
-        is_worthwhile = self.compiled is not None or self.replays.is_in_use(self.model.device)
+        device = self.model.device
+        if self.compiled is None:
+            is_worthwhile = self.replays.is_in_use(device)
+        else:  # The native kernels are faster than compiled code, and faster still without padding.
+            is_worthwhile = kernels.paged_attention.backend(device) != "native"
         return is_worthwhile and all(row.length <= row.block for row in rows)
 
     def run(

@@ -88,9 +88,7 @@ def test_an_untrained_size_is_said_before_the_weights_load(folder, capsys):
 
 def test_info(capsys):
     assert main(["info", "--device", "cpu"]) == 0
-    assert {"attention: torch", "qk_norm_rope: torch"} <= {
-        line.strip() for line in capsys.readouterr().out.splitlines()
-    }
+    assert {"gated_silu: torch", "to_fp8: torch"} <= {line.strip() for line in capsys.readouterr().out.splitlines()}
 
 
 @pytest.mark.parametrize("family", ["mini", "edge", "distilled"])

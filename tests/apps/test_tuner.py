@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
+from omni_models.layers.decoder import DecoderLayer
 from omni_pipelines import SeaCacheConfig
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.tuner import search as tuner
@@ -20,17 +22,15 @@ def test_psnr():
 @pytest.fixture
 def fair_clock(monkeypatch):
     """Time is the number of generation layers run, so the choice does not depend on the machine."""
-    from omni_models.layers.decoder import DecoderLayer
+    ticks = [0]
 
-    ticks, forward = [0], DecoderLayer.forward
-
-    def counted(self, hidden_states, rope, attend, **options):
-        if "keep_kv" not in options:
+    def count(module, arguments, options, result):
+        if isinstance(module, DecoderLayer) and "keep_kv" not in options:
             ticks.append(ticks[-1] + 1)
-        return forward(self, hidden_states, rope, attend, **options)
 
-    monkeypatch.setattr(DecoderLayer, "forward", counted)
     monkeypatch.setattr(tuner, "perf_counter", lambda: ticks[-1])
+    with torch.nn.modules.module.register_module_forward_hook(count, with_kwargs=True):
+        yield
 
 
 def tune(folder, output, *flags):

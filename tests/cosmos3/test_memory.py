@@ -18,6 +18,7 @@ from omni_pipelines.apps.comparison import relative_error
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
 from omni_pipelines.cosmos3.workload import Workload
+from tests.helpers.backends import use_torch_versions
 from tests.helpers.checkpoints import assert_close, load, replace_weights, write_fp8
 from tests.helpers.media import smooth_frames
 
@@ -162,6 +163,7 @@ def operand_dtypes(profile, *operators):
 
 
 def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
+    use_torch_versions(monkeypatch)
     monkeypatch.setitem(kernels.precision._CPU_HAS, torch.bfloat16, False)
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((5, 1024), (5000, 1024), (5000,)))
     assert_close(kernels.linear(x, weight, bias), x.double() @ weight.double().T + bias, 3e-3)
@@ -175,6 +177,7 @@ def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "c10::BFloat16"), (64, "float")])
 def test_slow_bfloat16_instructions_serve_only_products_with_few_rows(rows, dtype, monkeypatch):
+    use_torch_versions(monkeypatch)
     monkeypatch.setitem(kernels.precision._CPU_HAS, torch.bfloat16, True)
     monkeypatch.setattr(kernels.precision, "_HAS_SLOW_BFLOAT16", True)
     x, weight = torch.randn(rows, 64).bfloat16(), torch.randn(32, 64).bfloat16()
@@ -193,11 +196,12 @@ def fp8(folder, tmp_path):
     return folder, twin
 
 
-def test_an_fp8_checkpoint_equals_its_dequantized_twin(fp8, tmp_path):
+def test_an_fp8_checkpoint_equals_its_dequantized_twin(fp8, tmp_path, monkeypatch):
     pipe, twin = map(load, fp8)
     pipe.save_pretrained(tmp_path / "saved")
     for same in (pipe, load(fp8[0], low_memory=True), load(tmp_path / "saved")):
         assert_close(draw(same), draw(twin), 1e-6)
+    use_torch_versions(monkeypatch)  # The native gate and up would round once where the FP8 layers round twice.
     assert torch.equal(draw(pipe.to(torch.bfloat16)), draw(twin.to(torch.bfloat16)))
     assert pipe.transformer.gen_layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
     first, second = (TextPipeline.from_pretrained(folder)("a", max_new_tokens=9).token_ids for folder in fp8)

@@ -31,7 +31,7 @@ HALF = torch.bfloat16
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "op", [pytest.param(op, id=op.name, marks=[needs_fp8] if op is kernels.to_fp8 else []) for op in kernels.OPS]
+    "op", [pytest.param(op, id=op.name, marks=[needs_fp8] if op is kernels.to_fp8 else []) for op in kernels.TRITON_OPS]
 )
 def test_triton_version_matches_torch(op, dtype):
     for other, arguments in cases(dtype, CUDA):

@@ -121,7 +121,7 @@ def test_kernels_and_graphs_match_diffusers(folder_of, stock, family, frames):
             actual = never_waiting(pipe, **arguments, generator=seeded())
             assert_close(actual.video, stock(family)(**arguments, generator=seeded()).video)
     assert kernels.attention.checked
-    assert all(op.backend(pipe.device) == "triton" for op in kernels.OPS)
+    assert all(op.backend(pipe.device) == "triton" for op in kernels.TRITON_OPS)
     assert launches["graph"] == 6 or not IS_PRETEND  # One recording serves both prompts.
 
 
@@ -272,7 +272,7 @@ def test_dynamic_matmuls_take_one_pass_of_their_own_after_attention(ours, folder
     with logged() as launches:
         assert_same_output(never_waiting(pipe, **arguments), first, 0.02)
     assert_same_output(first, ours("nano")(**arguments), 0.05)
-    assert all(op.backend(pipe.device) == "triton" for op in kernels.OPS)
+    assert all(op.backend(pipe.device) == "triton" for op in kernels.TRITON_OPS)
     if IS_PRETEND and cuda_graphs:
         assert launches["graph"] == 4
     elif IS_PRETEND:

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_models.runtime.graphs import CudaGraphs
+from tests.helpers.backends import use_torch_versions
 
 
 class _Tape(TorchDispatchMode):
@@ -33,6 +34,7 @@ class _Tape(TorchDispatchMode):
 def record_graphs_on_the_cpu(monkeypatch):
     """Returns the log: "record" and "replay"."""
     log = []
+    use_torch_versions(monkeypatch)  # The tape sees only torch's operators.
 
     def record(self, function, device):
         log.append("record")

@@ -1,31 +1,30 @@
-from importlib import import_module
-
 import pytest
 import torch
 
 import omni_kernels as kernels
-from omni_kernels.dispatch import Op
+from omni_kernels.dispatch import Op, first_tokens
+from tests.helpers.backends import use_torch_versions
+from tests.kernels import cpu_cases
 from tests.kernels.cases import (
     FP8_WRITERS,
-    NAIVE,
     ROW_QUANTIZERS,
     assert_quantizes_rows,
     assert_rounds_to_even_and_keeps_nan,
     assert_same,
     assert_writes_fp8,
-    cases,
     result_dtype,
 )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("op", kernels.OPS, ids=lambda op: op.name)
-def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype):
-    mine = [arguments for other, arguments in cases(dtype, "cpu") if other is op]
+@pytest.mark.parametrize("op", [op for op in kernels.OPS if op is not kernels.decoder_stack], ids=lambda op: op.name)
+def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype, monkeypatch):
+    use_torch_versions(monkeypatch)
+    mine = cpu_cases.cases(op, dtype)
     assert mine
     for arguments in mine:
         exact = [x.double() if isinstance(x, torch.Tensor) else x for x in arguments]
-        assert_same(op.torch_version(*arguments), NAIVE[op.name](*exact), result_dtype(op, dtype))
+        assert_same(op.torch_version(*arguments), cpu_cases.naive(op, arguments), result_dtype(op, dtype))
         for x, y in zip(arguments, exact, strict=True):
             assert not torch.is_tensor(x) or torch.allclose(x.double(), y, 0, 0, equal_nan=True)
 
@@ -58,15 +57,12 @@ def test_int8_linear_matches_the_naive_one(dtype, quantize_input):
     assert_same(kernels.int8_linear(x, weight, weight_scale, bias, quantize_input), expected, dtype)
 
 
-@pytest.mark.parametrize("rows", [(1,), (4,), (5,), (23,), (33,), (2, 3, 7)])
-@pytest.mark.parametrize("shape", [(7, 9), (258, 256), (1025, 1024)])
-@pytest.mark.parametrize("is_intel", [False, True])
+@pytest.mark.parametrize("rows", [(1,), (2, 3, 7)])
+@pytest.mark.parametrize("shape", [(7, 9), (1025, 1024)])
 @torch.no_grad()
-def test_every_route_of_linear(rows, shape, is_intel, monkeypatch):
-    monkeypatch.setattr(import_module("omni_kernels.linear"), "IS_INTEL", is_intel)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+def test_every_route_of_torchs_linear(rows, shape):
     x, weight, bias = torch.randn(*rows, 2 * shape[1])[..., ::2], torch.randn(shape), torch.randn(shape[0])
-    result = kernels.linear(x, weight, bias)
+    result = kernels.linear.torch_version(x, weight, bias)
     assert result.is_contiguous()
     assert_same(result, x.double() @ weight.double().T + bias, torch.float32)
 
@@ -98,7 +94,7 @@ def test_each_variant_of_a_kernel_is_checked_once():
 def test_many_tokens_are_checked_on_the_first_ones(error, recwarn):
     lengths, x = [], torch.randn(5000, 2)
     op = op_with(lambda x: 2 * x + error, lambda x: lengths.append(len(x)) or 2 * x)
-    op.token_arguments = 1
+    op.sample = first_tokens(1)
     assert torch.equal(op(x), 2 * x)
     assert len(recwarn) == error
     assert lengths.count(5000) == error

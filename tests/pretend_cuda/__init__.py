@@ -20,11 +20,11 @@ def install():
     import diffusers.hooks
     import diffusers.pipelines.cosmos.pipeline_cosmos3_omni  # noqa: F401
 
-    from omni_kernels import OPS
+    from omni_kernels import TRITON_OPS
     from tests.pretend_cuda import interpreter, operators, runtime
 
     runtime.install()
     interpreter.install()
     operators.install()
-    for op in OPS:
+    for op in TRITON_OPS:
         op.triton_device_type = "cuda"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omni_models.layers.linear import moving_only
+from omni_models.layers.linear import Linear, moving_only
 
 _WAVES = 128  # frequencies of the sinusoidal timestep embedding
 
@@ -18,8 +18,8 @@ class TimeEmbedder(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.linear_1 = nn.Linear(2 * _WAVES, width)
-        self.linear_2 = nn.Linear(width, width)
+        self.linear_1 = Linear(2 * _WAVES, width)
+        self.linear_2 = Linear(width, width)
 
     def forward(self, times: Tensor) -> Tensor:
         """[batch] to [batch, width]."""

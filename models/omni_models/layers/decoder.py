@@ -15,6 +15,7 @@ from omni_models.layers.mlp import MLP
 from omni_models.layers.norms import AddRMSNorm, Residual
 from omni_models.layers.rope import Rope
 from omni_models.layers.stack import LayerStack
+from omni_models.layers.whole_stack import run_whole_stack
 
 _CPU_MLP_TOKENS = 1024
 
@@ -98,6 +99,10 @@ def run_layers(
                 layer, hidden_states, rope, attends, use_reentrant=False, preserve_rng_state=False
             )
         return hidden_states
+    if _is_small_pass_of_whole_stack(layers, hidden_states):
+        output = run_whole_stack(list(layers), hidden_states, rope, attends, quantized_matmuls)
+        if output is not None:
+            return output
     residual = Residual(hidden_states)
     for layer in layers:
         if isinstance(layer, DecoderLayer):
@@ -105,3 +110,9 @@ def run_layers(
         else:  # cache-dit has put one wrapper in the place of all layers, and that takes a tensor.
             residual = Residual(layer(residual.total(), rope, attends, quantized_matmuls=quantized_matmuls))
     return residual.total()
+
+
+def _is_small_pass_of_whole_stack(layers: Iterable[nn.Module], hidden_states: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling() or not hidden_states.is_cpu or len(hidden_states) > _CPU_MLP_TOKENS:
+        return False
+    return isinstance(layers, nn.ModuleList) and all(type(layer) is DecoderLayer for layer in layers)

@@ -120,15 +120,28 @@ def project(x: Activations, linears: Sequence[nn.Module], out_dtype: torch.dtype
     is_on_cpu = isinstance(x, Tensor) and x.is_cpu
     if len(linears) > 1 and not (is_on_cpu or torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling()):
         plain = [_without_merged_adapter(linear) for linear in linears]
-        if _can_share_a_matmul(plain) and all(map(_is_unhooked, plain)) and (fused := _fused_operands(plain)):
+        if _can_share_a_matmul(plain) and all(map(is_unhooked, plain)) and (fused := _fused_operands(plain)):
             joined = plain[0].multiply(x, *fused, *options)
             return joined.split_with_sizes([linear.out_features for linear in plain], 1)
     return [linear(x, *options) for linear in linears]
 
 
+def project_gated(x: Activations, gate: Any, up: Any, out_dtype: torch.dtype | None = None) -> Tensor | None:
+    """silu(gate(x)) * up(x) in one op, or None if it takes the modules' own calls. Only a CPU has such an op."""
+    gate, up = _without_merged_adapter(gate), _without_merged_adapter(up)
+    if not (isinstance(x, Tensor) and x.is_cpu and is_unhooked(gate) and is_unhooked(up)):
+        return None
+    if type(gate) is type(up) is Linear:
+        return kernels.gated_linear(x, gate.weight, up.weight)
+    if type(gate) is type(up) is DynamicLinear and gate.weight.dtype == torch.int8:
+        operands = (gate.weight, gate.weight_scale, up.weight, up.weight_scale)
+        return kernels.int8_gated_linear(x, *operands, out_dtype is not None)
+    return None
+
+
 def input_quantization(linears: Sequence[Any]) -> kernels.Quantization:
     """The first layer's, if all can take quantized input. A LoRA needs the input in full precision."""
-    if all(isinstance(linear, QuantizedLinear) and _is_unhooked(linear) for linear in linears):
+    if all(isinstance(linear, QuantizedLinear) and is_unhooked(linear) for linear in linears):
         return linears[0].input_quantization
     return None
 
@@ -154,12 +167,13 @@ def _can_share_a_matmul(linears: Sequence[nn.Module]) -> bool:
 
 def _without_merged_adapter(linear: Any) -> Any:
     is_merged = vars(linear).get("merged_adapters") and not linear.disable_adapters
-    return linear.base_layer if is_merged and _is_unhooked(linear) else linear
+    return linear.base_layer if is_merged and is_unhooked(linear) else linear
 
 
-def _is_unhooked(linear: nn.Module) -> bool:
+def is_unhooked(module: nn.Module) -> bool:
     """Whether nothing is lost if the module is not called. Offloads replace `forward` on the instance."""
-    return not ("forward" in vars(linear) or linear._forward_hooks or linear._forward_pre_hooks)
+    hooks_on_all = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return not (hooks_on_all or "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
 def _fused_operands(linears: Sequence[Any]) -> list[Tensor | None] | None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import omni_kernels as kernels
 from omni_models.layers.config import DecoderConfig
-from omni_models.layers.linear import Activations, Fp8Linear, Linear, input_quantization, project
+from omni_models.layers.linear import Activations, Fp8Linear, Linear, input_quantization, project, project_gated
 from omni_models.layers.sublayer import Sublayer
 
 
@@ -24,11 +24,15 @@ class MLP(Sublayer):
 
     def forward(self, x: Activations, out_dtype: torch.dtype | None = None) -> Tensor:
         """x: [tokens, width]."""
-        projected = project(x, self.input_projections, out_dtype)
+        (output,) = project(self._activations(x, out_dtype), [self.down_proj], out_dtype)
+        return output
+
+    def _activations(self, x: Activations, out_dtype: torch.dtype | None) -> Activations:
         quantization = input_quantization([self.down_proj]) if out_dtype else None
         if self.gate_proj is None:
-            inner = kernels.relu_squared(projected[0], quantization)
-        else:
-            inner = kernels.gated_silu(projected[0], projected[1], quantization)
-        (output,) = project(inner, [self.down_proj], out_dtype)
-        return output
+            (up,) = project(x, [self.up_proj], out_dtype)
+            return kernels.relu_squared(up, quantization)
+        if quantization is None and (fused := project_gated(x, self.gate_proj, self.up_proj, out_dtype)) is not None:
+            return fused
+        gate, up = project(x, [self.gate_proj, self.up_proj], out_dtype)
+        return kernels.gated_silu(gate, up, quantization)

@@ -90,13 +90,14 @@ class CausalLM(nn.Module):
     def forward(self, ids: Tensor, positions: Tensor, attends: list[Attend], media: MediaRows | None = None) -> Tensor:
         """Packed [tokens] to [tokens, width]. With media, `positions` is [tokens, 3]. Each `Attend` stores its K/V."""
         hidden_states, rope = self.embed(ids, positions)
-        layers = iter(self.layers)
         run = partial(run_layers, rope=rope, attends=attends, quantized_matmuls=self.quantized_matmuls)
-        if media is not None:
-            embeddings, *deeper_levels = media.features
-            hidden_states = hidden_states.index_copy(0, media.places, embeddings)
-            for level, layer in zip(deeper_levels, layers, strict=False):
-                hidden_states = run([layer], hidden_states).index_add(0, media.places, level)
+        if media is None:
+            return run(self.layers, hidden_states)
+        layers = iter(self.layers)
+        embeddings, *deeper_levels = media.features
+        hidden_states = hidden_states.index_copy(0, media.places, embeddings)
+        for level, layer in zip(deeper_levels, layers, strict=False):
+            hidden_states = run([layer], hidden_states).index_add(0, media.places, level)
         return run(layers, hidden_states)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from omni_kernels import OPS
+from omni_kernels import TRITON_OPS
 from omni_kernels.dispatch import is_finite, require_close
 from omni_kernels.transfer import send
 from omni_models.runtime.fingerprint import fingerprint
@@ -130,7 +130,7 @@ class Replays:
 
 
 def _inconclusive_checks() -> int:
-    return sum(op.inconclusive_checks for op in OPS)
+    return sum(op.inconclusive_checks for op in TRITON_OPS)
 
 
 def frozen_state(module: nn.Module) -> Hashable:

@@ -6,7 +6,6 @@ The code reads the stock modules' weights and keeps nothing on them, so threads 
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +15,10 @@ from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
+import omni_kernels as kernels
 from omni_models.layers.tensors import join
 
-_CHANNELS_PER_PART = 256
-
-LayOut = Callable[[Tensor], Tensor]  # from a stock module's weight to the one that a `Convolve` takes
-Convolve = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, a weight and a bias
+_CHANNELS_PER_PART = 256  # A CPU folds an upsampler's weight in parts, which stay in its cache.
 
 
 class WanPass:
@@ -81,7 +78,7 @@ class WanPass:
             case wan.WanResample() if layer.mode.startswith("up"):
                 if layer.mode == "upsample3d":
                     x = self._double_frames(layer.time_conv, x)
-                return self._use_weight(partial(_per_frame, _upsample), _as_phases, layer.resample[1], x)
+                return self._upsample(layer.resample[1], x)
             case wan.WanResample():
                 x = _per_frame(layer.resample, x)
                 return self._halve_frames(layer.time_conv, x) if layer.mode == "downsample3d" else x
@@ -135,23 +132,28 @@ class WanPass:
         return join(parts, 1)
 
     def _convolve_frames(self, conv: Any, x: Tensor, time_stride: int = 1) -> Tensor:
-        """With fewer frames than taps, the kernel's last taps are used."""
-        convolve = partial(_convolve, time_stride=time_stride)
+        """Padded in space but not in time. With fewer frames than taps, the kernel's last taps are used."""
+        if x.is_cpu and time_stride == 1:
+            return kernels.convolution(x, conv.weight, conv.bias, conv.weight.shape[-1] // 2)
         frames = x.shape[1]
-        if frames >= conv.weight.shape[2]:
-            return self._use_weight(convolve, _channels_last, conv, x)
-        return _in_parts(convolve, _channels_last, conv.weight[:, :, -frames:], conv.bias, x)
+        if frames < conv.weight.shape[2]:
+            return _convolve(x, _channels_last(conv.weight[:, :, -frames:]), conv.bias, time_stride)
+        return _convolve(x, self._weight_of(conv, _channels_last), conv.bias, time_stride)
 
-    def _use_weight(self, convolve: Convolve, lay_out: LayOut, conv: Any, x: Tensor) -> Tensor:
-        """A GPU lays a weight out once, and keeps that for the clip's later chunks."""
-        if x.is_cpu:
-            return _in_parts(convolve, lay_out, conv.weight, conv.bias, x)
+    def _upsample(self, conv: Any, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return _per_frame(_upsample, x, self._weight_of(conv, _as_phases), conv.bias)
+        parts = zip(conv.weight.split(_CHANNELS_PER_PART), conv.bias.split(_CHANNELS_PER_PART), strict=True)
+        return join([_upsample_on_cpu(x, *part) for part in parts], -1)
+
+    def _weight_of(self, conv: Any, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+        """The weight is laid out once, and kept for the clip's later chunks."""
         weight = self._laid_out.pop(conv, None)
         if weight is None:
             weight = lay_out(conv.weight)
         if not self._is_last_chunk:
             self._laid_out[conv] = weight
-        return convolve(x, weight, conv.bias)
+        return weight
 
 
 @apply_forward_hook
@@ -167,17 +169,10 @@ def encode_frame(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
 
 
 def _normalize(x: Tensor, gain: Tensor) -> Tensor:
-    """On a CPU `rms_norm` is not fused, and writes three tensors of this size."""
-    if not x.is_cpu or x.dtype != torch.float32:
-        return F.rms_norm(x, gain.shape, gain, 1e-24 / len(gain))
-    return (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp(min=1e-12)).mul_(gain * len(gain) ** 0.5)
-
-
-def _in_parts(convolve: Convolve, lay_out: LayOut, weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-    """A CPU takes some output channels at a time, since rearranging a large weight whole costs as much as using it."""
-    size = _CHANNELS_PER_PART if x.is_cpu else len(weight)
-    parts = zip(weight.split(size), bias.split(size), strict=True)
-    return join([convolve(x, lay_out(part), part_bias) for part, part_bias in parts], -1)
+    eps = 1e-24 / len(gain)
+    if x.is_cpu:  # There torch's own is not fused, and writes three tensors of this size.
+        return kernels.rms_norm(x.flatten(0, -2), gain, eps).view(x.shape)
+    return F.rms_norm(x, gain.shape, gain, eps)
 
 
 def _per_frame(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -213,6 +208,15 @@ def _upsample(x: Tensor, phases: Tensor, bias: Tensor) -> Tensor:
     """Doubling each pixel and then a 3×3 convolution, with 4/9 of the products: each of four phases sees 2×2 pixels."""
     doubled = F.pixel_shuffle(F.conv2d(x, phases, bias.repeat_interleave(4), padding=1), 2)
     return doubled[..., 1:-1, 1:-1]
+
+
+def _upsample_on_cpu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`_upsample` for frames that are channels last. The phases come before the channels, so whole pixels are moved."""
+    phases = _as_phases(weight).unflatten(0, (-1, 4)).transpose(0, 1).contiguous()  # [4, outputs, inputs, 2, 2]
+    out = kernels.convolution(x, phases.flatten(0, 1)[:, :, None], bias.repeat(4), 1)
+    batch, frames, height, width, _ = out.shape
+    doubled = out.unflatten(-1, (2, 2, -1)).transpose(3, 4).reshape(batch, frames, 2 * height, 2 * width, -1)
+    return doubled[:, :, 1:-1, 1:-1].contiguous()
 
 
 def _duplicate_up(shortcut: wan.DupUp3D, x: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Chat(Placement):
     quantize: Quantize | None = None
     """Store the weights in 8 bits. The dynamic kinds multiply in 8 bits too."""
     compile: bool = False
-    """Replay decoding as graphs on a GPU, or compile it on a CPU."""
+    """Replay decoding as graphs on a GPU, or compile it on a CPU that lacks the native kernels."""
     cuda_graphs: bool = False
     """Replay decoding as graphs on a GPU."""
     image: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()

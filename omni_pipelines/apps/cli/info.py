@@ -90,6 +90,7 @@ class Info:
 
         from omni_kernels import OPS
         from omni_kernels.attention import DENSE_MIN_TOKENS
+        from omni_kernels.cpu.library import LIBRARY
         from omni_kernels.dense import long_row_backend
         from omni_pipelines import Cosmos3ImagePipeline
 
@@ -102,14 +103,14 @@ class Info:
         for package in ("omni-pipelines", "torch", "triton", "diffusers", "transformers"):
             print(f"{package}: {_version(package)}")
 
-        # A Triton kernel is only trusted after its first call, so make one before reporting.
+        # A kernel is only trusted after its first call, so make one before reporting.
         pipeline = Cosmos3ImagePipeline.from_pretrained("mini", device_map=device)
         pipeline.set_progress_bar_config(disable=True)
         pipeline("", height=16, width=16, num_inference_steps=1, output_type="latent")
-        print("kernels:")
+        print(f"native CPU kernels: {LIBRARY.description}\nkernels:")
         for op in OPS:
             backend = op.backend(device)
-            untried = backend == "triton" and not op.checked
+            untried = backend != "torch" and not op.checked
             note = " (checked at first use)" if untried else ""
             print(f"  {op.name}: {backend}{note}")
         print(f"attention from {DENSE_MIN_TOKENS:,} tokens a row, in bfloat16: {long_row_backend(device)}")

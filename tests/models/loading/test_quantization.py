@@ -83,16 +83,18 @@ def test_text_matches_transformers_with_rounded_matmuls(llm_folder, compile):
     ],
 )
 def test_the_first_and_last_steps_keep_their_activations(folder_of, monkeypatch, edge, cache, expected):
-    pipe, product, calls, by_step = load(folder_of("nano"), **DYNAMIC), kernels.int8_linear, [], []
+    pipe, calls, by_step = load(folder_of("nano"), **DYNAMIC), [], []
     pipe.transformer.full_precision_steps = edge
-    monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or product(*arguments))
+    monkeypatch.setattr(kernels.decoder_stack, "uses_native", False)
+    for op in (kernels.int8_linear, kernels.int8_gated_linear):
+        monkeypatch.setattr(kernels, op.name, lambda *arguments, op=op: calls.append(arguments[-1]) or op(*arguments))
 
     def count(*_):
         by_step.append(sum(calls))
         calls.clear()
 
     pipe(**IMAGE | {"num_inference_steps": len(expected)}, step_cache=cache, callback_on_step_end=count)
-    assert by_step == [21 if sign == "+" else 0 for sign in expected]  # seven in each of three layers
+    assert by_step == [18 if sign == "+" else 0 for sign in expected]  # six in each of three layers
 
 
 @pytest.mark.parametrize("way", ["compile", "lora", "low_memory", "bfloat16", "cache-dit"])

@@ -1,0 +1,103 @@
+"""Awkward inputs for the CPU's own ops, and for the edges of the C++ kernels' blocks, with naive float64 answers."""
+
+import torch
+import torch.nn.functional as F
+
+import omni_kernels as kernels
+from tests.kernels import cases as common
+
+
+def naive_int8_linear(x, weight, scale, bias, quantize_input):
+    if quantize_input:  # in float32, which decides where a value rounds to
+        steps = x.float().abs().amax(1, keepdim=True) / 127
+        x = (x.float() / steps).nan_to_num().round() * steps.double()
+    return F.linear(x, weight * scale[:, None], bias)
+
+
+def naive_int8_gated_linear(x, gate, gate_scale, up, up_scale, quantize_input):
+    gates = naive_int8_linear(x, gate, gate_scale, None, quantize_input)
+    return F.silu(gates) * naive_int8_linear(x, up, up_scale, None, quantize_input)
+
+
+def naive_convolution(x, weight, bias, padding):
+    """With too few frames, zeros come before them."""
+    missing = max(0, weight.shape[2] - x.shape[1])
+    return F.conv3d(F.pad(x.movedim(-1, 1), [padding] * 4 + [missing, 0]), weight, bias).movedim(1, -1)
+
+
+NAIVE = common.NAIVE | {
+    "linear": F.linear,
+    "gated_linear": lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
+    "int8_linear": naive_int8_linear,
+    "int8_gated_linear": naive_int8_gated_linear,
+    "convolution": naive_convolution,
+}
+
+
+def strided(dtype, *shape):
+    """Its rows have gaps between them, and start at an odd address."""
+    return torch.randn(*shape[:-1], shape[-1] + 3).to(dtype)[..., 1:-2]
+
+
+def matmul_cases(dtype):
+    # These end just past each route's limit, and past a vector, a tile, a chunk, a block and a job.
+    for tokens, outputs, inputs in [
+        (1, 1, 1),
+        (1, 203, 577),
+        (3, 17, 64),
+        (6, 35, 31),
+        (12, 70, 1030),
+        (13, 7, 3),
+        (33, 101, 130),
+        (40, 1543, 18),
+        (70, 8, 2051),
+        (17, 10, 1100),
+        (275, 21, 33),
+    ]:
+        x, bias = strided(dtype, tokens, inputs), torch.randn(outputs).to(dtype)
+        gate, up = (strided(dtype, outputs, inputs).div_(inputs**0.5) for _ in range(2))
+        yield kernels.linear, (x, up, bias)
+        yield kernels.gated_linear, (x, gate, up)
+        gate, up = torch.randint(-127, 128, (2, outputs, inputs), dtype=torch.int8)
+        gate_scale, up_scale = torch.rand(2, outputs) / (50 * inputs**0.5)
+        for quantize_input in (False, True):
+            yield kernels.int8_linear, (x, up, up_scale, bias, quantize_input)
+            yield kernels.int8_gated_linear, (x, gate, gate_scale, up, up_scale, quantize_input)
+    yield kernels.linear, (strided(dtype, 2, 3, 7, 18)[..., ::2], strided(dtype, 5, 9), None)
+    yield kernels.linear, (strided(dtype, 9), strided(dtype, 5, 9), None)
+
+
+def convolution_cases(dtype):
+    for video, outputs, time_taps, side, padding in [
+        ((1, 1, 1, 1, 1), 1, 3, 3, 1),
+        ((2, 4, 5, 3, 37), 13, 3, 3, 1),  # several blocks of channels, and panels that cross videos
+        ((1, 2, 4, 5, 59), 7, 3, 3, 1),  # fewer frames than taps
+        ((2, 1, 3, 4, 120), 5, 3, 3, 1),
+        ((1, 5, 2, 3, 20), 40, 3, 1, 0),
+        ((1, 3, 9, 11, 3), 8, 1, 2, 1),
+    ]:
+        weight = torch.randn(outputs, video[-1], time_taps, side, side).to(dtype) / 8
+        yield kernels.convolution, (strided(dtype, *video), weight, torch.randn(outputs).to(dtype), padding)
+
+
+def attention_cases(dtype):
+    # Several blocks of keys and several jobs, an odd last key, a row without tokens, and a row of few queries.
+    for lengths, prefixes, heads, kv_heads, dim in [
+        ([201, 0, 2], [(3, 200), (0, 5), (0, 203)], 3, 1, 6),
+        ([9], [(1, 191)], 2, 2, 34),
+    ]:
+        rows, tokens = kernels.AttentionRows(lengths, prefixes, "cpu"), sum(lengths)
+        qkv = [2 * torch.randn(tokens, count + 1, dim).to(dtype)[:, 1:] for count in (heads, kv_heads, kv_heads)]
+        stored = torch.randn(203, 2, kv_heads, dim).to(dtype).unbind(1)
+        for causal in (False, True):
+            yield kernels.attention, (*qkv, *stored, rows, causal)
+
+
+def cases(op, dtype):
+    """The arguments of each case of this op."""
+    every_case = [*common.cases(dtype, "cpu"), *matmul_cases(dtype), *convolution_cases(dtype), *attention_cases(dtype)]
+    return [arguments for other, arguments in every_case if other is op]
+
+
+def naive(op, arguments):
+    return NAIVE[op.name](*(x.double() if torch.is_tensor(x) else x for x in arguments))
