@@ -17,7 +17,7 @@ EDGE = _ACTION | {
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e8,
 }
-QUARTER = NANO | {
+QUARTER: dict[str, Any] = NANO | {
     "num_hidden_layers": 4,
     "hidden_size": 1024,
     "intermediate_size": 3072,
