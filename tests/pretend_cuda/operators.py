@@ -52,6 +52,7 @@ def _kernels():
         aten.rms_norm.default: aten.rms_norm.default,
         aten._scaled_dot_product_flash_attention.default: _flash_attention,
         aten._scaled_dot_product_cudnn_attention.default: _cudnn_attention,
+        aten._scaled_mm.default: _scaled_mm,
     }
     return kernels | {op: partial(_run, op.overloadpacket.__name__, op, body) for op, body in fused.items()}
 
@@ -68,6 +69,18 @@ def _cudnn_attention(q, k, v, bias, compute_log_sumexp, *options, **keywords):
     assert bias is None and compute_log_sumexp
     out, lse, *rest = _flash_attention(q, k, v, *options, **keywords)
     return out, lse[..., None], *rest
+
+
+def _scaled_mm(x, y, x_scale, y_scale, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    """With CUDA's conditions. The CPU's own checks few of them, and in torch 2.11 takes no scale for each row."""
+    is_by_tensor = x_scale.numel() == y_scale.numel() == 1
+    is_by_row = (x_scale.shape, y_scale.shape) == ((len(x), 1), (1, y.shape[1])) and out_dtype == torch.bfloat16
+    if not (is_by_tensor or is_by_row) or not x_scale.dtype == y_scale.dtype == torch.float32:
+        raise RuntimeError("An FP8 matmul takes float32 scales: one for each tensor, or for each row in bfloat16.")
+    if x.stride(1) != 1 or y.stride(0) != 1 or y.shape[0] % 16 or y.shape[1] % 16:
+        raise RuntimeError("An FP8 matmul takes a row-major and a column-major matrix, in multiples of 16.")
+    out = x.float() @ y.float() * x_scale * y_scale
+    return (out if bias is None else out + bias).to(out_dtype)
 
 
 def _run(name, op, body, *args, **kwargs):
