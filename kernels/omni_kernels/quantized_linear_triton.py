@@ -14,7 +14,7 @@ from torch import Tensor
 from omni_kernels.quantized_linear import fp8_library_linear, suits_fp8_library
 
 _FEW_TOKENS = 16
-_MANY_TOKENS = 1024  # From here on, dequantizing the weight for cuBLAS costs less than our slower matmul.
+_MANY_TOKENS = 1024  # An estimate of where cuBLAS gains more over our matmul than dequantizing the weight costs.
 _DEQUANTIZED_COLUMNS = 4096
 _BAND = tl.constexpr(16)  # Blocks go through this many tiles of tokens together, so that x stays in the L2 cache.
 
