@@ -138,6 +138,7 @@ def test_a_saved_image_records_it_and_is_repeated(tmp_path):
 
 def test_the_commands_pass_it_to_a_language_model(llm_folder, monkeypatch):
     folder, product, calls = str(llm_folder("qwen2")), kernels.int8_linear, []
+    monkeypatch.setattr(kernels.decoder_stack, "uses_native", False)
     monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or product(*arguments))
     assert cli.main(["chat", "Hello", "-m", folder, "--max-new-tokens", "2", "--quantize", "int8-dynamic"]) == 0
     assert calls and all(calls)
