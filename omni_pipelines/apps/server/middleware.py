@@ -35,7 +35,8 @@ class Gate:
             nonlocal received, has_whole_body
             try:
                 # After the body, a call waits only to learn that the client has left.
-                message = await asyncio.wait_for(receive(), None if has_whole_body else idle_seconds)
+                async with asyncio.timeout(None if has_whole_body else idle_seconds):
+                    message = await receive()
             except TimeoutError:
                 raise ApiError(408, "timeout", f"No more of the request came for {idle_seconds:g} seconds.") from None
             has_whole_body = not message.get("more_body")
@@ -47,7 +48,9 @@ class Gate:
             nonlocal status
             status = message.get("status", status)
             try:
-                await asyncio.wait_for(send(message), idle_seconds)
+                # Python 3.11's `wait_for` loses a cancellation that comes as the send ends, and the work would go on.
+                async with asyncio.timeout(idle_seconds):
+                    await send(message)
             except TimeoutError:
                 raise ClientDisconnect from None
 

@@ -1,5 +1,6 @@
 """The key, files, limits, clients that leave, faults and shutting down."""
 
+import asyncio
 import gc
 import json
 import os
@@ -9,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 import requests
@@ -19,6 +21,7 @@ from websockets.exceptions import InvalidStatus
 
 from omni_pipelines import Cosmos3ImagePipeline, ServerLimits
 from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.server.middleware import Gate
 from omni_pipelines.apps.server.video_jobs import VideoJob
 from tests.helpers.browser import chromium
 from tests.helpers.media import smooth_frames
@@ -231,3 +234,21 @@ def test_the_command_ends_cleanly_and_logs_no_prompt(tmp_path):
 def test_an_open_address_without_a_key_warns(capsys):
     assert main(["serve", "--host", "192.0.2.1"]) == 1  # No machine has this address, so nothing listens.
     assert "anyone who can reach the server" in capsys.readouterr().err
+
+
+def test_a_cancellation_that_comes_as_a_send_ends_is_not_lost():
+    async def streaming(scope, receive, send):
+        await send({"type": "http.response.body"})
+        await asyncio.sleep(0)
+
+    async def answer():
+        task = asyncio.current_task()
+
+        async def send_as_the_client_leaves(message):
+            task.cancel()
+
+        gate = Gate(streaming, mock.Mock(limits=ServerLimits()), None)
+        await gate({"type": "http", "path": "/", "headers": []}, None, send_as_the_client_leaves)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(answer())
