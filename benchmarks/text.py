@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-import omni_kernels
 from benchmarks import llama_cpp
 from benchmarks.captions import caption_of_length
 from benchmarks.models import TOKENIZER as SMOLLM
@@ -84,9 +83,8 @@ def _report(result: Comparison, peer: str, more: str = "") -> bool:
     return result.error == 0
 
 
-def one(repeats: int, *, compiled: bool = False) -> bool:
+def one(repeats: int) -> bool:
     prompts, llm = [_ids(32)], _pair()[0]
-    llm = TextPipeline(llm.model, llm.tokenizer).compile() if compiled else llm
     here, there = partial(our_tokens, llm, prompts, [128]), partial(_padded, prompts, [128])
     here(), _padded(prompts, [4])
     agrees = _report(compare(here, there, repeats), "generate")
@@ -94,10 +92,9 @@ def one(repeats: int, *, compiled: bool = False) -> bool:
     return agrees
 
 
-def one_in_bfloat16(repeats: int, *, compiled: bool = False) -> bool:
+def one_in_bfloat16(repeats: int) -> bool:
     """Rounding soon leads to other tokens, so the check is of the first token's likeliest 20 against float32."""
     llm = TextPipeline.from_pretrained(SMOLLM, dtype=torch.bfloat16)
-    llm = llm.compile() if compiled else llm
     ours, exact = (one(_ids(32), max_new_tokens=1, logprobs=20, **GREEDY).logprobs for one in (llm, _pair()[0]))
     assert ours and exact and ours[0] and exact[0]
     our_tokens(llm, [_ids(32)], [128])
@@ -106,14 +103,10 @@ def one_in_bfloat16(repeats: int, *, compiled: bool = False) -> bool:
 
 
 def _against_llama_cpp(llm: TextPipeline, repeats: int) -> None:
-    """In turns with llama.cpp in float32. The floor is our matrix-vector products alone."""
-    model, here = llm.model, partial(our_tokens, llm, [_ids(32)], [128])
-    weights = [(weight.new_ones(1, weight.shape[1]), weight) for weight in model.parameters() if weight.ndim == 2]
-    floor = 128 * statistics.median(
-        timed(lambda: [omni_kernels.linear(*pair) for pair in weights][-1])[1] for _ in range(30)
-    )
+    """In turns with llama.cpp in float32."""
+    here = partial(our_tokens, llm, [_ids(32)], [128])
     if not llama_cpp.is_installed():
-        print(f"  ours {timed(here)[1]:.3g} s, its products alone {floor:.3g} s; llama-bench is not on the PATH")
+        print(f"  ours {timed(here)[1]:.3g} s; llama-bench is not on the PATH")
         return
     with TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
@@ -121,7 +114,7 @@ def _against_llama_cpp(llm: TextPipeline, repeats: int) -> None:
         pairs = [(timed(here)[1], llama_cpp.seconds_for(path, 32, 128)) for _ in range(repeats)]
     ours, theirs = map(list, zip(*pairs, strict=True))
     times = str(Comparison(ours, theirs, math.nan, "llama.cpp")).partition(", relative error")[0]
-    print(f"  {times}; our products alone take {floor:.3g} s")
+    print(f"  {times}")
 
 
 def many(repeats: int) -> bool:
@@ -181,6 +174,5 @@ def dllm(repeats: int) -> bool:
     return differing < 0.5
 
 
-ROWS: dict[str, Callable[[int], bool]] = {"text-one": one, "text-one-compiled": partial(one, compiled=True)}
-ROWS |= {"text-one-bf16": one_in_bfloat16, "text-one-bf16-compiled": partial(one_in_bfloat16, compiled=True)}
+ROWS: dict[str, Callable[[int], bool]] = {"text-one": one, "text-one-bf16": one_in_bfloat16}
 ROWS |= {"text-many": many, "text-prefix": prefix, "text-tokenize": tokenize, "dllm": dllm}
