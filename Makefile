@@ -77,7 +77,7 @@ $(PEER_SITE)/ready: benchmarks/vllm_omni/requirements.txt | $(DEV)
 	touch $@
 
 # The install also compiles the native CPU kernels, if there is a C++ compiler.
-$(READY): pyproject.toml constraints.txt $(KERNEL_SOURCES)
+$(READY): pyproject.toml constraints.txt kernels/omni_kernels/cpu/build.py $(KERNEL_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@

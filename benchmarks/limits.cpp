@@ -28,7 +28,8 @@ int64_t multiply_add(Dtype dtype, int64_t rounds, const void* operands, int thre
   std::atomic<int64_t> operations = 0;
   parallel_for(threads, threads, [&](int64_t) {
     const auto loop = [&](auto arithmetic) { operations += multiply_add_loop<decltype(arithmetic)>(rounds, operands); };
-    dtype == Dtype::kInt8 ? loop(Int8Arithmetic{}) : with_arithmetic(dtype, loop);
+    if (dtype == Dtype::kInt8) return loop(Int8Arithmetic{});
+    with_arithmetic(dtype, loop);
   });
   return operations;
 }

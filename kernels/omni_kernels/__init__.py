@@ -8,6 +8,7 @@ from omni_kernels import tracing  # noqa: F401
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.convolution import convolution
+from omni_kernels.fused import Layer, Projection, fused_layers
 from omni_kernels.grouped import grouped_linear
 from omni_kernels.linear import gated_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
@@ -16,7 +17,6 @@ from omni_kernels.precision import has_fp8_products, is_emulated
 from omni_kernels.quantization import Quantization, Quantized, quantize_rows, to_fp8
 from omni_kernels.quantized_linear import fp8_linear, int8_gated_linear, int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
-from omni_kernels.stack import Layer, Projection, decoder_stack
 
 OPS = (
     rms_norm,
@@ -35,7 +35,7 @@ OPS = (
     int8_linear,
     int8_gated_linear,
     convolution,
-    decoder_stack,
+    fused_layers,
 )
 TRITON_OPS = tuple(op for op in OPS if op.has_triton)
 NATIVE_OPS = tuple(op for op in OPS if op.has_native)
@@ -55,8 +55,8 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "convolution",
-    "decoder_stack",
     "fp8_linear",
+    "fused_layers",
     "gated_linear",
     "gated_silu",
     "grouped_linear",

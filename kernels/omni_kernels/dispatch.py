@@ -44,7 +44,7 @@ class Op(Generic[P, R]):
     """A torch function with twins of the same name: Triton's in the module `<its own>_triton`, and C++'s in native.py.
 
     Each variant runs both versions, until they have agreed on an input that would expose a wrong kernel. If they
-    disagree, or the twin fails, the op warns and stays with torch.
+    disagree, or Triton fails, the op warns and stays with torch.
     """
 
     def __init__(
@@ -94,10 +94,10 @@ class Op(Generic[P, R]):
         if self.is_trusted(variant):
             return self.triton_version(*args, **kwargs)
         if (sample := self.sample(args)) is not args:
-            self._check("triton", variant, sample, kwargs)
+            self._check("triton", variant, sample, kwargs, lambda: self.triton_version(*sample, **kwargs))
             if self.is_trusted(variant) or self.triton_device_type is None:
                 return self(*args, **kwargs)
-        return self._check("triton", variant, args, kwargs)
+        return self._check("triton", variant, args, kwargs, lambda: self.triton_version(*args, **kwargs))
 
     def _run_native(self, args: Any, kwargs: Any) -> R:
         if torch.is_autocast_enabled("cpu"):  # Only torch knows which of its operators autocast lowers.
@@ -106,21 +106,22 @@ class Op(Generic[P, R]):
         with suppress(UnsupportedError):
             if not self.is_trusted(variant):
                 sample = self.sample(args)
-                self.native_version(*sample, **kwargs)  # If it leaves these to torch, there is nothing to check.
-                self._check("native", variant, sample, kwargs)
+                result = self.native_version(*sample, **kwargs)  # It may leave these to torch, with nothing to check.
+                result = self._check("native", variant, sample, kwargs, lambda: result)
+                if sample is args:
+                    return result
             if self.uses_native:
                 return self.native_version(*args, **kwargs)
         return self.torch_version(*args, **kwargs)
 
-    def _check(self, backend: str, variant: Hashable, args: Any, kwargs: Any) -> R:
+    def _check(self, backend: str, variant: Hashable, args: Any, kwargs: Any, twins_result: Callable[[], R]) -> R:
         expected = self.torch_version(*args, **kwargs)
         if not is_finite(expected):
             self.inconclusive_checks += 1
             return expected
         is_conclusive = self._would_expose_a_fault(expected, args, kwargs)
         try:
-            twin = self.triton_version if backend == "triton" else self.native_version
-            result = twin(*args, **kwargs)
+            result = twins_result()
             require_close(result, expected)
         except (torch.OutOfMemoryError, MemoryError):
             raise

@@ -5,6 +5,7 @@ would read past a tensor, and torch has the better message.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from omni_kernels.attention import AttentionRows
 from omni_kernels.cpu import interface, library
 from omni_kernels.cpu.interface import DTYPES, ERRORS, KeysAndValues, Linear, Matrix, Rope, SequenceTable
 from omni_kernels.dispatch import UnsupportedError
+from omni_kernels.fused import Layer, Projection
 from omni_kernels.paged import FixedRows, PagedRows
 from omni_kernels.precision import is_faster_with_amx
 from omni_kernels.quantization import Quantization
-from omni_kernels.stack import Layer, Projection
 
 _ABSENT = Matrix()
+_PLAIN = (Tensor, nn.Parameter)
 _MOST_INT8_INPUTS = 2**16  # More could overflow a 32-bit sum.
 _MOST_TAPS = 27
 
@@ -47,7 +49,7 @@ def _project(x: Tensor, up: Linear, gate: Linear | None = None, quantize_input: 
     outputs, inputs = up.weight.rows, up.weight.columns
     _require(x.shape[-1:] == (inputs,))
     _require(gate is None or (gate.weight.rows, gate.weight.columns) == (outputs, inputs))
-    _require(up.scale.data or not is_faster_with_amx(x))
+    _require(quantize_input or not is_faster_with_amx(x))
     tokens = _by_token(x if x.ndim == 2 else x.reshape(-1, inputs))
     out = tokens.new_empty(tokens.shape[0], outputs)
     _call("omni_linear", _matrix(tokens), up, gate, quantize_input, _matrix(out))
@@ -113,7 +115,7 @@ def attention(
     causal: bool,
     fp8_scale: Tensor | None = None,
 ) -> Tensor:
-    _require(fp8_scale is None and k.shape[0] == q.shape[0] and not is_faster_with_amx(q))
+    _require(fp8_scale is None and k.shape[0] == q.shape[0] and not is_faster_with_amx(q[:, 0]))
     _require_grouped_heads(q, k, v)
     q_rows, k, v = _by_token(q), _by_token(k), _by_token(v)
     prefix = KeysAndValues()
@@ -128,7 +130,7 @@ def attention(
 
 
 def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows | FixedRows) -> Tensor:
-    _require(rows.longest == 1 or not is_faster_with_amx(q))
+    _require(rows.longest == 1 or not is_faster_with_amx(q[:, 0]))
     k, v = k_pages.flatten(0, 1), v_pages.flatten(0, 1)
     _require_grouped_heads(q, k, v)
     q_rows, k, v = _by_token(q), _by_token(k), _by_token(v)
@@ -138,7 +140,7 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     return out
 
 
-def decoder_stack(
+def fused_layers(
     hidden_states: Tensor,
     cos: Tensor,
     sin: Tensor,
@@ -147,7 +149,7 @@ def decoder_stack(
     quantize_inputs: bool,
 ) -> Tensor:
     """One call for each layer, so that Ctrl-C need not wait for them all."""
-    _require(hidden_states.is_floating_point() and (quantize_inputs or not is_faster_with_amx(hidden_states)))
+    _require(hidden_states.is_floating_point() and not is_faster_with_amx(hidden_states))
     tokens, head_dim = len(hidden_states), 2 * cos.shape[1]
     described = [_layer(hidden_states, layer, head_dim, quantize_inputs) for layer in layers]
     rope = _rope(cos, sin, tokens, head_dim)
@@ -167,7 +169,7 @@ def _layer(x: Tensor, layer: Layer, head_dim: int, quantize_inputs: bool) -> int
     _require(keys.is_contiguous() and values.is_contiguous())
     kv_width = keys.shape[-2] * head_dim
     shape = keys.numel() // kv_width, kv_width
-    stored = [Matrix(_address(plane), DTYPES[x.dtype], *shape, kv_width) for plane in (keys, values)]
+    stored = [_matrix_at(_address(plane), x.dtype, shape, (kv_width, 1)) for plane in (keys, values)]
 
     def described(projection: Projection | None) -> Linear:
         return Linear() if projection is None else _linear(x, *projection, quantize_input=quantize_inputs)
@@ -209,22 +211,27 @@ def _by_token(x: Tensor) -> Tensor:
 
 def _address(x: Tensor) -> int:
     """A subclass, such as torchao's weight, has its own arithmetic."""
-    _require(type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided)
-    _require(x.dtype in DTYPES and x.numel())
+    if type(x) not in _PLAIN or not x.is_cpu or x.layout is not torch.strided or x.dtype not in DTYPES or not x.numel():
+        raise UnsupportedError
     return x.data_ptr()
 
 
 def _matrix(x: Tensor) -> Matrix:
-    address = _address(x)
-    _require(x.ndim == 2 and (x.stride(1) == 1 or x.shape[1] == 1))
-    return Matrix(address, DTYPES[x.dtype], *x.shape, x.stride(0))
+    return _matrix_at(_address(x), x.dtype, x.shape, x.stride())
+
+
+@lru_cache(maxsize=4096)
+def _matrix_at(address: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Matrix:
+    """Each pass describes the same weights again, and ctypes is slow to build a struct."""
+    _require(len(shape) == 2 and (strides[1] == 1 or shape[1] == 1))
+    return Matrix(address, DTYPES[dtype], *shape, strides[0])
 
 
 def _vector(x: Tensor | None, size: int, dtype: torch.dtype) -> Matrix:
     if x is None:
         return _ABSENT
     _require(x.shape == (size,) and x.dtype == dtype and x.is_contiguous())
-    return Matrix(_address(x), DTYPES[dtype], 1, size, size)
+    return _matrix_at(_address(x), dtype, (1, size), (size, 1))
 
 
 def _linear(
@@ -233,6 +240,8 @@ def _linear(
     """A weight with a scale is int8, and any other has x's dtype."""
     _require(weight.dtype == (x.dtype if scale is None else torch.int8))
     matrix = _matrix(weight)
+    if scale is None and bias is None and not quantize_input:
+        return Linear(matrix)
     _require(not quantize_input or (scale is not None and matrix.columns <= _MOST_INT8_INPUTS))
     return Linear(matrix, _vector(scale, matrix.rows, torch.float32), _vector(bias, matrix.rows, x.dtype))
 

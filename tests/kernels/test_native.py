@@ -38,7 +38,7 @@ def variant(request, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "op", [op for op in kernels.NATIVE_OPS if op is not kernels.decoder_stack], ids=lambda op: op.name
+    "op", [op for op in kernels.NATIVE_OPS if op is not kernels.fused_layers], ids=lambda op: op.name
 )
 def test_it_matches_the_naive_version(op, dtype):
     own_cases = cases(op, dtype)
@@ -90,10 +90,10 @@ def test_the_stack_equals_torchs_ops_and_stores_the_same_kv(
 ):
     arguments, stored = stack_arguments(dtype, length, is_paged=is_paged, is_int8=is_int8)
     before = stored.clone()
-    actual, actual_stored = native.decoder_stack(*arguments, quantize_inputs), stored.clone()
+    actual, actual_stored = native.fused_layers(*arguments, quantize_inputs), stored.clone()
     use_torch_versions(monkeypatch)
     stored.copy_(before)
-    assert_same(actual, kernels.decoder_stack(*arguments, quantize_inputs), dtype)
+    assert_same(actual, kernels.fused_layers(*arguments, quantize_inputs), dtype)
     assert_same(actual_stored, stored, dtype)
     changed_slots = (actual_stored != before).flatten(-2).any(-1).sum()
     assert changed_slots == (2 * 2 * (1 + length) if is_paged else 0)
@@ -168,7 +168,7 @@ def test_rows_and_pages_that_reach_past_their_tensors_are_an_error():
             native.paged_attention(q, pages, pages, kernels.PagedRows([kernels.PagedRow(*row)], 4, "cpu"))
     (x, cos, sin, (layer, _), rows), _ = stack_arguments(torch.float32, 2, is_paged=True)
     with pytest.raises(IndexError, match="past a tensor"):
-        native.decoder_stack(x, cos, sin, [layer._replace(down=layer.up)], rows, False)
+        native.fused_layers(x, cos, sin, [layer._replace(down=layer.up)], rows, False)
 
 
 def test_what_does_not_fit_is_left_to_torch():

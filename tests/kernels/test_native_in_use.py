@@ -108,11 +108,11 @@ def test_few_rows_do_not_vouch_for_the_kernel_of_many():
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_the_check_of_the_stack_leaves_the_right_kv_in_the_pages(is_broken):
     arguments, stored = stack_arguments(torch.float32, 2, is_paged=True)
-    expected = kernels.decoder_stack.torch_version(*arguments, False)
+    expected = kernels.fused_layers.torch_version(*arguments, False)
     expected_stored = stored.clone()
-    op = Op(kernels.decoder_stack.torch_version, triton=False, native=True, sample=kernels.decoder_stack.sample)
+    op = Op(kernels.fused_layers.torch_version, triton=False, native=True, sample=kernels.fused_layers.sample)
     if is_broken:
-        op.native_version = lambda x, *rest: native.decoder_stack(2 * x, *rest)
+        op.native_version = lambda x, *rest: native.fused_layers(2 * x, *rest)
     with warnings.catch_warnings(action="ignore"):
         assert_close(op(*arguments, False), expected, 1e-5)
     assert_close(stored, expected_stored, 1e-5)
@@ -165,7 +165,7 @@ def test_info_names_the_variant_and_each_ops_backend(capsys):
     assert cli.main(["info", "--device", "cpu"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert f"native CPU kernels: {LIBRARY.description}" in lines
-    assert {"  linear: native", "  decoder_stack: native", "  grouped_linear: torch"} <= set(lines)
+    assert {"  linear: native", "  fused_layers: native", "  grouped_linear: torch"} <= set(lines)
 
 
 @pytest.mark.parametrize("full_precision_steps", [0, 1])
@@ -173,5 +173,26 @@ def test_whole_layers_follow_the_int8_policy(folder_of, full_precision_steps, mo
     pipe, arguments = load(folder_of("nano"), quantize="int8-dynamic"), IMAGE | {"num_inference_steps": 4}
     pipe.transformer.full_precision_steps = full_precision_steps
     whole = pipe(**arguments).images
-    monkeypatch.setattr(kernels.decoder_stack, "uses_native", False)
+    monkeypatch.setattr(kernels.fused_layers, "uses_native", False)
     assert torch.equal(whole, pipe(**arguments).images)
+
+
+def test_torchaos_weights_stay_out_of_the_compiled_native_ops(folder_of):
+    pipe = load(folder_of("nano"), quantize="int8")
+    expected = pipe(**IMAGE).images
+    assert_close(pipe.compile(backend="aot_eager")(**IMAGE).images, expected, 1e-5)
+
+
+@pytest.mark.parametrize(("name", "weight"), [("input_norm", "weight"), ("self_attn.norm_rope", "q_weight")])
+def test_a_parametrized_norm_is_not_skipped(pipe, name, weight, monkeypatch):
+    module = pipe.transformer.gen_layers[0].get_submodule(name)
+    torch.nn.utils.parametrize.register_parametrization(module, weight, torch.nn.Softplus())
+    actual = pipe(**IMAGE).images
+    use_torch_versions(monkeypatch)
+    assert_close(actual, pipe(**IMAGE).images, 1e-5)
+
+
+def test_int8_layers_with_biases_stay_native_after_a_change_of_dtype(llm_folder, calls):
+    llm = TextPipeline.from_pretrained(llm_folder("qwen2"), quantize="int8-dynamic").to(torch.bfloat16)
+    llm([[5, 6, 7]], max_new_tokens=2)
+    assert calls["omni_decoder_layer"]

@@ -17,7 +17,7 @@ from tests.kernels.cases import (
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("op", [op for op in kernels.OPS if op is not kernels.decoder_stack], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in kernels.OPS if op is not kernels.fused_layers], ids=lambda op: op.name)
 def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype, monkeypatch):
     use_torch_versions(monkeypatch)
     mine = cpu_cases.cases(op, dtype)

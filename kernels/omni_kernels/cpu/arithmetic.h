@@ -99,5 +99,6 @@ INLINE void copy_as_words(Row row, Words* to) {
     }
     if (at < row.size) store(load_words<A>(row.as(dtype), at));
   };
-  row.dtype == Dtype::kInt8 ? copy(Dtype::kInt8) : with_constant(row.dtype, copy);
+  if (row.dtype == Dtype::kInt8) return copy(Dtype::kInt8);
+  with_constant(row.dtype, copy);
 }

@@ -20,7 +20,7 @@ std::vector<Job> jobs_for(const AttentionTensors& tensors, const std::vector<Seq
   // Smaller jobs leave less for one thread to finish alone, and larger ones transpose V less often.
   const int64_t all_queries = tensors.q.rows * tensors.q.columns / tensors.head_dim;
   const int64_t job_queries =
-      std::clamp<int64_t>(round_up(all_queries / (4 * threads), kPanelTokens), kPanelTokens, kJobQueries);
+      std::clamp<int64_t>(round_up(all_queries / (2 * threads), kPanelTokens), kPanelTokens, kJobQueries);
 
   std::vector<Job> jobs;
   for (const Sequence& sequence : sequences) {

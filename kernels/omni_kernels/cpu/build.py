@@ -33,7 +33,7 @@ _FLAGS += ["-fno-math-errno", "-ffp-contract=fast"]  # but not -ffast-math, whic
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "c++"))
+    return shlex.split(os.environ.get("CXX") or "c++")
 
 
 def instruction_flags(variant: str) -> list[str]:
@@ -42,7 +42,7 @@ def instruction_flags(variant: str) -> list[str]:
 
 def library_path(variant: str, folder: Path = LIBRARIES) -> Path:
     """The name has a digest of the sources, so a checkout never loads a library that was built from older ones."""
-    sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
+    sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), SOURCES / "build.py"])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     return folder / f"{variant}-{digest[:12]}.so"
 
@@ -58,8 +58,8 @@ def compile_library(variant: str, target: Path, flags: Sequence[str], sources: I
 def build(folder: Path = LIBRARIES) -> str | None:
     """Fills the folder with the libraries that can be built here. Returns why any is missing."""
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in set(folder.iterdir()) - {library_path(variant, folder) for variant in VARIANTS}:
-        stale.unlink()
+    for earlier in folder.iterdir():
+        earlier.unlink()
     if failure := _obstacle() or _build_variants(folder):
         (folder / FAILURE).write_text(failure, encoding="utf-8")
     return failure
@@ -78,9 +78,8 @@ def _build_variants(folder: Path) -> str | None:
         target = library_path(variant, folder)
         draft = target.with_suffix(".part")
         try:
-            if not target.exists():
-                compile_library(variant, draft, ["-O2", *instruction_flags(variant)])
-                draft.replace(target)
+            compile_library(variant, draft, ["-O2", *instruction_flags(variant)])
+            draft.replace(target)
         except subprocess.CalledProcessError as error:
             cause = next((line for line in error.stderr.splitlines() if "error" in line), "no message")
             return f"the compiler failed on {variant}: {cause}"

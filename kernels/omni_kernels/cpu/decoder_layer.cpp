@@ -1,4 +1,4 @@
-// A decoder layer in one call: the other kernels, in the order of stack.py.
+// A decoder layer in one call: the other kernels, in the order of fused.py.
 #include "projection.h"
 #include "sequence.h"
 

@@ -9,7 +9,7 @@
 #include "threads.h"
 
 constexpr int64_t kBlockKeys = 192;    // a multiple of kTileRows, and of the values in a vector of words
-constexpr int64_t kJobQueries = 1024;  // share one transposition of V, which then costs about 1%.
+constexpr int64_t kJobQueries = 1024;  // share one transposition of V.
 
 template <class A>
 class FlashAttention {

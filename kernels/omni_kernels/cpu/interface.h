@@ -1,4 +1,5 @@
-// The library's C interface. interface.py mirrors these structs, and native.py checks the shapes before each call.
+// The library's interface: C functions of plain structs, with references passed as pointers.
+// interface.py mirrors these structs, and native.py checks the shapes before each call.
 #pragma once
 
 #include <cstdint>

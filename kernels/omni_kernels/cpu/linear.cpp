@@ -70,10 +70,11 @@ void project(const Input& x, const Projection& projection, int threads) {
   }
   const auto multiply = [&](auto arithmetic) {
     using A = decltype(arithmetic);
-    x.values.rows <= kFewTokens ? matvec<A>(x, projection, threads)
-                                : matmul<A>(MatrixSource<A>{x}, projection, threads);
+    if (x.values.rows <= kFewTokens) return matvec<A>(x, projection, threads);
+    matmul<A>(MatrixSource<A>{x}, projection, threads);
   };
-  x.scales ? multiply(Int8Arithmetic{}) : with_arithmetic(x.values.dtype, multiply);
+  if (x.scales) return multiply(Int8Arithmetic{});
+  with_arithmetic(x.values.dtype, multiply);
 }
 
 Status omni_linear(const Matrix& x, const Linear& up, const Linear* gate, bool quantize_input, const Matrix& out,

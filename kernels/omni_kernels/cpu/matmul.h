@@ -5,10 +5,10 @@
 #include "tile.h"
 
 // A block of packed tokens stays in the L2 cache, and the weights stream past it, one tile's rows at a time.
-constexpr int64_t kBlockTokens = 16 * kLanes;
+constexpr int64_t kBlockTokens = 8 * kLanes;
 constexpr int64_t kBlockWords = 512;
 constexpr int64_t kChunkOutputs = 96;  // are finished together. It is a multiple of kTileRows and of kLanes.
-constexpr int64_t kJobOutputs = 1536;  // share one packing of the tokens, which then costs about 1%.
+constexpr int64_t kJobOutputs = 1152;  // share one packing of the tokens, which then costs a few percent at most.
 
 // One job: some tokens times some outputs, over all inputs.
 //

@@ -41,7 +41,6 @@ INLINE void write(void* to, T value) {
 constexpr int kLog2Lanes = __builtin_ctz(kLanes);
 
 INLINE Floats broadcast(float x) { return x - Floats{}; }
-INLINE Floats to_floats(Floats x) { return x; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 

@@ -11,11 +11,11 @@ from omni_models.layers.attend import Attend
 from omni_models.layers.attention import KeepKV, SelfAttention
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.experts import SparseMLP
+from omni_models.layers.fused import run_fused
 from omni_models.layers.mlp import MLP
 from omni_models.layers.norms import AddRMSNorm, Residual
 from omni_models.layers.rope import Rope
 from omni_models.layers.stack import LayerStack
-from omni_models.layers.whole_stack import run_whole_stack
 
 _CPU_MLP_TOKENS = 1024
 
@@ -100,7 +100,7 @@ def run_layers(
             )
         return hidden_states
     if _is_small_pass_of_whole_stack(layers, hidden_states):
-        output = run_whole_stack(list(layers), hidden_states, rope, attends, quantized_matmuls)
+        output = run_fused(list(layers), hidden_states, rope, attends, quantized_matmuls)
         if output is not None:
             return output
     residual = Residual(hidden_states)

@@ -40,7 +40,7 @@ class QuantizedLinear(nn.Linear):
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(moving_only(fn), recurse)
+        return super()._apply(lambda tensor: fn(tensor) if tensor is self.bias else moving_only(fn)(tensor), recurse)
 
 
 class Fp8Linear(QuantizedLinear):
@@ -82,7 +82,7 @@ class DynamicLinear(QuantizedLinear):
 
     @property
     def input_quantization(self) -> torch.dtype | None:
-        """A CPU's matmul quantizes each token while it packs its input."""
+        """A CPU's matmul takes floats, and quantizes them within its own call."""
         return None if self.weight.is_cpu else self.weight.dtype
 
     def forward(self, x: Activations, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -131,7 +131,7 @@ def project_gated(x: Activations, gate: Any, up: Any, out_dtype: torch.dtype | N
     gate, up = _without_merged_adapter(gate), _without_merged_adapter(up)
     if not (isinstance(x, Tensor) and x.is_cpu and is_unhooked(gate) and is_unhooked(up)):
         return None
-    if type(gate) is type(up) is Linear:
+    if type(gate) is type(up) is Linear and type(gate.weight) is type(up.weight) is nn.Parameter:  # not torchao's
         return kernels.gated_linear(x, gate.weight, up.weight)
     if type(gate) is type(up) is DynamicLinear and gate.weight.dtype == torch.int8:
         operands = (gate.weight, gate.weight_scale, up.weight, up.weight_scale)

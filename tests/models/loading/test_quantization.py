@@ -85,7 +85,7 @@ def test_text_matches_transformers_with_rounded_matmuls(llm_folder, compile):
 def test_the_first_and_last_steps_keep_their_activations(folder_of, monkeypatch, edge, cache, expected):
     pipe, calls, by_step = load(folder_of("nano"), **DYNAMIC), [], []
     pipe.transformer.full_precision_steps = edge
-    monkeypatch.setattr(kernels.decoder_stack, "uses_native", False)
+    monkeypatch.setattr(kernels.fused_layers, "uses_native", False)
     for op in (kernels.int8_linear, kernels.int8_gated_linear):
         monkeypatch.setattr(kernels, op.name, lambda *arguments, op=op: calls.append(arguments[-1]) or op(*arguments))
 
@@ -138,7 +138,7 @@ def test_a_saved_image_records_it_and_is_repeated(tmp_path):
 
 def test_the_commands_pass_it_to_a_language_model(llm_folder, monkeypatch):
     folder, product, calls = str(llm_folder("qwen2")), kernels.int8_linear, []
-    monkeypatch.setattr(kernels.decoder_stack, "uses_native", False)
+    monkeypatch.setattr(kernels.fused_layers, "uses_native", False)
     monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or product(*arguments))
     assert cli.main(["chat", "Hello", "-m", folder, "--max-new-tokens", "2", "--quantize", "int8-dynamic"]) == 0
     assert calls and all(calls)

@@ -45,7 +45,7 @@ def _first_layer(args: tuple) -> tuple:
 
 
 @op(triton=False, native=True, sample=_first_layer)
-def decoder_stack(
+def fused_layers(
     hidden_states: Tensor,
     cos: Tensor,
     sin: Tensor,

@@ -12,16 +12,20 @@ from torch import Tensor, nn
 
 import omni_kernels as kernels
 from omni_models.layers.attend import Attend, PagedAttention, PrefixAttention
+from omni_models.layers.attention import SelfAttention
 from omni_models.layers.linear import DynamicLinear, Linear, is_unhooked
 from omni_models.layers.mlp import MLP
+from omni_models.layers.norms import AddRMSNorm, NormRope
 from omni_models.layers.rope import Rope
 
+_PARTS = (AddRMSNorm, SelfAttention, AddRMSNorm, MLP)  # A subclass, or a parametrized module, may do something else.
 
-def run_whole_stack(
+
+def run_fused(
     layers: Sequence[nn.Module], hidden_states: Tensor, rope: Rope, attends: list[Attend], quantized_matmuls: bool
 ) -> Tensor | None:
     """`layers` are `DecoderLayer`s, and `attends` has an entry for each. None if the modules have to be called."""
-    if kernels.decoder_stack.backend(hidden_states.device) != "native":
+    if kernels.fused_layers.backend(hidden_states.device) != "native":
         return None
     if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
@@ -32,7 +36,7 @@ def run_whole_stack(
             return None
         described.append(plain)
     first: Any = attends[0]
-    return kernels.decoder_stack(hidden_states, *rope, described, first.rows, quantized_matmuls)
+    return kernels.fused_layers(hidden_states, *rope, described, first.rows, quantized_matmuls)
 
 
 def _stored_kv(attend: Any) -> Sequence[Tensor] | None:
@@ -53,9 +57,11 @@ def _is_plain(linear: Any) -> bool:
 
 def _plain_layer(layer: Any, keys: Tensor, values: Tensor) -> kernels.Layer | None:
     parts = layer._modules
-    if type(parts["mlp"]) is not MLP:
+    if tuple(map(type, parts.values())) != _PARTS:
         return None
     children = parts["self_attn"]._modules | parts["mlp"]._modules
+    if type(children["norm_rope"]) is not NormRope:
+        return None
     if not all(map(is_unhooked, (layer, *parts.values(), *children.values()))):
         return None
     linears = {name: module for name, module in children.items() if name.endswith("_proj")}
