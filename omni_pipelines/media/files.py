@@ -50,6 +50,21 @@ def saved(write: Callable[[Path], list[Path]], samples: int, destination: Destin
     return []
 
 
+def file_digest(path: PathLike) -> str:
+    """The SHA-256 of a whole file, as `sha256sum` prints it."""
+    with Path(path).expanduser().open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_version(path: PathLike) -> tuple[int, ...] | None:
+    """A value that changes whenever the file is written to or replaced. It is None if there is no such file."""
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def quick_digest(path: PathLike) -> str:
     """A hash of the file's size and its two ends, which takes as long for a film as for a picture."""
     with Path(path).expanduser().open("rb") as file:

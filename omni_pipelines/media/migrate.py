@@ -1,0 +1,19 @@
+"""Reads what version 1 of the saved settings, and of a training run, says about other files."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from omni_pipelines.spec.files import PathLike
+
+_END_BYTES = 2**22
+
+
+def two_ends_digest(path: PathLike) -> str:
+    """Version 1's digest, of a file's size and its first and last 4 MiB. It only checks records of that version."""
+    with Path(path).expanduser().open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode() + file.read(_END_BYTES))
+        file.seek(max(file.tell(), size - _END_BYTES))
+        digest.update(file.read(_END_BYTES))
+    return digest.hexdigest()[:16]
