@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from omni_pipelines import build_app
 from omni_pipelines.apps.server.running import Server
+from omni_pipelines.apps.sites import as_list
 from tests.helpers.processes import omni
 
 
@@ -22,7 +23,7 @@ class Client:
 
     def __init__(self, port, api_key=None):
         self.port, self.address = port, f"http://127.0.0.1:{port}"
-        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.headers = {"Authorization": f"Bearer {api_key or 'none'}"}  # Both clients are then the same caller.
         self.openai = openai.OpenAI(base_url=f"{self.address}/v1", api_key=api_key or "none", max_retries=0)
 
     def get(self, path, **options):
@@ -30,6 +31,9 @@ class Client:
 
     def post(self, path, **options):
         return requests.post(self.address + path, **{"headers": self.headers, "timeout": 120} | options)
+
+    def delete(self, path, **options):
+        return requests.delete(self.address + path, **{"headers": self.headers, "timeout": 120} | options)
 
     def draw(self, **fields):
         return self.post("/v1/images/generations", json={"prompt": "a red cube", "seed": 0} | fields)
@@ -65,7 +69,8 @@ def serving(*models, **options):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Client(listener.getsockname()[1], options.get("api_key"))
+            first_key, *_ = as_list(options.get("api_key") or "none")
+            yield Client(listener.getsockname()[1], first_key)
         finally:
             server.should_exit = True
             thread.join()

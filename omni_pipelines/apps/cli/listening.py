@@ -1,12 +1,58 @@
 """What the commands that open a port have in common."""
 
 import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
 
-_LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
+import tyro
+
+from omni_pipelines.apps.cli.placement import Loading
+from omni_pipelines.apps.sites import Sites, is_loopback
 
 
-def is_loopback(host: str) -> bool:
-    return host in _LOOPBACK
+@dataclass(kw_only=True)
+class Listening(Loading):
+    host: str = "127.0.0.1"
+    """The address to listen on. Only this machine can reach the default."""
+    no_auth: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Open up to other machines without a key or password, because your own gateway checks who gets in."""
+    allow_host: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """The name under which a reverse proxy serves this, such as cosmos.example.com. May be repeated."""
+    allow_origin: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """A site whose pages may send requests (CORS), such as http://localhost:3000. May be repeated."""
+
+    def sites(self) -> Sites:
+        is_name = self.host and ":" not in self.host
+        own_names = [self.host] if is_name else []
+        return Sites([*own_names, *self.allow_host], self.allow_origin)
+
+    def require_auth(self, flag: str, *, is_given: bool, share: bool = False) -> None:
+        """Refuses to open up to other machines without `flag`, which sets the key or the password."""
+        if is_given and self.no_auth:
+            raise ValueError(f"--no-auth cannot go with {flag} or its environment variable.")
+        if is_given or self.no_auth:
+            return
+        if share or not is_loopback(self.host):
+            opener = "--share" if share else f"--host {self.host}"
+            raise ValueError(
+                f"With {opener}, anyone who can reach this machine could use the model. "
+                f"Pass {flag}, or --no-auth if your own gateway checks who gets in."
+            )
+
+    def require_guardrail(self, model: str, *, share: bool = False) -> None:
+        """Refuses to offer others a Cosmos3 checkpoint without the guardrail that it asks for. It reads no weights."""
+        from omni_models.loading.files import locate, read_json
+
+        is_for_others = share or self.no_auth or self.allow_host or not is_loopback(self.host)
+        if not is_for_others or not self.safety_checker:
+            return
+        folder = locate(model, ["model_index.json"], revision=self.revision)
+        asks_for_it = read_json(folder / "model_index.json").get("enable_safety_checker", True)
+        if asks_for_it and find_spec("cosmos_guardrail") is None:
+            raise ValueError(
+                f"{model} asks for NVIDIA's guardrail, which is not installed, so nothing that others make would be "
+                "checked. Run `pip install cosmos_guardrail`, or pass --no-safety-checker."
+            )
 
 
 def require_port(port: int | None) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.listening import is_loopback, require_port, warn_of_open_access
-from omni_pipelines.apps.cli.placement import Loading, Placement
+from omni_pipelines.apps.cli.listening import Listening, require_port
+from omni_pipelines.apps.cli.placement import Placement
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.quantization import Quantize
@@ -22,13 +22,13 @@ _MINI_CANNOT_WRITE = "mini has not learnt to write. For chat, add --llm HuggingF
 
 
 @dataclass
-class Serve(Loading):
+class Serve(Listening):
     """Serve pictures, clips, chat and robot actions over OpenAI's API. --model may also be a language model alone."""
 
-    host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = None
-    """Every route but health then needs it. The variable OMNI_API_KEY keeps it out of the list of processes."""
+    api_key: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """Every route but health then needs a key. May be repeated: each key sees only its own jobs. The variable
+    OMNI_API_KEY, with spaces between keys, keeps them out of the list of processes."""
     llm: str | None = None
     """A language model for the text routes, in place of the model's own reasoner."""
     served_model_name: str | None = None
@@ -43,14 +43,12 @@ class Serve(Loading):
     limits: tyro.conf.OmitArgPrefixes[ServerLimits] = field(default_factory=ServerLimits)
 
     def run(self) -> int:
-        api_key = os.environ.get("OMNI_API_KEY") if self.api_key is None else self.api_key
+        api_keys = self._api_keys()
+        self.require_auth("--api-key", is_given=bool(api_keys))
         require_port(self.port)
-        if api_key is not None and not api_key.strip():
-            raise ValueError("--api-key is empty.")
+        sites = self.sites()
         if self.allowed_local_media_path and not self.allowed_local_media_path.expanduser().is_dir():
             raise ValueError(f"--allowed-local-media-path: there is no folder {self.allowed_local_media_path}.")
-        if api_key is None and not is_loopback(self.host):
-            warn_of_open_access("the server", "--api-key")
         running = require("omni_pipelines.apps.server.running", "serve")
         build_app = omni_pipelines.build_app
 
@@ -65,7 +63,9 @@ class Serve(Loading):
                 raise OSError(f"Cannot listen on {self.host}:{self.port}: {error.strerror}.") from None
             app = build_app(
                 *self._load_on_another_thread(),
-                api_key=api_key,
+                api_key=api_keys or None,
+                allowed_origins=sites.origins,
+                allowed_hosts=sites.hosts,
                 limits=self.limits,
                 allowed_local_media_path=self.allowed_local_media_path,
                 allow_urls=self.allow_urls,
@@ -74,6 +74,16 @@ class Serve(Loading):
             print(f"Serving on http://{self.host}:{self.port}, with the API's description at /docs", flush=True)
             running.Server(app, self.grace_seconds).run([listener])
         return 0
+
+    def _api_keys(self) -> list[str]:
+        variable = os.environ.get("OMNI_API_KEY")
+        if self.api_key or variable is None:
+            if not all(key.strip() for key in self.api_key):
+                raise ValueError("--api-key is empty.")
+            return list(self.api_key)
+        if not variable.strip():
+            raise ValueError("OMNI_API_KEY is empty.")
+        return variable.split()
 
     def _load_on_another_thread(self) -> tuple[Any, Any]:
         """If this thread ever ran torch, its idle OpenMP workers would cost a CPU a sixth of each request's speed."""
@@ -95,6 +105,7 @@ class Serve(Loading):
         model = self.model_name()
         folder = locate(model, ["config.json", "transformer/config.json"], revision=self.revision)
         if (folder / "transformer/config.json").exists():
+            self.require_guardrail(model)
             options = self.fitted_options(model, [("video", {}), ("image", {})])
             pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
             if self.cache:

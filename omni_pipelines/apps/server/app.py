@@ -1,7 +1,7 @@
 """Puts the routes together."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.images import image_routes
 from omni_pipelines.apps.server.limits import ServerLimits
@@ -26,6 +27,8 @@ from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.text import text_routes
 from omni_pipelines.apps.server.video_jobs import VideoJobs
 from omni_pipelines.apps.server.videos import video_routes
+from omni_pipelines.apps.site_guard import SiteGuard
+from omni_pipelines.apps.sites import Sites, as_list
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.pipeline import TextPipeline
@@ -35,7 +38,9 @@ def build_app(
     pipe: Cosmos3Pipeline | TextPipeline | None,
     llm: TextPipeline | None = None,
     *,
-    api_key: str | None = None,
+    api_key: str | Sequence[str] | None = None,
+    allowed_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
     limits: ServerLimits | None = None,
     allowed_local_media_path: PathLike | None = None,
     allow_urls: bool = False,
@@ -46,7 +51,9 @@ def build_app(
     Args:
         pipe: Any Cosmos3 pipeline, which then serves every mode; or a `TextPipeline` to serve alone.
         llm: The model of the text routes. If left out, the pipeline's own reasoner.
-        api_key: Every route but health then needs it.
+        api_key: One key or several. Every route but health then needs one, and each sees only its own jobs.
+        allowed_origins: Other sites whose pages may send requests, such as "http://localhost:3000".
+        allowed_hosts: Names besides localhost under which requests may arrive on loopback, such as a reverse proxy's.
         allowed_local_media_path: The folder under which requests may name files. Without it they can name none.
         allow_urls: Download the inputs that requests name by an http or https URL.
         served_model_name: The model's id, in place of the name that it was loaded by.
@@ -57,8 +64,10 @@ def build_app(
         raise TypeError("`pipe` should be a loaded Cosmos3 pipeline or TextPipeline, and `llm` a TextPipeline.")
     if pipe is not None and pipe.transformer.ranks is not None:
         raise ValueError("A pipeline with `parallel` cannot be served. Start a server for each GPU.")
-    if api_key is not None and not api_key.strip():
+    api_keys = [] if api_key is None else as_list(api_key)
+    if api_key is not None and not (api_keys and all(key.strip() for key in api_keys)):
         raise ValueError("`api_key` is empty.")
+    sites = Sites(allowed_hosts, allowed_origins)
     folder = None if allowed_local_media_path is None else Path(allowed_local_media_path).expanduser().resolve()
     if folder is not None and not folder.is_dir():
         raise ValueError(f"`allowed_local_media_path`: there is no folder {folder}.")
@@ -80,7 +89,8 @@ def build_app(
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Gate, service=service, api_key=api_key)
+    app.add_middleware(Gate, service=service, callers=Callers(api_keys))
+    app.add_middleware(SiteGuard, sites=sites)  # It is outermost, since a browser's preflight request has no key.
     return app
 
 

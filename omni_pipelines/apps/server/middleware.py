@@ -1,13 +1,13 @@
 """What every request passes through: the key, the limit on its body, errors and the metrics."""
 
 import asyncio
-import hmac
 import time
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.service import Service
 
@@ -16,13 +16,13 @@ _POLICY_VIOLATION = 1008  # a websocket's close code
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
-        self.app, self.service, self.api_key = app, service, api_key
+    def __init__(self, app: ASGIApp, service: Service, callers: Callers) -> None:
+        self.app, self.service, self.callers = app, service, callers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             await self._answer(scope, receive, send)
-        elif scope["type"] == "websocket" and not self._has_key(scope):
+        elif scope["type"] == "websocket" and not self.callers.admit(scope):
             await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
         else:
             await self.app(scope, receive, send)
@@ -56,7 +56,7 @@ class Gate:
 
         try:
             is_health = scope["path"].removeprefix(scope.get("root_path", "")) in HEALTH_PATHS
-            if not (is_health or self._has_key(scope)):
+            if not (is_health or self.callers.admit(scope)):
                 raise ApiError(401, "invalid_api_key", "Send the server's key as Authorization: Bearer KEY.")
             self._require_small(int(Headers(scope=scope).get("content-length", 0)))
             await self.app(scope, limited_receive, watched_send)
@@ -67,11 +67,6 @@ class Gate:
         route = getattr(scope.get("route"), "path", "other")  # A client's own paths would make labels without end.
         self.service.metrics.requests.labels(route, status).inc()
         self.service.metrics.seconds.labels(route).observe(time.monotonic() - started)
-
-    def _has_key(self, scope: Scope) -> bool:
-        """The scheme is Bearer from HTTP clients, and Api-Key from OpenPI's."""
-        _, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return self.api_key is None or hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
 
     def _require_small(self, size: int) -> None:
         if size > (most := self.service.limits.max_body_bytes):

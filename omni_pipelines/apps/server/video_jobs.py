@@ -26,6 +26,7 @@ class VideoJob:
         self.id = f"video_{time.time_ns():016x}{uuid4().hex}"  # Ids sort by age, so a deleted one can end a page.
         self.translation, self.mode, self.arguments, self.workload = translation, mode, arguments, workload
         self.service = translation.service
+        self.caller = ""
         self.created_at = time.time()
         self.started_at: float | None = None
         self.ended_at: float | None = None
@@ -113,14 +114,19 @@ class VideoJobs:
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._sizes: dict[str, int] = {}  # of those that have, in that order
 
-    def start(self, job: VideoJob, held: ExitStack) -> None:
+    def start(self, job: VideoJob, held: ExitStack, caller: str = "") -> None:
         """`held` has the job's input files and its place in the queue, which it needs until it ends."""
+        job.caller = caller
         self.jobs[job.id] = job
         self._tasks[job.id] = asyncio.create_task(job.run())
         self._tasks[job.id].add_done_callback(partial(self._ended, job, held))
 
-    def find(self, job_id: str) -> VideoJob:
-        if job_id not in self.jobs:
+    def ids_of(self, caller: str) -> list[str]:
+        return [job.id for job in self.jobs.values() if job.caller == caller]
+
+    def find(self, job_id: str, caller: str = "") -> VideoJob:
+        """Another caller's job gets the same answer as one that does not exist."""
+        if job_id not in self.ids_of(caller):
             raise ApiError(404, "not_found", "There is no such job. It may have expired.")
         return self.jobs[job_id]
 

@@ -20,7 +20,7 @@ from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 
 from omni_pipelines import Cosmos3ImagePipeline, ServerLimits
-from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.middleware import Gate
 from omni_pipelines.apps.server.video_jobs import VideoJob
 from tests.helpers.browser import chromium
@@ -168,7 +168,7 @@ def test_a_client_that_leaves_cancels_its_work(ours):
 def test_a_stalled_upload_gives_its_place_back_but_a_long_render_is_not_cut_off(ours):
     with serving(ours("mini"), limits=ServerLimits(queue_size=1, idle_seconds=1)) as client:
         with socket.create_connection(("127.0.0.1", client.port), timeout=60) as link:
-            link.sendall(b"POST /v1/videos HTTP/1.1\r\nHost: here\r\nContent-Length: 99\r\n\r\n{")
+            link.sendall(b"POST /v1/videos HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
             assert link.recv(12) == b"HTTP/1.1 408"
         assert client.draw(size="128x128", num_inference_steps=200).ok
 
@@ -190,7 +190,7 @@ def test_a_full_queue_progress_and_deleting_a_running_job(ours):
         assert client.draw(**SMALL).status_code == 429
         until(lambda: 0 < client.get(paths[0]).json()["progress"] < 95)
         assert client.get(f"{paths[0]}/content").status_code == 404
-        assert all(requests.delete(client.address + path, timeout=60).ok for path in paths)
+        assert all(client.delete(path).ok for path in paths)
         until(lambda: client.draw(**SMALL).ok, 20)
 
 
@@ -231,11 +231,6 @@ def test_the_command_ends_cleanly_and_logs_no_prompt(tmp_path):
     assert not list(tmp_path.glob("omni-request-*"))
 
 
-def test_an_open_address_without_a_key_warns(capsys):
-    assert main(["serve", "--host", "192.0.2.1"]) == 1  # No machine has this address, so nothing listens.
-    assert "anyone who can reach the server" in capsys.readouterr().err
-
-
 def test_a_cancellation_that_comes_as_a_send_ends_is_not_lost():
     async def streaming(scope, receive, send):
         await send({"type": "http.response.body"})
@@ -247,7 +242,7 @@ def test_a_cancellation_that_comes_as_a_send_ends_is_not_lost():
         async def send_as_the_client_leaves(message):
             task.cancel()
 
-        gate = Gate(streaming, mock.Mock(limits=ServerLimits()), None)
+        gate = Gate(streaming, mock.Mock(limits=ServerLimits()), Callers([]))
         await gate({"type": "http", "path": "/", "headers": []}, None, send_as_the_client_leaves)
 
     with pytest.raises(asyncio.CancelledError):
