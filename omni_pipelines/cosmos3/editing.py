@@ -1,6 +1,5 @@
 """The pictures that a call works on: their masks, their latents, and the way back into them."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,10 @@ from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.diffusion.track import Source
 from omni_pipelines.media.fit import as_vae_input, fit, stretch
-from omni_pipelines.media.read import read_image
+from omni_pipelines.media.mask import read_mask
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import ImageRequest
 from omni_pipelines.spec.tiers import edit_size
-
-_ALL_MARKED = "`mask_image` marks all of `image`. Transparent pixels count as white, so paint what is to stay in black."
 
 
 class Canvas(NamedTuple):
@@ -29,7 +26,7 @@ class Canvas(NamedTuple):
 
 def canvases_of(request: ImageRequest, pictures: list[Tensor]) -> list[Canvas]:
     """One for all prompts, or one for each."""
-    masks: list[Any] = [_read_mask(source) for source in request.mask_image or ()] or [None]
+    masks: list[Any] = [read_mask(source) for source in request.mask_image or ()] or [None]
     count = max(len(pictures), len(masks))
     pairs = zip(pictures * (count // len(pictures)), masks * (count // len(masks)), strict=True)
     return [_canvas(request, picture, mask) for picture, mask in pairs]
@@ -48,20 +45,8 @@ def _canvas(request: ImageRequest, picture: Tensor, mask: Tensor | None) -> Canv
     else:
         picture, mask = fit(picture, *size), fit(mask, *size)
     if not mask.any():
-        raise ValueError("`mask_image` marks nothing of `image`. Paint what is to be redrawn in white.")
-    if mask.all():
-        warnings.warn(_ALL_MARKED, stacklevel=2)
+        raise ValueError("`mask_image` marks nothing of `image`. Make what is to be redrawn white, or transparent.")
     return Canvas(picture, mask / 255)
-
-
-def _read_mask(source: Any) -> Tensor:
-    """[1, height, width], from 0 to 255. JPEG's noise in the black is taken for black."""
-    if str(getattr(source, "dtype", "")).endswith("bool"):
-        source = torch.as_tensor(source).float()
-    brightness = read_image(source, "mask_image").amax(0, keepdim=True)
-    if getattr(source, "ndim", 0) and brightness.max() == 1 and not brightness.is_floating_point():
-        return brightness * 255  # an array of zeros and ones
-    return brightness * (brightness >= 8)
 
 
 def _size_of(frame: Tensor) -> str:

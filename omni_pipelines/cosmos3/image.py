@@ -87,7 +87,8 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             negative_prompt: What guidance steers away from: one for all prompts, or one for each.
             image: A picture to work on, or one for each prompt. Alone, it is edited as the prompt instructs. The
                 size follows the picture unless it is given.
-            mask_image: With `image`, redraw only where this is white. The prompt describes the whole result.
+            mask_image: With `image`, redraw only where this is transparent or, if it is all opaque, where it is white.
+                The prompt describes the whole result.
             strength: With `image`, redraw it from part of the way down: the share of the steps that run, up to 1.
             resolution: In place of `height` and `width`, one of the trained tiers: 256, 480, 704, 720 or 768.
             aspect_ratio: "1:1", "4:3", "3:4", "16:9" or "9:16", at `resolution` or else the checkpoint's own tier.

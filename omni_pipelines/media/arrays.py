@@ -1,15 +1,19 @@
 """Turns arrays and tensors into frames, whatever their layout and range."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+_ROUNDING = 1e-3
+_MOST_OVERSHOOT = 0.1  # by which a resampling filter leaves the range from 0 to 1
+_SURELY_SIGNED = -0.25
+_MOST_STANDARDIZED = 8  # No pixel lies this many standard deviations above a data set's mean.
+
 
 def frames_of_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
-    """Returns [frames, 3, height, width].
+    """Returns [frames, 3 or 4, height, width]. The fourth channel is alpha.
 
     Arrays are read as channels-last and tensors as channels-first, unless only the other layout fits the shape.
     """
@@ -35,14 +39,19 @@ def frames_of_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
         raise ValueError(f"`{name}` should hold grey, RGB or RGBA pixels (got the shape {list(source.shape)}).")
 
     has_alpha = frames.shape[1] in (2, 4)
-    if has_alpha:
-        colour = _scaled(frames[:, :-1], name)
-        alpha = _scaled(frames[:, -1:], name) / 255
-        is_opaque = alpha.min() == 1
-        frames = colour if is_opaque else colour * alpha + 255 * (1 - alpha)
-    else:
-        frames = _scaled(frames, name)
-    return frames.expand(-1, 3, -1, -1)
+    if not has_alpha:
+        return _scaled(frames, name).expand(-1, 3, -1, -1)
+    colour = _scaled(frames[:, :-1], name).expand(-1, 3, -1, -1)
+    return torch.cat([colour, _scaled(frames[:, -1:], name)], 1)
+
+
+def on_white(frame: Tensor) -> Tensor:
+    """[3 or 4, height, width] to [3, height, width]."""
+    colour, alpha = frame[:3], frame[3:]
+    if (alpha == 255).all():
+        return colour
+    opacity = alpha / 255
+    return colour * opacity + 255 * (1 - opacity)
 
 
 def _scaled(values: Tensor, name: str) -> Tensor:
@@ -55,16 +64,25 @@ def _scaled(values: Tensor, name: str) -> Tensor:
     values = values.float()
     low, high = map(float, values.aminmax())
     if fractional and low >= -1.5 and high <= 1.5:  # filters overshoot a little, so the ends are not exact
-        if low < -0.25:  # from -1 to 1
-            return ((values + 1) * 127.5).clamp(0, 255)
-        if low < -0.1:
-            warnings.warn(f"`{name}` goes down to {low:.2f}, and is read as running from 0 to 1.", stacklevel=2)
-        return (values * 255).clamp(0, 255)
-    if low >= -8 and high <= 263:
+        return _scaled_fractions(values, low, high, name)
+    is_standardized = high < _MOST_STANDARDIZED and bool(values.frac().any())
+    if low >= -8 and high <= 263 and not is_standardized:
         return values.clamp(0, 255)
     raise ValueError(f"`{name}` should run from 0 to 1, -1 to 1 or 0 to 255 (got {low:g} to {high:g}).")
 
 
+def _scaled_fractions(values: Tensor, low: float, high: float, name: str) -> Tensor:
+    if low < _SURELY_SIGNED:
+        return ((values + 1) * 127.5).clamp(0, 255)
+    overshoots_both_ends = low >= -_MOST_OVERSHOOT and high > 1
+    if low < -_ROUNDING and not overshoots_both_ends:
+        raise ValueError(
+            f"`{name}` runs from {low:.3g} to {high:.3g}, so its range could be -1 to 1 or 0 to 1. "
+            "For the first, pass `(x + 1) / 2`. For the second, pass `x.clip(0, 1)`."
+        )
+    return (values * 255).clamp(0, 255)
+
+
 def frame_of_pixels(pixels: np.ndarray, name: str) -> Tensor:
-    """One frame from a decoder's [height, width] or [height, width, channels]."""
+    """One RGB or RGBA frame from a decoder's [height, width] or [height, width, channels]."""
     return frames_of_array(pixels, name, one_frame=True)[0]

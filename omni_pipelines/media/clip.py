@@ -9,14 +9,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from omni_pipelines.media.arrays import on_white
+
 _MOST_DRIFT = 0.75  # in frames. Less than this is jitter in the timestamps, and repeats or drops no frame.
 
 
 class Shown(NamedTuple):
-    """A frame of a file. `pixels` converts it to RGB, which a frame that is only counted does not need."""
+    """A frame of a file. `convert` gives it as RGB or RGBA, which a frame that is only counted does not need."""
 
-    pixels: Callable[[], Tensor]
+    convert: Callable[[], Tensor]
     seconds: float | None = None  # for how long a player shows it, if the file says
+
+    def pixels(self) -> Tensor:
+        return on_white(self.convert())
 
 
 class Clip(ABC):
@@ -43,6 +48,9 @@ class Clip(ABC):
     def first(self, count: int) -> list[Tensor]:
         """Fewer if the clip is shorter."""
         return list(islice(self.frames(), count))
+
+    def first_with_alpha(self) -> Tensor:
+        return next(iter(self._shown())).convert()
 
     def last(self, count: int) -> list[Tensor]:
         """Fewer if the clip is shorter."""

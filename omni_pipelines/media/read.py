@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from omni_pipelines.media.arrays import frames_of_array
+from omni_pipelines.media.arrays import frames_of_array, on_white
 from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.read_ffmpeg import VideoFile
 from omni_pipelines.media.read_pillow import Animation, read_opened_picture, read_picture_file
@@ -23,12 +23,17 @@ from omni_pipelines.spec.pictures import is_for_pillow
 
 def read_image(source: Any, name: str = "image") -> Tensor:
     """A path, a PIL image, an array, a tensor or a pipeline's output. `name` is the argument, for errors."""
+    return on_white(read_image_with_alpha(source, name))
+
+
+def read_image_with_alpha(source: Any, name: str) -> Tensor:
+    """Like `read_image`, but a source that has alpha keeps it, as a fourth channel."""
     if is_path(source):
         return _read_image_file(_existing_file(source, name), name)
     if isinstance(source, Image.Image):
         return read_opened_picture(source, name)
     if isinstance(source, dict):
-        frames = [read_image(picture, name) for picture in _checked(pictures_in, source, name)]
+        frames = [read_image_with_alpha(picture, name) for picture in _checked(pictures_in, source, name)]
     else:
         frames = list(frames_of_array(source, name, one_frame=getattr(source, "ndim", 0) != 4))
     if len(frames) != 1:
@@ -68,10 +73,10 @@ def _existing_file(source: Any, name: str) -> Path:
 def _read_image_file(path: Path, name: str) -> Tensor:
     if is_for_pillow(path):
         return read_picture_file(path, name)
-    first, *others = VideoFile(path, name).first(2)
-    if others:
+    video = VideoFile(path, name)
+    if video.length(at_most=2) > 1:
         raise ValueError(f"`{name}`: {path} is a clip, not a picture. A clip goes in `video`.")
-    return first
+    return video.first_with_alpha()
 
 
 def _frames_in_memory(source: Any, name: str) -> Any:

@@ -56,8 +56,8 @@ def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: C
 
     if image.mode.startswith("I"):  # `convert` would clip these to white.
         grey = _deep_grey(image, subject)
-        is_transparent = grey == image.info.get("transparency")
-        return frame_of_pixels(np.where(is_transparent, np.iinfo(grey.dtype).max, grey).astype(grey.dtype), name)
+        alpha = np.where(grey == image.info.get("transparency"), 0, np.iinfo(grey.dtype).max)
+        return frame_of_pixels(np.dstack([grey, alpha.astype(grey.dtype)]), name)
     if image.mode == "F":
         return frame_of_pixels(np.asarray(image), name)
     mode = "RGBA" if image.has_transparency_data else "RGB"

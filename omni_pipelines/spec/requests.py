@@ -212,7 +212,8 @@ class ImageRequest(Sized):
     upsample_seed: UpsampleSeed = None
     image: InputPicture = None
     mask_image: Annotated[
-        Pictures, Setting(Path, "Redraw only where this picture is white.", short_name="mask", per_sample=True)
+        Pictures,
+        Setting(Path, "Redraw its transparent parts, or else its white ones.", short_name="mask", per_sample=True),
     ] = None
     strength: RedrawStrength = None
     # `resolve` sets this for a mask if no size is given. `height` and `width` are then only where the model works.

@@ -51,11 +51,9 @@ def test_kept_latents_end_as_the_pictures_own(draw, ours):
     assert_close(latents[..., :2], ours("nano").encode(PICTURE)[..., :2], 1e-3)
 
 
-def test_strokes_on_a_transparent_mask_are_pointed_out(draw):
-    strokes = Image.new("RGBA", PICTURE.size)
-    strokes.paste("white", (0, 0, 20, 20))
-    with pytest.warns(UserWarning, match="Transparent pixels count as white"):
-        draw(image=PICTURE, mask_image=strokes)
+def test_an_image_with_a_hole_is_its_own_mask(draw):
+    holed = Image.fromarray(np.dstack([PICTURE, 255 - MASK]))
+    assert torch.equal(draw(image=PICTURE, mask_image=holed).images, draw(image=PICTURE, mask_image=MASK).images)
 
 
 def test_a_mask_in_every_form(draw):

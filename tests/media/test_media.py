@@ -60,6 +60,21 @@ def test_pictures_in_memory(form):
     assert distance(read_image(PICTURES[form]), RGB) < 0.2
 
 
+@pytest.mark.parametrize("darkest", [100, 115, 126])
+def test_a_range_that_cannot_be_told_is_refused(darkest):
+    bright = RGB.clip(darkest) / 127.5 - 1
+    for read, source in ((read_image, bright), (read_video, [bright, bright])):
+        with pytest.raises(ValueError, match="could be -1 to 1 or 0 to 1"):
+            read(source)
+    assert distance(read_image((bright + 1) / 2), RGB.clip(darkest)) < 0.01
+
+
+def test_standardized_pixels_are_not_taken_for_a_dark_image():
+    with pytest.raises(ValueError, match="should run from 0 to 1"):
+        read_image((RGB / 255 - 0.45) / 0.225)
+    assert distance(read_image(np.float32(RGB // 64)), RGB // 64) == 0
+
+
 def test_grey_palette_and_16_bit(tmp_path):
     Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     for source in (
