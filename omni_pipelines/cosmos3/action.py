@@ -96,6 +96,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         recipe: str = "nvidia",
         lora: Mapping[str, float] | None = None,
         session: str | None = None,
+        cache_salt: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
         output_type: Literal[OutputType, "actions"] = "pil",

@@ -70,6 +70,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         recipe: str = "nvidia",
         lora: Mapping[str, float] | None = None,
         session: str | None = None,
+        cache_salt: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
         add_resolution_template: bool | None = None,
@@ -105,6 +106,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
             lora: For this call alone: a weight for each loaded adapter that is to be active. `{}` turns all off.
             session: Any call reuses cached text K/V. A name also keeps it from eviction, and keeps the RoPE tables.
+            cache_salt: Calls with different salts share no cached text K/V.
             step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.
             use_system_prompt: Put Cosmos3's system prompt first.
             add_resolution_template: State the size in the prompt, as in training. On unless the checkpoint says not.

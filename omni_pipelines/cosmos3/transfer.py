@@ -88,6 +88,7 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
         recipe: str = "nvidia",
         lora: Mapping[str, float] | None = None,
         session: str | None = None,
+        cache_salt: str | None = None,
         step_cache: Any = None,
         use_system_prompt: bool | None = None,
         add_resolution_template: bool | None = None,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from omni_pipelines.media.weights import LoadedWeights
+
 
 @dataclass
 class Stats:
@@ -18,6 +20,7 @@ class Stats:
     steps_shared: int = 0  # in which the generation tower ran together with another call's rows
     changes: dict[str, Any] = field(default_factory=dict)  # what else shaped the result, as saved files record it
     input_digests: dict[str, str] = field(default_factory=dict)  # of the input files, by path
+    weights: LoadedWeights | None = field(default=None, repr=False, compare=False)  # hashed only for a saved file
 
     def note_unrecorded(self, cause: str) -> None:
         """Notes that something shaped the result which a saved file cannot hold."""

@@ -75,6 +75,7 @@ class Request(Arguments):
     generator: Generators = None
     latents: Latents = None
     session: str | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     step_cache: Any = None
     output_type: OutputType = "pil"
     return_dict: bool = True
