@@ -63,17 +63,23 @@ def until(is_true, seconds=120):
 
 
 @contextmanager
-def serving(*models, **options):
-    server = Server(build_app(*models, **options), grace_seconds=0)
+def running_server(app):
+    server = Server(app, grace_seconds=0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            first_key, *_ = as_list(options.get("api_key") or "none")
-            yield Client(listener.getsockname()[1], first_key)
+            yield server, listener.getsockname()[1]
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def serving(*models, **options):
+    first_key, *_ = as_list(options.get("api_key") or "none")
+    with running_server(build_app(*models, **options)) as (_, port):
+        yield Client(port, first_key)
 
 
 @contextmanager

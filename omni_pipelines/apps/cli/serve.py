@@ -3,11 +3,12 @@
 import os
 import socket
 import sys
+import warnings
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import tyro
 
@@ -18,12 +19,16 @@ from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.quantization import Quantize
 
-_MINI_CANNOT_WRITE = "mini has not learnt to write. For chat, add --llm HuggingFaceTB/SmolLM2-135M-Instruct."
+
+class _Loaded(NamedTuple):
+    pipeline: Any  # This or the language model may be None.
+    llm: Any
+    limits: ServerLimits
 
 
 @dataclass
 class Serve(Listening):
-    """Serve pictures, clips, chat and robot actions over OpenAI's API. --model may also be a language model alone."""
+    """Serve images, videos, chat and robot actions over OpenAI's API. --model may also be a language model alone."""
 
     port: int = 8000
     api_key: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
@@ -40,6 +45,8 @@ class Serve(Listening):
     """Skip steps in every request: seacache, or a file from `omni tune-cache`."""
     grace_seconds: float = 20
     """For which running requests may go on after SIGTERM."""
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    """info has a line for each request. No level logs prompts or keys."""
     limits: tyro.conf.OmitArgPrefixes[ServerLimits] = field(default_factory=ServerLimits)
 
     def run(self) -> int:
@@ -47,6 +54,10 @@ class Serve(Listening):
         self.require_auth("--api-key", is_given=bool(api_keys))
         require_port(self.port)
         sites = self.sites()
+        if not 0 <= self.grace_seconds < float("inf"):
+            raise ValueError(f"--grace-seconds should be 0 or more (got {self.grace_seconds}).")
+        if self.log_level in ("error", "critical"):
+            warnings.simplefilter("ignore")
         if self.allowed_local_media_path and not self.allowed_local_media_path.expanduser().is_dir():
             raise ValueError(f"--allowed-local-media-path: there is no folder {self.allowed_local_media_path}.")
         running = require("omni_pipelines.apps.server.running", "serve")
@@ -61,18 +72,22 @@ class Serve(Listening):
                 listener.bind((self.host.strip("[]"), self.port))
             except OSError as error:
                 raise OSError(f"Cannot listen on {self.host}:{self.port}: {error.strerror}.") from None
+            pipeline, llm, limits = self._load_on_another_thread()
             app = build_app(
-                *self._load_on_another_thread(),
+                pipeline,
+                llm,
                 api_key=api_keys or None,
                 allowed_origins=sites.origins,
                 allowed_hosts=sites.hosts,
-                limits=self.limits,
+                limits=limits,
                 allowed_local_media_path=self.allowed_local_media_path,
                 allow_urls=self.allow_urls,
                 served_model_name=self.served_model_name,
             )
+            if app.state.service.why_no_llm:
+                print("omni:", app.state.service.why_no_llm, file=sys.stderr)
             print(f"Serving on http://{self.host}:{self.port}, with the API's description at /docs", flush=True)
-            running.Server(app, self.grace_seconds).run([listener])
+            running.Server(app, self.grace_seconds, self.log_level).run([listener])
         return 0
 
     def _api_keys(self) -> list[str]:
@@ -85,9 +100,9 @@ class Serve(Listening):
             raise ValueError("OMNI_API_KEY is empty.")
         return variable.split()
 
-    def _load_on_another_thread(self) -> tuple[Any, Any]:
+    def _load_on_another_thread(self) -> _Loaded:
         """If this thread ever ran torch, its idle OpenMP workers would cost a CPU a sixth of each request's speed."""
-        loaded: Future[tuple[Any, Any]] = Future()
+        loaded: Future[_Loaded] = Future()
 
         def load() -> None:
             try:
@@ -98,25 +113,29 @@ class Serve(Listening):
         Thread(target=load, daemon=True).start()  # As a daemon, it does not hold up Ctrl-C.
         return loaded.result()
 
-    def _load(self) -> tuple[Any, Any]:
-        """The Cosmos3 pipeline and the language model. Either may be None."""
+    def _load(self) -> _Loaded:
         from omni_models.loading.files import locate
 
         model = self.model_name()
         folder = locate(model, ["config.json", "transformer/config.json"], revision=self.revision)
         if (folder / "transformer/config.json").exists():
-            self.require_guardrail(model)
-            options = self.fitted_options(model, [("video", {}), ("image", {})])
-            pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
-            if self.cache:
-                pipeline.enable_cache(self.cache)
-            if model == "mini" and not self.llm:
-                print(_MINI_CANNOT_WRITE, file=sys.stderr)
-            return pipeline, self.llm and self._load_llm(self.llm, revision=None, quantize=None)
+            return self._load_cosmos3(model)
         for flag in ("llm", "cache", "lora", "low_memory", "attention_backend"):
             if getattr(self, flag):
                 raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
-        return None, self._load_llm(model, self.revision, self.quantize)
+        return _Loaded(None, self._load_llm(model, self.revision, self.quantize), self.limits)
+
+    def _load_cosmos3(self, model: str) -> _Loaded:
+        from omni_pipelines.apps.cli.server_memory import MemoryPlan
+
+        self.require_guardrail(model)
+        # The language model loads first, so that the plan counts only the memory that it leaves.
+        llm = self._load_llm(self.llm, revision=None, quantize=None) if self.llm else None
+        plan = MemoryPlan(self, model, self.limits)
+        pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **plan.load_options())
+        if self.cache:
+            pipeline.enable_cache(self.cache)
+        return _Loaded(pipeline, llm, plan.limits_for(pipeline))
 
     def _load_llm(self, name: str, revision: str | None, quantize: Quantize | None) -> Any:
         options = Placement(device=self.device, dtype=self.dtype, revision=revision).llm_options()

@@ -97,7 +97,10 @@ def build_app(
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = ValueError(" ".join(f"`{fault['loc'][-1]}`: {fault['msg']}." for fault in error.errors()))
-    return ApiError.of(error).response()
+    response = ApiError.of(error).response()
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})  # such as the Allow of a 405
+    return response
 
 
 def _status_routes(service: Service) -> APIRouter:

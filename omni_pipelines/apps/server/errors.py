@@ -19,6 +19,7 @@ CLIENT_LEFT = 499  # as nginx logs it. Nobody receives this status.
 
 class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
+        message = message.encode(errors="backslashreplace").decode()  # It may quote half of a surrogate pair.
         super().__init__(status, code, message)
         self.status, self.code, self.message = status, code, message
 
@@ -50,6 +51,8 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         # OpenAI's client would otherwise send a request twice more after any 5xx.
         headers = {"Retry-After": "1"} if self.status in (429, 503) else {"X-Should-Retry": "false"}
+        if self.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
         return JSONResponse(self.body, self.status, headers)
 
 

@@ -15,32 +15,35 @@ class ServerLimits:
     max_pixels: int = 1536 * 1024
     """In a frame of a result."""
     max_input_pixels: int = 2**25
-    """In an input picture, and in all of a request's results that keep its size."""
+    """In an input image, and in all of a request's results that keep its size."""
     max_frames: int = 401
     max_steps: int = 200
     max_samples: int = 10
-    """Pictures, clips or answers in a request."""
+    """Images, videos or answers in a request."""
+    max_media_tokens: int | None = None
+    """In one request's forward pass, over all samples. On a CPU, `omni serve` sets it to what fits in memory."""
     max_new_tokens: int = 8192
-    max_texts: int = 256
+    max_texts: int = 2048
     """In a request for completions or embeddings."""
     queue_size: int = 64
     """Requests that are running or waiting."""
     idle_seconds: int = 30
-    """For which a client may stall while it sends a body or reads a stream."""
+    """For which a client may stall while it sends a request or reads a reply."""
     keep_seconds: int = 3600
     """For which a finished job is kept."""
     max_stored_bytes: int = 4 * 2**30
-    """Of all finished jobs. Past it, the oldest go early."""
+    """Of all finished jobs. Past it, the caller that stores the most loses its oldest."""
 
     def __post_init__(self) -> None:
-        require_positive(vars(self))
+        require_positive({name: value for name, value in vars(self).items() if value is not None})
 
     def require(self, limit: str, amount: int, subject: str) -> None:
-        if amount > (most := getattr(self, limit)):
+        most = getattr(self, limit)
+        if most is not None and amount > most:
             raise ValueError(f"{subject} comes to {amount:,}, and this server allows {most:,} ({limit}).")
 
     def require_room_for(self, workload: Any) -> None:
-        self.require("max_pixels", workload.width * workload.height, "`width` times `height`")
+        self.require("max_pixels", workload.width * workload.height, "The area of a frame of this `width`")
         self.require("max_frames", max(workload.frames, workload.total_frames), "`num_frames`")
         self.require("max_steps", workload.request.num_inference_steps, "`num_inference_steps`")
         self.require("max_samples", workload.samples, "`count`")

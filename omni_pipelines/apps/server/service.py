@@ -1,6 +1,5 @@
 """What the routes share: the models, the operator's rules, the queue and the metrics."""
 
-import asyncio
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +18,7 @@ from omni_pipelines.spec.modes import MODES
 from omni_pipelines.text.pipeline import TextPipeline
 
 T = TypeVar("T")
+_LLM_ADVICE = "For chat, add --llm to the server's command, as in --llm HuggingFaceTB/SmolLM2-135M-Instruct."
 
 
 class Service:
@@ -35,6 +35,7 @@ class Service:
         self.limits, self.media_folder, self.allow_urls = limits, media_folder, allow_urls
         self._pipelines: dict[str, Any] = {}
         self._llm = llm
+        self.why_no_llm: str | None = None
         self.has_guardrail = pipeline is not None and pipeline.safety_checker is not None
         is_serial = pipeline is not None and is_offloaded(pipeline.transformer)
         self.queue = WorkQueue(limits.queue_size, is_serial=is_serial)
@@ -49,18 +50,21 @@ class Service:
         for mode in MODES:
             self._pipelines[mode] = pipeline_class(mode).from_pipe(pipeline)
             self._pipelines[mode].set_progress_bar_config(disable=True)
-        if llm is None and not is_serial and pipeline.transformer.text_source is None:
+        if llm is not None:
+            return
+        self.why_no_llm = _why_the_reasoner_is_unusable(pipeline.transformer)
+        if self.why_no_llm is None:
             self._llm = TextPipeline.from_pipe(pipeline, enable_tokenization_cache=True)
 
     def pipeline(self, mode: str) -> Any:
         if not self._pipelines:
-            raise ValueError("This server has only a language model, so it makes no pictures, clips or actions.")
+            raise ValueError("This server has only a language model, so it makes no images, videos or actions.")
         return self._pipelines[mode]
 
     @property
     def llm(self) -> TextPipeline:
         if self._llm is None:
-            raise ValueError("This server keeps its text tower out of memory and has no other language model.")
+            raise ValueError(self.why_no_llm)
         return self._llm
 
     @property
@@ -82,18 +86,28 @@ class Service:
         """The same, within the server's limits."""
         workload = self.resolved(mode, arguments)
         self.limits.require_room_for(workload)
+        self.limits.require(
+            "max_media_tokens", self._tokens(workload), "The number of tokens in all frames and samples"
+        )
         return workload
 
     def room_in_a_pass(self, workload: Workload) -> int:
         """How many such requests fit in one."""
-        pipeline = self.pipeline("image")
-        return DEFAULT_MAX_TOKENS // workload.tokens(
-            pipeline._checkpoint(), pipeline.transformer.spec.latent_patch_size
-        )
+        return DEFAULT_MAX_TOKENS // self._tokens(workload)
 
     async def render(self, workload: Workload, work: Callable[[threading.Event], T]) -> T:
         lane: Lane = "small" if self.room_in_a_pass(workload) else "large"
         return await self.queue.run(lane, work)
 
-    def close_after(self, seconds: float) -> None:
-        asyncio.get_running_loop().call_later(seconds, self.queue.close)
+    def _tokens(self, workload: Workload) -> int:
+        pipeline = self.pipeline("image")
+        return workload.tokens(pipeline._checkpoint(), pipeline.transformer.spec.latent_patch_size)
+
+
+def _why_the_reasoner_is_unusable(transformer: Any) -> str | None:
+    if is_offloaded(transformer) or transformer.text_source is not None:
+        return f"This server keeps its text tower out of memory. {_LLM_ADVICE}"
+    # A model that was never trained on text, such as mini, has an LM head of zeros. A corner of it shows that.
+    if not transformer.lm_head.weight[:64, :64].float().any():
+        return f"This model has not learnt to write. {_LLM_ADVICE}"
+    return None

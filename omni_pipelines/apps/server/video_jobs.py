@@ -1,8 +1,9 @@
-"""Clips that are made in the background, and kept for a while within a budget."""
+"""Videos that are made in the background, and kept for a while within a budget."""
 
 import asyncio
 import json
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -152,12 +153,20 @@ class VideoJobs:
         limits = self.service.limits
         if job.stored_bytes() > limits.max_stored_bytes and job.clips:
             job.results.close()
-            job.clips, job.error = [], ApiError(507, "too_large_to_keep", "The clip is larger than this server keeps.")
+            job.clips, job.error = [], ApiError(507, "too_large_to_keep", "The video is larger than this server keeps.")
         self._sizes[job.id] = job.stored_bytes()
         self._expiries[job.id] = asyncio.get_running_loop().call_later(limits.keep_seconds, self._remove, job.id)
         while len(self._sizes) > 1 and sum(self._sizes.values()) > limits.max_stored_bytes:
-            self._remove(next(iter(self._sizes)))
+            self._remove(self._first_to_go())
         self.service.metrics.stored_bytes.set(sum(self._sizes.values()))
+
+    def _first_to_go(self) -> str:
+        """The oldest job of the caller that stores the most, so that one caller cannot push out another's results."""
+        stored: Counter[str] = Counter()
+        for job_id, size in self._sizes.items():
+            stored[self.jobs[job_id].caller] += size
+        ((caller, _),) = stored.most_common(1)
+        return next(job_id for job_id in self._sizes if self.jobs[job_id].caller == caller)
 
     def _remove(self, job_id: str) -> None:
         self._expiries.pop(job_id).cancel()

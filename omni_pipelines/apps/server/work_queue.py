@@ -1,4 +1,4 @@
-"""Admits requests, and runs their work on threads, where the engines let it share passes."""
+"""Admits requests, and runs their work on threads, where the engines let it share forward passes."""
 
 import asyncio
 import threading
@@ -27,17 +27,20 @@ class WorkQueue:
             self._lanes["small"] = self._lanes["large"]
         self._cancels: set[threading.Event] = set()  # of the calls that are running
         self._idle_threads: list[ThreadPoolExecutor] = []
-        self._is_closed = False
+        self.closed = threading.Event()  # Work outside the lanes, such as a download, stops on it.
 
     @property
     def running(self) -> int:
         return len(self._cancels)
 
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        """A request holds one from before its body is read until its work is done."""
+    def require_room(self) -> None:
         if self.admitted >= self.size:
             raise ApiError(429, "queue_full", f"The queue of {self.size} requests is full. Try again in a moment.")
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """A request holds one from before its body is parsed until its work is done."""
+        self.require_room()
         self.admitted += 1
         try:
             yield
@@ -47,7 +50,7 @@ class WorkQueue:
     async def run(self, lane: Lane, work: Callable[[threading.Event], T]) -> T:
         """If the caller is cancelled, so is the work. It keeps its place in the lane until its thread has ended."""
         async with self._lanes[lane]:
-            if self._is_closed:
+            if self.closed.is_set():
                 raise InterruptedError
             cancel = threading.Event()
             thread = self._idle_threads.pop() if self._idle_threads else ThreadPoolExecutor(1, "omni-server")
@@ -67,7 +70,7 @@ class WorkQueue:
 
     def close(self) -> None:
         """Fails all work that is running or waiting."""
-        self._is_closed = True
+        self.closed.set()
         for cancel in self._cancels:
             cancel.set()
 

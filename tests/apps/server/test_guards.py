@@ -19,7 +19,7 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 
-from omni_pipelines import Cosmos3ImagePipeline, ServerLimits
+from omni_pipelines import Cosmos3ImagePipeline, ServerLimits, TextPipeline
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.middleware import Gate
 from omni_pipelines.apps.server.video_jobs import VideoJob
@@ -155,7 +155,7 @@ def test_a_request_that_runs_out_of_memory_fails_alone(client, ours):
 def test_a_client_that_leaves_cancels_its_work(ours):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8000, "n": 10, "ignore_eos": True}
     asked = [("images/generations", CLIP | ENDLESS | {"num_frames": None}), ("videos/sync", CLIP | ENDLESS)]
-    with serving(ours("mini"), limits=PATIENT) as client:
+    with serving(ours("mini"), TextPipeline.from_pipe(ours("mini")), limits=PATIENT) as client:
         for path, body in [*asked, ("chat/completions", chat)]:
             with pytest.raises(requests.Timeout):
                 client.post(f"/v1/{path}", json=body, timeout=0.5)
@@ -165,7 +165,7 @@ def test_a_client_that_leaves_cancels_its_work(ours):
         until(lambda: client.metric("omni_calls_running") == 0, 20)
 
 
-def test_a_stalled_upload_gives_its_place_back_but_a_long_render_is_not_cut_off(ours):
+def test_a_stalled_upload_is_ended_but_a_long_render_is_not_cut_off(ours):
     with serving(ours("mini"), limits=ServerLimits(queue_size=1, idle_seconds=1)) as client:
         with socket.create_connection(("127.0.0.1", client.port), timeout=60) as link:
             link.sendall(b"POST /v1/videos HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
@@ -176,7 +176,7 @@ def test_a_stalled_upload_gives_its_place_back_but_a_long_render_is_not_cut_off(
 @pytest.mark.filterwarnings("ignore:.*(videos|Sora)")
 def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_upload(ours):
     with serving(ours("mini")) as client:
-        upload = {"audio_reference": b"x" * 2**20}
+        upload = {"attachment": b"x" * 2**20}
         ids = [client.finished(client.post("/v1/videos", data=CLIP, files=upload))["id"] for _ in range(3)]
         assert not any(job.translation.fields for job in gc.get_objects() if type(job) is VideoJob)
         deleted = [client.openai.videos.delete(job.id).id for job in client.openai.videos.list(limit=2)]
@@ -243,7 +243,7 @@ def test_a_cancellation_that_comes_as_a_send_ends_is_not_lost():
             task.cancel()
 
         gate = Gate(streaming, mock.Mock(limits=ServerLimits()), Callers([]))
-        await gate({"type": "http", "path": "/", "headers": []}, None, send_as_the_client_leaves)
+        await gate({"type": "http", "path": "/health", "headers": []}, None, send_as_the_client_leaves)
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(answer())

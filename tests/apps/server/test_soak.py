@@ -20,8 +20,8 @@ CLIENTS, VARIANTS = 16, 7
 (PICTURE,) = smooth_frames(1, 32, 32)
 
 
-def test_no_wrong_result_no_5xx_and_no_growth(ours, tmp_path):
-    pictures, llm = ours("mini"), TextPipeline.from_pipe(ours("mini"))
+def test_no_wrong_result_no_5xx_and_no_growth(ours, llm_folder, tmp_path):
+    pictures, llm = ours("mini"), TextPipeline.from_pretrained(llm_folder("qwen2"))
     clips = ours("mini", Cosmos3VideoPipeline)
 
     def call(n):
@@ -74,7 +74,8 @@ def test_no_wrong_result_no_5xx_and_no_growth(ours, tmp_path):
             expected(kind, variant)
     memory, folders = [], []
     environment = {"TMPDIR": str(tmp_path)}
-    with served_by_the_command("--max-stored-bytes", 2**20, environment=environment) as (client, process):
+    flags = ("--max-stored-bytes", 2**20, "--llm", llm_folder("qwen2"))
+    with served_by_the_command(*flags, environment=environment) as (client, process):
         for quarter in np.array_split(range(COUNT), 4):
             with ThreadPoolExecutor(CLIENTS) as pool:
                 list(pool.map(ask, quarter.tolist()))

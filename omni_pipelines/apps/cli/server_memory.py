@@ -1,0 +1,96 @@
+"""Plans the memory of `omni serve` for the largest requests that its limits allow."""
+
+import math
+import sys
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from omni_models.runtime import memory
+from omni_pipelines.apps.cli.placement import Loading as LoadingFlags
+from omni_pipelines.apps.server.limits import ServerLimits
+from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
+from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.spec.limits import limit
+
+Call = tuple[str, dict[str, Any]]  # a mode and its arguments
+_SIDE_STEP = 32  # Every checkpoint takes sides that are multiples of this.
+_ONLY_USUAL_SIZES = "omni: that is for the usual sizes. The largest requests within the limits do not fit, and fail."
+
+
+class MemoryPlan:
+    def __init__(self, flags: LoadingFlags, model: str, limits: ServerLimits) -> None:
+        self._flags, self._model, self._limits = flags, model, limits
+        self._estimator = Estimator.of(model, flags.revision)
+
+    def load_options(self) -> dict[str, Any]:
+        """The options of `from_pretrained` with which the largest image request and the largest single video fit.
+
+        The default limits are far above most requests. Where they do not fit, this plans for the usual sizes.
+        """
+        limits = self._limits
+        largest = [
+            _video_call(limits.max_pixels, limits.max_frames),
+            _image_call(limits.max_pixels, limits.max_samples),
+        ]
+        try:
+            return self._in_the_same_precision(largest)
+        except MemoryError as error:
+            if limits.max_pixels > ServerLimits.max_pixels or limits.max_frames > ServerLimits.max_frames:
+                raise MemoryError(f"{error} Or lower --max-frames or --max-pixels.") from None
+        options = self._flags.fitted_options(self._model, self._usual_calls())
+        print(_ONLY_USUAL_SIZES, file=sys.stderr)
+        return options
+
+    def limits_for(self, pipeline: Any) -> ServerLimits:
+        """A GPU that runs out of memory fails one request. A host kills the process, so no such request may start."""
+        if pipeline.device.type == "cuda" or self._limits.max_media_tokens is not None:
+            return self._limits
+        estimator = self._estimator
+        probe = Workload(1024, 1024, samples=2**20)  # so large that only the cost of a token counts
+        probe_bytes = estimator.footprint(probe, Loading(pipeline.transformer.dtype)).working
+        probe_tokens = probe.tokens(estimator.checkpoint, estimator.model.spec.latent_patch_size)
+        free_bytes = memory.free_bytes(pipeline.device)
+        return replace(self._limits, max_media_tokens=free_bytes * probe_tokens // probe_bytes)
+
+    def _in_the_same_precision(self, calls: list[Call]) -> dict[str, Any]:
+        """Streaming the text tower is exact. bfloat16 would change every result, for a request that may never come."""
+        if self._flags.dtype:
+            return self._flags.fitted_options(self._model, calls)
+        own_dtype: Any = str(self._estimator.dtype).removeprefix("torch.")
+        options = replace(self._flags, dtype=own_dtype).fitted_options(self._model, calls)
+        del options["torch_dtype"]
+        return options
+
+    def _usual_calls(self) -> list[Call]:
+        """The checkpoint's default image and video, as far as it makes them and the limits allow."""
+        limits, calls = self._limits, []
+        with warnings.catch_warnings(action="ignore"):
+            with suppress(ValueError):
+                image = self._estimator.workload("image", {})
+                calls.append(_image_call(min(image.width * image.height, limits.max_pixels), 1))
+            with suppress(ValueError):
+                video = self._estimator.workload("video", {})
+                pixels = min(video.width * video.height, limits.max_pixels)
+                calls.append(_video_call(pixels, min(video.frames, limits.max_frames)))
+        return calls
+
+
+def _image_call(pixels: int, samples: int) -> Call:
+    height, width = _size(pixels)
+    samples = min(samples, limit("samples"), limit("call_pixels") // (height * width))
+    return "image", {"height": height, "width": width, "num_images_per_prompt": samples}
+
+
+def _video_call(pixels: int, frames: int) -> Call:
+    height, width = _size(pixels)
+    frames = min(frames, limit("frames"), limit("call_pixels") // (height * width))
+    return "video", {"height": height, "width": width, "num_frames": frames}
+
+
+def _size(pixels: int) -> tuple[int, int]:
+    """A nearly square height and width with close to that area."""
+    cells = max(1, min(pixels, limit("pixels")) // _SIDE_STEP**2)
+    rows = math.isqrt(cells)
+    return rows * _SIDE_STEP, cells // rows * _SIDE_STEP
