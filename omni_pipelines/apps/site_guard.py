@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from omni_pipelines.apps.sites import Sites
+from omni_pipelines.apps.sites import ANY, Sites
 
 
 class SiteGuard:
@@ -16,7 +16,12 @@ class SiteGuard:
         self.app, self.sites = app, sites
         if sites.origins:
             self.app = CORSMiddleware(
-                app, allow_origins=sites.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+                app,
+                allow_origins=sites.origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["*"],
+                allow_credentials=ANY not in sites.origins,  # Gradio's client sends cookies. Only named sites may.
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -39,8 +39,8 @@ def build_app(
     llm: TextPipeline | None = None,
     *,
     api_key: str | Sequence[str] | None = None,
-    allowed_origins: Sequence[str] = (),
-    allowed_hosts: Sequence[str] = (),
+    allow_origins: Sequence[str] = (),
+    allow_hosts: Sequence[str] = (),
     limits: ServerLimits | None = None,
     allowed_local_media_path: PathLike | None = None,
     allow_urls: bool = False,
@@ -52,8 +52,8 @@ def build_app(
         pipe: Any Cosmos3 pipeline, which then serves every mode; or a `TextPipeline` to serve alone.
         llm: The model of the text routes. If left out, the pipeline's own reasoner.
         api_key: One key or several. Every route but health then needs one, and each sees only its own jobs.
-        allowed_origins: Other sites whose pages may send requests, such as "http://localhost:3000".
-        allowed_hosts: Names besides localhost under which requests may arrive on loopback, such as a reverse proxy's.
+        allow_origins: Other sites whose pages may send requests, such as "http://localhost:3000".
+        allow_hosts: Names besides localhost under which requests may arrive on loopback, such as a reverse proxy's.
         allowed_local_media_path: The folder under which requests may name files. Without it they can name none.
         allow_urls: Download the inputs that requests name by an http or https URL.
         served_model_name: The model's id, in place of the name that it was loaded by.
@@ -67,7 +67,7 @@ def build_app(
     api_keys = [] if api_key is None else as_list(api_key)
     if api_key is not None and not (api_keys and all(key.strip() for key in api_keys)):
         raise ValueError("`api_key` is empty.")
-    sites = Sites(allowed_hosts, allowed_origins)
+    sites = Sites(allow_hosts, allow_origins)
     folder = None if allowed_local_media_path is None else Path(allowed_local_media_path).expanduser().resolve()
     if folder is not None and not folder.is_dir():
         raise ValueError(f"`allowed_local_media_path`: there is no folder {folder}.")
