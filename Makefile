@@ -6,7 +6,7 @@ KERNEL_SOURCES := $(wildcard kernels/omni_kernels/cpu/*.h kernels/omni_kernels/c
 
 # A GPU machine with no network has torch and its usual companions. `make gpu-wheels` gathers the rest for it.
 CARRIED := diffusers av tyro docstring-parser typeguard pydantic pydantic-core annotated-types typing-extensions \
-	typing-inspection requests urllib3 charset-normalizer llguidance
+	typing-inspection requests urllib3 charset-normalizer chardet llguidance
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := $(wildcard .whl/*.whl)
 SITE := build/gpu-site
