@@ -370,13 +370,11 @@ def test_running_out_of_memory_names_the_phase_and_leaves_the_pipeline_usable(ou
 def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames, monkeypatch):
     monkeypatch.setattr("omni_models.vae.wan.decode_bytes", lambda *_, **__: 0)  # The estimate does not foresee it.
     pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda")
-    pipe.vae.enable_tiling(32, 32, 32, 32)
     arguments = CLIP | {"height": 128, "width": 128, "num_frames": frames, "num_inference_steps": 1}
     torch.cuda.reset_peak_memory_stats()
-    tiled = pipe(**arguments).frames.cpu()
-    tiled_peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    whole = pipe(**arguments).frames.cpu()
+    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
-    pipe.vae.disable_tiling()
-    with memory.only_free(tiled_peak), pytest.warns(UserWarning, match="tiled"):
-        assert_close(pipe(**arguments).frames, tiled, 1e-6)
-    assert not pipe.vae.use_tiling
+    monkeypatch.setattr("omni_models.vae.wan_tiles.TILE_SIDE", 64)
+    with memory.only_free(peak * 9 // 10), pytest.warns(UserWarning, match="tiled"):
+        assert_close(pipe(**arguments).frames, whole, 1e-5)

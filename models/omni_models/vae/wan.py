@@ -4,12 +4,14 @@ The stock module keeps a clip's convolution state on itself. Nothing here does, 
 """
 
 import copy
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d, WanEncoder3d
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
@@ -17,8 +19,10 @@ from omni_kernels import is_emulated
 from omni_kernels.transfer import send
 from omni_models.runtime.memory import free_bytes, is_out_of_memory
 from omni_models.vae.wan_layers import WanPass, decode_frame
+from omni_models.vae.wan_tiles import TILE_SIDE, decode_in_tiles
 
 _PIXELS_PER_PASS = 2**18  # Small images, or a small clip's frames, share a pass. More would only cost memory.
+_OWN_METHODS = threading.Lock()  # diffusers' `encode` and `decode` keep their state on the VAE.
 
 
 def _statistics(vae: AutoencoderKLWan, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -40,9 +44,33 @@ def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip:
     return (100 if clip else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
 
 
+def tiled_decode_bytes(config: Mapping[str, Any], pixels: int, frames: int, itemsize: int) -> int:
+    """The same for a decode in tiles: a tile with its margins, and the whole video after the attention block."""
+    tile = decode_bytes(config, min(pixels, 2 * TILE_SIDE**2), itemsize, clip=frames > 1)
+    latent_frames = 1 + (frames - 1) // config["scale_factor_temporal"]
+    width = (config.get("decoder_base_dim") or config["base_dim"]) * config["dim_mult"][-1]
+    latent_pixels = pixels // config["scale_factor_spatial"] ** 2
+    return tile + latent_frames * latent_pixels * width * itemsize
+
+
 def laid_out_bytes(vae: AutoencoderKLWan, itemsize: int) -> int:
     """A GPU also keeps the decoder's weights in a second layout while it decodes a clip."""
     return itemsize * sum(weight.numel() for weight in vae.decoder.parameters())
+
+
+def _needs_own_methods(vae: AutoencoderKLWan) -> bool:
+    """Whether the user has changed how the VAE computes. Our path reads only its weights, and would miss that."""
+    methods = ("encode", "decode", "_encode", "_decode")
+    has_other_methods = any(
+        getattr(getattr(vae, name), "__func__", None) is not getattr(AutoencoderKLWan, name) for name in methods
+    )
+    has_other_halves = (type(vae.encoder), type(vae.decoder)) != (WanEncoder3d, WanDecoder3d)
+    return vae.use_tiling or has_other_methods or has_other_halves
+
+
+def _own_decode(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+    with _OWN_METHODS:
+        return _as_pixels(vae.decode(_denormalize(vae, latents)).sample)
 
 
 def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
@@ -77,6 +105,8 @@ def _steps_per_chunk(vae: AutoencoderKLWan, pixels_per_frame: int) -> int:
 @torch.no_grad()
 def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     """[batch, channels, 1, h, w] to float32 [batch, 3, height, width] in -1..1."""
+    if _needs_own_methods(vae):
+        return torch.cat([_own_decode(vae, image)[:, :, 0] for image in latents.split(1)])
     return torch.cat(list(_tiled_if_need_be(_image_groups, _fast(vae), latents, clip=False)))
 
 
@@ -85,10 +115,12 @@ def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
 def decode_clip(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
     """One sample's [channels, frames, h, w] to float32 chunks of [frames, 3, height, width] in -1..1.
 
-    Memory does not grow with the clip, except with tiling, where it is all one chunk.
+    Memory does not grow with the clip, except in tiles or through the VAE's own `decode`.
     """
     if latents.shape[1] == 1:
         yield decode_images(vae, latents[None])
+    elif _needs_own_methods(vae):
+        yield _own_decode(vae, latents[None])[0].transpose(0, 1)
     else:
         yield from _tiled_if_need_be(_clip_chunks, _fast(vae), latents[None], clip=True)
 
@@ -106,39 +138,33 @@ def _tiled_if_need_be(
     if clip and not raw.is_cpu:
         needed += laid_out_bytes(vae, vae.dtype.itemsize)
     delivered = 0
-    if vae.use_tiling or needed <= free_bytes(vae.device):
+    if needed <= free_bytes(vae.device):
         try:
             for pictures in decode(vae, raw):
                 yield pictures
                 delivered += len(pictures)
             return
         except (RuntimeError, MemoryError) as error:
-            if vae.use_tiling or not is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
 
     # The retry is outside the handler, whose traceback holds the tensors of the failed attempt.
-    warnings.warn("The decode would not fit in memory, so it is tiled, which changes it slightly.", stacklevel=2)
-    tiled = copy.copy(vae)
-    tiled.enable_tiling()
-    for pictures in decode(tiled, raw):
-        if len(pictures) > delivered:
-            yield pictures[delivered:]
-        delivered = max(0, delivered - len(pictures))
+    warnings.warn("The decode would not fit in memory, so it is tiled, which takes longer.", stacklevel=2)
+    if clip:
+        chunks = decode_in_tiles(vae, raw[0])[delivered:].split(vae.config.scale_factor_temporal)
+    else:
+        chunks = tuple(decode_in_tiles(vae, image) for image in raw[delivered:])
+    for chunk in chunks:
+        yield _as_pixels(chunk.to(raw.device))
 
 
 def _image_groups(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
     group_size = 1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // _pixels_per_frame(vae, raw))
     for group in raw.split(group_size):
-        if vae.use_tiling:
-            yield _as_pixels(copy.copy(vae).decode(group).sample[:, :, 0])
-        else:
-            yield _as_pixels(decode_frame(vae, group[:, :, 0]))
+        yield _as_pixels(decode_frame(vae, group[:, :, 0]))
 
 
 def _clip_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
-    if vae.use_tiling:
-        yield _as_pixels(copy.copy(vae).decode(raw).sample[0].transpose(0, 1))
-        return
     wan_pass = WanPass(vae)
     chunks = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
     for chunk in chunks:
@@ -154,11 +180,12 @@ def encode_clip(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
     The VAE is causal, so the start of a clip encodes to the start of its latents. Frames past the last whole step
     in time are left out.
     """
-    vae = _fast(vae)
-    stride, weight = vae.config.scale_factor_temporal, vae.quant_conv.weight
-    if vae.use_tiling:
-        raw = copy.copy(vae).encode(pixels.to(weight)).latent_dist.mode()
+    if _needs_own_methods(vae):
+        with _OWN_METHODS:
+            raw = vae.encode(pixels.to(vae.device, vae.dtype)).latent_dist.mode()
     else:
+        vae = _fast(vae)
+        stride, weight = vae.config.scale_factor_temporal, vae.quant_conv.weight
         frames = 1 + (pixels.shape[2] - 1) // stride * stride
         chunk_frames = stride * _steps_per_chunk(vae, len(pixels) * pixels.shape[-2:].numel())
         chunks = pixels[:, :, :frames].tensor_split(list(range(1, frames, chunk_frames)), 2)

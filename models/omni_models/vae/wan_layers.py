@@ -36,7 +36,7 @@ class WanPass:
         decoder = self.vae.decoder
         layers = [self.vae.post_quant_conv, decoder.conv_in, decoder.mid_block, *decoder.up_blocks]
         layers += [decoder.norm_out, decoder.nonlinearity, decoder.conv_out]
-        return wan.unpatchify(self._run(layers, latents, last), self.patch_size)
+        return wan.unpatchify(self._run_channels_first(layers, latents, last), self.patch_size)
 
     def encode(self, pixels: Tensor, *, last: bool) -> Tensor:
         """Pixels [batch, 3, frames, height, width] in -1..1 to the posterior's mean.
@@ -46,13 +46,18 @@ class WanPass:
         encoder = self.vae.encoder
         layers = [encoder.conv_in, *encoder.down_blocks, encoder.mid_block]
         layers += [encoder.norm_out, encoder.nonlinearity, encoder.conv_out, self.vae.quant_conv]
-        return self._run(layers, wan.patchify(pixels, self.patch_size), last)[:, : self.vae.config.z_dim]
+        moments = self._run_channels_first(layers, wan.patchify(pixels, self.patch_size), last)
+        return moments[:, : self.vae.config.z_dim]
 
-    def _run(self, layers: list[nn.Module], chunk: Tensor, last: bool) -> Tensor:
+    def run(self, layers: list[nn.Module], chunk: Tensor, *, last: bool) -> Tensor:
+        """The next chunk through these layers, channels last."""
         self._is_last_chunk = last
-        out = self._chain(layers, chunk.movedim(1, -1).contiguous())
+        out = self._chain(layers, chunk)
         self._is_first_chunk = False
-        return out.movedim(-1, 1)
+        return out
+
+    def _run_channels_first(self, layers: list[nn.Module], chunk: Tensor, last: bool) -> Tensor:
+        return self.run(layers, chunk.movedim(1, -1).contiguous(), last=last).movedim(-1, 1)
 
     def _chain(self, layers: Iterable[nn.Module | None], x: Tensor) -> Tensor:
         for layer in layers:

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import configs
 from benchmarks.floor import counted_flops
 from omni_models.vae import wan as wan_vae
-from omni_models.vae.wan import decode_bytes, decode_clip, encode_clip
+from omni_models.vae import wan_tiles
+from omni_models.vae.wan import decode_bytes, decode_clip, decode_images, encode_clip, tiled_decode_bytes
 from omni_models.vae.wan_layers import WanPass, decode_frame, encode_frame
 from tests.helpers.checkpoints import assert_close, make_vae
 
@@ -65,7 +66,41 @@ def test_a_clip_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
     with pytest.warns(UserWarning, match="tiled"):
         chunks = list(decode_clip(vae, latents))
     assert [len(chunk) for chunk in chunks] == [1, 4, 4, 4]
-    assert_close(torch.cat(chunks), expected, 1e-5)  # The clip is smaller than one tile.
+    assert_close(torch.cat(chunks), expected, 1e-5)
+
+
+@both_layouts
+@pytest.mark.parametrize("latent_frames", [1, 3])
+@torch.no_grad()
+def test_tiles_give_every_pixel_of_the_whole_decode(config, latent_frames, monkeypatch):
+    vae, latents = make_vae(**config, **PLAIN_LATENTS), torch.randn(6, latent_frames, 21, 4)
+    monkeypatch.setattr(wan_tiles, "TILE_SIDE", 26 * vae.config.scale_factor_spatial // 8)  # off the latents' grid
+    monkeypatch.setattr(wan_vae, "free_bytes", lambda device: 0)
+    with pytest.warns(UserWarning, match="tiled"):
+        tiled = torch.cat(list(decode_clip(vae, latents)))
+    assert (tiled - vae.decode(latents[None]).sample[0].transpose(0, 1)).abs().max() < 2e-5
+
+
+class Inverting(diffusers.AutoencoderKLWan):
+    def decode(self, latents):
+        return super().decode(-latents)
+
+    def encode(self, pixels):
+        return super().encode(-pixels)
+
+
+@pytest.mark.parametrize("way", ["subclass", "attribute"])
+@torch.no_grad()
+def test_a_vaes_own_methods_run(way):
+    plain = make_vae(**PLAIN_LATENTS)
+    own = (Inverting if way == "subclass" else diffusers.AutoencoderKLWan).from_config(plain.config)
+    own.load_state_dict(plain.state_dict())
+    if way == "attribute":  # as `vae.decode = torch.compile(vae.decode)` does
+        own.decode, own.encode = (lambda x: plain.decode(-x)), (lambda x: plain.encode(-x))
+    pixels, latents = torch.rand(1, 3, 5, 32, 32), torch.randn(2, 6, 2, 2, 2)
+    assert_close(encode_clip(own, pixels), encode_clip(plain, -pixels))
+    assert_close(decode_images(own, latents[:, :, :1]), decode_images(plain, -latents[:, :, :1]))
+    assert_close(torch.cat(list(decode_clip(own, latents[0]))), torch.cat(list(decode_clip(plain, -latents[0]))))
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +124,7 @@ class PeakBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        for storage in [x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)]:
+        for storage in [x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]:
             if storage not in self.seen:
                 self.seen.add(storage)
                 self.add(storage.nbytes())
@@ -111,6 +146,20 @@ def test_the_memory_estimate_covers_the_peak(full_size, width, height, frames, m
         for _ in decode_clip(full_size, latents):
             pass
     estimate = decode_bytes(full_size.config, width * height, 2, clip=frames > 1)
+    if frames > 1:
+        estimate += wan_vae.laid_out_bytes(full_size, 2)
+    assert memory.peak < estimate < 2 * memory.peak
+
+
+@pytest.mark.parametrize("frames", [1, 13])
+def test_the_estimate_for_tiles_covers_the_largest_tile(full_size, frames, monkeypatch):
+    windows = wan_tiles._windows
+    monkeypatch.setattr(wan_tiles, "_windows", lambda *arguments: windows(*arguments)[1:2])  # margins on both sides
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.empty(x.shape, dtype=x.dtype))
+    latents = torch.empty(48, frames // 4 + 1, 45, 80, dtype=torch.bfloat16, device="meta")
+    with PeakBytes(full_size.parameters()) as memory:
+        wan_tiles.decode_in_tiles(full_size, latents)
+    estimate = tiled_decode_bytes(full_size.config, 1280 * 720, frames, 2)
     if frames > 1:
         estimate += wan_vae.laid_out_bytes(full_size, 2)
     assert memory.peak < estimate < 2 * memory.peak
