@@ -16,7 +16,7 @@ class TextOrigin(NamedTuple):
     """What computed a text's K/V."""
 
     weights: Hashable  # The store holds the texts of one set of weights, and is emptied when they change.
-    adapters: Hashable  # Those that a call chose. Texts of different adapters are kept side by side.
+    salt: Hashable  # The call's own salt and adapters. Texts with different salts are kept side by side.
 
 
 class BranchState(NamedTuple):
@@ -124,7 +124,7 @@ class SessionManager:
         with self._lock:
             if origin.weights != self._weights:
                 return None
-            return self._store.get(text, origin.adapters)
+            return self._store.get(text, origin.salt)
 
     def _keep(
         self, origin: TextOrigin, session: Session, place: int, texts: Mapping[Text, Layers], tables: MediaTables | None
@@ -136,7 +136,7 @@ class SessionManager:
             old = session.branches.pop(place, None)
             if old is not None:
                 self._store.release(old.handles)
-            handles = [self._store.put(text, origin.adapters, layers, hold=held) for text, layers in texts.items()]
+            handles = [self._store.put(text, origin.salt, layers, hold=held) for text, layers in texts.items()]
             session.branches[place] = BranchState(list(filter(None, handles)), tables)
             self._trim()
 

@@ -21,6 +21,7 @@ class Cosmos3StateAdapter:
         name: The call's `session`.
         transformer: The shared `Cosmos3VFMTransformer`, not a view of it with other adapters.
         adapters: The call's `lora`.
+        salt: The call's `cache_salt`. Calls with different salts share no text.
     """
 
     def __init__(
@@ -30,13 +31,14 @@ class Cosmos3StateAdapter:
         transformer: Any,
         device: torch.device,
         adapters: Mapping[str, float] | None = None,
+        salt: str | None = None,
     ) -> None:
         self._sessions = sessions
         self._name = name
         self._session = Session()
         tower = fingerprint(transformer.embed_tokens, transformer.text_layers, probe=not is_offloaded(transformer))
         weights = (tower, transformer.spec.model_dump_json(), device, autocast_dtype(device))
-        self._origin = TextOrigin(weights, _text_adapters(transformer, adapters))
+        self._origin = TextOrigin(weights, salt=(salt, _text_adapters(transformer, adapters)))
 
     @contextmanager
     def pinned(self) -> Iterator[None]:

@@ -79,6 +79,10 @@ CHANGES = {
     "reload": lambda pipe: pipe.transformer.load_state_dict(perturbed(copy.deepcopy(pipe.transformer)).state_dict()),
     "another transformer": lambda pipe: setattr(pipe, "transformer", perturbed(copy.deepcopy(pipe.transformer))),
     "edit in place": lambda pipe: pipe.transformer.text_layers[1].self_attn.v_proj.weight[5:].zero_(),
+    "a row through data": lambda pipe: pipe.transformer.text_layers[1].self_attn.v_proj.weight.data[9].mul_(-30),
+    "a column through data": lambda pipe: pipe.transformer.text_layers[0].mlp.down_proj.weight.data[:, 90].add_(3),
+    "a norm through data": lambda pipe: pipe.transformer.text_layers[0].input_norm.weight.data[-1].add_(30),
+    "an embedding through data": lambda pipe: pipe.transformer.embed_tokens.weight.data[-4].mul_(-3),
     "lora": add_lora,
     "lora merged and unloaded": lambda pipe: add_lora(pipe).merge_and_unload(),
 }

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")  # of a peft layer
-_PROBE = 16  # values read from each weight
+_STACK_PROBE = 16  # values read from each matrix of a stack, such as each expert
 
 
 def fingerprint(*roots: nn.Module, probe: bool = True) -> bytes:
     """Changes with a reload, `.to(dtype)`, an edit in place, and a LoRA that is added, scaled, disabled or merged.
 
-    Merging a LoRA writes through `.data`, which does not change a tensor's version counter. So the first values of each
-    weight are hashed too, which costs one small read from the device. Turn `probe` off if an offload swaps data out.
+    A write through `.data` does not change a tensor's version counter. So a value from every row and every column of
+    each weight is hashed too, which costs one read from the device. Turn `probe` off if an offload swaps data out.
     """
     facts: list[object] = [id(root) for root in roots]
     probes: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
@@ -30,6 +30,18 @@ def fingerprint(*roots: nn.Module, probe: bool = True) -> bytes:
             # A LoRA is never merged into a quantized weight, so those need no probe.
             is_unquantized = type(weight) is nn.Parameter and weight.dtype.itemsize > 1
             if probe and is_unquantized:
-                probes[weight.device, weight.dtype].append(weight.detach().flatten()[:_PROBE])
-    values = [torch.cat(group).tolist() for group in probes.values()]
-    return hashlib.blake2b(repr((facts, values)).encode()).digest()
+                probes[weight.device, weight.dtype] += _probes(weight.detach())
+    digest = hashlib.sha256(repr(facts).encode())
+    for group in probes.values():
+        digest.update(torch.cat(group).cpu().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _probes(weight: Tensor) -> list[Tensor]:
+    """A vector whole, and of a matrix the diagonal of each square block."""
+    if weight.ndim < 2:
+        return [weight.flatten()]
+    if weight.ndim > 2:
+        return [weight.flatten(1)[:, :_STACK_PROBE].flatten()]
+    tall = weight if weight.shape[0] >= weight.shape[1] else weight.T
+    return [block.diagonal() for block in tall.split(tall.shape[1])]
