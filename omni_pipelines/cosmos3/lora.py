@@ -11,6 +11,7 @@ from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading import adapters
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.loading.lora_files import AdapterSource, read_adapter, write_adapter
+from omni_models.loading.lora_formats import with_config_applied
 from omni_models.runtime.memory import is_offloaded
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
@@ -112,13 +113,11 @@ class LoraMethods:
     def lora_state_dict(
         cls, pretrained_model_name_or_path_or_dict: AdapterSource, *, return_lora_metadata: bool = False, **options: Any
     ) -> Any:
-        """The file's tensors, and with `return_lora_metadata` its `LoraConfig` too."""
+        """The file's tensors and its `LoraConfig`, or else tensors into which the config's alpha is multiplied."""
         tensors, config = read_adapter(pretrained_model_name_or_path_or_dict, **options)
         if return_lora_metadata:
             return tensors, config or None
-        if config:
-            warnings.warn("The adapter's alpha is in its metadata. Get that with `return_lora_metadata`.", stacklevel=2)
-        return tensors
+        return with_config_applied(tensors, config) if config else tensors
 
     @classmethod
     def load_lora_into_transformer(

@@ -140,6 +140,21 @@ def test_an_adapter_made_and_saved_here_loads_in_diffusers(pipe, stock_pipe, fol
     assert_close(draw_with(folder_of, tmp_path / "pipeline"), expected)
 
 
+@pytest.mark.parametrize("options", [{"lora_alpha": 9}, {"use_rslora": True, "alpha_pattern": {"to_v": 1}}])
+def test_a_bare_state_dict_has_the_strength_of_its_file(pipe, folder_of, tmp_path, options):
+    config = peft.LoraConfig(r=3, target_modules=["add_q_proj", "to_v"], init_lora_weights=False, **options)
+    pipe.transformer.add_adapter(config)
+    pipe.transformer.save_lora_adapter(tmp_path)
+    assert_close(draw_with(folder_of, pipe.lora_state_dict(tmp_path)), draw(pipe))
+
+
+@pytest.mark.filterwarnings("error:Already found")
+def test_a_second_adapter_loads_without_a_warning(pipe):
+    pipe.load_lora_weights(random_adapter(0), "first")
+    pipe.load_lora_weights(random_adapter(1), "second")
+    assert pipe.get_active_adapters() == ["second"]
+
+
 def test_fusing_twice_and_changes_while_disabled(pipe, folder_of):
     plain = draw(pipe)
     pipe.load_lora_weights(random_adapter(0), "a")

@@ -62,7 +62,6 @@ def read_updates(
     _require_supported(tensors, config)
     spellings = _spellings(layers)
     parts_by_layer: dict[str, dict[str, Tensor]] = {}
-    is_from_framework = False
     for key, tensor in tensors.items():
         match = _KEY.fullmatch(key)
         if match is None or match["target"] not in spellings or key.endswith(".bias"):
@@ -74,23 +73,49 @@ def read_updates(
         if role in parts:
             raise ValueError(f"The adapter's {key!r} is there twice. Does the file hold several adapters?")
         parts[role] = tensor
-        is_from_framework |= bool(match["framework"]) or match["target"].startswith("language_model.")
     if not parts_by_layer:
         raise ValueError("The adapter has no weights.")
 
     alpha_per_rank = 1
-    if is_from_framework and "lora_alpha" not in config:
+    if any(map(_is_from_framework, tensors)) and "lora_alpha" not in config:
         alpha_per_rank = 2
         warnings.warn(
             "cosmos-framework saves no alpha with an adapter, so it is taken as twice the rank, as in its recipe. "
             "If the run had another `lora_alpha`, weight the adapter to match.",
             stacklevel=2,
         )
-    updates = {}
-    for layer, parts in parts_by_layer.items():
-        is_lokr = any(role.startswith("lokr") for role in parts)
-        updates[layer] = _lokr(layer, parts, config) if is_lokr else _lora(layer, parts, config, alpha_per_rank)
-    return updates
+    return {layer: _update(layer, parts, config, alpha_per_rank) for layer, parts in parts_by_layer.items()}
+
+
+def with_config_applied(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Tensors that give the same updates without the config. Its alphas are multiplied into one factor of each."""
+    config = {key.removeprefix("transformer."): value for key, value in config.items()}
+    _require_supported(tensors, config)
+    keys_by_layer: dict[str, dict[str, str]] = {}
+    for key in tensors:
+        if match := _KEY.fullmatch(key):
+            keys_by_layer.setdefault(match["target"], {})[_ROLES.get(match["role"], match["role"])] = key
+
+    scaled = dict(tensors)
+    for layer, keys in keys_by_layer.items():
+        parts = {role: tensors[key] for role, key in keys.items()}
+        bare_alpha_per_rank = 2 if any(map(_is_from_framework, keys.values())) else 1
+        stated = _update(layer, parts, config, 1 if "lora_alpha" in config else bare_alpha_per_rank)
+        bare = _update(layer, parts, {}, bare_alpha_per_rank)
+        if stated.alpha != bare.alpha:
+            key = next(keys[role] for role in ("lora_B", "lokr_w1", "lokr_w1_a") if role in keys)
+            scaled[key] = tensors[key].float() * (stated.alpha / bare.alpha)
+    return scaled
+
+
+def _is_from_framework(key: str) -> bool:
+    match = _KEY.fullmatch(key)
+    return match is not None and (bool(match["framework"]) or match["target"].startswith("language_model."))
+
+
+def _update(layer: str, parts: Mapping[str, Tensor], config: Mapping[str, Any], alpha_per_rank: int) -> Update:
+    is_lokr = any(role.startswith("lokr") for role in parts)
+    return _lokr(layer, parts, config) if is_lokr else _lora(layer, parts, config, alpha_per_rank)
 
 
 def _require_supported(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,9 @@ def add_adapter(model: Any, name: str, tensors: Mapping[str, Tensor], config: Ma
         rank_pattern={f"^{patterns[target]}": len(update.down) for target, update in updates.items()},
         alpha_pattern={f"^{patterns[target]}": update.alpha for target, update in updates.items()},
     )
-    peft.inject_adapter_in_model(settings, model, peft_name(name), low_cpu_mem_usage=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")  # peft says so of every second adapter.
+        peft.inject_adapter_in_model(settings, model, peft_name(name), low_cpu_mem_usage=True)
     model._hf_peft_config_loaded = True  # diffusers' loader sets this, and the methods that we inherit check it.
 
     for target, update in updates.items():
