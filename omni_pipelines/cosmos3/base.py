@@ -38,7 +38,16 @@ from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.token_cache import TokenizationStats
 
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
-
+# diffusers' other pipelines have these, so people assign them.
+_FOREIGN_COMPONENTS = {
+    "guider": "It has classifier-free guidance, which a call's `guidance_scale` and `guidance_interval` control.",
+    "tokenizer": "Its tokenizer is `text_tokenizer`.",
+    "text_encoder": "The text tower of its `transformer` reads the prompt.",
+    "unet": "Its denoiser is `transformer`.",
+    "controlnet": "Cosmos3TransferPipeline takes `controls`.",
+    "image_processor": "It prepares images itself.",
+    "video_processor": "It prepares videos itself.",
+}
 _LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora", "parallel", "compile", "cuda_graphs")
 
 
@@ -55,12 +64,13 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
         sound_tokenizer: Cosmos3AVAEAudioTokenizer | None = None,
         safety_checker: SafetyChecker | None = None,
         enable_safety_checker: bool = True,
-        default_use_system_prompt: bool = True,
-        use_native_flow_schedule: bool = False,
+        default_use_system_prompt: bool | None = None,
+        use_native_flow_schedule: bool | None = None,
         defaults: CheckpointDefaults | None = None,
         video_negative_prompt: str | None = None,
         enable_tokenization_cache: CacheSwitch = False,
     ) -> None:
+        """Settings that are left out are those of the checkpoint that `transformer` was loaded with."""
         super().__init__()
         if not isinstance(transformer, Cosmos3VFMTransformer):
             raise TypeError(
@@ -82,21 +92,30 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
             sound_tokenizer=sound_tokenizer,
             safety_checker=safety_checker,
         )
-        self.register_to_config(
-            enable_safety_checker=enable_safety_checker,
-            default_use_system_prompt=default_use_system_prompt,
-            use_native_flow_schedule=use_native_flow_schedule,
+        inherited = FLAGS | transformer.checkpoint_settings
+        flags = {
+            "enable_safety_checker": enable_safety_checker,
+            "default_use_system_prompt": default_use_system_prompt,
+            "use_native_flow_schedule": use_native_flow_schedule,
+        }
+        self.register_to_config(**{flag: inherited[flag] if value is None else value for flag, value in flags.items()})
+        self.defaults = defaults or inherited.get("defaults") or CheckpointDefaults()
+        self.video_negative_prompt = (
+            inherited.get("video_negative_prompt") if video_negative_prompt is None else video_negative_prompt
         )
-        self.defaults = defaults or CheckpointDefaults()
-        self.video_negative_prompt = video_negative_prompt
         self.sessions = SessionManager()
         self._published = AsPublished()
         self._upsamplers = Upsamplers()
-        self._vision: VisionSource | None = None  # the reasoner's
+        self._vision: VisionSource | None = inherited.get("vision")  # the reasoner's
         self._tokenizer = InputProcessor(text_tokenizer, enable_tokenization_cache)
         self._current_tokenizer()
         register_with_cache_dit()
         keep_freed_memory()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FOREIGN_COMPONENTS:
+            raise AttributeError(f"A Cosmos3 pipeline would never use `{name}`. {_FOREIGN_COMPONENTS[name]}")
+        super().__setattr__(name, value)
 
     @classmethod
     def from_pretrained(
@@ -147,10 +166,14 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
             require("torchao", "quantize")
 
         name = pretrained_model_name_or_path
-        arguments, published = read_folder(name, dtypes_for(torch_dtype, dtype), given, hub_options, **loading)
-        pipeline = cls(**arguments)
-        pipeline._published = published
+        loaded = read_folder(name, dtypes_for(torch_dtype, dtype), given, hub_options, **loading)
+        pipeline = cls(**loaded.arguments)
+        pipeline._published = loaded.published
         pipeline._vision = VisionSource(name, hub_options, COSMOS3_FOLDER)
+        pipeline.transformer.weights_lock.mapped_files += loaded.mapped_files
+        if "transformer" not in given:
+            settings = {key: value for key, value in loaded.arguments.items() if key not in _COMPONENTS}
+            pipeline.transformer.checkpoint_settings = settings | {"vision": pipeline._vision}
         pipeline.register_to_config(_name_or_path=str(name))
         if parallel is not None:
             devices = devices_for(pipeline.transformer.ranks.device)
@@ -220,10 +243,10 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
         if not safe_serialization:
             raise ValueError("`safe_serialization` cannot be turned off: pickles are neither written nor read.")
         folder = Path(save_directory).expanduser()
+        vision_files: dict[str, Path] = {}
+        settings = (self.config, self.defaults, self.video_negative_prompt)
         with self.transformer.weights_lock.using():
-            write_folder(
-                folder, self.components, self.config, self.defaults, self.video_negative_prompt, max_shard_size
-            )
+            write_folder(folder, self.components, *settings, vision_files, max_shard_size)
 
     def enable_cache(self, config: Any, calibrator_config: Any = None) -> None:
         """Skip steps, at some cost to the picture, on every pipeline that shares this transformer.

@@ -1,22 +1,26 @@
 """Reads and writes a pipeline's folder, in the layout of the published checkpoints."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
 from diffusers import AutoencoderKLWan, ModelMixin, SchedulerMixin
 
 from omni_models.cosmos3.checkpoint import PUBLISHED_CLASS, read_config
+from omni_models.cosmos3.community import NVFP4_MARK
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.cosmos3.variants import fault_of_pipeline_class
 from omni_models.loading.files import CheckpointError, WeightFiles, chosen_dtype, locate, read_json, staged, write_json
+from omni_models.runtime.mapped_files import MappedFiles
 from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler
 from omni_pipelines.cosmos3.safety import load_guardrail
-from omni_pipelines.media.defaults_file import DEFAULTS, POLICY_FILES, default_dtype, read_defaults
+from omni_pipelines.media.defaults_file import DEFAULTS, POLICY_FILES, default_dtype, published_name, read_defaults
+from omni_pipelines.media.weights import WEIGHTED
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer
@@ -25,8 +29,14 @@ INDEX = "model_index.json"
 MODULAR_INDEX = "modular_model_index.json"
 NEGATIVE = "assets/negative_prompt.json"
 OPTIONAL_FILES = (MODULAR_INDEX, DEFAULTS, NEGATIVE, *POLICY_FILES)  # diffusers does not need these.
-FLAGS = ("enable_safety_checker", "default_use_system_prompt", "use_native_flow_schedule")
-WEIGHTED = ("transformer", "vae", "sound_tokenizer")
+FLAGS = {"enable_safety_checker": True, "default_use_system_prompt": True, "use_native_flow_schedule": False}
+_HOME_OF_NEGATIVE = "nvidia/Cosmos3-Nano"  # Its negative prompt equals the one that is built into cosmos-framework.
+
+
+class Loaded(NamedTuple):
+    arguments: dict[str, Any]  # of a pipeline's constructor
+    published: AsPublished
+    mapped_files: list[MappedFiles]  # of the components other than the transformer, which watches its own
 
 
 def read_folder(
@@ -35,27 +45,29 @@ def read_folder(
     given: Mapping[str, Any],
     hub_options: Mapping[str, Any],
     **loading: Any,
-) -> tuple[dict[str, Any], AsPublished]:
-    """A pipeline's constructor arguments, and the checkpoint's own choices. What is `given` is not loaded.
+) -> Loaded:
+    """What is `given` is not loaded.
 
     The root weight index and `vision_encoder/` describe the reasoner, and are not read here.
     """
     # Whatever can be refused without the weights is refused before they are downloaded.
     own_parts = [part for part in WEIGHTED if part not in given]
     small_files = [INDEX, "scheduler/*", "text_tokenizer/*", *(f"{part}/config.json" for part in own_parts)]
+    small_files.append(f"transformer/{NVFP4_MARK}")
     folder = locate(name, small_files, OPTIONAL_FILES, **hub_options)
     index = read_index(folder)
     if "transformer" in own_parts:
         read_config(folder / "transformer")
-    defaults = read_defaults(folder)
+    defaults = read_defaults(folder, name)
     may_lack_scheduler = "scheduler" in given and not (folder / "scheduler").exists()
     scheduler = None if may_lack_scheduler else read_scheduler(folder / "scheduler", index)
-    arguments = {flag: index[flag] for flag in FLAGS if flag in index}
-    arguments |= {"scheduler": scheduler, "defaults": defaults, "video_negative_prompt": read_negative_prompt(folder)}
+    negative = _read_negative_prompt(folder) or _nanos_negative_prompt(name, hub_options)
+    arguments = {flag: index.get(flag, default) for flag, default in FLAGS.items()}
+    arguments |= {"scheduler": scheduler, "defaults": defaults, "video_negative_prompt": negative}
     arguments |= given
     if "text_tokenizer" not in given:
         arguments["text_tokenizer"] = read_tokenizer(folder / "text_tokenizer")
-    if arguments.get("enable_safety_checker", True) and arguments.get("safety_checker") is None:
+    if arguments["enable_safety_checker"] and arguments.get("safety_checker") is None:
         arguments["safety_checker"] = load_guardrail()
 
     folder = locate(name, [f"{part}/*.safetensors*" for part in own_parts] or [INDEX], **hub_options)
@@ -74,7 +86,9 @@ def read_folder(
         dtype=default_dtype(defaults),
         revision=hub_options.get("revision"),
     )
-    return arguments, published.replacing(given)
+    others = [part for part in own_parts if part != "transformer" and part in arguments]
+    mapped_files = [WeightFiles(folder / part).mapped_by(arguments[part]) for part in others]
+    return Loaded(arguments, published.replacing(given), mapped_files)
 
 
 def dtypes_for(*spellings: Any) -> dict[str, torch.dtype | None]:
@@ -117,11 +131,26 @@ def build_scheduler(config: Mapping[str, Any], index: Mapping[str, Any], source:
     return scheduler
 
 
-def read_negative_prompt(folder: Path) -> str | None:
+def _read_negative_prompt(folder: Path) -> str | None:
     path = folder / NEGATIVE
     if not path.exists():
         return None
     return json.dumps(read_json(path))
+
+
+def is_published(name: PathLike) -> bool:
+    return published_name(name).lower().startswith("cosmos3-")
+
+
+def _nanos_negative_prompt(name: PathLike, hub_options: Mapping[str, Any]) -> str | None:
+    """For a published checkpoint that comes without one. If it is out of reach, only a call that needs it fails."""
+    if not is_published(name) or name == _HOME_OF_NEGATIVE:
+        return None
+    options = {option: value for option, value in hub_options.items() if option != "revision"}
+    try:
+        return _read_negative_prompt(locate(_HOME_OF_NEGATIVE, [NEGATIVE], **options))
+    except OSError:
+        return None
 
 
 def _read_sound_tokenizer(folder: Path, dtype: torch.dtype | None) -> Cosmos3AVAEAudioTokenizer:
@@ -150,12 +179,16 @@ def write_folder(
     config: Mapping[str, Any],
     defaults: CheckpointDefaults,
     video_negative_prompt: str | None,
+    vision_files: Mapping[str, Path],
     shard_size: int | str,
 ) -> None:
     with staged(folder) as aside:
         _write_components(aside, components, config, shard_size)
         _write_defaults(aside, defaults, video_negative_prompt)
-        outdated = [name for name in (MODULAR_INDEX, DEFAULTS) if not (aside / name).exists()]
+        for name, source in vision_files.items():
+            (aside / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, aside / name)
+        outdated = [name for name in (MODULAR_INDEX, DEFAULTS, NEGATIVE) if not (aside / name).exists()]
     for name in outdated:
         (folder / name).unlink(missing_ok=True)
 

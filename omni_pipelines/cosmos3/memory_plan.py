@@ -11,7 +11,7 @@ from diffusers import AutoencoderKLWan
 from omni_models.cosmos3.checkpoint import TEXT_PARTS, read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.files import locate, read_json
-from omni_models.vae.wan import decode_bytes, laid_out_bytes
+from omni_models.vae.wan import decode_bytes, laid_out_bytes, tiled_decode_bytes
 from omni_pipelines.cosmos3.action import action_workload
 from omni_pipelines.cosmos3.components import describe_checkpoint
 from omni_pipelines.cosmos3.folder import (
@@ -19,7 +19,6 @@ from omni_pipelines.cosmos3.folder import (
     MODULAR_INDEX,
     OPTIONAL_FILES,
     read_index,
-    read_negative_prompt,
     read_scheduler,
 )
 from omni_pipelines.cosmos3.image import image_workload
@@ -32,7 +31,6 @@ from omni_pipelines.spec.files import PathLike
 TEXT_TOKENS = 4500  # a long caption and NVIDIA's negative prompt
 _CAPTION_TOKENS = 1600
 _ADAPTER_RANK = 16
-_TILE_PIXELS = 256 * 256
 _LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
 _CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX]
 _WORKLOADS = {
@@ -63,7 +61,7 @@ class Footprint:
 
 
 class Estimator:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: PathLike) -> None:
         config = read_json(folder / "transformer/config.json")
         with torch.device("meta"):
             self.vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json"))
@@ -72,14 +70,15 @@ class Estimator:
         has_index = (folder / INDEX).exists() or (folder / MODULAR_INDEX).exists()
         index = read_index(folder) if has_index else {}
         scheduler = read_scheduler(folder / "scheduler", index) if (folder / "scheduler").exists() else None
-        defaults, negative = read_defaults(folder), read_negative_prompt(folder)
+        defaults = read_defaults(folder, name)
+        negative = ""  # `TEXT_TOKENS` stands for any text.
         self.checkpoint = describe_checkpoint(self.model.spec, self.vae.config, scheduler, index, defaults, negative)
         stated_dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
         self.dtype: torch.dtype = default_dtype(defaults) or getattr(torch, stated_dtype)
 
     @classmethod
     def of(cls, name: PathLike, revision: str | None = None) -> "Estimator":
-        return cls(locate(name, _CONFIGS, OPTIONAL_FILES, revision=revision))
+        return cls(locate(name, _CONFIGS, OPTIONAL_FILES, revision=revision), name)
 
     def workload(self, mode: str, arguments: Mapping[str, Any]) -> Workload:
         """The size that this call would run at. It raises the errors that the call would, and opens its inputs."""
@@ -96,9 +95,9 @@ class Estimator:
         weights += itemsize * sum(weight.numel() for weight in self.vae.parameters())
 
         pixels = workload.width * workload.height
-        decoding = decode_bytes(
-            self.vae.config, min(pixels, _TILE_PIXELS) if tiled else pixels, itemsize, clip=workload.frames > 1
-        )
+        decoding = decode_bytes(self.vae.config, pixels, itemsize, clip=workload.frames > 1)
+        if tiled:
+            decoding = min(decoding, tiled_decode_bytes(self.vae.config, pixels, workload.frames, itemsize))
         if workload.frames > 1:
             decoding += laid_out_bytes(self.vae, itemsize)
         values_per_token = 3 * spec.intermediate_size + 4 * (

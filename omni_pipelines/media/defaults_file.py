@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from omni_models.loading.files import CheckpointError, read_json
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
+from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.recipes import DROID_POLICY
 
 DEFAULTS = "omni_defaults.json"
@@ -15,24 +16,34 @@ POLICY_FILES = ("checkpoint.json", "config.json")
 _POLICY_KEYS = {"action_chunk_size": "chunk_size", "conditioning_fps": "fps", "domain_name": "domain_name"}
 
 
-def read_defaults(folder: Path) -> CheckpointDefaults:
+def read_defaults(folder: Path, name: PathLike = "") -> CheckpointDefaults:
+    """`name` is the Hub id or the path that the folder was asked for by."""
     path = folder / DEFAULTS
     stated = read_json(path) if path.exists() else {}
     try:
-        return CheckpointDefaults.model_validate({"policy": _policy_of(folder)} | stated)
+        return CheckpointDefaults.model_validate({"policy": _policy_of(folder, name)} | stated)
     except ValidationError as error:
         raise CheckpointError(f"{path} is damaged, or from a newer version of this package: {error}") from error
 
 
-def _policy_of(folder: Path) -> dict[str, Any] | None:
+def _policy_of(folder: Path, name: PathLike) -> dict[str, Any] | None:
     """An export states its chunk, rate and domain. The published DROID policies give only their name."""
-    export, root = (read_json(folder / name) if (folder / name).exists() else {} for name in POLICY_FILES)
+    export, root = (read_json(folder / file) if (folder / file).exists() else {} for file in POLICY_FILES)
     stated = export["policy"] if isinstance(export.get("policy"), dict) else {}
     policy = {ours: stated[theirs] for theirs, ours in _POLICY_KEYS.items() if theirs in stated}
-    if "Policy-DROID" in str(root.get("model")) or policy.get("domain_name") == "droid_lerobot":
-        is_edge = "edge" in str(root.get("vision_config"))
+    names = f"{published_name(name)} {root.get('model')}".lower()
+    if policy.get("domain_name") == "droid_lerobot" or ("policy-droid" in names and "domain_name" not in policy):
+        is_edge = "edge" in str(root.get("vision_config")) or "edge-policy-droid" in names
         return DROID_POLICY | ({"guidance_interval": (960, 1001)} if is_edge else {}) | policy
     return policy or None
+
+
+def published_name(name: PathLike) -> str:
+    """Such as Cosmos3-Nano, from a Hub id, a download's folder or a snapshot in the Hub's cache."""
+    path = Path(name).expanduser().resolve() if name else Path()
+    if path.parent.name == "snapshots":  # models--nvidia--Cosmos3-Nano/snapshots/COMMIT
+        return path.parent.parent.name.rpartition("--")[2]
+    return path.name
 
 
 def default_dtype(defaults: CheckpointDefaults) -> torch.dtype | None:

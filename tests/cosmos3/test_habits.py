@@ -23,7 +23,7 @@ from omni_pipelines import (
     VideoOutput,
 )
 from omni_pipelines.apps.cli import main
-from tests.helpers.checkpoints import assert_close, edit_json, load, write_fp8
+from tests.helpers.checkpoints import assert_close, edit_json, load, quiet, write_fp8
 
 SMALL = {"prompt": "a", "seed": 0, "height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt"}
 
@@ -133,18 +133,55 @@ def test_other_architectures_are_refused_by_name_before_any_weights_are_read(fol
         load(folder)
 
 
-def test_a_revision_loads_offline_from_a_cache_that_diffusers_filled(folder_of, ours, tmp_path):
-    commit, home = "1" * 40, tmp_path / "models--someone--tiny"
-    snapshot = shutil.copytree(folder_of("nano"), home / "snapshots" / commit, ignore=shutil.ignore_patterns("assets"))
-    names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.*")] + ["assets/negative_prompt.json"]
+def cache_snapshot(cache, name, folder, *, also_listed=(), revision="main"):
+    commit, home = "1" * 40, cache / f"models--{name.replace('/', '--')}"
+    snapshot = shutil.copytree(folder, home / "snapshots" / commit)
+    names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.*")] + list(also_listed)
     listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "2" * 40} for name in names}}
-    for name, text in {"refs/v2": commit, f"trees/{commit}.json": json.dumps(listing)}.items():
-        (home / name).parent.mkdir()
-        (home / name).write_text(text)
-    with pytest.warns(UserWarning, match="negative_prompt.json, which is not in the cache"):
-        result = load("someone/tiny", cache_dir=tmp_path, local_files_only=True, revision="v2")(**SMALL)
+    for file, text in {f"refs/{revision}": commit, f"trees/{commit}.json": json.dumps(listing)}.items():
+        (home / file).parent.mkdir()
+        (home / file).write_text(text)
+    return home
+
+
+def test_a_revision_loads_offline_from_a_whole_cache(folder_of, ours, tmp_path):
+    cache_snapshot(tmp_path, "someone/tiny", folder_of("nano"), also_listed=["assets/example.mp4"], revision="v2")
+    result = load("someone/tiny", cache_dir=tmp_path, local_files_only=True, revision="v2")(**SMALL)
     assert result.images.equal(ours("nano")(**SMALL).images)
     assert result.stats.changes == {"revision": "v2"}
+
+
+@pytest.mark.parametrize("file", ["omni_defaults.json", "modular_model_index.json", "config.json"])
+def test_a_cache_that_lacks_a_file_which_changes_results_is_an_error(folder_of, tmp_path, file):
+    cache_snapshot(tmp_path, "someone/listed", folder_of("nano"), also_listed=[file])
+    with pytest.raises(CheckpointError, match=f"lacks files of someone/listed.*{file}"):
+        load("someone/listed", cache_dir=tmp_path, local_files_only=True)
+    shutil.rmtree(cache_snapshot(tmp_path, "someone/unlisted", folder_of("nano")) / "trees")
+    with pytest.raises(CheckpointError, match=f"does not show whether someone/unlisted has .*{file}"):
+        load("someone/unlisted", cache_dir=tmp_path, local_files_only=True)
+
+
+def test_a_published_checkpoint_without_a_negative_prompt_takes_nanos(folder_of, folder, tmp_path):
+    (folder / "assets").mkdir()
+    (folder / "assets/negative_prompt.json").write_text('{"subjects": ["blur"]}')
+    cache_snapshot(tmp_path, "nvidia/Cosmos3-Nano", folder)
+    for name, expected in {"nvidia/Cosmos3-Super-Image2Video": '{"subjects": ["blur"]}', "someone/tiny": None}.items():
+        cache_snapshot(tmp_path, name, folder_of("nano"), revision="v2")
+        assert load(name, cache_dir=tmp_path, local_files_only=True, revision="v2").video_negative_prompt == expected
+
+
+def test_a_pipeline_from_components_keeps_its_checkpoints_settings(ours):
+    edge = ours("edge")
+    twin = quiet(type(edge)(**edge.components, enable_safety_checker=False))
+    assert twin(**SMALL, recipe="diffusers").images.equal(edge(**SMALL, recipe="diffusers").images)
+    overridden = type(edge)(**edge.components, enable_safety_checker=False, default_use_system_prompt=True)
+    assert overridden.config["default_use_system_prompt"]
+
+
+@pytest.mark.parametrize("name", ["guider", "tokenizer", "unet"])
+def test_a_component_that_would_never_run_is_refused(ours, name):
+    with pytest.raises(AttributeError, match=f"would never use `{name}`"):
+        setattr(ours("nano"), name, object())
 
 
 def test_a_local_checkpoint_named_mini_comes_first(folder_of, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Streaming, offload, half precision on a CPU, quantization, and the estimates."""
 
 import json
+import re
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from benchmarks import configs
 from omni_models import CheckpointError
 from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig, TextPipeline
 from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.cli.fitting import fitted
 from omni_pipelines.apps.comparison import relative_error
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
@@ -147,14 +149,12 @@ def test_device_maps(ours, folder_of, device_map):
     assert load(folder_of("nano"), device_map={"vae": "meta"}).vae.device.type == "meta"
 
 
-def test_a_decode_that_would_not_fit_is_tiled(pipe, monkeypatch):
-    large = {"height": 288, "width": 32, "num_inference_steps": 1}
+def test_a_decode_that_would_not_fit_is_tiled_and_gives_the_same_images(pipe, monkeypatch):
+    large = {"height": 288, "width": 32, "num_inference_steps": 1, "num_images_per_prompt": 2}
+    whole = draw(pipe, **large)
     monkeypatch.setattr("omni_models.vae.wan.free_bytes", lambda device: 1000)
     with pytest.warns(UserWarning, match="tiled"):
-        image = draw(pipe, **large)
-    assert not pipe.vae.use_tiling
-    pipe.vae.enable_tiling()
-    assert torch.equal(image, draw(pipe, **large))
+        assert_close(draw(pipe, **large), whole, 1e-6)
 
 
 def operand_dtypes(profile, *operators):
@@ -289,6 +289,25 @@ def test_the_command_chooses_by_what_fits(folder_of, tmp_path, monkeypatch, caps
         monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device, free=free: int(free))
         assert main([*command, "-o", str(tmp_path / "a.png")]) == status
         assert said in capsys.readouterr().err
+
+
+def test_the_plan_is_for_the_largest_call_wherever_it_stands(folder_of, monkeypatch):
+    model, estimate = str(folder_of("nano")), Estimator.of(folder_of("nano"))
+    small, large = ("image", {"width": 32, "height": 32}), ("video", {"width": 512, "height": 512, "num_frames": 81})
+    need = estimate.footprint(estimate.workload(*large), Loading(torch.float32), tiled=True).total
+    monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device: need - 1)
+    options = {"device_map": "cpu", "torch_dtype": torch.float32}
+    assert not fitted(model, [small], options, strict=False)["low_memory"]
+    assert fitted(model, [small, ("image", {"width": 33}), large, small], options, strict=False)["low_memory"]
+
+
+def test_info_shows_the_figure_that_generate_plans_with(tmp_path, monkeypatch, capsys):
+    configs_only(tmp_path, configs.EDGE)
+    monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device: 2**40)
+    fitted(str(tmp_path), [("video", {})], {"device_map": "cpu"}, strict=False)
+    (planned,) = re.findall(r"needs about (.+?),", capsys.readouterr().err)
+    assert main(["info", str(tmp_path)]) == 0
+    assert f"{planned} decoded in tiles" in capsys.readouterr().out
 
 
 def test_info_needs_only_the_configs(tmp_path, capsys):

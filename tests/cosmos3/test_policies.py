@@ -9,6 +9,7 @@ from PIL import Image
 
 from omni_pipelines import Cosmos3ActionPipeline
 from omni_pipelines.apps.cli import main
+from omni_pipelines.media.defaults_file import read_defaults
 from tests.helpers.checkpoints import assert_close, load
 from tests.helpers.media import smooth_frames
 
@@ -36,6 +37,18 @@ def test_a_droid_policy_gets_its_own_defaults(folder, tmp_path):
     pipe.save_pretrained(tmp_path / "saved")
     assert load(tmp_path / "saved", Cosmos3ActionPipeline).default_arguments()["chunk_size"] == 32
     assert pipe("Go", **UMI).actions.shape == (1, 4, 10)
+
+
+@pytest.mark.parametrize(
+    ("path", "interval"),
+    [("Cosmos3-Nano-Policy-DROID", None), ("models--nvidia--Cosmos3-Edge-Policy-DROID/snapshots/abc", (960, 1001))],
+)
+def test_a_droid_policy_is_known_by_its_name(folder, tmp_path, path, interval):
+    (folder / "config.json").write_text(json.dumps({"model": {"model_name": "nvidia/Cosmos3-Nano-Reasoner"}}))
+    policy = read_defaults(folder, tmp_path / path).policy
+    assert (policy["num_inference_steps"], policy["guidance_scale"], policy["fps"]) == (4, 3, 15)
+    assert policy.get("guidance_interval") == interval
+    assert read_defaults(folder, "nvidia/Cosmos3-Nano").policy is None
 
 
 def test_an_export_states_its_policy_and_the_command_writes_actions_alone(folder, tmp_path):

@@ -1,5 +1,6 @@
 """Weights change between calls, and wholly or not at all."""
 
+import shutil
 import signal
 import sys
 import threading
@@ -11,10 +12,11 @@ from itertools import count
 
 import pytest
 import torch
+from safetensors.torch import load_file, save
 
 from omni_pipelines import Cosmos3VideoPipeline, TextPipeline
 from tests.helpers.adapters import random_adapter
-from tests.helpers.checkpoints import assert_close, assert_differs, load
+from tests.helpers.checkpoints import WEIGHTS, assert_close, assert_differs, load, replace_weights
 
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 3, "seed": 0, "output_type": "pt"}
 CHANGES = {
@@ -183,3 +185,56 @@ def test_under_model_offload_a_callback_can_still_call_the_pipeline(pipe):
     expected, previews = draw(pipe), []
     assert torch.equal(draw(pipe, callback_on_step_end=lambda *_: previews.append(draw(pipe))), expected)
     assert len(previews) == 3 and torch.equal(previews[0], expected)
+
+
+def overwrite(path):
+    """In place, as `cp` does."""
+    newer = save({key: tensor * 2 for key, tensor in load_file(path).items()})
+    with path.open("r+b") as file:
+        file.write(newer)
+
+
+@pytest.mark.parametrize("part", ["transformer", "vae", "sound_tokenizer"])
+def test_a_mapped_file_that_is_overwritten_is_an_error(folder, part):
+    pipe = load(folder)
+    overwrite(folder / part / "diffusion_pytorch_model.safetensors")
+    for use in (draw, lambda pipe: pipe.to(torch.bfloat16), lambda pipe: pipe.save_pretrained(folder.parent / "new")):
+        with pytest.raises(OSError, match=f"{part}.* was overwritten"):
+            use(pipe)
+
+
+def test_a_file_that_is_overwritten_during_a_call_gives_no_result(folder):
+    with pytest.raises(OSError, match="was overwritten"):
+        draw(load(folder), num_inference_steps=1, callback_on_step_end=lambda *_: overwrite(folder / WEIGHTS))
+
+
+def test_a_language_models_file_is_watched_too(llm_folder, tmp_path):
+    llm = TextPipeline.from_pretrained(shutil.copytree(llm_folder("qwen2"), tmp_path / "llm"))
+    overwrite(next(tmp_path.glob("llm/*.safetensors")))
+    with pytest.raises(OSError, match="was overwritten"):
+        llm([1, 2, 3], max_new_tokens=1)
+
+
+def test_weights_that_no_write_can_reach_stay_in_use(folder):
+    mapped, copied = load(folder), load(folder)
+    copied.vae.to(torch.bfloat16)
+    before = draw(mapped), draw(copied)
+    replace_weights(folder, {"other": torch.ones(1)})  # The old file lives on without a name.
+    assert draw(mapped).equal(before[0])
+    overwrite(folder / "vae/diffusion_pytorch_model.safetensors")
+    assert draw(copied).equal(before[1])
+
+
+def test_a_call_that_a_callback_waits_for_goes_before_a_queued_change(adapted, monkeypatch):
+    monkeypatch.setattr("omni_models.runtime.weights_lock._STALL_SECONDS", 0.01)
+    expected, futures = draw(adapted), []
+
+    def wait_for_another_call(*_):
+        futures.append(pool.submit(adapted.unload_lora_weights))
+        while not adapted.transformer.weights_lock._changers:
+            time.sleep(0.001)
+        assert_close(pool.submit(draw, adapted).result(60), expected)
+
+    with ThreadPoolExecutor(2) as pool:
+        draw(adapted, num_inference_steps=1, callback_on_step_end=wait_for_another_call)
+    assert futures[0].exception() is None and adapted.get_list_adapters() == {}

@@ -7,6 +7,7 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
+from omni_models.cosmos3.community import refuse_by_files, refuse_by_tensors
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.layers.sublayer import Sublayer
 from omni_models.loading.adapters import adapter_names
@@ -30,6 +31,7 @@ TEXT_PARTS = ("embed_tokens.", "text_layers.", "norm.", "lm_head.")
 
 def read_config(folder: Path) -> Cosmos3Config:
     path = folder / "config.json"
+    refuse_by_files(folder)
     try:
         return Cosmos3Config(**read_json(path))
     except ValidationError as error:
@@ -57,6 +59,7 @@ def load_transformer(
         return is_fp8 and "_quantizer." in key
 
     stored = StoredWeights(WeightFiles(folder, strip="model."), COSMOS3_KEYS)
+    refuse_by_tensors(stored.files, is_nvidia_fp8=is_fp8)
     load_weights(model, stored, dtype, is_unused=is_calibration_data, left_out=left_out, quantize=quantize)
     model.quantization = quantize
     model.stored_dtype = stored.files.dtype_of("embed_tokens.weight")

@@ -49,7 +49,10 @@ class Cosmos3Config(BaseModel):
         require_implemented(config)
         quantized = config.get("quantization_config") or {}
         if quantized and (quantized.get("quant_method"), quantized.get("quant_algo")) != ("modelopt", "FP8"):
-            raise ValueError("of quantized checkpoints, only NVIDIA's FP8 ones are supported")
+            kind = " ".join(str(quantized[key]) for key in ("quant_method", "quant_algo") if key in quantized)
+            raise ValueError(
+                f"it is quantized as {kind or 'an unknown kind'}, and only NVIDIA's FP8 ones are supported"
+            )
         axes = config.get("rope_axes_dim") or (config.get("rope_scaling") or {}).get("mrope_section", (24, 20, 20))
         return config | {"rope_axes_dim": axes}
 

@@ -64,6 +64,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         self.quantization: str | None = None  # with `quantize`
         self.full_precision_steps = FULL_PRECISION_STEPS  # With 0, a dynamic `quantize` runs every step in 8 bits.
         self.stored_dtype: torch.dtype | None = None  # of the files that it was loaded from
+        self.checkpoint_settings: dict[str, Any] = {}  # A pipeline that is built around this model starts from them.
         width = spec.hidden_size
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))

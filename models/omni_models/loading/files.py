@@ -11,9 +11,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download, split_torch_state_dict_into_shards
+from huggingface_hub import get_cached_repo_tree, snapshot_download, split_torch_state_dict_into_shards
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
     HFValidationError,
+    IncompleteSnapshotError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
@@ -21,7 +23,9 @@ from huggingface_hub.errors import (
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
+
+from omni_models.runtime.mapped_files import FileVersion, MappedFiles
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
 WEIGHTS = "diffusion_pytorch_model"
@@ -37,7 +41,7 @@ def locate(
 ) -> Path:
     """The folder of a built-in name, a local path or a Hub id. Only files that match `patterns` are downloaded.
 
-    `optional` files are downloaded too. Without a network a cache may lack them, as one that diffusers filled does.
+    `optional` files change results where a repository has them, so a cache must have them or show that there are none.
     """
     if unknown_options := sorted(hub_options.keys() - set(HUB_OPTIONS)):
         raise TypeError(f"`{unknown_options[0]}` is not an option here. The Hub's are {', '.join(HUB_OPTIONS)}.")
@@ -51,13 +55,19 @@ def locate(
     if not isinstance(name, str) or "/" not in name:
         raise CheckpointError(f"{unknown}.")
     try:
-        return _snapshot(name, patterns, optional, hub_options)
+        folder = Path(snapshot_download(name, allow_patterns=[*patterns, *optional], **hub_options))
     except HFValidationError as error:
         raise CheckpointError(f"{unknown}.") from error
     except RevisionNotFoundError as error:
         raise CheckpointError(f"{name} has no `revision` {hub_options.get('revision')!r}.") from error
+    except IncompleteSnapshotError as error:
+        raise CheckpointError(f"The cache lacks files of {name}. Load it once with a network. {error}") from error
     except (RepositoryNotFoundError, LocalEntryNotFoundError) as error:
         raise CheckpointError(f"{unknown} that can be reached: {error}") from error
+    absent = ", ".join(file for file in optional if not (folder / file).exists())
+    if absent and folder.parent.name == "snapshots" and not _has_listing(name, folder):
+        raise CheckpointError(f"The cache does not show whether {name} has {absent}. Load it once with a network.")
+    return folder
 
 
 def _built_in_or_local(name: str) -> Path:
@@ -68,20 +78,13 @@ def _built_in_or_local(name: str) -> Path:
     return Path(name)
 
 
-def _snapshot(name: str, patterns: Sequence[str], optional: Sequence[str], hub_options: Mapping[str, Any]) -> Path:
+def _has_listing(name: str, snapshot: Path) -> bool:
+    """Without a network, only the cached list of a repository's files tells a missing file from one never there."""
     try:
-        return Path(snapshot_download(name, allow_patterns=[*patterns, *optional], **hub_options))
-    except LocalEntryNotFoundError:
-        if not optional:
-            raise
-    from_cache = {**hub_options, "local_files_only": True}
-    folder = Path(snapshot_download(name, allow_patterns=list(patterns), **from_cache))
-    for file in optional:
-        try:
-            snapshot_download(name, allow_patterns=[file], **from_cache)
-        except LocalEntryNotFoundError:
-            warnings.warn(f"{name} has a {file}, which is not in the cache, so it loads without that.", stacklevel=1)
-    return folder
+        get_cached_repo_tree(name, revision=snapshot.name, cache_dir=snapshot.parents[2])
+    except CachedRepoTreeNotFoundError:
+        return False
+    return True
 
 
 def chosen_dtype(*spellings: Any) -> torch.dtype | None:
@@ -134,7 +137,7 @@ class WeightFiles:
         self.folder = folder
         self.shapes: dict[str, torch.Size] = {}
         self._homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key in that file
-        self._versions = {(folder / shard).absolute(): _version(folder / shard) for shard in shards}
+        self._versions = {(folder / shard).absolute(): FileVersion.of(folder / shard) for shard in shards}
         for path in self._versions:
             with self._open(path) as file:
                 for key in file.offset_keys():
@@ -160,20 +163,18 @@ class WeightFiles:
     def dtype_of(self, key: str) -> torch.dtype:
         return self.read([key])[key].dtype
 
+    def mapped_by(self, model: nn.Module) -> MappedFiles:
+        return MappedFiles(self._versions, model)
+
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
-        if not path.exists() or _version(path) != self._versions[path]:
+        if not path.exists() or FileVersion.of(path).was_written_since(self._versions[path]):
             raise CheckpointError(f"{path} has changed since the model was loaded from it. Load the model again.")
         try:
             with safe_open(path, "pt") as file:
                 yield file
         except SafetensorError as error:
             raise CheckpointError(f"{path} is cut short, damaged or a Git LFS pointer: {error}") from error
-
-
-def _version(path: Path) -> tuple[int, int]:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ class StoredWeights:
 
 
 def load_weights(
-    model: nn.Module,
+    model: Any,
     stored: StoredWeights,
     dtype: torch.dtype | None,
     *,
@@ -62,6 +63,7 @@ def load_weights(
                 _fill(model, stored, [name for name in names if name.startswith(f"{prefix}.")])
                 quantize_layer(layer, quantize)
     _fill(model, stored, [name for name in names if model.get_parameter(name).is_meta])
+    model.weights_lock.mapped_files.append(stored.files.mapped_by(model))
 
 
 def _fill(model: nn.Module, stored: StoredWeights, names: list[str]) -> None:

@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from omni_models.runtime.mapped_files import MappedFiles
+
+_STALL_SECONDS = 1.0  # A callback that takes longer may be waiting for another thread's call.
+
 
 class WeightsLock:
     """A readers-writer lock. A waiting change goes before new calls, or a busy model would never let it through.
@@ -19,10 +23,12 @@ class WeightsLock:
 
     def __init__(self) -> None:
         self.changes = 0  # It rises whenever the weights may have changed, which tells a cache to check them again.
+        self.mapped_files: list[MappedFiles] = []  # A write to one of these would change the weights past the lock.
         self._mutex = threading.RLock()
         self._released = threading.Condition(self._mutex)
         self._users: dict[object, int] = {}  # the thread of each hold
         self._changers: dict[object, int] = {}  # the same, in order of arrival. Only the first may go ahead.
+        self._callbacks: dict[object, int] = {}  # the thread of each user's callback that is running
         self._process = os.getpid()
         _prepare_for_forks()
 
@@ -41,9 +47,11 @@ class WeightsLock:
             with self._mutex:
                 is_nested = thread in list(self._users.values()) + list(self._changers.values())
                 if not is_nested:
-                    self._released.wait_for(lambda: not self._changers)
+                    self._wait_for_changes()
                 self._users[hold] = thread
+            self._require_unchanged_files()
             yield
+            self._require_unchanged_files()
         finally:
             self._users.pop(hold, None)
             with self._mutex:
@@ -63,11 +71,36 @@ class WeightsLock:
                 self._changers[hold] = thread
                 self._released.wait_for(lambda: not self._users and self._first_changer() == thread)
                 self.changes += 1
+            self._require_unchanged_files()
             yield
         finally:
             self._changers.pop(hold, None)
             with self._mutex:
                 self._released.notify_all()
+
+    @contextmanager
+    def calling_back(self) -> Iterator[None]:
+        """Marks a call as being in its caller's own code, which may wait for anything."""
+        hold = object()
+        try:
+            self._callbacks[hold] = threading.get_ident()
+            yield
+        finally:
+            self._callbacks.pop(hold, None)
+
+    def _wait_for_changes(self) -> None:
+        """If every running call is stalled in a callback, the change cannot begin, so the new call goes first."""
+        while self._changers:
+            earlier = self._callbacks.copy()
+            self._released.wait_for(lambda: not self._changers, _STALL_SECONDS)
+            stalled = {thread for hold, thread in earlier.items() if hold in self._callbacks}
+            users = set(self._users.copy().values())
+            if users and users <= stalled:
+                return
+
+    def _require_unchanged_files(self) -> None:
+        for files in self.mapped_files:
+            files.require_unchanged()
 
     def _notice_a_fork(self) -> None:
         if self._process == os.getpid():

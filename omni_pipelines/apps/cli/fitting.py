@@ -16,13 +16,16 @@ def fitted(
     model: str, calls: Iterable[tuple[str, dict[str, Any]]], options: dict[str, Any], *, strict: bool
 ) -> dict[str, Any]:
     estimator = Estimator.of(model, options.get("revision"))
-    measured = _first_workload(estimator, calls, strict=strict)
-    if measured is None:
+    workloads = _workloads(estimator, calls, strict=strict)
+    if not workloads:
         return options
-    workload, uses_reasoner = measured
 
     def need(loading: Loading) -> int:
-        return estimator.footprint(workload, loading, tiled=True, uses_reasoner=uses_reasoner).total
+        footprints = (
+            estimator.footprint(workload, loading, tiled=True, uses_reasoner=uses_reasoner)
+            for workload, uses_reasoner in workloads
+        )
+        return max(footprint.total for footprint in footprints)
 
     device = torch.device(options["device_map"])
     free = memory.free_bytes(device)
@@ -44,18 +47,30 @@ def fitted(
     return options | changes
 
 
-def _first_workload(
+def _workloads(
     estimator: Estimator, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool
-) -> tuple[Workload, bool] | None:
-    """The size of the first call that can run, and whether it upsamples with the model's own reasoner."""
-    for mode, arguments in calls:
+) -> set[tuple[Workload, bool]]:
+    """The sizes of the calls that can run, and whether each upsamples with the model's own reasoner."""
+    workloads = set()
+    for mode, arguments in _distinct(calls):
         try:
             with warnings.catch_warnings(action=None if strict else "ignore"):
-                return estimator.workload(mode, arguments), arguments.get("upsample") is True
+                workload = estimator.workload(mode, arguments)
         except (ValueError, OSError):
             if strict:
                 raise
-    return None
+        else:
+            workloads.add((workload._replace(request=None), arguments.get("upsample") is True))
+    return workloads
+
+
+def _distinct(calls: Iterable[tuple[str, dict[str, Any]]]) -> Iterable[tuple[str, dict[str, Any]]]:
+    """One of each group of calls that differ only in their prompts and seeds, as most of a large batch's do."""
+    groups = {}
+    for mode, arguments in calls:
+        settings = {name: value for name, value in arguments.items() if name not in ("prompt", "seed")}
+        groups[mode, repr(settings)] = mode, arguments
+    return groups.values()
 
 
 def _advice(estimator: Estimator, need: Callable[[Loading], int], asked: Loading, device: torch.device) -> str:

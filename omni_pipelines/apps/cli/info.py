@@ -64,7 +64,9 @@ class Info:
             print(f"{mode}, {workload.width}x{workload.height}{length}")
             for name, loading in ways.items():
                 need = estimator.footprint(workload, loading)
-                print(f"  {name:16} {gib(need.total):>10}  ({gib(need.weights)} of weights)")
+                least = estimator.footprint(workload, loading, tiled=True)
+                totals = f"{gib(need.total):>10}, or {gib(least.total):>9} decoded in tiles"
+                print(f"  {name:16} {totals}  ({gib(need.weights)} of weights)")
         if not estimator.checkpoint.distilled_steps:
             self._training_memory(estimator)
         return 0
@@ -106,7 +108,7 @@ class Info:
         # A kernel is only trusted after its first call, so make one before reporting.
         pipeline = Cosmos3ImagePipeline.from_pretrained("mini", device_map=device)
         pipeline.set_progress_bar_config(disable=True)
-        pipeline("", height=16, width=16, num_inference_steps=1, output_type="latent")
+        pipeline("", num_inference_steps=1, output_type="latent")
         print(f"native CPU kernels: {LIBRARY.description}\nkernels:")
         for op in OPS:
             backend = op.backend(device)

@@ -1,5 +1,6 @@
 """The flags that say which model runs, and where."""
 
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -84,7 +85,7 @@ class Loading(Placement):
     def fitted_options(
         self, model: str, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool = False
     ) -> dict[str, Any]:
-        """`load_options`, with the unset options chosen so that the first valid call fits in memory.
+        """`load_options`, with the unset options chosen so that the largest call fits in memory.
 
         Args:
             calls: Each is a mode and its arguments.
@@ -114,5 +115,6 @@ def pick_device(name: str | None) -> str:
     try:
         torch.empty(0, device=name)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"--device {name} cannot be used here: {str(error).splitlines()[0]}") from None
+        cause, *_ = re.split(r"\n|(?<=\.) ", str(error))  # torch goes on for a page after its first sentence.
+        raise ValueError(f"--device {name} cannot be used here: {cause}") from None
     return name

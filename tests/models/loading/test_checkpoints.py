@@ -163,6 +163,23 @@ def test_damage_is_named(folder, message):
         Cosmos3ImagePipeline.from_pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "tensor", "named"),
+    [
+        (WEIGHTS, "layers.0.mlp.up_proj.comfy_quant", "ConvRot"),
+        (WEIGHTS, "layers.0.mlp.up_proj.weight_quantizer._scale", "blockwise FP8"),
+        ("transformer/model.safetensors", "layers.0.mlp.up_proj.weight_global_scale", "blockwise NVFP4"),
+        ("transformer/nano_int4.safetensors", "layers.0.mlp.up_proj.comfy_quant", "ConvRot"),
+        ("transformer/nano.gguf", "any", "GGUF"),
+    ],
+)
+def test_community_quantizations_are_refused_by_name(folder, file, tensor, named):
+    (folder / WEIGHTS).unlink()
+    save_file({tensor: torch.ones(2)}, folder / file)
+    with pytest.raises(OSError, match=f"quantized in .*{named}"):
+        Cosmos3ImagePipeline.from_pretrained(folder)
+
+
 def test_the_transformer_alone_takes_a_dtype_and_no_unknown_option(folder):
     assert (
         Cosmos3VFMTransformer.from_pretrained(folder, subfolder="transformer", dtype=torch.float16).dtype
