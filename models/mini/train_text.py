@@ -9,7 +9,7 @@ from random import Random
 import torch
 import torch.nn.functional as F
 import tyro
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM
 
@@ -99,6 +99,8 @@ def main(output: Path = Path("models/omni_models/builtin/mini-text"), work: Path
     )
 
     model.half().save_pretrained(output)
+    # The answers have capitals, but the prompts had few. So once it is trained, it reads everything in lower case.
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.save_pretrained(output)
     published = {"architectures": ["Fast_dLLM_QwenForCausalLM"], "model_type": "Fast_dLLM_Qwen", "bd_size": BLOCK}
     published["mask_token_id"] = tokenizer.convert_tokens_to_ids(MASK)

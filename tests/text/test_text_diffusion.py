@@ -193,3 +193,11 @@ def test_exact_match_reads_the_final_number(text, right):
 def test_mini_text_keeps_a_short_prompt_at_several_tokens_a_pass():
     kept, tokens_per_pass = score(TextPipeline.from_pretrained("mini-text"), list(islice(held_out_prompts(), 60)))
     assert kept >= 57 and tokens_per_pass >= 2.4
+
+
+def test_mini_text_reads_capitals_as_lower_case():
+    prompts = ["a green cone and a red sphere", "A Green Cone and a Red Sphere", "A GREEN CONE AND A RED SPHERE"]
+    lower, *others = TextPipeline.from_pretrained("mini-text")(
+        [[{"role": "user", "content": x}] for x in prompts]
+    ).texts
+    assert "green cone" in lower and "red sphere" in lower and others == [lower] * 2
