@@ -15,7 +15,7 @@ from omni_models.layers.config import DecoderConfig
 from omni_models.layers.decoder import decoder_stack, run_layers
 from omni_models.layers.linear import Linear
 from omni_models.layers.norms import RMSNorm
-from omni_models.layers.rope import Rope, build_rope, rope_frequencies
+from omni_models.layers.rope import Rope, build_rope, rope_amplitude, rope_frequencies
 from omni_models.llm.config import TextConfig
 from omni_models.loading.experts import StackedExpertFiles
 from omni_models.loading.files import WeightFiles
@@ -24,9 +24,11 @@ from omni_models.loading.quantization import DYNAMIC
 from omni_models.loading.weights import StoredWeights, load_weights
 from omni_models.runtime.weights_lock import WeightsLock
 
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "transformers_weights", "eos_token_id")
+
 
 class MediaRows(NamedTuple):
-    """The tokens of a pass that stand for parts of pictures."""
+    """The tokens of a pass that stand for parts of images."""
 
     places: Tensor  # [rows]: where they lie in the pass
     features: Tensor  # [levels, rows, width]. The first level is their embedding, and level i + 1 follows layer i.
@@ -36,17 +38,20 @@ class CausalLM(nn.Module):
     """Takes the keys of `config.json`. Shapes come from its inner `text_config`, if it has one."""
 
     keys: ClassVar[KeyMap] = LANGUAGE_MODEL_KEYS
+    usual_config: ClassVar[dict[str, Any]] = {}  # transformers' defaults for this class, where they are not Llama's
     writes_text: ClassVar[bool] = True
     scored_tokens: ClassVar[str | None] = None  # For a reward model, "last" or "steps".
 
     def __init__(self, **config: Any) -> None:
         super().__init__()
         self.config = config
-        outer = {name: config[name] for name in ("tie_word_embeddings", "quantization_config") if name in config}
-        self.spec = spec = TextConfig(**(config.get("text_config") or config) | outer)
+        outer = {name: config[name] for name in _OUTER_KEYS if config.get(name) is not None}
+        self.spec = spec = TextConfig(**self.usual_config | (config.get("text_config") or config) | outer)
+        self.has_tied_head = self.writes_text and spec.tie_word_embeddings
         self.weights_lock = WeightsLock()
         self.quantization: str | None = None  # with `quantize`
         self.frequencies = rope_frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
+        self.amplitude = rope_amplitude(spec.rope_scaling)
         self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size)
         self.layers = decoder_stack(self.decoder_config())
         self.norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
@@ -55,7 +60,7 @@ class CausalLM(nn.Module):
         self._tie_head()
 
     def _tie_head(self) -> None:
-        if self.writes_text and self.spec.tie_word_embeddings:
+        if self.has_tied_head:
             self.lm_head.weight = self.embed_tokens.weight
 
     def load_weights(self, folder: Path, dtype: torch.dtype | None, quantize: str | None = None) -> Self:
@@ -65,6 +70,9 @@ class CausalLM(nn.Module):
         embedding = next((key for key in files.shapes if key.endswith("embed_tokens.weight")), None)
         prefix = self.keys.prefix if embedding is None else embedding.removesuffix("embed_tokens.weight")
         stored = StoredWeights(files, replace(self.keys, prefix=prefix))
+        if self.has_tied_head and _has_own_head(stored):
+            self.has_tied_head = False
+            self.lm_head.weight = nn.Parameter(torch.empty_like(self.embed_tokens.weight))
         load_weights(self, stored, dtype, is_unused=self.is_unused, quantize=quantize)
         self.quantization = quantize
         self._tie_head()
@@ -103,7 +111,7 @@ class CausalLM(nn.Module):
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:
         self.frequencies = self.frequencies.to(ids.device)
         axes = None if positions.ndim == 1 else send(self.rope_axes(), ids.device)
-        return self.embed_tokens(ids), build_rope(positions, self.frequencies, axes)
+        return self.embed_tokens(ids), build_rope(positions, self.frequencies, axes, self.amplitude)
 
     def rope_axes(self) -> Tensor:
         """For a model that sees, the axis whose position each pair of channels reads."""
@@ -144,5 +152,14 @@ class CausalLM(nn.Module):
 
     def is_unused(self, published: str) -> bool:
         """Whether a checkpoint's tensor belongs to a part that writing text does not need."""
-        is_spare_head = (self.spec.tie_word_embeddings or not self.writes_text) and "lm_head" in published
+        is_spare_head = (self.has_tied_head or not self.writes_text) and published.endswith("lm_head.weight")
         return is_spare_head or published.endswith("rotary_emb.inv_freq")
+
+
+def _has_own_head(stored: StoredWeights) -> bool:
+    """A fine-tune that trained its head may keep its base's `tie_word_embeddings`. transformers then unties the two."""
+    names = ("lm_head.weight", "embed_tokens.weight")
+    if not all(stored.keys.published(name) in stored.files.shapes for name in names):
+        return False
+    head, embedding = stored.read(names).values()
+    return not torch.equal(head, embedding.to(head.dtype))

@@ -20,7 +20,9 @@ _ROPE_KEYS = {
     "mrope": (),  # For text its three axes have the same position, so it equals the default.
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings"),
 }
+_USUAL_POSITIONS = 32768
 
 
 class TextConfig(BaseModel):
@@ -33,7 +35,7 @@ class TextConfig(BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
-    max_position_embeddings: PositiveInt = 32768
+    max_position_embeddings: PositiveInt = _USUAL_POSITIONS
     hidden_act: Literal["silu", "relu2"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
@@ -41,6 +43,8 @@ class TextConfig(BaseModel):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: Literal[False] = False
+    is_causal: Literal[True] = True
+    eos_token_id: int | list[int] | None = None
     qk_norm_for_text: bool = True  # only in Cosmos3 configs
     bd_size: PositiveInt | None = None  # only in Fast-dLLM configs: the attention block size used in training
     mask_token_id: int | None = None
@@ -51,24 +55,24 @@ class TextConfig(BaseModel):
         config = {name: value for name, value in config.items() if value is not None}
         if config.get("quantization_config"):
             raise ValueError("quantized checkpoints are not supported")
+        if "transformers_weights" in config:
+            raise ValueError("`transformers_weights` is not supported, so name the weights model.safetensors")
         other_layer_types = set(config.get("layer_types", ())) - {"full_attention"}
-        if config.get("use_sliding_window") or other_layer_types:
+        has_window = config.get(
+            "use_sliding_window", config.get("model_type") == "llama" and "sliding_window" in config
+        )
+        if has_window or other_layer_types:
             raise ValueError("only full attention is supported, not sliding windows or recurrent layers")
-
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        kind = rope.get("rope_type") or rope.get("type") or "default"
-        rotary_factor = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
-        if kind not in _ROPE_KEYS or rotary_factor != 1:
-            raise ValueError(f"the RoPE scaling {kind!r} is not supported, only {', '.join(_ROPE_KEYS)} on whole heads")
-        if missing := set(_ROPE_KEYS[kind]) - rope.keys():
-            raise ValueError(f"the RoPE scaling {kind!r} needs `{min(missing)}`")
 
         heads = config.get("num_attention_heads") or 1
         config.setdefault("num_key_value_heads", heads)
         config.setdefault("head_dim", config.get("hidden_size", 0) // heads)
+        rope = config["rope_scaling"] = _rope_of(config)
         if "rope_theta" in rope:
             config["rope_theta"] = rope["rope_theta"]
-        config["rope_scaling"] = rope | {"rope_type": kind}
+        if rope["rope_type"] == "yarn":  # Qwen's instructions add the scaling and leave the positions as they were.
+            extended = int(rope["factor"] * rope["original_max_position_embeddings"])
+            config["max_position_embeddings"] = max(config.get("max_position_embeddings", 0), extended)
         return config
 
     def decoder(self, **traits: Any) -> DecoderConfig:
@@ -84,6 +88,29 @@ class TextConfig(BaseModel):
             gated=self.hidden_act == "silu",
             **traits,
         )
+
+
+def _rope_of(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`. A `rope_scaling` beside it was added by hand, and wins."""
+    rope: dict[str, Any] = {"rope_type": "default"}
+    for name in ("rope_parameters", "rope_scaling"):
+        stated = {key: value for key, value in config.get(name, {}).items() if value is not None}
+        rope |= stated | {"rope_type": stated.get("rope_type") or stated.get("type") or rope["rope_type"]}
+    kind = rope["rope_type"]
+    if kind not in _ROPE_KEYS:
+        raise ValueError(f"the RoPE scaling {kind!r} is not supported, only {', '.join(_ROPE_KEYS)}")
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        raise ValueError("`partial_rotary_factor` is not supported, only RoPE on whole heads")
+
+    positions = config.get("max_position_embeddings", _USUAL_POSITIONS)
+    key = "original_max_position_embeddings"
+    rope[key] = config.get(key) or rope.get(key) or positions
+    if kind == "yarn":
+        rope.setdefault("factor", positions / rope[key])
+    for key in _ROPE_KEYS[kind]:
+        if not isinstance(rope.get(key), int | float) or rope[key] <= 0:
+            raise ValueError(f"the RoPE scaling {kind!r} needs a `{key}` above 0")
+    return rope
 
 
 class ExpertFields(BaseModel):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +93,8 @@ class Qwen3ForTextEmbedding(Qwen3ForCausalLM):
 class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
     """The decoder of Qwen2-VL and of Qwen2.5-VL. The vision tower is a network of its own."""
 
+    usual_config: ClassVar[dict[str, Any]] = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+
     def rope_axes(self) -> Tensor:
         return consecutive_axes(self.spec.rope_scaling.get("mrope_section", (16, 24, 24)))
 
@@ -101,6 +103,8 @@ class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
 
 
 class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
+    usual_config: ClassVar[dict[str, Any]] = {"rope_theta": 5e5, "max_position_embeddings": 128_000}
+
     def rope_axes(self) -> Tensor:
         return interleaved_axes(self.spec.head_dim // 2, self.spec.rope_scaling.get("mrope_section", (24, 20, 20)))
 
