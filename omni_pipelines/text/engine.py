@@ -21,6 +21,7 @@ from omni_models.runtime.rollback import deferred_interrupts
 from omni_pipelines.kv.caches import PagedCache, quota_pages, uses_v2
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
+from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.request import Request
 from omni_pipelines.text.runner import run_model, run_pass
@@ -245,12 +246,12 @@ class Engine:
         return torch.cuda.max_memory_allocated(device) - before
 
 
-def _too_large(request: Request, scheduler: Scheduler) -> ValueError | None:
+def _too_large(request: Request, scheduler: Scheduler) -> ContextLengthError | None:
     cache = scheduler.cache
     longest = request.decoding.longest
     if cache.pages_for(longest) <= cache.capacity:
         return None
-    return ValueError(
+    return ContextLengthError(
         f"The prompt and `max_new_tokens` need {longest:,} tokens, but the whole K/V cache holds "
         f"{cache.capacity * cache.page_size:,}. Ask for fewer, or raise the limit in `kv_cache_config`."
     )

@@ -17,9 +17,11 @@ from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 
-_SMALL_FILES = ["config.json", "generation_config.json", "omni_defaults.json", "transformer/config.json"]
+GENERATION_CONFIG = "generation_config.json"
+_SMALL_FILES = ["config.json", GENERATION_CONFIG, "omni_defaults.json", "transformer/config.json"]
 _SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "text_tokenizer/*"]
-_SMALL_FILES += ["modules.json", "1_Pooling/config.json"]  # sentence-transformers' description of an embedding
+_SMALL_FILES += ["processor_config.json", "adapter_config.json"]
+_SMALL_FILES += ["modules.json", "1_Pooling/config.json", "config_sentence_transformers.json"]  # about an embedding
 
 
 def read_text_folder(
@@ -34,14 +36,19 @@ def read_text_folder(
     tokenizer = read_tokenizer(folder / "text_tokenizer" if is_cosmos3 else folder)
     weights = ["transformer/*.safetensors*"] if is_cosmos3 else ["model*.safetensors*"]
     folder = locate(name, weights, **hub_options)
-    generation = folder / "generation_config.json"
     return {
         "model": model.load_weights(folder, dtype or default_dtype(defaults), quantize),
         "tokenizer": tokenizer,
-        "generation_config": read_json(generation) if generation.exists() else {},
+        "generation_config": read_generation_config(folder, model.config),
         "upsampling": defaults.upsampling,
         "vision": VisionSource(name, hub_options, COSMOS3_FOLDER if is_cosmos3 else ""),
     }
+
+
+def read_generation_config(folder: Path, config: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+    """As in transformers, a checkpoint without the file may have its keys in the model's `config`."""
+    path = folder / GENERATION_CONFIG
+    return read_json(path) if path.exists() else config or {}
 
 
 def build_empty(folder: Path) -> CausalLM:
@@ -71,6 +78,8 @@ def _build_language_model(folder: Path, config: dict[str, Any]) -> CausalLM:
     if name not in ARCHITECTURES:
         known = ", ".join([*ARCHITECTURES, "Cosmos3"])
         raise CheckpointError(f"{folder} holds a {name}. The supported architectures are {known}.")
+    if (folder / "adapter_config.json").exists():  # transformers would load it on top of the weights.
+        raise CheckpointError(f"{folder} has an adapter_config.json. Merge the adapter first, with PEFT.")
     pooling = _pooling_of(folder)
     if name == "Qwen3ForCausalLM" and pooling is not None:  # Qwen3-Embedding does not name its own class.
         name = "Qwen3ForTextEmbedding"
@@ -87,6 +96,9 @@ def _pooling_of(folder: Path) -> str | None:
     steps = modes or [str(config.get("pooling_mode"))]
     if (folder / "modules.json").exists() and b"Dense" in (folder / "modules.json").read_bytes():
         steps.append("a dense layer")
+    prompts = folder / "config_sentence_transformers.json"
+    if prompts.exists() and read_json(prompts).get("default_prompt_name"):
+        steps.append("a default prompt")
     return " and ".join(steps)
 
 
@@ -102,6 +114,7 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     except (ValueError, KeyError, StrictDataclassError) as error:
         raise CheckpointError(f"The tokenizer in {folder}, or the config beside it, is damaged: {error}") from error
-    if tokenizer.chat_template is None and (folder / "chat_template.json").exists():  # a processor's own file
-        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    for name in ("chat_template.json", "processor_config.json"):  # a processor's own files
+        if tokenizer.chat_template is None and (folder / name).exists():
+            tokenizer.chat_template = read_json(folder / name).get("chat_template")
     return tokenizer

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, Self
 from uuid import uuid4
 
@@ -15,10 +15,12 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.text import thinking
 from omni_pipelines.text.token_cache import Cutter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
 _FRAMING = re.compile(r"<[|｜].+[|｜]>|</?tool_response>")  # Some tokenizers do not mark these as special.
+_SPECIAL_THINKING_TAG = re.compile(rf'("content":"(?:{thinking.OPEN}|{thinking.CLOSE})",[^}}]*"special":)true')
 _TOOL_ROLES = ("tool", "ipython", "function")
 
 
@@ -40,6 +42,7 @@ class InputProcessor:
         self.tokenizer = tokenizer
         self.switch = enable_tokenization_cache
         self.cache: TokenizationCache | None = None
+        self._salt: str | None = None
         if self.switch and not vars(type(self)).get("supports_tokenization_cache"):
             warnings.warn(f"{type(self).__name__} does not support the tokenization cache, so it is off.", stacklevel=2)
         elif self.switch:
@@ -60,6 +63,9 @@ class InputProcessor:
         framing = [token for token in self._longest_first if token in special or _FRAMING.fullmatch(token)]
         self._typed = _first_character_of(framing)
         self._typed_by_tools = _first_character_of(self._longest_first)
+        turn_marks = [token for token in framing if token not in (thinking.OPEN, thinking.CLOSE)]
+        self._turn_mark = re.compile(_any_of(turn_marks))
+        self._turn_mark_ids = {self.control_ids[token] for token in turn_marks}
         self._checked_chats: set[Hashable] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,6 +75,14 @@ class InputProcessor:
         """This one, or a new one if the tokenizer was replaced or got more tokens."""
         same = tokenizer is self.tokenizer and len(tokenizer.added_tokens_decoder) == len(self._added)
         return self if same else type(self)(tokenizer, self.switch)
+
+    def salted(self, cache_salt: str | None) -> Self:
+        """A view of this one that shares cached pieces only with equal salts, since a hit shows in the timing."""
+        if self.cache is None or cache_salt is None:
+            return self
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), raw=self.raw, _plain=self._plain, _salt=cache_salt)
+        return view
 
     @property
     def stats(self) -> TokenizationStats | None:
@@ -91,7 +105,8 @@ class InputProcessor:
         return Cutter(tokenizer)
 
     def _copy(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        # Decoding leaves out special tokens, and without its tags a thought would run into the answer.
+        tokenizer = Tokenizer.from_str(_SPECIAL_THINKING_TAG.sub(r"\1false", self.tokenizer.backend_tokenizer.to_str()))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = False
@@ -133,6 +148,8 @@ class InputProcessor:
         rendered = self._render(escaped, options)
         if verbatim:
             rendered = re.sub(_any_of(list(verbatim)), lambda mark: verbatim[mark[0]], rendered)
+        if options.get("enable_thinking") is False and thinking.ends_in_thought(self._turn_mark.split(rendered)[-1]):
+            rendered = thinking.with_thought_closed(rendered)  # Some templates open one whatever they are told.
         self._require_every_message(chat, options)
         if marker not in rendered:
             return self._ids(self.raw, rendered)
@@ -143,6 +160,11 @@ class InputProcessor:
             elif span:
                 ids += self._ids(self._plain, span.replace(marker, ""))
         return ids
+
+    def ends_in_thought(self, ids: Sequence[int]) -> bool:
+        """Whether the text that follows these ids starts inside a thought."""
+        last_turn = list(takewhile(lambda token: token not in self._turn_mark_ids, reversed(ids)))[::-1]
+        return thinking.ends_in_thought(self.raw.tokenizer.decode(last_turn))
 
     def _render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         try:
@@ -178,7 +200,7 @@ class InputProcessor:
 
     def _ids(self, cutter: Cutter, text: str) -> list[int]:
         if self.cache:
-            return self.cache.encode(cutter, _encodable(text))
+            return self.cache.encode(cutter, _encodable(text), self._salt)
         return cutter.tokenizer.encode(_encodable(text), add_special_tokens=False).ids
 
 

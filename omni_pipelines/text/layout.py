@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 class Layout:
-    """A prompt. A picture takes fewer positions than tokens, so after one a token's position is not its index."""
+    """A prompt. An image takes fewer positions than tokens, so after one a token's position is not its index."""
 
     def __init__(self, ids: Sequence[int] = ()) -> None:
         self.ids: list[int] = []
@@ -60,12 +60,12 @@ class Layout:
 
 def framing(media: Media, spec: VisionSpec, token_texts: Sequence[str]) -> str:
     """What stands for the media in the chat's text: a placeholder for each span, between its start and end tokens."""
-    start, end, picture, clip = token_texts
+    start, end, image, video = token_texts
     if media.seconds is None:
-        return start + picture + end
+        return start + image + end
     if spec.family.has_timestamps:
-        return "".join(f"<{seconds:.1f} seconds>{start}{clip}{end}" for seconds in media.seconds)
-    return start + clip + end
+        return "".join(f"<{seconds:.1f} seconds>{start}{video}{end}" for seconds in media.seconds)
+    return start + video + end
 
 
 def expanded(ids: Sequence[int], all_media: Sequence[Media], spec: VisionSpec) -> Layout:
@@ -73,7 +73,7 @@ def expanded(ids: Sequence[int], all_media: Sequence[Media], spec: VisionSpec) -
     spans = [(media, *span) for media in all_media for span in _spans_of(media, spec)]
     places = [at for at, token in enumerate(ids) if token in (spec.image_token_id, spec.video_token_id)]
     if len(places) != len(spans):
-        raise ValueError("The model's chat template drops or repeats a picture or a clip.")
+        raise ValueError("The model's chat template drops or repeats an image or a video.")
     layout, text_start = Layout(), 0
     for at, (media, first_row, offsets) in zip(places, spans, strict=True):
         layout.add_text(ids[text_start:at])

@@ -1,7 +1,7 @@
 """What a text call returns, at its end and on the way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from omni_pipelines.text.decoding import Autoregressive, TokenLogprobs
@@ -21,6 +21,8 @@ class TextOutput:
     seconds: float
     logprobs: list[list[TokenLogprobs] | None] | None = None  # for each new token, if they were asked for
     prompt_tokens: list[int] | None = None
+    thoughts: list[str] = field(default_factory=list)  # what a reasoning model wrote before its answer, without tags
+    answers: list[str] = field(default_factory=list)  # the texts without their thoughts
 
 
 class TextUpdate(NamedTuple):
@@ -29,6 +31,8 @@ class TextUpdate(NamedTuple):
     prompt_index: int
     text: str
     logprobs: list[TokenLogprobs] | None
+    thought: str = ""
+    answer: str = ""
 
 
 class Updates:
@@ -36,28 +40,32 @@ class Updates:
 
     def __init__(self, requests: Sequence[TextRequest]) -> None:
         self.requests = requests
-        self._characters = [0] * len(requests)
+        self._sent = [("", "", "")] * len(requests)  # the text, the thought and the answer
         self._tokens = [0] * len(requests)
 
     def are_due(self) -> bool:
         return any(
-            len(request.certain_text) > sent for request, sent in zip(self.requests, self._characters, strict=True)
+            len(request.certain_text) > len(sent[0]) for request, sent in zip(self.requests, self._sent, strict=True)
         )
 
     def take(self) -> list[TextUpdate]:
         updates = []
         for index, request in enumerate(self.requests):
-            text, logprobs = request.certain_text[self._characters[index] :], _logprobs_of(request)
+            whole_text, reply = request.certain_parts()
+            so_far = (whole_text, reply.thought, reply.answer)
+            text, thought, answer = (now[len(sent) :] for now, sent in zip(so_far, self._sent[index], strict=True))
+            logprobs = _logprobs_of(request)
             new_logprobs = None if logprobs is None else logprobs[self._tokens[index] :]
-            if text or new_logprobs:
-                updates.append(TextUpdate(index, text, new_logprobs))
-                self._characters[index] += len(text)
+            if text or thought or answer or new_logprobs:
+                updates.append(TextUpdate(index, text, new_logprobs, thought, answer))
+                self._sent[index] = so_far
                 self._tokens[index] += len(new_logprobs or ())
         return updates
 
 
 def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
     logprobs = [_logprobs_of(request) for request in requests]
+    replies = [request.certain_parts()[1] for request in requests]
     return TextOutput(
         texts=[request.text for request in requests],
         token_ids=[request.token_ids for request in requests],
@@ -68,6 +76,8 @@ def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
         seconds=seconds,
         logprobs=logprobs if any(logprobs) else None,
         prompt_tokens=[len(request.layout.ids) for request in requests],
+        thoughts=[reply.thought for reply in replies],
+        answers=[reply.answer for reply in replies],
     )
 
 

@@ -1,60 +1,41 @@
-"""Reads the pictures and clips in a chat's messages, in the forms of transformers, qwen-vl-utils and OpenAI."""
+"""Reads the images and videos in a chat's messages, in the forms of transformers, qwen-vl-utils and OpenAI."""
 
 import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from omni_models.vision.spec import Areas, VisionSpec
+from omni_models.vision.preprocessing import ImageProcessing
+from omni_models.vision.spec import VisionSpec
 from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.fit import stretch
 from omni_pipelines.media.inline import as_source
 from omni_pipelines.media.read import read_image, read_video
-from omni_pipelines.spec.arguments import Arguments, Count, Real
 from omni_pipelines.spec.limits import limit, require_within
+from omni_pipelines.text.errors import ContextLengthError
+from omni_pipelines.text.frame_lists import frame_list
+from omni_pipelines.text.part_options import ImageOptions, VideoOptions
 
+IMAGE_OPTIONS = frozenset(ImageOptions.model_fields)
+VIDEO_OPTIONS = frozenset(VideoOptions.model_fields)
 _KINDS = {"image": "image", "image_url": "image", "input_image": "image", "video": "video", "video_url": "video"}
 _SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path", "base64")
-_FEWEST_FRAMES, _MOST_FRAMES = 4, 768
-_LOW_DETAIL_PIXELS = 512 * 512
-
-
-class _PictureOptions(Arguments):
-    detail: Literal["auto", "low", "high"] = "auto"
-    min_pixels: Count | None = None  # in a frame
-    max_pixels: Count | None = None
-
-    def areas(self, usual: Areas, frames: int = 1) -> Areas:
-        most_in_frame = self.max_pixels or (_LOW_DETAIL_PIXELS if self.detail == "low" else None)
-        least = self.min_pixels * frames if self.min_pixels else usual.least
-        most = most_in_frame * frames if most_in_frame else max(least, usual.most)
-        if self.min_pixels and least > most:
-            raise ValueError(f"`min_pixels` {self.min_pixels:,} is more than `max_pixels` {most_in_frame:,}.")
-        return Areas(min(least, most), most)
-
-
-class _ClipOptions(_PictureOptions):
-    fps: Annotated[Real, Field(ge=0.001, le=1000)] = 2.0  # frames that the model sees of each second
+_JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's form for the frames that a client has sampled
 
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """A picture or a clip, at the size that the tower takes."""
+    """An image or a video, at the size that the tower takes."""
 
     frames: Tensor  # uint8 [frames, 3, height, width], in whole groups of frames
-    seconds: tuple[float, ...] | None = None  # for a clip, the time of each group
+    processing: ImageProcessing
+    seconds: tuple[float, ...] | None = None  # for a video, the time of each group
     seconds_per_group: float = 0.0
-
-    @property
-    def pixels(self) -> int:
-        return self.frames[:, 0].numel()
 
     @cached_property
     def digest(self) -> bytes:
@@ -74,14 +55,67 @@ def kind_of(part: Any) -> str | None:
     return next((_KINDS[key] for key in part if key in _KINDS), None)
 
 
-def read_part(part: Mapping[str, Any], spec: VisionSpec, pixels_before: int) -> Media:
-    """`pixels_before` is what the chat's earlier media count towards the limit."""
-    kind = str(kind_of(part))
-    source, options = _source_and_options(part, kind)
-    with as_source(source, kind) as readable:
+def frame_urls(url: Any) -> list[str] | None:
+    """A data URL for each of the frames that are joined in `url`. None for any other source."""
+    if not isinstance(url, str) or not url.startswith(_JOINED_FRAMES):
+        return None
+    require_within("chat_frames", url.count(","), "`video`")
+    return [f"data:image/jpeg;base64,{frame}" for frame in url.removeprefix(_JOINED_FRAMES).split(",")]
+
+
+class PartReader:
+    """Reads one chat's media. Each is counted against the limits before its frames are resized."""
+
+    def __init__(self, spec: VisionSpec, max_positions: int) -> None:
+        self.spec = spec
+        self.max_positions = max_positions
+        self._pixels = 0
+
+    def read(self, part: Mapping[str, Any]) -> Media:
+        kind = str(kind_of(part))
+        source, options = _source_and_options(part, kind)
         if kind == "image":
-            return _picture(readable, _PictureOptions.check(options), spec, pixels_before)
-        return _clip(readable, _ClipOptions.check(options), spec, pixels_before)
+            with as_source(source, kind) as readable:
+                return self._image(readable, ImageOptions.check(options))
+        video_options = VideoOptions.check(options)
+        if (frames := frame_list(frame_urls(source) or source)) is not None:
+            return self._video(frames, video_options)
+        with as_source(source, kind) as readable:
+            return self._video(read_video(readable), video_options)
+
+    def _image(self, source: Any, options: ImageOptions) -> Media:
+        spec, group = self.spec, self.spec.temporal_patch_size
+        frame = read_image(source)
+        size = options.image_size(spec, frame.shape[1], frame.shape[2])
+        self._count(group, size)
+        return Media(stretch(frame, *size, spec.images.resample).expand(group, -1, -1, -1), spec.images)
+
+    def _video(self, video: Clip, options: VideoOptions) -> Media:
+        spec, group = self.spec, self.spec.temporal_patch_size
+        rate = options.source_rate(spec, video.fps)
+        length = video.length(at_most=limit("chat_frames") + 1)
+        require_within("chat_frames", length, "`video`")
+        window = options.window(length, rate)
+        indexes = options.sampled(spec, window, rate, has_own_rate=bool(video.fps))
+        seconds_per_group = group * len(window) / rate / len(indexes)
+        indexes += indexes[-1:] * (-len(indexes) % group)
+
+        size = options.frame_size(spec, *video.size, len(indexes))
+        self._count(len(indexes), size)
+        frames = torch.stack([stretch(frame, *size, spec.videos.resample) for frame in video.at(indexes)])
+        ends = zip(indexes[::group], indexes[group - 1 :: group], strict=True)
+        seconds = tuple((first / rate + last / rate) / 2 for first, last in ends)
+        return Media(frames, spec.videos, seconds, seconds_per_group)
+
+    def _count(self, frames: int, size: tuple[int, int]) -> None:
+        self._pixels += frames * math.prod(size)
+        tokens = self._pixels // (self.spec.temporal_patch_size * self.spec.token_side**2)
+        if tokens > self.max_positions:
+            raise ContextLengthError(
+                f"The chat's images and videos need {tokens:,} tokens, which is more than the model's "
+                f"{self.max_positions:,} positions. A part's `max_pixels` gives it fewer tokens."
+            )
+        require_within("chat_pixels", self._pixels, "The chat")
 
 
 def _source_and_options(part: Mapping[str, Any], kind: str) -> tuple[Any, dict[str, Any]]:
@@ -95,35 +129,3 @@ def _source_and_options(part: Mapping[str, Any], kind: str) -> tuple[Any, dict[s
     if keys[0] == "base64" and not str(source).startswith("data:"):
         return f"data:;base64,{source}", options
     return source, options
-
-
-def _picture(source: Any, options: _PictureOptions, spec: VisionSpec, pixels_before: int) -> Media:
-    frame = read_image(source)
-    size = spec.fitted_size(frame.shape[1], frame.shape[2], options.areas(spec.picture_areas))
-    require_within("chat_pixels", pixels_before + spec.temporal_patch_size * math.prod(size), "The chat")
-    return Media(stretch(frame, *size).expand(spec.temporal_patch_size, -1, -1, -1))
-
-
-def _clip(source: Any, options: _ClipOptions, spec: VisionSpec, pixels_before: int) -> Media:
-    clip = read_video(source)
-    rate = clip.fps or options.fps  # Frames that have no rate are all shown.
-    indexes, length = _sampled_frames(clip, rate, options.fps)
-    group = spec.temporal_patch_size
-    seconds_per_group = group * length / rate / len(indexes)
-    indexes += indexes[-1:] * (-len(indexes) % group)
-
-    counted_frames = len(indexes) if spec.family.has_timestamps else 1
-    size = spec.fitted_size(*clip.size, options.areas(spec.clip_areas, counted_frames), counted_frames)
-    require_within("chat_pixels", pixels_before + len(indexes) * math.prod(size), "The chat")
-    frames = torch.stack([stretch(frame, *size) for frame in clip.at(indexes)])
-    ends = zip(indexes[::group], indexes[group - 1 :: group], strict=True)
-    return Media(frames, tuple((first / rate + last / rate) / 2 for first, last in ends), seconds_per_group)
-
-
-def _sampled_frames(clip: Clip, rate: float, wanted_rate: float) -> tuple[list[int], int]:
-    """The indexes of evenly spaced frames, and the clip's length."""
-    length = clip.length(at_most=limit("chat_frames") + 1)
-    require_within("chat_frames", length, "`video`")
-    wanted = length if rate == wanted_rate else int(length / rate * wanted_rate)
-    count = min(max(wanted, _FEWEST_FRAMES), _MOST_FRAMES, length)
-    return np.linspace(0, length - 1, count).round().astype(int).tolist(), length

@@ -27,17 +27,28 @@ from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.text.decoding import Autoregressive, Decoding, Head
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
+from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.fixed import FixedPasses
-from omni_pipelines.text.folder import read_text_folder
+from omni_pipelines.text.folder import GENERATION_CONFIG, read_generation_config, read_text_folder
+from omni_pipelines.text.generation_config import checkpoint_settings
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.layout import Layout
 from omni_pipelines.text.outputs import TextOutput, TextUpdate, Updates, output_of
-from omni_pipelines.text.prompts import STEP_TOKEN, Chat, Prompt, as_batch, is_chat, layout_of, with_step_tokens
+from omni_pipelines.text.prompts import (
+    STEP_TOKEN,
+    Chat,
+    Prompt,
+    as_batch,
+    is_chat,
+    layout_of,
+    options_to_answer,
+    with_step_tokens,
+)
 from omni_pipelines.text.readout import Readout
 from omni_pipelines.text.request import Request, TextRequest
 from omni_pipelines.text.sampling import Sampler
-from omni_pipelines.text.schema import Constraint, Schemas
-from omni_pipelines.text.settings import Settings, checkpoint_settings
+from omni_pipelines.text.schema import Constraint, ConstraintAfterThought, Schemas
+from omni_pipelines.text.settings import AGAINST_A_SCHEMA, Settings
 from omni_pipelines.text.sight import Sight
 from omni_pipelines.text.token_cache import TokenizationStats
 
@@ -53,6 +64,7 @@ class TextPipeline:
         max_batch_size: Requests in one pass.
         max_batch_tokens: Tokens in one pass. A longer prompt is prefilled in chunks.
         cuda_graphs: Call `enable_cuda_graphs()`.
+        generation_config: In place of the checkpoint's `generation_config.json`.
         vision: Where the model's vision tower is. `from_pretrained` and `from_pipe` give it.
         defaults: Settings for the calls that leave them out, such as `decoding_strategy`.
     """
@@ -94,19 +106,18 @@ class TextPipeline:
         )
 
         generation = generation_config or {}
-        eos_ids = generation.get("eos_token_id", model.config.get("eos_token_id"))
+        eos_ids = generation.get("eos_token_id", model.spec.eos_token_id)
         if not isinstance(eos_ids, list):
             eos_ids = [eos_ids]
         self._eos_ids = {*eos_ids, tokenizer.eos_token_id} - {None}
 
-        self._template_options = defaults.pop("chat_template_kwargs", None)
+        self._template_options = dict(defaults.pop("chat_template_kwargs", None) or {})
         self.defaults = defaults
         if model.mask_token_id is None:
-            model_defaults = checkpoint_settings(generation)
+            self._model_defaults = checkpoint_settings(generation) if model.writes_text else {}
         else:
             # Fast-dLLM's file has Qwen's sampling settings. Its own decoder ignores them, and they inflate confidences.
-            model_defaults = {"decoding_strategy": "fast_dllm_v2", "block_size": model.spec.bd_size or 32}
-        self._defaults = model_defaults | defaults
+            self._model_defaults = {"decoding_strategy": "fast_dllm_v2", "block_size": model.spec.bd_size or 32}
         self._settings({})  # Check the defaults now, before the first call.
         if cuda_graphs:
             self.enable_cuda_graphs()
@@ -142,7 +153,10 @@ class TextPipeline:
     @classmethod
     def from_pipe(cls, pipeline: Any, **options: Any) -> Self:
         """The reasoner of a loaded Cosmos3, on the same weights."""
-        options.setdefault("vision", getattr(pipeline, "_vision", None))
+        source = getattr(pipeline, "_vision", None)
+        options.setdefault("vision", source)
+        if source is not None and "generation_config" not in options:
+            options["generation_config"] = read_generation_config(source.fetch([GENERATION_CONFIG]))
         return cls(Cosmos3Reasoner.sharing(pipeline.transformer), pipeline.text_tokenizer, **options)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -185,7 +199,7 @@ class TextPipeline:
 
     @property
     def has_vision(self) -> bool:
-        """Whether its messages may hold pictures and clips."""
+        """Whether its messages may hold images and videos."""
         return self._sight.spec is not None
 
     @property
@@ -208,17 +222,20 @@ class TextPipeline:
         add_special_tokens: bool | None = None,
         max_length: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        json_schema: Any = None,
+        cache_salt: str | None = None,
     ) -> list[int]:
-        """A string's ids as the tokenizer gives them, or a chat's ids with the generation prompt."""
-        inputs = self._inputs = self._inputs.current(self.tokenizer)
+        """A string's ids as the tokenizer gives them, or a chat's ids as a call with these settings would read them."""
+        inputs = self._current_inputs(cache_salt)
         if isinstance(text, str):
             if chat_template_kwargs:
                 raise ValueError("`chat_template_kwargs` is for chats. A string has no template.")
             return inputs.encode(text, add_special_tokens=add_special_tokens is not False, max_length=max_length)
         if add_special_tokens or max_length is not None:
             raise ValueError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
-        options = {**(self._template_options or {}), **(chat_template_kwargs or {})}
-        return layout_of(text, inputs, self._sight, options).ids
+        has_schema = self._settings({"json_schema": json_schema}).json_schema is not None
+        options = self._options_to_answer(text, chat_template_kwargs, has_schema=has_schema)
+        return layout_of(text, inputs, self._sight, options, self.max_positions).ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be only a part of a character."""
@@ -257,7 +274,12 @@ class TextPipeline:
         return output_of(requests, time.perf_counter() - started)
 
     def embed(
-        self, texts: Prompt | Sequence[Prompt], *, dimensions: int | None = None, cancel: Event | None = None
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        cancel: Event | None = None,
+        cache_salt: str | None = None,
     ) -> Tensor:
         """Each text's last hidden state, scaled to length one: float32 [texts, width] on the CPU.
 
@@ -272,11 +294,13 @@ class TextPipeline:
         pooling = self.model.config.get("pooling")
         if pooling not in (None, "lasttoken"):
             raise ValueError(f"This checkpoint's embedding is made by {pooling}. Only the last token is supported.")
-        layouts = [self._layout(text, None) for text in _possibly_empty_batch(texts)]
-        rows = self._read_out(layouts, "embeddings", [[len(layout.ids) - 1] for layout in layouts], cancel)
+        layouts = [self._layout(text, self._template_options, cache_salt) for text in _possibly_empty_batch(texts)]
+        rows = self._read_out(layouts, "embeddings", [[len(layout.ids) - 1] for layout in layouts], cancel, cache_salt)
         return F.normalize(torch.tensor(rows).view(-1, width)[:, :dimensions])
 
-    def score(self, chats: Prompt | Sequence[Prompt], *, cancel: Event | None = None) -> list[list[float]]:
+    def score(
+        self, chats: Prompt | Sequence[Prompt], *, cancel: Event | None = None, cache_salt: str | None = None
+    ) -> list[list[float]]:
         """For each chat, a reward model's one score, or a process reward model's probability for each step.
 
         A step ends with `<extra_0>` in a message of the assistant.
@@ -284,12 +308,13 @@ class TextPipeline:
         scored = self.model.scored_tokens
         if scored is None:
             raise ValueError(f"`score` needs a reward model, and this is a {type(self.model).__name__}.")
+        options = self._template_options | {"add_generation_prompt": False}
         layouts = []
         for chat in _possibly_empty_batch(chats):
-            options = (self._template_options or {}) | {"add_generation_prompt": False} if is_chat(chat) else None
-            layouts.append(self._layout(with_step_tokens(chat) if options and scored == "steps" else chat, options))
+            has_steps = is_chat(chat) and scored == "steps"
+            layouts.append(self._layout(with_step_tokens(chat) if has_steps else chat, options, cache_salt))
         wanted = [self._step_ends(layout) if scored == "steps" else [len(layout.ids) - 1] for layout in layouts]
-        return [[score for (score,) in rows] for rows in self._read_out(layouts, "scores", wanted, cancel)]
+        return [[score for (score,) in rows] for rows in self._read_out(layouts, "scores", wanted, cancel, cache_salt)]
 
     def _step_ends(self, layout: Layout) -> list[int]:
         step_id = self._inputs.control_ids.get(STEP_TOKEN)
@@ -298,12 +323,14 @@ class TextPipeline:
             raise ValueError(f"There is no step to score. End each step of the assistant's message with {STEP_TOKEN}.")
         return ends
 
-    def _read_out(self, layouts: list[Layout], head: Head, wanted: list[list[int]], cancel: Event | None) -> list[Any]:
-        settings = self._settings({})
+    def _read_out(
+        self, layouts: list[Layout], head: Head, wanted: list[list[int]], cancel: Event | None, cache_salt: str | None
+    ) -> list[Any]:
+        settings = self._settings({"cache_salt": cache_salt})
         readouts = []
         for layout, own in zip(layouts, wanted, strict=True):
             if len(layout.ids) > self.max_positions:
-                raise ValueError(
+                raise ContextLengthError(
                     f"The text's {len(layout.ids):,} tokens are more than the model's {self.max_positions:,} positions."
                 )
             readouts.append(Readout(layout.keys, settings, head, own, self._engine.max_batch_tokens))
@@ -339,7 +366,7 @@ class TextPipeline:
 
     def _stream(self, request: TextRequest) -> Generator[str, None, None]:
         with closing(self._updates([request])) as updates:
-            yield from (update.text for update in updates)
+            yield from (update.text for update in updates if update.text)
 
     def _drafts(self, request: TextRequest, blank: str) -> Generator[str, None, None]:
         drafts = request.drafts = deque()
@@ -401,7 +428,9 @@ class TextPipeline:
         return int(torch.randint(2**31, ())) if seed is None else seed
 
     def _settings(self, given: Mapping[str, Any]) -> Settings:
-        merged = self._defaults | {name: value for name, value in given.items() if value is not None}
+        chosen = self.defaults | {name: value for name, value in given.items() if value is not None}
+        overruled = () if chosen.get("json_schema") is None else AGAINST_A_SCHEMA
+        merged = {name: value for name, value in self._model_defaults.items() if name not in overruled} | chosen
         is_diffusion = self.model.mask_token_id is not None
         strategy = merged.get("decoding_strategy")
         unsupported = ["autoregressive"] if is_diffusion else list(_DIFFUSION)
@@ -426,36 +455,56 @@ class TextPipeline:
             raise ValueError(f"A {type(self.model).__name__} writes no text. Call its `{method}`.")
         template_options = given.pop("chat_template_kwargs", None)
         settings = self._settings(given)
-        layout = self._layout(prompt, template_options)
+        options = self._options_to_answer(prompt, template_options, has_schema=settings.json_schema is not None)
+        layout = self._layout(prompt, options, settings.cache_salt)
         if len(layout.ids) + settings.max_new_tokens > self.max_positions:
             advice = " A part's `max_pixels` gives it fewer tokens." if layout.spans else ""
-            raise ValueError(
+            raise ContextLengthError(
                 f"The prompt's {len(layout.ids):,} tokens and `max_new_tokens` {settings.max_new_tokens:,} are more "
                 f"than the model's {self.max_positions:,} positions.{advice}"
             )
         stop_ids = frozenset(settings.stop_token_ids)
         if not settings.ignore_eos or settings.json_schema is not None:  # Nothing may follow the JSON.
             stop_ids = stop_ids.union(self._eos_ids)
-        decoding = self._new_decoding(layout, settings, stop_ids)
-        return TextRequest(layout, decoding, stop_ids, self._inputs.raw.tokenizer)
+        in_thought = self._inputs.ends_in_thought(layout.ids)
+        constraint = self._constraint(settings, in_thought=in_thought, may_think=bool(options.get("enable_thinking")))
+        decoding = self._new_decoding(layout, settings, stop_ids, constraint)
+        return TextRequest(layout, decoding, stop_ids, self._inputs.raw.tokenizer, starts_in_thought=in_thought)
 
-    def _new_decoding(self, layout: Layout, settings: Settings, stop_ids: frozenset[int]) -> Decoding:
+    def _new_decoding(
+        self, layout: Layout, settings: Settings, stop_ids: frozenset[int], constraint: Constraint | None
+    ) -> Decoding:
         mask_id, ids = self.model.mask_token_id, layout.ids
         if mask_id is None:
-            return Autoregressive(layout.keys, Sampler(settings, ids), self._constraint(settings.json_schema))
+            return Autoregressive(layout.keys, Sampler(settings, ids, stop_ids=stop_ids), constraint)
         padding_ids = range(self._inputs.vocabulary_size, self.model.spec.vocab_size)  # unknown to the tokenizer
         sampler = Sampler(settings, ids, banned=[mask_id, *padding_ids])
         strategy = _DIFFUSION[settings.decoding_strategy]
         return strategy(ids, sampler, mask_id, stop_ids)
 
-    def _constraint(self, schema: str | None) -> Constraint | None:
-        return None if schema is None else self._schemas.start(schema, self._inputs.raw.tokenizer, self._eos_ids)
+    def _constraint(self, settings: Settings, *, in_thought: bool, may_think: bool) -> Constraint | None:
+        if settings.json_schema is None:
+            return None
+        tokenizer = self._inputs.raw.tokenizer
+        matcher = self._schemas.matcher(settings.json_schema, tokenizer, self._eos_ids)
+        if in_thought or may_think:
+            return ConstraintAfterThought(matcher, tokenizer, self._eos_ids, is_thinking=in_thought)
+        return Constraint(matcher)
 
-    def _layout(self, prompt: Any, template_options: Mapping[str, Any] | None) -> Layout:
-        inputs = self._inputs = self._inputs.current(self.tokenizer)
-        if template_options and not is_chat(prompt):
+    def _options_to_answer(self, prompt: Any, given: Mapping[str, Any] | None, *, has_schema: bool) -> dict[str, Any]:
+        if is_chat(prompt):
+            return options_to_answer(prompt, {**self._template_options, **(given or {})}, has_schema=has_schema)
+        if given:
             raise ValueError("`chat_template_kwargs` goes with a chat.")
-        layout = layout_of(prompt, inputs, self._sight, template_options or self._template_options or {})
+        return {}
+
+    def _current_inputs(self, cache_salt: str | None) -> InputProcessor:
+        self._inputs = self._inputs.current(self.tokenizer)
+        return self._inputs.salted(cache_salt)
+
+    def _layout(self, prompt: Any, template_options: Mapping[str, Any], cache_salt: str | None) -> Layout:
+        inputs = self._current_inputs(cache_salt)
+        layout = layout_of(prompt, inputs, self._sight, template_options, self.max_positions)
         if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= self.model.spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {self.model.spec.vocab_size - 1}.")
         return layout

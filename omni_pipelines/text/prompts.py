@@ -8,7 +8,7 @@ from omni_models.vision.spec import VisionSpec
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.text.inputs import InputProcessor, Verbatim
 from omni_pipelines.text.layout import Layout, expanded, framing
-from omni_pipelines.text.parts import Media, kind_of, read_part
+from omni_pipelines.text.parts import Media, PartReader, kind_of
 from omni_pipelines.text.sight import Sight
 
 Chat = Sequence[Mapping[str, Any]]
@@ -25,9 +25,25 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def layout_of(prompt: Any, inputs: InputProcessor, sight: Sight, template_options: Mapping[str, Any]) -> Layout:
+def options_to_answer(chat: Chat, given: Mapping[str, Any], *, has_schema: bool) -> dict[str, Any]:
+    """The template's options for a chat that the model is to go on with."""
+    last = chat[-1]
+    is_unfinished = isinstance(last, Mapping) and last.get("role") == "assistant" and not last.get("tool_calls")
+    options = dict(given)
+    if is_unfinished and "add_generation_prompt" not in given:  # as in transformers' text pipeline
+        options.setdefault("continue_final_message", True)
+    if has_schema and options.get("continue_final_message"):
+        raise ValueError("`json_schema` is for a whole answer, so it cannot continue a message of the assistant.")
+    if has_schema:
+        options.setdefault("enable_thinking", False)
+    return options
+
+
+def layout_of(
+    prompt: Any, inputs: InputProcessor, sight: Sight, template_options: Mapping[str, Any], max_positions: int
+) -> Layout:
     if is_chat(prompt):
-        return _chat_layout(prompt, inputs, sight, template_options)
+        return _chat_layout(prompt, inputs, sight, template_options, max_positions)
     if isinstance(prompt, str):
         return Layout(inputs.encode(prompt))
     if isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt):
@@ -52,24 +68,27 @@ def with_step_tokens(chat: Chat) -> Chat:
     return [split(message) for message in chat]
 
 
-def _chat_layout(chat: Chat, inputs: InputProcessor, sight: Sight, options: Mapping[str, Any]) -> Layout:
+def _chat_layout(
+    chat: Chat, inputs: InputProcessor, sight: Sight, options: Mapping[str, Any], max_positions: int
+) -> Layout:
     count = sum(kind_of(part) is not None for message in chat for part in _parts_of(message))
     if not count:
         return Layout(inputs.encode_chat(chat, **options))
     require_within("chat_media", count, "The chat")
     spec = sight.spec
     if spec is None:
-        raise ValueError("This model has no vision tower, so it cannot read pictures or clips.")
+        raise ValueError("This model has no vision tower, so it cannot read images or videos.")
     if options.get("add_vision_id"):
         raise ValueError("`add_vision_id` is not supported. Put a text part such as 'Picture 1: ' before each one.")
 
     token_texts = _token_texts(spec, inputs)
+    reader = PartReader(spec, max_positions)
     all_media: list[Media] = []
 
     def framed(part: Any) -> Any:
         if kind_of(part) is None:
             return part
-        all_media.append(read_part(part, spec, sum(media.pixels for media in all_media)))
+        all_media.append(reader.read(part))
         return Verbatim(framing(all_media[-1], spec, token_texts))
 
     # The template sees only text, so one that was not written for parts serves too.

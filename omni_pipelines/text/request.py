@@ -9,6 +9,7 @@ from tokenizers.decoders import DecodeStream
 from omni_pipelines.kv.manager import Lease
 from omni_pipelines.text.decoding import Choices, Decoding
 from omni_pipelines.text.layout import Layout
+from omni_pipelines.text.thinking import Reply, split_reply
 
 
 class Request:
@@ -39,8 +40,17 @@ class Request:
 
 
 class TextRequest(Request):
-    def __init__(self, layout: Layout, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        decoding: Decoding,
+        stop_ids: frozenset[int],
+        tokenizer: Tokenizer,
+        *,
+        starts_in_thought: bool = False,
+    ) -> None:
         super().__init__(layout, decoding)
+        self.starts_in_thought = starts_in_thought
         self.stop_ids = stop_ids
         self.tokenizer = tokenizer
         self._stream = DecodeStream(skip_special_tokens=True)
@@ -61,6 +71,12 @@ class TextRequest(Request):
                 if text.endswith(stop[:size]):
                     held_back = max(held_back, size)
         return text[: len(text) - held_back]
+
+    def certain_parts(self) -> tuple[str, Reply]:
+        """The text that is safe to stream, and its thought and its answer apart."""
+        finished = self.finished
+        text = self.certain_text
+        return text, split_reply(text, starts_in_thought=self.starts_in_thought, is_whole=finished)
 
     def advance(self, choices: Choices) -> None:
         self.decoding.advance(choices)

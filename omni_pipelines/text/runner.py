@@ -82,12 +82,12 @@ def _tokens_of(piece: Piece) -> list[tuple[int, Position]]:
 
 
 def _media_rows(model: CausalLM, pieces: Sequence[Piece], starts: Sequence[int], sight: Sight) -> MediaRows | None:
-    spans: list[Span] = []
+    spans: list[tuple[str | None, Span]] = []
     index: list[int] = []
     for piece, start in zip(pieces, starts, strict=False):
         first = piece.window.start
         for span in piece.request.layout.spans_in(first, first + len(piece.window.ids)):
-            spans.append(span)
+            spans.append((piece.request.settings.cache_salt, span))
             index += range(start + span.start - first, start + span.end - first)
     if not spans:
         sight.forget_features()

@@ -1,6 +1,6 @@
 """Samples tokens from logits on the device, without synchronizing with the host."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +12,13 @@ from omni_pipelines.text.settings import Settings
 class Sampler:
     """One request's sampler. It has its own CPU generator, so its random numbers depend on neither batch nor device."""
 
-    def __init__(self, settings: Settings, prompt: Sequence[int], banned: Sequence[int] = ()) -> None:
+    def __init__(
+        self, settings: Settings, prompt: Sequence[int], banned: Sequence[int] = (), stop_ids: Collection[int] = ()
+    ) -> None:
         self.settings = settings
-        self.prompt = sorted(set(prompt)) if settings.repetition_penalty != 1 else []
+        self.prompt = prompt
+        self.prompt_vocabulary = sorted(set(prompt)) if settings.repetition_penalty != 1 else []
+        self.stop_ids = stop_ids
         self.generator = torch.Generator().manual_seed(settings.seed or 0)
         self.banned = torch.tensor([*settings.forbidden_token_ids, *banned], dtype=torch.long)
 
@@ -28,7 +32,9 @@ class Sampler:
         if len(self.banned):
             self.banned = send(self.banned, logits.device)
             logits.index_fill_(1, self.banned, -torch.inf)
-        if settings.temperature == 0:
+        if banned_now := [token for token in self._banned_after(written) if token < logits.shape[1]]:
+            logits.index_fill_(1, send(torch.tensor(banned_now), logits.device), -torch.inf)
+        if settings.is_greedy:
             scores = logits.softmax(1) if confident else logits
             best, tokens = scores.max(1)
             return torch.stack([tokens.float(), best], 1)
@@ -48,6 +54,8 @@ class Sampler:
         if settings.top_p < 1:
             in_nucleus = weights.cumsum(1) - weights < settings.top_p  # includes the token that crosses top_p
             weights = weights * in_nucleus
+        if settings.min_p:
+            weights = weights * (weights >= settings.min_p * weights.amax(1, keepdim=True))
 
         cumulative = weights.cumsum(1)
         total = cumulative[:, -1:]  # [rows, 1]
@@ -58,12 +66,23 @@ class Sampler:
         probabilities = weights.gather(1, picked) / total
         return torch.cat([tokens.float(), probabilities], 1)
 
+    def _banned_after(self, written: Sequence[int]) -> set[int]:
+        """The tokens that would end the answer too early, or repeat an n-gram of the prompt or the answer."""
+        banned = set(self.stop_ids) if len(written) < self.settings.min_new_tokens else set()
+        if size := self.settings.no_repeat_ngram_size:
+            history = [*self.prompt, *written]
+            prefix = history[len(history) - size + 1 :]
+            for end in range(size - 1, len(history)):
+                if not prefix or (history[end - 1] == prefix[-1] and history[end - size + 1 : end] == prefix):
+                    banned.add(history[end])
+        return banned
+
     def _penalize(self, logits: Tensor, written: Sequence[int]) -> None:
         """As in transformers, repetition counts the prompt too. As in OpenAI's API, presence and frequency do not."""
         settings = self.settings
         factor = settings.repetition_penalty
         if factor != 1:
-            seen = send(torch.tensor([*self.prompt, *written]), logits.device)
+            seen = send(torch.tensor([*self.prompt_vocabulary, *written]), logits.device)
             scores = logits[:, seen]
             logits[:, seen] = torch.where(scores > 0, scores / factor, scores * factor)
         if written and (settings.presence_penalty or settings.frequency_penalty):

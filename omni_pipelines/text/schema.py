@@ -1,6 +1,7 @@
 """Keeps an answer within a JSON schema, through llguidance."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import llguidance
@@ -9,9 +10,13 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from omni_kernels.transfer import send
+from omni_pipelines.text import thinking
+from omni_pipelines.text.schema_trial import compiles_within_limits
 
 # With free whitespace, a model can write spaces until it reaches its length limit.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance bounds the work of a mask, except within one step of a regex, which grows with the square of its length.
+_MOST_PATTERN_CHARACTERS = 4000
 
 
 class Constraint:
@@ -32,8 +37,41 @@ class Constraint:
         logits.masked_fill_(is_allowed == 0, -torch.inf)
 
     def advance(self, token: int) -> None:
-        if not self._matcher.consume_token(token):
+        if not self._matcher.consume_token(token) or self._matcher.is_error():
             raise ValueError(f"The answer cannot go on under `json_schema`: {_first_line(self._matcher.get_error())}")
+
+
+class ConstraintAfterThought(Constraint):
+    """Lets the model think freely first. The schema starts after the tag that closes the thought."""
+
+    def __init__(
+        self, matcher: llguidance.LLMatcher, tokenizer: Tokenizer, end_ids: Collection[int], *, is_thinking: bool
+    ) -> None:
+        super().__init__(matcher)
+        self._open_id, self._close_id = map(tokenizer.token_to_id, (thinking.OPEN, thinking.CLOSE))
+        if self._open_id is None or self._close_id is None:
+            raise ValueError("`json_schema` cannot follow a thought, since this model has no tokens for its tags.")
+        self._end_ids = torch.tensor(sorted(end_ids))
+        self._is_thinking = is_thinking
+        self._may_open = not is_thinking  # only with its first token
+
+    def mask(self, logits: Tensor) -> None:
+        if self._is_thinking:
+            logits.index_fill_(1, send(self._end_ids, logits.device), -torch.inf)
+            return
+        opening = logits[:, self._open_id].clone()
+        super().mask(logits)
+        if self._may_open:
+            logits[:, self._open_id] = opening
+
+    def advance(self, token: int) -> None:
+        if self._is_thinking:
+            self._is_thinking = token != self._close_id
+        elif self._may_open and token == self._open_id:
+            self._is_thinking = True
+        else:
+            super().advance(token)
+        self._may_open = False
 
 
 class Schemas:
@@ -46,12 +84,11 @@ class Schemas:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.vocabulary_size,)
 
-    def start(self, schema: str, tokenizer: Tokenizer, end_ids: Collection[int]) -> Constraint:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)
-        matcher = llguidance.LLMatcher(self.vocabulary(tokenizer, end_ids), grammar, log_level=0)
+    def matcher(self, schema: str, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self.vocabulary(tokenizer, end_ids), _checked_grammar(schema), log_level=0)
         if matcher.is_error():
             raise ValueError(f"`json_schema` cannot be enforced: {_first_line(matcher.get_error())}")
-        return Constraint(matcher)
+        return matcher
 
     def vocabulary(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLTokenizer:
         indexed = self._indexed
@@ -67,6 +104,40 @@ class Schemas:
             return llguidance.LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
         except ValueError as error:
             raise ValueError(f"`json_schema` does not go with this model's tokenizer: {error}") from None
+
+
+def _checked_grammar(schema: str) -> str:
+    characters = sum(map(len, set(_patterns_in(json.loads(schema)))))
+    if characters > _MOST_PATTERN_CHARACTERS:
+        raise ValueError(
+            f"`json_schema` has {characters:,} characters of patterns, and the limit is {_MOST_PATTERN_CHARACTERS:,}."
+        )
+    try:
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)
+    except ValueError as error:
+        raise ValueError(f"`json_schema` cannot be enforced: {error}") from None
+    if not compiles_within_limits(grammar):
+        raise ValueError(
+            "`json_schema` is nested too deeply or is too large, once its references are followed. "
+            "Use shorter chains of `$ref`, and fewer properties in an object."
+        )
+    return grammar
+
+
+def _patterns_in(value: Any) -> Iterator[str]:
+    """Every regex, wherever it lies, since a reference can make a schema of any part."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key == "pattern" and isinstance(item, str):
+                yield item
+            elif key == "patternProperties" and isinstance(item, dict):
+                yield from item
+            elif key == "x-guidance" and isinstance(item, dict):  # llguidance's own options, such as separators
+                yield from map(str, item.values())
+            yield from _patterns_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _patterns_in(item)
 
 
 def _first_line(message: str) -> str:

@@ -1,7 +1,6 @@
 """One request's settings. They are frozen, so that no request can change another's."""
 
 import json
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
@@ -12,8 +11,9 @@ from omni_pipelines.spec.limits import parse_json, require_shallow, require_with
 
 Share = Annotated[Real, Field(ge=0, le=1)]
 Strategy = Literal["autoregressive", "fast_dllm_v2", "multi_bd"]
+AGAINST_A_SCHEMA = ("min_new_tokens", "no_repeat_ngram_size")  # Each could forbid the only token that it allows.
 _OPTIONS_OF = {
-    "autoregressive": {"json_schema", "logprobs"},
+    "autoregressive": {"json_schema", "logprobs", *AGAINST_A_SCHEMA},
     "fast_dllm_v2": {"block_size", "threshold", "sub_block_size", "use_block_cache"},
     "multi_bd": {"block_size", "threshold", "buffer_size", "add_block_threshold", "semi_complete_threshold"},
 }
@@ -46,12 +46,15 @@ def _schema_text(schema: Any) -> str:
 
 class Settings(Arguments):
     max_new_tokens: Count = 256
+    min_new_tokens: Index = 0
     temperature: Annotated[Real, Field(ge=0)] = 0.0
     top_k: Index = 0  # 0 for no limit
-    top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    top_p: Share = 1.0
+    min_p: Share = 0.0
     repetition_penalty: Annotated[Real, Field(gt=0)] = 1.0
     presence_penalty: Real = 0.0
     frequency_penalty: Real = 0.0
+    no_repeat_ngram_size: Index = 0
     seed: Annotated[Index, Field(lt=2**63)] | None = None
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_several)] = ()
     stop_token_ids: Annotated[tuple[Index, ...], BeforeValidator(_several)] = ()
@@ -71,6 +74,17 @@ class Settings(Arguments):
     add_block_threshold: Share = 0.1
     semi_complete_threshold: Share = 0.9
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_p == 0
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        for name in AGAINST_A_SCHEMA:
+            if self.json_schema is not None and getattr(self, name):
+                raise ValueError(f"`{name}` does not go with `json_schema`")
+        return self
+
     @model_validator(mode="after")
     def _check_strategy(self) -> Self:
         foreign = set().union(*_OPTIONS_OF.values()) - _OPTIONS_OF[self.decoding_strategy]
@@ -82,11 +96,3 @@ class Settings(Arguments):
         if self.decoding_strategy == "fast_dllm_v2" and self.block_size % self.sub_block_size:
             raise ValueError(f"`sub_block_size` {self.sub_block_size} should divide `block_size` {self.block_size}")
         return self
-
-
-def checkpoint_settings(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The sampling settings of a `generation_config.json`, with transformers' defaults for those that it omits."""
-    given = {name: value for name, value in generation_config.items() if value is not None}
-    defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0} if given.get("do_sample") else {}
-    defaults["repetition_penalty"] = 1.0
-    return {name: given.get(name, default) for name, default in defaults.items()}

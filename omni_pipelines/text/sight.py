@@ -1,7 +1,7 @@
 """A pipeline's vision tower, which is loaded at first use and runs only for media whose K/V is not cached."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ class Sight:
         self.source = source
         self._loading = threading.Lock()
         self._towers: dict[tuple[torch.device, torch.dtype], VisionTower] = {}  # at most one
-        self._features: dict[bytes, Tensor] = {}  # by digest
+        self._features: dict[tuple[Hashable, bytes], Tensor] = {}  # by cache salt and digest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source,)
@@ -42,14 +42,18 @@ class Sight:
     def forget_features(self) -> None:
         self._features = {}
 
-    def features(self, spans: Iterable[Span], device: torch.device, dtype: torch.dtype) -> Tensor:
-        """[levels, tokens, width] for one pass. What it uses is kept for the next, which may go on in that picture."""
+    def features(self, spans: Iterable[tuple[Hashable, Span]], device: torch.device, dtype: torch.dtype) -> Tensor:
+        """[levels, tokens, width] for one pass. Each span comes with its request's cache salt.
+
+        What a pass uses is kept for the next, which may go on in that image.
+        """
         earlier, used, parts = self._features, {}, []
-        for span in spans:
-            digest = span.media.digest
-            if digest not in used:
-                is_known = digest in earlier
-                used[digest] = earlier[digest] if is_known else self.tower(device, dtype)(span.media.frames).to(dtype)
-            parts.append(used[digest].narrow(1, span.first_row, span.end - span.start))
+        for salt, span in spans:
+            key = (salt, span.media.digest)
+            if key in earlier:
+                used[key] = earlier[key]
+            elif key not in used:
+                used[key] = self.tower(device, dtype)(span.media.frames, span.media.processing).to(dtype)
+            parts.append(used[key].narrow(1, span.first_row, span.end - span.start))
         self._features = used
         return torch.cat(parts, 1)

@@ -88,12 +88,15 @@ def _splits_at_spaces(tokenizer: Tokenizer) -> bool:
     return False
 
 
+_Key = tuple[Cutter, str, str | None]  # with a piece and a cache salt
+
+
 class TokenizationCache:
     def __init__(self, config: TokenizationCacheConfig) -> None:
         self.config = config
         self._counts = TokenizationStats()
         self._lock = threading.Lock()
-        self._ids: OrderedDict[tuple[Cutter, str], list[int]] = OrderedDict()
+        self._ids: OrderedDict[_Key, list[int]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.config,)
@@ -107,12 +110,12 @@ class TokenizationCache:
         with self._lock:
             self._counts.bypassed += 1
 
-    def encode(self, cutter: Cutter, text: str) -> list[int]:
+    def encode(self, cutter: Cutter, text: str, salt: str | None = None) -> list[int]:
         """The text's ids, with no special tokens added. Tokenization runs outside the lock."""
         if not (cutter.added or cutter.at_words):
             self.bypass()
             return cutter.tokenizer.encode(text, add_special_tokens=False).ids
-        keys = [(cutter, piece) for piece in cutter.pieces(text, self.config.piece_characters)]
+        keys = [(cutter, piece, salt) for piece in cutter.pieces(text, self.config.piece_characters)]
         with self._lock:
             found = {key: self._ids.get(key) for key in keys}
         missing = [key for key, ids in found.items() if ids is None]
@@ -127,13 +130,13 @@ class TokenizationCache:
             result += found[key] or ()
         return result
 
-    def _keep(self, key: tuple[Cutter, str], ids: list[int]) -> None:
-        _, piece = key
+    def _keep(self, key: _Key, ids: list[int]) -> None:
+        _, piece, _ = key
         if key in self._ids:
             self._ids.move_to_end(key)
         elif len(piece) <= self.config.max_characters:
             self._ids[key] = ids
             self._counts.characters += len(piece)
             while len(self._ids) > self.config.max_entries or self._counts.characters > self.config.max_characters:
-                (_, evicted), _ = self._ids.popitem(last=False)
+                (_, evicted, _), _ = self._ids.popitem(last=False)
                 self._counts.characters -= len(evicted)

@@ -89,7 +89,6 @@ def test_even_a_random_model_writes_a_caption_with_every_key(llm, seconds, form)
     assert list(json.loads(caption)) == list(form)
 
 
-def test_a_caption_that_is_cut_short_still_parses(llm):
-    with pytest.warns(UserWarning, match="lacks its last keys"):
-        captions = Upsampler(llm, max_new_tokens=40)(["a cube"] * 4, seeds=range(4))
-    assert all(json.loads(caption)["subjects"] for caption in captions)
+def test_a_caption_that_is_cut_short_is_an_error(llm):
+    with pytest.raises(ValueError, match="cut off"):
+        Upsampler(llm, max_new_tokens=40)(["a cube"], seeds=[0])

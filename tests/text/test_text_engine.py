@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from omni_models.llm import models
 from omni_pipelines import CheckpointError, KVCacheConfig, TextPipeline
 from omni_pipelines.apps.cli import main
+from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.sampling import Sampler
 from omni_pipelines.text.settings import Settings
 from tests.helpers.checkpoints import edit_json
@@ -270,6 +271,37 @@ def test_sampling_follows_transformers_distribution():
     assert torch.allclose(drawn[:, 1], expected[drawn[:, 0].long()], atol=1e-5)
 
 
+def test_min_p_keeps_the_tokens_that_transformers_keeps():
+    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(1))
+    kept = transformers.MinPLogitsWarper(0.3)(None, logits).isfinite()
+    drawn = Sampler(Settings(temperature=1, min_p=0.3), [])(logits.repeat(2000, 1), [])
+    assert set(drawn[:, 0].long().tolist()) == set(kept.nonzero()[:, 1].tolist())
+
+
+def test_a_top_p_of_zero_is_greedy(folder):
+    (prompt,) = random_ids(7)
+    assert load(folder)(prompt, temperature=3, top_p=0, max_new_tokens=9).token_ids == [greedy(folder, prompt, 9)]
+
+
+def test_too_many_tokens_have_an_error_of_their_own(folder):
+    llm = load(folder, {"max_tokens": 64})
+    for call in (lambda: llm([1] * 500), lambda: llm([1] * 60, max_new_tokens=9), lambda: llm.embed([1] * 513)):
+        with pytest.raises(ContextLengthError):
+            call()
+
+
+def test_an_unfinished_message_of_the_assistant_is_continued(folder):
+    llm = load(folder)
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,"}]
+    stock = transformers.pipeline("text-generation", folder, dtype=torch.float32)
+    (expected,) = stock(chat, max_new_tokens=5, do_sample=False, return_tensors=True)
+    assert llm.encode(chat) + llm(chat, max_new_tokens=5).token_ids[0] == expected["generated_token_ids"]
+    new_turn = llm.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert llm.encode(chat, chat_template_kwargs={"continue_final_message": False}) == new_turn
+    with pytest.raises(ValueError, match="cannot continue"):
+        llm(chat, json_schema={})
+
+
 def test_presence_and_frequency_count_only_what_was_written():
     logits = torch.zeros(1, 4)
     Sampler(Settings(presence_penalty=1, frequency_penalty=0.25), [0])(logits, [1, 2, 2])
@@ -296,7 +328,7 @@ def test_control_tokens_are_text_only_in_a_chat(folder):
         ([{"role": "user", "content": [{"type": "image"}]}], {}, "no vision tower"),
         ("a", {"max_new_tokens": 512}, "512 positions"),
         ("a", {"temprature": 1}, "`temprature` is not an argument"),
-        ("a", {"top_p": 0}, "`top_p`"),
+        ("a", {"top_p": 1.5}, "`top_p`"),
         ("a", {"stop": ""}, "`stop`"),
         (["a", "b"], {"seed": [1]}, "each of 2 prompts"),
         ("a", {"threshold": 0.5}, "does not apply"),
@@ -312,7 +344,12 @@ def test_bad_requests(folder, prompt, settings, message):
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "supported architectures are"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "RoPE scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "RoPE scaling 'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 0}}, "`factor` above 0"),
+        ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
+        ({"is_causal": False}, "is_causal"),
+        ({"transformers_weights": "other.safetensors"}, "`transformers_weights`"),
         ({"use_sliding_window": True}, "sliding"),
         ({"intermediate_size": 32}, "misshapen"),
     ],
@@ -350,8 +387,8 @@ def test_one_requests_trouble_is_its_own(folder):
 def test_defaults_for_the_seed_and_the_template_and_the_assistants_own_tags(folder):
     llm = load(folder, seed=5, chat_template_kwargs={"mark": "!"}, max_new_tokens=1)
     llm.tokenizer.chat_template = "{% for m in messages %}{{ m.content.split('<think>')[-1] }}{{ mark }}{% endfor %}"
-    chat = [{"role": "user", "content": "|<MASK>|<MASK>|a"}, {"role": "assistant", "content": "gone<think>b"}]
-    assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "|<MASK>|<MASK>|a!b!"
+    chat = [{"role": "assistant", "content": "gone<think>b"}, {"role": "user", "content": "|<MASK>|<MASK>|a"}]
+    assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "b!|<MASK>|<MASK>|a!"
     assert llm(chat).seeds == [5]
 
 

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from omni_pipelines import Cosmos3ImagePipeline, InputProcessor, TokenizationCacheConfig
+from omni_pipelines import Cosmos3ImagePipeline, InputProcessor, TextPipeline, TokenizationCacheConfig
 from tests.helpers.checkpoints import make_tokenizer
 from tests.helpers.llms import SMOLLM
 
@@ -135,6 +135,15 @@ def test_it_is_bounded_under_threads():
         0 < inputs.stats.entries <= 30
         and inputs.stats.characters == sum(len(key[1]) for key in inputs.cache._ids) <= 400
     )
+
+
+def test_only_equal_salts_share_pieces(llm_folder):
+    llm = TextPipeline.from_pretrained(llm_folder("qwen3"), enable_tokenization_cache=True, max_new_tokens=1)
+    hits = []
+    for salt in ("ann", "bob", None, "ann"):
+        llm("a secret", cache_salt=salt)
+        hits.append(llm.tokenization_stats.hits)
+    assert hits == [0, 0, 0, 1]
 
 
 def test_a_subclass_has_to_opt_in():

@@ -52,7 +52,7 @@ def llm(seeing_folder):
 @pytest.fixture
 def tower_calls(monkeypatch):
     calls, forward = [], VisionTower.forward
-    monkeypatch.setattr(VisionTower, "forward", lambda tower, frames: calls.append(frames) or forward(tower, frames))
+    monkeypatch.setattr(VisionTower, "forward", lambda tower, x, how: calls.append(x) or forward(tower, x, how))
     return calls
 
 
@@ -150,7 +150,7 @@ def test_a_typed_placeholder_stays_text(llm):
         ([{"type": "image", "url": "data:image/png;base64,!!"}], "not valid base64"),
         ([{"type": "image", "url": "data:image/png;base64,AAAA"}], "the data"),
         ([{"type": "image", "url": "https://example.com/a.png"}], "Download a URL first"),
-        ([{"type": "image", "image": CLIP[0], "min_pixels": 10**9}], "OMNI_MAX_CHAT_PIXELS"),
+        ([{"type": "image", "image": CLIP[0], "min_pixels": 6000}], "OMNI_MAX_CHAT_PIXELS"),
         ([{"type": "image", "image": CLIP[0], "min_pixels": 10**4}], "`max_pixels` gives it fewer"),
         ([{"type": "image", "image": CLIP[0]}] * 65, "OMNI_MAX_CHAT_MEDIA"),
         ([{"type": "video", "video": CLIP[:1] * 11}], "OMNI_MAX_CHAT_FRAMES"),
@@ -159,6 +159,7 @@ def test_a_typed_placeholder_stays_text(llm):
 )
 def test_faulty_parts(llm, parts, message, monkeypatch):
     monkeypatch.setenv("OMNI_MAX_CHAT_FRAMES", "10")
+    monkeypatch.setenv("OMNI_MAX_CHAT_PIXELS", "10000")
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         llm([{"role": "user", "content": parts}])
 
@@ -194,11 +195,11 @@ def test_the_published_towers_build_and_consume_their_keys(config, tmp_path):
     assert len(ours) == len(published) > 300
 
 
-@pytest.mark.filterwarnings("ignore:A caption reached", "ignore:Upsampling gave no")
 def test_upsampling_shows_the_reasoner_the_input(seeing_folder, tower_calls):
     pipe = quiet(Cosmos3VideoPipeline.from_pretrained(seeing_folder("edge")))
     small = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 1, "seed": 0, "negative_prompt": ""}
-    short = Upsampler(TextPipeline.from_pipe(pipe), "{prompt}", plain_text=True, max_new_tokens=8, temperature=0)
+    one_line = {"type": "string", "minLength": 60, "maxLength": 60}
+    short = Upsampler(TextPipeline.from_pipe(pipe), "{prompt}", plain_text=True, json_schema=one_line, temperature=0)
     pictures = [noise_picture(40, 50), Image.new("RGB", (32, 32))]
     captions = pipe(["a", "a"], image=pictures, upsample=short, **small).captions
     assert captions[0] != captions[1]
@@ -209,7 +210,7 @@ def test_upsampling_shows_the_reasoner_the_input(seeing_folder, tower_calls):
     pipe.transformer.lm_head.weight[pipe.text_tokenizer.convert_tokens_to_ids('"')] *= 30  # so that it soon ends
     pipe("a", image=pictures[0], upsample=True, **small)
     assert len(tower_calls) == 4
-    with pytest.warns(UserWarning, match="without seeing the input"):
+    with pytest.raises(ValueError, match="no vision tower"):
         pipe("a", image=pictures[0], upsample="mini-text", **small)
 
 

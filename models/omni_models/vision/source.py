@@ -1,7 +1,7 @@
-"""Where a checkpoint's vision tower is. Nothing of it is downloaded or read until a picture needs it."""
+"""Where a checkpoint's vision tower is. Nothing of it is downloaded or read until an image needs it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,22 @@ from typing import Any
 import torch
 
 from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json
-from omni_models.vision.spec import CONFIG_FILES, VisionSpec, family_of
+from omni_models.vision.preprocessing import PROCESSOR_FILES
+from omni_models.vision.spec import VisionSpec, family_of
 from omni_models.vision.tower import VisionTower
 
 COSMOS3_FOLDER = "vision_encoder/"
+_CONFIG_FILES = ("config.json", *PROCESSOR_FILES)
 
 
 class VisionSource:
     """`subfolder` holds the tower's weights. A Qwen checkpoint has them among its others."""
 
     def __init__(self, name: str | os.PathLike[str], hub_options: Mapping[str, Any], subfolder: str = "") -> None:
-        is_local = Path(name, "config.json").is_file()
+        is_local = any(Path(name, file).is_file() for file in ("config.json", "model_index.json"))
         self.name = Path(name).absolute() if is_local else name  # The working folder may change before first use.
         self.subfolder = subfolder
+        self._weights = f"{subfolder}model*.safetensors*"
         self._hub_options = dict(hub_options)
 
     @cached_property
@@ -33,13 +36,25 @@ class VisionSource:
 
     @cached_property
     def _config(self) -> tuple[Path, dict[str, Any]]:
-        folder = locate(self.name, CONFIG_FILES, **self._hub_options)
+        folder = self.fetch(_CONFIG_FILES)
         return folder, read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The checkpoint's folder, with those of its files that match."""
+        return locate(self.name, patterns, **self._hub_options)
+
+    def files(self) -> dict[str, Path]:
+        """The tower's configs and weights, by their paths within the checkpoint. Empty if there is no tower."""
+        if self.spec is None:
+            return {}
+        patterns = [*_CONFIG_FILES, self._weights]
+        folder = self.fetch(patterns)
+        return {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> VisionTower:
         if self.spec is None:
             raise CheckpointError(f"{self.name} has no vision tower.")
-        folder = locate(self.name, [f"{self.subfolder}model*.safetensors*"], **self._hub_options)
+        folder = self.fetch([self._weights])
         with torch.device("meta"):
             tower = VisionTower(self.spec, self._config[1])
         return tower.load_weights(WeightFiles(folder / self.subfolder, "model"), device, dtype)

@@ -1,24 +1,32 @@
-"""How a checkpoint wants its pictures and clips, from its `config.json` and its preprocessors' files."""
+"""How a checkpoint wants its images and videos, from its `config.json` and its processors' files."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
-from omni_models.loading.files import CheckpointError, causes_of, read_json
+from omni_models.loading.files import CheckpointError, causes_of
+from omni_models.vision.preprocessing import (
+    Areas,
+    ImageProcessing,
+    VideoProcessing,
+    areas_of,
+    colors_of,
+    read_processors,
+)
 
-CONFIG_FILES = ("config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _MOST_ASPECT_RATIO = 200
-
-
-class Areas(NamedTuple):
-    """The fewest and the most pixels."""
-
-    least: int
-    most: int
 
 
 @dataclass(frozen=True)
@@ -27,28 +35,30 @@ class Family:
 
     name: str  # of transformers' folder
     patch_size: int
-    picture_areas: Areas
-    clip_areas: Areas
+    image_areas: Areas
+    video_areas: Areas
     frames_per_patch: int = 2
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
-    # Each group of frames is a span of its own after its time in words, and the clip's areas count all frames.
+    # Each group of frames is a span of its own after its time in words, and the video's areas count all frames.
     has_timestamps: bool = True
+    samples_whole_groups: bool = False  # An odd count of frames is rounded down. Otherwise the last frame repeats.
     channels_last: bool = False  # within a patch
 
 
 _QWEN2: dict[str, Any] = {
     "patch_size": 14,
-    "picture_areas": Areas(4 * 28**2, 1280 * 28**2),
-    "clip_areas": Areas(128 * 28**2, 768 * 28**2),
+    "image_areas": Areas(4 * 28**2, 1280 * 28**2),
+    "video_areas": Areas(128 * 28**2, 768 * 28**2),
     "mean": (0.48145466, 0.4578275, 0.40821073),
     "deviation": (0.26862954, 0.26130258, 0.27577711),
     "has_timestamps": False,
+    "samples_whole_groups": True,
 }
 _QWEN3: dict[str, Any] = {
     "patch_size": 16,
-    "picture_areas": Areas(2**16, 2**24),
-    "clip_areas": Areas(2**12, 24 * 2**20),
+    "image_areas": Areas(2**16, 2**24),
+    "video_areas": Areas(2**12, 24 * 2**20),
 }
 EDGE = Family("cosmos3_edge", frames_per_patch=1, channels_last=True, **_QWEN3)
 _FAMILIES = {
@@ -81,32 +91,45 @@ class VisionSpec(BaseModel):
     temporal_patch_size: PositiveInt
     spatial_merge_size: PositiveInt = 2
     tokens_per_second: PositiveFloat | None = None  # only in Qwen2.5-VL, whose time positions follow the clock
-    image_mean: tuple[float, float, float]
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-    picture_areas: Areas
-    clip_areas: Areas
+    images: ImageProcessing
+    videos: VideoProcessing
 
     @classmethod
     def read(cls, folder: Path, config: Mapping[str, Any], family: Family) -> Self:
-        pictures, clips = (read_json(folder / name) if (folder / name).exists() else {} for name in CONFIG_FILES[1:])
         usual: dict[str, Any] = {"patch_size": family.patch_size, "temporal_patch_size": family.frames_per_patch}
-        usual |= {"image_mean": family.mean, "image_std": family.deviation}
         if family.name == "qwen2_5_vl":
             usual["tokens_per_second"] = 4
-        colours = {name: pictures[name] for name in ("image_mean", "image_std") if name in pictures}
-        areas = {
-            "picture_areas": _areas(pictures, family.picture_areas),
-            "clip_areas": _areas(clips, family.clip_areas),
-        }
         try:
-            return cls(**{**usual, **config, **config["vision_config"], **colours, **areas, "family": family})
+            images, videos = _processing(folder, family)
+            return cls(**{**usual, **config, **config["vision_config"]}, family=family, images=images, videos=videos)
         except ValidationError as error:
             raise CheckpointError(f"The vision settings in {folder} cannot be used: {causes_of(error)}") from None
+
+    @model_validator(mode="after")
+    def _check_patches(self) -> Self:
+        for processing in (self.images, self.videos):
+            if processing.patch_size not in (None, self.patch_size):
+                raise ValueError(f"the processor's `patch_size` is not the tower's, {self.patch_size}")
+            if processing.merge_size not in (None, self.spatial_merge_size):
+                raise ValueError(f"the processor's `merge_size` is not the tower's, {self.spatial_merge_size}")
+        return self
 
     @property
     def token_side(self) -> int:
         """The pixels along one side of a token."""
         return self.patch_size * self.spatial_merge_size
+
+    def video_areas(self, frames: int) -> Areas:
+        """The checkpoint's areas for a video of so many frames, under transformers' `cap_pixels_per_frame`."""
+        least, most = self.videos.areas
+        if not self.videos.cap_pixels_per_frame:
+            return self.videos.areas
+        token_area, floor = self.token_side**2, int(least * 1.05)
+        if self.family.has_timestamps:  # The cap is on the tokens of a frame.
+            cap = (self.videos.max_video_tokens or 768) * token_area
+            return Areas(least, max(min(cap, most // frames), floor) * frames)
+        total = int((self.videos.max_video_tokens or 128_000) * token_area * 0.9)
+        return Areas(least, max(min(most, total * self.temporal_patch_size // frames), floor))
 
     def fitted_size(self, height: int, width: int, areas: Areas, frames: int = 1) -> tuple[int, int]:
         """Whole tokens on each side, at about the same shape, with the area of all `frames` within `areas`."""
@@ -124,10 +147,15 @@ class VisionSpec(BaseModel):
         return max(rows, 1) * side, max(columns, 1) * side
 
 
-def _areas(preprocessor: Mapping[str, Any], usual: Areas) -> tuple[Any, Any]:
-    """Despite their names, `shortest_edge` and `longest_edge` are areas."""
-    size = preprocessor.get("size")
-    size = size if isinstance(size, Mapping) else {}
-    least = preprocessor.get("min_pixels") or size.get("min_pixels") or size.get("shortest_edge") or usual.least
-    most = preprocessor.get("max_pixels") or size.get("max_pixels") or size.get("longest_edge") or usual.most
-    return least, most
+def _processing(folder: Path, family: Family) -> tuple[ImageProcessing, VideoProcessing]:
+    image_keys, own_video_keys = read_processors(folder)
+    video_keys = own_video_keys or image_keys  # as in transformers
+    colors = {"image_mean": family.mean, "image_std": family.deviation} | colors_of(image_keys)
+    images = ImageProcessing(**colors | image_keys | {"areas": areas_of(image_keys, family.image_areas)})
+    videos = VideoProcessing(**colors | video_keys | {"areas": areas_of(video_keys, family.video_areas)})
+    if family.samples_whole_groups:
+        # These checkpoints leave it to qwen-vl-utils to sample the frames, and to keep them smaller than an image.
+        most = videos.areas.most if own_video_keys else min(videos.areas.most, family.video_areas.most)
+        areas = Areas(min(videos.areas.least, most), most)
+        videos = videos.model_copy(update={"do_sample_frames": True, "areas": areas})
+    return images, videos

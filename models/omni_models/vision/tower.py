@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from omni_kernels.precision import is_emulated
 from omni_kernels.transfer import send
 from omni_models.loading.files import WeightFiles, check_weights
+from omni_models.vision.preprocessing import ImageProcessing
 from omni_models.vision.spec import EDGE, VisionSpec
 
 _CLASSES = {  # of the config and of the tower
@@ -43,14 +44,16 @@ class VisionTower(nn.Module):
         shapes = {name: files.shapes[key] for name, key in found.items()}
         check_weights(files.folder, shapes, {name: weight.shape for name, weight in self.named_parameters()})
         dtype = torch.float32 if is_emulated(dtype, device) else dtype
-        tensors = files.read(found.values())
-        self.load_state_dict({name: tensors[key].to(device, dtype) for name, key in found.items()}, assign=True)
+        tensors = files.read(found.values())  # They are copied out of the memory map, since the file may change.
+        self.load_state_dict(
+            {name: tensors[key].to(device, dtype, copy=True) for name, key in found.items()}, assign=True
+        )
         for module in self.visual.modules():
             if any(buffer.is_meta for buffer in module.buffers(recurse=False)):  # RoPE's frequencies are not stored.
                 self.visual._init_weights(module.to_empty(device=device, recurse=False))
         return self.requires_grad_(False).eval()
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, frames: Tensor, processing: ImageProcessing) -> Tensor:
         """From uint8 [frames, 3, height, width] to [levels, tokens, width].
 
         The first level replaces the tokens' embeddings, and level i + 1 is added after the decoder's layer i.
@@ -58,13 +61,14 @@ class VisionTower(nn.Module):
         spec = self.spec
         groups = frames.unflatten(0, (-1, spec.temporal_patch_size))
         rows, columns = (side // spec.patch_size for side in frames.shape[2:])
-        # Attention stays within a group of frames, so a long clip can go through in parts.
+        # Attention stays within a group of frames, so a long video can go through in parts.
         parts = groups.split(max(1, _MOST_PATCHES // (rows * columns)))
-        return torch.cat([self._encode(part, rows, columns) for part in parts], 1)
+        return torch.cat([self._encode(part, processing, rows, columns) for part in parts], 1)
 
-    def _encode(self, groups: Tensor, rows: int, columns: int) -> Tensor:
+    def _encode(self, groups: Tensor, processing: ImageProcessing, rows: int, columns: int) -> Tensor:
         weight = next(self.parameters())
-        patches = patches_of(send(groups.contiguous(), weight.device), self.spec).to(weight.dtype)
+        pixels = normalized(send(groups.contiguous(), weight.device), processing)
+        patches = patches_of(pixels, self.spec).to(weight.dtype)
         grid = send(torch.tensor([[len(groups), rows, columns]]), weight.device)
         output = self.visual(patches, grid_thw=grid)
         if self.projector is not None:
@@ -72,10 +76,17 @@ class VisionTower(nn.Module):
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
 
 
-def patches_of(groups: Tensor, spec: VisionSpec) -> Tensor:
-    """From uint8 [groups, frames, 3, height, width] to normalized [patches, values]. A token's patches lie together."""
-    mean, deviation = send(torch.tensor([spec.image_mean, spec.image_std]), groups.device)[..., None, None]
-    pixels = (groups / 255 - mean) / deviation
+def normalized(frames: Tensor, processing: ImageProcessing) -> Tensor:
+    """From uint8 [..., 3, height, width] to float32."""
+    pixels = frames / (1 / processing.rescale_factor) if processing.do_rescale else frames.float()
+    if not processing.do_normalize:
+        return pixels
+    mean, deviation = send(torch.tensor([processing.image_mean, processing.image_std]), frames.device)[..., None, None]
+    return (pixels - mean) / deviation
+
+
+def patches_of(pixels: Tensor, spec: VisionSpec) -> Tensor:
+    """From [groups, frames, 3, height, width] to [patches, values]. A token's patches lie together."""
     token = (-1, spec.spatial_merge_size, spec.patch_size)
     # [group, frame, channel, token row, patch row, y, token column, patch column, x]
     cut = pixels.unflatten(4, token).unflatten(3, token)

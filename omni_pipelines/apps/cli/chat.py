@@ -37,9 +37,9 @@ class Chat(Placement):
     cuda_graphs: bool = False
     """Replay decoding as graphs on a GPU."""
     image: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
-    """A picture to go with the first message. May be repeated."""
+    """An image to go with the first message. May be repeated."""
     video: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
-    """The same for a clip."""
+    """The same for a video."""
     json_schema: Path | None = None
     """A file with a JSON schema, which every answer keeps to."""
     system: str | None = None
@@ -61,7 +61,6 @@ class Chat(Placement):
     semi_complete_threshold: float | None = None
 
     def run(self) -> int:
-
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OWN}
         settings = {name: value for name, value in given.items() if value is not None and value is not False}
         if self.json_schema is not None:

@@ -1,0 +1,5 @@
+"""The errors that callers of the text pipeline tell apart."""
+
+
+class ContextLengthError(ValueError):
+    """A prompt and its answer need more tokens than the model's positions, or than the whole K/V cache holds."""
