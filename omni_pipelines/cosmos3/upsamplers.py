@@ -38,8 +38,9 @@ class Upsamplers:
             apply_forward_hook(lambda _: None)(transformer)
 
         options: dict[str, Any] = {"seeds": seeds, "seconds": seconds}
-        if request.cancel is not None:  # A user's subclass of `Upsampler` may not take it.
-            options["cancel"] = request.cancel
+        for name in ("cancel", "cache_salt"):
+            if getattr(request, name) is not None:  # A user's subclass of `Upsampler` may not take it.
+                options[name] = getattr(request, name)
 
         media = _shown_inputs(request, components)
 

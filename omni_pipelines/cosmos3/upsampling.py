@@ -2,15 +2,14 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from threading import Event
 from typing import Any
 
-from pydantic_core import from_json
-
 from omni_pipelines.cosmos3.caption_form import IMAGE_FORM, VIDEO_FORM, schema_of
+from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.prompts import json_object
+from omni_pipelines.text import thinking
 from omni_pipelines.text.pipeline import TextPipeline
 
 # The request comes last, so that the text before it is a shared prefix that the K/V cache can reuse.
@@ -35,6 +34,7 @@ class Upsampler:
         instruction: The user's message. `{prompt}`, `{medium}` and `{form}` in it are filled in.
         plain_text: The model writes prose, so its answer is not checked for being a JSON caption.
         settings: For the `TextPipeline`'s call. If the instruction has `{form}`, `json_schema` is the form's.
+            Thinking is off unless `chat_template_kwargs` turns it on.
     """
 
     def __init__(
@@ -49,6 +49,10 @@ class Upsampler:
         own_plain_text = own.pop("plain_text", False)
         self.llm = llm
         self.settings = own | llm.defaults | settings
+        self.settings["chat_template_kwargs"] = {
+            "enable_thinking": False,
+            **(self.settings.get("chat_template_kwargs") or {}),
+        }
         self.instruction = own_instruction if instruction is None else instruction
         self.plain_text = own_plain_text if plain_text is None else plain_text
         if "{prompt}" not in self.instruction:
@@ -62,33 +66,43 @@ class Upsampler:
         seconds: float | None = None,
         cancel: Event | None = None,
         media: Sequence[Mapping[str, Any]] | None = None,
+        cache_salt: str | None = None,
     ) -> list[str]:
-        """A caption for each prompt. A JSON caption is left as it is.
+        """A caption for each prompt. A JSON caption is left as it is. An answer that is no whole caption is an error.
 
         Args:
-            seconds: The length of a clip. None for a picture.
+            seconds: The length of a video. None for an image.
             media: For each prompt, what the result starts from, as a message's image or video part.
         """
         captions = list(prompts)
         short = [n for n, prompt in enumerate(prompts) if json_object(prompt) is None]
         if not short:
             return captions
-        if media and not getattr(self.llm, "has_vision", False):
-            warnings.warn("The upsampler has no vision tower, so it writes without seeing the input.", stacklevel=2)
-            media = None
+        if media and not self.llm.has_vision:
+            raise ValueError(
+                "The model of `upsample` has no vision tower, so its caption could contradict the image or video that "
+                "the result starts from. Use a model that has one, or write the prompt without `upsample`."
+            )
 
         contents = [self._content(self._ask(prompts[n], seconds), media[n] if media else None) for n in short]
         settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self._schema(seconds), **self.settings}
+        if cache_salt is not None:
+            settings["cache_salt"] = cache_salt
         output = self.llm([[{"role": "user", "content": content}] for content in contents], cancel=cancel, **settings)
-        for n, answer in zip(short, output.texts, strict=True):
-            if settings.get("json_schema") is not None and not self.plain_text and json_object(answer) is None:
-                warnings.warn("A caption reached `max_new_tokens`, so it lacks its last keys.", stacklevel=2)
-                answer = json.dumps(from_json(answer or "{}", allow_partial="trailing-strings"))
+        for n, answer, finish_reason in zip(short, output.answers, output.finish_reasons, strict=True):
             caption = self._caption(answer)
+            # A JSON caption shows by itself that it is whole, whatever the model went on to write after it.
+            if finish_reason == "length" and (self.plain_text or caption is None):
+                raise ValueError(
+                    f"`upsample` was cut off before it had a whole caption for prompt {n + 1}. "
+                    "Try another seed, or an Upsampler with a larger max_new_tokens."
+                )
             if caption is None:
-                warnings.warn(f"Upsampling gave no caption for prompt {n + 1}, so that is used as it is.", stacklevel=2)
-            else:
-                captions[n] = caption
+                raise ValueError(
+                    f"`upsample` gave no caption for prompt {n + 1}: the model answered {shown(answer)}. "
+                    "Try another seed or model, or an Upsampler with plain_text=True for a model that writes prose."
+                )
+            captions[n] = caption
         return captions
 
     def _schema(self, seconds: float | None) -> dict[str, Any]:
@@ -116,8 +130,8 @@ class Upsampler:
     def _caption(self, answer: str) -> str | None:
         """The caption in the model's answer, or None if it has no usable one."""
         if json_object(answer) is None:
-            after_thinking = answer.rpartition("</think>")[2]
-            answer = after_thinking.partition("<think>")[0]  # also drops thinking that was cut off
+            # A model may also close a thought that it never opened, or open one after some words.
+            answer = answer.rpartition(thinking.CLOSE)[2].partition(thinking.OPEN)[0]
         answer = answer.strip()
         if self.plain_text:
             return answer or None

@@ -13,6 +13,7 @@ from omni_pipelines import (
     render_batch,
 )
 from omni_pipelines.apps.cli import main
+from omni_pipelines.text.thinking import split_reply
 
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2}
 CAPTION = {"subjects": [{"description": "a cube"}], "context": "a test"}
@@ -28,7 +29,9 @@ class Scripted:
 
     def __call__(self, chats, **settings):
         self.asked += [chat[0]["content"] for chat in chats]
-        return SimpleNamespace(texts=[self.answer] * len(chats))
+        self.settings = settings
+        answer = split_reply(self.answer, starts_in_thought=False).answer
+        return SimpleNamespace(answers=[answer] * len(chats), finish_reasons=["stop"] * len(chats))
 
 
 def test_a_json_caption_is_used_returned_and_saved(pipe, tmp_path):
@@ -47,9 +50,15 @@ def test_a_json_caption_is_used_returned_and_saved(pipe, tmp_path):
 
 
 @pytest.mark.parametrize("answer", ["", "A nice cube.", '{"subjects": [', '{"context": null}'])
-def test_no_caption_falls_back_with_a_warning(pipe, answer):
-    with pytest.warns(UserWarning, match="no caption"):
-        assert pipe("a cube", upsample=Upsampler(Scripted(answer)), **SMALL).captions == ["a cube"]
+def test_no_caption_is_an_error(pipe, answer):
+    with pytest.raises(ValueError, match="no caption"):
+        pipe("a cube", upsample=Upsampler(Scripted(answer)), **SMALL)
+
+
+def test_the_language_model_gets_the_calls_cache_salt(pipe):
+    llm = Scripted(json.dumps(CAPTION))
+    pipe("a cube", upsample=Upsampler(llm), cache_salt="ann", **SMALL)
+    assert llm.settings["cache_salt"] == "ann"
 
 
 def test_true_means_the_models_own_reasoner(pipe):
@@ -61,7 +70,8 @@ def test_true_means_the_models_own_reasoner(pipe):
 
 
 def test_each_sample_gets_the_caption_of_its_own_seed(pipe):
-    upsampler = Upsampler(TextPipeline.from_pipe(pipe), "{prompt}", plain_text=True, max_new_tokens=8)
+    eight_letters = {"type": "string", "minLength": 8, "maxLength": 8}
+    upsampler = Upsampler(TextPipeline.from_pipe(pipe), "{prompt}", plain_text=True, json_schema=eight_letters)
     both = pipe("a cube", upsample=upsampler, seed=4, num_images_per_prompt=2, **SMALL)
     assert both.captions[0] != both.captions[1] == pipe("a cube", upsample=upsampler, seed=5, **SMALL).captions[0]
     assert len(pipe(["a", "b"], upsample=upsampler, generator=torch.Generator(), **SMALL).captions) == 2
