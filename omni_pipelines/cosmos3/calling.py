@@ -19,7 +19,7 @@ from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
 from omni_pipelines.diffusion.step_caches.choices import Choice, FewerSteps, active_choice
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
-from omni_pipelines.media.files import quick_digest
+from omni_pipelines.media.files import file_digest
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
 from omni_pipelines.spec.resolve import InputClip, resolve
@@ -97,7 +97,8 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
         stats = Stats(
             approximate_attention=components.transformer.approximate_attention,
             changes=model_changes(self._published, components.transformer, self.vae, self.scheduler),
-            input_digests={path: quick_digest(path) for path in request.input_files()},
+            input_digests={path: file_digest(path) for path in request.input_files()},
+            weights=self._published.weights,
         )
         for name in ("sound_latents", "action_latents"):
             if getattr(request, name, None) is not None:

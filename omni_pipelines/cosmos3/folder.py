@@ -20,7 +20,7 @@ from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler
 from omni_pipelines.cosmos3.safety import load_guardrail
 from omni_pipelines.media.defaults_file import DEFAULTS, POLICY_FILES, default_dtype, published_name, read_defaults
-from omni_pipelines.media.weights import WEIGHTED
+from omni_pipelines.media.weights import WEIGHTED, LoadedWeights
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer
@@ -71,6 +71,7 @@ def read_folder(
         arguments["safety_checker"] = load_guardrail()
 
     folder = locate(name, [f"{part}/*.safetensors*" for part in own_parts] or [INDEX], **hub_options)
+    weights = LoadedWeights(folder)
     dtype_of = {part: dtypes[part] or default_dtype(defaults) for part in WEIGHTED}
     if "vae" in own_parts:
         arguments["vae"] = _read_model(AutoencoderKLWan, folder / "vae", dtype_of["vae"])
@@ -85,6 +86,7 @@ def read_folder(
         scheduler=describe_scheduler(scheduler) if scheduler else {},
         dtype=default_dtype(defaults),
         revision=hub_options.get("revision"),
+        weights=weights,
     )
     others = [part for part in own_parts if part != "transformer" and part in arguments]
     mapped_files = [WeightFiles(folder / part).mapped_by(arguments[part]) for part in others]

@@ -201,6 +201,7 @@ def saved_record(pipeline: str | None, fields: Mapping[str, Any], sample: int) -
         pipeline,
         fields.get("model"),
         settings,
+        model_digest=stats.weights and stats.weights.digest,
         cache=fields.get("cache"),
         attention_backend=stats.approximate_attention,
         input_digests={name: digest for name, digest in digests.items() if digest},

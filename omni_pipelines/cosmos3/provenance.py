@@ -10,6 +10,7 @@ from diffusers import AutoencoderKLWan, SchedulerMixin
 
 from omni_models.cosmos3.transformer import FULL_PRECISION_STEPS, Cosmos3VFMTransformer
 from omni_models.loading.quantization import DYNAMIC
+from omni_pipelines.media.weights import LoadedWeights
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class AsPublished:
     scheduler: Mapping[str, Any] | None = None
     dtype: torch.dtype | None = None  # if the checkpoint's defaults name one
     revision: str | None = None
+    weights: LoadedWeights | None = None
     replaced: tuple[str, ...] = ()
 
     def replacing(self, given: Mapping[str, Any]) -> Self:
@@ -51,7 +53,7 @@ def model_changes(
 
 
 def _switches(transformer: Cosmos3VFMTransformer, vae: AutoencoderKLWan) -> list[str]:
-    """diffusers' methods that save memory at some cost to the picture, if they were called."""
+    """diffusers' methods that save memory at some cost to the image, if they were called."""
     samples = [*transformer.gen_layers[-1].modules(), vae.post_quant_conv]
     hooks = {name for module in samples for name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())}
     is_on = {"enable_tiling": vae.use_tiling, "enable_layerwise_casting": "layerwise_casting" in hooks}

@@ -6,16 +6,19 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
 from uuid import uuid4
 
+from huggingface_hub import constants
+
 from omni_pipelines.spec.files import PathLike
 
 Destination = PathLike | IO[bytes]
 _HASHED_BYTES = 2**22
+_REMEMBERED_BYTES = 2**28  # A smaller file is hashed in a fraction of a second.
 
 
 def numbered(path: PathLike, count: int) -> list[Path]:
@@ -51,8 +54,25 @@ def saved(write: Callable[[Path], list[Path]], samples: int, destination: Destin
 
 
 def file_digest(path: PathLike) -> str:
-    """The SHA-256 of a whole file, as `sha256sum` prints it."""
-    with Path(path).expanduser().open("rb") as file:
+    """The SHA-256 of a whole file, as `sha256sum` prints it.
+
+    Each version of a large file is read once: its digest is kept in Hugging Face's cache folder for other libraries.
+    """
+    file = Path(path).expanduser()
+    if file.stat().st_size < _REMEMBERED_BYTES:
+        return _sha256(file)
+    key = hashlib.sha256(repr((file.resolve(), file_version(file))).encode()).hexdigest()
+    note = Path(constants.HF_ASSETS_CACHE, "omni-pipelines", "digests", key)
+    with suppress(OSError):
+        return note.read_text()
+    digest = _sha256(file)
+    with suppress(OSError), replacing(note) as partial:  # With a read-only cache, the file is read again next time.
+        partial.write_text(digest)
+    return digest
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

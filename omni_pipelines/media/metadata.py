@@ -8,10 +8,11 @@ from typing import Any
 import av
 from PIL import ExifTags, Image
 
+from omni_pipelines.media.public_names import public_adapter, public_settings, source_name
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.limits import parse_json, require_within
 
-METADATA_VERSION = 1
+METADATA_VERSION = 2
 
 
 def metadata_json(
@@ -20,8 +21,14 @@ def metadata_json(
     settings: Mapping[str, Any],
     **others: Any,
 ) -> str:
-    """The settings as JSON, without the empty `others`. It is pure ASCII, so every container format can hold it."""
-    record = {"omni_pipelines": METADATA_VERSION, "pipeline": pipeline, "model": model, "settings": settings}
+    """The settings as JSON, without folders or empty `others`. It is ASCII, so every container format can hold it."""
+    record = {
+        "omni_pipelines": METADATA_VERSION,
+        "pipeline": pipeline,
+        "model": model and source_name(model),
+        "settings": public_settings(settings),
+    }
+    others["adapters"] = [public_adapter(adapter) for adapter in others.get("adapters", ())]
     return json.dumps(record | {key: value for key, value in others.items() if value})
 
 
@@ -50,7 +57,7 @@ def _quoted(value: str) -> str:
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
-    """The `pipeline`, `model` and `settings` that made a picture or clip, and whatever else shaped it."""
+    """The `pipeline`, `model` and `settings` that made an image or a video, and whatever else shaped it."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}.")
@@ -63,14 +70,14 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
         version = record["omni_pipelines"]
     except (ValueError, TypeError, KeyError):
         raise ValueError(f"{file} holds no settings. It was saved without metadata, or by another program.") from None
-    if version != METADATA_VERSION:
+    if version not in range(1, METADATA_VERSION + 1):
         raise ValueError(f"{file} has settings of version {version!r}. Upgrade omni-pipelines to read them.")
     kinds: dict[str, Any] = {
         "pipeline": str,
         "settings": dict,
         "model": str | None,
         "cache": dict | None,
-        **dict.fromkeys(("attention_backend", "quantize", "dtype", "revision"), str | None),
+        **dict.fromkeys(("attention_backend", "quantize", "dtype", "revision", "model_digest"), str | None),
         **dict.fromkeys(("scheduler", "input_digests"), dict | None),
         **dict.fromkeys(("adapters", "not_recorded"), list | None),
         "stopped_after": int | None,
@@ -78,6 +85,8 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     for name, kind in kinds.items():
         if not isinstance(record.get(name), kind):
             raise ValueError(f"The settings in {file} are damaged: see their `{name}`.")
+    if not all(isinstance(adapter, dict) for adapter in record.get("adapters") or ()):
+        raise ValueError(f"The settings in {file} are damaged: see their `adapters`.")
     return record
 
 

@@ -2,11 +2,19 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from omni_pipelines.media.files import file_digest
 from omni_pipelines.spec.files import PathLike
 
 _END_BYTES = 2**22
+
+
+def input_digest(record: Mapping[str, Any], path: PathLike) -> str:
+    """A file's digest, as this record's version of the saved settings computed it."""
+    return two_ends_digest(path) if record["omni_pipelines"] == 1 else file_digest(path)
 
 
 def two_ends_digest(path: PathLike) -> str:

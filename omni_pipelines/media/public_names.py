@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.files import PathLike, input_paths, is_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _URL = re.compile(r"\b(?P<scheme>\w{1,16}://)(?:[^/\s]*@)?(?P<host>[^/?#\s]*)[^\s'\"]*")
@@ -28,6 +29,29 @@ def source_name(source: PathLike) -> str:
     if not text or (_HUB_ID.fullmatch(text) and not is_local):
         return text
     return bare_name(os.path.abspath(path))  # noqa: PTH100  This gives "." a name, and does not follow links.
+
+
+def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A sample's arguments, with each input file and the upsampler by its name alone."""
+    public = dict(settings)
+    controls = public.pop("controls", None)
+    public |= {name: bare_name(path) for name, path in input_paths(public).items()}
+    if isinstance(controls, Mapping):
+        public["controls"] = {kind: bare_name(path) if is_path(path) else path for kind, path in controls.items()}
+    if is_path(public.get("upsample")):
+        public["upsample"] = source_name(public["upsample"])
+    return dict(settings) | public
+
+
+def public_adapter(adapter: Mapping[str, Any]) -> dict[str, Any]:
+    """One of a transformer's `adapters_in_effect`. Paths that start inside its source name no folder of the user's."""
+    public = dict(adapter)
+    if "source" in public:
+        public["source"] = source_name(public["source"])
+    for key in public.keys() & {"weight_name", "subfolder"}:
+        path = os.fspath(public[key])
+        public[key] = bare_name(path) if Path(path).is_absolute() else path
+    return public
 
 
 def without_folders(message: str, paths: Iterable[PathLike] = ()) -> str:

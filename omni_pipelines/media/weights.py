@@ -4,16 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import constants
-
-from omni_pipelines.media.files import file_digest, file_version, replacing
+from omni_pipelines.media.files import file_digest, file_version
 
 WEIGHTED = ("transformer", "vae", "sound_tokenizer")
-_REMEMBERED_BYTES = 2**28  # A smaller file is hashed in a fraction of a second.
 
 
 def weights_digest(folder: Path, parts: Sequence[str] = WEIGHTED) -> str:
@@ -47,18 +43,4 @@ def _shard_digest(path: Path) -> str:
     # In the Hub's cache, a large file is a link to a blob that is named by its SHA-256.
     if path.is_symlink() and (blob := re.search(r"(?:^|/)blobs/([0-9a-f]{64})$", path.readlink().as_posix())):
         return blob[1]
-    if path.stat().st_size < _REMEMBERED_BYTES:
-        return file_digest(path)
-    return _remembered_digest(path)
-
-
-def _remembered_digest(path: Path) -> str:
-    """Each version of a file is read once. Its digest is kept in Hugging Face's cache folder for other libraries."""
-    key = hashlib.sha256(repr((path.resolve(), file_version(path))).encode()).hexdigest()
-    note = Path(constants.HF_ASSETS_CACHE, "omni-pipelines", "digests", key)
-    with suppress(OSError):
-        return note.read_text()
-    digest = file_digest(path)
-    with suppress(OSError), replacing(note) as partial:  # With a read-only cache, the next process reads it again.
-        partial.write_text(digest)
-    return digest
+    return file_digest(path)

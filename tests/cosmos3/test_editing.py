@@ -145,7 +145,7 @@ def test_flags_job_files_and_saved_settings(folder_of, draw, tmp_path, monkeypat
     model = ["-m", str(folder_of("nano"))]
     flags = ["--image", "in.png", "--mask", "mask.png", "--sigmas", "1", "0.5", "--normalize-cfg", "--seed", "0"]
     assert main(["generate", "a cube", *model, *flags, "-o", "flags.png"]) == 0
-    assert main(["generate", "--from", "flags.png", "-o", "again.png"]) == 0
+    assert main(["generate", "--from", "flags.png", *model, "-o", "again.png"]) == 0
     (tmp_path / "jobs.csv").write_text(
         "name,prompt,seed,image,mask,sigmas,normalize_cfg\njob,a cube,0,in.png,mask.png,1 5e-1,yes\n"
     )

@@ -201,7 +201,7 @@ def test_saved_files_hold_the_settings_that_draw_them_again(pipe, tmp_path, suff
     assert [path.name for path in paths] == [f"out-1{suffix}", f"out-2{suffix}"]
     with Image.open(paths[1]) as image:
         record = json.loads(image.info.get("omni") or image.getexif()[ExifTags.Base.ImageDescription])
-    assert (record["omni_pipelines"], record["pipeline"]) == (1, "image")
+    assert (record["omni_pipelines"], record["pipeline"]) == (2, "image")
     assert_close(pipe(**record["settings"], output_type="pt").images[0], result.images[1], 1e-5)
     assert_differs(result.images[0], result.images[1])
     assert b"dark" not in result.save(tmp_path / f"private{suffix}", metadata=False)[0].read_bytes()

@@ -146,11 +146,12 @@ def test_flags_and_nvidias_job_files(folder_of, tmp_path, monkeypatch):
     write_clip("in.mp4", FRAMES)
     write_wav("a.wav", tone(48_000), 48_000)
     FRAMES[0].save("in.png")
-    generate = ["generate", "a", "-m", str(folder_of("hearing-nano")), "--steps", "1", "--frames", "9"]
+    model = ["-m", str(folder_of("hearing-nano"))]
+    generate = ["generate", "a", *model, "--steps", "1", "--frames", "9"]
     assert main([*generate, "--video", "in.mp4", "--extend-by", "6", "-o", "long.mp4"]) == 0
     assert main([*generate, "--audio", "a.wav", "--last-image", "in.png", "--width", "80", "--height", "48"]) == 0
     for name, length in (("long", 13), ("output", 9)):
-        assert main(["generate", "--from", f"{name}.mp4", "-o", f"{name}-again.mp4"]) == 0
+        assert main(["generate", "--from", f"{name}.mp4", *model, "-o", f"{name}-again.mp4"]) == 0
         assert len(read_clip(f"{name}.mp4")) == length
         assert np.array_equal(read_clip(f"{name}.mp4"), read_clip(f"{name}-again.mp4"))
 

@@ -1,5 +1,6 @@
 """Digests follow the whole content of files, and public names hold no folder."""
 
+import hashlib
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 from huggingface_hub import constants
 
-from omni_pipelines.media import weights
+from omni_pipelines.media import files, weights
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.media.public_names import bare_name, source_name, without_folders
 from omni_pipelines.media.weights import LoadedWeights, weights_digest
@@ -45,8 +46,8 @@ def test_weights_have_one_digest_in_any_folder_and_the_hubs_blobs_are_not_read(s
 
 def test_each_version_of_a_large_shard_is_read_once(shard, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr(weights, "_REMEMBERED_BYTES", 1)
-    with mock.patch.object(weights, "file_digest", wraps=file_digest) as read:
+    monkeypatch.setattr(files, "_REMEMBERED_BYTES", 1)
+    with mock.patch.object(hashlib, "file_digest", wraps=hashlib.file_digest) as read:
         first = weights_digest(shard.parents[1])
         assert (weights_digest(shard.parents[1]), read.call_count) == (first, 1)
         shard.write_bytes(b"abcd")

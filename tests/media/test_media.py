@@ -239,4 +239,4 @@ def test_settings_of_version_1_open_and_later_ones_are_refused(tmp_path):
 
     assert stored(1)["settings"] == {"seed": 7}
     with pytest.raises(ValueError, match="Upgrade"):
-        stored(2)
+        stored(3)

@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
-from omni_pipelines.apps.cli.replay import Replay
 from omni_pipelines.apps.cli.sampling import Sampling, text_or_file
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.spec.clip_requests import CONTROLS
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths, require_suffix, require_writable
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
-from omni_pipelines.spec.resolve import layered, resolve
+from omni_pipelines.spec.resolve import resolve
+
+if TYPE_CHECKING:
+    from omni_pipelines.apps.cli.replay import Replay
 
 
 @dataclass
@@ -37,7 +39,9 @@ class Generate(Sampling):
     prompt_file: Path | None = None
     """A text or JSON file that holds the prompt."""
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
-    """A picture or clip from omni: make it again. Other flags win over its settings."""
+    """An image or a video from omni: make it again. Other flags win over its settings."""
+    allow_differences: tyro.conf.FlagCreatePairsOff[bool] = False
+    """With --from: go on although the file was made with something that cannot be repeated."""
 
     guidance_ranks: int | None = None
     """Under torchrun: the groups of processes that share the guidance branches. The rest split the tokens."""
@@ -58,13 +62,18 @@ class Generate(Sampling):
     def _load(self, model: str, mode: str, arguments: dict[str, Any]) -> Any:
         if not (self._is_distributed or self.shard_weights or self.guidance_ranks is not None):
             options = self.fitted_options(model, [(mode, arguments)], strict=True)
+            if self.source and "torch_dtype" in options and self.dtype is None:
+                raise ValueError(
+                    f"{self.source} was made in the checkpoint's own dtype, which does not fit in memory here. "
+                    "Pass --dtype bfloat16 for a result that differs a little."
+                )
             return pipeline_class(mode).from_pretrained(model, **options)
         parallel = omni_pipelines.Parallelism(self.guidance_ranks, self.shard_weights)
         return pipeline_class(mode).from_pretrained(model, parallel=parallel, **self.given_options())
 
     def _generate(self, elsewhere: Path | None = None) -> int:
         with self.naming_flags():
-            replay = Replay(self.source) if self.source else None
+            replay = self._replay()
             arguments = typed = self._arguments()
             mode = replay.mode if replay else mode_for(typed, self.output.suffix if self.output else "")
             if replay:
@@ -74,12 +83,14 @@ class Generate(Sampling):
             count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
             arguments[count_name] = self.count
             if mode != "action" or "domain_name" in arguments:  # A policy checkpoint has a domain of its own.
-                resolve(request_class(mode), arguments)
+                is_video_file = mode != "image" and not _is_json(output)
+                resolve(request_class(mode), arguments | {"save_to": output} if is_video_file else arguments)
             if step_cache := self.step_cache():
                 arguments["step_cache"] = step_cache
 
             pipeline = self._load(self.model_name(), mode, arguments)
             if replay:
+                replay.check_weights(pipeline)
                 replay.restore_scheduler(pipeline)
             if replay and not self.lora:
                 replay.restore_adapters(pipeline)
@@ -108,23 +119,23 @@ class Generate(Sampling):
                 files = result.frames
             return result, move_to_unused_names(files, output)
 
-    def _with_saved(self, replay: Replay, typed: dict[str, Any]) -> dict[str, Any]:
-        """The file's settings under the typed ones. It also fills in the flags for loading that were left out."""
-        if replay.settings.get("seed") is None and self.seed is None:
-            raise ValueError(f"{self.source} was made from a generator or latents, so it has no seed. Give `seed`.")
-        if not (self.model or replay.record.get("model")):
-            raise ValueError(f"{self.source} does not say which model made it. Give `model`.")
-        self.model = self.model or replay.record["model"]
-        for name, value in replay.loading_flags(same_model=self.model == replay.record.get("model")).items():
-            setattr(self, name, getattr(self, name) or value)
-        replay.warn_of_differences(typed)
+    def _replay(self) -> "Replay | None":
+        if self.source is None:
+            if self.allow_differences:
+                raise ValueError("--allow-differences goes with --from.")
+            return None
+        from omni_pipelines.apps.cli.replay import Replay
 
-        arguments = layered(replay.settings, typed)
-        has_other_controls = set(arguments.get("controls") or ()) != set(replay.settings.get("controls") or ())
-        if has_other_controls and "control_weights" not in typed:
-            arguments.pop("control_weights", None)
+        return Replay(self.source.expanduser(), allow_differences=self.allow_differences)
+
+    def _with_saved(self, replay: "Replay", typed: dict[str, Any]) -> dict[str, Any]:
+        """The file's settings under the typed ones. It also fills in the flags for loading that were left out."""
+        arguments = replay.arguments(typed)
+        for name, value in replay.loading_flags(self).items():
+            setattr(self, name, value)
+        replay.require_complete()
         if self.cache is None and replay.record.get("cache"):
-            arguments["step_cache"] = replay.record["cache"]
+            arguments["step_cache"] = replay.step_cache()
         return arguments if "num_inference_steps" in typed else arguments | replay.early_stop()
 
     def _arguments(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.media.public_names import source_name
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import require_writable
@@ -59,7 +60,7 @@ class TuneCache(Placement):
         tuning = tuner.tune(pipeline, prompts, arguments, floor, print)
         height, width, _ = tuning.references[0].shape
         unit = "frames" if self.frames > 1 else "frame"
-        title = f"{self.model}, {width}×{height}, {self.frames} {unit}, {tuning.steps} steps"
+        title = f"{source_name(self.model)}, {width}×{height}, {self.frames} {unit}, {tuning.steps} steps"
         for path in tuner_report.write_report(self.output, tuning, floor, title):
             print(f"Wrote {path.resolve()}")
         if tuning.winner is None:

@@ -18,6 +18,8 @@ _LEAST_WHOLE = {
     **dict.fromkeys(("Bn_compute_blocks", "max_warmup_steps", "taylorseer_order", "dmd_history", "dmd_rank"), 0),
     **dict.fromkeys(("max_cached_steps", "max_continuous_cached_steps"), -1),
 }
+# cache-dit builds a list of this length, or keeps so many tensors. A saved file must not be able to ask for more.
+_MOST_WHOLE = {"max_warmup_steps": 100_000, "taylorseer_order": 16, "dmd_history": 64}
 _REALS = ("residual_diff_threshold", "max_accumulated_residual_diff_threshold", "dmd_ridge")
 
 
@@ -49,12 +51,18 @@ def _check_field(name: str, value: Any, default: Any) -> None:
     elif name in _LEAST_WHOLE:
         is_valid = isinstance(value, numbers.Integral) and not is_truth and int(value) >= _LEAST_WHOLE[name]
         wanted = f"a whole number of at least {_LEAST_WHOLE[name]}"
+        if is_valid and int(value) > _MOST_WHOLE.get(name, math.inf):
+            is_valid, wanted = False, f"at most {_MOST_WHOLE[name]:,}"
     elif name in _REALS:
         is_valid = hasattr(value, "__float__") and not is_truth and not math.isnan(value)
         wanted = "a number"
     elif name == "steps_computation_mask":
         is_valid = isinstance(value, list | tuple | np.ndarray) and all(full in (0, 1) for full in value)
         wanted = "a list of 0 and 1"
+    elif name == "calibrator_kwargs":
+        most = _MOST_WHOLE["dmd_history"]
+        is_valid = isinstance(value, dict) and not any(isinstance(x, int | float) and x > most for x in value.values())
+        wanted = f"a dict without a number above {most}"
     elif isinstance(default, bool) or name == "enable_separate_cfg":
         is_valid, wanted = is_truth, "True or False"
     else:
