@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from html.parser import HTMLParser
 
@@ -87,7 +88,7 @@ def test_every_mode_and_a_bad_job_among_good_ones(folder_of, tmp_path, capsys):
     assert "jobs.csv, line 4: `image`" in capsys.readouterr().err
     assert [entry["status"] for entry in manifest(out).values()] == ["done", "done", "failed", "done", "done", "failed"]
     assert len(json.loads((out / "plan.actions.json").read_text())) == 4
-    assert read_metadata(out / "good.mp4")["settings"]["image"] == str(tmp_path / "first.png")
+    assert read_metadata(out / "good.mp4")["settings"]["image"] == "first.png"
 
     Image.new("RGB", (32, 32), "blue").save(tmp_path / "first.png")  # an input counts by its content
     Image.new("RGB", (32, 32)).save(tmp_path / "broken.png")
@@ -151,7 +152,7 @@ def test_a_manifest_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
     (tmp_path / "a.png").write_text("png")
     job = {"name": "a", "prompt": "a cube", "seed": 1, "steps": 2}
     assert render_batch(job, tmp_path, "mini").skipped == [tmp_path / "a.png"]
-    (tmp_path / "manifest.jsonl").write_text(line.replace(": 1", ": 2"))
+    (tmp_path / "manifest.jsonl").write_text(line.replace(": 1", ": 3"))
     with pytest.raises(ValueError, match="Upgrade"):
         render_batch(job, tmp_path, "mini")
     (tmp_path / "manifest.jsonl").write_text(line.replace('{"a.png": 3}', "3"))
@@ -174,7 +175,8 @@ def test_the_contact_sheet_keeps_prompts_as_text(pipe, tmp_path):
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "clip.mp4", "clip.gif"])
 def test_generate_from_a_file_makes_it_again(tmp_path, monkeypatch, folder_of, name):
     monkeypatch.chdir(tmp_path)
-    flags = ["-m", str(folder_of("nano")), "--width", "32", "--height", "48", "--cache", "seacache", "--steps", "9"]
+    shutil.copytree(folder_of("nano"), "models/nano")
+    flags = ["-m", "models/nano", "--width", "32", "--height", "48", "--cache", "seacache", "--steps", "9"]
     assert main(["generate", "a café", *flags, *["--frames", "5"] * name.startswith("clip"), "-o", name]) == 0
     assert main(["generate", "--from", name, "-o", f"again-{name}"]) == 0
     assert (tmp_path / f"again-{name}").read_bytes() == (tmp_path / name).read_bytes()

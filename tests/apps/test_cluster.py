@@ -10,6 +10,7 @@ from PIL import Image
 
 from omni_pipelines import read_metadata, render_batch
 from omni_pipelines.apps.batch.cluster import LOCAL_ENVIRONMENT
+from omni_pipelines.media.files import file_digest
 from tests.apps.test_batch import assert_same_pictures, manifest
 from tests.helpers.processes import omni, status_of
 
@@ -33,7 +34,9 @@ def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
         assert status_of(process) == 0, process.said()
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert {entry["status"] for entry in manifest(out).values()} == {"done"}
-    assert read_metadata(out / "clip.mp4")["settings"]["image"] == str(tmp_path / "first.png")
+    record = read_metadata(out / "clip.mp4")
+    assert record["settings"]["image"] == "first.png"
+    assert record["input_digests"] == {"image": file_digest(tmp_path / "first.png")}
     render_batch(tmp_path / "jobs.csv", tmp_path / "here", model)
     assert_same_pictures(out, tmp_path / "here")
 

@@ -1,5 +1,6 @@
 """What users stored with any release opens, whole, and no finished work is done again."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,7 +14,9 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
+from omni_models.loading.files import BUILTIN
 from omni_pipelines import read_metadata, render_batch
+from omni_pipelines.media.weights import weights_digest
 from tests.release import interface, jobs
 from tests.release.records import ROOT, assert_holds, assert_same_pixels, digest_of_weights, each_release, read
 
@@ -50,7 +53,7 @@ def test_a_saved_edit_is_generated_again_with_its_adapter_input_and_scheduler(co
     assert interface.omni("generate", "--from", "media/edit.png", "-o", "again.png") == 0
     assert_same_pixels(Image.open("again.png"), Image.open("media/edit.png"))
     saved, again = read_metadata("media/edit.png"), read_metadata("again.png")
-    assert again["input_digests"] == saved["input_digests"]
+    assert again["input_digests"] == {"image": hashlib.sha256(Path("media/image.png").read_bytes()).hexdigest()}
     assert again["adapters"][0]["digest"] == saved["adapters"][0]["digest"]
 
 
@@ -65,6 +68,32 @@ def test_a_batch_resumes_without_rendering(release, copy):
     current = read_rows(copy / "batch/manifest.jsonl", "file")
     for name, row in manifest.items():
         assert_holds(current[name], {key: row[key] for key in row.keys() & {"status", "seed", "labels"}})
+
+
+@each_release(having="batch")
+def test_a_batch_is_upgraded_in_place_and_keeps_a_corrected_caption(release, copy):
+    index = Path("batch/metadata.jsonl")
+    if index.exists():
+        index.write_text(index.read_text().replace('"a red cube"', '"a crimson cube"'))
+    for _ in ("as released", "as upgraded"):
+        assert not render_batch("jobs.jsonl", "batch", progress=False, prune=True).rendered
+
+    for entry in read_rows(Path("batch/manifest.jsonl"), "file").values():
+        assert entry["omni_batch"] == 2 and "version_1" not in entry
+        assert entry["weights"]["digest"] == weights_digest(BUILTIN / "mini")
+        assert entry["settings"].get("image") in (None, "image.png")
+    assert ("a crimson cube" in index.read_text()) == (release / "batch/metadata.jsonl").exists()
+
+
+@each_release(having="batch")
+def test_a_batchs_jobs_stay_done_while_another_job_file_runs_in_its_folder(release, copy):
+    other = {"prompt": "a cone", "height": 32, "width": 32, "steps": 1}
+    assert render_batch(other, "batch", progress=False).rendered
+    assert '"/' not in Path("batch/manifest.jsonl").read_text()
+    assert not render_batch("jobs.jsonl", "batch", progress=False).rendered
+    changed = Path("jobs.jsonl").read_text().replace('"seed": 1,', '"seed": 1, "name": "a-red-cube-763b8942a2",')
+    Path("jobs.jsonl").write_text(changed.replace('"a red cube"', '"a blue cube"'))
+    assert len(render_batch("jobs.jsonl", "batch", progress=False).rendered) == 1
 
 
 @each_release(having="caches")

@@ -4,16 +4,17 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.batch.replica import DEPTH, Outcome, Replica, Setup
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import input_paths
 
+T = TypeVar("T")
 ATTEMPTS = 3
 # The environment of a cluster that we start. Even with usage stats off, Ray queries the cloud metadata addresses to
 # learn where it runs. A proxy without a host makes those requests fail before they open a socket.
@@ -52,6 +53,17 @@ def render_on_ray(
         finally:
             for actor in pool.alive:
                 ray.kill(actor)
+
+
+def on_cluster(address: str, function: Callable[..., T], *arguments: Any) -> T:
+    """Calls the function on one of the cluster's machines, which have the model whereas this one may not."""
+    with _connected(address) as (ray, _):
+        _replicas(ray, None, on_cpu=True)  # Ray itself would wait for ever if no machine takes work.
+        try:
+            result: T = ray.get(ray.remote(function).remote(*arguments))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+    return result
 
 
 class _Pool:

@@ -13,9 +13,11 @@ from filelock import FileLock, Timeout
 
 from omni_pipelines.apps.batch.log import MANIFEST
 from omni_pipelines.apps.batch.shards import Shard
+from omni_pipelines.media.files import file_digest
 from omni_pipelines.spec.files import require_writable
 
 KEPT = "kept"
+_HASH_LENGTH = 16
 _RUN_LOCK = ".lock"
 _STAGING = ".omni-partial-"
 
@@ -66,22 +68,30 @@ class Folder:
                 return all((self.path / name).stat().st_size == size for name, size in sizes)
         return False
 
+    def has_written_size(self, name: str, entry: Mapping[str, Any]) -> bool:
+        path = self.path / name
+        return path.is_file() and path.stat().st_size == entry.get("bytes", {}).get(name)
+
     def is_as_written(self, name: str, entry: Mapping[str, Any]) -> bool:
-        path, recorded = self.path / name, entry.get("hashes", {}).get(name)
-        if not path.is_file() or path.stat().st_size != entry.get("bytes", {}).get(name):
-            return False
-        return recorded is None or hash_of(path.read_bytes()) == recorded
+        recorded = entry.get("hashes", {}).get(name)
+        return self.has_written_size(name, entry) and file_digest(self.path / name)[:_HASH_LENGTH] == recorded
 
     def leads_outside(self, name: str) -> bool:
         """A class folder may be a link to somewhere else."""
         return "/" in name and not (self.path / name).parent.resolve().is_relative_to(self.path.resolve())
 
-    def keep(self, name: str) -> None:
+    def keep(self, name: str, as_name: str | None = None) -> None:
         """Moves a file to `kept/`, under an unused name."""
+        (self.path / name).replace(self._unused_in_kept(as_name or name))
+
+    def keep_lines(self, name: str, lines: Iterable[bytes]) -> None:
+        self.stage(name, lines).replace(self._unused_in_kept(name))
+
+    def _unused_in_kept(self, name: str) -> Path:
         wanted = self.path / KEPT / name
         wanted.parent.mkdir(parents=True, exist_ok=True)
         targets = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(1))
-        (self.path / name).replace(next(target for target in targets if not target.exists()))
+        return next(target for target in targets if not target.exists())
 
     def remove(self, name: str) -> None:
         """Removes a file, and the class folders that this leaves empty."""
@@ -92,7 +102,7 @@ class Folder:
 
 
 def hash_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return hashlib.sha256(data).hexdigest()[:_HASH_LENGTH]
 
 
 @contextmanager

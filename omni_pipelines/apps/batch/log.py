@@ -7,19 +7,32 @@ and is replaced only with `overwrite`.
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from omni_pipelines.apps.batch.migrate import upgraded
 from omni_pipelines.apps.batch.names import stays_inside
 from omni_pipelines.spec.limits import parse_json
 
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
+LISTED = "listed"  # marks the lines of the manifest whose files `metadata.jsonl` was given a row for
 MANIFEST = "manifest.jsonl"
 SHARD_LOGS = "manifest.shard-*.jsonl"
 _ENTRY_START = b'{"omni_batch"'
 _REQUIRED_FIELDS = {"file": str, "status": str, "settings": dict}
-_OPTIONAL_FIELDS: dict[str, Any] = {"bytes": dict, "hashes": dict, "labels": dict, "time": int | float}
+_OPTIONAL_FIELDS: dict[str, Any] = {
+    **dict.fromkeys(("bytes", "hashes", "labels", "weights", "lora", "version_1"), dict),
+    **dict.fromkeys(("model", "error"), str),
+    "time": int | float,
+}
 
 Entry = dict[str, Any]
+
+
+class _Place(NamedTuple):
+    time: float
+    log: IO[bytes]
+    offset: int
+    is_done: bool
 
 
 class Entries(ExitStack):
@@ -30,7 +43,9 @@ class Entries(ExitStack):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._places: dict[str, tuple[float, IO[bytes], int]] = {}  # by file name: the time, the log and the offset
+        self.listed: set[str] = set()
+        self._places: dict[str, _Place] = {}  # by file name
+        self._superseded: dict[str, list[_Place]] = {}  # only those that said "done"
         try:
             for path in (folder / MANIFEST, *sorted(folder.glob(SHARD_LOGS))):
                 if path.exists():
@@ -47,23 +62,41 @@ class Entries(ExitStack):
 
     def get(self, name: str) -> Entry:
         """It is empty if there is none."""
+        return _read(self._places[name]) if name in self._places else {}
+
+    def finished(self, name: str) -> list[Entry]:
+        """Every entry that says this file is done, older ones too. Compacting the logs leaves only the newest."""
         if name not in self._places:
-            return {}
-        _, log, offset = self._places[name]
-        log.seek(offset)
-        return parse_json(log.readline())
+            return []
+        places = (*self._superseded.get(name, ()), self._places[name])
+        return [_read(place) for place in places if place.is_done]
 
     def _index(self, path: Path, log: IO[bytes]) -> None:
         offset = 0
         for number, line in enumerate(log, 1):
             entry = _parsed(line.rstrip(b"\r\n"), path, number)
             if entry is not None:
-                time = entry.get("time", 0)
-                newest = self._places.get(entry["file"])
-                # Within one log the last line counts, whatever a clock did. Between logs the time decides.
-                if newest is None or newest[1] is log or time >= newest[0]:
-                    self._places[entry["file"]] = (time, log, offset)
+                self._add(entry["file"], _Place(entry.get("time", 0), log, offset, entry["status"] == "done"))
+                if entry.get(LISTED):
+                    self.listed.add(entry["file"])
             offset += len(line)
+
+    def _add(self, name: str, place: _Place) -> None:
+        rival = self._places.setdefault(name, place)
+        if rival is place:
+            return
+        # Within one log the last line counts, whatever a clock did. Between logs the time decides.
+        is_newer = rival.log is place.log or place.time >= rival.time
+        self._places[name], older = (place, rival) if is_newer else (rival, place)
+        if older.is_done:
+            self._superseded.setdefault(name, []).append(older)
+
+
+def _read(place: _Place) -> Entry:
+    place.log.seek(place.offset)
+    entry: Entry = parse_json(place.log.readline())
+    entry.pop(LISTED, None)
+    return upgraded(entry) if entry["omni_batch"] == 1 else entry
 
 
 def _parsed(line: bytes, path: Path, number: int) -> Entry | None:
@@ -78,7 +111,7 @@ def _parsed(line: bytes, path: Path, number: int) -> Entry | None:
     version = entry.get("omni_batch") if isinstance(entry, dict) else None
     if isinstance(version, int) and version > MANIFEST_VERSION:
         raise ValueError(f"{path} is of version {version}. Upgrade omni-pipelines to go on with it.")
-    if version != MANIFEST_VERSION or not _is_well_formed(entry):
+    if version not in (1, MANIFEST_VERSION) or not _is_well_formed(entry):
         raise ValueError(f"{path}, line {number} is not from a batch. Move the file, or choose another folder.")
     return entry
 

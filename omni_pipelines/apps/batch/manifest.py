@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from omni_pipelines.apps.batch import data_set, sheet
+from omni_pipelines.apps.batch import sheet
+from omni_pipelines.apps.batch.data_set import METADATA, OUTDATED_CORRECTIONS, Index
 from omni_pipelines.apps.batch.folder import Folder, explained, hash_of
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.batch.keys import JobKeys, Origin
-from omni_pipelines.apps.batch.log import MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
+from omni_pipelines.apps.batch.log import LISTED, MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
 from omni_pipelines.apps.batch.replica import Outcome
+from omni_pipelines.media.public_names import public_settings, without_folders
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
 
 _PUBLISHING_SHARE = 0.02  # of a run's time, at most
@@ -35,23 +37,19 @@ class Manifest:
         self._next_publishing = 0.0
         with folder.shared_files, Entries(folder.path) as entries:
             self.jobs = self._under_existing_names(jobs, entries)
-            self._owns_metadata = overwrite or data_set.is_ours(folder.path / data_set.METADATA, entries)
         self._names = dict.fromkeys(job.name for job in self.jobs)  # in the jobs' order
 
     def plan(self, own_jobs: Sequence[Job]) -> set[str]:
         """The names of the jobs that are missing or changed. Nothing is written unless all of them can be."""
         if not (self.overwrite or sheet.is_ours(self.folder.path / sheet.SHEET)):
             raise FileExistsError(_in_the_way(self.folder.path / sheet.SHEET))
-        if not self._owns_metadata:
-            warnings.warn(
-                f"No batch wrote {self.folder.path / data_set.METADATA}, so it is left as it is.", stacklevel=1
-            )
         with self.folder.shared_files, Entries(self.folder.path) as entries:
             for job in own_jobs:
                 self._plan_job(job, entries.get(job.name))
             if clash := self._planned.keys() & self._inputs():
                 raise ValueError(f"{self.folder.path / min(clash)} is both an input and an output of these jobs.")
             self._warn_of_repeated_seeds(own_jobs, entries)
+            self._handle_foreign_index(entries)
             self._append(self._updates(own_jobs, entries))
         return set(self._planned)
 
@@ -64,9 +62,11 @@ class Manifest:
         if outcome.error is None:
             sizes = {name: len(data) for name, data in outcome.files.items()}
             hashes = {name: hash_of(data) for name, data in outcome.files.items()}
-            entry = pending | {"status": "done", "settings": outcome.settings, "bytes": sizes, "hashes": hashes}
+            settings = public_settings(outcome.settings or {})
+            entry = pending | {"status": "done", "settings": settings, "bytes": sizes, "hashes": hashes}
         else:
-            entry = pending | {"status": "failed", "error": outcome.error}
+            paths = [*input_paths(job.arguments).values(), str(job.arguments.get("upsample"))]
+            entry = pending | {"status": "failed", "error": without_folders(outcome.error, paths)}
 
         staged = {name: self.folder.stage(name, [data]) for name, data in outcome.files.items()}
         for name in staged:
@@ -77,28 +77,29 @@ class Manifest:
         del self._planned[job.name]
         return outcome
 
-    def prune(self) -> list[Path]:
-        """Removes the files that we wrote for jobs that are gone, unless they were edited or serve as inputs."""
-        removed, inputs = [], self._inputs()
+    def prune(self) -> list[Path] | None:
+        """Removes the files that we wrote for jobs that are gone, unless they were edited or serve as inputs.
+
+        Any unfinished job may be the successor of any of them. While there is one, nothing goes and this returns None.
+        """
         with self.folder.shared_files, Entries(self.folder.path) as entries:
-            wanted = {name for job in self.jobs for name in _files_of(job)} | inputs
-            for entry in (entries.get(name) for name in entries if name not in self._names):
-                for name in entry.get("bytes", {}).keys() - wanted:
-                    if not self.folder.leads_outside(name) and self.folder.is_as_written(name, entry):
-                        self.folder.remove(name)
-                        removed.append(self.folder.path / name)
-        return removed
+            if not all(self._is_done(job, entries.get(job.name)) for job in self.jobs):
+                return None
+            wanted = {name for job in self.jobs for name in _files_of(job)} | self._inputs()
+            corrected = Index(self.folder.path / METADATA, entries).corrections
+            gone = (entries.get(name) for name in entries if name not in self._names and name not in corrected)
+            return [self.folder.path / name for entry in gone for name in self._removed_files(entry, wanted)]
 
     def publish(self, *, compact: bool) -> None:
         """Rewrites the contact sheet and the data set's index. With `compact`, the logs too: a line for each file."""
         with self.folder.shared_files:
             started = time.monotonic()
             with Entries(self.folder.path) as entries:
+                # The index goes first, since only the logs' older lines tell its outdated rows from corrections.
+                listed = self._write_index(entries)
                 if compact:
-                    self._compact(entries)
+                    self._compact(entries, listed)
                 self.folder.write(sheet.SHEET, sheet.contact_sheet(self._shown(entries)))
-                if self._owns_metadata:
-                    self.folder.write(data_set.METADATA, data_set.metadata_lines(lambda: self._shown(entries)))
         self._next_publishing = started + (time.monotonic() - started) / _PUBLISHING_SHARE
 
     def publish_if_due(self) -> None:
@@ -108,19 +109,59 @@ class Manifest:
     def _plan_job(self, job: Job, entry: Entry) -> None:
         if self.folder.leads_outside(job.name):
             raise ValueError(f"The name {job.name!r} leads out of {self.folder.path}, through a link.")
-        is_whole = self.folder.is_whole(entry)
         if not self.overwrite:
-            self._protect(job, entry, is_whole)
-        if self.overwrite or not is_whole or not self._keys.is_current(entry, job):
+            self._protect(job, entry)
+        if self.overwrite or not self._is_done(job, entry):
             earlier_files = {name: entry[name] for name in ("bytes", "hashes") if entry.get(name)}
             self._planned[job.name] = _Planned(self._keys.of(job), earlier_files)
 
+    def _is_done(self, job: Job, entry: Entry) -> bool:
+        return self.folder.is_whole(entry) and self._keys.is_current(entry, job)
+
+    def _removed_files(self, entry: Entry, wanted: set[str]) -> Iterator[str]:
+        for name in entry.get("bytes", {}).keys() - wanted:
+            if self.folder.leads_outside(name):
+                continue
+            if self.folder.is_as_written(name, entry):
+                self.folder.remove(name)
+                yield name
+            elif "hashes" not in entry and self.folder.has_written_size(name, entry):
+                self.folder.keep(name)  # The first release recorded no hashes, so this file may have been edited.
+                yield name
+
+    def _handle_foreign_index(self, entries: Entries) -> None:
+        path = self.folder.path / METADATA
+        if Index(path, entries).is_ours:
+            return
+        if self.overwrite:
+            self.folder.keep(METADATA, as_name=OUTDATED_CORRECTIONS)
+        else:
+            warnings.warn(f"No batch wrote {path}, so it is left as it is.", stacklevel=1)
+
+    def _write_index(self, entries: Entries) -> set[str]:
+        """Returns the files that it has a row for, or whose row the user has deleted."""
+        index = Index(self.folder.path / METADATA, entries)
+        if not index.is_ours:
+            return set()
+        done = [entry["file"] for entry in self._shown(entries) if entry["status"] == "done"]
+        if outdated := index.take_outdated(set(done)):
+            self.folder.keep_lines(OUTDATED_CORRECTIONS, outdated)
+        self.folder.place(self.folder.stage(METADATA, index.lines(done)), METADATA)
+        return set(done)
+
     def _updates(self, jobs: Sequence[Job], entries: Entries) -> Iterator[Entry]:
-        """A finished file keeps its entry until it is replaced, so a mistyped flag loses nothing."""
+        """A finished file keeps its entry until it is replaced, so a mistyped flag loses nothing.
+
+        A current entry of version 1 gets today's key. It had no digest of the weights, so it takes these weights'.
+        """
         for job in jobs:
             entry = entries.get(job.name)
             if job.name not in self._planned:
-                if entry.get("labels", {}) != job.labels:
+                if "version_1" in entry:
+                    del entry["version_1"]
+                    current = {"key": self._keys.of_finished(entry, job), **self.origin.fields}
+                    yield entry | current | {"labels": job.labels, "time": time.time()}
+                elif entry.get("labels", {}) != job.labels:
                     yield entry | {"labels": job.labels, "time": time.time()}
             elif not self.folder.is_whole(entry):
                 yield self._pending_entry(job)
@@ -135,9 +176,8 @@ class Manifest:
             "seed": job.arguments["seed"],
             "key": planned.key,
             "pipeline": job.pipeline,
-            **self.origin.keyed,
-            "weights": self.origin.weights,
-            "settings": job.arguments,
+            **self.origin.fields,
+            "settings": public_settings(job.arguments),
             "labels": job.labels,
             "bytes": {},
             **planned.earlier_files,
@@ -164,9 +204,10 @@ class Manifest:
             is_missing = entry["status"] == "done" and not self.folder.has(entry["file"])
             yield entry | {"status": "pending"} if is_missing else entry
 
-    def _compact(self, entries: Entries) -> None:
+    def _compact(self, entries: Entries, listed: set[str]) -> None:
         """A shard's log stays beside the manifest, so that folders can be merged by copying them together."""
-        self.folder.write(MANIFEST, map(_line, self._current(entries)))
+        marked = (entry | {LISTED: True} if entry["file"] in listed else entry for entry in self._current(entries))
+        self.folder.write(MANIFEST, map(_line, marked))
         if self.folder.shard is None:
             for log in self.folder.path.glob(SHARD_LOGS):
                 log.unlink()
@@ -183,7 +224,8 @@ class Manifest:
             if flat in names or job.name in entries or flat not in entries:
                 return job
             entry = entries.get(flat)
-            return replace(job, name=flat) if "weights" not in entry or self._keys.is_current(entry, job) else job
+            predates_folders = "version_1" in entry and "weights" not in entry["version_1"]
+            return replace(job, name=flat) if predates_folders or self._keys.is_current(entry, job) else job
 
         return [existing(job) for job in jobs]
 
@@ -193,11 +235,13 @@ class Manifest:
         paths = map(Path, {path for job in self.jobs for path in input_paths(job.arguments).values()})
         return {path.relative_to(home).as_posix() for path in paths if path.is_relative_to(home)}
 
-    def _protect(self, job: Job, entry: Entry, is_whole: bool) -> None:
+    def _protect(self, job: Job, entry: Entry) -> None:
         """Refuses to replace another model's output, or a file that no batch wrote."""
-        own_model = self.origin.keyed["model"]
-        if is_whole and entry.get("model", own_model) != own_model:
-            made_by = f"{self.folder.path / job.name} was made by {entry['model']}."
+        if self.folder.is_whole(entry) and self.origin.is_another_model_than(entry):
+            model = entry.get("model") or "another model"
+            if model == self.origin.names.get("model"):
+                model = f"other weights than those that are now given as {model}"
+            made_by = f"{self.folder.path / job.name} was made by {model}."
             raise FileExistsError(f"{made_by} Name that model, use another folder, or `overwrite`.")
         for name in _files_of(job):
             if not entry and self.folder.has(name):
@@ -211,12 +255,13 @@ class Manifest:
                 self.folder.keep(name)
 
     def _warn_of_repeated_seeds(self, jobs: Sequence[Job], entries: Entries) -> None:
-        """Equal rows count their seeds up only within one run, so two job files can ask for the same picture."""
+        """Equal rows count their seeds up only within one run, so two job files can ask for the same image."""
         by_key = {
             self._planned[job.name].key: job for job in jobs if job.has_default_seed and job.name in self._planned
         }
         others = (entries.get(name) for name in entries if by_key and name not in self._planned)
-        twins = [entry for entry in others if str(entry.get("key")) in by_key and self.folder.has(entry["file"])]
+        same_jobs = (entry for entry in others if str(entry.get("key")) in by_key)
+        twins = [entry for entry in same_jobs if self.origin.has_weights_of(entry) and self.folder.has(entry["file"])]
         if twins:
             warnings.warn(
                 f"{by_key[twins[0]['key']].name} has the prompt, settings and default seed of {twins[0]['file']}, so "

@@ -14,10 +14,11 @@ import torch
 
 from omni_models.runtime.memory import is_out_of_memory
 from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
-from omni_pipelines.apps.batch.input_files import INPUTS, map_inputs
+from omni_pipelines.apps.batch.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.outputs import one_sample
+from omni_pipelines.media.public_names import bare_name
 
 DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
 
@@ -37,6 +38,7 @@ class Setup:
     load_options: Mapping[str, Any]
     step_cache: Any
     metadata: bool
+    weights_digest: str | None = None  # of the weights that the manifest says made the files
 
 
 class Replica:
@@ -47,6 +49,8 @@ class Replica:
             device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
             options = {**device, **setup.load_options}
             self.loaded = pipeline_class("image").from_pretrained(setup.model, **options)
+            if setup.weights_digest not in (None, self.loaded._published.weights.digest):
+                raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
         self.pipelines: dict[str, Any] = {}
         self.fits: dict[str, int] = {}  # by shape, the largest batch still worth trying
         self.rendering = threading.Lock()
@@ -69,7 +73,8 @@ class Replica:
         with TemporaryDirectory() as folder:
             copies = {}
             for number, (path, data) in enumerate((inputs or {}).items()):
-                copies[path] = Path(folder, f".{number}{Path(path).suffix}")
+                copies[path] = Path(folder, f".{number}", bare_name(path))  # The saved settings hold this name.
+                copies[path].parent.mkdir()
                 copies[path].write_bytes(data)
             with self.rendering:
                 results = self._isolating(group, copies)
@@ -112,8 +117,6 @@ class Replica:
     def _encode(self, job: Job, result: Any, folder: Path) -> Outcome:
         if isinstance(result, str):
             return Outcome(job, error=result)
-        # Record the original paths of the inputs, since the call may have read temporary copies.
-        result.settings[0] |= {name: job.arguments[name] for name in (*INPUTS, "controls") if name in job.arguments}
         try:
             paths = result.save(folder / job.name, metadata=self.setup.metadata)
         except (ValueError, OSError) as error:

@@ -1,9 +1,9 @@
 """Runs a batch: plans what is missing, renders it here or on a cluster, and records each result as it comes."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,17 @@ from omni_pipelines.apps.batch.groups import group_jobs
 from omni_pipelines.apps.batch.jobs import Job, Source, load_jobs
 from omni_pipelines.apps.batch.keys import Origin
 from omni_pipelines.apps.batch.manifest import Manifest
-from omni_pipelines.apps.batch.names import file_digest
+from omni_pipelines.apps.batch.migrate import Version1
 from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
 from omni_pipelines.apps.batch.shards import Shard
 from omni_pipelines.apps.batch.sheet import SHEET
-from omni_pipelines.cosmos3.provenance import model_changes
+from omni_pipelines.apps.batch.weights import (
+    leaves_dtype_open,
+    loaded_weights,
+    model_names,
+    named_weights,
+    recorded_dtype,
+)
 from omni_pipelines.diffusion.step_caches.choices import active_choice, read_choice, to_json
 from omni_pipelines.spec.files import PathLike
 
@@ -42,11 +48,14 @@ class BatchReport:
     skipped: list[Path]  # done by an earlier run
     failed: dict[str, str]  # the reason, by file name
     pruned: list[Path] = field(default_factory=list)
+    pruning_waits: bool = False  # It was asked for, but a job has failed or another shard is not done.
 
     def __repr__(self) -> str:
         counts = f"{len(self.rendered)} rendered, {len(self.skipped)} already done, {len(self.failed)} failed"
         if self.pruned:
             counts += f", {len(self.pruned)} removed"
+        if self.pruning_waits:
+            counts += ". Nothing is removed until every job is done"
         return f"{counts}. See {self.folder / SHEET}"
 
 
@@ -80,19 +89,22 @@ def render_batch(
         ray_address: A Ray cluster to join. Without `workers`, each of its GPUs gets a replica.
         progress: Show a progress bar; or a function to call in its place, on this thread, after each job.
         shard: Render only this part of the jobs, such as "2/8". Shards count from 1, and may share the folder.
-        prune: Afterwards, remove the files that a batch wrote for jobs that are no longer among `jobs`.
+        prune: Once every job is done, remove the files that a batch wrote for jobs that are no longer among `jobs`.
         allow_urls: As for `load_jobs`.
-        load_options: For `from_pretrained`.
+        load_options: For `from_pretrained`. Without a dtype, a batch that is resumed keeps its own.
     """
     for name, value in (("batch_size", batch_size), ("workers", workers)):
         if value is not None and (not isinstance(value, int) or value < 1):
             raise ValueError(f"`{name}` should be at least 1 (got {value!r}).")
     part = None if shard is None else Shard.parse(shard)
     on_ray = workers is not None or ray_address is not None
-    setup, origin = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
+    setup, keyed = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
     # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
     checked = load_jobs(jobs, allow_urls=allow_urls)
     target = Path(folder).expanduser()
+    setup, weights = _with_weights(setup, ray_address, None if overwrite else recorded_dtype(target, checked))
+    version_1 = Version1.of(setup.model, load_options, keyed)
+    origin = Origin(keyed, weights, model_names(setup.model, load_options), version_1)
 
     with Folder.locked(target, part) as locked:
         manifest = Manifest(locked, origin, checked, overwrite=overwrite)
@@ -107,44 +119,47 @@ def render_batch(
             pruned = manifest.prune() if prune else []
     rendered = [target / job.name for job in own_jobs if job.name in pending and job.name not in failed]
     skipped = [target / job.name for job in own_jobs if job.name not in pending]
-    return BatchReport(target, rendered, skipped, failed, pruned)
+    return BatchReport(target, rendered, skipped, failed, pruned or [], pruning_waits=pruned is None)
 
 
 def _setup(
     model: Any, load_options: dict[str, Any], step_cache: Any, metadata: bool, *, on_ray: bool
-) -> tuple[Setup, Origin]:
-    """What a replica needs, and what the manifest says about it."""
+) -> tuple[Setup, dict[str, Any]]:
+    """What a replica needs, and the options that are part of each job's key."""
     if isinstance(model, str | os.PathLike):
-        name = model = os.fspath(model)
+        model = os.fspath(model)
         choice = read_choice(step_cache) if step_cache else None
         attention = if_approximate(load_options.get("attention_backend"))
+        quantize = load_options.get("quantize")
     elif on_ray or load_options:
         raise ValueError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
     else:
-        name = model.name_or_path or ""
         choice = active_choice(model.transformer, step_cache)
         attention = model.transformer.approximate_attention
+        quantize = model.transformer.quantization
     cache = to_json(choice) if choice else None  # Sent as data, since a worker may not have the file.
-    setup = Setup(model, load_options, step_cache and cache, metadata)
-    adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
-    changes = {"lora": adapters, "quantize": load_options.get("quantize"), "attention_backend": attention}
-    loading = {key: value for key, value in changes.items() if value}
-    keyed = {"model": name.rstrip("/"), "cache": cache, "metadata": metadata, **loading}
-    return setup, Origin(keyed, _weights(model, load_options))
+    approximations = {"quantize": quantize, "attention_backend": attention}
+    keyed = {"cache": cache, "metadata": metadata} | {key: value for key, value in approximations.items() if value}
+    return Setup(model, load_options, step_cache and cache, metadata), keyed
 
 
-def _weights(model: Any, load_options: Mapping[str, Any]) -> dict[str, Any]:
-    """What can change under a model's name: its revision, its adapters' content, or a loaded pipeline's parts."""
+def _with_weights(
+    setup: Setup, ray_address: str | None, resumed_dtype: dict[str, str] | None
+) -> tuple[Setup, dict[str, Any]]:
+    """Describes the weights, and binds the setup to them. Unless a dtype is asked for, a batch keeps its own."""
+    model, options = setup.model, setup.load_options
     if not isinstance(model, str):
-        changes = model_changes(model._published, model.transformer, model.vae, model.scheduler)
-        changes.pop("dtype", None)  # It changes only the rounding, and the command chooses it by free memory.
-        if "adapters" in changes:
-            changes["adapters"] = [[adapter.get("digest"), adapter["weight"]] for adapter in changes["adapters"]]
-        return changes
-    sources = [Path(source).expanduser() for source in load_options.get("lora") or ()]
-    files = [file for source in sources for file in (source, *sorted(source.glob("*.safetensors"))) if file.is_file()]
-    weights = {"revision": load_options.get("revision"), "adapters": [file_digest(str(file)) for file in files]}
-    return {name: value for name, value in weights.items() if value}
+        return setup, loaded_weights(model)
+    if ray_address is None:
+        weights = named_weights(model, options)
+    else:
+        from omni_pipelines.apps.batch.cluster import on_cluster
+
+        weights = on_cluster(ray_address, named_weights, model, options)
+    if resumed_dtype and resumed_dtype != weights["dtype"] and leaves_dtype_open(options):
+        weights["dtype"] = resumed_dtype
+        options = {**options, "torch_dtype": {"default": resumed_dtype["transformer"], "vae": resumed_dtype["vae"]}}
+    return replace(setup, load_options=options, weights_digest=weights["digest"]), weights
 
 
 def _outcomes(

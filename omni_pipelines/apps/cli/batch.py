@@ -2,9 +2,9 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -36,7 +36,7 @@ class Batch(Sampling):
     shard: str | None = None
     """I/N: render only part I of N, counted from 1. Shards may write to one folder at once."""
     prune: bool = False
-    """Afterwards, remove the files that a batch wrote for jobs that are gone. Edited files stay."""
+    """Once every job is done, remove the files that a batch wrote for jobs that are gone. Edited files stay."""
     allow_urls: bool = False
     """Download the inputs that jobs name by an http or https URL."""
     batch_size: int | None = None
@@ -63,14 +63,13 @@ class Batch(Sampling):
             jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **defaults)
         except omni_pipelines.JobFileError as error:  # Other names in it are those of columns, not of flags.
             raise ValueError(str(error).replace("`allow_urls`", "--allow-urls")) from None
+        if labels := dict.fromkeys(name for job in jobs for name in job.labels):
+            print(f"omni: these columns are labels, which change no render: {', '.join(labels)}", file=sys.stderr)
         if self.output is None or self.dry_run:
             sys.stdout.writelines(json.dumps(job.as_row()) + "\n" for job in (shard.select(jobs) if shard else jobs))
             return 0
         model = self.model_name()
-        if self.ray_address:  # The workers' devices are not known here.
-            options = self.given_options()
-        else:
-            options = self.fitted_options(model, ((job.pipeline, job.arguments) for job in jobs))
+        options = self._load_options(model, jobs, self.output.expanduser())
         options |= {name: getattr(self, name) for name in _RUN_OPTIONS}
         with self.naming_flags():
             report = omni_pipelines.render_batch(
@@ -80,3 +79,17 @@ class Batch(Sampling):
             print(f"omni: {name} failed. {reason}", file=sys.stderr)
         print(report)
         return 1 if report.failed else 0
+
+    def _load_options(self, model: str, jobs: list[Any], folder: Path) -> dict[str, Any]:
+        from omni_pipelines.apps.batch.weights import recorded_dtype
+
+        if self.ray_address:  # The workers' devices are not known here.
+            return self.given_options()
+        calls = ((job.pipeline, job.arguments) for job in jobs)
+        resumed: Any = None if self.dtype or self.overwrite else recorded_dtype(folder, jobs)
+        if resumed is None:
+            return self.fitted_options(model, calls)
+        # The plan may not choose another dtype. `render_batch` then sets the recorded one of each component.
+        options = replace(self, dtype=resumed["transformer"]).fitted_options(model, calls)
+        del options["torch_dtype"]
+        return options

@@ -1,0 +1,87 @@
+"""Reads version 1 of the manifest, which held whole paths and knew a model only by its name.
+
+An entry loses its paths when it is read. Its old key moves to `version_1`, until a run with its job checks and
+replaces it.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from omni_pipelines.apps.batch import names
+from omni_pipelines.cosmos3.provenance import model_changes
+from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.public_names import public_settings, source_name, without_folders
+from omni_pipelines.spec.files import input_paths
+from omni_pipelines.spec.resolve import layered, with_size_in_pixels
+
+
+def upgraded(entry: Mapping[str, Any]) -> dict[str, Any]:
+    new = {**entry, "omni_batch": 2, "settings": public_settings(entry["settings"])}
+    new["version_1"] = {name: new.pop(name) for name in ("key", "weights") if name in entry}
+    if "model" in entry:
+        new["version_1"]["model"] = names.digest(entry["model"])[:32]
+        new["model"] = source_name(entry["model"])
+    if "lora" in entry:
+        new["lora"] = {source_name(source): weight for source, weight in entry["lora"].items()}
+    if "error" in entry:
+        new["error"] = without_folders(entry["error"], input_paths(entry["settings"]).values())
+    return new
+
+
+class Version1(NamedTuple):
+    """What version 1 would have written of the present run."""
+
+    keyed: Mapping[str, Any]
+    weights: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, model: Any, load_options: Mapping[str, Any], keyed: Mapping[str, Any]) -> "Version1":
+        if not isinstance(model, str):
+            changes = model_changes(model._published, model.transformer, model.vae, model.scheduler)
+            changes.pop("dtype", None)
+            if "adapters" in changes:
+                changes["adapters"] = [[adapter.get("digest"), adapter["weight"]] for adapter in changes["adapters"]]
+            options = {name: value for name, value in keyed.items() if name != "quantize"}
+            return cls({"model": (model.name_or_path or "").rstrip("/"), **options}, changes)
+
+        adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
+        sources = [Path(source).expanduser() for source in adapters]
+        paths = [path for source in sources for path in (source, *sorted(source.glob("*.safetensors")))]
+        digests = [file_digest(path) for path in paths if path.is_file()]
+        weights = {"revision": load_options.get("revision"), "adapters": digests}
+        options = {**keyed, "lora": adapters} if adapters else dict(keyed)
+        return cls({"model": model.rstrip("/"), **options}, {name: value for name, value in weights.items() if value})
+
+    def has_model_of(self, entry: Mapping[str, Any]) -> bool:
+        return entry["version_1"].get("model") in (None, names.digest(self.keyed["model"])[:32])
+
+    def is_current(self, entry: Mapping[str, Any], mode: str, arguments: dict[str, Any]) -> bool:
+        """`arguments` has the inputs by content."""
+        old = entry["version_1"]
+        if old.get("weights", self.weights) != self.weights:
+            return False
+        readings = [arguments] if "weights" in old else _first_releases_readings(mode, arguments, entry["settings"])
+        keys = (names.digest(json.dumps([self.keyed, mode, reading], sort_keys=True))[:32] for reading in readings)
+        return old.get("key") in keys
+
+
+def _first_releases_readings(
+    mode: str, arguments: dict[str, Any], settings: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The arguments that the same row may have given in the versions that wrote no `weights`.
+
+    They took an `aspect_ratio` at tier 720, and did not fill in cosmos-framework's defaults. In its transfer jobs,
+    which now have `max_frames`, they also took the length and the size from the row. `settings` are the file's own.
+    """
+    arguments = {name: value for name, value in with_size_in_pixels(mode, arguments).items() if name != "upsample_seed"}
+    # Each choice lists the alternatives for some of the arguments, where None means that one was left out.
+    choices = [[{}, {name: None}] for name in ("fps", "chunk_size") if arguments.get(name) == settings.get(name)]
+    if arguments.pop("max_frames", None):
+        choices.append([{}, {"num_frames": settings.get("num_frames")}])
+        choices.append([{}, {"height": settings.get("height"), "width": settings.get("width")}])
+    for changes in product(*choices):
+        reading = layered(arguments, *changes)
+        yield {name: value for name, value in reading.items() if value is not None}
