@@ -1,9 +1,11 @@
 """Downloads an input, within limits on its size and time."""
 
+import math
 import time
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
+from threading import Event
 
 from omni_pipelines.spec.limits import limit, require_within
 
@@ -12,23 +14,36 @@ def is_web_address(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
-def download(url: str, target: Path, most_bytes: int | None = None) -> None:
-    """`most_bytes` is a limit of the caller's own, beside the package's."""
+def download(
+    url: str, target: Path, most_bytes: int | None = None, *, seconds: float | None = None, cancel: Event | None = None
+) -> None:
+    """`most_bytes` and `seconds` are limits of the caller's own, beside the package's."""
 
     def require_small(size: int) -> None:
         require_within("download_bytes", size, url)
         if most_bytes is not None and size > most_bytes:
             raise ValueError(f"{url} has more than the limit of {most_bytes:,} bytes.")
 
+    def require_in_time() -> None:
+        elapsed = time.monotonic() - started
+        require_within("download_seconds", int(elapsed), url)
+        if seconds is not None and elapsed > seconds:
+            raise ValueError(f"{url} takes more than the limit of {seconds:g} seconds.")
+        if cancel is not None and cancel.is_set():
+            raise InterruptedError("The download was cancelled.")
+
     started = time.monotonic()
+    timeout = min(limit("download_seconds"), seconds or math.inf)
     try:
-        with urllib.request.urlopen(url, timeout=limit("download_seconds")) as response, target.open("wb") as file:
+        with urllib.request.urlopen(url, timeout=timeout) as response, target.open("wb") as file:
             require_small(response.length or 0)
             while chunk := response.read1(2**20):
                 file.write(chunk)
                 require_small(file.tell())
-                require_within("download_seconds", int(time.monotonic() - started), url)
+                require_in_time()
             if response.length:  # what the server announced and has not sent
                 raise OSError(f"it ended {response.length:,} bytes early")
+    except InterruptedError:
+        raise
     except (OSError, HTTPException) as error:
         raise ValueError(f"Cannot download {url}: {error}") from None

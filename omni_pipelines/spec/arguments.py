@@ -8,6 +8,8 @@ from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+_MOST_FAULTS = 8  # in one message. A long list may have one in each item.
+
 
 def whole(value: Any) -> int:
     """A DataFrame's 64.0 is taken too, unless the float is too large to have kept its last digits."""
@@ -40,7 +42,8 @@ class Arguments(BaseModel):
             return cls.model_validate(arguments)
         except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
-            raise ValueError(" ".join(_explain(fault, known) for fault in error.errors())) from None
+            faults = error.errors(include_url=False)[:_MOST_FAULTS]
+            raise ValueError(" ".join(_explain(fault, known) for fault in faults)) from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

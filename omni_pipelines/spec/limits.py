@@ -23,7 +23,7 @@ LIMITS = {  # name: what it counts, and the most
     "chat_frames": ("frames in a clip that a model is shown", 18_000),
     "examples": ("training examples", 1_000_000),
     "jobs": ("jobs", 1_000_000),
-    "batch_characters": ("characters in all the prompts and labels of a batch", 2**29),
+    "filled_characters": ("characters from grids and templates", 2**27),
 }
 
 
