@@ -72,6 +72,11 @@ class Clip(ABC):
         _, height, width = next(self.frames()).shape
         return height, width
 
+    @property
+    def aspect_ratio(self) -> float:
+        height, width = self.size
+        return width / height
+
     def _last_of(self, shown: Iterable[Shown], count: int) -> list[Tensor]:
         kept: deque[Shown] = deque(maxlen=count)
         for frame, times in self._steady(shown):

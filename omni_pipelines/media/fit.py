@@ -34,6 +34,11 @@ def stretch(frame: Tensor, height: int, width: int, resample: Image.Resampling =
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
+def interpolated(frames: Tensor, height: int, width: int) -> Tensor:
+    """Float [frames, 3, height, width] at exactly this size, on their own device. The filter overshoots a little."""
+    return F.interpolate(frames, (height, width), mode="bicubic", antialias=True)
+
+
 def fit(frame: Tensor, height: int, width: int) -> Tensor:
     """Scale until the output is covered, then keep the middle. Nothing is stretched."""
     return _cover(frame, height, width, _resize)

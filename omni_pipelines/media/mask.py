@@ -4,11 +4,14 @@ With transparency, transparent parts are redrawn and opaque ones stay, whatever 
 Without it, white is redrawn and black stays. Values in between are blended.
 """
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from omni_pipelines.media.read import read_image_with_alpha
+from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.pictures import is_animation
 
 _NOISE = 8  # of 255. Lossy compression leaves less than this in a flat area.
 _NEARLY_WHITE = 0.85
@@ -21,6 +24,8 @@ def read_mask(source: Any, name: str = "mask_image", *, refuse_white_paint: bool
     White paint on a transparent layer could mean either half of the rule, unless the caller's API says which.
     """
     pixels = read_image_with_alpha(source, name)
+    if is_path(source) and is_animation(Path(source).expanduser()):
+        raise ValueError(f"`{name}` should be one image, but {source} is an animation.")
     is_array = hasattr(source, "ndim")
     if is_array and pixels.max() == 1:  # integers that are all zero or one
         pixels = pixels * 255

@@ -54,6 +54,22 @@ class VideoFile(Clip):
                 return frames
         return super().last(count)
 
+    def clock_origins(self) -> Iterator[float]:
+        """The file's time, in seconds, that stands for the start of `frames`. Another follows each jump back."""
+        if not (self._has_timestamps and self.fps):
+            yield 0.0
+            return
+        with self._opened() as (file, stream):
+            starts = (frame.pts for frame in self._decoded(file, stream) if frame.pts is not None)
+            times = (float(start * stream.time_base) for start in starts)
+            origin = previous = next(times, 0.0)
+            yield origin
+            for time in times:
+                if time < previous:
+                    origin += time - (previous + 1 / self.fps)
+                    yield origin
+                previous = time
+
     def _shown(self, last_seconds: float | None = None) -> Iterator[Shown]:
         """With `last_seconds` it starts at a key frame at least that long before the end, if the file can seek."""
         with self._opened() as (file, stream):
@@ -102,19 +118,15 @@ class VideoFile(Clip):
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        # FFmpeg takes a relative path with a colon for a URL. The whitelist keeps a playlist off the network.
-        options = {"protocol_whitelist": "file"}
         try:
-            with av.open(self.path.resolve(), options=options, metadata_errors="replace") as file:
+            with open_file(self.path) as file:
                 yield file, self._video_stream(file)
         except (OSError, av.FFmpegError) as error:
             cause = error.strerror or error
             raise ValueError(f"{self._subject} is damaged, cut short or in an unknown format ({cause}).") from error
 
     def _video_stream(self, file: Any) -> Any:
-        streams = [
-            stream for stream in file.streams.video if av.stream.Disposition.attached_pic not in stream.disposition
-        ]
+        streams = video_streams(file)
         if not streams or file.format.name == "tty":  # FFmpeg would draw a text file as a terminal does.
             raise ValueError(f"{self._subject} has no picture.")
         stream = streams[0]
@@ -123,6 +135,16 @@ class VideoFile(Clip):
         pixel_aspect = stream.sample_aspect_ratio or 1
         require_within("input_pixels", int(stream.width * stream.height * pixel_aspect), self._subject)
         return stream
+
+
+def open_file(path: Path) -> Any:
+    # FFmpeg takes a relative path with a colon for a URL. The whitelist keeps a playlist off the network.
+    return av.open(path.resolve(), options={"protocol_whitelist": "file"}, metadata_errors="replace")
+
+
+def video_streams(file: Any) -> list[Any]:
+    """Cover art is left out."""
+    return [stream for stream in file.streams.video if av.stream.Disposition.attached_pic not in stream.disposition]
 
 
 def _is_indexed(file: Any) -> bool:

@@ -88,8 +88,28 @@ class Animation(Clip):
                         break
                     frame = image.copy()
                 yield Shown(partial(from_pillow, frame, self.name, self.path, self._tags), _delay(image))
-            if image.format == "GIF" and not self.path.read_bytes().rstrip(b"\0\r\n ").endswith(b";"):
-                warnings.warn(f"{subject} lacks the end of a GIF, so it may be cut short.", stacklevel=2)
+            if image.format == "GIF" and not _reaches_gif_trailer(self.path.read_bytes()):
+                raise ValueError(f"{subject} is cut short: it lacks the end of a GIF. If it is whole, save it again.")
+
+
+def _reaches_gif_trailer(data: bytes) -> bool:
+    """Walks the file's blocks, because Pillow reports no error for a GIF that was cut between two frames."""
+    file = io.BytesIO(data)
+    _skip_palette(file, flags=file.read(13)[10:11])
+    while (kind := file.read(1)) not in (b"", b";"):
+        if kind == b",":  # a frame
+            _skip_palette(file, flags=file.read(9)[8:])
+        if kind in b",!":  # Frames and extensions have one more byte, and then pieces that start with their size.
+            file.read(1)
+            while size := int.from_bytes(file.read(1)):
+                file.read(size)
+    return kind == b";"
+
+
+def _skip_palette(file: io.BytesIO, flags: bytes) -> None:
+    bits = int.from_bytes(flags)
+    if bits & 0x80:
+        file.read(3 * 2 ** ((bits & 7) + 1))
 
 
 def _seek(image: Image.Image, index: int) -> bool:

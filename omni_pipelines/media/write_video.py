@@ -15,11 +15,13 @@ from PIL import Image
 
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.write_image import exif_with
-from omni_pipelines.spec.files import check_clip_format
+from omni_pipelines.spec.files import check_clip_format, holds_audio
+from omni_pipelines.spec.inputs import USUAL_SAMPLE_RATE
 
 AddFrames = Callable[[np.ndarray], None]  # takes uint8 [frames, height, width, 3]
 _BT709 = 1  # FFmpeg's number for this matrix and these primaries
 _SRGB_TRANSFER = 13
+_LONGEST_SIDES = {".mp4": 16_384, ".webp": 16_383, ".gif": 65_535}
 
 
 class Sound(NamedTuple):
@@ -41,12 +43,38 @@ def frame_rate(fps: float) -> Fraction:
 def video_writer(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
     """`metadata` goes in the comment of an MP4 or GIF, and in the EXIF image description of a WebP."""
     suffix = check_clip_format(path, fps)
-    if sound is not None and suffix != ".mp4":
+    if sound is not None and not holds_audio(path):
         warnings.warn(f"{path.name} cannot hold the clip's sound. Save it as .mp4 to keep that.", stacklevel=2)
     with replacing(path) as partial:
         writer = _mp4(partial, fps, sound, metadata) if suffix == ".mp4" else _animation(partial, fps, metadata)
         with writer as add:
-            yield add
+            sizes: list[str] = []  # of the frames so far
+
+            def checked_add(frames: np.ndarray) -> None:
+                sizes.append(_checked_size(frames, suffix))
+                if sizes[-1] != sizes[0]:
+                    raise ValueError(f"The frames of a video should have one size (got {sizes[0]} and {sizes[-1]}).")
+                add(frames)
+
+            yield checked_add
+            if not sizes:
+                raise ValueError("A video should have at least one frame.")
+
+
+def _checked_size(frames: np.ndarray, suffix: str) -> str:
+    if frames.ndim != 4 or frames.shape[3] != 3:
+        raise ValueError(f"The frames of a video should be RGB (got the shape {list(frames.shape[1:])}).")
+    _, height, width, _ = frames.shape
+    longest = _LONGEST_SIDES[suffix]
+    if not (0 < height <= longest and 0 < width <= longest):
+        raise ValueError(f"A {suffix} file takes sides of 1 to {longest:,} pixels, and a frame is {width}x{height}.")
+    return f"{width}x{height}"
+
+
+def _with_even_sides(frames: np.ndarray) -> np.ndarray:
+    """The 4:2:0 H.264 that every player knows has no odd sizes, so the last row or column is repeated."""
+    _, height, width, _ = frames.shape
+    return np.pad(frames, [(0, 0), (0, height % 2), (0, width % 2), (0, 0)], "edge")
 
 
 @contextmanager
@@ -68,11 +96,14 @@ def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> I
         layout = "mono" if sound and len(sound.samples) == 1 else "stereo"
         audio = None
         if sound:
-            audio = file.add_stream("aac", rate=sound.rate, layout=layout, bit_rate=256_000)
+            is_known_rate = sound.rate in (av.Codec("aac", "w").audio_rates or ())
+            rate = sound.rate if is_known_rate else USUAL_SAMPLE_RATE  # The encoder resamples.
+            audio = file.add_stream("aac", rate=rate, layout=layout, bit_rate=256_000)
         written = 0
 
         def add(frames: np.ndarray) -> None:
             nonlocal written
+            frames = _with_even_sides(frames)
             if not written:
                 video.height, video.width = frames.shape[1:3]
             for pixels in frames:

@@ -39,6 +39,10 @@ def check_clip_format(path: Path, fps: float) -> str:
     return suffix
 
 
+def holds_audio(path: Any) -> bool:
+    return Path(path).suffix.lower() == ".mp4"
+
+
 def require_writable(path: Path) -> None:
     """Tries the folder now, so that a render is not lost at its end."""
     folder = path.expanduser().parent

@@ -12,6 +12,7 @@ from PIL import Image
 from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.pictures import is_still
 
+USUAL_SAMPLE_RATE = 48_000  # of every published checkpoint
 _LATENTS = "holds latents, not pixels; make it with another `output_type`"
 
 
@@ -62,7 +63,8 @@ def clips_in(value: Any) -> list[Any]:
 
 def _clips_of_output(output: Mapping[str, Any]) -> list[Any]:
     if "video" in output:  # diffusers' output, which has one clip
-        return [output["video"]]
+        sound = (output["sound"], USUAL_SAMPLE_RATE) if "sound" in output else None
+        return [TimedFrames(output["video"], None, sound)]
     if "frames" not in output:
         raise ValueError("should be a path, frames or a video pipeline's output; a picture goes in `image`")
     if output.get("output_type") == "latent":

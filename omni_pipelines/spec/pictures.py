@@ -42,10 +42,12 @@ def _is_motion_jpeg(image: Image.Image, path: Path) -> bool:
 
 
 def is_still(path: Path) -> bool:
-    if not path.is_file() or not is_for_pillow(path):
-        return False
+    return path.is_file() and is_for_pillow(path) and not is_animation(path)
+
+
+def is_animation(path: Path) -> bool:
     try:
         with open_picture(path) as image:
-            return not (image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False))
+            return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
     except (*PILLOW_ERRORS, Image.DecompressionBombError):
-        return True  # Reading it names the fault.
+        return False  # Reading it names the fault.

@@ -203,6 +203,16 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, name, kept):
         list(read_video(path).frames())
 
 
+def test_a_gif_may_have_data_after_its_end_but_may_not_lack_it(tmp_path):
+    path = animate(tmp_path / "a.gif", numbered(3), duration=100, comment="a;b")
+    whole = path.read_bytes()
+    path.write_bytes(whole + b"made with a tool")
+    assert numbers_of(read_video(path).frames()) == [0, 1, 2]
+    path.write_bytes(whole[: whole.rindex(b"!\xf9\x04")])  # before the last frame
+    with pytest.raises(ValueError, match="cut short"):
+        read_video(path).length()
+
+
 def test_the_content_tells_pictures_from_clips(tmp_path):
     clip = write(tmp_path / "clip.gif", numbered(3), container="mp4")
     assert numbers_of(read_video(clip).frames()) == [0, 1, 2]

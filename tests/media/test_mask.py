@@ -60,6 +60,12 @@ def test_a_file_that_ffmpeg_reads_keeps_its_transparency(tmp_path):
     assert_marks(read_mask(tmp_path / "mask.mov"))
 
 
+def test_an_animation_is_no_mask(tmp_path):
+    Image.fromarray(REDRAWN).save(tmp_path / "mask.gif", append_images=[Image.fromarray(255 - REDRAWN)], save_all=True)
+    with pytest.raises(ValueError, match="is an animation"):
+        read_mask(tmp_path / "mask.gif")
+
+
 def test_half_transparent_is_half_redrawn():
     assert_marks(read_mask(np.dstack([PHOTO, 255 - REDRAWN // 2])), REDRAWN // 2)
 

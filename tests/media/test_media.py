@@ -210,6 +210,37 @@ def test_mp4(tmp_path, fps, rate, seconds_of_sound):
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")  # it plays while it downloads
 
 
+def test_an_odd_side_gains_a_pixel_in_an_mp4_alone(tmp_path):
+    odd = CLIP[:, :47, :79]
+    written = read_clip(write(tmp_path / "a.mp4", frames=odd))
+    assert written.shape == CLIP.shape and np.abs(written[:, :47, :79] - odd.astype(int)).mean() < 4.5
+    assert read_video(write(tmp_path / "a.webp", frames=odd)).size == (47, 79)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.gif", "a.webp"])
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([CLIP, CLIP[:, :40]], "one size.*80x48 and 80x40"),
+        ([np.zeros((1, 2, 70_000, 3), np.uint8)], "a frame is 70000x2"),
+        ([CLIP[..., 0]], "should be RGB"),
+        ([], "at least one frame"),
+    ],
+)
+def test_frames_that_no_file_can_hold_are_refused(tmp_path, name, parts, message):
+    with pytest.raises(ValueError, match=message), video_writer(tmp_path / name, 24, None, None) as add:
+        for frames in parts:
+            add(frames)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_sample_rate_that_aac_lacks_is_converted(tmp_path):
+    tone = np.sin(2 * np.pi * 500 * np.arange(20_000, dtype=np.float32) / 20_000)[None] / 2
+    with av.open(write(tmp_path / "a.mp4", 6, Sound(tone, 20_000))) as file:
+        heard = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+    assert np.abs(np.fft.rfft(heard[:48_000])).argmax() == 500
+
+
 @pytest.mark.parametrize("name", ["a.gif", "a.webp"])
 def test_animations_keep_their_length_and_say_that_they_lose_sound(tmp_path, name):
     with pytest.warns(UserWarning, match="sound"):
