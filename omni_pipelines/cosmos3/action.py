@@ -13,20 +13,20 @@ from torch import Tensor
 from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.branches import text_branch
+from omni_pipelines.cosmos3.branches import text_branch, text_guide
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
 from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.segments import frames_on_grid, require_sound, sound_segments, vision_segment
 from omni_pipelines.cosmos3.workload import Workload
-from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Noise, Sampling
 from omni_pipelines.media.action_statistics import Normalizer, read_normalizer
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.media.clip import Clip, FramesInMemory
-from omni_pipelines.media.fit import as_vae_input, fit, stretch_as_diffusers_video
+from omni_pipelines.media.fit import as_vae_input, fit, interpolated, stretch_as_diffusers_video
+from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.action_request import ActionMode, ActionRequest
 from omni_pipelines.spec.checkpoint import Checkpoint
@@ -135,7 +135,7 @@ class Cosmos3ActionPipeline(Cosmos3Pipeline):
         arguments = call_arguments(locals())
         if view_point is _USUAL_VIEW:
             arguments["view_point"] = None
-        return self._call(_action_output, ActionRequest, arguments, input_clip=_followed_clip(arguments))
+        return self._call(_action_output, ActionRequest, arguments, input_clip=_followed_videos(arguments))
 
 
 class _Plan(NamedTuple):
@@ -148,25 +148,26 @@ class _Plan(NamedTuple):
     states: Tensor | None  # [1 or prompts, width], likewise
     normalizer: Normalizer | None
     steps: int  # actions in the chunk
+    kept_steps: int  # of those, in the result. The rest only fill the last latent frame.
     num_frames: int
     trimmed: tuple[int, int]  # the input, without the few pixels past a multiple of the VAE's stride
     content: tuple[int, int]  # the same, scaled down to fit on the canvas
     canvas: tuple[int, int]  # the size of the resolution tier
 
+    @property
+    def kept_frames(self) -> int:
+        return min(self.num_frames, self.kept_steps + 1)
 
-def _followed_clip(arguments: Mapping[str, Any]) -> Clip | None:
-    """The clip whose frame rate the result takes, unless `fps` is given."""
+
+def _followed_videos(arguments: Mapping[str, Any]) -> FollowedInputs | None:
+    """Those whose frame rate the result takes, unless `fps` is given."""
     if arguments.get("video") is None or arguments.get("fps") is not None:
         return None
     try:
         sources = clips_in(arguments["video"])
     except ValueError:
         return None  # `resolve` reports it.
-    clips = [read_video(source) for source in sources]
-    if len({clip.fps for clip in clips}) > 1:
-        warnings.warn("The clips of `video` differ in frame rate, so all take the default `fps`.", stacklevel=2)
-        return None
-    return next(iter(clips), None)
+    return FollowedInputs([read_video(source) for source in sources], "video") if sources else None
 
 
 def _action_output(request: ActionRequest, components: Components, sampling: Sampling) -> Any:
@@ -190,26 +191,28 @@ def render_action(request: ActionRequest, components: Components, sampling: Samp
         captions = [action_caption(text, shot, request.view_point, request.rules) for text in request.prompt]
         positive = text_branch(request, components.tokenizer, captions, shot.system_prompt, segments)
         negative = text_branch(request, components.tokenizer, request.negative_prompt, shot.system_prompt, segments)
-        run = Run(request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)])
+        guides = [text_guide(request, components.safety_checker, negative)]
+        run = Run(request, sampling, components.transformer, positive, guides)
 
     latents, *sound, action_latents = components.denoise(run)
 
     audio = decode_sound(components, sampling, *sound) if sound else None
     predicted = None
     if plan.actions is None:
-        predicted = action_latents[:, : plan.width, -plan.steps :, 0, 0].mT.contiguous().cpu()  # [batch, steps, width]
+        rows = action_latents[:, : plan.width, -plan.steps :, 0, 0].mT  # [batch, steps, width]
+        predicted = rows[:, : plan.kept_steps].contiguous().cpu()
         predicted = plan.normalizer.from_model(predicted) if plan.normalizer else predicted
         predicted = _with_gripper_flipped(request, predicted)
     if request.output_type == "actions":
-        return Rendered([None] * request.batch, plan.num_frames, audio, predicted)
-    return Rendered(decode_frames(request, components, sampling, latents, audio), plan.num_frames, audio, predicted)
+        return Rendered([None] * request.batch, plan.kept_frames, audio, predicted)
+    return decode_frames(request, components, sampling, Rendered(latents, plan.kept_frames, audio, predicted))
 
 
 def action_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
-    request = resolve(ActionRequest, arguments, checkpoint, _followed_clip(arguments))
+    request = resolve(ActionRequest, arguments, checkpoint, _followed_videos(arguments))
     plan = _plan(request, checkpoint)
     height, width = plan.content
-    return Workload(width, height, plan.num_frames, request.batch, request=request, total_frames=plan.num_frames)
+    return Workload(width, height, plan.num_frames, request.batch, request=request, total_frames=plan.kept_frames)
 
 
 def _require_action_head(request: ActionRequest, components: Components, plan: _Plan) -> None:
@@ -237,7 +240,9 @@ def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
     action_width = widths[0] if actions is None else actions.shape[-1]
     clips = [read_video(source) for source in request.video or ()]
     clips += [FramesInMemory([picture]) for picture in _pictures(request)]
-    steps = _chunk_size(request, actions, clips)
+    steps = kept_steps = _chunk_size(request, actions, clips)
+    if request.chunk_size is None and request.rules.rounds_frames_up:  # so that the end of the input counts too
+        steps = checkpoint.whole_frames(steps + 1, round_up=True) - 1
 
     normalizer = None
     if request.action_statistics is not None:
@@ -265,9 +270,8 @@ def _plan(request: ActionRequest, checkpoint: Checkpoint) -> _Plan:
         raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")
     warn_if_untrained(request, checkpoint, *canvas, num_frames)
     domain = find_embodiment(request.domain_name).domain
-    return _Plan(
-        domain, action_width, clips, actions, states, normalizer, steps, num_frames, (height, width), content, canvas
-    )
+    lengths, sizes = (steps, kept_steps, num_frames), ((height, width), content, canvas)
+    return _Plan(domain, action_width, clips, actions, states, normalizer, *lengths, *sizes)
 
 
 def _pictures(request: ActionRequest) -> list[Tensor]:
@@ -316,6 +320,8 @@ def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip
         # One frame past the chunk shows that a clip is longer, and the rest of it need not be decoded.
         most = request.chunk_size + 2 if request.chunk_size else limit("frames") + 1
         name, spans = "video", {clip.length(at_most=most) - 1 for clip in clips}
+    if request.chunk_size is None and len(spans) > 1:
+        raise ValueError("The inputs in `video` differ in length. Give `chunk_size`, or make a call for each.")
     steps = request.chunk_size or min(spans)
     if not steps:
         raise ValueError("`video` should have at least two frames, for an action to lie between them.")
@@ -363,7 +369,7 @@ def _shrink(request: ActionRequest, plan: _Plan, frame: Tensor) -> Tensor:
     pixels = as_vae_input([trim(frame, *plan.trimmed)])[0]
     if plan.content == plan.trimmed:
         return pixels
-    return F.interpolate(pixels, plan.content, mode="bicubic", antialias=True)
+    return interpolated(pixels, *plan.content)
 
 
 def _action_segment(request: ActionRequest, components: Components, noise: Noise, plan: _Plan) -> Segment:

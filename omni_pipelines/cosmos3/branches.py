@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from omni_models.cosmos3.inputs import Branch, Segment
+from omni_pipelines.cosmos3.safety import SafetyChecker, check_negative_prompts
+from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.spec.prompts import Shot, format_negative, format_prompt
 from omni_pipelines.spec.requests import Request, Sized
 from omni_pipelines.text.inputs import InputProcessor
@@ -24,6 +27,12 @@ def prompt_branches(
     positive = text_branch(request, tokenizer, prompts, shot.system_prompt, segments)
     negative = text_branch(request, tokenizer, negatives, shot.system_prompt, segments)
     return positive, negative
+
+
+def text_guide(request: Request, checker: SafetyChecker | None, negative: Branch) -> Guide:
+    """Steers away from the negative prompts. A callback may lower the scale, so the run says when to check them."""
+    check_once = cache(lambda: check_negative_prompts(checker, request.negative_prompt))
+    return Guide(negative, request.guidance_interval, require_safe=check_once)
 
 
 def text_branch(

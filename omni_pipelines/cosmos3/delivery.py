@@ -25,6 +25,7 @@ from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.diffusion.sampling import Sampling
 from omni_pipelines.media.actions import write_actions
 from omni_pipelines.media.files import numbered
+from omni_pipelines.media.fit import interpolated
 from omni_pipelines.media.pixels import to_bytes, to_output
 from omni_pipelines.media.write_video import AddFrames, video_writer
 from omni_pipelines.spec.clip_requests import ClipRequest
@@ -62,7 +63,7 @@ class Delivery(ExitStack):
 
     def add(self, sample: int, chunks: Iterable[Tensor]) -> None:
         """Each chunk is [frames, 3, height, width] in -1..1."""
-        checked = map(self._checked, chunks)
+        checked = map(self._checked, self._at_output_size(chunks))
         with self.sampling.timed("decode"):
             if self.paths:
                 self._write(sample, checked)
@@ -92,6 +93,14 @@ class Delivery(ExitStack):
         every_frame = torch.cat([chunk.to(chunks[-1].device) for chunks in self.gathered for chunk in chunks])
         frames = to_output(every_frame, self.request.output_type)
         return frames.reshape(self.request.batch, -1, *frames.shape[1:])
+
+    def _at_output_size(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        size = self.request.output_size
+        for chunk in chunks:
+            if size is None or chunk.shape[2:] == size:
+                yield chunk
+            else:  # A frame at a time, since the output may be many times larger.
+                yield from (interpolated(frame, *size).clamp(-1, 1) for frame in chunk.split(1))
 
     def _checked(self, chunk: Tensor) -> Tensor:
         self.request.stop_if_cancelled()
@@ -127,15 +136,21 @@ def _remembering(last_frames: deque[Tensor], frames: Iterable[Tensor]) -> Iterat
         yield frame
 
 
-def decode_frames(
-    request: ClipRequest, components: Components, sampling: Sampling, latents: Tensor, audio: Tensor | None
-) -> Any:
+def decode_frames(request: ClipRequest, components: Components, sampling: Sampling, denoised: Rendered) -> Rendered:
+    """Decodes the `frames`, which are latents so far. Any past `num_frames` only filled the last latent."""
     if request.output_type == "latent":
-        return latents
-    with Delivery(request, components, sampling, audio) as delivery:
-        for sample, clip in enumerate(latents):
-            delivery.add(sample, decode_clip(components.vae, clip))
-    return delivery.frames
+        return denoised
+    with Delivery(request, components, sampling, denoised.audio, denoised.sample_rate) as delivery:
+        for sample, clip in enumerate(denoised.frames):
+            delivery.add(sample, _first_frames(decode_clip(components.vae, clip), denoised.num_frames))
+    return denoised._replace(frames=delivery.frames)
+
+
+def _first_frames(chunks: Iterable[Tensor], count: int) -> Iterator[Tensor]:
+    for chunk in chunks:
+        if count > 0:
+            yield chunk[:count]
+        count -= len(chunk)
 
 
 def decode_sound(components: Components, sampling: Sampling, latents: Tensor) -> Tensor:

@@ -10,9 +10,8 @@ from torch import Tensor
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.diffusion.track import Source
-from omni_pipelines.media.fit import as_vae_input, fit, stretch
+from omni_pipelines.media.fit import as_vae_input, fit, interpolated, stretch
 from omni_pipelines.media.mask import read_mask
-from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import ImageRequest
 from omni_pipelines.spec.tiers import edit_size
 
@@ -40,9 +39,7 @@ def _canvas(request: ImageRequest, picture: Tensor, mask: Tensor | None) -> Canv
         return Canvas(stretch(picture, *size, Image.Resampling.LANCZOS) if is_usual else fit(picture, *size), None)
     if mask.shape[1:] != picture.shape[1:]:
         raise ValueError(f"`mask_image` is {_size_of(mask)}, but `image` is {_size_of(picture)}. They should be equal.")
-    if request.keeps_size:
-        require_within("call_pixels", request.batch * picture[0].numel(), "The batch")
-    else:
+    if not request.keeps_size:
         picture, mask = fit(picture, *size), fit(mask, *size)
     if not mask.any():
         raise ValueError("`mask_image` marks nothing of `image`. Make what is to be redrawn white, or transparent.")
@@ -68,5 +65,5 @@ def pasted(pixels: Tensor, canvas: Canvas) -> Tensor:
     if canvas.mask is None:
         return pixels
     if pixels.shape != canvas.picture.shape:
-        pixels = F.interpolate(pixels[None], canvas.picture.shape[1:], mode="bicubic", antialias=True)[0].clamp(0, 1)
+        pixels = interpolated(pixels[None], *canvas.picture.shape[1:])[0].clamp(0, 1)
     return torch.lerp(canvas.picture.to(pixels) / 255, pixels, canvas.mask.to(pixels))

@@ -1,7 +1,6 @@
 """Makes a clip longer, in chunks that each start from the last frames of what came before."""
 
 import math
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,31 +11,30 @@ from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import encode_clip
-from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.branches import prompt_branches, text_guide
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Delivery, Rendered, decode_sound
-from omni_pipelines.cosmos3.given import kept_latent_frames
+from omni_pipelines.cosmos3.given import kept_latent_frames, source_audio
 from omni_pipelines.cosmos3.segments import (
     encode_sound,
     require_sound,
+    sample_rate_of,
     samples_per_latent,
     sound_segment,
     vision_segment,
 )
-from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
 from omni_pipelines.media.clip import Clip
-from omni_pipelines.media.fit import as_vae_input, fit
+from omni_pipelines.media.fit import as_vae_input, fit, stretch
 from omni_pipelines.media.read import read_video
-from omni_pipelines.media.sound import has_sound, read_sound
+from omni_pipelines.media.sound import has_sound
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.prompts import Shot
 from omni_pipelines.spec.tiers import warn_if_untrained
 
-_USUAL_SAMPLE_RATE = 48_000
 _ENCODED_PEAK = 0.95  # The sound encoder scales its input to this.
 _LEVEL_SECONDS = 8  # A clip of the usual length is scaled as a whole, so this much sound sets a chunk's level.
 _SILENT_PEAK = 1e-3
@@ -86,7 +84,7 @@ def render_extended(request: VideoRequest, components: Components, sampling: Sam
                 picture = vision_segment(components.checkpoint, request.model_fps, noise, given)
                 segments = (picture, *sound.segments(sampling, start, done, length))
                 positive, negative = (replace(branch, segments=segments) for branch in branches)
-                guides = [Guide(negative, request.guidance_interval)]
+                guides = [text_guide(request, components.safety_checker, negative)]
                 run = Run(request, sampling, components.transformer, positive, guides)
             latents, *sound_latents = components.denoise(run)
 
@@ -105,7 +103,7 @@ def _check_lengths(request: VideoRequest, length: int, total: int, overlap: int)
         raise ValueError(f"`video` has {length} frames, but `condition_frame_indexes_vision` needs {overlap}.")
     require_within("clip_frames", total, "With `extend_by`, the clip")
     if request.save_to is None:
-        pixels = request.batch * total * request.height * request.width
+        pixels = request.batch * total * request.output_pixels
         require_within("call_pixels", pixels, "Without `save_to`, the result")
 
 
@@ -113,14 +111,16 @@ def _deliver_original(delivery: Delivery, sample: int, clip: Clip, overlap: int)
     """Passes the clip on as it is, and returns its last frames as the VAE takes them."""
     request, last_frames = delivery.request, deque[Tensor](maxlen=overlap)
     assert isinstance(request, VideoRequest)
+    model_size = (request.height, request.width)
+    output_size = request.output_size or model_size
 
     def frames() -> Iterator[Tensor]:
         for frame in clip.frames():
-            last_frames.append(fit(frame, request.height, request.width))
+            last_frames.append(fit(frame, *output_size))
             yield last_frames[-1][None] / 127.5 - 1
 
     delivery.add(sample, frames())
-    return as_vae_input(last_frames)
+    return as_vae_input(stretch(frame, *model_size) for frame in last_frames)
 
 
 class _SoundTrack:
@@ -128,20 +128,14 @@ class _SoundTrack:
 
     def __init__(self, request: VideoRequest, components: Components, length: int, total: int) -> None:
         self.request, self.components = request, components
-        tokenizer = components.sound_tokenizer
-        self.rate = _USUAL_SAMPLE_RATE if tokenizer is None else tokenizer.config.sampling_rate
+        self.rate = sample_rate_of(components)
         self.samples: Tensor | None = None  # [batch, 2, samples]
         self._gains: Tensor | float = 1.0
 
         (source,) = request.video
-        was_silent = not has_sound(source)
-        if was_silent and not request.enable_sound:
-            return
-        self.samples = torch.zeros(request.batch, 2, self._at(total))
-        if not was_silent:
-            self.samples[..., : self._at(length)] = read_sound(source, self.rate, self._at(length), "video")
-        if not request.enable_sound:
-            warnings.warn("The clip keeps its sound, but without `enable_sound` the new part is silent.", stacklevel=2)
+        if request.enable_sound or has_sound(source):
+            self.samples = torch.zeros(request.batch, 2, self._at(total))
+            self.samples[..., : self._at(length)] = source_audio(request, source, self.rate, length)
 
     def _at(self, frame: int) -> int:
         return round(frame / self.request.fps * self.rate)

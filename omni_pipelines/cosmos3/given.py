@@ -1,16 +1,20 @@
-"""The frames that a clip is given, at the size of the output."""
+"""The frames and the audio that a video is given, at the size and the rate of the call."""
 
 from itertools import islice
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from omni_pipelines.media.clip import Clip
-from omni_pipelines.media.fit import fit, fit_video_frame
+from omni_pipelines.media.fit import fit, fit_video_frame, stretch
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.sound import has_sound, read_sound
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 
 _LAST_IMAGE_FRAMES = 9  # The VAE is causal, so the last latent is still only if the frames before its own are too.
+_MOST_SPEED_CHANGE = 16
 
 
 def kept_latent_frames(request: VideoRequest) -> list[int]:
@@ -47,10 +51,27 @@ def with_endings(request: VideoRequest, openings: list[list[Tensor]], num_frames
     return clips
 
 
+def source_audio(request: VideoRequest, source: Any, rate: int, num_frames: int) -> Tensor:
+    """[2, samples] of a `video`, or silence. At another `fps` it changes its speed with the frames, to stay in step."""
+    length = round(num_frames / request.fps * rate)
+    if not has_sound(source):
+        return torch.zeros(2, length)
+    own_fps = read_video(source).fps or request.fps
+    if max(own_fps / request.fps, request.fps / own_fps) > _MOST_SPEED_CHANGE:
+        raise ValueError(f"`fps` {request.fps:g} is too far from the {own_fps:g} of `video` for its audio to follow.")
+    return read_sound(source, round(rate * own_fps / request.fps), length, "video")
+
+
+def _for_the_model(request: VideoRequest, frame: Tensor) -> Tensor:
+    if request.keeps_size:  # The result is stretched back, so nothing is cropped.
+        return stretch(frame, request.height, request.width)
+    return fit_video_frame(frame, request.height, request.width, request.rules)
+
+
 def _frames_of(request: VideoRequest, clip: Clip, count: int, cause: str) -> list[Tensor]:
     from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
     frames = clip.last(count) if from_the_end else islice(clip.frames(), count)
-    fitted = [fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames]
+    fitted = [_for_the_model(request, frame) for frame in frames]
     if len(fitted) < count:
         raise ValueError(f"`video` has {len(fitted)} frames, but `{cause}` needs {count}.")
     return fitted

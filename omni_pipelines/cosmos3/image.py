@@ -11,7 +11,7 @@ from torch import Tensor
 from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import decode_images
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.branches import prompt_branches, text_guide
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.editing import Canvas, canvases_of, pasted, source_of
@@ -19,10 +19,10 @@ from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.outputs import ImageOutput, common_fields
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.cosmos3.workload import Workload
-from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
-from omni_pipelines.media.clip import Clip, FramesInMemory
+from omni_pipelines.media.clip import FramesInMemory
+from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.pixels import to_output
 from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.checkpoint import Checkpoint
@@ -123,7 +123,7 @@ class Cosmos3ImagePipeline(Cosmos3Pipeline):
         """
         arguments = call_arguments(locals())
         pictures = _read_pictures(arguments)
-        return self._call(partial(render_image, pictures), ImageRequest, arguments, input_clip=_first_of(pictures))
+        return self._call(partial(render_image, pictures), ImageRequest, arguments, input_clip=_followed(pictures))
 
 
 def _read_pictures(arguments: Mapping[str, Any]) -> list[Tensor]:
@@ -132,16 +132,11 @@ def _read_pictures(arguments: Mapping[str, Any]) -> list[Tensor]:
         sources = [] if arguments.get("image") is None else pictures_in(arguments["image"])
     except ValueError:
         return []  # `resolve` reports it.
-    pictures = [read_image(source) for source in sources]
-    has_size = any(arguments.get(name) is not None for name in ("aspect_ratio", "resolution"))
-    has_size |= arguments.get("height") is not None and arguments.get("width") is not None
-    if not has_size and len({picture.shape for picture in pictures}) > 1:
-        raise ValueError("The pictures of `image` differ in size. Give `height` and `width`, or make a call for each.")
-    return pictures
+    return [read_image(source) for source in sources]
 
 
-def _first_of(pictures: list[Tensor]) -> Clip | None:
-    return FramesInMemory(pictures[:1]) if pictures else None
+def _followed(pictures: list[Tensor]) -> FollowedInputs | None:
+    return FollowedInputs([FramesInMemory([picture]) for picture in pictures], "image") if pictures else None
 
 
 def render_image(pictures: list[Tensor], request: ImageRequest, components: Components, sampling: Sampling) -> Any:
@@ -178,13 +173,13 @@ def _run(request: ImageRequest, components: Components, sampling: Sampling, canv
         is_edit=request.follows_instruction,
     )
     positive, negative = prompt_branches(request, components.tokenizer, shot, segments)
-    guides = [Guide(negative, request.guidance_interval)]
+    guides = [text_guide(request, components.safety_checker, negative)]
     return Run(request, sampling, components.transformer, positive, guides, sources)
 
 
 def image_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
     pictures = _read_pictures(arguments)
-    request = resolve(ImageRequest, arguments, checkpoint, _first_of(pictures))
+    request = resolve(ImageRequest, arguments, checkpoint, _followed(pictures))
     warn_if_untrained(request, checkpoint, request.height, request.width)
     if pictures:
         canvases_of(request, pictures)

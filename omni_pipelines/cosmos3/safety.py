@@ -46,11 +46,16 @@ def load_guardrail() -> SafetyChecker | None:
         ) from error
 
 
-def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
+def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str], subject: str = "the prompt") -> None:
     for prompt in dict.fromkeys(prompts):
         # The guardrail calls an empty prompt unsafe, but actions and unconditional samples have one.
         if checker is not None and prompt.strip() and not checker.check_text_safety(prompt):
-            raise UnsafeContentError(f"The safety checker refused the prompt {prompt[:80]!r}.")
+            raise UnsafeContentError(f"The safety checker refused {subject} {prompt[:80]!r}.")
+
+
+def check_negative_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
+    """Only for guidance below 1. They cannot always be checked, since NVIDIA's own trips its blocklist."""
+    check_prompts(checker, prompts, "`negative_prompt`, which a `guidance_scale` below 1 would draw:")
 
 
 def check_frames(checker: SafetyChecker | None, frames: Tensor) -> Tensor:

@@ -14,14 +14,14 @@ from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.diffusion.sampling import Noise
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import SoundRequest
+from omni_pipelines.spec.inputs import USUAL_SAMPLE_RATE
 
 
 def frames_on_grid(checkpoint: Checkpoint, count: int, subject: str, *, round_up: bool) -> int:
-    """The VAE takes one frame, and then a whole number of steps in time. `subject` is what asked for `count`."""
-    stride = checkpoint.temporal_stride
-    rounding = math.ceil if round_up else math.floor
-    rounded = rounding((count - 1) / stride) * stride + 1
+    """Rounds the length of a result, and says so. `subject` is what asked for `count`."""
+    rounded = checkpoint.whole_frames(count, round_up=round_up)
     if rounded != count:
+        stride = checkpoint.temporal_stride
         message = f"{subject} asks for {count} frames, but clips have {stride}k+1, so {rounded} are made."
         warnings.warn(message, stacklevel=2)
     return rounded
@@ -62,6 +62,12 @@ def require_sound(request: SoundRequest, components: Components) -> None:
 def sound_segments(request: SoundRequest, components: Components, noise: Noise, num_frames: int) -> list[Segment]:
     """Noise that lasts as long as the clip, if sound was asked for."""
     return [sound_segment(request, components, noise, num_frames)] if request.enable_sound else []
+
+
+def sample_rate_of(components: Components) -> int:
+    """A model without audio still passes that of its input on."""
+    tokenizer = components.sound_tokenizer
+    return USUAL_SAMPLE_RATE if tokenizer is None else tokenizer.config.sampling_rate
 
 
 def sound_length(request: SoundRequest, components: Components, num_frames: int) -> int:

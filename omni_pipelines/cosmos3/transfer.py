@@ -15,7 +15,7 @@ from torch import Tensor
 from omni_models.cosmos3.inputs import Branch, Segment, TextCache
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.branches import prompt_branches, text_guide
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Delivery, Rendered, clip_output
@@ -114,11 +114,11 @@ class Cosmos3TransferPipeline(Cosmos3Pipeline):
             edge_threshold: For a derived edge control: "very_low", "low", "medium" (default), "high" or "very_high".
             blur_strength: The same five or "none", for a derived blur control.
             emphasize_control_in_prompt: End the prompt with a sentence that names the controls.
-            num_frames: Stop after this many frames. If left out, as many as the controls have.
+            num_frames: Stop after this many frames, which the controls must have. If left out, as many as they have.
             max_frames: In place of `num_frames`: as many frames as the first control has, up to this many.
             num_video_frames_per_chunk: A longer clip is made in chunks of this length, 4k+1.
-            num_conditional_frames: The frames that a chunk takes over from the end of the one before.
-            num_first_chunk_conditional_frames: The frames of `video` that the clip starts with.
+            num_conditional_frames: The frames that a chunk takes over from the end of the one before: 0 or 4k+1.
+            num_first_chunk_conditional_frames: The frames of `video` that the clip starts with: 0 or 4k+1.
 
         Returns:
             A `VideoOutput`, or `(frames, None)` without `return_dict`.
@@ -160,7 +160,15 @@ def _open_inputs(arguments: Mapping[str, Any]) -> _Inputs:
             controls[name] = read_video(given, f"controls[{name!r}]")
         elif source is not None:
             controls[name] = source
+    if arguments.get("fps") is None:
+        _require_one_rate(controls)
     return _Inputs(controls, source)
+
+
+def _require_one_rate(controls: Mapping[str, Clip]) -> None:
+    rates = {name: clip.fps for name, clip in controls.items() if clip.fps}
+    if rates and not math.isclose(min(rates.values()), max(rates.values()), rel_tol=0.01):
+        raise ValueError(f"`controls` differ in frame rate: {rates}. To pair them frame by frame anyway, give `fps`.")
 
 
 def _render_transfer(inputs: _Inputs, request: TransferRequest, components: Components, sampling: Sampling) -> Any:
@@ -210,17 +218,13 @@ def transfer_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> W
 
 
 def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoint) -> _Chunking:
-    total, stride = _total_frames(request, inputs), checkpoint.temporal_stride
-    for name in ("num_conditional_frames", "num_first_chunk_conditional_frames"):
-        count = getattr(request, name)
-        if count and (spare := (count - 1) % stride):
-            warnings.warn(f"`{name}` should be {stride}k+1: only {count - spare} of {count} take effect.", stacklevel=2)
-
+    total = _total_frames(request, inputs)
+    _require_whole_latents(request, checkpoint)
     if request.num_video_frames_per_chunk and total > 1:
         asked = request.num_video_frames_per_chunk
         length = frames_on_grid(checkpoint, asked, "`num_video_frames_per_chunk`", round_up=True)
     else:
-        length = math.ceil((total - 1) / stride) * stride + 1
+        length = checkpoint.whole_frames(total, round_up=True)
     has_several = total > length
     if has_several and request.num_conditional_frames >= length:
         raise ValueError(f"`num_conditional_frames` should be less than the {length} frames of a chunk.")
@@ -229,6 +233,19 @@ def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoi
     request.require_room(request.height, request.width, length)
     warn_if_untrained(request, checkpoint, request.height, request.width, length)
     return _Chunking(total, length, request.num_conditional_frames if has_several else 0)
+
+
+def _require_whole_latents(request: TransferRequest, checkpoint: Checkpoint) -> None:
+    """Only whole latent frames can be given to the model. diffusers drops the rest, and so does its recipe."""
+    for name in ("num_conditional_frames", "num_first_chunk_conditional_frames"):
+        count = getattr(request, name)
+        usable = checkpoint.whole_frames(count, round_up=False)
+        if count in (0, usable):
+            continue
+        message = f"`{name}` should be {checkpoint.temporal_stride}k+1: only {usable} of {count} take effect."
+        if request.rules.rounds_frames_up:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
 
 
 def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
@@ -241,7 +258,10 @@ def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
         argument = "max_frames" if request.max_frames else "num_frames"
         raise ValueError(f"`controls` differ in length: {lengths}. Pass {argument}={total} to cut them.")
     if total < (request.num_frames or 0):
-        warnings.warn(f"`num_frames` is {request.num_frames}, but the controls end after {total}.", stacklevel=2)
+        raise ValueError(
+            f"`num_frames` is {request.num_frames}, but the controls end after {total}. "
+            "Leave it out, or give `max_frames` in its place."
+        )
     return total
 
 
@@ -330,6 +350,6 @@ def _chunk_run(
     target_alone = replace(uncontrolled, segments=segments[-1:])
     guides = [
         Guide(target_alone, request.control_guidance_interval, request.control_guidance),
-        Guide(replace(negative, segments=segments), request.guidance_interval),
+        text_guide(request, components.safety_checker, replace(negative, segments=segments)),
     ]
     return Run(request, sampling, components.transformer, replace(positive, segments=segments), guides)

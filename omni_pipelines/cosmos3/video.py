@@ -1,6 +1,7 @@
 """Video from text, and from whatever is given of it: first and last frames, a clip to redraw, or its sound."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from threading import Event
 from typing import Any, Literal
@@ -10,33 +11,33 @@ from torch import Tensor
 
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.branches import prompt_branches
+from omni_pipelines.cosmos3.branches import prompt_branches, text_guide
 from omni_pipelines.cosmos3.calling import call_arguments
 from omni_pipelines.cosmos3.components import Components
 from omni_pipelines.cosmos3.delivery import Rendered, clip_output, decode_frames, decode_sound
 from omni_pipelines.cosmos3.extending import plan_chunks, render_extended
-from omni_pipelines.cosmos3.given import kept_latent_frames, opening_frames, with_endings
+from omni_pipelines.cosmos3.given import kept_latent_frames, opening_frames, source_audio, with_endings
 from omni_pipelines.cosmos3.hints import with_hints
 from omni_pipelines.cosmos3.segments import (
     encode_sound,
     frames_on_grid,
     require_sound,
+    sample_rate_of,
     sound_length,
     sound_segment,
     vision_segment,
 )
 from omni_pipelines.cosmos3.workload import Workload
-from omni_pipelines.diffusion.guidance import Guide
 from omni_pipelines.diffusion.run import Run
 from omni_pipelines.diffusion.sampling import Sampling
 from omni_pipelines.diffusion.track import Source
-from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.fit import as_vae_input
+from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.sound import has_sound, read_sound
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
-from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.files import PathLike, holds_audio, is_path
 from omni_pipelines.spec.inputs import clips_in
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import Shot
@@ -68,7 +69,7 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
         audio: Any = None,
         condition_frame_indexes_vision: Sequence[int] | None = None,
         condition_video_keep: Literal["first", "last"] | None = None,
-        enable_sound: bool = False,
+        enable_sound: bool | None = None,
         num_frames: int | None = None,
         fps: float | None = None,
         height: int | None = None,
@@ -112,12 +113,14 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
             last_image: The last frame, in the same forms.
             video: A clip whose first frames the result starts with, or one for each prompt: a path, a list of frames,
                 an array or a tensor.
-            strength: Redraw the whole `video` from part of the way down. Size, length and rate then follow it.
+            strength: Redraw the whole `video` from part of the way down. The result keeps its size, length, rate
+                and audio.
             extend_by: Add so many frames to `video`, in chunks of at most `num_frames`. See `extend`.
-            audio: Sound for the clip to follow: a file, `(samples, rate)`, or samples at the model's rate.
+            audio: Sound for the clip to follow: a file, `(samples, rate)`, or samples at the model's rate. It is
+                the result's audio too.
             condition_frame_indexes_vision: The latent frames kept from `video`. (0, 1), the default, is five frames.
             condition_video_keep: Whether those come from the "first" (default) or "last" frames of `video`.
-            enable_sound: Make sound together with the picture.
+            enable_sound: Make audio too. If left out, it is on only to extend a `video` that has audio.
             num_frames: 4k+1. Another count is rounded as the recipe says, with a warning.
             sound_latents: The sound's starting noise, [batch, channels, latent length].
             add_duration_template: State the length and the frame rate in the prompt, as in training.
@@ -128,7 +131,18 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
             A `VideoOutput`, or `(frames, audio)` without `return_dict`.
         """
         arguments = call_arguments(locals())
-        return self._call(_video_output, VideoRequest, arguments, input_clip=_followed_clip(arguments))
+        followed = _followed_videos(arguments)
+        if enable_sound is None and extend_by is not None and followed is not None:
+            arguments["enable_sound"] = self._continues_audio(video, save_to)
+        return self._call(_video_output, VideoRequest, arguments, input_clip=followed)
+
+    def _continues_audio(self, video: Any, save_to: PathLike | None) -> bool:
+        if not has_sound(clips_in(video)[0]) or (is_path(save_to) and not holds_audio(save_to)):
+            return False
+        can_make_audio = self.sound_tokenizer is not None and self.transformer.spec.sound_gen
+        if not can_make_audio:
+            warnings.warn("The video keeps its audio, but this model makes none for the new frames.", stacklevel=2)
+        return can_make_audio
 
     def extend(
         self,
@@ -149,16 +163,12 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
             chunk_frames: The most frames to denoise at once. If left out, the model's usual length.
             enable_sound: Make sound for the new frames. If left out, on if both the clip and the model have sound.
         """
-        read_video(video)  # A fault in it is named before `has_sound` opens it.
         if num_frames is None:
             length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
             overlap = (
                 max(arguments.get("condition_frame_indexes_vision") or [1]) * self._checkpoint().temporal_stride + 1
             )
             num_frames = max(1, length - overlap)
-        if enable_sound is None:
-            can_make_sound = self.sound_tokenizer is not None and self.transformer.spec.sound_gen
-            enable_sound = can_make_sound and has_sound(*clips_in(video))
         arguments |= {"video": video, "extend_by": num_frames, "num_frames": chunk_frames, "enable_sound": enable_sound}
         try:
             return self(prompt, negative_prompt, **arguments)
@@ -168,15 +178,15 @@ class Cosmos3VideoPipeline(Cosmos3Pipeline):
             raise
 
 
-def _followed_clip(arguments: Mapping[str, Any]) -> Clip | None:
-    """The first clip that is redrawn or extended."""
+def _followed_videos(arguments: Mapping[str, Any]) -> FollowedInputs | None:
+    """Those that are redrawn or extended."""
     if arguments.get("video") is None or (arguments.get("strength") is None and arguments.get("extend_by") is None):
         return None
     try:
         sources = clips_in(arguments["video"])
     except ValueError:
         return None  # `resolve` reports it.
-    return read_video(sources[0])
+    return FollowedInputs([read_video(source) for source in sources], "video") if sources else None
 
 
 def _video_output(request: VideoRequest, components: Components, sampling: Sampling) -> Any:
@@ -192,9 +202,10 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
         noise = sampling.noise.draw(shape, request.latents)
         given, kept_frames = _given_latents(request, components, latent_frames=shape[1])
         segments = [vision_segment(components.checkpoint, request.model_fps, noise, given, kept_frames)]
-        given_sound, sound_samples = _given_sound(request, components, num_frames)
+        audio, given_sound = _given_audio(request, components, num_frames)
         if request.enable_sound:
-            segments.append(sound_segment(request, components, sampling.noise, num_frames, given_sound, sound_samples))
+            given_samples = 0 if audio is None else audio.shape[-1]
+            segments.append(sound_segment(request, components, sampling.noise, num_frames, given_sound, given_samples))
         sources = [Source(x.to(noise)) for x in (given, given_sound) if x is not None and request.skipped_steps]
         shot = Shot(
             request.height,
@@ -205,18 +216,21 @@ def render_video(request: VideoRequest, components: Components, sampling: Sampli
             request.add_duration_template,
         )
         positive, negative = prompt_branches(request, components.tokenizer, shot, segments)
-        run = Run(
-            request, sampling, components.transformer, positive, [Guide(negative, request.guidance_interval)], sources
-        )
+        guides = [text_guide(request, components.safety_checker, negative)]
+        run = Run(request, sampling, components.transformer, positive, guides, sources)
 
     latents, *sound = components.denoise(run)
 
-    audio = decode_sound(components, sampling, *sound) if sound else None
-    return Rendered(decode_frames(request, components, sampling, latents, audio), num_frames, audio)
+    if sound and audio is None:
+        audio = decode_sound(components, sampling, *sound)
+    if request.strength is not None:
+        num_frames = min(num_frames, request.num_frames)
+    denoised = Rendered(latents, num_frames, audio, sample_rate=sample_rate_of(components))
+    return decode_frames(request, components, sampling, denoised)
 
 
 def video_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Workload:
-    clip = _followed_clip(arguments)
+    clip = _followed_videos(arguments)
     request = resolve(VideoRequest, arguments, checkpoint, clip)
     workload = Workload(request.width, request.height, samples=request.batch, request=request)
     if clip is None or request.extend_by is None:
@@ -230,7 +244,12 @@ def video_workload(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Work
 
 
 def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
-    count = frames_on_grid(checkpoint, request.num_frames, "`num_frames`", round_up=request.rules.rounds_frames_up)
+    """The frames to denoise. A redrawn video is cut back to its own length afterwards."""
+    round_up = request.rules.rounds_frames_up
+    if request.strength is not None and round_up:
+        count = checkpoint.whole_frames(request.num_frames, round_up=True)
+    else:
+        count = frames_on_grid(checkpoint, request.num_frames, "`num_frames`", round_up=round_up)
     warn_if_untrained(request, checkpoint, request.height, request.width, count)
     return count
 
@@ -269,10 +288,14 @@ def _given(request: VideoRequest) -> str:
     return " and ".join(subject for name, subject in subjects.items() if getattr(request, name) is not None)
 
 
-def _given_sound(request: VideoRequest, components: Components, num_frames: int) -> tuple[Tensor | None, int]:
-    """The latents of `audio`, and its length in samples."""
-    if request.audio is None:
-        return None, 0
-    rate, length = components.sound_tokenizer.config.sampling_rate, sound_length(request, components, num_frames)
-    encoded = encode_sound(components, [read_sound(source, rate, length) for source in request.audio])
-    return torch.stack(request.per_sample(list(encoded))), length
+def _given_audio(request: VideoRequest, components: Components, num_frames: int) -> tuple[Tensor | None, Tensor | None]:
+    """The [batch, 2, samples] that go into the result as they are, and their latents if the model is to hear them."""
+    rate = sample_rate_of(components)
+    if request.audio is not None:
+        tracks = [read_sound(source, rate, sound_length(request, components, num_frames)) for source in request.audio]
+        latents = list(encode_sound(components, tracks))
+        return torch.stack(request.per_sample(tracks)), torch.stack(request.per_sample(latents))
+    if request.strength is not None and not request.enable_sound and any(map(has_sound, request.video)):
+        tracks = [source_audio(request, source, rate, num_frames) for source in request.video]
+        return torch.stack(request.per_sample(tracks)), None
+    return None, None

@@ -1,6 +1,6 @@
 """Classifier-free guidance: which branches a step needs, and how their velocities combine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ class Guide:
     branch: Branch
     interval: tuple[float, float] | None  # the timesteps at which it applies, or None for all
     scale: float | None = None  # None follows `guidance_scale`, which a callback may change.
+    require_safe: Callable[[], None] | None = None  # for a scale below 1, which steers towards the branch
 
 
 def no_longer_than(guided: Velocities, unguided: Velocities, segments: Sequence[Segment]) -> Velocities:

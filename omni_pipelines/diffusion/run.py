@@ -83,6 +83,8 @@ class Run:
             assert scale is not None
             if scale != 1 and self.request.rules.within(guide.interval, self.times[self._steps_taken]):
                 self._scales[place] = float(scale)
+            if scale < 1 and guide.require_safe is not None:
+                guide.require_safe()
         active = {0: self.main} | {place: self.guides[place - 1].branch for place in self._scales}
         return {place: _at_latents(branch, self.latents) for place, branch in active.items()}
 

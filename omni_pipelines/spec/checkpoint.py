@@ -1,5 +1,6 @@
 """What `resolve` needs to know about a checkpoint. All of it can be read from the configs, without weights."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ class Checkpoint:
     """The default values stand for a checkpoint that is not known yet, and that so rules nothing out."""
 
     is_edge: bool = False
+    is_published: bool = False  # one of NVIDIA's, by its name
     distilled_steps: int | None = None
     spatial_stride: int = 1  # pixels for each latent, along the height and the width
     temporal_stride: int = 4  # frames for each latent frame after the first
@@ -55,6 +57,11 @@ class Checkpoint:
     def for_any_mode(self) -> "Checkpoint":
         """For work that needs only the VAE."""
         return replace(self, defaults=self.defaults.model_copy(update={"modes": None}))
+
+    def whole_frames(self, count: int, *, round_up: bool) -> int:
+        """The VAE takes one frame, and then a whole number of steps in time."""
+        rounding = math.ceil if round_up else math.floor
+        return rounding((count - 1) / self.temporal_stride) * self.temporal_stride + 1
 
     def latent_grid(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         latent_frames = (frames - 1) // self.temporal_stride + 1

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, Index, Real
-from omni_pipelines.spec.files import check_clip_format, require_writable
+from omni_pipelines.spec.files import check_clip_format, holds_audio, require_writable
 from omni_pipelines.spec.inputs import clips_in, recorded, sounds_in
+from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import InputPicture, Pictures, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Setting
 from omni_pipelines.spec.values import Interval, Latents, Scale
@@ -24,6 +25,7 @@ _EXCLUDED_BY = {
     "extend_by": ("strength", "last_image", "audio", "latents", "sound_latents", "condition_video_keep"),
 }
 _FRAMES = Setting(int, short_name="frames")
+_SOUND = Setting(bool, "Make audio too. With --extend-by, the default if --video has audio.", short_name="sound")
 StatesDuration = Annotated[bool, Setting(bool, "State a clip's length and frame rate in the prompt, as in training.")]
 
 
@@ -75,13 +77,16 @@ class ClipRequest(Request):
 
 
 class SoundRequest(ClipRequest):
-    enable_sound: Annotated[bool, Setting(bool, "Make sound together with the picture.", short_name="sound")] = False
+    enable_sound: Annotated[bool, _SOUND] = False
     sound_latents: Latents = None
 
     @model_validator(mode="after")
     def _check_sound(self) -> Self:
         if self.sound_latents is not None and not self.enable_sound:
             raise ValueError("`sound_latents` needs enable_sound=True")
+        makes_audio = self.enable_sound and getattr(self, "audio", None) is None
+        if makes_audio and self.save_to is not None and not holds_audio(self.save_to):
+            raise ValueError(f"A {self.save_to.suffix} file cannot hold the audio of `enable_sound`. Write an .mp4")
         return self
 
 
@@ -89,6 +94,7 @@ class VideoRequest(SoundRequest, Sized):
     kind = "video"
     inputs = ("image", "video", "last_image", "audio")
 
+    enable_sound: Annotated[bool | None, _SOUND] = None  # type: ignore[assignment]
     num_frames: Annotated[Count, _FRAMES]
     add_duration_template: StatesDuration = True
     upsample: Upsample = None
@@ -111,12 +117,16 @@ class VideoRequest(SoundRequest, Sized):
 
     @model_validator(mode="before")
     @classmethod
-    def _turn_sound_on(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        return arguments | {"enable_sound": True} if "audio" in arguments else arguments
+    def _settle_sound(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if "audio" in arguments:
+            return arguments | {"enable_sound": True}
+        return {"enable_sound": False} | arguments
 
     @model_validator(mode="after")
     def _check_length_and_conditions(self) -> Self:
         self.require_room(self.height, self.width, self.num_frames)
+        if self.extend_by is None:
+            require_within("call_pixels", self.batch * self.num_frames * self.output_pixels, "The batch")
         for name in ("condition_frame_indexes_vision", "condition_video_keep", "strength", "extend_by"):
             if getattr(self, name) is not None and self.video is None:
                 raise ValueError(f"`{name}` needs a `video`")

@@ -1,5 +1,6 @@
 """The arguments that every mode takes, and those of pictures. Each is declared here once."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -82,11 +83,14 @@ class Request(Arguments):
     cancel: Annotated[Any, PlainValidator(event)] = None
     callback_on_step_end: Callable[..., Any] | None = None
     callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
+    # No argument. `resolve` sets it where the result keeps its input's (height, width) but the model works at another.
+    output_size: tuple[int, int] | None = None
 
     @classmethod
     def parameters(cls) -> frozenset[str]:
         """The names in the signature of this mode's pipeline."""
-        return frozenset(field.alias or name for name, field in cls.model_fields.items()) - cls.omitted
+        names = frozenset(field.alias or name for name, field in cls.model_fields.items())
+        return names - cls.omitted - {"output_size"}
 
     @classmethod
     def settings(cls) -> dict[str, Setting]:
@@ -128,6 +132,10 @@ class Request(Arguments):
         require_within("pixels", height * width, "`width` by `height`")
         require_within("frames", frames, "The clip")
         require_within("call_pixels", self.batch * frames * height * width, "The batch")
+
+    @property
+    def keeps_size(self) -> bool:
+        return self.output_size is not None
 
     def stop_if_cancelled(self) -> None:
         if self.cancel is not None and self.cancel.is_set():
@@ -200,12 +208,21 @@ class Sized(Request, Shape):
     @model_validator(mode="after")
     def _check_size(self) -> Self:
         self.require_room(self.height, self.width, 1)
+        require_within("call_pixels", self.batch * self.output_pixels, "The batch")
         return self
+
+    @property
+    def output_pixels(self) -> int:
+        """In one frame of the result."""
+        return math.prod(self.output_size or (self.height, self.width))
+
+    def shared_settings(self) -> dict[str, Any]:
+        left_out = ("height", "width") if self.keeps_size else ()
+        return {name: value for name, value in super().shared_settings().items() if name not in left_out}
 
 
 class ImageRequest(Sized):
     kind = "image"
-    omitted = frozenset({"keeps_size"})
     inputs = ("image", "mask_image")
 
     copies: Count = Field(1, alias="num_images_per_prompt")
@@ -217,8 +234,6 @@ class ImageRequest(Sized):
         Setting(Path, "Redraw its transparent parts, or else its white ones.", short_name="mask", per_sample=True),
     ] = None
     strength: RedrawStrength = None
-    # `resolve` sets this for a mask if no size is given. `height` and `width` are then only where the model works.
-    keeps_size: bool = False
 
     @model_validator(mode="after")
     def _check_editing(self) -> Self:
@@ -232,7 +247,3 @@ class ImageRequest(Sized):
     @property
     def follows_instruction(self) -> bool:
         return self.image is not None and self.strength is None and self.mask_image is None
-
-    def shared_settings(self) -> dict[str, Any]:
-        left_out = ("height", "width") if self.keeps_size else ()
-        return {name: value for name, value in super().shared_settings().items() if name not in left_out}

@@ -26,7 +26,14 @@ _RIVALS = [
     ({"prompt"}, {"prompt_file"}),
     ({"negative_prompt"}, {"negative_prompt_file"}),
 ]
-_NO_NEGATIVE_PROMPT = "The checkpoint has no assets/negative_prompt.json, so `negative_prompt` is empty."
+_NO_NEGATIVE_PROMPT = (
+    "The checkpoint has no assets/negative_prompt.json, so `negative_prompt` is empty. "
+    "If it was tuned from a published one, copy that one's file into it."
+)
+_NO_PUBLISHED_NEGATIVE_PROMPT = (
+    "This checkpoint takes Cosmos3-Nano's assets/negative_prompt.json, which could not be fetched. "
+    "Load it once with a network, or give a `negative_prompt`."
+)
 _LOW_GUIDANCE = (
     "A `guidance_scale` below 1 steers towards the negative prompt, and at 0 the prompt has no effect. "
     "To turn guidance off, pass 1."
@@ -51,6 +58,9 @@ class InputClip(Protocol):
 
     @property
     def size(self) -> tuple[int, int]: ...
+
+    @property
+    def aspect_ratio(self) -> float: ...
 
     def length(self, at_most: int | None = None) -> int: ...
 
@@ -82,15 +92,23 @@ def resolve(
         given = with_size_in_pixels(mode, given, checkpoint, input_clip)
     merged = defaults | given
     if "negative_prompt" not in merged and mode in find_recipe(recipe).checkpoint_negative_modes:
-        if checkpoint.video_negative_prompt is None:
-            warnings.warn(_NO_NEGATIVE_PROMPT, stacklevel=2)
-        merged["negative_prompt"] = checkpoint.video_negative_prompt or ""
+        merged["negative_prompt"] = _own_negative_prompt(checkpoint)
 
     request = request_class.check(merged)
     _check_against(checkpoint, request)
     if request.guidance_scale < 1:
         warnings.warn(_LOW_GUIDANCE, stacklevel=1)  # always the same location, so Python shows it only once
     return request
+
+
+def _own_negative_prompt(checkpoint: Checkpoint) -> str:
+    """NVIDIA's models are run with one. Whether another checkpoint has one is its author's choice."""
+    if checkpoint.video_negative_prompt is not None:
+        return checkpoint.video_negative_prompt
+    if checkpoint.is_published:
+        raise ValueError(_NO_PUBLISHED_NEGATIVE_PROMPT)
+    warnings.warn(_NO_NEGATIVE_PROMPT, stacklevel=3)
+    return ""
 
 
 def default_arguments(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -130,13 +148,13 @@ def with_size_in_pixels(
         raise ValueError("Give `width` and `height`, or `resolution` and `aspect_ratio`, not both.")
     shape = Shape.check({name: arguments[name] for name in arguments.keys() - others.keys()})
     if shape.aspect_ratio:
-        across, down = shape.aspect_ratio
+        aspect_ratio = shape.aspect_ratio[0] / shape.aspect_ratio[1]
     elif input_clip is not None:
-        down, across = input_clip.size
+        aspect_ratio = input_clip.aspect_ratio
     else:
-        across, down = (1, 1) if mode == "image" else (16, 9)
+        aspect_ratio = 1 if mode == "image" else 16 / 9
     tier = shape.resolution or usual_tier(checkpoint, is_clip=mode != "image")
-    height, width = tier_size(tier, down, across)
+    height, width = tier_size(tier, 1, aspect_ratio)
     return others | {"height": height, "width": width}
 
 
@@ -170,28 +188,33 @@ def _policy_defaults(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[s
 
 
 def _like_the_input(mode: str, clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """For a call that redraws, edits or extends its input. If one side is given, the other keeps the shape."""
-    height, width = clip.size
-    stride, liked = checkpoint.spatial_stride, dict[str, Any]()
-    if isinstance(given.get("height"), Real):
-        liked["width"] = max(1, round(given["height"] * width / height / stride)) * stride
-    elif isinstance(given.get("width"), Real):
-        liked["height"] = max(1, round(given["width"] * height / width / stride)) * stride
-    elif mode == "image" and _is_instruction(given):
-        liked["height"], liked["width"] = edit_size(height, width)
-    else:
-        liked["height"], liked["width"] = size_like(checkpoint, height, width, is_clip=mode == "video")
-        is_left_to_us = given.keys().isdisjoint(Shape.model_fields)
-        if is_left_to_us and "mask_image" in given:
-            liked["keeps_size"] = True
-        if is_left_to_us and mode == "video" and (liked["height"], liked["width"]) != (height, width):
-            size = f"{liked['width']}x{liked['height']}"
-            warnings.warn(f"`video` is {width}x{height}, and is fitted to {size} for the model.", stacklevel=2)
-    if clip.fps:
+    """For a call that redraws, edits or extends its input. The input is asked only for what was left out."""
+    liked = _size_like_the_input(mode, clip, given, checkpoint)
+    if "fps" not in given and clip.fps:
         liked["fps"] = clip.fps
     if mode == "video" and "strength" in given and "num_frames" not in given:
         liked["num_frames"] = clip.length(at_most=limit("frames") + 1)
     return liked
+
+
+def _size_like_the_input(
+    mode: str, clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint
+) -> dict[str, Any]:
+    """If one side is given, the other keeps the shape."""
+    stride = checkpoint.spatial_stride
+    if {"height", "width"} <= given.keys() or not given.keys().isdisjoint(Shape.model_fields):
+        return {}
+    if isinstance(given.get("height"), Real):
+        return {"width": max(1, round(given["height"] * clip.aspect_ratio / stride)) * stride}
+    if isinstance(given.get("width"), Real):
+        return {"height": max(1, round(given["width"] / clip.aspect_ratio / stride)) * stride}
+    if mode == "image" and _is_instruction(given):
+        height, width = edit_size(*clip.size)
+        return {"height": height, "width": width}
+
+    height, width = size_like(checkpoint, *clip.size, is_clip=mode == "video")
+    keeps_size = "mask_image" in given or (mode == "video" and (height, width) != clip.size)
+    return {"height": height, "width": width, "output_size": clip.size if keeps_size else None}
 
 
 def _suited_to(clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
@@ -203,7 +226,7 @@ def _suited_to(clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint
         if "height" not in given and "width" not in given:
             tier = usual_tier(checkpoint, is_clip=True)
             suited["height"], suited["width"] = tier_size(tier, *clip.size)
-    if clip.fps:
+    if "fps" not in given and clip.fps:
         suited["fps"] = clip.fps
     return suited
 

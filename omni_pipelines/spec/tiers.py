@@ -19,7 +19,7 @@ _MOST_FRAMES = {256: 400, 480: 300, 720: 200}
 _EDGE_FRAMES = range(50, 151)
 
 
-def tier_size(tier: int, height: int, width: int, *, with_two_by_three: bool = False) -> tuple[int, int]:
+def tier_size(tier: int, height: float, width: float, *, with_two_by_three: bool = False) -> tuple[int, int]:
     """The tier's (height, width) whose shape is nearest to this one."""
     sizes = [size for landscape in LANDSCAPE[tier] for size in (landscape, landscape[::-1])]
     if with_two_by_three and tier == 480:

@@ -83,6 +83,23 @@ def test_every_domain_of_diffusers_is_known():
         assert EMBODIMENTS[name][:2] == (theirs._EMBODIMENT_TO_DOMAIN_ID[name], (width,))
 
 
+def test_the_end_of_an_input_of_any_length_counts(act):
+    """It equals the input whose last step is held to the end of the latent frame."""
+    actions = torch.cat([ACTIONS, -ACTIONS[:2]])
+    held = act(image=FRAMES[0], actions=actions[[0, 1, 2, 3, 4, 5, 5, 5]]).frames
+    assert torch.equal(act(image=FRAMES[0], actions=actions).frames, held[:, :7])
+    frames = smooth_frames(7)
+    assert torch.equal(act(video=frames).actions, act(video=frames + frames[-1:] * 2).actions[:, :6])
+
+
+def test_videos_that_differ_are_refused_unless_the_call_settles_it(act, tmp_path):
+    timed = write_clip(tmp_path / "seen.mp4", FRAMES, fps=20)
+    with pytest.raises(ValueError, match="differ in frame rate"):
+        act(["a", "b"], video=[timed, FRAMES])
+    with pytest.raises(ValueError, match="differ in length"):
+        act(["a", "b"], video=[timed, FRAMES * 2], fps=20)
+
+
 def test_a_mismatched_length_is_a_warning(act):
     with pytest.warns(UserWarning, match="`actions` spans.*last step is repeated"):
         act(image=FRAMES[0], actions=ACTIONS[:2], chunk_size=4)
@@ -95,7 +112,7 @@ def test_actions_need_an_action_head(ours, pipe):
             pipeline("a", domain_name="umi", image=FRAMES[0])
 
 
-@pytest.mark.filterwarnings("ignore:A chunk of")
+@pytest.mark.filterwarnings("ignore:A chunk of", "ignore:`actions` spans")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -104,7 +121,7 @@ def test_actions_need_an_action_head(ours, pipe):
         ({"actions": [[0] * 10, [0] * 9]}, "in every row"),
         ({"actions": [["0"] * 10]}, "finite numbers"),
         ({"actions": ACTIONS * torch.nan}, "finite numbers"),
-        ({"actions": ACTIONS[:3]}, "too few"),
+        ({"actions": ACTIONS, "chunk_size": 3}, "too few"),
         ({"actions": []}, r"\[steps, 10\]"),
         ({"actions": ACTIONS, "mode": "policy"}, "go with forward_dynamics"),
         ({"mode": "forward_dynamics"}, "needs them"),

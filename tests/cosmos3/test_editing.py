@@ -71,6 +71,11 @@ def test_a_batch_equals_its_samples_alone(draw, kind, cache):
     assert bool(together.stats.passes_skipped) == bool(cache)
 
 
+def test_images_of_two_shapes_do_not_share_one_by_chance(draw):
+    with pytest.raises(ValueError, match="`image` differ in shape"):
+        draw(["a", "b"], image=[PICTURE, OTHER.resize((48, 80))], strength=0.5, resolution=256)
+
+
 def test_an_instruction_takes_nvidias_size_and_settings(draw):
     (settings,) = draw(image=PICTURE, num_inference_steps=1, output_type="latent").settings
     assert [settings[name] for name in ("width", "height", "guidance_scale", "flow_shift")] == [512, 288, 6, 5]

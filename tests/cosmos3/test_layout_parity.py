@@ -57,10 +57,9 @@ def test_sound_as_a_condition(with_euler, stock, family):
         Item("sound", torch.cat([heard[:, :18], sound_noise[:, 18:]], 1), [n * 24 / 25 for n in range(19)], [18]),
     ]
     texts = [token_ids(peer.text_tokenizer, text) for text in ("Rain", "")]
-    picture, sound_latents = denoised(peer.transformer, *texts, items, SIGMAS, 3)
+    picture, _ = denoised(peer.transformer, *texts, items, SIGMAS, 3)
     assert_close(actual.frames[0], picture)
-    with torch.no_grad():
-        assert_close(actual.audio[0], peer.sound_tokenizer.decode(sound_latents[None])[0, :, :36_000])
+    assert torch.equal(actual.audio[0], sound / 9)
 
 
 @pytest.mark.parametrize("family", ["nano", "edge"])

@@ -6,8 +6,9 @@ import av
 import numpy as np
 import pytest
 import torch
+from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipelineOutput
 
-from omni_pipelines import Cosmos3VideoPipeline, load_jobs
+from omni_pipelines import Cosmos3VideoPipeline, VideoOutput, load_jobs
 from omni_pipelines.apps.cli import main
 from omni_pipelines.cosmos3 import delivery
 from omni_pipelines.media.sound import read_sound
@@ -68,8 +69,7 @@ def test_the_sound_stays_in_step(videos, tmp_path):
         picture, sound = (float(stream.duration * stream.time_base) for stream in file.streams)
     assert sound == pytest.approx(picture, abs=0.03)
 
-    with pytest.warns(UserWarning, match="the new part is silent"):
-        quiet = videos.extend(tmp_path / "out.mp4", "a", num_frames=4, enable_sound=False, **QUICK)
+    quiet = videos.extend(tmp_path / "out.mp4", "a", num_frames=4, enable_sound=False, **QUICK)
     assert quiet.audio[..., :1000].any() and not quiet.audio[..., -6000:].any()
 
 
@@ -84,9 +84,63 @@ def test_a_quiet_last_moment_does_not_set_the_new_sounds_level(videos, tmp_path)
     assert levels[1] == pytest.approx(levels[0], rel=0.5)
 
 
-def test_a_clip_that_has_to_be_cropped_says_so(videos):
-    with pytest.warns(UserWarning, match="`video` is 84x50, and is fitted to 80x48"):
-        videos.extend([frame.resize((84, 50)) for frame in FRAMES], "a", num_frames=4, **QUICK)
+def with_audio(frames, fps):
+    """A video whose audio is silent until its third frame."""
+    samples = torch.tensor(tone(48_000, len(frames) / fps)).float().repeat(1, 2, 1)
+    samples[..., : round(2 / fps * 48_000)] = 0
+    return VideoOutput([frames], samples, fps=fps, sample_rate=48_000)
+
+
+def test_a_call_with_extend_by_makes_audio_as_extend_does(videos, ours):
+    source = with_audio(FRAMES, 10)
+    assert videos("a", video=source, extend_by=4, **QUICK).audio[..., -4000:].any()
+    assert videos("a", video=FRAMES, extend_by=4, **QUICK).audio is None
+    with pytest.warns(UserWarning, match="keeps its audio, but this model makes none"):
+        kept = ours("mini", Cosmos3VideoPipeline).extend(source, "a", num_frames=1, **QUICK).audio
+    assert torch.equal(kept[..., : source.audio.shape[-1]], source.audio)
+
+
+@pytest.mark.parametrize("work", [{"strength": 0.5}, {"extend_by": 4, "enable_sound": False}])
+@pytest.mark.parametrize("fps", [None, 20])
+def test_the_sources_audio_is_kept_in_step(videos, work, fps):
+    result = videos("a", video=with_audio(FRAMES, 10), fps=fps, **work, **QUICK)
+    loud = (result.audio[0, 0].abs() > 0.1).nonzero()[[0, -1], 0]
+    assert (loud / 48_000 * result.fps).tolist() == pytest.approx([2, 7], abs=0.02)
+
+
+def test_an_output_in_diffusers_form_keeps_its_audio(videos):
+    (sound,) = with_audio(FRAMES, 24).audio
+    longer = videos.extend(Cosmos3OmniPipelineOutput(FRAMES, sound), "a", num_frames=4, **QUICK)
+    assert torch.equal(longer.audio[0, :, : sound.shape[1]], sound)
+
+
+def test_audio_is_not_made_for_a_file_that_cannot_hold_it(videos, tmp_path):
+    with pytest.raises(ValueError, match=r"\.gif file cannot hold the audio"):
+        videos("a", enable_sound=True, save_to=tmp_path / "a.gif", **QUICK)
+
+
+def test_a_size_that_the_model_cannot_take_is_kept(videos):
+    frames = [frame.resize((85, 50)) for frame in FRAMES]
+    longer = videos.extend(frames, "a", num_frames=4, **QUICK)
+    assert np.shape(longer.frames) == (1, 11, 50, 85, 3)
+    assert np.array_equal(longer.frames[0][:7], frames)
+    assert np.array_equal(videos(**longer.settings[0] | {"video": frames}).frames, longer.frames)
+    assert np.shape(videos("a", video=frames, strength=0.5, **QUICK).frames) == (1, 7, 50, 85, 3)
+
+
+@pytest.mark.parametrize(
+    ("other", "aspect", "remedy"),
+    [
+        (VideoOutput([FRAMES[:5]], fps=12), "frame rate", {"fps": 6}),
+        (VideoOutput([smooth_frames(9)], fps=10), "length", {"num_frames": 5}),
+        (VideoOutput([smooth_frames(5, 32, 32)], fps=10), "size", {"height": 32, "width": 32}),
+    ],
+)
+def test_no_video_of_a_call_takes_its_neighbours_defaults(videos, other, aspect, remedy):
+    both = {"video": [VideoOutput([FRAMES[:5]], fps=10), other], "strength": 0.5, "output_type": "latent", **QUICK}
+    with pytest.raises(ValueError, match=f"`video` differ in {aspect}.*Give `{next(iter(remedy))}`"):
+        videos(["a", "b"], **both)
+    assert videos(["a", "b"], **both, **remedy).settings[1].items() >= remedy.items()
 
 
 def test_a_jobs_resolution_keeps_the_shape_of_what_it_edits(tmp_path):

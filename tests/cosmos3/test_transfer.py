@@ -179,6 +179,8 @@ def test_default_recipe_follows_the_control(ours, tmp_path):
         ({"control_weights": {"depth": -1}}, "`control_weights`"),
         ({"edge_threshold": "high"}, "`edge_threshold`"),
         ({"num_conditional_frames": 5}, "less than the 5"),
+        ({"num_conditional_frames": 3}, "only 1 of 3 take effect"),
+        ({"num_frames": 99}, "the controls end after.*`max_frames`"),
         ({"output_type": "latent"}, "single chunk"),
     ],
 )
@@ -187,9 +189,10 @@ def test_bad_arguments(transfer, arguments, message):
         transfer(**{"controls": {"depth": DEPTH}} | arguments)
 
 
-def test_conditioning_frames_off_the_grid_are_a_warning(transfer):
-    with pytest.warns(UserWarning, match="only 1 of 3 take effect"):
-        transfer(controls={"depth": DEPTH}, num_conditional_frames=3)
+def test_controls_of_two_rates_are_refused(transfer, tmp_path):
+    controls = {name: write_clip(tmp_path / f"{name}.mp4", DEPTH, fps) for name, fps in (("depth", 15), ("seg", 30))}
+    with pytest.raises(ValueError, match="`controls` differ in frame rate"):
+        transfer(controls=controls)
 
 
 def test_latents_end_where_the_controls_do(transfer):

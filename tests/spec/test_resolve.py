@@ -71,7 +71,7 @@ def test_defaults_follow_the_input_clip_unless_the_argument_is_given():
     assert (given.fps, given.width, given.height) == (30, 64, 720)
 
 
-def test_only_a_missing_default_negative_prompt_is_a_warning():
+def test_a_missing_default_negative_prompt_is_an_error_for_a_published_checkpoint():
     def negative_of(arguments, **checkpoint):
         return resolve(MODES["video"], {"prompt": "a"} | arguments, Checkpoint(**checkpoint)).negative_prompt
 
@@ -83,3 +83,5 @@ def test_only_a_missing_default_negative_prompt_is_a_warning():
         assert negative_of({}, video_negative_prompt=None, defaults=own) == [""]
     with pytest.warns(UserWarning, match="no assets/negative_prompt.json"):
         assert negative_of({}, video_negative_prompt=None) == [""]
+    with pytest.raises(ValueError, match="give a `negative_prompt`"):
+        negative_of({}, video_negative_prompt=None, is_published=True)

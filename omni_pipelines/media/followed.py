@@ -1,0 +1,43 @@
+"""The inputs from which a call takes the size, the rate or the length that it was not given."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from omni_pipelines.media.clip import Clip
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FollowedInputs:
+    """A call has one value of each for all its samples, so asking for one in which the inputs differ is an error."""
+
+    clips: Sequence[Clip]
+    name: str  # of the argument
+
+    @property
+    def fps(self) -> float | None:
+        return self._common((clip.fps for clip in self.clips), "frame rate", "`fps`")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._common((clip.size for clip in self.clips), "size", "`height` and `width`")
+
+    @property
+    def aspect_ratio(self) -> float:
+        ratios = [clip.aspect_ratio for clip in self.clips]
+        self._common((round(ratio, 2) for ratio in ratios), "shape", "`aspect_ratio`")
+        return ratios[0]
+
+    def length(self, at_most: int | None = None) -> int:
+        return self._common((clip.length(at_most) for clip in self.clips), "length", "`num_frames`")
+
+    def _common(self, values: Iterable[T], aspect: str, arguments: str) -> T:
+        first, *others = dict.fromkeys(values)
+        if others:
+            raise ValueError(
+                f"The inputs in `{self.name}` differ in {aspect} ({first} and {others[0]}). "
+                f"Give {arguments}, or make a call for each."
+            )
+        return first
