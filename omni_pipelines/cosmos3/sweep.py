@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -22,7 +23,7 @@ from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
-from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.files import input_paths, is_path
 from omni_pipelines.spec.inputs import is_picture
 from omni_pipelines.spec.limits import require_within
 
@@ -67,10 +68,14 @@ class SweepOutput:
         """One picture or clip, with a column for each value of the last axis. Clips play frame for frame."""
         *outer, columns = ([_label(name, *item) for item in enumerate(values)] for name, values in self.axes.items())
         draw = partial(labelled_grid, columns=columns, rows=["\n".join(labels) for labels in product(*outer)])
-        if isinstance(self.outputs[0], ImageOutput):
-            return ImageOutput([draw(self.images)])
-        clips = self.frames
-        frames = [draw([clip[min(at, len(clip) - 1)] for clip in clips]) for at in range(max(map(len, clips)))]
+        are_images = isinstance(self.outputs[0], ImageOutput)
+        clips = [[image] for image in self.images] if are_images else self.frames
+        length = max(map(len, clips))
+        cell_pixels = max(clip[0].width for clip in clips) * max(clip[0].height for clip in clips)
+        require_within("call_pixels", len(clips) * length * cell_pixels, "The grid")
+        frames = [draw([clip[min(at, len(clip) - 1)] for clip in clips]) for at in range(length)]
+        if are_images:
+            return ImageOutput(frames)
         return VideoOutput([frames], fps=self.outputs[0].fps, output_type="pil")
 
     def save(self, path: Destination, *, format: str | None = None) -> list[Path]:
@@ -91,15 +96,22 @@ def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
     calls = [fixed | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     checkpoint = pipeline._checkpoint()
     workloads = [pipeline._workload(call, checkpoint) for call in calls]  # A fault in any shows before the first runs.
+    require_within("call_pixels", sum(map(_output_pixels, workloads)), "The sweep")
 
     quiet = copy.copy(pipeline)
     quiet.set_progress_bar_config(disable=True)
     outputs = []
-    with pipeline.progress_bar(total=len(calls)) as progress:
-        for output in _rendered(quiet, calls, _calls_at_once(pipeline, workloads)):
+    rendered = _rendered(quiet, calls, _calls_at_once(pipeline, workloads))
+    with pipeline.progress_bar(total=len(calls)) as progress, closing(rendered):
+        for output in rendered:
             outputs.append(output)
             progress.update()
     return SweepOutput(axes, outputs)
+
+
+def _output_pixels(workload: Workload) -> int:
+    size = workload.request.output_size or (workload.height, workload.width)
+    return workload.total_frames * math.prod(size)
 
 
 def _random_seed(ranks: Ranks | None) -> int:
@@ -107,15 +119,30 @@ def _random_seed(ranks: Ranks | None) -> int:
     return seed if ranks is None else int(ranks.first_ranks([seed])[0])
 
 
-def _rendered(pipeline: Any, calls: list[dict[str, Any]], at_once: int) -> Iterator[Any]:
+@dataclass(frozen=True)
+class _Cancel:
+    """Stops a call once the sweep has ended, as by Ctrl-C or another call's error, or once the user cancels it."""
+
+    ended: Event
+    users_own: Event | None
+
+    def is_set(self) -> bool:
+        return self.ended.is_set() or (self.users_own is not None and self.users_own.is_set())
+
+
+def _rendered(pipeline: Any, calls: list[dict[str, Any]], at_once: int) -> Generator[Any, None, None]:
     """Each call has a thread, and the engine lets those share passes."""
     if at_once == 1:
         yield from (pipeline(**call) for call in calls)
         return
     ended = Event()
+
+    def render(call: dict[str, Any]) -> Any:
+        return pipeline(**call | {"cancel": _Cancel(ended, call.get("cancel"))})
+
     with ThreadPoolExecutor(at_once) as threads:
         try:
-            yield from threads.map(lambda call: pipeline(**{"cancel": ended} | call), calls)
+            yield from threads.map(render, calls)
         finally:
             ended.set()
 
@@ -138,34 +165,49 @@ def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, list[Any]], dict[str
     sized = {name: value for name, value in arguments.items() if _is_axis(name, value)}
     if not sized:
         raise ValueError("A sweep needs a list of values for some setting, such as guidance_scale=[2, 4, 6].")
-    for name, values in sized.items():
-        if not len(values):
+    counts = {name: len(values[: 2**62]) for name, values in sized.items()}  # `len` overflows on a longer range.
+    for name, count in counts.items():
+        if not count:
             raise ValueError(f"`{name}` has no values to sweep over.")
-    require_within("samples", math.prod(map(len, sized.values())), "The sweep")
+    require_within("samples", math.prod(counts.values()), "The sweep")
     axes = {name: values.tolist() if hasattr(values, "tolist") else list(values) for name, values in sized.items()}
     return axes, {name: value for name, value in arguments.items() if name not in axes}
 
 
 def _is_axis(name: str, value: Any) -> bool:
     """A setting that is a list itself is swept by a list of lists."""
+    if name in _ROWS_OF_NUMBERS:
+        return _is_sequence(value) and any(item is None or _is_sequence(item) for item in value)
+    if name == "actions":
+        return _is_sequence(value) and all(map(_is_action_sequence, value))
     is_vector = getattr(value, "ndim", 0) == 1 and name != "audio"
     if not (is_vector or isinstance(value, list | tuple | range)) or name == "callback_on_step_end_tensor_inputs":
         return False
-    if name in _ROWS_OF_NUMBERS:
-        return any(item is None or isinstance(item, list | tuple) or getattr(item, "ndim", 0) for item in value)
-    if name in ("actions", "controls"):
-        return all(isinstance(item, Mapping) or (name == "actions" and is_path(item)) for item in value)
+    if name == "controls":
+        return not any(isinstance(item, str) for item in value)
     if name == "video":
         return not any(map(is_picture, value[:1]))
     return name != "audio" or isinstance(value, list)
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _is_action_sequence(value: Any) -> bool:
+    """A file, an output or rows, as opposed to a single row."""
+    return is_path(value) or isinstance(value, Mapping) or (_is_sequence(value) and any(map(_is_sequence, value)))
+
+
 def _label(name: str, index: int, value: Any) -> str:
     if name == "prompt" and isinstance(value, str):
         return value
+    if paths := input_paths({name: value}):  # A grid gets passed on, so it names no folder.
+        return f"{name} {', '.join(Path(path).name for path in paths.values())}"
     if isinstance(value, Path):
         return f"{name} {value.name}"
     if isinstance(value, float):
         return f"{name} {value:.4g}"
     is_plain = isinstance(value, str | int | tuple | None) or type(value) is dict or name in _ROWS_OF_NUMBERS
-    return f"{name} {value}" if is_plain else f"{name} #{index + 1}"
+    is_media = name in ("actions", "audio", "controls", "video")
+    return f"{name} {value}" if is_plain and not is_media else f"{name} #{index + 1}"
