@@ -10,7 +10,7 @@ from omni_pipelines.cosmos3.callbacks import CallbackAttributes
 from omni_pipelines.cosmos3.components import Components, describe_checkpoint
 from omni_pipelines.cosmos3.lora import transformer_for_call
 from omni_pipelines.cosmos3.placing import PlacedPipeline
-from omni_pipelines.cosmos3.provenance import AsPublished, model_changes
+from omni_pipelines.cosmos3.provenance import UNRECORDABLE, AsPublished, model_changes
 from omni_pipelines.cosmos3.safety import check_prompts
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.sampling import Noise, Sampling
@@ -39,6 +39,12 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
 
     _tokenizer: InputProcessor
     _published: AsPublished
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Notes a component that is assigned after loading, since a saved file must not pass for the checkpoint's."""
+        if "_published" in vars(self) and name in UNRECORDABLE and value is not vars(self).get(name):
+            self._published = self._published.replacing({name: value})
+        super().__setattr__(name, value)
 
     @torch.no_grad()
     def _call(
@@ -89,7 +95,9 @@ class CallablePipeline(CallbackAttributes, PlacedPipeline):
             vision=self._vision,
             safety_checker=self.safety_checker if safety_check else None,
             engine=Engine.of(self.transformer),
-            cached_text=Cosmos3StateAdapter(self.sessions, request.session, self.transformer, device, request.lora),
+            cached_text=Cosmos3StateAdapter(
+                self.sessions, request.session, self.transformer, device, request.lora, request.cache_salt
+            ),
         )
 
     def _sampling_for(self, request: Request, components: Components, step_cache: Choice | None) -> Sampling:

@@ -12,6 +12,9 @@ from omni_models.cosmos3.transformer import FULL_PRECISION_STEPS, Cosmos3VFMTran
 from omni_models.loading.quantization import DYNAMIC
 from omni_pipelines.media.weights import LoadedWeights
 
+# These change the result, and a saved file can only note that they were not the checkpoint's.
+UNRECORDABLE = ("transformer", "vae", "text_tokenizer", "use_native_flow_schedule")
+
 
 @dataclass(frozen=True)
 class AsPublished:
@@ -24,7 +27,7 @@ class AsPublished:
     replaced: tuple[str, ...] = ()
 
     def replacing(self, given: Mapping[str, Any]) -> Self:
-        names = [name for name in ("transformer", "vae", "text_tokenizer") if name in given]
+        names = [name for name in UNRECORDABLE if name in given]
         return replace(self, replaced=tuple(dict.fromkeys([*self.replaced, *names])))
 
 

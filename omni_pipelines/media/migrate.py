@@ -7,14 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.mask import read_mask
+from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.files import PathLike
 
 _END_BYTES = 2**22
+_MASK_NOISE = 8  # of 255
 
 
 def input_digest(record: Mapping[str, Any], path: PathLike) -> str:
     """A file's digest, as this record's version of the saved settings computed it."""
     return two_ends_digest(path) if record["omni_pipelines"] == 1 else file_digest(path)
+
+
+def mask_has_changed_meaning(record: Mapping[str, Any], path: PathLike) -> bool:
+    """Version 1 laid a mask on white and redrew all that was bright. Now opaque parts beside transparent ones stay."""
+    if record["omni_pipelines"] != 1:
+        return False
+    redrawn_then = read_image(path, "mask_image").amax(0, keepdim=True)
+    redrawn_now = read_mask(path, refuse_white_paint=False)
+    return bool((redrawn_then - redrawn_now).abs().max() > _MASK_NOISE)
 
 
 def two_ends_digest(path: PathLike) -> str:

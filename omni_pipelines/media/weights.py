@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +15,10 @@ WEIGHTED = ("transformer", "vae", "sound_tokenizer")
 
 def weights_digest(folder: Path, parts: Sequence[str] = WEIGHTED) -> str:
     """One SHA-256 for the safetensors files of these components. It is the same wherever the folder lies."""
-    digests = {path.relative_to(folder).as_posix(): _shard_digest(path) for path in _shards(folder, parts)}
+    shards = _shards(folder, parts)
+    names = [path.relative_to(folder).as_posix() for path in shards]
+    with ThreadPoolExecutor() as pool:
+        digests = dict(zip(names, pool.map(_shard_digest, shards), strict=True))
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 

@@ -71,6 +71,18 @@ def test_a_replica_refuses_other_weights_than_the_manifests():
         Replica(Setup("mini", {}, None, True, weights_digest="0" * 64))
 
 
+def test_an_input_that_travels_to_a_replica_keeps_its_name_and_digest(ours, tmp_path):
+    photo = tmp_path / "photo.png"
+    Image.new("RGB", (32, 32), "red").save(photo)
+    jobs, data = load_jobs(A | {"image": photo, "strength": 1}), photo.read_bytes()
+    photo.unlink()
+    (outcome,) = Replica(Setup(ours("nano"), {}, None, True)).render(jobs, {str(photo): data})
+    photo.write_bytes(outcome.files["a.png"])
+    record = read_metadata(photo)
+    assert record["settings"]["image"] == "photo.png"
+    assert record["input_digests"] == {"image": hashlib.sha256(data).hexdigest()}
+
+
 def test_a_resumed_batch_keeps_its_dtype_and_another_one_renders_again(run, folder_of, out):
     model = folder_of("nano")
     assert run(A, model, torch_dtype=torch.bfloat16) == "a"

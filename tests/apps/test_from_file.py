@@ -1,5 +1,6 @@
 """`omni generate --from` makes the same file, or says what it cannot repeat. The file may be a stranger's."""
 
+import copy
 import json
 import os
 import shlex
@@ -19,6 +20,7 @@ from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, read_m
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
 from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.migrate import two_ends_digest
 from tests.helpers.adapters import random_adapter
 from tests.helpers.checkpoints import WEIGHTS, load, replace_weights
 from tests.helpers.media import smooth_frames, write_clip
@@ -124,6 +126,25 @@ def test_what_cannot_be_repeated_is_refused_unless_differences_are_allowed(refus
     said = capsys.readouterr().err
     assert "enable_tiling" in said and "callback_on_step_end" in said
     assert "came from no file" in refusal(forge(adapters=[{"name": "in memory", "weight": 1}]))
+
+
+def test_a_component_that_is_assigned_later_is_not_repeated(refusal):
+    pipe = load("mini")
+    pipe.vae = pipe.vae.to("cpu")
+    assert "not_recorded" not in pipe(**SMALL).stats.changes
+    pipe.vae = copy.deepcopy(pipe.vae)
+    pipe(**SMALL).save("first.png")
+    assert "`vae` in Python" in refusal("first.png")
+
+
+@pytest.mark.parametrize(("opaque", "status"), [("black", 0), ("yellow", 1)])
+def test_a_mask_of_version_1_is_used_only_if_it_still_means_the_same(opaque, status):
+    mask = Image.new("RGBA", (32, 32), opaque)
+    mask.paste((0, 0, 0, 0), (0, 0, 16, 16))
+    mask.save("mask.png")
+    digests = dict.fromkeys(("image", "mask_image"), two_ends_digest("mask.png"))
+    source = forge(dict.fromkeys(digests, "mask.png"), omni_pipelines=1, input_digests=digests)
+    assert main(["generate", "--from", source]) == status
 
 
 def test_no_format_names_a_folder(folder_of, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch import names
-from omni_pipelines.cosmos3.provenance import model_changes
+from omni_pipelines.cosmos3.provenance import UNRECORDABLE, model_changes
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.media.public_names import public_settings, source_name, without_folders
 from omni_pipelines.spec.files import input_paths
@@ -61,11 +61,19 @@ class Version1(NamedTuple):
     def is_current(self, entry: Mapping[str, Any], mode: str, arguments: dict[str, Any]) -> bool:
         """`arguments` has the inputs by content."""
         old = entry["version_1"]
-        if old.get("weights", self.weights) != self.weights:
+        if _comparable(old.get("weights", self.weights)) != _comparable(self.weights):
             return False
         readings = [arguments] if "weights" in old else _first_releases_readings(mode, arguments, entry["settings"])
         keys = (names.digest(json.dumps([self.keyed, mode, reading], sort_keys=True))[:32] for reading in readings)
         return old.get("key") in keys
+
+
+def _comparable(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 noticed only some of the ways to replace a component."""
+    return {
+        **weights,
+        "not_recorded": [cause for cause in weights.get("not_recorded", ()) if cause not in UNRECORDABLE],
+    }
 
 
 def _first_releases_readings(

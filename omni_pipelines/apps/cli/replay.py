@@ -17,6 +17,7 @@ from omni_pipelines.apps.cli.saved_scheduler import saved_scheduler
 from omni_pipelines.apps.records import is_recorded_input, unrepeatable
 from omni_pipelines.diffusion.step_caches.choices import Choice, read_choice
 from omni_pipelines.media.metadata import read_metadata
+from omni_pipelines.media.migrate import mask_has_changed_meaning
 from omni_pipelines.media.public_names import bare_name, source_name
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.inputs import recorded
@@ -67,6 +68,11 @@ class Replay:
                 if arguments[name] is None:
                     flag = (SETTINGS[name].short_name or name).replace("_", "-")
                     self._missing.append(f"--{flag} {_shown(self.settings[name])}")
+        mask = arguments.get("mask_image")
+        if mask and "mask_image" not in typed and mask_has_changed_meaning(self.record, mask):
+            self._differences.append(
+                "an earlier rule for masks, which also redrew bright parts beside transparent ones"
+            )
         if "controls" not in typed and arguments.get("controls"):
             arguments["controls"] = self._find_controls(arguments["controls"])
         has_other_controls = set(arguments.get("controls") or ()) != set(self.settings.get("controls") or ())
