@@ -41,7 +41,8 @@ def text_branch(
     """Tokenizes one text, or one for each prompt. The ids stay on the host, where the prefix cache reads them."""
     system = [{"role": "system", "content": system_prompt}] if request.use_system_prompt else []
     closing = [tokenizer.tokenizer.eos_token_id, tokenizer.control_ids["<|vision_start|>"]]
-    encoded = {text: tokenizer.encode_chat([*system, {"role": "user", "content": text}]) for text in set(texts)}
+    salted = tokenizer.salted(request.cache_salt)
+    encoded = {text: salted.encode_chat([*system, {"role": "user", "content": text}]) for text in set(texts)}
     rows = [torch.tensor(encoded[text] + closing) for text in request.per_sample(texts)]
     padded = pad_sequence(rows, batch_first=True, padding_value=-1)
     return Branch(padded.clamp(min=0), padded >= 0, tuple(segments))

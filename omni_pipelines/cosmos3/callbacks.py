@@ -27,6 +27,7 @@ class CallbackAttributes:
     The pipeline itself answers for that call too, but only on the callback's thread and while the callback runs.
     """
 
+    transformer: Any
     _own_steering: Steering | None = None  # set on the copies
 
     def __init__(self) -> None:
@@ -45,7 +46,8 @@ class CallbackAttributes:
             outer = in_callback.steering  # A callback may itself call the pipeline.
             try:
                 in_callback.steering = steering
-                return callback(own, step, timestep, tensors)
+                with own.transformer.weights_lock.calling_back():
+                    return callback(own, step, timestep, tensors)
             finally:
                 in_callback.steering = outer
 
