@@ -11,6 +11,7 @@ from torch import Tensor
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.vision.source import VisionSource
+from omni_pipelines.cosmos3.folder import is_published
 from omni_pipelines.cosmos3.safety import SafetyChecker
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.run import Run
@@ -52,10 +53,11 @@ def describe_checkpoint(
     defaults: CheckpointDefaults,
     video_negative_prompt: str | None,
 ) -> Checkpoint:
-    """From the configs, which a loaded pipeline and the memory estimate both have. A folder's name says nothing."""
+    """From the configs, which a loaded pipeline and the memory estimate both have."""
     sigmas = None if scheduler is None else distilled_sigmas(scheduler)
     return Checkpoint(
         is_edge=transformer.is_edge,
+        is_published=is_published(flags.get("_name_or_path") or ""),
         distilled_steps=len(sigmas) if sigmas else None,
         spatial_stride=vae["scale_factor_spatial"],
         temporal_stride=vae["scale_factor_temporal"],

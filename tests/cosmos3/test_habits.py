@@ -170,6 +170,14 @@ def test_a_published_checkpoint_without_a_negative_prompt_takes_nanos(folder_of,
         assert load(name, cache_dir=tmp_path, local_files_only=True, revision="v2").video_negative_prompt == expected
 
 
+def test_without_nanos_negative_prompt_only_a_call_that_needs_it_is_refused(folder, tmp_path):
+    published = folder.rename(tmp_path / "Cosmos3-Super-Image2Video")
+    videos = load(published, Cosmos3VideoPipeline, cache_dir=tmp_path, local_files_only=True)
+    with pytest.raises(ValueError, match="could not be fetched"):
+        videos(**SMALL, num_frames=5)
+    assert len(videos(**SMALL, num_frames=5, negative_prompt="").frames[0]) == 5
+
+
 def test_a_pipeline_from_components_keeps_its_checkpoints_settings(ours):
     edge = ours("edge")
     twin = quiet(type(edge)(**edge.components, enable_safety_checker=False))

@@ -33,6 +33,8 @@ def write_models(cosmos3, seeing_llm):
     for name in ("Nano", "Super", "Edge-Policy-DROID"):
         folder = Path(shutil.copytree(cosmos3, f"nvidia/Cosmos3-{name}"))
         (folder / "omni_defaults.json").write_text(json.dumps(_DEFAULTS))
+        (folder / "assets").mkdir()
+        (folder / "assets/negative_prompt.json").write_text(json.dumps({"subjects": ["a blur"]}))
     policy = {"model": {"config": {"vlm_config": {"model_name": "nvidia/Cosmos3-Edge-Policy-DROID"}}}}
     (folder / "config.json").write_text(json.dumps(policy))
     shutil.copytree(seeing_llm, "Qwen/Qwen3-VL-2B-Instruct")
