@@ -1,40 +1,39 @@
 """Reads text, JSON and prompt files in the encodings that common editors write."""
 
-import math
 import os
 import warnings
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from omni_pipelines.spec.limits import parse_json, require_within
 
-# A short file fits many code pages, and the library would often pick the wrong one. So only one is on offer.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_WITHOUT_BOM = [
-    "utf_16_le",
-    "utf_16_be",
-]  # Any even number of bytes fits these, so they are offered only for many NULs.
+_ASCII = bytes(range(128))
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# A short text fits many code pages. So the choice is among those in which Windows and Excel save files.
+_CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874")
+_EAST_ASIAN = ("cp932", "cp949", "gb18030", "big5hkscs")
 
 
 def read_text(path: Path) -> str:
-    """Unicode, or else Windows-1252 with a warning. Any line ends become newlines."""
+    """Unicode, or a code page with a warning that names it. Any line ends become newlines."""
     data = _read_bytes(path)
-    encodings = _WITHOUT_BOM + _ENCODINGS if data.count(0) > len(data) / 4 else _ENCODINGS
-    matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
-    match = min(matches, key=lambda match: not match.encoding.startswith("utf"), default=None)
-    if match is None:
-        raise ValueError(
-            f"{path} is not a text file, or its encoding is not Unicode or Windows-1252. Save it as UTF-8."
-        )
-    text = str(match)
+    # One kind of accent, as in "a piñata", says nothing about the language. It is most likely Western.
+    has_clues = len(set(data.translate(None, _ASCII))) > 1
+    encodings = _UNICODE + (_CODE_PAGES + _EAST_ASIAN if has_clues else ("cp1252",))
+    detected = chardet.detect(data, include_encodings=encodings, max_bytes=len(data) or 1, compat_names=False)
+    encoding = detected["encoding"] or "utf-8"  # chardet takes a text that starts with "GIF89a" for an image.
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not a text file, or its encoding is not known. Save it as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"{path} is not a text file, or has a NUL character in it. Save it as UTF-8.")
-    if not match.encoding.startswith("utf"):
+    if encoding not in _UNICODE and not text.isascii():
         word = next(word for word in text.split(" ") if not word.isascii())
         warnings.warn(
-            f"{path} is not Unicode, so it was read as Windows-1252, which gives {word[:40]!r}. "
+            f"{path} is not Unicode, so it was read as {encoding}, which gives {word[:40]!r}. "
             "If that is wrong, save it as UTF-8.",
             stacklevel=1,  # always the same location, so Python shows it once for each file
         )

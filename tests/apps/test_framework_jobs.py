@@ -60,10 +60,10 @@ def test_a_mode_that_predicts_actions_ignores_their_file_and_the_resolution(job,
 
 
 def test_without_a_model_mode(job, tmp_path):
-    with pytest.warns(UserWarning, match="no `model_mode` is a clip"):
-        assert job(resolution="480", num_steps=3).pipeline == job(aspect_ratio="1,1").pipeline == "video"
-    with pytest.warns(UserWarning, match="a picture here, though a clip there"):
-        assert job(num_steps=3).pipeline == job(resolution=480).pipeline == "image"
+    assert job(resolution="480", num_steps=3).pipeline == job(aspect_ratio="1,1").pipeline == "video"
+    assert job(resolution=480).pipeline == job(num_steps=3, pipeline="image").pipeline == "image"
+    with pytest.raises(JobFileError, match="could mean an image or"):
+        job(num_steps=3)
     assert job(resolution="480", num_steps=3, num_frames=1).arguments["width"] == 640
     assert job().pipeline == job(resolution="480", steps=3).pipeline == "image"  # `steps` is our word.
     assert "image" in job(vision_path="start.jfif").arguments
@@ -73,6 +73,7 @@ def test_without_a_model_mode(job, tmp_path):
     ("keys", "named"),
     [
         ({"model_mode": "reasoner", "max_new_tokens": 9}, "reasoner"),
+        ({"depth": {"control_path": "clip.mp4"}, "frames": 5}, "`frames` has no effect"),
         ({"model_mode": "audio_image2video"}, "needs a `sound_path`"),
         ({"vision_path": "clip.mp4", "num_frames": 1}, "edits a picture, but `vision_path` is a clip"),
         ({"model_mode": "text2video", "duration_template": "{duration}"}, "`duration_template` can only be"),

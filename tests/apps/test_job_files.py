@@ -1,13 +1,17 @@
 import json
 from itertools import pairwise
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 from omni_pipelines import Job, JobFileError, load_jobs
 from omni_pipelines.apps.batch.columns import COLUMNS, column_of
 from omni_pipelines.apps.cli import main
 from omni_pipelines.spec.modes import MODES, parameters_of
+from tests.helpers.caps import memory_capped, on_linux
 
 PROMPT = 'a café, "red" cube;\nleft'
 EXPECTED = [
@@ -32,6 +36,7 @@ FORMS = {
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
     "pandas.csv": f",name,prompt,seed,guidance,width\n0,one,{CELL},1,2.5,512.0\n1,007,no,1024,,\n".encode(),
     "list.yaml": YAML.encode(),
+    "table.parquet": pd.DataFrame(ROWS).to_parquet(),
     "pasted.csv": f"```csv\n{TABLE}```\n".encode(),
 }
 
@@ -92,10 +97,24 @@ def test_a_single_column_keeps_its_commas(load, name, content):
             "prompt: {a: &a [x], " + ", ".join(f"{b}: &{b} [{f'*{a}, ' * 9}]" for a, b in pairwise("abcdefghij")) + "}",
             "too large",
         ),
-        ("a.csv", "prompt,negative_prompt\na cube, studio lighting", "may be part of the prompt"),
+        ("a.csv", "prompt,negative_prompt\na cube, studio lighting", "may be part of the text before it"),
         ("a.csv", "prompt,seed\n#N/A,1", "error message"),
         ("a.csv", "prompt,name\na,b.mov", "ends in .mov"),
-        ("a.txt", b"caf\x81", "Save it as UTF-8"),
+        ("a.txt", bytes(range(256)), "Save it as UTF-8"),
+        ("a.parquet", b"PAR1 cut short", "cannot be read as Parquet"),
+        ("a.txt", "a cube --ar 16:9", "The flag --ar is not one of"),
+        ("a.txt", "a cube --s 250", "steps to kohya and style to Midjourney"),
+        ("a.txt", "#a cube\n// a cone", "(?s)line 1: This may be a comment.*line 2: This may be a comment"),
+        ("a.txt", "Negative prompt: fog", "no prompt above it"),
+        ("a.txt", "a cube,\nat dusk\nNegative prompt: fog", "line 2: The line above may be part of this prompt"),
+        ("a.txt", "a cube\nSteps: 9, Sampler: DDIM, Clip skip: 2", "cannot set Sampler, Clip skip"),
+        ("a.txt", "a cube --seed 1\nSteps: 9, Seed: 2", "`seed` a second time"),
+        ("a.csv", 'prompt\n"a cube\nNegative prompt: fog"', "holds a web UI's image info"),
+        ("a.csv", "prompt,size\na,512", "should be WIDTHxHEIGHT"),
+        ("a.csv", "prompt,size,width\na,64x32,96", "`size` differs"),
+        ("a.csv", "prompt,n,seconds,Clip skip\na,2,3,1", "`count`.*`frames`.*cannot set that.*`label:`"),
+        ("a.json", '{"prompt": "a", "name_template": "{cfg}", "grid": {"cfg": [1, 2]}}', "Did you mean `guidance`"),
+        ("a.yaml", "shape: cube\nprompt_template: {shape}", "Put it in quotes"),
         ("a.txt", "--prompt a --sampler_name Euler", "line 1: The flag --sampler_name is not one of"),
         ("a.csv", "prompt,sead,widht,cfg,lora\na,1,2,3,4", "`seed`.*`width`.*`guidance`.*'lora' is not a column"),
         ("a.csv", "prompt,class,class\na,1,2", "`class` is given twice"),
@@ -206,6 +225,7 @@ def test_every_plain_argument_of_a_pipeline_is_a_column():
         "generator",
         "cancel",
         "session",
+        "cache_salt",
         "step_cache",
         "lora",
         "output_type",
@@ -242,11 +262,10 @@ def test_an_empty_negative_prompt_and_a_caption_in_yaml(load):
         ("both.csv", "prompt_id,prompt,caption,country,weight\n1,a cube,b,c,d\n", None),
     ],
 )
-def test_other_columns_are_labels_and_are_named_once(load, name, content, labels):
-    with pytest.warns(UserWarning, match="kept as labels") as caught:
-        (job,) = load(name, content)
-        assert load_jobs([job]) == [job]
-    assert len(caught) == 1
+@pytest.mark.filterwarnings("error")
+def test_other_columns_are_labels(load, name, content, labels):
+    (job,) = load(name, content)
+    assert load_jobs([job]) == [job]
     assert job.arguments["prompt"] == "a cube"
     assert list(job.labels) == (labels or ["prompt_id", "caption", "country", "weight"])
     assert job.name == load_jobs({"prompt": "a cube"})[0].name  # A label can be edited without a new render.
@@ -275,9 +294,95 @@ def test_a_prompt_list_with_comments_and_flags(load):
     assert first == {"prompt": 'a "red" cube --not a flag', "seed": 1, "num_inference_steps": 20, "guidance_scale": 3.5}
     assert second == {"prompt": "a cat's cone", "negative_prompt": "low quality", "width": 64, "seed": 2}
     assert third["prompt"] == lines[3]
-    for doubtful, message in {"a cube --ar 16:9": "--ar is not known", "#1 mug": "A comment starts"}.items():
-        with pytest.warns(UserWarning, match=message):
-            assert load("a.txt", doubtful)[0].arguments["prompt"] == doubtful
+    assert load("a.txt", '--prompt "#hash --ar 16:9"')[0].arguments["prompt"] == "#hash --ar 16:9"
+
+
+def test_a_web_uis_image_info_is_one_job(load):
+    text = "a fox\nNegative prompt: fog, rain\nSteps: 7, CFG scale: 2.5, Seed: 11, Size: 96x48\n"
+    text += "an owl\n negative prompt:\n\nSteps: a stone stair\n\na hare\nSeed: 3\n"
+    fox, owl, stair, hare = (job.arguments for job in load("a.txt", text, seed=0))
+    settings = {"num_inference_steps": 7, "guidance_scale": 2.5, "seed": 11, "width": 96, "height": 48}
+    assert fox == {"prompt": "a fox", "negative_prompt": "fog, rain", **settings}
+    assert owl == {"prompt": "an owl", "negative_prompt": "", "seed": 0}
+    assert (stair, hare) == ({"prompt": "Steps: a stone stair", "seed": 0}, {"prompt": "a hare", "seed": 3})
+
+
+def test_size_is_in_pixels_unless_it_describes_the_subject(load):
+    jobs = load("a.csv", "prompt,prompt_template,Size\na,,96 × 48\nb,,large\n,a size {size} shoe,42\n", height=16)
+    assert [(job.arguments.get("width"), job.arguments["height"], job.labels) for job in jobs] == [
+        (96, 48, {}),
+        (None, 16, {"Size": "large"}),
+        (None, 16, {"Size": "42"}),
+    ]
+    assert load_jobs([job.as_row() for job in jobs]) == jobs
+
+
+def test_columns_that_templates_use_are_labels_and_stay_so_in_a_dry_run(load):
+    table = "prompt,prompt_template,weight,model,sheed,label:count\n,{count} {model} cars {sheed},1,T,x,3\nb,,2,S,y,4\n"
+    jobs = load("a.csv", table)
+    assert [job.arguments["prompt"] for job in jobs] == ["3 T cars x", "b"]
+    assert jobs[1].labels == {"weight": "2", "model": "S", "sheed": "y", "count": "4"}
+    assert load_jobs([job.as_row() for job in jobs]) == jobs
+    (job,) = load("b.csv", "prompt,step\na,2\n", name_template="stage-{step}")
+    assert (job.name, job.labels) == ("stage-2.png", {"step": "2"})
+
+
+@pytest.mark.parametrize("column", ["prompt_template", "negative_prompt_template", "name_template"])
+@pytest.mark.parametrize(
+    "field", ["{}", "{0}", "{hue!r}", "{hue:>9}", "{hue[0]}", "{ hue }", "{{hue}}", "{hue", "{a|b}"]
+)
+def test_braces_that_cannot_be_filled_are_refused(column, field):
+    prompt = {} if column == "prompt_template" else {"prompt": "a"}
+    with pytest.raises(JobFileError, match="braces that cannot be filled"):
+        load_jobs({column: f"a {field} wall", "hue": "red", **prompt})
+
+
+def test_a_json_template_is_filled_in_its_keys_and_numbers_and_checked_in_its_strings():
+    def caption(template):
+        return json.loads(load_jobs({"prompt_template": template, "kind": "cat", "k": 2})[0].arguments["prompt"])
+
+    assert caption({"{kind}": ["{k}"]}) == {"cat": ["2"]}
+    assert caption('{"number": {k}, "of": "{kind}"}') == {"number": 2, "of": "cat"}
+    with pytest.raises(JobFileError, match="braces that cannot be filled"):
+        caption('{"of": "{kind.title}"}')
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("job", "variable"),
+    [
+        ({"prompt_template": {"parts": ["{x}"] * 9000}}, "PROMPT_CHARACTERS"),
+        ({"prompt": "a", "negative_prompt_template": "{x}" * 9000}, "PROMPT_CHARACTERS"),
+        ({"prompt_template": "{x} {i}", "grid": {"i": range(10**5)}}, "FILLED_CHARACTERS"),
+        ({"prompt": "a", "grid": {"i": range(10**30)}}, "JOBS"),
+    ],
+)
+def test_templates_and_grids_are_bounded_before_they_take_memory(job, variable, monkeypatch):
+    monkeypatch.setenv("OMNI_MAX_FILLED_CHARACTERS", str(10**7))
+    monkeypatch.setenv("OMNI_MAX_JOBS", str(10**5))
+    with memory_capped(), pytest.raises(JobFileError, match=f"OMNI_MAX_{variable}"):
+        load_jobs(job | {"x": "y" * 80_000})
+
+
+def test_a_parquet_file_is_bounded_by_what_it_unpacks_to(load, monkeypatch):
+    content = pd.DataFrame({"prompt": ["y" * 5000] * 100}).to_parquet()
+    monkeypatch.setenv("OMNI_MAX_FILE_BYTES", "100000")
+    assert len(content) < 100_000
+    with pytest.raises(JobFileError, match=r"unpacked.*OMNI_MAX_FILE_BYTES"):
+        load("a.parquet", content)
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, pd.Series, pd.Index, iter, tuple])
+def test_a_grid_takes_any_sequence(kind):
+    jobs = load_jobs({"prompt_template": "{k} cats", "grid": {"k": kind([2, 3]), "steps": kind([4, 5])}})
+    described = [(job.arguments["prompt"], job.arguments["num_inference_steps"], job.labels["k"]) for job in jobs]
+    assert described == [("2 cats", 4, 2), ("2 cats", 5, 2), ("3 cats", 4, 3), ("3 cats", 5, 3)]
+
+
+def test_a_defaults_file_gives_its_labels_too(load, tmp_path):
+    (tmp_path / "base.json").write_text('{"steps": 2, "set": "toys", "hue": "red"}')
+    (job,) = load("a.json", '{"prompt": "a", "hue": "blue", "defaults_file": "base.json"}')
+    assert job.labels == {"set": "toys", "hue": "blue"}
 
 
 def test_quotes_in_a_tsv_are_text_unless_a_spreadsheet_wrote_them(load):
@@ -287,13 +392,29 @@ def test_quotes_in_a_tsv_are_text_unless_a_spreadsheet_wrote_them(load):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("text", ["café", "¿ÁÉÍÓÚ ñ?", "é赤кубאבג", "🎉🎉 ✨ (((a:1.2))) ♥♥♥", "{}[]<>|~^é", "ab"])
+@pytest.mark.parametrize("text", ["café", "¿ÁÉÍÓÚ ñ?", "é赤кубאבג", "🎉🎉 ✨ (((a:1.2))) ♥♥♥", "{}[]<>|~^é", "GIF89a"])
 def test_unicode_is_read_without_a_word_however_odd_the_text(load, text, encoding):
     assert load("a.txt", text.encode(encoding))[0].arguments["prompt"] == text
 
 
-@pytest.mark.parametrize("text", ["café", "ação, coração à mão", "“a cube” – 5€"])
-def test_a_file_that_is_not_unicode_gets_one_warning(load, text):
-    with pytest.warns(UserWarning, match="read as Windows-1252") as caught:
-        assert load("a.txt", text.encode("cp1252"))[0].arguments["prompt"] == text
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *(
+            ("cp1252", text)
+            for text in ("a naïve painting of a cat", "à la carte", "ação, coração à mão", "“a cube” – 5€")
+        ),
+        ("cp1250", "żółty stożek na białej podłodze"),
+        ("cp1251", "синий шар в траве"),
+        ("cp1253", "μια μπλε σφαίρα στο γρασίδι"),
+        ("cp1255", "כדור כחול על הדשא"),
+        ("cp932", "草の上の青い球"),
+        ("cp949", "잔디 위의 파란 공"),
+        ("gbk", "草地上的蓝色球体"),
+        ("cp950", "草地上的藍色球體"),
+    ],
+)
+def test_a_code_page_is_detected_and_named(load, encoding, text):
+    with pytest.warns(UserWarning, match="is not Unicode, so it was read as") as caught:
+        assert load("a.txt", text.encode(encoding))[0].arguments["prompt"] == text
     assert len(caught) == 1

@@ -7,6 +7,7 @@ import zlib
 from random import Random
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -164,10 +165,12 @@ THEIRS = {
     "aspect_ratio": "4,3",
 }
 JOB_FILES = {
-    "a.txt": "a red cube\na cone\n",
+    "a.txt": "a red cube --seed 1\n\na cone\nNegative prompt: fog\nSteps: 2, Size: 32x16\n",
+    "a.tsv": 'prompt_template\tsize\tspeed\tlabel:n\tgrid\na {speed} {n:02} {k}\t16x16\tslow\t3\t{"k": [1, 2]}\n',
+    "a.parquet": pd.DataFrame({"prompt": ["a", "b"], "seed": [1, 2], "tags": [["x"], None]}).to_parquet(),
     "a.csv": 'name,prompt,seed,fps,controls,control weights\nx.gif,"a, b",1,2.5,depth=a.mp4,depth=1\ny,c,,,,\n',
     "a.json": json.dumps([JOB, THEIRS, {"prompt": "a", "edge": {"control_path": "a.mp4", "weight": 1}}]),
-    "a.jsonl": json.dumps(JOB) + '\n{"prompt_file": "a.txt", "domain": "av", "image": "a.png", "count": 2}\n',
+    "a.jsonl": json.dumps(JOB) + '\n{"prompt_file": "b.txt", "domain": "av", "image": "a.png", "count": 2}\n',
     "a.yaml": "- &a\n  prompt: {a: [1, b]}\n  steps: 4\n- <<: *a\n  name: x\n  image: a.png\n- |\n  a cone\n",
 }
 
@@ -176,10 +179,10 @@ JOB_FILES = {
 @pytest.mark.parametrize("name", JOB_FILES)
 def test_fuzzed_job_files(tmp_path, name, monkeypatch):
     monkeypatch.setenv("OMNI_MAX_JOBS", "100")
-    for file, text in (JOB_FILES | {"a.mp4": "", "a.png": ""}).items():
-        (tmp_path / file).write_text(text)
+    for file, text in (JOB_FILES | {"a.mp4": "", "a.png": "", "b.txt": "a cube"}).items():
+        (tmp_path / file).write_bytes(text if isinstance(text, bytes) else text.encode())
     assert len(load_jobs(tmp_path / name)) > 1
-    for data in mutations(JOB_FILES[name].encode()):
+    for data in mutations((tmp_path / name).read_bytes()):
         (tmp_path / name).write_bytes(data)
         try:
             jobs = load_jobs(tmp_path / name)
@@ -187,7 +190,7 @@ def test_fuzzed_job_files(tmp_path, name, monkeypatch):
             assert name in str(error) or "no jobs" in str(error), data
         else:
             assert load_jobs([json.loads(json.dumps(job.as_row())) for job in jobs]) == jobs, data
-            assert all((tmp_path / job.name).parent == tmp_path for job in jobs), data
+            assert all((tmp_path / job.name).resolve().is_relative_to(tmp_path) for job in jobs), data
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")

@@ -13,6 +13,7 @@ from omni_pipelines.spec.limits import parse_json, require_shallow, require_with
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([ ,.'’_])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
+_SIZE = re.compile(r"(\d{1,9})\s*[x×*]\s*(\d{1,9})(?:\s*px)?")
 _SPREADSHEET_ERRORS = ("#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#ERROR!")
 _TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1", "1.0", "x", "wahr", "vrai", "verdadero"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "n", "off", "0", "0.0", "falsch", "faux", "falso"), False)
@@ -32,6 +33,10 @@ def is_missing(value: Any) -> bool:
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return True
     return isinstance(value, numbers.Real) and value != value
+
+
+def is_empty(value: Any) -> bool:
+    return is_missing(value) or (isinstance(value, str) and not value.strip())
 
 
 def whole(value: Any) -> int:
@@ -121,7 +126,24 @@ def prompt(value: Any) -> str:
     return text
 
 
+def is_size(value: Any) -> bool:
+    return _SIZE.fullmatch(_plain(value)) is not None
+
+
+def size(value: Any) -> tuple[int, int]:
+    """The width and the height."""
+    if not (match := _SIZE.fullmatch(_plain(value))):
+        raise ValueError("should be WIDTHxHEIGHT, such as 1280x720")
+    return int(match[1]), int(match[2])
+
+
+def plain_data(value: Any) -> Any:
+    """An array or a tensor as a list, and one of their numbers as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _items(value: Any) -> list[Any]:
+    value = plain_data(value)
     if isinstance(value, list | tuple):
         return list(value)
     text = _plain(value).strip("[]() ")
@@ -134,7 +156,7 @@ def reals(value: Any) -> list[float]:
 
 def signed_reals(value: Any) -> list[float]:
     """A row of numbers, in which a dash is a minus sign and not a range."""
-    items = value.tolist() if hasattr(value, "tolist") else value
+    items = plain_data(value)
     if not isinstance(items, list | tuple):
         text = _plain(value).strip("[]() ")
         items = re.split(r"\s*;\s*" if ";" in text else r"\s*[,\s]\s*", text)

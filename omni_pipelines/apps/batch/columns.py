@@ -1,15 +1,14 @@
 """The columns of a job, and how each is read. A column that is no setting is a label."""
 
 import difflib
-import re
-import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from omni_pipelines.apps.batch import cells, framework
 from omni_pipelines.apps.batch.input_files import PROMPT_FILES
+from omni_pipelines.media.tables import is_note, spelling_of
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
 from omni_pipelines.spec.values import Prompt
@@ -47,6 +46,7 @@ TEMPLATES = {"prompt_template": "prompt", "negative_prompt_template": "negative_
 COLUMNS = {
     **{name: _reader_of(setting.form) for name, setting in SETTINGS.items() if setting.form},
     "resolution": cells.choice,  # It may be written 480p.
+    "size": cells.size,
     "name": cells.word,
     "pipeline": cells.choice,
     "count": cells.whole,
@@ -61,36 +61,65 @@ _ALIASES = {
     "num_images_per_prompt": "count",
     "num_videos_per_prompt": "count",
 }
+_SPELLINGS = [name for name in (*COLUMNS, *_ALIASES) if name != "size"]  # `site` and `side` are no slips.
 # What well-known prompt lists call the prompt, best first. Beside a column `prompt` they are labels.
 PROMPT_STAND_INS = ("prompts", "prompt_en", "caption", "text")
+LABEL_PREFIX = "label:"  # makes a label of any header
 # Other programs' names for our settings. As labels they would leave the setting at its default.
 _OTHER_NAMES = {
-    **dict.fromkeys(("cfg", "cfg_scale"), "guidance"),
-    **dict.fromkeys(("negative", "neg_prompt", "n_prompt"), "negative_prompt"),
+    **dict.fromkeys(("cfg", "cfg_scale", "true_cfg_scale"), "guidance"),
+    **dict.fromkeys(("sampling_steps", "sample_steps", "inference_steps", "n_steps"), "steps"),
+    **dict.fromkeys(("random_seed", "noise_seed", "base_seed", "manual_seed"), "seed"),
+    **dict.fromkeys(("negative", "neg", "neg_prompt", "n_prompt", "negative_text"), "negative_prompt"),
     **dict.fromkeys(("init_image", "input_image", "image_path", "image_file", "first_frame"), "image"),
-    **dict.fromkeys(("input_video", "video_path"), "video"),
-    **dict.fromkeys(("batch_size", "n_iter", "num_images", "num_samples"), "count"),
+    **dict.fromkeys(("start_image", "input_reference", "image_reference", "reference_image"), "image"),
+    **dict.fromkeys(("input_video", "video_path", "video_reference"), "video"),
+    **dict.fromkeys(("batch_size", "batch_count", "n_iter", "num_images", "num_videos"), "count"),
+    **dict.fromkeys(("num_samples", "n_samples", "num_outputs_per_prompt"), "count"),
     **dict.fromkeys(("mask_path", "mask_file"), "mask_image"),
     **dict.fromkeys(("denoise", "denoising_strength"), "strength"),
     **dict.fromkeys(("last_frame", "end_image"), "last_image"),
+    **dict.fromkeys(("frame_count", "frame_num", "n_frames", "video_length"), "frames"),
+    **dict.fromkeys(("generate_sound", "generate_audio"), "sound"),
+    **dict.fromkeys(("frame_rate", "framerate", "frames_per_second"), "fps"),
+    **dict.fromkeys(("image_width", "video_width"), "width"),
+    **dict.fromkeys(("image_height", "video_height"), "height"),
+    **dict.fromkeys(("ar", "aspect"), "aspect_ratio"),
     "audio_path": "audio",
-    "frame_rate": "fps",
+    "action_mode": "mode",
+    "condition_frame_indexes": "condition_frame_indexes_vision",
+    "use_resolution_template": "add_resolution_template",
+    "use_duration_template": "add_duration_template",
 }
+# More such names, which are as likely to be what a template fills in.
+_EVERYDAY_NAMES = {"n": "count", "w": "width", "h": "height", "seconds": "frames", "duration": "frames"}
 _PARAMETERS = {name for mode in MODES for name in parameters_of(mode)}
 _NOT_FOR_JOBS = _PARAMETERS - COLUMNS.keys() - _ALIASES.keys()
-_NOT_FOR_JOBS |= {"model", "scheduler", "sampler", "sampler_name", "cache", "quantize"}
+_NOT_FOR_JOBS |= {"model", "checkpoint", "revision", "dtype", "torch_dtype", "quantize", "cache", "guardrails"}
+_NOT_FOR_JOBS |= {"scheduler", "sampler", "sampler_name", "clip_skip", "lora_path", "lora_scale", "output_format"}
+
+
+class TemplateFields(NamedTuple):
+    """The columns that templates use. Those that are no settings are labels, even if they look like one."""
+
+    in_prompts: frozenset[str] = frozenset()
+    in_names: frozenset[str] = frozenset()
+
+    def union(self, other: "TemplateFields") -> "TemplateFields":
+        return TemplateFields(self.in_prompts | other.in_prompts, self.in_names | other.in_names)
+
+    def vouch_for(self, name: str) -> bool:
+        """A file's name often shows a setting, so there `{cfg}` or `{sampler}` is still taken for one."""
+        names_a_setting = name in _OTHER_NAMES or name in _NOT_FOR_JOBS
+        return name in self.in_prompts or (name in self.in_names and not names_a_setting)
+
+
+NO_FIELDS = TemplateFields()
 
 
 class Cells(NamedTuple):
     values: dict[str, Any]  # typed, by column
     labels: dict[str, Any]  # by header, as it was written
-
-
-@lru_cache(4096)
-def spelling_of(header: str) -> str:
-    """`Negative Prompt`, `negative-prompt` and `negativePrompt` are all spelt `negative_prompt`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", header))
-    return "_".join(re.findall(r"[^\W_]+", spaced.lower()))
 
 
 def column_of(header: str) -> str:
@@ -99,59 +128,108 @@ def column_of(header: str) -> str:
     return _ALIASES.get(spelling, spelling)
 
 
-def is_note(header: object) -> bool:
-    return str(header).lstrip().startswith(("#", "_"))
+def header_of(column: str, row: Iterable[Any]) -> Any:
+    """The row's header for this column, or None."""
+    return next((header for header in row if column_of(str(header)) == column and not is_note(header)), None)
+
+
+def label_name(header: object) -> str | None:
+    """The name in a header such as `label:speed`."""
+    text = str(header).strip()
+    return text[len(LABEL_PREFIX) :].strip() if text.lower().startswith(LABEL_PREFIX) else None
+
+
+def names_of(headers: Iterable[Any]) -> list[str | None]:
+    """What each header would stand for as a setting. It is None for a note and for a label with the prefix."""
+    names = [None if is_note(header) or label_name(header) else column_of(str(header)) for header in headers]
+    if "prompt" in names or "prompt_file" in names:
+        return names
+    stand_in = next((name for name in PROMPT_STAND_INS if name in names), "prompt")
+    return ["prompt" if name == stand_in else name for name in names]
 
 
 @lru_cache(256)
-def columns_of(headers: tuple[Any, ...]) -> list[str | None]:
+def columns_of(headers: tuple[Any, ...], fields: TemplateFields = NO_FIELDS) -> list[str | None]:
     """The column of each header. It is None for a label, and for a note, whose header starts with # or _."""
-    names = [None if is_note(header) else column_of(str(header)) for header in headers]
-    if "prompt" not in names and "prompt_file" not in names:
-        stand_in = next((name for name in PROMPT_STAND_INS if name in names), "prompt")
-        names = ["prompt" if name == stand_in else name for name in names]
-
+    names = names_of(headers)
     faults = {}
     for header, name in zip(headers, names, strict=True):
         if name in COLUMNS and names.count(name) > 1:
             faults[name] = f"`{name}` is given twice."
+        elif name is None or name in COLUMNS or fields.vouch_for(name):
+            continue
         elif name in _NOT_FOR_JOBS:
             faults[name] = f"{str(header)[:60]!r} is not a column: a job cannot set that."
-        elif name is not None and name not in COLUMNS and (meant := near_miss(name)):
+        elif meant := near_miss(name):
             faults[name] = f"{str(header)[:60]!r} is not a column. Did you mean `{meant}`?"
     if faults.keys() - COLUMNS.keys():
-        faults["advice"] = "To keep such a column as a note, start its name with #."
+        faults["advice"] = f"To keep such a column as a label, start its name with `{LABEL_PREFIX}`."
     if faults:
         raise ValueError(" ".join(faults.values()))
     return [name if name in COLUMNS else None for name in names]
 
 
+def header_for_label(label: str, value: Any) -> str:
+    """A header under which the label is read as a label again, without the template that made it one."""
+    name = column_of(label)
+    if name == "size":
+        looks_like_a_setting = _states_a_size(value)
+    else:
+        looks_like_a_setting = name in COLUMNS or name in _NOT_FOR_JOBS or near_miss(name) is not None
+    needs_prefix = looks_like_a_setting or is_note(label) or label_name(label)
+    return LABEL_PREFIX + label if needs_prefix else label
+
+
+@lru_cache(4096)
 def near_miss(name: str) -> str | None:
-    """The column of which `name` is probably a misspelling. `prompt_id` and `country` are none."""
-    if name in _OTHER_NAMES:
-        return _OTHER_NAMES[name]
-    for known in difflib.get_close_matches(name, [*COLUMNS, *_ALIASES], 3, 0.75):
-        is_slip = known[0] == name[0] and abs(len(known) - len(name)) <= 1
-        if is_slip or difflib.SequenceMatcher(None, name, known).ratio() >= 0.85:
-            return known
+    """The column for which `name` is another program's word, or probably a misspelling."""
+    return _OTHER_NAMES.get(name) or _EVERYDAY_NAMES.get(name) or misspelling_of(name, _SPELLINGS)
+
+
+def misspelling_of(name: str, known: Iterable[str]) -> str | None:
+    """`widht` is one of `width`, but `prompt_id` is none of `prompt`, nor `country` of `count`."""
+    for candidate in difflib.get_close_matches(name, list(known), 3, 0.75):
+        is_slip = candidate[0] == name[0] and abs(len(candidate) - len(name)) <= 1
+        if is_slip or difflib.SequenceMatcher(None, name, candidate).ratio() >= 0.85:
+            return candidate
     return None
 
 
-def read_cells(given: Mapping[Any, Any]) -> Cells:
+def read_cells(given: Mapping[Any, Any], fields: TemplateFields = NO_FIELDS) -> Cells:
     """The row's values and labels, without the empty ones."""
     values, labels, faults = {}, {}, []
-    for name, (header, value) in zip(columns_of(tuple(given)), given.items(), strict=True):
+    for name, (header, value) in zip(columns_of(tuple(given), fields), given.items(), strict=True):
         is_blank = isinstance(value, str) and not value.strip()
         # An empty negative prompt turns the default one off.
         if cells.is_missing(value) or is_note(header) or (is_blank and name != "negative_prompt"):
             continue
         try:
-            if name is None:
-                labels[str(header)] = cells.label(value)
+            if name is None or (name == "size" and _is_size_label(value, fields.in_prompts)):
+                labels[label_name(header) or str(header)] = cells.label(value)
             else:
                 values[name] = COLUMNS[name](value)
         except ValueError as error:
             faults.append(f"`{name or header}` {str(error).rstrip('.')} (got {shown(value)}).")
     if faults:
         raise ValueError(" ".join(faults))
-    return Cells(values, labels)
+    return Cells(_with_width_and_height(values), labels)
+
+
+def _states_a_size(value: Any) -> bool:
+    return any(map(str.isdigit, str(value)))
+
+
+def _is_size_label(value: Any, used_in_prompts: Container[str]) -> bool:
+    """`large` describes the subject, and so does the 42 in "a shoe of size {size}". 640x480 never does."""
+    if not _states_a_size(value):
+        return True
+    return "size" in used_in_prompts and not cells.is_size(value)
+
+
+def _with_width_and_height(values: dict[str, Any]) -> dict[str, Any]:
+    if "size" not in values:
+        return values
+    sides = dict(zip(("width", "height"), values.pop("size"), strict=True))
+    if any(values.get(name, side) != side for name, side in sides.items()):
+        raise ValueError("`size` differs from `width` and `height`. Give only one of them.")
+    return values | sides

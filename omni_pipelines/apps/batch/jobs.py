@@ -3,29 +3,44 @@
 import glob
 import json
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from omni_pipelines.apps.batch import framework, names, templates
-from omni_pipelines.apps.batch.columns import COLUMNS, TEMPLATES, column_of, read_cells
+from omni_pipelines.apps.batch import framework, grids, names, templates
+from omni_pipelines.apps.batch.columns import (
+    COLUMNS,
+    NO_FIELDS,
+    TEMPLATES,
+    TemplateFields,
+    column_of,
+    columns_of,
+    header_for_label,
+    read_cells,
+)
 from omni_pipelines.apps.batch.input_files import InputFiles, map_inputs
-from omni_pipelines.apps.batch.job_files import Row, read_rows
-from omni_pipelines.apps.batch.rows import Written, multiplied_out, read_row
+from omni_pipelines.apps.batch.job_files import read_rows
+from omni_pipelines.apps.batch.rows import Written, cells_of, read_row
+from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.tables import Row, fault_report
 from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
-from omni_pipelines.spec.limits import require_within
+from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
+from omni_pipelines.spec.prompts import json_object
 from omni_pipelines.spec.resolve import layered, resolve, with_size_in_pixels
 from omni_pipelines.spec.values import tier
 
 Source: TypeAlias = "PathLike | Mapping[str, Any] | Job"
 _STILL = {"num_frames": 1, "enable_sound": False}
-_SHOWN_FAULTS = 20
+_WEB_UI_INFO = re.compile(r"\bNegative prompt:|\nSteps: \d+, ")
 
 
 class JobFileError(ValueError):
@@ -45,7 +60,8 @@ class Job:
 
     def as_row(self) -> dict[str, Any]:
         """A row that gives this job again."""
-        return {"name": self.name, "pipeline": self.pipeline, **self.arguments, **self.labels}
+        labels = {header_for_label(name, value): value for name, value in self.labels.items()}
+        return {"name": self.name, "pipeline": self.pipeline, **self.arguments, **labels}
 
 
 def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False, **defaults: Any) -> list[Job]:
@@ -59,29 +75,15 @@ def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False,
     resolver = _Resolver(defaults, allow_urls)
     is_single = isinstance(sources, str | os.PathLike | Mapping | Job) or _is_data_frame(sources)
     all_sources: Any = [sources] if is_single else sources
-    faults = []
-    for source, folder in _expand(all_sources):
-        try:
-            needs_prompt = "prompt_template" not in resolver.templates
-            rows = read_rows(source, needs_prompt=needs_prompt) if isinstance(source, Path) else [source]
-            for row in rows:
-                try:
-                    for one in multiplied_out(row) if isinstance(row, Row) else [row]:
-                        resolver.add(one, InputFiles(folder, allow_urls))
-                except ValueError as error:
-                    faults.append(f"{row.place}: {error}")
-        except ValueError as error:
-            faults.append(str(error))
-    if faults:
-        lines = faults[:_SHOWN_FAULTS]
-        if len(faults) > _SHOWN_FAULTS:
-            lines.append(f"... and {len(faults) - _SHOWN_FAULTS} more.")
-        raise JobFileError("\n".join(lines))
+    faults = (fault for source in _expand(all_sources) for fault in resolver.add_all(source))
+    if report := fault_report(faults):
+        raise JobFileError(report)
     if not resolver.jobs:
         raise JobFileError("There are no jobs.")
     if resolver.unused:
         raise JobFileError(f"The default `{min(resolver.unused)}` applies to none of these jobs' pipelines.")
-    resolver.warn()
+    for name, place in resolver.ignored.items():
+        warnings.warn(f"{place}: As in cosmos-framework, `{name}` has no effect on a job of this kind.", stacklevel=2)
     return list(resolver.jobs.values())
 
 
@@ -89,18 +91,16 @@ def _is_data_frame(source: Any) -> bool:
     return hasattr(source, "itertuples")
 
 
-def _expand(sources: Iterable[Any]) -> Iterator[tuple[Job | Row | Path, Path]]:
-    """Rows and files, each with the folder that its relative paths are resolved against."""
+def _expand(sources: Iterable[Any]) -> Iterator[Job | list[Row] | Path]:
+    """Jobs, files, and rows that were given together."""
     seen = set()
     for number, source in enumerate(sources, 1):
         if isinstance(source, Job):
-            yield source if source.place else replace(source, place=f"job {number}"), Path()
+            yield source if source.place else replace(source, place=f"job {number}")
         elif isinstance(source, Mapping):
-            yield Row(f"job {number}", source), Path()
+            yield [Row(f"job {number}", source)]
         elif _is_data_frame(source):
-            columns = list(source.columns)
-            for label, *values in source.itertuples(name=None):  # Unlike `iterrows`, this keeps each column's type.
-                yield Row(f"row {label}", dict(zip(columns, values, strict=True))), Path()
+            yield list(_data_frame_rows(source))
         elif not isinstance(source, str | os.PathLike):
             raise TypeError(f"A job should be a file, a mapping of columns or a Job (got {type(source).__name__}).")
         else:
@@ -114,24 +114,97 @@ def _expand(sources: Iterable[Any]) -> Iterator[tuple[Job | Row | Path, Path]]:
             for file in files:
                 if file.resolve() not in seen:
                     seen.add(file.resolve())
-                    yield file, file.parent
+                    yield file
+
+
+def _data_frame_rows(frame: Any) -> Iterator[Row]:
+    columns = list(frame.columns)
+    if len(set(columns)) < len(columns):
+        raise JobFileError(f"The DataFrame has the column {Counter(columns).most_common(1)[0][0]!r} twice.")
+    for label, *values in frame.itertuples(name=None):  # Unlike `iterrows`, this keeps each column's type.
+        yield Row(f"row {label}", dict(zip(columns, values, strict=True)), header_place="The DataFrame")
 
 
 class _Resolver:
     def __init__(self, defaults: Mapping[str, Any], allow_urls: bool) -> None:
+        self.allow_urls = allow_urls
         self.templates = {name: defaults[name] for name in TEMPLATES if defaults.get(name) is not None}
         settings = {name: value for name, value in defaults.items() if name not in TEMPLATES}
         self.defaults = InputFiles(Path(), allow_urls).resolved(_read_defaults(settings))
         self.unused = self.defaults.keys() - {"pipeline", "count"}
-        self.content_of = cache(names.file_digest)
+        self.content_of = cache(file_digest)
         self.jobs: dict[str, Job] = {}  # by case-folded stem, since some file systems ignore case
         self.repeats: Counter[str] = Counter()
         self.checked: set[str] = set()
-        self.label_names: dict[str, None] = {}  # in order of appearance
-        self.doubts: dict[str, str] = {}  # the place where each first came up
+        self.ignored: dict[str, str] = {}  # the place where each of cosmos-framework's idle keys first came up
+        self.filled_characters = 0
 
-    def add(self, source: Row | Job, files: InputFiles) -> None:
-        written = self._read(source, files)
+    def add_all(self, source: Job | list[Row] | Path) -> Iterator[str]:
+        """Adds the source's jobs, and yields its faults."""
+        if isinstance(source, Job):
+            yield from self._add_job(source)
+            return
+        try:
+            rows = self._rows_in(source) if isinstance(source, Path) else source
+            fields = self._template_fields(rows)
+        except ValueError as error:
+            yield str(error)
+            return
+        if fault := _header_fault(rows, fields):
+            yield fault
+            return
+        files = InputFiles(source.parent if isinstance(source, Path) else Path(), self.allow_urls)
+        for row in rows:
+            try:
+                self._add_row(row, files, fields)
+            except ValueError as error:
+                yield f"{row.place}: {error}"
+
+    def _rows_in(self, file: Path) -> list[Row]:
+        rows = list(islice(read_rows(file, needs_prompt="prompt_template" not in self.templates), limit("jobs") + 1))
+        require_within("jobs", len(rows), file)
+        return rows
+
+    def _template_fields(self, rows: list[Row]) -> TemplateFields:
+        """A column that one row's template uses is a label in the rows beside it too."""
+        fields = templates.fields_in(self.templates)
+        for row in rows:
+            with suppress(ValueError):  # The row's fault is named when it is added.
+                fields = fields.union(templates.fields_in(templates.own_templates(cells_of(row))))
+        return fields
+
+    def _add_job(self, job: Job) -> Iterator[str]:
+        row = Row(job.place, replace(job, labels={}).as_row())
+        try:
+            written = read_row(row, InputFiles(Path(), self.allow_urls), {}, NO_FIELDS, has_default_pipeline=True)
+            self._add(written._replace(labels=job.labels), job.place, has_default_seed=job.has_default_seed)
+        except ValueError as error:
+            yield f"{job.place}: {error}"
+
+    def _add_row(self, row: Row, files: InputFiles, fields: TemplateFields) -> None:
+        given = cells_of(row)
+        for cells in grids.grid_rows(given):
+            own_templates = templates.own_templates(cells)  # They may be an axis of the grid.
+            written = read_row(
+                row._replace(cells=cells),
+                files,
+                self.templates,
+                fields.union(templates.fields_in(own_templates)),
+                has_default_pipeline="pipeline" in self.defaults,
+            )
+            if own_templates or self.templates or cells is not given:
+                self._count_filled(written)
+            for name in written.ignored:
+                self.ignored.setdefault(name, row.place)
+            self._add(written, row.place)
+
+    def _count_filled(self, written: Written) -> None:
+        """A small file can make a long text for each of many jobs."""
+        texts = [written.own.get("prompt", ""), written.own.get("negative_prompt", ""), *written.labels.values()]
+        self.filled_characters += sum(len(str(text)) for text in texts)
+        require_within("filled_characters", self.filled_characters, "The batch")
+
+    def _add(self, written: Written, place: str, *, has_default_seed: bool = False) -> None:
         own = written.own
         stem, suffix = _split(own.pop("name", ""))
         stated_mode = own.pop("pipeline", None)
@@ -149,7 +222,7 @@ class _Resolver:
         earlier = self.repeats[identity]
         self.repeats[identity] += count
         seed = arguments.pop("seed", -1)
-        has_default_seed = seed == -1 or (isinstance(source, Job) and source.has_default_seed)
+        has_default_seed = has_default_seed or seed == -1
         if seed == -1:
             seed = first_seed_of(arguments["prompt"]) + earlier
         elif "seed" not in own:
@@ -167,10 +240,10 @@ class _Resolver:
                 number = earlier + copy + 1
                 if number > 1:
                     name += f"-{number}"
-            self._require_free(name, source.place)
+            self._require_free(name, place)
             settings = {"prompt": arguments["prompt"], "seed": seed + copy} | dict(sorted(arguments.items()))
             file_name = name + (suffix or suffixes_of(mode)[0])
-            self.jobs[name.casefold()] = Job(file_name, mode, settings, source.place, written.labels, has_default_seed)
+            self.jobs[name.casefold()] = Job(file_name, mode, settings, place, written.labels, has_default_seed)
 
     def _require_free(self, name: str, place: str) -> None:
         if other := self.jobs.get(name.casefold()):
@@ -180,23 +253,6 @@ class _Resolver:
         for folder in folders:
             if folder.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".jsonl", ".html")):
                 raise ValueError(f"The folder {folder!r} in `name` could be taken for a file. Leave its suffix out.")
-
-    def warn(self) -> None:
-        if self.label_names:
-            listed = ", ".join(repr(name[:60]) for name in self.label_names)
-            warnings.warn(f"These columns are no settings, and are kept as labels: {listed}.", stacklevel=3)
-        for doubt, place in self.doubts.items():
-            warnings.warn(f"{place}: {doubt}", stacklevel=3)
-
-    def _read(self, source: Row | Job, files: InputFiles) -> Written:
-        if isinstance(source, Job):  # Its labels and doubts were named when it was loaded.
-            row = Row(source.place, replace(source, labels={}).as_row())
-            return read_row(row, files, {}, has_default_pipeline=True)._replace(labels=source.labels)
-        written = read_row(source, files, self.templates, has_default_pipeline="pipeline" in self.defaults)
-        self.label_names |= dict.fromkeys(written.labels)
-        for doubt in written.doubts:
-            self.doubts.setdefault(doubt, source.place)
-        return written
 
     def _arguments(self, mode: str, written: Written, usual_shape: str) -> dict[str, Any]:
         defaults = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
@@ -215,12 +271,12 @@ class _Resolver:
         return arguments
 
     def _works_on_default_image(self, own: dict[str, Any]) -> bool:
-        """A default `image` is the first frame of a batch's clips. Its pictures take it only if they are told to."""
+        """A default `image` is the first frame of a batch's videos. Its images take it only if they are told to."""
         redraws = not (self.defaults | own).keys().isdisjoint(("strength", "mask_image"))
         return redraws or self.defaults.get("pipeline") == "image"
 
     def _mode(self, own: dict[str, Any], suffix: str) -> str:
-        """Infers the pipeline. An image suffix in the job's name outranks defaults that apply only to clips."""
+        """Infers the pipeline. An image suffix in the job's name outranks defaults that apply only to videos."""
         given = own if suffix in (".png", ".jpg", ".jpeg") else self.defaults | own
         telling = [name for name, value in given.items() if _STILL.get(name) != value]
         return mode_for(telling, suffix)
@@ -228,6 +284,8 @@ class _Resolver:
     def _check(self, mode: str, arguments: dict[str, Any], suffix: str, count: int) -> None:
         if "prompt" not in arguments:
             raise ValueError("There is no `prompt`, or it is empty.")
+        if _WEB_UI_INFO.search(arguments["prompt"]) and json_object(arguments["prompt"]) is None:
+            raise ValueError("`prompt` holds a web UI's image info. Move its negative prompt and settings out of it.")
         if count < 1:
             raise ValueError(f"`count` should be at least 1 (got {count}).")
         require_within("jobs", len(self.jobs) + count, "With this `count`, the batch")
@@ -243,6 +301,18 @@ class _Resolver:
                 raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
             resolve(request_class(mode), shared)
             self.checked.add(key)
+
+
+def _header_fault(rows: list[Row], fields: TemplateFields) -> str | None:
+    """A table's header is at fault once, and not again for each of its rows."""
+    first = next((row for row in rows if row.header_place), None)
+    if first is None:
+        return None
+    try:
+        columns_of(tuple(first.cells), fields)
+    except ValueError as error:
+        return f"{first.header_place}: {error}"
+    return None
 
 
 def _takes_shape_from_input(mode: str, arguments: Mapping[str, Any]) -> bool:
@@ -261,7 +331,9 @@ def _read_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"`{name}` is not a column, so it cannot have a default.{suggestion(name, COLUMNS)}")
         if column_of(name) in (*framework.COLUMNS, "defaults_file", "grid"):
             raise ValueError(f"`{name}` depends on the job, so it cannot have a default. Use our own columns.")
-    values = read_cells(defaults).values
+    values, labels = read_cells(defaults)
+    if labels:
+        raise ValueError(f"The default `{min(labels)}` should be WIDTHxHEIGHT, such as 1280x720.")
     if "name" in values:
         raise ValueError("`name` cannot have a default, since names have to differ.")
     return values

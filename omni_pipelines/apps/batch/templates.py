@@ -1,131 +1,158 @@
-"""Multiplies a row's `grid` out, and fills its templates. Both work on the cells as they were written."""
+"""Fills a row's templates. It works on the cells as they were written."""
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from itertools import product
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from omni_pipelines.apps.batch import cells
-from omni_pipelines.apps.batch.columns import TEMPLATES, column_of, is_note
-from omni_pipelines.spec.limits import parse_json, require_shallow, require_within
+from omni_pipelines.apps.batch.columns import TEMPLATES, TemplateFields, column_of, header_of, label_name
+from omni_pipelines.media.tables import is_note
+from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.limits import require_shallow, require_within
 from omni_pipelines.spec.prompts import json_object
 
 # {colour}, {Camera angle} or {number:04}. No JSON matches this, so a caption's own braces need no escaping.
 _FIELD = re.compile(r"\{([^\W\d][\w -]*)(?::(0?\d{0,2}(?:\.\d)?[df]?))?\}")
-SEED_FIELD = re.compile(r"\{seed(?::(0?\d{0,2})d?)?\}", re.IGNORECASE)
+_SEED_FIELD = re.compile(r"\{seed(?::(0?\d{0,2})d?)?\}", re.IGNORECASE)
+_BRACES = re.compile(r"[{}][^{}]{0,40}\}?")
 
 
-def grid_rows(row: Mapping[Any, Any]) -> Iterator[Mapping[Any, Any]]:
-    """A row for each combination of the grid's values. The last axis changes fastest."""
-    header = _header_of("grid", row)
-    if header is None:
-        yield row
-        return
-    others = {name: value for name, value in row.items() if name != header}
-    axes = {} if _is_empty(row[header]) else _axes(row[header])
-    require_within("jobs", math.prod(map(len, axes.values())), "The `grid`")
-    for axis in axes:
-        own_header = _header_of(column_of(axis), others)
-        if own_header is not None and not _is_empty(others.pop(own_header)):
-            raise ValueError(f"`{axis}` is given twice: in the job and in its `grid`.")
-    for values in product(*axes.values()):
-        yield others | dict(zip(axes, values, strict=True))
+def own_templates(row: Mapping[Any, Any]) -> dict[str, Any]:
+    found = {name: row.get(header_of(name, row)) for name in TEMPLATES}
+    return {name: template for name, template in found.items() if not cells.is_empty(template)}
+
+
+def fields_in(templates: Mapping[str, Any]) -> TemplateFields:
+    in_prompts: set[str] = set()
+    in_names: set[str] = set()
+    for name, template in templates.items():
+        (in_names if name == "name_template" else in_prompts).update(_columns_in(template, name))
+    return TemplateFields(frozenset(in_prompts), frozenset(in_names))
 
 
 def filled(row: Mapping[Any, Any], default_templates: Mapping[str, Any]) -> tuple[Mapping[Any, Any], bool]:
     """The row with each template's result in the template's place, and whether its `name` still awaits the seed."""
-    own_headers = {template: _header_of(template, row) for template in TEMPLATES}
-    if not default_templates and not any(own_headers.values()):
+    own = own_templates(row)
+    if not default_templates and not own:
         return row, False
 
-    result = {header: value for header, value in row.items() if header not in own_headers.values()}
-    values = {column_of(str(header)): value for header, value in result.items() if not _is_empty(value)}
+    template_headers = {header_of(name, row) for name in TEMPLATES}
+    result = {header: value for header, value in row.items() if header not in template_headers}
+    values = _values_by_column(result)
     awaits_seed = False
     for template_name, column in TEMPLATES.items():
-        own = row.get(own_headers[template_name])
-        template = default_templates.get(template_name) if _is_empty(own) else own
+        template = own.get(template_name, default_templates.get(template_name))
         if template is None:
             continue
-        used = {column_of(field[1]) for field in _FIELD.finditer(str(template))}
-        if column in values and column not in used:
-            if _is_empty(own):
+        used = _columns_in(template, template_name)
+        if not cells.is_empty(result.get(header_of(column, result))) and column not in used:
+            if template_name not in own:
                 continue  # A job's own value beats a default template.
             raise ValueError(f"Give `{column}` or `{template_name}`, not both, unless the template uses {{{column}}}.")
         awaits_seed = column == "name" and "seed" in used
-        values[column] = _name(template, values) if column == "name" else _prompt(template, values, template_name)
-        result.pop(_header_of(column, result), None)
+        filler = _Filler(template_name, values)
+        values[column] = filler.name(template) if column == "name" else filler.prompt(template)
+        result.pop(header_of(column, result), None)
         result[column] = values[column]
     return result, awaits_seed
 
 
 def with_seed(name: str, seed: int) -> str:
-    return SEED_FIELD.sub(lambda field: format(seed, field[1] or ""), name)
+    return _SEED_FIELD.sub(lambda field: format(seed, field[1] or ""), name)
 
 
-def _header_of(column: str, row: Mapping[Any, Any]) -> Any:
-    return next((header for header in row if column_of(str(header)) == column and not is_note(header)), None)
+def _columns_in(template: Any, template_name: str) -> set[str]:
+    require_shallow(template, f"`{template_name}`")
+    text = str(template)
+    require_within("prompt_characters", len(text), f"`{template_name}`")
+    return {column_of(field[1]) for field in _FIELD.finditer(text)}
 
 
-def _is_empty(value: Any) -> bool:
-    return cells.is_missing(value) or (isinstance(value, str) and not value.strip())
+def _values_by_column(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """Where names clash, `label:count` beats `count`, which beats the note `#count`."""
+    headers = sorted(row, key=lambda header: (bool(label_name(header)), not is_note(header)))
+    given = [header for header in headers if not cells.is_empty(row[header])]
+    return {column_of(label_name(header) or str(header)): row[header] for header in given}
 
 
-def _axes(grid: Any) -> dict[str, list[Any]]:
-    advice = '`grid` should give a list of values for each column, as in {"colour": ["red", "blue"], "seed": [1, 2]}.'
-    try:
-        grid = parse_json(grid) if isinstance(grid, str) else grid
-    except ValueError:
-        raise ValueError(advice) from None
-    if not isinstance(grid, Mapping) or not all(isinstance(axis, list | tuple | range) for axis in grid.values()):
-        raise ValueError(advice)
-    if not all(grid.values()):
-        raise ValueError(advice)
-    return {str(name): axis for name, axis in grid.items()}
+class _Filler:
+    """Fills one template. It counts the characters as it goes, so that a result past the limit is never built."""
+
+    def __init__(self, template_name: str, values: Mapping[str, Any]) -> None:
+        self.template_name = template_name
+        self.values = values
+        self.characters = 0
+
+    def prompt(self, template: Any) -> Any:
+        """In a JSON caption each string is filled by itself, so that a value with quotes leaves the JSON valid."""
+        caption = json_object(template) if isinstance(template, str) else None
+        return self._in_strings(caption or template, lambda text: self._fill(text, self._text_of))
+
+    def name(self, template: Any) -> str:
+        """Only the template's own slashes make folders. The seed is filled in later, once each sample has one."""
+
+        def text_of(field: re.Match[str]) -> str:
+            return field[0] if _SEED_FIELD.fullmatch(field[0]) else self._text_of(field).replace("/", "_")
+
+        if isinstance(template, Mapping | list | tuple | bool):
+            raise ValueError("`name_template` should be text. In YAML, put it in quotes.")
+        return self._fill(cells.word(template), text_of)
+
+    def _fill(self, text: str, text_of: Callable[[re.Match[str]], str]) -> str:
+        skeleton = _FIELD.sub("0", text)
+        # A caption such as {"count": {n}} becomes JSON only once it is filled. Its own braces are no placeholders.
+        self._in_strings(json_object(skeleton) or skeleton, self._without_braces)
+        return _FIELD.sub(text_of, text)
+
+    def _without_braces(self, text: str) -> str:
+        if stray := _BRACES.search(text):
+            raise ValueError(
+                f"`{self.template_name}` has braces that cannot be filled, near {stray[0]!r}. "
+                "A placeholder is {column} or {column:03}. For a brace as text, put it in a column's value."
+            )
+        return text
+
+    def _in_strings(self, value: Any, change: Callable[[str], str]) -> Any:
+        if isinstance(value, Mapping):
+            self._require_quoted(value)
+            return {self._in_strings(key, change): self._in_strings(item, change) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._in_strings(item, change) for item in value]
+        return change(value) if isinstance(value, str) else value
+
+    def _require_quoted(self, mapping: Mapping[Any, Any]) -> None:
+        """YAML reads a bare {colour} as a mapping with one empty key."""
+        if len(mapping) != 1:
+            return
+        ((key, item),) = mapping.items()
+        if item is None and column_of(str(key)) in self.values:
+            raise ValueError(f"In `{self.template_name}`, {{{key}}} was read as a mapping. Put it in quotes.")
+
+    def _text_of(self, field: re.Match[str]) -> str:
+        name, form = field.groups()
+        if column_of(name) not in self.values:
+            known = ", ".join(self.values) or "none"
+            raise ValueError(
+                f"`{self.template_name}` uses {{{name}}}, which this job has no value for. It has {known}."
+            )
+        value = self.values[column_of(name)]
+        try:
+            text = _as_number(value, form) if form else _as_text(value)
+        except ValueError as error:
+            raise ValueError(f"In `{self.template_name}`, {field[0]} {error} (got {shown(value)}).") from None
+        self.characters += len(text)
+        require_within("prompt_characters", self.characters, f"`{self.template_name}`, filled,")
+        return text
 
 
-def _prompt(template: Any, values: Mapping[str, Any], template_name: str) -> Any:
-    """In a JSON caption each string is filled by itself, so that a value with quotes in it leaves the JSON valid."""
-    caption = json_object(template) if isinstance(template, str) else template
-    require_shallow(caption, f"`{template_name}`")
-
-    def fill(text: str) -> str:
-        return _FIELD.sub(lambda field: _text_of(field, values, template_name), text)
-
-    return _in_strings(template if caption is None else caption, fill)
+def _as_number(value: Any, form: str) -> str:
+    has_decimals = "." in form or "f" in form
+    return format(cells.real(value) if has_decimals else cells.whole(value), form)
 
 
-def _in_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _in_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_in_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def _name(template: Any, values: Mapping[str, Any]) -> str:
-    """Only the template's own slashes make folders. The seed is filled in later, once each sample has one."""
-
-    def text_of(field: re.Match[str]) -> str:
-        if SEED_FIELD.fullmatch(field[0]):
-            return field[0]
-        return _text_of(field, values, "name_template").replace("/", "_")
-
-    return _FIELD.sub(text_of, cells.word(template))
-
-
-def _text_of(field: re.Match[str], values: Mapping[str, Any], template_name: str) -> str:
-    name, form = field.groups()
-    if column_of(name) not in values:
-        known = ", ".join(values) or "none"
-        raise ValueError(f"`{template_name}` uses {{{name}}}, which this job has no value for. It has {known}.")
-    value = values[column_of(name)]
-    try:
-        if form:
-            return format(cells.real(value) if "." in form or "f" in form else cells.whole(value), form)
-    except ValueError:
-        raise ValueError(f"`{template_name}` formats {{{name}}} as a number, but it is {str(value)[:60]!r}.") from None
+def _as_text(value: Any) -> str:
+    value = cells.plain_data(value)
     if isinstance(value, Mapping | list | tuple):
         return json.dumps(cells.label(value), ensure_ascii=False)
     is_whole_float = isinstance(value, float) and value.is_integer()  # pandas makes 3.0 of 3 beside an empty cell.

@@ -1,0 +1,56 @@
+"""Multiplies a row's `grid` out. It works on the cells as they were written."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice, product
+from typing import Any
+
+from omni_pipelines.apps.batch import cells
+from omni_pipelines.apps.batch.columns import column_of, header_of
+from omni_pipelines.spec.limits import limit, parse_json, require_within
+
+_ADVICE = '`grid` should give a list of values for each column, as in {"colour": ["red", "blue"], "seed": [1, 2]}.'
+
+
+def has_grid(row: Mapping[Any, Any]) -> bool:
+    return not cells.is_empty(row.get(header_of("grid", row)))
+
+
+def grid_rows(row: Mapping[Any, Any]) -> Iterator[Mapping[Any, Any]]:
+    """A row for each combination of the grid's values. The last axis changes fastest."""
+    if not has_grid(row):
+        yield row
+        return
+    others = dict(row)
+    axes = _axes(others.pop(header_of("grid", row)))
+    for axis in axes:
+        own_header = axis if axis in others else header_of(column_of(axis), others)
+        if not cells.is_empty(others.pop(own_header, None)):
+            raise ValueError(f"`{axis}` is given twice: in the job and in its `grid`.")
+    for values in product(*axes.values()):
+        yield others | dict(zip(axes, values, strict=True))
+
+
+def _axes(grid: Any) -> dict[str, list[Any]]:
+    try:
+        grid = parse_json(grid) if isinstance(grid, str) else grid
+    except ValueError:
+        raise ValueError(_ADVICE) from None
+    if not isinstance(grid, Mapping):
+        raise ValueError(_ADVICE)
+    axes, points = {}, 1
+    for name, axis in grid.items():
+        axes[str(name)] = _values_of(axis)
+        points *= len(axes[str(name)])
+        require_within("jobs", points, "The `grid`")
+    return axes
+
+
+def _values_of(axis: Any) -> list[Any]:
+    """A list, a range, an array, a tensor, a pandas column or any other iterable."""
+    is_single_value = isinstance(axis, str | bytes | Mapping) or getattr(axis, "ndim", 1) == 0
+    if is_single_value or not isinstance(axis, Iterable):
+        raise ValueError(_ADVICE)
+    values = [cells.plain_data(value) for value in islice(axis, limit("jobs") + 1)]
+    if not values:
+        raise ValueError(_ADVICE)
+    return values
