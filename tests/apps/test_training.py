@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -10,10 +11,11 @@ import peft
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks import configs
 from omni_models.cosmos3.prefill import TextTower
+from omni_models.loading.files import CheckpointError
 from omni_pipelines import load_jobs, render_batch, train_lora
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.training import data_set
@@ -24,6 +26,7 @@ from omni_pipelines.apps.training.objective import Item, Objective
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.spec.checkpoint import Checkpoint
 from tests.helpers import hand_packed
+from tests.helpers.caps import files_capped
 from tests.helpers.checkpoints import assert_close, assert_differs, load, seeded
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import omni, run_ranks, status_of
@@ -149,7 +152,7 @@ def test_the_result_loads_here_and_in_stock_diffusers_with_its_alpha(folder_of, 
     assert [config.lora_alpha for config in theirs.transformer.peft_config.values()] == [7]
     with safe_open(result.path, "pt") as file:
         record = json.loads(file.metadata()["omni_training"])
-    assert (record["omni_training"], record["steps"], record["examples"], record["learning_rate"]) == (1, 4, 3, 0.01)
+    assert (record["omni_training"], record["steps"], record["examples"], record["learning_rate"]) == (2, 4, 3, 0.01)
 
 
 @pytest.mark.parametrize(("budget", "prefills"), [(2**30, 2), (0, 5)])
@@ -247,8 +250,7 @@ def test_sizes_are_bucketed_and_clips_cut_to_the_grid(data):
         ('{"subjects": ["a cone"]}', 640, 640, None, None),
         ("It moves", 320, 192, range(9), 12),
     ]
-    with pytest.warns(UserWarning, match="1 clips are longer"):
-        samples = samples_in(data, instance_prompt="one", resolution=512, max_frames=6)
+    samples = samples_in(data, instance_prompt="one", resolution=512, max_frames=6)
     assert [(x.caption, x.width, x.frames) for x in samples] == [
         ("one", 688, None),
         ("one", 512, None),
@@ -262,8 +264,62 @@ def test_only_the_training_data_of_a_mixed_folder_is_used(tmp_path):
         smooth_frames(1)[0].save(tmp_path / f"{name}.png")
     (tmp_path / "train/a.txt").write_text("beside")
     (tmp_path / "train/listed/metadata.jsonl").write_text('{"file_name": "b.png", "text": "listed"}')
-    (tmp_path / "earlier-run/training.json").write_text("{}")
+    (tmp_path / "earlier-run/training.json").write_text('{"omni_training": 1}')
     assert [sample.caption for sample in samples_in(tmp_path)] == ["listed", "beside"]
+
+
+def test_a_finished_folder_holds_no_latents_and_no_path_and_is_not_worked_on_again(
+    folder_of, data, tmp_path, monkeypatch
+):
+    train = partial(train_lora, folder_of("nano"), data, tmp_path / "out", **QUICK | {"num_validation_images": 1})
+    losses = train().losses
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert {path.name for path in files if path.suffix == ".safetensors"} == {RESULT}
+    for folder in (tmp_path, folder_of("nano").parent):
+        assert not [path for path in files if bytes(folder) in path.read_bytes()]
+    monkeypatch.delattr(data_set, "encode_clip")
+    assert train().losses == losses
+    assert not (tmp_path / "out/kept").exists()
+
+
+@pytest.mark.parametrize("name", ["training.json", "loss.png", "validation/step-000000.png", "checkpoint-9/notes.txt"])
+def test_a_new_run_does_not_start_among_files_that_it_would_replace(folder_of, data, tmp_path, name):
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True)
+    mine.write_text("[1]")
+    with pytest.raises((FileExistsError, CheckpointError), match=r"No training run wrote|from another program"):
+        train_lora(folder_of("nano"), data, tmp_path / "out", **QUICK)
+    assert mine.read_text() == "[1]"
+
+
+def test_what_the_user_edited_or_added_in_a_run_is_kept(folder_of, data, tmp_path):
+    train = partial(train_lora, folder_of("nano"), data, out := tmp_path / "out", **QUICK, checkpoints_total_limit=1)
+    train()
+    mine = ["loss.png", "training.json", RESULT, "checkpoint-4/notes.txt"]
+    for name in mine:
+        (out / name).write_text(name)
+    train(max_train_steps=5)
+    train(max_train_steps=6)
+    kept = {path.relative_to(out / "kept").as_posix(): path.read_text() for path in out.glob("kept/**/*.*")}
+    assert kept == {name: name for name in mine}
+    assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-6"]
+
+
+@pytest.mark.parametrize("most_bytes", [900, 6000])
+def test_a_full_disk_is_an_os_error_and_the_run_goes_on_afterwards(folder_of, data, tmp_path, most_bytes):
+    train = partial(train_lora, folder_of("nano"), data, tmp_path / "out", **QUICK | {"resolution": 128})
+    with files_capped(most_bytes), pytest.raises(OSError, match="Cannot write"):
+        train()
+    assert len(train().losses) == 4
+
+
+def test_a_change_in_the_middle_of_large_weights_is_noticed(folder, data, tmp_path):
+    save_file({"padding": torch.zeros(2**22)}, extra := folder / "vae/extra.safetensors")
+    train_lora(folder, data, tmp_path / "out", **QUICK)
+    with extra.open("r+b") as file:
+        file.seek(2**23)
+        file.write(b"1")
+    with pytest.raises(ValueError, match="differs in `model_files`"):
+        train_lora(folder, data, tmp_path / "out", **QUICK)
 
 
 def test_the_output_cannot_be_the_data(folder_of, data):
@@ -279,9 +335,13 @@ def test_a_run_does_not_go_on_with_another_model_of_the_same_name(folder_of, dat
 
 
 def test_each_kind_of_index(data):
+    for caption in ("a.txt", "c.txt"):
+        (data / caption).unlink()
     (data / "metadata.csv").write_text('sep=;\r\nfile_name;Words\r\nb.jpg;"one; two"\r\n;\r\n', encoding="utf-8-sig")
     assert [(x.path.name, x.caption) for x in samples_in(data, caption_column="Words")] == [("b.jpg", "one; two")]
 
+    for file in ("metadata.csv", "b.json"):
+        (data / file).unlink()
     windows = [{"start_frame": 1, "end_frame": 9, "temporal_interval": 2, "caption": "no", "caption_json": {"a": 1}}]
     (data / "train").mkdir()
     (data / "train/video_dataset_file.jsonl").write_text(
@@ -307,7 +367,7 @@ def test_faults_are_reported_together_before_weights_load(folder, data, tmp_path
     (data / "c.txt").write_text(" ")
     (data / "._a.png").write_bytes(b"resource fork")
     with pytest.raises(
-        ValueError, match=r"(?s)a.png has no caption.*b.jpg is damaged.*c.txt should hold one"
+        ValueError, match=r"(?s)a.png has no caption.*c.txt should hold one.*b.jpg is damaged"
     ) as raised:
         train_lora(folder, data, tmp_path / "out")
     assert len(str(raised.value).splitlines()) == 3

@@ -125,16 +125,37 @@ def test_saved_weights_keep_their_names_and_values(release, tmp_path):
         assert digest_of_weights(tmp_path / part) == digest
 
 
+@pytest.fixture
+def no_encoding(monkeypatch):
+    monkeypatch.setattr("omni_pipelines.apps.training.data_set.encode_clip", lambda *_: pytest.fail("Encoded again"))
+
+
 @each_release(having="training")
-def test_a_finished_training_run_is_not_trained_again(release, copy):
-    before = writing_times("training/checkpoint-*/*", "training/.latents/**/*")
+def test_a_training_run_is_checked_by_its_old_digest_and_then_by_the_whole_one(release, copy):
+    def assert_refused_with_another_image():
+        original = Path("batch/cones/green.png").read_bytes()
+        Image.new("RGB", (48, 32)).save("batch/cones/green.png")
+        with pytest.raises(ValueError, match="differs in `data`"):
+            jobs.train()
+        Path("batch/cones/green.png").write_bytes(original)
+
+    assert_refused_with_another_image()
+    jobs.train()
+    assert read("training/training.json")["omni_training"] == 2
+    assert_refused_with_another_image()
+
+
+@each_release(having="training")
+def test_a_finished_training_run_is_not_trained_again(release, copy, no_encoding):
+    before = writing_times("training/checkpoint-*/*")
     result = jobs.train()
-    assert writing_times("training/checkpoint-*/*", "training/.latents/**/*") == before
+    assert writing_times("training/checkpoint-*/*") == before
+    assert not Path("training/.latents").exists() and not Path("training/kept").exists()
     assert np.array_equal(read_adapter(result.path.parent), read_adapter(release / "training"))
 
 
 @each_release(having="training")
-def test_an_interrupted_training_run_ends_like_the_unbroken_one(release, copy):
+def test_an_interrupted_training_run_ends_like_the_unbroken_one(release, copy, no_encoding):
     run, unbroken = copy / "training", release / "training"
     shutil.rmtree(run / "checkpoint-4")
     (run / jobs.ADAPTER).unlink()
@@ -142,10 +163,11 @@ def test_an_interrupted_training_run_ends_like_the_unbroken_one(release, copy):
     # A run that started over would reach the same weights, but it would not report these losses.
     record = run / "checkpoint-2/training.json"
     record.write_text(json.dumps(read(record) | {"losses": [8.0, 9.0]}))
-    before = writing_times("training/.latents/**/*")
+    # Today's rules would find this example, and repeat it. The run has to go on with those that it began with.
+    shutil.copytree("batch/cones", "batch/3_more")
+    Path("batch/3_more/green.txt").write_text("a green cone")
 
-    jobs.train()
-    assert writing_times("training/.latents/**/*") == before
+    assert jobs.train().losses == jobs.train().losses
     losses = [8.0, 9.0, *read(unbroken / "training.json")["losses"][2:]]
     assert read(run / "training.json")["losses"] == pytest.approx(losses, rel=1e-4)
     expected = read_adapter(unbroken)

@@ -36,12 +36,12 @@ _Flags: Any = make_dataclass(
 
 @dataclass(kw_only=True)
 class Train(_Flags):
-    """Train a LoRA on pictures and clips. Run it again to go on from the latest checkpoint."""
+    """Train a LoRA on images and videos. Run it again to go on from the latest checkpoint."""
 
     data: tyro.conf.Positional[Path]
-    """A folder with a caption beside each file, or with a metadata.jsonl or .csv; or cosmos-framework's JSONL."""
+    """A folder with a caption beside each file or with a metadata file, that file, or cosmos-framework's JSONL."""
     output: Annotated[Path, tyro.conf.arg(aliases=["-o", "--output-dir"])]
-    """The folder for the adapter, checkpoints, validation pictures and loss.png."""
+    """The folder for the adapter, checkpoints, validation images and loss.png."""
     model: Annotated[str, tyro.conf.arg(aliases=["-m", "--pretrained-model-name-or-path"])] = "mini"
     revision: str | None = None
     device: str | None = None

@@ -57,6 +57,6 @@ class Adapter:
         config = {f"transformer.{name}": value for name, value in self.config.items()}
         write_adapter(folder, None, tensors, config, {"omni_training": json.dumps(record)})
 
-    def load(self, folder: Path) -> None:
-        tensors, _ = read_adapter(folder)
+    def load(self, file: Path) -> None:
+        tensors, _ = read_adapter(file)
         self.assign({name.removeprefix("transformer."): tensor for name, tensor in tensors.items()})

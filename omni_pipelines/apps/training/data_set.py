@@ -1,29 +1,28 @@
 """Checks every example before any weight loads, and encodes each once."""
 
-import warnings
-from itertools import islice
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from omni_models.vae.wan import encode_clip
 from omni_pipelines.apps.training.buckets import bucket_of
-from omni_pipelines.apps.training.examples import Example, Fault, find_examples
+from omni_pipelines.apps.training.examples import Found, find_examples
+from omni_pipelines.apps.training.indexes import Example
 from omni_pipelines.apps.training.run_folder import digest
 from omni_pipelines.apps.training.settings import TrainingSettings
-from omni_pipelines.media.files import quick_digest, replacing
+from omni_pipelines.media.files import file_digest, file_version, replacing
 from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.tables import fault_report
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.modes import MODES
 from omni_pipelines.spec.pictures import is_still
 from omni_pipelines.spec.resolve import resolve
-
-_SHOWN_FAULTS = 20
 
 
 class Sample(NamedTuple):
@@ -33,7 +32,7 @@ class Sample(NamedTuple):
     caption: str
     height: int
     width: int
-    frames: range | None  # of its file, or None for a picture
+    frames: range | None  # of its file, or None for an image
     fps: float | None
     pixels_key: str  # covers all that its latents depend on but the model
 
@@ -45,52 +44,84 @@ class Sample(NamedTuple):
         return resolve(MODES["video"], arguments | {"num_frames": len(self.frames), "fps": self.fps}, checkpoint)
 
 
-def read_data_set(data: Path, output: Path, checkpoint: Checkpoint, settings: TrainingSettings) -> list[Sample]:
-    """One `ValueError` lists the faults of all files."""
-    found = list(islice(find_examples(data, settings, output), limit("examples") + 1))
-    require_within("examples", len(found), data)
-    samples, faults, cut = [], [], 0
-    for example in found:
-        if isinstance(example, Fault):
-            faults.append(example.message)
-            continue
-        try:
-            sample, was_cut = _checked(example, checkpoint, settings)
-        except (ValueError, OSError) as error:
-            message = str(error).removeprefix("`data`: ")
-            faults.append(message if str(example.path) in message else f"{example.path}: {message}")
-        else:
-            samples.append(sample)
-            cut += was_cut
-    if faults:
-        more = [f"... and {len(faults) - _SHOWN_FAULTS} more."] if len(faults) > _SHOWN_FAULTS else []
-        raise ValueError("\n".join(faults[:_SHOWN_FAULTS] + more))
-    if not samples:
-        raise ValueError(f"{data} has no pictures or clips.")
-    if cut:
-        warnings.warn(f"{cut} clips are longer than `max_frames` {settings.max_frames}, and are cut.", stacklevel=2)
+def read_data_set(
+    data: Path, output: Path, checkpoint: Checkpoint, settings: TrainingSettings, say: Callable[[str], None] = print
+) -> list[Sample]:
+    """One `ValueError` lists the faults of all files. `say` is told what was found and what was left out."""
+    found = find_examples(data, settings, output)
+    samples, cut = checked_samples(found, data, checkpoint, settings)
+    cuts = f" `max_frames` cuts {cut:,} to {settings.max_frames} frames." if cut else ""
+    say(found.summary() + cuts)
     return samples
 
 
+def checked_samples(
+    found: Found, data: Path, checkpoint: Checkpoint, settings: TrainingSettings
+) -> tuple[list[Sample], int]:
+    """A sample for each example, and the number of videos that `max_frames` cuts."""
+    samples: dict[Example, Sample] = {}
+    cut: list[Example] = []
+
+    def faults() -> Iterator[str]:
+        yield from dict.fromkeys(found.faults)
+        for example in dict.fromkeys(found.examples):
+            try:
+                samples[example], was_cut = _checked(example, checkpoint, settings)
+            except (ValueError, OSError) as error:
+                message = str(error).removeprefix("`data`: ")
+                yield message if str(example.path) in message else f"{example.path}: {message}"
+            else:
+                cut.extend([example] * was_cut)
+
+    if report := fault_report(faults()):
+        raise ValueError(report)
+    if not samples:
+        raise ValueError(f"{data} has no images or videos to train on. {found.summary()}")
+    return [samples[example] for example in found.examples], len(cut)
+
+
 def _checked(example: Example, checkpoint: Checkpoint, settings: TrainingSettings) -> tuple[Sample, bool]:
-    """It decodes all that will be used. Also returns whether `max_frames` leaves some of a clip out."""
+    """It decodes all that will be used. Also returns whether `max_frames` leaves some of a video out."""
     frames, fps, was_cut = None, None, False
     if is_still(example.path):
         _, height, width = read_image(example.path, "data").shape
     else:
-        clip = read_video(example.path, "data")
-        window = example.window or range(clip.length(at_most=settings.max_frames + 1))
-        count = min(len(window), settings.max_frames)
-        frames = window[: count - (count - 1) % checkpoint.temporal_stride]
-        if (length := clip.length(at_most=frames[-1] + 1)) <= frames[-1]:
-            raise ValueError(f"It has {length} frames, but its window goes on to frame {window[-1]}.")
-        (height, width), was_cut = clip.size, len(window) > settings.max_frames
-        fps = clip.fps and clip.fps / window.step
+        video = read_video(example.path, "data")
+        frames, was_cut = _frames_to_use(video, example.window, settings)
+        frames = frames[: len(frames) - (len(frames) - 1) % checkpoint.temporal_stride]
+        height, width = video.size
+        fps = video.fps and video.fps / frames.step
     height, width = bucket_of(checkpoint, settings, height, width, is_clip=frames is not None)
-    key = digest([quick_digest(example.path), height, width, str(frames)])
+    key = _pixels_key(example.path, height, width, frames)
     sample = Sample(example.path, example.caption, height, width, frames, fps, key)
     sample.request(checkpoint)
     return sample, was_cut
+
+
+def _frames_to_use(video: Any, window: range | None, settings: TrainingSettings) -> tuple[range, bool]:
+    """As in cosmos-framework, a window ends with its video. Also returns whether `max_frames` cuts it."""
+    wanted = (window or range(settings.max_frames + 1))[: settings.max_frames + 1]
+    length = video.length(at_most=wanted[-1] + 1)
+    frames = range(wanted.start, min(length, wanted[-1] + 1), wanted.step)
+    if not frames:
+        raise ValueError(f"It has {length} frames, but its window starts at frame {wanted.start}.")
+    is_too_long = len(frames) > settings.max_frames
+    if is_too_long and "max_frames" not in settings.model_fields_set:
+        raise ValueError(
+            f"It has more than {settings.max_frames} frames, and its caption may describe the later ones. "
+            "Split it, or give `max_frames` to say how many are used."
+        )
+    return frames[: settings.max_frames], is_too_long
+
+
+def _pixels_key(path: Path, height: int, width: int, frames: range | None) -> str:
+    return digest([_content_of(path, file_version(path)), height, width, str(frames)])
+
+
+@lru_cache(1024)
+def _content_of(path: Path, version: object) -> str:
+    """A long video with many windows is hashed once."""
+    return file_digest(path)
 
 
 class LatentsCache:
@@ -103,8 +134,11 @@ class LatentsCache:
         """Float32 [1, channels, frames, height, width] on the CPU."""
         path = self.folder / f"{sample.pixels_key}.safetensors"
         if not path.exists():
+            latents = self._encode(sample)
+            if _pixels_key(sample.path, sample.height, sample.width, sample.frames) != sample.pixels_key:
+                raise ValueError(f"{sample.path} has changed since the run began.")
             with replacing(path) as partial:
-                save_file({"latents": self._encode(sample)}, partial)
+                partial.write_bytes(save({"latents": latents}))  # `save_file` would not raise an OSError.
         return load_file(path)["latents"]
 
     @torch.no_grad()

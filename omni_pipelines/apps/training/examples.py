@@ -1,156 +1,219 @@
-"""Finds a data set's pictures and clips with their captions. It opens only the files that hold text."""
+"""Finds a data set's images and videos with their captions, and counts what it leaves out."""
 
-import csv
-import io
-import json
-from collections.abc import Iterator, Mapping
+import os
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from omni_pipelines.apps.training.run_folder import RECORD
+from omni_pipelines.apps.training.indexes import (
+    INDEX_NAMES,
+    Example,
+    caption_of,
+    columns_in,
+    examples_in,
+    index_rows,
+    path_in,
+)
+from omni_pipelines.apps.training.layout import Folders, files_in, names_a_held_out_split, names_the_training_split
+from omni_pipelines.apps.training.run_folder import holds_a_run
 from omni_pipelines.apps.training.settings import TrainingSettings
-from omni_pipelines.media.text_files import read_prompt_file, read_text
-from omni_pipelines.spec.arguments import whole
-from omni_pipelines.spec.limits import parse_json, require_within
+from omni_pipelines.media.read import read_video
+from omni_pipelines.media.tables import TABLE_SUFFIXES, Row
+from omni_pipelines.media.text_files import read_prompt_file
+from omni_pipelines.spec.limits import require_within
 
-_INDEXES = ("metadata.jsonl", "metadata.csv", "video_dataset_file.jsonl")
-_MEDIA = ".png .jpg .jpeg .jfif .webp .avif .heic .heif .bmp .tif .tiff .gif .mp4 .m4v .mov .mkv .webm .avi"
-_OTHER_SPLITS = ("test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev")  # as in `datasets`
-_CAPTION_COLUMNS = ("prompt", "text", "caption")
+_CAPTIONS = (".txt", ".caption", ".json")  # best first
+# A file with one of these suffixes has to be readable. One with another suffix is an example if it turns out to be.
+_MEDIA = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff", ".gif"),
+    *(
+        ".mp4",
+        ".m4v",
+        ".mov",
+        ".mkv",
+        ".webm",
+        ".avi",
+        ".mts",
+        ".m2ts",
+        ".mpg",
+        ".mpeg",
+        ".wmv",
+        ".flv",
+        ".3gp",
+        ".mxf",
+    ),
+}
+_NEVER_MEDIA = {*_CAPTIONS, *TABLE_SUFFIXES, ".bin", ".ico", ".m3u", ".m3u8"}  # FFmpeg or Pillow would open the last.
 
 
-class Example(NamedTuple):
-    path: Path
-    caption: str
-    window: range | None = None  # the frames to use, if not all
+@dataclass
+class Found:
+    examples: list[Example] = field(default_factory=list)  # each as often as it is repeated
+    faults: list[str] = field(default_factory=list)
+    repeats: Counter[int] = field(default_factory=Counter)  # how many examples are repeated how often
+    left_out: Counter[str] = field(default_factory=Counter)  # by the reason
+
+    def summary(self) -> str:
+        count = self.repeats.total()
+        text = f"Found {count:,} {'example' if count == 1 else 'examples'}"
+        if len(self.examples) > count:
+            terms = " + ".join(f"{number:,} x {times}" for times, number in sorted(self.repeats.items()))
+            text += f" ({len(self.examples):,} with their folders' repeats: {terms})"
+        reasons = ", ".join(f"{number:,} {reason}" for reason, number in self.left_out.most_common(10))
+        return f"{text}, and left out {self.left_out.total():,}{': ' if reasons else ''}{reasons}."
 
 
-class Fault(NamedTuple):
-    path: Path
-    message: str
-
-
-def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Iterator[Example | Fault]:
-    """In an order that depends only on the files' names. The folders of training runs are left out."""
+def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Found:
+    """In an order that depends only on the files' names: the indexes' rows, and then the other files."""
     if not data.exists():
         raise FileNotFoundError(f"There is no folder or file {data}.")
     if data.is_file():
-        yield from _from_index(data, settings)
-        return
+        finder = _Finder(data.parent, settings)
+        finder.add_indexes([data])
+        return finder.found
     if data.resolve().is_relative_to(output.resolve()):
         raise ValueError(f"The output folder {output} holds the data. Choose another.")
-    if any((data / "train" / name).is_file() for name in _INDEXES):
-        data = data / "train"
-    held_out = {data / name for name in _OTHER_SPLITS} if (data / "train").is_dir() else set()
-    for found in _from_folder(data, settings, output):
-        if held_out.isdisjoint(found.path.parents):
-            yield found
 
-
-def _from_folder(data: Path, settings: TrainingSettings, output: Path) -> Iterator[Example | Fault]:
-    """An index speaks for its folder and all below it. Elsewhere, captions lie beside the files."""
-    runs = {output.resolve(), *(record.parent.resolve() for record in data.glob(f"*/**/{RECORD}"))}
-    files = sorted(path for path in data.rglob("*") if _is_data(path, data, runs))
-    indexes = [path for path in files if path.name in _INDEXES]
+    files = files_in(data, is_skipped=lambda folder: folder.resolve() == output.resolve() or holds_a_run(folder))
+    indexes = [path for path in files if path.name.lower() in INDEX_NAMES]
     if settings.caption_column and not indexes:
-        raise ValueError(f"`caption_column` needs a metadata.jsonl or metadata.csv, and {data} has none.")
-    indexed_folders = {index.parent for index in indexes}
-    listed_paths = set()
-    for index in indexes:
-        for found in _from_index(index, settings):
-            listed_paths.add(found.path.resolve())
-            yield found
-    for path in files:
-        is_unlisted = indexed_folders.isdisjoint(path.parents) and path.resolve() not in listed_paths
-        if is_unlisted and path.suffix.lower() in _MEDIA.split():
-            yield _with_caption_beside(path, settings)
+        raise ValueError(f"`caption_column` needs a metadata.jsonl, .csv or .parquet, and {data} has none.")
+    finder = _Finder(data, settings)
+    finder.add_indexes(indexes)
+    finder.add_unlisted(files)
+    return finder.found
 
 
-def _is_data(path: Path, data: Path, runs: set[Path]) -> bool:
-    is_hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(data).parts)
-    return path.is_file() and not is_hidden and runs.isdisjoint(path.resolve().parents)
+class _Finder:
+    def __init__(self, root: Path, settings: TrainingSettings) -> None:
+        self.settings = settings
+        self.folders = Folders(root)
+        self.found = Found()
+        self._index_of_folder: dict[Path, Path] = {}
+        self._listed: set[str] = set()
+        self._first_listed: dict[tuple[str, range | None], tuple[Path, set[str]]] = {}  # its index, and the captions
 
+    def add_indexes(self, indexes: list[Path]) -> None:
+        for index in indexes:
+            self._index_of_folder[index.parent] = index
+            if names_the_training_split(index.parent.name):  # cosmos-framework's videos may lie beside train/.
+                self._index_of_folder.setdefault(index.parent.parent, index)
+            for row in index_rows(index, self.settings):
+                try:
+                    self._add_row(row, index)
+                except ValueError as error:
+                    self.found.faults.append(f"{row.place}: {error}")
+                require_within("examples", len(self.found.examples) + len(self.found.faults), index)
 
-def _with_caption_beside(path: Path, settings: TrainingSettings) -> Example | Fault:
-    if settings.instance_prompt is not None:
-        return Example(path, settings.instance_prompt)
-    names = [name for suffix in (".txt", ".json") for name in (path.stem + suffix, path.name + suffix)]
-    found = next((path.with_name(name) for name in names if path.with_name(name).is_file()), None)
-    if found is None:
-        return Fault(path, f"{path} has no caption. Put {names[0]} beside it, or give `instance_prompt`.")
-    try:
-        content = read_prompt_file(found)
-        is_a_row = isinstance(content, dict) and "subjects" not in content and content.keys() & set(_CAPTION_COLUMNS)
-        return Example(path, _caption_in(content, settings) if is_a_row else _as_text(content))
-    except (ValueError, OSError) as error:
-        return Fault(path, str(error) if str(found) in str(error) else f"{found}: {error}")
+    def add_unlisted(self, files: list[Path]) -> None:
+        """The files that no index names. Their captions lie beside them."""
+        captions = _CaptionFiles(files)
+        media_stems = {path.with_suffix("") for path in files if path.suffix.lower() in _MEDIA}
+        for path in files:
+            if path.suffix.lower() in _NEVER_MEDIA or _identity_of(path) in self._listed:
+                continue
+            caption_file = captions.beside(path)
+            if path.suffix.lower() not in _MEDIA:
+                is_companion = path.with_suffix("") in media_stems  # such as a photo's RAW file, or kohya's latents
+                has_caption = caption_file is not None or self.settings.instance_prompt is not None
+                if is_companion or not has_caption or not self._is_readable(path, counts=caption_file is not None):
+                    continue
+            try:
+                self._add_file(path, caption_file)
+            except (ValueError, OSError) as error:
+                self.found.faults.append(str(error))
+            require_within("examples", len(self.found.examples), self.folders.root)
 
+    def _add_row(self, row: Row, index: Path) -> None:
+        columns = columns_in(row.cells)
+        path = path_in(columns, index.parent)
+        self._listed.add(_identity_of(path))
+        if self._is_held_out(index) or self._is_held_out(path):
+            return
+        if names_a_held_out_split(str(columns.get("split"))):
+            self.found.left_out[f"whose `split` is {columns['split']}"] += 1
+            return
+        for example in examples_in(columns, index.parent, self.settings):
+            if not self._is_duplicate(example, index):
+                self._add(example)
 
-def _from_index(index: Path, settings: TrainingSettings) -> Iterator[Example | Fault]:
-    for number, row in _rows(index):
+    def _is_duplicate(self, example: Example, index: Path) -> bool:
+        """One index may list a file many times, as with several captions. A second index adds nothing to that."""
+        first, captions = self._first_listed.setdefault((_identity_of(example.path), example.window), (index, set()))
+        if first == index:
+            captions.add(example.caption)
+            return False
+        if example.caption not in captions:
+            raise ValueError(f"{first} has another caption for {example.path.name}. Give the index to use as the data.")
+        self.found.left_out["listed by a second index"] += 1
+        return True
+
+    def _add_file(self, path: Path, caption_file: Path | None) -> None:
+        if self._is_held_out(path):
+            return
+        index = next(
+            (self._index_of_folder[folder] for folder in path.parents if folder in self._index_of_folder), None
+        )
+        if self.settings.instance_prompt is not None:
+            if index is not None and caption_file is None:
+                raise ValueError(f"{path} is not in {index}. List it there, or give that file as the data.")
+            self._add(Example(path, self.settings.instance_prompt))
+        elif caption_file is not None:
+            self._add(Example(path, self._read_caption(caption_file)))
+        elif index is not None:
+            self.found.left_out["with no caption and not in the index"] += 1
+        else:
+            raise ValueError(f"{path} has no caption. Put {path.stem}.txt beside it, or give `instance_prompt`.")
+
+    def _add(self, example: Example) -> None:
+        times = self.folders.repeats(example.path)
+        self.found.examples += [example] * times
+        self.found.repeats[times] += 1
+
+    def _is_held_out(self, path: Path) -> bool:
+        """It counts the file as left out if so."""
+        folder = self.folders.held_out_folder(path)
+        if folder is not None:
+            self.found.left_out[f"in the held-out folder {folder}"] += 1
+        return folder is not None
+
+    def _is_readable(self, path: Path, *, counts: bool) -> bool:
         try:
-            parsed = parse_json(row) if isinstance(row, str) else row
-            if not isinstance(parsed, Mapping):
-                raise ValueError("It should be an object.")
-            yield from _examples_in(parsed, index.parent, settings)
+            read_video(path)  # An image is a video of one frame.
+        except (ValueError, OSError):
+            if counts:
+                self.found.left_out[f"{path.suffix or 'unsuffixed'} with a caption but no image or video"] += 1
+            return False
+        return True
+
+    def _read_caption(self, file: Path) -> str:
+        content = read_prompt_file(file)
+        try:
+            return caption_of(content, self.settings)
         except ValueError as error:
-            yield Fault(index, f"{index}, line {number}: {error}")
+            raise ValueError(f"{file}: {error}") from None
 
 
-def _rows(index: Path) -> Iterator[tuple[int, Any]]:
-    """Each line's number, with its text or its cells."""
-    if index.suffix.lower() not in (".jsonl", ".csv"):
-        raise ValueError(f"The data should be a folder, or a .jsonl or .csv file (got {index}).")
-    text = read_text(index).replace("\ufeff", "")
-    if index.suffix.lower() == ".jsonl":
-        yield from ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-        return
-    lines = list(io.StringIO(text))
-    above = next((number for number, line in enumerate(lines) if "file_name" in line.lower()), None)  # such as a title
-    if above is None:
-        raise ValueError(f"{index} needs a header with a column file_name.")
-    delimiter = max(",;\t", key=lines[above].count)
-    reader = csv.DictReader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        yield from ((above + reader.line_num, row) for row in reader if any(row.values()))
-    except csv.Error as error:
-        raise ValueError(f"{index}, line {above + reader.line_num + 1}: {error}.") from None
+class _CaptionFiles:
+    """Finds `a.txt` or `a.png.txt` for `a.png`, in any case. A name with the very same stem comes first."""
+
+    def __init__(self, files: list[Path]) -> None:
+        captions = [path for path in files if path.suffix.lower() in _CAPTIONS]
+        self._by_name = {path.with_suffix(path.suffix.lower()): path for path in captions}
+        self._by_folded_name = {_folded(path): path for path in captions}
+
+    def beside(self, path: Path) -> Path | None:
+        names = [path.with_name(stem + suffix) for suffix in _CAPTIONS for stem in (path.stem, path.name)]
+        found = [*map(self._by_name.get, names), *map(self._by_folded_name.get, map(_folded, names))]
+        return next(filter(None, found), None)
 
 
-def _examples_in(row: Mapping[Any, Any], folder: Path, settings: TrainingSettings) -> list[Example]:
-    if any(row.get(None) or ()):
-        raise ValueError("It has more cells than the header. A caption with a comma needs quotes.")
-    row = {str(key).strip().lower(): value for key, value in row.items()}
-    name = row.get("file_name") or row.get("vision_path")
-    if not isinstance(name, str):
-        raise ValueError("It needs a `file_name`, or cosmos-framework's `vision_path`.")
-    path = folder / name.strip().replace("\\", "/")
-    if "t2w_windows" not in row:
-        return [Example(path, _caption_in(row, settings))]
-    try:
-        return [Example(path, _caption_in(window, settings), _frames_of(window)) for window in row["t2w_windows"]]
-    except (KeyError, TypeError, AttributeError):
-        raise ValueError("Each of `t2w_windows` needs a `start_frame` and an `end_frame`.") from None
+def _folded(path: Path) -> Path:
+    """macOS spells an accent as two characters, and other systems as one."""
+    return path.with_name(unicodedata.normalize("NFC", path.name).casefold())
 
 
-def _frames_of(window: Mapping[str, Any]) -> range:
-    start, end, interval = map(whole, (window["start_frame"], window["end_frame"], window.get("temporal_interval", 1)))
-    if not (0 <= start <= end < 2**31 and interval >= 1):
-        raise ValueError(f"Its window from frame {start} to {end} in steps of {interval} is empty or too long.")
-    return range(start, end + 1, interval)
-
-
-def _caption_in(row: Any, settings: TrainingSettings) -> str:
-    if settings.instance_prompt is not None:
-        return settings.instance_prompt
-    columns = [settings.caption_column.lower()] if settings.caption_column else ["caption_json", *_CAPTION_COLUMNS]
-    caption = next((row[column] for column in columns if row.get(column)), None)
-    if not isinstance(caption, str | dict) or not str(caption).strip():
-        raise ValueError(f"It has no caption in {' or '.join(columns)}. `caption_column` names another column.")
-    return _as_text(caption)
-
-
-def _as_text(caption: Any) -> str:
-    text = caption.strip() if isinstance(caption, str) else json.dumps(caption)
-    require_within("prompt_characters", len(text), "The caption")
-    return text
+def _identity_of(path: Path) -> str:
+    """The same for each way to reach a file's folder. Links to one file stay apart, as in the Hub's cache."""
+    return os.path.join(os.path.realpath(path.parent), path.name)  # noqa: PTH118  Unlike `resolve`, it takes a loop.

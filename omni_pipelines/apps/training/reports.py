@@ -1,4 +1,4 @@
-"""What a run shows of itself: validation pictures, and a plot of the loss."""
+"""What a run shows of itself: validation images, and a plot of the loss."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,6 @@ from PIL import Image
 
 from omni_pipelines.apps.training.data_set import Sample
 from omni_pipelines.apps.training.settings import TrainingSettings
-from omni_pipelines.media.files import replacing
 from omni_pipelines.media.grid import labelled_grid
 
 
@@ -32,5 +31,4 @@ def write_loss_plot(path: Path, losses: Sequence[float]) -> None:
     axes.plot(steps[window - 1 :], np.convolve(losses, np.ones(window) / window, "valid"), label=f"Mean of {window}")
     axes.set(xlabel="Step", ylabel="Loss", ylim=(0, None))
     axes.legend(frameon=False)
-    with replacing(path) as partial:
-        figure.savefig(partial)
+    figure.savefig(path)

@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,49 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from omni_models.loading.files import CheckpointError, read_json
-from omni_models.loading.lora_files import USUAL_NAME
+from omni_models.loading.files import CheckpointError
+from omni_models.loading.lora_files import USUAL_NAME, read_adapter
 from omni_pipelines.apps.training.adapter import Adapter
+from omni_pipelines.apps.training.own_files import OwnFiles
 from omni_pipelines.media.files import replacing
 from omni_pipelines.spec.files import require_writable
+from omni_pipelines.spec.limits import parse_json
 
-VERSION = 1
+VERSION = 2
 RECORD = "training.json"
+LOSS_PLOT = "loss.png"
+LATENTS = ".latents"
 _OPTIMIZER = "optimizer.state"  # It is safetensors too. Under that suffix it would be taken for a second adapter.
 _PARTIAL = ".partial-checkpoint"
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The record of any version in a run's or a checkpoint's folder. Another program's training.json is none."""
+    try:
+        record = parse_json((folder / RECORD).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) and "omni_training" in record else None
+
+
+def holds_a_run(folder: Path) -> bool:
+    return read_record(folder) is not None
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def latest_record(folder: Path) -> dict[str, Any] | None:
+    """That of the latest checkpoint, if there is one."""
+    if not (checkpoints := checkpoints_in(folder)):
+        return None
+    record = read_record(checkpoints[-1]) or {}
+    if record.get("omni_training") not in (1, VERSION) or not isinstance(record.get("losses"), list):
+        raise CheckpointError(f"{checkpoints[-1]} is damaged, or from another program or a newer version of this one.")
+    return record
 
 
 class RunFolder:
@@ -31,10 +64,11 @@ class RunFolder:
 
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path, self.identity = path, json.loads(json.dumps(identity))
+        self.files = OwnFiles(path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For the one process that writes. A folder with another run's checkpoints is refused."""
+        """For the one process that writes. A folder with files that a new run would write over is refused."""
         require_writable(self.path / RECORD)
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
@@ -42,61 +76,65 @@ class RunFolder:
             raise FileExistsError(f"Another run is using {self.path}.") from None
         with lock:
             if not self.checkpoints():
-                if (self.path / USUAL_NAME).exists():
-                    raise FileExistsError(
-                        f"{self.path} has an adapter, and no checkpoint to go on from. Choose another folder."
-                    )
-                _write_json(self.path / RECORD, self.record(0, []))
+                self._require_unused()
             yield
+
+    def _require_unused(self) -> None:
+        if (self.path / USUAL_NAME).exists():
+            raise FileExistsError(
+                f"{self.path} has an adapter, and no checkpoint to go on from. Choose another folder."
+            )
+        if holds_a_run(self.path):
+            return
+        for pattern in (RECORD, LOSS_PLOT, "validation/step-*.png"):
+            for path in self.path.glob(pattern):
+                raise FileExistsError(f"No training run wrote {path}. Move it, or choose another folder.")
 
     @property
     def latents(self) -> Path:
-        """A run that reached no checkpoint may have left latents here, so each model has its own."""
-        encoder = [self.identity.get(name) for name in ("model", "revision", "model_files", "mixed_precision")]
-        return self.path / ".latents" / digest(encoder)
+        """A run that reached no checkpoint may have left latents here, so each model and dtype has its own."""
+        return self.path / LATENTS / digest([self.identity["model_files"], self.identity["dtype"]])
 
     def checkpoints(self) -> list[Path]:
-        """The oldest first."""
-        found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+        return checkpoints_in(self.path)
 
-    def record(self, steps: int, losses: list[float]) -> dict[str, Any]:
-        return {"omni_training": VERSION, **self.identity, "steps": steps, "losses": losses}
+    def require_same_run(self, record: dict[str, Any]) -> None:
+        differing = [name for name, value in self.identity.items() if record.get(name) != value]
+        if differing:
+            listed = ", ".join(f"`{name}` ({record.get(name)!r} then)" for name in differing)
+            raise ValueError(f"{self.path} holds a run that differs in {listed}. Choose another folder.")
 
-    def losses_so_far(self) -> list[float]:
-        """One for each step up to the latest checkpoint, which has to be of this very run."""
-        if not self.checkpoints():
-            return []
-        latest = self.checkpoints()[-1]
-        record = read_json(latest / RECORD)
-        if record.get("omni_training") != VERSION or not isinstance(record.get("losses"), list):
-            raise CheckpointError(f"{latest} is damaged, or from another program or a newer version of this package.")
-        if changed := [
-            f"`{name}` ({record.get(name)!r} then)"
-            for name, value in self.identity.items()
-            if record.get(name) != value
-        ]:
-            raise ValueError(f"{self.path} holds a run that differs in {', '.join(changed)}. Choose another folder.")
-        return record["losses"]
+    def save_record(self, losses: list[float]) -> None:
+        with self.files.writing(RECORD) as partial:
+            partial.write_text(json.dumps(self._record(losses), indent=1))
 
     def save_checkpoint(
         self, adapter: Adapter, optimizer: torch.optim.Optimizer, losses: list[float], keep: int | None
     ) -> None:
         """The folder gets its name only once it is whole, and loses it before it is deleted."""
-        partial, record = self.path / _PARTIAL, self.record(len(losses), losses)
+        partial, record = self.path / _PARTIAL, self._record(losses)
         shutil.rmtree(partial, ignore_errors=True)
-        adapter.save(partial, _without_losses(record))
+        adapter.save(partial, {name: value for name, value in record.items() if name != "losses"})
         state = optimizer.state_dict()["state"]
         tensors = {f"{index}.{name}": value.cpu() for index, own in state.items() for name, value in own.items()}
-        (partial / _OPTIMIZER).write_bytes(save(tensors))
-        _write_json(partial / RECORD, record)
+        for name, content in ((_OPTIMIZER, save(tensors)), (RECORD, json.dumps(record, indent=1).encode())):
+            with replacing(partial / name) as file:  # It names the file if the disk is full.
+                file.write_bytes(content)
         partial.rename(self.path / f"checkpoint-{len(losses)}")
         for old in self.checkpoints()[: -keep if keep else 0]:
-            shutil.rmtree(old.rename(partial))
+            self._delete_checkpoint(old)
+
+    def _delete_checkpoint(self, checkpoint: Path) -> None:
+        if checkpoint.is_symlink() or not holds_a_run(checkpoint):
+            return
+        for path in list(checkpoint.iterdir()):
+            if path.name not in (USUAL_NAME, _OPTIMIZER, RECORD):
+                self.files.keep(path)
+        shutil.rmtree(checkpoint.rename(self.path / _PARTIAL))
 
     def restore(self, adapter: Adapter, optimizer: torch.optim.Optimizer) -> None:
         latest = self.checkpoints()[-1]
-        adapter.load(latest)
+        adapter.load(latest / USUAL_NAME)
         try:
             tensors = load_file(latest / _OPTIMIZER)
         except (SafetensorError, OSError) as error:
@@ -107,20 +145,21 @@ class RunFolder:
             state.setdefault(int(index), {})[name] = tensor.clone()
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
-    def save_result(self, adapter: Adapter, losses: list[float]) -> None:
-        record = self.record(len(losses), losses)
-        adapter.save(self.path, _without_losses(record))
-        _write_json(self.path / RECORD, record)
+    def finish(self, losses: list[float]) -> None:
+        """The last checkpoint's adapter becomes the result. The latents go, since a VAE turns them back into photos."""
+        last = self.checkpoints()[-1] / USUAL_NAME
+        read_adapter(last)  # A damaged one must not replace a good result.
+        with self.files.writing(USUAL_NAME) as partial:
+            shutil.copyfile(last, partial)
+        self.save_record(losses)
+        for folder in (self.path / LATENTS).glob("[0-9a-f]" * 32):
+            shutil.rmtree(folder)
+        with suppress(OSError):  # It is not there, or holds something else.
+            (self.path / LATENTS).rmdir()
+
+    def _record(self, losses: list[float]) -> dict[str, Any]:
+        return {"omni_training": VERSION, **self.identity, "steps": len(losses), "losses": losses}
 
 
 def digest(values: Any) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
-
-
-def _without_losses(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name != "losses"}
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=1))

@@ -24,11 +24,11 @@ def _about(text: str, default: Any = None) -> Any:
 
 class TrainingSettings(Arguments):
     instance_prompt: str | None = _about("One caption for every file.")
-    caption_column: str | None = _about("In metadata.jsonl or .csv. If left out: prompt, text or caption.")
+    caption_column: str | None = _about("In a metadata file. If left out: prompt, text or caption.")
     resolution: Annotated[Count, Field(le=4096)] | None = _about(
-        "A tier such as 480, or the side of a square of the same area. 480 for pictures and 256 for clips if left out."
+        "A tier such as 480, or the side of a square of the same area. 480 for images and 256 for videos if left out."
     )
-    max_frames: Count = _about("Of a longer clip, only so many first frames are used.", 189)
+    max_frames: Count = _about("If it is given, a longer video is cut to it. Otherwise that is an error.", 189)
     caption_dropout: Share = _about("The share of samples that get no caption.", 0.1)
     flow_shift: Positive | None = _about("Of the noise levels. 3, 5 or 10 by the size if left out.")
 

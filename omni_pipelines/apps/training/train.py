@@ -15,18 +15,23 @@ for _module in ("peft", "matplotlib"):
 import torch
 from accelerate import Accelerator
 
+from omni_models.loading.files import locate
 from omni_models.loading.lora_files import USUAL_NAME
+from omni_pipelines.apps.training import migrate
 from omni_pipelines.apps.training.adapter import targets_of
 from omni_pipelines.apps.training.data_set import Sample, read_data_set
-from omni_pipelines.apps.training.run_folder import RunFolder, digest
+from omni_pipelines.apps.training.run_folder import RunFolder, digest, latest_record
 from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
 from omni_pipelines.apps.training.trainer import Trainer
 from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
 from omni_pipelines.cosmos3.memory_plan import Estimator
-from omni_pipelines.media.files import quick_digest
+from omni_pipelines.media.defaults_file import default_dtype
+from omni_pipelines.media.weights import weights_digest
+from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.files import PathLike
 
 _DTYPES = {None: None, "no": torch.float32, "bf16": torch.bfloat16}
+_PARTS = ("transformer", "vae")  # whose weights shape the adapter
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +56,7 @@ def train_lora(
 
     Args:
         model: A Hub id, a folder or "mini".
-        data: A folder of pictures and clips with their captions, or a .jsonl or .csv file that lists them.
+        data: A folder of images and videos with their captions, or a table that lists them.
         device: A GPU if there is one. Under `accelerate launch`, each process takes its own.
         settings: Such as `max_train_steps`, `rank` or `instance_prompt`. docs/training.md lists them.
     """
@@ -61,30 +66,60 @@ def train_lora(
     chosen = settings_for(estimator.checkpoint, settings)
     _require_trainable(estimator, chosen)
     accelerator = _accelerator(chosen, output, device)
-    samples = read_data_set(Path(data).expanduser(), output, estimator.checkpoint, chosen)
+    data = Path(data).expanduser()
+    is_from_version_1 = migrate.began_in_version_1(latest_record(output))
+    if is_from_version_1:
+        samples = migrate.read_data_set(data, output, estimator.checkpoint, chosen)
+        accelerator.print(f"Found {len(samples):,} examples by the rules of the release that began this run.")
+    else:
+        samples = read_data_set(data, output, estimator.checkpoint, chosen, accelerator.print)
 
     batch = chosen.train_batch_size * chosen.gradient_accumulation_steps * accelerator.num_processes
     steps = chosen.max_train_steps
     if chosen.num_train_epochs is not None:
         steps = math.ceil(chosen.num_train_epochs * len(samples) / batch)
-    identity = _identity(model, revision, samples, batch) | chosen.that_shape_the_weights()
+    identity = {
+        **_model_identity(model, revision, estimator.checkpoint, chosen),
+        "example_rules": 1 if is_from_version_1 else 2,
+        "examples": len(samples),
+        "data": digest([(sample.pixels_key, sample.caption, sample.fps) for sample in samples]),
+        "samples_per_step": batch,
+        **chosen.that_shape_the_weights(),
+    }
     folder = RunFolder(output, identity)
 
     with ExitStack() as stack:
         if accelerator.is_main_process:
             stack.enter_context(folder.claimed())
         accelerator.wait_for_everyone()
-        losses = folder.losses_so_far()
-        if len(losses) > steps:
-            raise ValueError(f"{output} has reached step {len(losses)}, which is past `max_train_steps` {steps}.")
-        own_device = accelerator.device if device is None or accelerator.num_processes > 1 else device
-        pipeline = _load(model, revision, chosen, own_device)
-        accelerator.init_trackers("omni-train", {name: str(value) for name, value in identity.items()})
-        for tracker in accelerator.trackers:
-            stack.callback(tracker.finish)
-        Trainer(pipeline, samples, chosen, folder, accelerator).train(steps, losses)
+        losses = _resume(folder, model, samples, steps, is_writer=accelerator.is_main_process)
+        accelerator.wait_for_everyone()
+        if len(losses) < steps:
+            own_device = accelerator.device if device is None or accelerator.num_processes > 1 else device
+            pipeline = _load(model, revision, chosen, own_device)
+            accelerator.init_trackers("omni-train", {name: str(value) for name, value in identity.items()})
+            for tracker in accelerator.trackers:
+                stack.callback(tracker.finish)
+            Trainer(pipeline, samples, chosen, folder, accelerator).train(steps, losses)
+        if accelerator.is_main_process:
+            folder.finish(losses)
         accelerator.wait_for_everyone()
     return TrainingOutput(output / USUAL_NAME, losses)
+
+
+def _resume(folder: RunFolder, model: PathLike, samples: list[Sample], steps: int, *, is_writer: bool) -> list[float]:
+    """The loss of each step up to the latest checkpoint, which has to be of this very run."""
+    record = latest_record(folder.path)
+    losses = [] if record is None else record["losses"]
+    if record is not None:
+        folder.require_same_run(migrate.upgraded(record, folder, Path(model).expanduser(), samples))
+    if len(losses) > steps:
+        raise ValueError(f"{folder.path} has reached step {len(losses)}, which is past `max_train_steps` {steps}.")
+    if is_writer:
+        if record is not None:
+            migrate.adopt_files(record, folder, samples)
+        folder.save_record(losses)
+    return losses
 
 
 def _require_trainable(estimator: Estimator, settings: TrainingSettings) -> None:
@@ -103,17 +138,18 @@ def _accelerator(settings: TrainingSettings, output: Path, device: Any) -> Accel
     return accelerator
 
 
-def _identity(model: PathLike, revision: str | None, samples: list[Sample], batch: int) -> dict[str, Any]:
-    """It goes into the adapter's file, so it holds no path and no caption."""
-    folder = Path(model).expanduser()
-    weights = sorted([*folder.glob("transformer/*.safetensors"), *folder.glob("vae/*.safetensors")])
+def _model_identity(
+    model: PathLike, revision: str | None, checkpoint: Checkpoint, settings: TrainingSettings
+) -> dict[str, Any]:
+    """It goes into the adapter's file, so it holds no path."""
+    given = Path(model).expanduser()
+    folder = locate(model, [f"{part}/*.safetensors*" for part in _PARTS], revision=revision)
+    dtype = _DTYPES[settings.mixed_precision] or default_dtype(checkpoint.defaults)  # None is that of the files.
     return {
-        "model": folder.resolve().name if folder.is_dir() else str(model),
-        "model_files": digest([quick_digest(path) for path in weights]) if weights else None,
+        "model": given.resolve().name if given.is_dir() else str(model),
+        "model_files": weights_digest(folder, _PARTS),
         "revision": revision,
-        "examples": len(samples),
-        "data": digest([(sample.pixels_key, sample.caption, sample.fps) for sample in samples]),
-        "samples_per_step": batch,
+        "dtype": None if dtype is None else str(dtype).removeprefix("torch."),
     }
 
 

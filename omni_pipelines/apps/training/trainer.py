@@ -14,7 +14,7 @@ from omni_pipelines.apps.training.data_set import LatentsCache, Sample
 from omni_pipelines.apps.training.draws import draw_for, sample_at
 from omni_pipelines.apps.training.objective import Item, Objective
 from omni_pipelines.apps.training.reports import validation_grid, write_loss_plot
-from omni_pipelines.apps.training.run_folder import RunFolder
+from omni_pipelines.apps.training.run_folder import LOSS_PLOT, RunFolder
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.write_image import write_image
 
@@ -68,8 +68,6 @@ class Trainer:
                 self.accelerator.log({"loss": loss, "lr": rate}, step=step + 1)
                 progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 progress.update()
-        if self.accelerator.is_main_process:
-            self.folder.save_result(self.adapter, losses)
 
     def _loss_and_gradients(self, step: int) -> float:
         """The mean over all of the step's samples, in every process. The gradients are clipped."""
@@ -111,8 +109,10 @@ class Trainer:
             return
         if step and (is_last or step % settings.checkpointing_steps == 0):
             self.folder.save_checkpoint(self.adapter, self.optimizer, losses, settings.checkpoints_total_limit)
-            write_loss_plot(self.folder.path / "loss.png", losses)
+            with self.folder.files.writing(LOSS_PLOT) as partial:
+                write_loss_plot(partial, losses)
         is_due = is_last or step % (settings.validation_steps or settings.checkpointing_steps) == 0
         if is_due and settings.num_validation_images:
             grid = validation_grid(self.pipeline, settings, self.samples[0])
-            write_image(grid, self.folder.path / "validation" / f"step-{step:06}.png", None)
+            with self.folder.files.writing(f"validation/step-{step:06}.png") as partial:
+                write_image(grid, partial, None)
