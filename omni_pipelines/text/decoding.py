@@ -35,7 +35,7 @@ class Window(NamedTuple):
 class Decoding:
     """One request's decoding state. The engine prefills the `tokens` that come before the window.
 
-    A token of a picture is its cache key here, which `untagged` turns into the id.
+    A token of an image is its cache key here, which `untagged` turns into the id.
     """
 
     block = 1  # the attention block size. Prefix reuse and prefill chunks are aligned to it.

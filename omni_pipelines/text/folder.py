@@ -18,17 +18,17 @@ from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 
 GENERATION_CONFIG = "generation_config.json"
-_SMALL_FILES = ["config.json", GENERATION_CONFIG, "omni_defaults.json", "transformer/config.json"]
-_SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "text_tokenizer/*"]
-_SMALL_FILES += ["processor_config.json", "adapter_config.json"]
-_SMALL_FILES += ["modules.json", "1_Pooling/config.json", "config_sentence_transformers.json"]  # about an embedding
+_SMALL_FILES = ["config.json", "transformer/config.json", "text_tokenizer/*"]
+_SMALL_FILES += ["tokenizer*.json", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
+_OPTIONAL_FILES = [GENERATION_CONFIG, "omni_defaults.json", "processor_config.json", "adapter_config.json"]
+_OPTIONAL_FILES += ["modules.json", "1_Pooling/config.json", "config_sentence_transformers.json"]  # about an embedding
 
 
 def read_text_folder(
     name: PathLike, dtype: torch.dtype | None, hub_options: Mapping[str, Any], quantize: str | None = None
 ) -> dict[str, Any]:
     """A `TextPipeline`'s constructor arguments. Weights are fetched only once the config is known to be usable."""
-    folder = locate(name, _SMALL_FILES, **hub_options)
+    folder = locate(name, _SMALL_FILES, _OPTIONAL_FILES, **hub_options)
     model = build_empty(folder)
     model.require_quantizable(quantize)
     is_cosmos3 = isinstance(model, Cosmos3Reasoner)

@@ -156,7 +156,7 @@ class TextPipeline:
         source = getattr(pipeline, "_vision", None)
         options.setdefault("vision", source)
         if source is not None and "generation_config" not in options:
-            options["generation_config"] = read_generation_config(source.fetch([GENERATION_CONFIG]))
+            options["generation_config"] = read_generation_config(source.fetch(optional=[GENERATION_CONFIG]))
         return cls(Cosmos3Reasoner.sharing(pipeline.transformer), pipeline.text_tokenizer, **options)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:

@@ -104,3 +104,10 @@ def test_an_adapter_beside_the_weights_is_refused(copy_of):
     (folder := copy_of("qwen2")).joinpath("adapter_config.json").write_text("{}")
     with pytest.raises(CheckpointError, match="Merge the adapter"):
         TextPipeline.from_pretrained(folder)
+
+
+def test_a_hub_cache_that_may_lack_the_generation_config_is_an_error(llm_folder, tmp_path):
+    repository, commit = tmp_path / "models--someone--tiny", "a" * 40
+    shutil.copytree(llm_folder("qwen2"), repository / "snapshots" / commit, ignore=shutil.ignore_patterns("gen*"))
+    with pytest.raises(CheckpointError, match=r"generation_config\.json"):
+        TextPipeline.from_pretrained("someone/tiny", cache_dir=tmp_path, revision=commit, local_files_only=True)

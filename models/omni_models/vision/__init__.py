@@ -1,1 +1,1 @@
-"""What lets a language model see: how pictures become patches, and transformers' vision towers."""
+"""What lets a language model see: how images become patches, and transformers' vision towers."""

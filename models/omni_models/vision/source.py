@@ -14,7 +14,6 @@ from omni_models.vision.spec import VisionSpec, family_of
 from omni_models.vision.tower import VisionTower
 
 COSMOS3_FOLDER = "vision_encoder/"
-_CONFIG_FILES = ("config.json", *PROCESSOR_FILES)
 
 
 class VisionSource:
@@ -30,24 +29,25 @@ class VisionSource:
     @cached_property
     def spec(self) -> VisionSpec | None:
         """None for a checkpoint that has no tower, or none that we know."""
-        folder, config = self._config
-        family = family_of(config)
-        return None if family is None else VisionSpec.read(folder, config, family)
+        family = family_of(self._config)
+        if family is None:
+            return None
+        return VisionSpec.read(self.fetch(optional=PROCESSOR_FILES), self._config, family)
 
     @cached_property
-    def _config(self) -> tuple[Path, dict[str, Any]]:
-        folder = self.fetch(_CONFIG_FILES)
-        return folder, read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    def _config(self) -> dict[str, Any]:
+        path = self.fetch(optional=["config.json"]) / "config.json"
+        return read_json(path) if path.exists() else {}
 
-    def fetch(self, patterns: Sequence[str]) -> Path:
+    def fetch(self, patterns: Sequence[str] = (), optional: Sequence[str] = ()) -> Path:
         """The checkpoint's folder, with those of its files that match."""
-        return locate(self.name, patterns, **self._hub_options)
+        return locate(self.name, patterns, optional, **self._hub_options)
 
     def files(self) -> dict[str, Path]:
         """The tower's configs and weights, by their paths within the checkpoint. Empty if there is no tower."""
         if self.spec is None:
             return {}
-        patterns = [*_CONFIG_FILES, self._weights]
+        patterns = ["config.json", *PROCESSOR_FILES, self._weights]
         folder = self.fetch(patterns)
         return {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
 
@@ -56,5 +56,5 @@ class VisionSource:
             raise CheckpointError(f"{self.name} has no vision tower.")
         folder = self.fetch([self._weights])
         with torch.device("meta"):
-            tower = VisionTower(self.spec, self._config[1])
+            tower = VisionTower(self.spec, self._config)
         return tower.load_weights(WeightFiles(folder / self.subfolder, "model"), device, dtype)

@@ -150,7 +150,7 @@ class VisionSpec(BaseModel):
 def _processing(folder: Path, family: Family) -> tuple[ImageProcessing, VideoProcessing]:
     image_keys, own_video_keys = read_processors(folder)
     video_keys = own_video_keys or image_keys  # as in transformers
-    colors = {"image_mean": family.mean, "image_std": family.deviation} | colors_of(image_keys)
+    colors: dict[str, Any] = {"image_mean": family.mean, "image_std": family.deviation} | colors_of(image_keys)
     images = ImageProcessing(**colors | image_keys | {"areas": areas_of(image_keys, family.image_areas)})
     videos = VideoProcessing(**colors | video_keys | {"areas": areas_of(video_keys, family.video_areas)})
     if family.samples_whole_groups:
