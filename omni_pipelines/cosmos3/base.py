@@ -243,7 +243,7 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
         if not safe_serialization:
             raise ValueError("`safe_serialization` cannot be turned off: pickles are neither written nor read.")
         folder = Path(save_directory).expanduser()
-        vision_files: dict[str, Path] = {}
+        vision_files = self._vision.files() if self._vision else {}
         settings = (self.config, self.defaults, self.video_negative_prompt)
         with self.transformer.weights_lock.using():
             write_folder(folder, self.components, *settings, vision_files, max_shard_size)

@@ -44,10 +44,10 @@ class VisionSource:
         return locate(self.name, patterns, optional, **self._hub_options)
 
     def files(self) -> dict[str, Path]:
-        """The tower's configs and weights, by their paths within the checkpoint. Empty if there is no tower."""
+        """The reasoner's configs and the tower's weights, by their paths in the checkpoint. Empty without a tower."""
         if self.spec is None:
             return {}
-        patterns = ["config.json", *PROCESSOR_FILES, self._weights]
+        patterns = ["config.json", "generation_config.json", *PROCESSOR_FILES, self._weights]
         folder = self.fetch(patterns)
         return {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
 

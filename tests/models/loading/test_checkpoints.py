@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks.configs import DISTILLED_SIGMAS, EDGE, NANO, SUPER
 from omni_models.loading import files as checkpoint
 from omni_models.loading.keys import COSMOS3_KEYS
-from omni_pipelines import CheckpointError, Cosmos3ImagePipeline, Cosmos3VFMTransformer
+from omni_pipelines import CheckpointError, Cosmos3ImagePipeline, Cosmos3VFMTransformer, TextPipeline
 from tests.helpers.checkpoints import assert_close, edit_json, quiet, seeded
+from tests.helpers.seeing import chat_about, noise_picture, write_seeing_cosmos3
 
 SETTINGS = {"prompt": "a cone", "height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt"}
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -103,6 +104,15 @@ def test_a_saved_folder_loads_here_and_in_stock_diffusers(ours, family, tmp_path
     theirs = quiet(diffusers.DiffusionPipeline.from_pretrained(tmp_path))
     assert type(theirs) is diffusers.Cosmos3OmniPipeline
     assert_close(theirs(**SETTINGS, num_frames=1, generator=seeded()).video, render(again))
+
+
+def test_a_saved_checkpoint_sees_as_its_source_does(folder_of, tmp_path):
+    source = Cosmos3ImagePipeline.from_pretrained(write_seeing_cosmos3(folder_of("edge"), tmp_path / "seeing", "edge"))
+    chat = chat_about(noise_picture(16, 16), "What?")
+    source.save_pretrained(tmp_path / "saved")
+    saved = Cosmos3ImagePipeline.from_pretrained(tmp_path / "saved")
+    first, second = (TextPipeline.from_pipe(pipe)(chat, max_new_tokens=4) for pipe in (source, saved))
+    assert first.token_ids == second.token_ids
 
 
 def test_saving_over_the_folder_it_came_from(published):
