@@ -185,8 +185,10 @@ def require_finite_sound(audio: Tensor) -> None:
 
 
 def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
-    if audio is None or rate is None:
+    if audio is None:
         return None
+    if rate is None:
+        raise ValueError("`audio` needs its `sample_rate` to be saved.")
     require_finite_sound(audio[sample])
     return Sound(audio[sample].float().cpu().numpy(), rate)
 

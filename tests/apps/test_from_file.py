@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, read_metadata
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
+from omni_pipelines.apps.cli.replay import Replay
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.media.migrate import two_ends_digest
 from tests.helpers.adapters import random_adapter
@@ -145,6 +146,20 @@ def test_a_mask_of_version_1_is_used_only_if_it_still_means_the_same(opaque, sta
     digests = dict.fromkeys(("image", "mask_image"), two_ends_digest("mask.png"))
     source = forge(dict.fromkeys(digests, "mask.png"), omni_pipelines=1, input_digests=digests)
     assert main(["generate", "--from", source]) == status
+
+
+def test_version_1s_lengths_keep_their_meaning():
+    Path("moves.json").write_text(json.dumps([[0.0] * 10] * 6))
+    write_clip("seen.mp4", smooth_frames(8, 32, 32))
+
+    def arguments(pipeline, settings, **typed):
+        record = {"omni_pipelines": 1, "pipeline": pipeline, "settings": {"prompt": "a", "seed": 1} | settings}
+        return Replay(Path(saved_with(record))).arguments(typed)
+
+    assert arguments("transfer", {"num_frames": 12}) == {"prompt": "a", "seed": 1, "max_frames": 12}
+    assert arguments("action", {"mode": "forward_dynamics"}, actions="moves.json")["chunk_size"] == 6
+    assert arguments("action", {"mode": "inverse_dynamics"}, video="seen.mp4")["chunk_size"] == 7
+    assert "chunk_size" not in arguments("action", {"mode": "policy"}, video="seen.mp4")
 
 
 def test_no_format_names_a_folder(folder_of, tmp_path):

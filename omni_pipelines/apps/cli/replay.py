@@ -17,7 +17,7 @@ from omni_pipelines.apps.cli.saved_scheduler import saved_scheduler
 from omni_pipelines.apps.records import is_recorded_input, unrepeatable
 from omni_pipelines.diffusion.step_caches.choices import Choice, read_choice
 from omni_pipelines.media.metadata import read_metadata
-from omni_pipelines.media.migrate import mask_has_changed_meaning
+from omni_pipelines.media.migrate import implied_arguments, mask_has_changed_meaning, upgraded_settings
 from omni_pipelines.media.public_names import bare_name, source_name
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.inputs import recorded
@@ -44,7 +44,7 @@ class Replay:
         self.source = source
         self.record = read_metadata(source)
         self.mode: str = self.record["pipeline"]
-        self.settings: dict[str, Any] = dict(self.record["settings"])
+        self.settings = upgraded_settings(self.record)
         self._adapters: list[dict[str, Any]] = list(self.record.get("adapters") or ())
         self._allow_differences = allow_differences
         self._missing: list[str] = []  # the flags that the user has to pass
@@ -78,7 +78,7 @@ class Replay:
         has_other_controls = set(arguments.get("controls") or ()) != set(self.settings.get("controls") or ())
         if has_other_controls and "control_weights" not in typed:
             arguments.pop("control_weights", None)
-        return arguments
+        return arguments | implied_arguments(self.record, arguments)
 
     def loading_flags(self, given: Loading) -> dict[str, Any]:
         """The record's values for the flags that the user left out."""

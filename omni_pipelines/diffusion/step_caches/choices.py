@@ -50,6 +50,8 @@ class _File(BaseModel):
         """Some programs write every number of a JSON file as 8.0."""
         if values is None:
             return None
+        if huge := [name for name, x in values.items() if isinstance(x, int) and abs(x) >= 2**63]:
+            raise ValueError(f"`{huge[0]}` does not fit in 64 bits")
         return {name: int(x) if _is_count(name, x) else x for name, x in values.items()}
 
 
