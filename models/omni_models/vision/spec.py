@@ -151,8 +151,8 @@ def _processing(folder: Path, family: Family) -> tuple[ImageProcessing, VideoPro
     image_keys, own_video_keys = read_processors(folder)
     video_keys = own_video_keys or image_keys  # as in transformers
     colors: dict[str, Any] = {"image_mean": family.mean, "image_std": family.deviation} | colors_of(image_keys)
-    images = ImageProcessing(**colors | image_keys | {"areas": areas_of(image_keys, family.image_areas)})
-    videos = VideoProcessing(**colors | video_keys | {"areas": areas_of(video_keys, family.video_areas)})
+    images = ImageProcessing.model_validate(colors | image_keys | {"areas": areas_of(image_keys, family.image_areas)})
+    videos = VideoProcessing.model_validate(colors | video_keys | {"areas": areas_of(video_keys, family.video_areas)})
     if family.samples_whole_groups:
         # These checkpoints leave it to qwen-vl-utils to sample the frames, and to keep them smaller than an image.
         most = videos.areas.most if own_video_keys else min(videos.areas.most, family.video_areas.most)
