@@ -42,8 +42,9 @@ class Client:
         """The job that this reply started, once it has ended."""
         assert reply.status_code == 200, reply.text
         path = f"/v1/videos/{reply.json()['id']}"
-        until(lambda: self.get(path).json()["status"] in ("completed", "failed"))
-        return self.get(path).json()
+        its_caller = {"Authorization": reply.request.headers.get("Authorization")}
+        until(lambda: self.get(path, headers=its_caller).json()["status"] in ("completed", "failed"))
+        return self.get(path, headers=its_caller).json()
 
     def metric(self, name):
         families = text_string_to_metric_families(self.get("/metrics").text)

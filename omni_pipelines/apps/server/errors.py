@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse
 
 from omni_models.runtime.memory import is_out_of_memory
 from omni_pipelines.cosmos3.safety import UnsafeContentError
+from omni_pipelines.text.errors import ContextLengthError
 
 LOG = logging.getLogger("omni_pipelines.server")
 CLIENT_LEFT = 499  # as nginx logs it. Nobody receives this status.
@@ -35,6 +36,8 @@ class ApiError(Exception):
             return cls(503, "shutting_down", "The server is shutting down.")
         if isinstance(error, UnsafeContentError):
             return cls(400, "content_policy_violation", str(error))
+        if isinstance(error, ContextLengthError):
+            return cls(400, "context_length_exceeded", str(error))
         if isinstance(error, ValueError | FloatingPointError | ImportError):
             return cls(400, "invalid_request", re.sub(r" The environment variable \w+ changes it\.", "", str(error)))
         if is_out_of_memory(error):

@@ -174,10 +174,10 @@ def test_a_stalled_upload_is_ended_but_a_long_render_is_not_cut_off(ours):
 
 
 @pytest.mark.filterwarnings("ignore:.*(videos|Sora)")
-def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_upload(ours):
+def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_field(ours):
     with serving(ours("mini")) as client:
-        upload = {"attachment": b"x" * 2**20}
-        ids = [client.finished(client.post("/v1/videos", data=CLIP, files=upload))["id"] for _ in range(3)]
+        fields = CLIP | {"notes": "x" * 2**20}
+        ids = [client.finished(client.post("/v1/videos", data=fields))["id"] for _ in range(3)]
         assert not any(job.translation.fields for job in gc.get_objects() if type(job) is VideoJob)
         deleted = [client.openai.videos.delete(job.id).id for job in client.openai.videos.list(limit=2)]
     assert deleted == ids[::-1]
