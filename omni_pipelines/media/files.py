@@ -17,7 +17,6 @@ from huggingface_hub import constants
 from omni_pipelines.spec.files import PathLike
 
 Destination = PathLike | IO[bytes]
-_HASHED_BYTES = 2**22
 _REMEMBERED_BYTES = 2**28  # A smaller file is hashed in a fraction of a second.
 
 
@@ -83,16 +82,6 @@ def file_version(path: PathLike) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def quick_digest(path: PathLike) -> str:
-    """A hash of the file's size and its two ends, which takes as long for a film as for a picture."""
-    with Path(path).expanduser().open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        digest = hashlib.sha256(str(size).encode() + file.read(_HASHED_BYTES))
-        file.seek(max(file.tell(), size - _HASHED_BYTES))
-        digest.update(file.read(_HASHED_BYTES))
-    return digest.hexdigest()[:16]
 
 
 @contextmanager

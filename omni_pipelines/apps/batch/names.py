@@ -3,7 +3,6 @@
 import hashlib
 import re
 import unicodedata
-from pathlib import Path
 
 _LONGEST = 150  # bytes, which leaves room for a number and a suffix
 _MOST_PARTS = 6
@@ -12,11 +11,6 @@ _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-
-
-def file_digest(path: str) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def safe_stem(name: str) -> str:
