@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from omni_pipelines.kv.sessions import SessionManager
     from omni_pipelines.media.metadata import read_metadata
     from omni_pipelines.text.decoding import TokenLogprobs
+    from omni_pipelines.text.errors import ContextLengthError
     from omni_pipelines.text.inputs import InputProcessor
     from omni_pipelines.text.outputs import TextOutput, TextUpdate
     from omni_pipelines.text.pipeline import TextPipeline
@@ -37,6 +38,7 @@ __all__ = [
     "ActionOutput",
     "BatchReport",
     "CheckpointError",
+    "ContextLengthError",
     "Cosmos3ActionPipeline",
     "Cosmos3ImagePipeline",
     "Cosmos3OmniPipeline",
@@ -97,6 +99,7 @@ _NAMES_BY_MODULE = {
     ".kv.config": ["KVCacheConfig"],
     ".kv.sessions": ["SessionManager"],
     ".media.metadata": ["read_metadata"],
+    ".text.errors": ["ContextLengthError"],
     ".text.inputs": ["InputProcessor"],
     ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],

@@ -1,6 +1,7 @@
 """How much memory a call needs, and how to load the model so that it fits. It reads configs, but no weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from diffusers import AutoencoderKLWan
 
 from omni_models.cosmos3.checkpoint import TEXT_PARTS, read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.loading.files import locate, read_json
+from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json
 from omni_models.vae.wan import decode_bytes, laid_out_bytes, tiled_decode_bytes
 from omni_pipelines.cosmos3.action import action_workload
 from omni_pipelines.cosmos3.components import describe_checkpoint
@@ -62,7 +63,6 @@ class Footprint:
 
 class Estimator:
     def __init__(self, folder: Path, name: PathLike) -> None:
-        config = read_json(folder / "transformer/config.json")
         with torch.device("meta"):
             self.vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json"))
             self.model = Cosmos3VFMTransformer(**read_config(folder / "transformer").model_dump())
@@ -73,8 +73,7 @@ class Estimator:
         defaults = read_defaults(folder, name)
         negative = ""  # `TEXT_TOKENS` stands for any text.
         self.checkpoint = describe_checkpoint(self.model.spec, self.vae.config, scheduler, index, defaults, negative)
-        stated_dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        self.dtype: torch.dtype = default_dtype(defaults) or getattr(torch, stated_dtype)
+        self.dtype: torch.dtype = default_dtype(defaults) or _stored_dtype(folder / "transformer")
 
     @classmethod
     def of(cls, name: PathLike, revision: str | None = None) -> "Estimator":
@@ -158,6 +157,14 @@ class Estimator:
         """A streamed tower is never quantized."""
         weights = [weight for name, weight in self.model.named_parameters() if name.startswith(TEXT_PARTS)]
         return sum(_stored_bytes(weight, loading.dtype) for weight in weights)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """That of the weights if they are there, and before their download what the config states."""
+    with suppress(CheckpointError, KeyError):
+        return WeightFiles(folder, strip="model.").dtype_of("embed_tokens.weight")
+    config = read_json(folder / "config.json")
+    return getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")
 
 
 def _stored_bytes(weight: torch.Tensor, dtype: torch.dtype) -> int:

@@ -69,6 +69,7 @@ def test_files_that_change_under_a_streamed_model_are_an_error(folder):
 def write_short_captions(monkeypatch):
     monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.INSTRUCTION", "{prompt}")
     monkeypatch.setattr(TextPipeline, "max_positions", 60)
+    monkeypatch.setattr("omni_pipelines.Upsampler._caption", lambda *_: "a cube")  # Random weights write none.
 
 
 def test_upsampling_brings_a_streamed_tower_in_once(ours, folder_of, monkeypatch):
@@ -80,8 +81,7 @@ def test_upsampling_brings_a_streamed_tower_in_once(ours, folder_of, monkeypatch
         pipe.transformer.text_source, "filled", lambda name, *rest: asked.append(name) or fill(name, *rest)
     )
     write_short_captions(monkeypatch)
-    with pytest.warns(UserWarning, match="no caption"):
-        draw(pipe, upsample=True)
+    draw(pipe, upsample=True)
     assert asked == ["embed_tokens", "text_layers", "norm", "lm_head", *(f"text_layers.{n}" for n in range(3))]
 
 
@@ -110,8 +110,7 @@ def test_model_offload_fetches_a_part_before_its_device_is_read(folder_of, monke
     monkeypatch.setattr(pipe.transformer.text_source, "filled", lambda *given: events.append("read") or fill(*given))
     monkeypatch.setattr(pipe.sound_tokenizer, "decode", lambda x: events.append("decode") or torch.zeros(1, 2, 9))
     write_short_captions(monkeypatch)
-    with pytest.warns(UserWarning, match="no caption"):
-        draw(pipe, upsample=True, num_frames=1, enable_sound=True)
+    draw(pipe, upsample=True, num_frames=1, enable_sound=True)
     assert (events[:2], events[-2:]) == (["transformer", "read"], ["sound_tokenizer", "decode"])
 
 
@@ -289,6 +288,10 @@ def test_the_command_chooses_by_what_fits(folder_of, tmp_path, monkeypatch, caps
         monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device, free=free: int(free))
         assert main([*command, "-o", str(tmp_path / "a.png")]) == status
         assert said in capsys.readouterr().err
+
+
+def test_the_plan_takes_the_dtype_of_weights_whose_config_states_none(folder_of):
+    assert Estimator.of(folder_of("nano")).dtype == torch.float32
 
 
 def test_the_plan_is_for_the_largest_call_wherever_it_stands(folder_of, monkeypatch):

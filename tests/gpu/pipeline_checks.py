@@ -342,7 +342,8 @@ def test_the_upsampler_replays_graphs(ours, folder_of, low_memory, monkeypatch):
     if IS_PRETEND:  # The engine's full-size trial pass would take the interpreter minutes.
         monkeypatch.setattr("omni_pipelines.text.engine.Engine._peak_of_a_pass", lambda *_: 0)
     monkeypatch.setattr("omni_pipelines.TextPipeline.max_positions", 40)
-    with logged() as launches, pytest.warns(UserWarning, match="no caption"):
+    monkeypatch.setattr("omni_pipelines.Upsampler._caption", lambda *_: PICTURE["prompt"])  # Random weights write none.
+    with logged() as launches:
         actual = pipe(**PICTURE | {"num_inference_steps": 1}, upsample=True)
     assert_same_output(actual, ours("nano")(**PICTURE | {"num_inference_steps": 1}))
     assert launches["graph"] > 5 or not IS_PRETEND
