@@ -1,29 +1,36 @@
-"""The fields of a request for a clip: its references, controls, length and actions."""
+"""The fields of a request for a video: its reference, controls, length, audio and actions."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from omni_pipelines.apps.batch import cells
-from omni_pipelines.apps.server.fields import json_object, json_value
+from omni_pipelines.apps.server.bodies import is_json, json_value
+from omni_pipelines.apps.server.fields import Fields, plain
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.clip_requests import CONTROLS
+from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.modes import mode_for, parameters_of
 from omni_pipelines.spec.pictures import is_still
 from omni_pipelines.spec.tiers import LANDSCAPE
 
 _PRESETS = {"preset_edge_threshold": "edge_threshold", "preset_blur_strength": "blur_strength"}
+_HINT_KEYS = ("control_path", "control_weight", *_PRESETS)
 _FOR_ACTIONS = ("width", "height", "num_frames")  # These follow from the input there, and clients repeat them.
+_LENGTH_TOLERANCE = 4  # in frames: a length is rounded to 4k + 1
 
 
 def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
     """The mode, the arguments and their size. It opens the request's files, so it blocks."""
-    _take_references(job)
+    if job.fields.take("output_format", cells.choice, "mp4") != "mp4":
+        raise ValueError("`output_format` can only be mp4 here.")
+    audio_seconds = _take_audio_seconds(job.fields)
+    domain_id = job.fields.take("domain_id", cells.whole)
     _take_controls(job)
     job.take_common_fields()
-    if "domain_id" in job.fields and "domain_name" not in job.arguments:
-        raise ValueError("`domain_id` does not say how wide an action is. Give `domain_name`.")
+    _take_reference(job)
+    _check_domain(domain_id, job.arguments.get("domain_name"))
+
     mode = mode_for(job.arguments, ".mp4")
     _drop_what_holds_anyway(job)
     if mode == "transfer":
@@ -31,7 +38,6 @@ def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
     if mode == "action":
         job.arguments["prompt"] = job.arguments["prompt"] or ""
     _take_seconds(job, mode)
-    sound_seconds = job.take("sound_duration", cells.real)
     if mode == "transfer":
         _keep_shorter_length(job.arguments)
     repeated = _take_repeated_sizes(job) if mode == "action" else {}
@@ -40,69 +46,92 @@ def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
     workload = job.service.workload(mode, arguments)
     _check_repeated_sizes(repeated, arguments, workload)
     fps = workload.request.fps
-    if sound_seconds is not None and abs(sound_seconds * fps - workload.total_frames) > 4:
-        raise ValueError(f"`sound_duration` can only be the clip's own {workload.total_frames / fps:g} seconds.")
+    if audio_seconds and abs(audio_seconds * fps - workload.total_frames) > _LENGTH_TOLERANCE:
+        raise ValueError(f"`sound_duration` can only be the video's own {workload.total_frames / fps:g} seconds.")
     return mode, arguments, workload
 
 
-def _take_references(job: Translation) -> None:
-    """Whichever field it is in, the content says whether a reference is a picture or a clip."""
-    given = [name for name in ("input_reference", "image_reference", "video_reference") if name in job.fields]
-    if len(given) > 1:
-        raise ValueError(f"Give `{given[0]}` or `{given[1]}`, not both.")
-    for field in given:
-        source = job.fields.pop(field)
-        if isinstance(source, Mapping) or (isinstance(source, str) and source.lstrip().startswith("{")):
-            reference = json_object(source, f"`{field}`")
-            source = reference.get("image_url") or reference.get("video_url")
-        path = job.files.path_of(field, source)
-        name = "image" if is_still(path) else "video"
-        if name in job.fields:
-            raise ValueError(f"Give `{field}` or `{name}`, not both.")
-        job.arguments[name], job.client_names[name] = path, field
+def _take_audio_seconds(fields: Fields) -> float | None:
+    """As in SGLang, a duration asks for audio, and 0 for none."""
+    seconds = fields.take("sound_duration", cells.real)
+    if (wanted := fields.take("enable_sound", cells.truth)) is not None:
+        fields["enable_sound"] = wanted
+    if seconds is not None:
+        fields.add("enable_sound", seconds != 0, fields.client_names["sound_duration"])
+    if "audio" in fields:
+        fields.add("enable_sound", True, fields.client_names["audio"])
+    return seconds
+
+
+def _take_reference(job: Translation) -> None:
+    """Whichever field it came in, the content says whether a reference is an image or a video."""
+    if "input_reference" not in job.fields:
+        return
+    path = job.files.path_of("input_reference", job.fields.pop("input_reference"))
+    name = "image" if is_still(path) else "video"
+    if name in job.arguments:
+        raise ValueError(f"Give `input_reference` or `{name}`, not both.")
+    job.arguments[name] = path
+    job.fields.client_names[name] = job.fields.client_names["input_reference"]
 
 
 def _take_controls(job: Translation) -> None:
-    given = {name: _hint(name, job.fields.pop(name)) for name in CONTROLS if name in job.fields}
+    """Turns the three forms of vLLM-Omni and SGLang into our settings."""
+    fields = job.fields
+    given = {name: _hint(fields, name) for name in CONTROLS if name in fields}
     hints = {name: hint for name, hint in given.items() if hint is not None}
     for sources_field, names_field in (("control_reference", "control_type"), ("control_path", "control_hint")):
-        sources, names = (_as_list(field, job.fields.pop(field, [])) for field in (sources_field, names_field))
+        sources, names = (_as_list(field, fields.pop(field, [])) for field in (sources_field, names_field))
         if not all(name in CONTROLS for name in names) or len(sources) not in (0, len(names)):
             raise ValueError(f"`{names_field}` should name one of {', '.join(CONTROLS)} for each `{sources_field}`.")
         for name, source in zip(names, sources or [None] * len(names), strict=True):
+            if name in given and name not in hints:
+                raise ValueError(f"`{names_field}` asks for {name}, and `{name}` turns it off.")
             if source is not None and hints.get(name, {}).get("control_path"):
                 raise ValueError(f"Give `{sources_field}` or the `control_path` of {name}, not both.")
             hints.setdefault(name, {}).update({"control_path": source} if source else {})
     if not hints:
         return
-    if "controls" in job.fields:
+    if "controls" in fields:
         raise ValueError(f"Give `controls` or `{min(hints)}`, not both.")
 
-    paths = {name: hint.get("control_path") for name, hint in hints.items()}
-    job.arguments["controls"] = {
-        name: job.files.path_of("control_path", path) if path else None for name, path in paths.items()
-    }
-    for name, hint in hints.items():
-        if not paths[name]:  # A preset applies only to a control that we derive.
-            job.fields |= {setting: hint[key] for key, setting in _PRESETS.items() if key in hint}
-    if len(hints) > 1 and any("control_weight" in hint for hint in hints.values()):
-        job.fields["control_weights"] = {name: hint.get("control_weight", 1) for name, hint in hints.items()}
+    job.arguments["controls"] = {name: _control_path(job, hint) for name, hint in hints.items()}
+    weights = {name: hint.get("control_weight", 1) for name, hint in hints.items()}
+    has_weights = any("control_weight" in hint for hint in hints.values())
+    if has_weights and weights != {min(hints): 1}:
+        fields.add("control_weights", weights, "control_weight")
 
 
-def _hint(name: str, value: Any) -> dict[str, Any] | None:
+def _hint(fields: Fields, name: str) -> dict[str, Any] | None:
     """True derives the control from the reference, and false leaves it out."""
-    if str(value).lower() in ("true", "false"):
-        return {} if str(value).lower() == "true" else None
-    hint = {key: item for key, item in json_object(value, f"`{name}`").items() if item is not None}
-    if unknown := hint.keys() - {"control_path", "control_weight", *_PRESETS}:
-        raise ValueError(f"`{name}` has the key {min(unknown)[:40]!r}, which this server cannot honour.")
-    return hint
+    value = plain(fields.pop(name))
+    if isinstance(value, bool):
+        return {} if value else None
+    return fields.nested(name, value, _HINT_KEYS)
+
+
+def _control_path(job: Translation, hint: dict[str, Any]) -> Any:
+    """None for a control that we derive. A preset applies only to such a one."""
+    if "control_path" in hint:
+        return job.files.path_of("control_path", hint["control_path"])
+    for key in _PRESETS.keys() & hint.keys():
+        job.fields.add(_PRESETS[key], hint[key], key)
+    return None
 
 
 def _as_list(field: str, value: Any) -> list[Any]:
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    if is_json(value):
         value = json_value(value, f"`{field}`")
     return value if isinstance(value, list) else [value]
+
+
+def _check_domain(domain_id: int | None, domain_name: str | None) -> None:
+    if domain_id is None:
+        return
+    if domain_name is None:
+        raise ValueError("`domain_id` does not say how wide an action is. Give `domain_name`.")
+    if domain_id != (own := find_embodiment(domain_name).domain):
+        raise ValueError(f"`domain_id` is {domain_id}, but that of `domain_name` {domain_name} is {own}.")
 
 
 def _drop_what_holds_anyway(job: Translation) -> None:
@@ -112,14 +141,21 @@ def _drop_what_holds_anyway(job: Translation) -> None:
 
 
 def _take_seconds(job: Translation, mode: str) -> None:
-    """The frame rate may follow an input clip, so the request is resolved once without a length to find it."""
-    seconds = job.take("seconds", cells.real)
-    if seconds is None or "num_frames" in job.arguments:
+    """The frame rate may follow an input video, so the request is resolved once to find it."""
+    if (seconds := job.fields.take("seconds", cells.real)) is None:
         return
+    if "extend_by" in job.arguments:
+        raise ValueError("`seconds` does not go with `extend_by`, which says how many frames to add.")
     known = {name: value for name, value in job.arguments.items() if name in parameters_of(mode) and value is not None}
+    if mode == "transfer":
+        _keep_shorter_length(known)
     fps = job.service.resolved(mode, known).request.fps
-    job.arguments["num_frames"] = round(min(max(seconds * fps, 0), 10**9))
-    job.client_names["num_frames"] = "seconds"
+    frames = round(min(max(seconds * fps, 0), 10**9))
+    if "num_frames" not in job.arguments:
+        job.arguments["num_frames"] = frames
+        job.fields.client_names["num_frames"] = job.fields.client_names["seconds"]
+    elif abs(frames - job.arguments["num_frames"]) > _LENGTH_TOLERANCE:
+        raise ValueError(f"`seconds` comes to {frames:,} frames at {fps:g} a second, and `num_frames` disagrees.")
 
 
 def _keep_shorter_length(arguments: dict[str, Any]) -> None:
@@ -129,11 +165,11 @@ def _keep_shorter_length(arguments: dict[str, Any]) -> None:
 
 
 def _drop_unused_source(job: Translation) -> None:
-    """Clients send a source clip beside controls that are ready."""
+    """Clients send a source video beside controls that are ready. The other servers do not use it either."""
     arguments = job.arguments
     needs_source = not all(arguments["controls"].values()) or arguments.get("num_first_chunk_conditional_frames")
     if not needs_source and arguments.pop("video", None):
-        job.warnings.append("The reference was not used, since no control is derived from it.")
+        job.fields.warnings.append("The reference was not used, since no control is derived from it.")
 
 
 def _take_repeated_sizes(job: Translation) -> dict[str, int]:

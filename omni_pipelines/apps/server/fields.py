@@ -1,68 +1,151 @@
-"""Reads a request's body, in any of its three encodings, into one flat dict of fields."""
+"""Decides, for every route, whether a field of a request is used, refused or ignored."""
 
-import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
-from pydantic_core import from_json
-from starlette.datastructures import UploadFile
-from starlette.requests import Request
+from omni_pipelines.apps.batch.columns import misspelling_of, near_miss, spelling_of
+from omni_pipelines.apps.server.bodies import NESTS, Pair, json_object, json_value
+from omni_pipelines.apps.server.dialects import STRICT, Dialect
+from omni_pipelines.spec.arguments import shown
 
-_NESTS = ("extra_body", "extra_params", "extra_args")  # Their keys count as fields.
-_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
-_MOST_FILES = 16
-
-
-async def read_json(request: Request) -> dict[str, Any]:
-    return json_object(await request.body(), "The body")
-
-
-async def read_fields(request: Request, most_bytes: int) -> dict[str, Any]:
-    """An uploaded file's value is its bytes."""
-    body = await request.body()
-    # curl calls any body a form unless it is told otherwise.
-    is_form = request.headers.get("content-type", "").lower().startswith(_FORMS) and not body.lstrip().startswith(b"{")
-    fields = await _read_form(request, most_bytes) if is_form else json_object(body, "The body")
-    for name in _NESTS:
-        for key, value in json_object(fields.pop(name, None) or {}, f"`{name}`").items():
-            if fields.get(key) is not None and str(fields[key]).lower() != str(value).lower():
-                raise ValueError(f"`{key}` is given twice: as a field, and in `{name}`.")
-            fields[key] = value
-    return {name: value for name, value in fields.items() if value is not None}
+WARNING_HEADER = "X-Omni-Warning"
+_MAY_BE_EMPTY = ("prompt", "negative_prompt", "input", "content", "text")  # Elsewhere "" is a form's unfilled field.
+_MOST_IGNORED = 64
+_MOST_NAMED = 8
+_LONGEST_SALT = 1024
+_LONGEST_NAME = 60  # A longer one is cut, for messages and for the search for a near miss.
 
 
-def json_object(value: Any, subject: str) -> dict[str, Any]:
-    """An object, which may still be JSON text."""
-    parsed = json_value(value, subject)
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{subject} should be a JSON object.")
-    return parsed
+class Fields(dict[str, Any]):
+    """The fields that a route uses, under our names.
+
+    Any other field is a `ValueError` if it may have been meant to change the result. The rest are ignored, and named in
+    the reply's warning header unless the dialect knows them to be harmless.
+    """
+
+    def __init__(
+        self, given: Iterable[Pair], known: Collection[str], dialect: Dialect, ignored: list[str] | None = None
+    ) -> None:
+        super().__init__()
+        self._known, self._dialect = known, dialect
+        self._ignored = [] if ignored is None else ignored
+        self.client_names: dict[str, str] = {}
+        self.warnings: list[str] = []
+        for name, value in given:
+            if value is not None and name not in dialect.harmless:
+                self._sort(name, value)
+
+    def nested(self, name: str, value: Any, known: Collection[str], dialect: Dialect = STRICT) -> "Fields":
+        """The keys of an object in the field `name`, by the same rules."""
+        return Fields(json_object(value, f"`{name}`").items(), known, dialect, self._ignored)
+
+    def add(self, name: str, value: Any, client_name: str) -> None:
+        """A setting may come twice, or under two names, if the values agree."""
+        if name not in self:
+            self[name], self.client_names[name] = value, client_name
+        elif plain(self[name]) != plain(value):
+            earlier = self.client_names[name]
+            if earlier == client_name:
+                raise ValueError(f"`{client_name}` is given twice, with different values.")
+            raise ValueError(f"`{client_name}` and `{earlier}` disagree. Give one of them.")
+
+    def take(self, name: str, read: Callable[[Any], Any], default: Any = None) -> Any:
+        if name not in self:
+            return default
+        value = self.pop(name)
+        try:
+            return read(value)
+        except ValueError as error:
+            raise ValueError(f"`{self.client_names[name]}` {str(error).rstrip('.')} (got {shown(value)}).") from None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        warnings = list(self.warnings)
+        if self._ignored:
+            names = ", ".join(map(quote, self._ignored[:_MOST_NAMED]))
+            others = len(self._ignored) - _MOST_NAMED
+            warnings.append(f"These fields were ignored: {names}{f' and {others} more' if others > 0 else ''}.")
+        return {WARNING_HEADER: " ".join(warnings)} if warnings else {}
+
+    def _sort(self, client_name: str, value: Any) -> None:
+        name = self._dialect.aliases.get(client_name, client_name)
+        if name in self._known:
+            if value != "" or name in _MAY_BE_EMPTY:
+                self.add(name, value, client_name)
+        elif name in self._dialect.fixed:
+            _require_one_of(client_name, value, self._dialect.fixed[name])
+        else:
+            self._ignore(client_name[:_LONGEST_NAME], value)
+
+    def _ignore(self, name: str, value: Any) -> None:
+        if _holds_a_file(value):
+            raise ValueError(f"`{name}` is not a field here, so its file would not be used.")
+        if isinstance(value, Mapping) and (inner := next((key for key in value if self._is_used(key)), None)):
+            raise ValueError(f"`{name}` is not a field here. Send `{inner}` beside it, not inside it.")
+        if name in self._ignored and self._dialect.ignores_unknown:
+            return
+        if meant := self._meant_by(name):
+            raise ValueError(f"`{name}` is not a field here. Did you mean `{meant}`?")
+        if not self._dialect.ignores_unknown:
+            raise ValueError(f"`{name}` is not supported here. The keys are {', '.join(sorted(self._known))}.")
+        if len(self._ignored) == _MOST_IGNORED:
+            raise ValueError(f"The request has more than {_MOST_IGNORED} unknown fields.")
+        self._ignored.append(name)
+
+    def _is_used(self, name: str) -> bool:
+        return self._dialect.aliases.get(name, name) in self._known
+
+    def _meant_by(self, name: str) -> str | None:
+        """The field of which `name` is a misspelling, an abbreviation or another program's name."""
+        spelling = spelling_of(name)
+        long_fixed = [name for name in self._dialect.fixed if "_" in name]  # A single word is near too many others.
+        names = sorted({*self._known, *self._dialect.aliases, *long_fixed, *NESTS})
+        if meant := misspelling_of(spelling, names):
+            return meant
+        if (column := near_miss(spelling)) and self._is_used(column):
+            return column
+        return next((full for full in names if _abbreviates(spelling, full)), None)
 
 
-def json_value(value: Any, subject: str) -> Any:
-    try:
-        return from_json(value, allow_inf_nan=False) if isinstance(value, str | bytes) else value
-    except ValueError as error:
-        raise ValueError(f"{subject} is not valid JSON: {error}.") from None
+def take_salt(fields: Fields, caller: str) -> str:
+    """The `cache_salt` of a call. A client's own divides that caller's cached prefixes further."""
+    own = fields.pop("cache_salt", "")
+    if not isinstance(own, str) or len(own) > _LONGEST_SALT:
+        raise ValueError(f"`cache_salt` should be text of at most {_LONGEST_SALT:,} characters.")
+    return f"{caller}:{own}"
 
 
-async def _read_form(request: Request, most_bytes: int) -> dict[str, Any]:
-    """OpenAI's client writes nested values as `a[b][c]`, and lists as `a[]`."""
-    fields: dict[str, Any] = {}
-    async with request.form(max_files=_MOST_FILES, max_part_size=most_bytes) as form:
-        for key, item in form.multi_items():
-            value = await item.read() if isinstance(item, UploadFile) else item
-            *parents, last = re.findall(r"[^\[\]]+", key) or [key]
-            place = fields
-            for parent in parents:
-                place = place.setdefault(parent, {})
-                if not isinstance(place, dict):
-                    raise ValueError(f"`{parent}` is given twice.")
-            if key.endswith("[][]"):
-                raise ValueError(f"`{last}` has rows, which a form cannot hold. Send it as JSON text.")
-            if key.endswith("[]") and isinstance(place.setdefault(last, []), list):
-                place[last].append(value)
-            elif last in place:
-                raise ValueError(f"`{last}` is given twice.")
-            else:
-                place[last] = value
-    return fields
+def plain(value: Any) -> Any:
+    """The number, truth value, list or object that a form's text stands for. Other values stay as they are."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    with suppress(ValueError):
+        return json_value(value, "It")
+    return value
+
+
+def _require_one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    if plain(value) in (*allowed, "", [], {}):
+        return
+    if not allowed:
+        raise ValueError(f"`{name}` is not supported by this server. Leave it out.")
+    choices = " or ".join(str(choice).lower() for choice in allowed)
+    raise ValueError(f"`{name}` can only be {choices} here (got {shown(value)}).")
+
+
+def _holds_a_file(value: Any) -> bool:
+    if isinstance(value, list | Mapping):
+        return any(map(_holds_a_file, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:") and ";base64," in value)
+
+
+def _abbreviates(short: str, full: str) -> bool:
+    """As `temp` does `temperature`, and `rep_penalty` does `repetition_penalty`."""
+    short_words, full_words = short.split("_"), full.split("_")
+    if len(short) < 4 or len(short_words) != len(full_words):
+        return False
+    return all(word.startswith(start) for start, word in zip(short_words, full_words, strict=True))

@@ -7,25 +7,25 @@ import secrets
 import time
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from PIL import Image, ImageOps
 
 from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.server.batcher import Batcher
-from omni_pipelines.apps.server.fields import read_fields
+from omni_pipelines.apps.server.bodies import read_body
+from omni_pipelines.apps.server.callers import caller_of
+from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.openapi import settings_body
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
 from omni_pipelines.cosmos3.outputs import ImageOutput, one_sample
 from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.media.mask import read_mask
 from omni_pipelines.media.read import read_image
-from omni_pipelines.spec.pictures import PILLOW_ERRORS, open_picture
 
 _PER_REQUEST = ("prompt", "seed", "num_images_per_prompt")  # Requests that share a call may differ in these.
 
@@ -56,22 +56,22 @@ def image_routes(service: Service) -> APIRouter:
 
     async def answer(request: Request, *, needs_image: bool) -> Response:
         with service.queue.place():
-            job = Translation(service, await read_fields(request, service.limits.max_body_bytes))
+            job = Translation(service, await read_body(request), caller_of(request))
             with job.in_clients_words(), closing(job.files):
-                encoding = _take_encoding(job)
+                encoding = _take_encoding(job.fields)
                 arguments, workload = await in_thread(partial(_translate, job, needs_image))
                 if encoding.as_file and workload.samples > 1:
-                    raise ValueError("`response_format` file holds one picture, so `count` should be 1.")
+                    raise ValueError("`response_format` file holds one image, so `count` should be 1.")
                 outputs = await while_connected(request, _draw(service, batcher, arguments, workload))
-                return await in_thread(partial(_reply, outputs, encoding, job.headers))
+                return await in_thread(partial(_reply, outputs, encoding, job.fields.headers))
 
     return router
 
 
-def _take_encoding(job: Translation) -> _Encoding:
-    kind = job.take("output_format", cells.choice, "png").replace("jpg", "jpeg")
-    quality = job.take("output_compression", cells.whole, 95)
-    response = job.take("response_format", cells.choice, "b64_json")
+def _take_encoding(fields: Fields) -> _Encoding:
+    kind = fields.take("output_format", cells.choice, "png").replace("jpg", "jpeg")
+    quality = fields.take("output_compression", cells.whole, 95)
+    response = fields.take("response_format", cells.choice, "b64_json")
     if kind not in ("png", "jpeg", "webp"):
         raise ValueError("`output_format` should be png, jpeg or webp.")
     if not 0 <= quality <= 100:
@@ -82,34 +82,25 @@ def _take_encoding(job: Translation) -> _Encoding:
 
 
 def _translate(job: Translation, needs_image: bool) -> tuple[dict[str, Any], Workload]:
-    if "url" in job.fields:
-        job.set_file("image", "url", job.fields.pop("url"))
-    if "mask" in job.fields:
-        job.set_file("mask_image", "mask", job.fields.pop("mask"))
-        job.arguments["mask_image"] = _white_where_redrawn(job.arguments["mask_image"])
     job.take_common_fields()
     if needs_image and "image" not in job.arguments:
         raise ValueError("`image` is required.")
-    arguments = job.finish("image")
+    arguments, limits = job.finish("image"), job.service.limits
+    # Resolving the request fits its inputs to the stated size, so that is checked first.
+    limits.require("max_pixels", arguments.get("width", 1) * arguments.get("height", 1), "The area of `size`")
+    if "mask_image" in arguments:
+        # OpenAI's API says what transparency means, so white paint on it is not ambiguous here.
+        arguments["mask_image"] = read_mask(arguments["mask_image"], refuse_white_paint=False)
+
     workload = job.service.workload("image", arguments)
     if workload.request.keeps_size:  # Each result is then as large as the input, whatever size it is drawn at.
         _, height, width = read_image(arguments["image"]).shape
-        job.service.limits.require("max_input_pixels", height * width * workload.samples, "`count` times the picture")
+        limits.require("max_input_pixels", height * width * workload.samples, "`count` times the image's area")
     return arguments, workload
 
 
-def _white_where_redrawn(path: Path) -> Path | Image.Image:
-    """OpenAI's masks are transparent where they are to be redrawn. One without transparency is white there."""
-    try:
-        with open_picture(path) as mask:
-            alpha = ImageOps.exif_transpose(mask).convert("RGBA").getchannel("A")
-    except (*PILLOW_ERRORS, Image.DecompressionBombError):
-        return path  # Reading it names the fault.
-    return path if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)
-
-
 async def _draw(service: Service, batcher: Batcher, arguments: dict[str, Any], workload: Workload) -> list[ImageOutput]:
-    """An output for each picture."""
+    """An output for each image."""
     shared = {name: value for name, value in arguments.items() if name not in _PER_REQUEST}
     first_seed = arguments.get("seed", secrets.randbits(31))
     seeds = [(first_seed + copy) % 2**63 for copy in range(workload.samples)]

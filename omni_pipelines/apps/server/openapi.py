@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from omni_pipelines.apps.server.translation import ALIASES
+from omni_pipelines.apps.server.dialects import MEDIA
 from omni_pipelines.spec.modes import MODES
 
 _TYPES: dict[Any, dict[str, str]] = {
@@ -26,8 +26,9 @@ def settings_body(modes: Sequence[str], media_type: str) -> dict[str, Any]:
     }
     for mode in modes:
         for name, setting in MODES[mode].settings().items():
-            others = [f"Also called {alias}." for alias, meant in ALIASES.items() if meant == name]
-            description = " ".join([setting.help.replace("--", ""), *others]).strip()
+            description = setting.help.replace("--", "")
+            if aliases := [alias for alias, meant in MEDIA.aliases.items() if meant == name]:
+                description = f"{description} Also called {' or '.join(aliases)}.".strip()
             properties[name] = _TYPES.get(setting.form, {"type": "string"}) | {"description": description}
     for field in properties.values():
         field["example"] = ""  # Or the page would send its own made-up values.

@@ -6,8 +6,12 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import av
 from PIL import Image
 
+from omni_pipelines.apps.server import dialects
+from omni_pipelines.apps.server.bodies import is_json, json_object
+from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.inline import data_of
@@ -35,9 +39,8 @@ class RequestFiles:
             self._folder.cleanup()
 
     def path_of(self, name: str, source: Any) -> Path:
-        """`source` is an upload's bytes, a URL or a path on the server. It may block."""
-        if isinstance(source, list) and len(source) == 1:
-            (source,) = source
+        """`source` is an upload's bytes, a URL or a path on the server, or an object with one. It may block."""
+        source = _unwrapped(name, source)
         if isinstance(source, str) and source.startswith("data:"):
             source = data_of(source, name)
         if isinstance(source, bytes):
@@ -76,15 +79,48 @@ class RequestFiles:
         raise ValueError(f"`{name}` is no file in the folder that this server may read.")
 
     def _check_content(self, name: str, path: Path) -> None:
-        if not is_for_pillow(path):
-            with path.open("rb") as file:
-                opening = file.read(512)
-            if any(mark in opening for mark in _PLAYLISTS):
-                raise ValueError(f"`{name}` is a playlist. Send the clip itself.")
-            return
-        try:
-            with open_picture(path) as picture:
-                pixels = picture.width * picture.height
-        except (*PILLOW_ERRORS, Image.DecompressionBombError):
-            return  # Reading it names the fault.
+        """Only a file's header is read."""
+        if is_for_pillow(path):
+            pixels = _image_pixels(path)
+        else:
+            _refuse_playlist(name, path)
+            pixels = _frame_pixels(path)
         self.service.limits.require("max_input_pixels", pixels, f"The size of `{name}`")
+
+
+def _unwrapped(name: str, source: Any) -> Any:
+    """Clients put a file in a list of one, and its URL in an object such as `{"image_url": ...}`."""
+    if isinstance(source, list) and len(source) == 1:
+        (source,) = source
+    if isinstance(source, list) or not is_json(source):
+        return source
+    reference = json_object(source, f"`{name}`")
+    if "file_id" in reference:
+        raise ValueError(f"`{name}` has a file_id, and this server stores no files. Upload it, or use a data: URL.")
+    return Fields(reference.items(), ("url",), dialects.FILE).get("url")
+
+
+def _refuse_playlist(name: str, path: Path) -> None:
+    with path.open("rb") as file:
+        opening = file.read(512)
+    if any(mark in opening for mark in _PLAYLISTS):
+        raise ValueError(f"`{name}` is a playlist. Send the video itself.")
+
+
+def _image_pixels(path: Path) -> int:
+    try:
+        with open_picture(path) as image:
+            return image.width * image.height
+    except (*PILLOW_ERRORS, Image.DecompressionBombError):
+        return 0  # Reading it names the fault.
+
+
+def _frame_pixels(path: Path) -> int:
+    """As stored, or as shown if its pixels are wider than high. A file of audio or of actions has none."""
+    try:
+        with av.open(path, options={"protocol_whitelist": "file"}, metadata_errors="replace") as file:
+            streams = [stream for stream in file.streams.video if stream.codec_context is not None]
+            areas = [stream.width * stream.height * max(1, stream.sample_aspect_ratio or 1) for stream in streams]
+    except (OSError, av.FFmpegError):
+        return 0  # Reading it names the fault.
+    return int(max(areas, default=0))

@@ -24,17 +24,15 @@ class Reply:
 
     def whole(self, output: TextOutput) -> Json:
         all_logprobs = output.logprobs or [None] * len(output.texts)
-        choices = [
-            self._choice(TextUpdate(index, text, logprobs), streaming=False) | {"finish_reason": reason}
-            for index, (text, logprobs, reason) in enumerate(
-                zip(output.texts, all_logprobs, output.finish_reasons, strict=True)
-            )
-        ]
+        choices = []
+        for index, reason in enumerate(output.finish_reasons):
+            parts = {"thought": output.thoughts[index], "answer": output.answers[index]}
+            update = TextUpdate(index, output.texts[index], all_logprobs[index], **parts)
+            choices.append(self._choice(update, streaming=False) | {"finish_reason": reason})
         return self.identity | {"object": self.whole_kind, "choices": choices, "usage": self.usage(output)}
 
-    def chunk(self, update: TextUpdate, finish_reason: str | None = None) -> Json:
-        choice = self._choice(update, streaming=True) | {"finish_reason": finish_reason}
-        return self.identity | {"object": self.chunk_kind, "choices": [choice]}
+    def chunks(self, update: TextUpdate, finish_reason: str | None) -> list[Json]:
+        return [self._chunk(self._choice(update, streaming=True) | {"finish_reason": finish_reason})]
 
     def usage_chunk(self, output: TextOutput) -> Json:
         return self.identity | {"object": self.chunk_kind, "choices": [], "usage": self.usage(output)}
@@ -49,6 +47,9 @@ class Reply:
             "prompt_tokens_details": cached,
         }
 
+    def _chunk(self, choice: Json) -> Json:
+        return self.identity | {"object": self.chunk_kind, "choices": [choice]}
+
     def _choice(self, update: TextUpdate, *, streaming: bool) -> Json:
         raise NotImplementedError
 
@@ -61,12 +62,23 @@ class ChatReply(Reply):
 
     def __init__(self, llm: TextPipeline, model_name: str, copies: int) -> None:
         super().__init__(llm, model_name, copies)
-        self._started: set[int] = set()  # the choices whose role has been sent
+        self._has_started = False
+
+    def chunks(self, update: TextUpdate, finish_reason: str | None) -> list[Json]:
+        """Each choice starts with its role alone. OpenAI's client would count a first chunk's tokens twice."""
+        indexes = () if self._has_started else range(self.copies)
+        self._has_started = True
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [
+            *(self._chunk({"index": index, **opening}) for index in indexes),
+            *super().chunks(update, finish_reason),
+        ]
 
     def _choice(self, update: TextUpdate, *, streaming: bool) -> Json:
-        message = {"content": update.text}
-        if update.prompt_index not in self._started:
-            self._started.add(update.prompt_index)
+        message = {"content": update.answer}
+        if update.thought:
+            message["reasoning_content"] = update.thought
+        if not streaming:
             message["role"] = "assistant"
         logprobs = None if update.logprobs is None else {"content": [self._entry(token) for token in update.logprobs]}
         return {"index": update.prompt_index, "delta" if streaming else "message": message, "logprobs": logprobs}

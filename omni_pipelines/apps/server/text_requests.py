@@ -1,143 +1,166 @@
-"""The bodies of the text routes, and how they become prompts and settings of a `TextPipeline`."""
+"""The bodies of the text routes, and how they become settings of a `TextPipeline`."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.apps.batch import cells
+from omni_pipelines.apps.server import dialects
+from omni_pipelines.apps.server.bodies import Pair
+from omni_pipelines.apps.server.fields import Fields, take_salt
 from omni_pipelines.spec.arguments import Arguments, Count, Index
-from omni_pipelines.spec.limits import require_within
-from omni_pipelines.text.parts import kind_of
+from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.settings import Settings
 
+_FIRST_FAULT = Field(fail_fast=True)  # Or a long list would get an error for each of its items.
 _Stop = Annotated[str, Field(max_length=256)]
-_NOT_SUPPORTED = (  # Each would change the answer, unless it is empty.
-    *("tools", "functions", "logit_bias", "suffix", "audio", "min_p", "min_tokens", "use_beam_search"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "chat_template", "lora"),
-    *("regex", "ebnf", "bad_words", "allowed_token_ids", "continue_final_message", "include_stop_str_in_output"),
-    *("prompt_logprobs", "truncate_prompt_tokens"),
-)
-_PASSED_ON = Settings.model_fields.keys() - {"max_new_tokens", "logprobs", "json_schema", "priority", "stop", "seed"}
-_CLIP_OPTIONS = ("fps", "min_pixels", "max_pixels")
+_TokenIds = Annotated[list[int], _FIRST_FAULT]
+_Texts = str | _TokenIds | Annotated[list[str], _FIRST_FAULT] | Annotated[list[_TokenIds], _FIRST_FAULT]
 _CHARACTERS_PER_TOKEN = 32  # A text that is longer than this allows is refused without being tokenized.
 
 
 class Body(Arguments):
-    model_config = ConfigDict(extra="allow")
+    dialect: ClassVar[dialects.Dialect]
 
     model: str | None = None
+    cache_salt: str | None = None
+
+    @classmethod
+    def names(cls) -> set[str]:
+        return set(cls.model_fields)
+
+    @classmethod
+    def read(cls, given: Iterable[Pair], caller: str) -> tuple[Self, Fields]:
+        fields = Fields(given, cls.names(), cls.dialect)
+        fields["cache_salt"] = take_salt(fields, caller)
+        return cls.check(fields), fields
 
 
 class Writing(Body):
     """Any setting of a `TextPipeline`, such as `temperature` or `top_k`, may be a field too."""
 
+    model_config = ConfigDict(extra="allow")
+
     max_tokens: Count | None = None
-    max_new_tokens: Count | None = None
     n: Count = 1
+    best_of: Count | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16), _FIRST_FAULT] | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
     response_format: dict[str, Any] = {}
     json_schema: dict[str, Any] | str | None = None
+    tools: list[Any] = []
+    tool_choice: Literal["none", "auto"] = "auto"
 
-    def settings(self) -> dict[str, Any]:
-        others = self.model_extra or {}
-        for name in _NOT_SUPPORTED:
-            if others.get(name) and not (name == "tools" and others.get("tool_choice") == "none"):
-                raise ValueError(f"`{name}` is not supported by this server.")
-        if others.get("best_of", self.n) != self.n:
+    @classmethod
+    def names(cls) -> set[str]:
+        return {*cls.model_fields, *Settings.model_fields}
+
+    def settings(self, fields: Fields) -> dict[str, Any]:
+        if self.tools and self.tool_choice != "none":
+            raise ValueError("`tools` is not supported by this server.")
+        if self.best_of not in (None, self.n):
             raise ValueError("`best_of` is not supported by this server.")
-        if others.get("add_generation_prompt") is False:
-            raise ValueError("`add_generation_prompt` can only be true here.")
-        settings = {name: value for name, value in others.items() if name in _PASSED_ON}
+        settings = dict(self.model_extra or {})
         if settings.get("top_k") == -1:  # vLLM's way to say that there is no limit
             settings["top_k"] = 0
-        if self.seed is not None:
+        if self.seed is not None and self.seed != -1:  # As in vLLM and llama.cpp, -1 asks for a random one.
             settings["seed"] = self.seed % 2**62
-        return settings | {"stop": self.stop or None, "json_schema": self._schema()}
+        return settings | {
+            "stop": self.stop or None,
+            "json_schema": self._schema(fields),
+            "cache_salt": self.cache_salt,
+        }
 
-    def _schema(self) -> Any:
-        kind, described = self.response_format.get("type", "text"), self.response_format.get("json_schema")
-        if kind == "text":
+    def includes_usage(self, fields: Fields) -> bool:
+        options = fields.nested("stream_options", self.stream_options, ("include_usage",), dialects.STREAM_OPTIONS)
+        return options.take("include_usage", cells.truth, False)
+
+    def _schema(self, fields: Fields) -> Any:
+        wanted = fields.nested("response_format", self.response_format, ("type", "json_schema"))
+        kind = wanted.pop("type", "text")
+        if kind == "text" and not wanted:
             return self.json_schema
         if self.json_schema is not None:
             raise ValueError("Give `response_format` or a schema of your own, not both.")
-        if kind == "json_object":
+        if kind == "json_object" and not wanted:
             return {"type": "object"}
+        described = wanted.get("json_schema")
         if kind != "json_schema" or not isinstance(described, dict) or not isinstance(described.get("schema"), dict):
             raise ValueError("`response_format` should be of the type text, json_object, or json_schema with a schema.")
-        return described["schema"]
+        return fields.nested("response_format", described, ("schema",), dialects.JSON_SCHEMA)["schema"]
 
 
 class ChatBody(Writing):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=4096)]
-    max_completion_tokens: Count | None = None
+    dialect = dialects.CHAT
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=4096), _FIRST_FAULT]
     logprobs: bool = False
     top_logprobs: Index | None = None
-    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    enable_thinking: bool | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
-    media_io_kwargs: dict[Literal["video"], dict[str, Any]] = {}
+    media_io_kwargs: dict[str, Any] = {}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, fields: Fields) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("`top_logprobs` needs `logprobs`.")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return super().settings() | {"logprobs": logprobs, "chat_template_kwargs": self.chat_template_kwargs}
+        template_options = self._thinking(fields) | self._continuation()
+        return super().settings(fields) | {"logprobs": logprobs, "chat_template_kwargs": template_options}
 
-    def chat(self, files: RequestFiles) -> list[dict[str, Any]]:
-        """The messages, built anew so that the pipeline gets only files that the operator allows. It may block."""
-        chat = []
-        for message in self.messages:
-            role, content = message.get("role"), message.get("content")
-            if message.get("tool_calls") or not isinstance(role, str) or not isinstance(content, str | list):
-                raise ValueError("Each of `messages` should have a role and a content, and no tool calls.")
-            if isinstance(content, list):
-                content = [self._part(part, files) for part in content]
-            chat.append({"role": "system" if role == "developer" else role, "content": content})
-        return chat
+    def _thinking(self, fields: Fields) -> dict[str, bool]:
+        """The models that we serve think or do not, so any `reasoning_effort` but none turns that on, as in vLLM."""
+        options = fields.nested("chat_template_kwargs", self.chat_template_kwargs, ("enable_thinking",))
+        if self.enable_thinking is not None:
+            options.add("enable_thinking", self.enable_thinking, "enable_thinking")
+        if self.reasoning_effort is not None:
+            options.add("enable_thinking", self.reasoning_effort != "none", "reasoning_effort")
+        return {name: options.take(name, cells.truth) for name in list(options)}
 
-    def _part(self, part: Any, files: RequestFiles) -> dict[str, Any]:
-        if (kind := kind_of(part)) is None:
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                raise ValueError("A part of `messages` should be of the type text, image_url or video_url.")
-            return {"type": "text", "text": part["text"]}
-        require_within("chat_media", len(files.shown) + 1, "The chat")
-        reference = part.get(f"{kind}_url") or part.get(kind)
-        given = reference if isinstance(reference, dict) else {"url": reference}
-        options = {name: value for name, value in self._media_options().items() if kind == "video" or name != "fps"}
-        path = files.path_of(f"{kind}_url", given.get("url"))
-        return {"type": kind, kind: path, "detail": given.get("detail"), **options}
-
-    def _media_options(self) -> dict[str, Any]:
-        options = self.mm_processor_kwargs | self.media_io_kwargs.get("video", {})
-        if options.get("do_sample_frames") is True:
-            options = {name: value for name, value in options.items() if name != "do_sample_frames"}
-        if unknown := options.keys() - set(_CLIP_OPTIONS):
-            raise ValueError(
-                f"`{min(unknown)[:40]}` is not supported by this server. It takes {', '.join(_CLIP_OPTIONS)}."
-            )
-        return options
+    def _continuation(self) -> dict[str, bool]:
+        """As at OpenAI, a last message of the assistant is followed by a new one unless the request says otherwise."""
+        if self.add_generation_prompt is self.continue_final_message:
+            raise ValueError("`add_generation_prompt` is false with `continue_final_message`, and true without it.")
+        if self.continue_final_message or self.messages[-1].get("role") == "assistant":
+            return {"continue_final_message": self.continue_final_message}
+        return {}
 
 
 class CompletionBody(Writing):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    dialect = dialects.COMPLETION
+
+    prompt: _Texts
     logprobs: Index | None = None
     echo: bool = False
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, fields: Fields) -> dict[str, Any]:
         if self.echo and self.logprobs is not None:
             raise ValueError("`echo` does not go with `logprobs`, which this server has only for new tokens.")
-        return super().settings() | {"logprobs": self.logprobs}
+        return super().settings(fields) | {"logprobs": self.logprobs}
 
 
 class EmbeddingBody(Body):
-    input: str | list[int] | list[str] | list[list[int]]
+    dialect = dialects.EMBEDDING
+
+    input: _Texts
     dimensions: Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
 
 def require_short(prompt: Any, positions: int) -> None:
     """`prompt` is text, token ids or a chat."""
-    if len(str(prompt)) > _CHARACTERS_PER_TOKEN * positions:
-        raise ValueError(f"The prompt is too long for the model's {positions:,} positions.")
+    if _characters(prompt) > _CHARACTERS_PER_TOKEN * positions:
+        raise ContextLengthError(f"The prompt is too long for the model's {positions:,} positions.")
+
+
+def _characters(prompt: Any) -> int:
+    """Each token id and each file counts as one."""
+    if isinstance(prompt, list | dict):
+        return sum(map(_characters, prompt.values() if isinstance(prompt, dict) else prompt))
+    return len(prompt) if isinstance(prompt, str) else 1

@@ -2,15 +2,20 @@
 
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
+from omni_pipelines.apps.server import dialects
+from omni_pipelines.apps.server.bodies import read_body
+from omni_pipelines.apps.server.callers import caller_of
 from omni_pipelines.apps.server.clip_fields import translate_clip
 from omni_pipelines.apps.server.errors import ApiError
-from omni_pipelines.apps.server.fields import read_fields
+from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.openapi import settings_body
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
@@ -18,6 +23,7 @@ from omni_pipelines.apps.server.video_jobs import VideoJob, VideoJobs
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
 
 _POLLING = {"OpenAI-Poll-After-Ms": "250"}
+_PIECE_BYTES = 2**18
 
 
 def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
@@ -26,74 +32,95 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
 
     async def read_job(request: Request, held: ExitStack) -> VideoJob:
         held.enter_context(service.queue.place())
-        translation = Translation(service, await read_fields(request, service.limits.max_body_bytes))
+        translation = Translation(service, await read_body(request), caller_of(request))
         held.enter_context(closing(translation.files))
         with translation.in_clients_words():
             return VideoJob(translation, *await in_thread(partial(translate_clip, translation)))
 
     @router.post("", openapi_extra=body)
     async def create(request: Request) -> Response:
-        """Starts a job: a clip, a transfer or actions."""
+        """Starts a job: a video, a transfer or actions."""
         with ExitStack() as held:
             job = await read_job(request, held)
-            jobs.start(job, held.pop_all())
-        return JSONResponse(job.described(), headers=job.translation.headers)
+            jobs.start(job, held.pop_all(), caller_of(request))
+        return JSONResponse(job.described(), headers=job.translation.fields.headers)
 
     @router.post("/sync", openapi_extra=body)
     async def make(request: Request) -> Response:
-        """Makes one clip, and answers with its MP4."""
-        with ExitStack() as held:
+        """Makes one video, and answers with its MP4."""
+        with ExitStack() as held, ExitStack() as results:
             job = await read_job(request, held)
-            held.enter_context(closing(job.results))
-            if job.workload.samples > 1:
-                raise ValueError("This route answers with one clip. For `num_outputs_per_prompt` above 1, start a job.")
-            if job.mode == "action" and job.workload.request.actions is None:
-                raise ValueError("This route cannot answer with actions. For this `action_mode`, start a job.")
+            results.enter_context(closing(job.results))
+            with job.translation.in_clients_words():
+                _require_one_video(job)
             await while_connected(request, job.run())
             if job.error:
                 raise job.error
             facts = {"X-Request-Id": job.id, "X-Model": quote(service.model_names[0]), "X-Seed": str(job.facts["seed"])}
             facts["X-Inference-Time-S"] = f"{job.facts['inference_time_s']:.3f}"
-            return await _content(job, 0, facts | job.translation.headers)
+            return _VideoReply(job.clips[0], facts | job.translation.fields.headers, results.pop_all())
 
     @router.get("")
     async def list_jobs(
+        request: Request,
         after: str | None = None,
         limit: Annotated[int, Query(ge=0, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
-    ) -> dict[str, Any]:
-        ids = sorted(jobs.jobs, reverse=order == "desc")
+    ) -> Response:
+        query = Fields(request.query_params.multi_items(), ("after", "limit", "order"), dialects.QUERY)
+        caller = caller_of(request)
+        ids = sorted(jobs.ids_of(caller), reverse=order == "desc")
         if after is not None:
             ids = [job_id for job_id in ids if (job_id > after if order == "asc" else job_id < after)]
-        page = [jobs.find(job_id).described() for job_id in ids[:limit]]
+        page = [jobs.find(job_id, caller).described() for job_id in ids[:limit]]
         ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
-        return {"object": "list", "data": page, **ends, "has_more": limit < len(ids)}
+        return JSONResponse(
+            {"object": "list", "data": page, **ends, "has_more": limit < len(ids)}, headers=query.headers
+        )
 
     @router.get("/{video_id}")
-    async def retrieve(video_id: str) -> Response:
-        return JSONResponse(jobs.find(video_id).described(), headers=_POLLING)
+    async def retrieve(request: Request, video_id: str) -> Response:
+        return JSONResponse(jobs.find(video_id, caller_of(request)).described(), headers=_POLLING)
 
     @router.get("/{video_id}/content")
     async def content(
-        video_id: str, index: Annotated[int, Query(ge=0)] = 0, variant: Literal["video"] = "video"
+        request: Request, video_id: str, index: Annotated[int, Query(ge=0)] = 0, variant: Literal["video"] = "video"
     ) -> Response:
         """The MP4. `index` chooses among several samples."""
-        job = jobs.find(video_id)
+        query = Fields(request.query_params.multi_items(), ("index", "variant"), dialects.QUERY)
+        job = jobs.find(video_id, caller_of(request))
         if job.error:
             raise ApiError(422, job.error.code, job.error.message)
         if job.status != "completed" or index >= len(job.clips):
-            raise ApiError(404, "not_found", f"The job is {job.status}, and has no clip with `index` {index}.")
-        return await _content(job, index, {})
+            raise ApiError(404, "not_found", f"The job is {job.status}, and has no video with `index` {index}.")
+        return _VideoReply(job.clips[index], query.headers, ExitStack())
 
     @router.delete("/{video_id}")
-    async def delete(video_id: str) -> dict[str, Any]:
+    async def delete(request: Request, video_id: str) -> dict[str, Any]:
         """Cancels the job, and removes its files."""
-        jobs.delete(jobs.find(video_id).id)
+        jobs.delete(jobs.find(video_id, caller_of(request)).id)
         return {"id": video_id, "object": "video.deleted", "deleted": True}
 
     return router
 
 
-async def _content(job: VideoJob, index: int, headers: dict[str, str]) -> Response:
-    with job.clips[index].open("rb") as file:  # It is opened at once, since the job may expire while it is read.
-        return Response(await in_thread(file.read), headers=headers, media_type="video/mp4")
+def _require_one_video(job: VideoJob) -> None:
+    if job.workload.samples > 1:
+        raise ValueError("This route answers with one video. For `count` above 1, start a job.")
+    if job.mode == "action" and job.workload.request.actions is None:
+        raise ValueError("This route cannot answer with actions. For this `mode`, start a job.")
+
+
+class _VideoReply(StreamingResponse):
+    """Sends an MP4 in pieces, so that a slow reader holds little memory. `held` is closed afterwards."""
+
+    def __init__(self, path: Path, headers: dict[str, str], held: ExitStack) -> None:
+        self._held = held
+        file = held.enter_context(path.open("rb"))  # It is opened at once, since the job may expire while it is read.
+        pieces = iter(partial(file.read, _PIECE_BYTES), b"")
+        length = {"Content-Length": str(path.stat().st_size)}
+        super().__init__(pieces, headers=headers | length, media_type="video/mp4")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._held:
+            await super().__call__(scope, receive, send)

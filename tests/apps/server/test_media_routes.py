@@ -3,6 +3,7 @@
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import av
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from PIL import Image
 
-from omni_pipelines import Cosmos3ActionPipeline, Cosmos3TransferPipeline, Cosmos3VideoPipeline
+from omni_pipelines import Cosmos3ActionPipeline, Cosmos3TransferPipeline, Cosmos3VideoPipeline, ServerLimits
 from omni_pipelines.spec.recipes import DROID_POLICY
 from tests.helpers.adapters import random_adapter
 from tests.helpers.checkpoints import assert_close, load
@@ -21,7 +22,7 @@ from tests.helpers.serving import data_url, picture_of, png, serving
 pytestmark = pytest.mark.filterwarnings("ignore:.*(videos|Sora|negative_prompt.json|is not made for)")
 FRAMES = smooth_frames(9)
 CAPTION = json.dumps({"subjects": [{"description": "a cube"}]}, separators=(",", ":"))
-BARE = {"use_resolution_template": False, "use_duration_template": False, "guardrails": True}
+BARE = {"use_resolution_template": False, "use_duration_template": False, "guardrails": False}
 FORM = {"prompt": CAPTION, "negative_prompt": "no", "size": "80x48", "num_frames": "9", "fps": "24", "seed": "0"}
 FORM |= {"num_inference_steps": "2", "guidance_scale": "6.0", "flow_shift": "10.0"}
 CALL = {"prompt": CAPTION, "negative_prompt": "no", "width": 80, "height": 48, "fps": 24, "seed": 0}
@@ -67,10 +68,13 @@ def test_a_served_picture_equals_the_pipelines(client, nano):
 
 
 @pytest.mark.parametrize("nest", ["extra_args", "extra_params"])
-def test_the_cookbooks_picture_and_its_wish_for_a_guardrail(client, nano, nest, caplog):
+def test_the_cookbooks_image_is_refused_only_for_its_wish_for_a_guardrail(client, nano, nest):
     fields = {"guidance_scale": 6.0, "flow_shift": 10.0, "seed": 0, "num_inference_steps": 2, "prompt": CAPTION}
-    reply = client.draw(**fields, size="80x48", n=1, **{nest: {"use_resolution_template": False, "guardrails": True}})
-    assert "none is loaded" in reply.headers["X-Omni-Warning"] and "none is loaded" in caplog.text
+    refused, reply = (
+        client.draw(**fields, size="80x48", n=1, **{nest: {"use_resolution_template": False, "guardrails": wanted}})
+        for wanted in (True, False)
+    )
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "guardrails")
     expected = nano(**fields, width=80, height=48, add_resolution_template=False).images[0]
     assert_same_picture(reply.json()["data"][0]["b64_json"], expected)
 
@@ -83,7 +87,7 @@ def test_other_formats_and_unknown_fields(client):
 
 def test_a_picture_takes_the_pipelines_own_count_and_a_clips_flags(client):
     reply = client.draw(**SMALL, **BARE, num_images_per_prompt=2, step_cache=False)
-    assert len(reply.json()["data"]) == 2 and "ignored" not in reply.headers["X-Omni-Warning"]
+    assert len(reply.json()["data"]) == 2 and "X-Omni-Warning" not in reply.headers
 
 
 def test_seconds_count_at_the_rate_of_the_input_and_an_empty_control_is_derived(client, tmp_path):
@@ -98,11 +102,125 @@ def test_openais_mask_is_transparent_and_comfyuis_white(client, nano):
     white.paste(255, (40, 0, 80, 48))
     transparent = FRAMES[0].copy()
     transparent.putalpha(white.point(lambda value: 255 - value))
+    white_paint = Image.new("RGB", (80, 48), "white")
+    white_paint.putalpha(transparent.getchannel("A"))
     extra = {"seed": 1, "num_inference_steps": 2}
     expected = nano("a cube", image=FRAMES[0], mask_image=white, **extra).images[0]
-    for mask in (white, transparent):
+    for mask in (white, transparent, white_paint):
         reply = client.openai.images.edit(image=[png(FRAMES[0])], mask=png(mask), prompt="a cube", extra_body=extra)
         assert_same_picture(reply.data[0].b64_json, expected)
+
+
+def test_an_edit_in_json_takes_urls_for_the_image_and_the_mask(client, nano):
+    mask = Image.new("L", (80, 48))
+    mask.paste(255, (0, 0, 80, 16))
+    files = {"images": [{"image_url": data_url(png(FRAMES[1]))}], "mask": {"image_url": data_url(png(mask))}}
+    reply = client.post("/v1/images/edits", json={"prompt": "a cone", "seed": 2, "steps": 2} | files)
+    expected = nano("a cone", image=FRAMES[1], mask_image=mask, seed=2, num_inference_steps=2).images[0]
+    assert_same_picture(reply.json()["data"][0]["b64_json"], expected)
+
+
+def test_short_names_the_query_and_fields_that_agree(client, nano):
+    fields = {"prompt": "a cone", "size": "80x48", "width": 80, "aspect_ratio": "16:9", "steps": 2, "guidance": "2.5"}
+    fields |= {"extra_body": {"extra_args": {"guidance_scale": 2.5}}, "n": 1, "num_outputs_per_prompt": "1"}
+    reply = client.post("/v1/images/generations?seed=9&api-version=1", json=fields)
+    expected = nano("a cone", width=80, height=48, num_inference_steps=2, guidance_scale=2.5, seed=9).images[0]
+    assert_same_picture(reply.json()["data"][0]["b64_json"], expected)
+    assert "X-Omni-Warning" not in reply.headers
+
+
+def test_a_trained_size_agrees_with_its_resolution(client):
+    assert client.draw(size="320x192", resolution="256p", aspect_ratio="16:9", steps=1).json()["size"] == "320x192"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("images/generations", {"quality": "hd"}, "quality"),
+        ("images/generations", {"cfg_scale": 3}, "cfg_scale"),
+        ("images/generations", {"height": 64}, "size"),
+        ("images/generations", {"resolution": 480}, "resolution"),
+        ("images/generations", {"aspect_ratio": "3:4"}, "aspect_ratio"),
+        ("images/generations", {"steps": 4}, "steps"),
+        ("images/generations", {"seconds": 2}, "seconds"),
+        ("images/generations", {"video_url": "a.mp4"}, "video_url"),
+        ("images/generations", {"session": "mine"}, "session"),
+        ("images/generations", {"use_guardrails": "true"}, "use_guardrails"),
+        ("images/generations", {"lora": {"name": "style", "weight": 0.5}}, "weight"),
+        ("images/generations", {"lora": {"name": "style", "path": "/loras/other.safetensors"}}, "lora"),
+        (
+            "images/generations",
+            {"negative_metadata_mode": "none", "add_negative_template": True},
+            "negative_metadata_mode",
+        ),
+        ("images/edits", {"images": [{"file_id": "file-1"}]}, "images"),
+        ("videos", {"enable_safety_checker": True}, "enable_safety_checker"),
+        ("videos", {"seconds": 1, "fps": 16, "num_frames": 9}, "seconds"),
+        ("videos", {"fps": 10, "action_fps": 15}, "action_fps"),
+        ("videos", {"generate_sound": False, "audio_duration": 1}, "audio_duration"),
+        ("videos", {"generate_sound": True, "sound_duration": 0}, "sound_duration"),
+        ("videos", {"enable_sound": False, "audio_reference": {"audio_url": "a.wav"}}, "audio_reference"),
+        ("videos", {"output_format": "gif"}, "output_format"),
+        ("videos", {"output_compression": 50}, "output_compression"),
+        ("videos", {"enable_teacache": True}, "enable_teacache"),
+        ("videos", {"domain_name": "av", "domain_id": 6}, "domain_id"),
+        ("videos", {"edge": False, "control_type": "edge"}, "control_type"),
+        ("videos", {"edge": {"preset_edge_threshold": "low"}, "edge_threshold": "high"}, "preset_edge_threshold"),
+        ("videos", {"image_reference": "a.png", "video_path": "a.mp4"}, "video_path"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(client, path, fields, param):
+    reply = client.post(f"/v1/{path}", json=SMALL | {"prompt": "a cube"} | fields)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param), reply.text
+
+
+def test_sglangs_names_for_a_reference_and_for_audio(client, nano, media, tmp_path):
+    fields = FORM | {"video_path": str(media / "clip.mp4"), "seconds": 0.4, "audio_duration": 0.375, **BARE}
+    reply = client.post("/v1/videos/sync", json=fields)
+    assert int(reply.headers["Content-Length"]) == len(reply.content)
+    assert av.open(io.BytesIO(reply.content)).streams.audio
+    expected = Cosmos3VideoPipeline.from_pipe(nano)(**CALL, num_frames=9, video=media / "clip.mp4", enable_sound=True)
+    assert_same_clip(reply.content, expected, tmp_path)
+
+
+@pytest.mark.parametrize("field", ["video", "control_reference"])
+def test_a_videos_frames_are_measured_before_one_is_converted(nano, media, field):
+    fields = SMALL | {"prompt": "a cube", "control_type": "edge"}
+    with (
+        serving(nano, limits=ServerLimits(max_input_pixels=80 * 48 - 1)) as strict,
+        mock.patch("omni_pipelines.media.read.VideoFile", side_effect=AssertionError),
+    ):
+        reply = strict.post("/v1/videos", data=fields, files={field: (media / "clip.mp4").read_bytes()})
+    assert reply.status_code == 400 and "3,840, and this server allows 3,839" in reply.text
+
+
+@pytest.mark.parametrize("path", ["images/generations", "videos/sync"])
+def test_a_negative_prompt_is_checked_when_it_would_be_drawn(nano, path):
+    class Fussy:
+        def check_video_safety(self, frames):
+            return frames
+
+        def check_text_safety(self, prompt):
+            return "secret" not in prompt
+
+    fields = SMALL | {"prompt": "a cube", "negative_prompt": "a secret", "guardrails": True}
+    fields |= {"num_frames": 5} if path == "videos/sync" else {}
+    with serving(Cosmos3VideoPipeline.from_pipe(nano, safety_checker=Fussy())) as guarded:
+        low, high = (guarded.post(f"/v1/{path}", json=fields | {"guidance": scale}) for scale in (0.5, 2))
+    assert (low.json()["error"]["code"], high.status_code) == ("content_policy_violation", 200)
+
+
+def test_callers_share_no_cached_prompt(client, nano):
+    def bytes_kept_after(name, **fields):
+        body = SMALL | {"prompt": "a cube that only one caller has asked for"} | fields
+        assert client.post("/v1/images/generations", json=body, headers={"Authorization": f"Bearer {name}"}).ok
+        return nano.sessions.nbytes
+
+    nano.sessions.clear()
+    first = bytes_kept_after("ann")
+    assert [bytes_kept_after("ann"), bytes_kept_after("bob")] == [first, 2 * first]
+    assert bytes_kept_after("bob", cache_salt="mine") == 3 * first
 
 
 def test_requests_share_calls_and_choose_their_adapters(client, nano):
@@ -156,7 +274,7 @@ def test_the_cookbooks_clip_with_sound_in_each_encoding(client, nano, tmp_path, 
 def test_the_cookbooks_transfer(client, nano, media, tmp_path, monkeypatch, dialect):
     monkeypatch.chdir(media.parent)
     chunks = {"control_guidance": 1.5, "num_video_frames_per_chunk": 5, "num_conditional_frames": 1, "max_frames": 9}
-    extra = BARE | chunks | {"resolution": "720", "share_vision_temporal_positions": True}
+    extra = BARE | chunks | {"aspect_ratio": "16,9", "share_vision_temporal_positions": True}
     extra |= {"num_first_chunk_conditional_frames": 0}
     extra |= {
         "vllm": {"edge": {"control_path": f"{media.name}/clip.mp4", "preset_edge_threshold": "medium"}},

@@ -1,0 +1,139 @@
+"""Reads a request, in any of its three encodings, as a list of names and values. An upload's value is its bytes."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qsl
+
+from pydantic_core import from_json
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import FormParser, parse_options_header
+from starlette.requests import Request
+
+from omni_pipelines.apps.server.work_queue import in_thread
+from omni_pipelines.spec.limits import require_within
+
+Pair = tuple[str, Any]
+NESTS = ("extra_body", "extra_params", "extra_args", "video_params")  # Their keys count as fields.
+_MOST_FORM_FIELDS = 1000
+_MOST_JSON_VALUES = 2**21  # Parsed, each takes many times the bytes that it has in the text.
+
+
+async def read_body(request: Request) -> list[Pair]:
+    """The query's parameters count as fields too. A name may come several times."""
+    body, content_type = await request.body(), request.headers.get("content-type", "")
+    pairs = await in_thread(partial(_parse, body, content_type))
+    return [*pairs, *request.query_params.multi_items()]
+
+
+def json_object(value: Any, subject: str) -> dict[str, Any]:
+    """An object, which may still be JSON text."""
+    parsed = json_value(value, subject)
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{subject} should be a JSON object.")
+    return parsed
+
+
+def json_value(value: Any, subject: str) -> Any:
+    if not isinstance(value, str | bytes):
+        return value
+    text = value.encode() if isinstance(value, str) else value
+    if sum(map(text.count, (b",", b"[", b"{"))) > _MOST_JSON_VALUES:
+        raise ValueError(f"{subject} has more than {_MOST_JSON_VALUES:,} commas and opening brackets.")
+    try:
+        return from_json(text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(f"{subject} is not valid JSON: {error}.") from None
+
+
+def is_json(value: Any) -> bool:
+    """Whether it is a list or an object, parsed or still as text."""
+    return isinstance(value, list | dict) or (isinstance(value, str) and value.lstrip().startswith(("[", "{")))
+
+
+def _parse(body: bytes, content_type: str) -> list[Pair]:
+    media_type, options = parse_options_header(content_type)
+    # curl calls any body a form unless it is told otherwise.
+    looks_like_json = body.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    try:
+        if media_type.lower() == b"multipart/form-data" and not looks_like_json:
+            fields = _nested(_multipart_fields(body, options.get(b"boundary")))
+        elif media_type.lower() == b"application/x-www-form-urlencoded" and not looks_like_json:
+            fields = _nested(_url_encoded_fields(body))
+        else:
+            fields = json_object(body, "The body")
+    except UnicodeDecodeError:
+        raise ValueError("The form's text is not UTF-8.") from None
+    return list(_flattened(fields, depth=1))
+
+
+def _url_encoded_fields(body: bytes) -> list[Pair]:
+    _require_few(body.count(b"&") + 1)
+    return parse_qsl(body.decode(), keep_blank_values=True, errors="strict")
+
+
+def _multipart_fields(body: bytes, boundary: bytes | None) -> list[Pair]:
+    """Starlette's own reader would take text that is not UTF-8 for Latin-1, and drop a part that is cut short."""
+    pairs: list[Pair] = []
+    is_complete = False
+
+    def add(name: bytes, value: str | bytes) -> None:
+        _require_few(len(pairs) + 1)
+        pairs.append((name.decode(), value))
+
+    def on_field(field: Any) -> None:
+        add(field.field_name, field.value.decode())
+
+    def on_file(file: Any) -> None:
+        add(file.field_name, file.file_object.getvalue())
+
+    def on_end() -> None:
+        nonlocal is_complete
+        is_complete = True
+
+    in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
+    try:
+        FormParser("multipart/form-data", on_field, on_file, on_end, boundary, config=in_memory).write(body)
+    except FormParserError as error:
+        raise ValueError(f"The form is not valid multipart data: {str(error)[:100]}.") from None
+    if not is_complete:
+        raise ValueError("The form is cut short: it lacks its closing boundary.")
+    return pairs
+
+
+def _require_few(count: int) -> None:
+    if count > _MOST_FORM_FIELDS:
+        raise ValueError(f"The form has more than {_MOST_FORM_FIELDS:,} fields.")
+
+
+def _nested(pairs: Iterable[Pair]) -> dict[str, Any]:
+    """OpenAI's client writes nested values as `a[b][c]`, and lists as `a[]`."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        require_within("nesting", max(key.count("["), key.count("]")), "A field's name")
+        *parents, last = re.findall(r"[^\[\]]+", key) or [key]
+        place = fields
+        for parent in parents:
+            place = place.setdefault(parent, {})
+            if not isinstance(place, dict):
+                raise ValueError(f"`{parent[:60]}` is given twice.")
+        if key.endswith("[][]"):
+            raise ValueError(f"`{last[:60]}` has rows, which a form cannot hold. Send it as JSON text.")
+        if key.endswith("[]") and isinstance(place.setdefault(last, []), list):
+            place[last].append(value)
+        elif last in place:
+            raise ValueError(f"`{last[:60]}` is given twice.")
+        else:
+            place[last] = value
+    return fields
+
+
+def _flattened(fields: Mapping[str, Any], depth: int) -> Iterator[Pair]:
+    require_within("nesting", depth, "The body")
+    for name, value in fields.items():
+        if name not in NESTS:
+            yield name, value
+        elif value:
+            yield from _flattened(json_object(value, f"`{name}`"), depth + 1)

@@ -1,0 +1,80 @@
+"""Builds a chat anew from a request's messages, so that the pipeline gets only files that the operator allows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omni_pipelines.apps.server import dialects
+from omni_pipelines.apps.server.fields import Fields
+from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.spec.limits import require_within
+from omni_pipelines.text.parts import IMAGE_OPTIONS, VIDEO_OPTIONS, frame_urls, kind_of
+
+Json = dict[str, Any]
+_OPTIONS = {"image": IMAGE_OPTIONS, "video": VIDEO_OPTIONS}
+_TEXT_TYPES = ("text", "input_text", "output_text")
+# Ways to say one thing. A part that uses one of them does not take the others from the request's options.
+_SIZES = ({"size"}, {"min_pixels", "max_pixels", "total_pixels"}, {"resized_height", "resized_width"})
+_FRAME_COUNTS = ({"fps"}, {"nframes"}, {"num_frames"})
+
+
+class ChatReader:
+    def __init__(self, fields: Fields, files: RequestFiles, processor_options: Json, io_options: Json) -> None:
+        """The options are vLLM's `mm_processor_kwargs` and `media_io_kwargs`. They apply to every part."""
+        self._fields, self._files = fields, files
+        self._media_count = 0
+        self._shared = fields.nested("mm_processor_kwargs", processor_options, VIDEO_OPTIONS)
+        video = fields.nested("media_io_kwargs", io_options, ("video",)).get("video", {})
+        for name, value in fields.nested("media_io_kwargs", video, VIDEO_OPTIONS).items():
+            if (name, value) != ("num_frames", -1):  # With this, vLLM leaves the sampling to the processor.
+                self._shared.add(name, value, name)
+
+    def read(self, messages: Sequence[Json]) -> list[Json]:
+        """It may block."""
+        return [self._message(message) for message in messages]
+
+    def _message(self, given: Json) -> Json:
+        message = self._fields.nested(
+            "messages", given, ("role", "content", "name", "reasoning_content"), dialects.MESSAGE
+        )
+        content = message.pop("content", None)
+        has_texts = "role" in message and all(isinstance(value, str) for value in message.values())
+        if not has_texts or not isinstance(content, str | list):
+            raise ValueError("Each of `messages` should have a role and a content, which is text or a list of parts.")
+        if message["role"] == "developer":
+            message["role"] = "system"
+        return {**message, "content": content if isinstance(content, str) else list(map(self._part, content))}
+
+    def _part(self, given: Any) -> Json:
+        if kind := kind_of(given):
+            return self._media_part(kind, given)
+        is_text = isinstance(given, dict) and given.get("type", "text") in _TEXT_TYPES
+        if not is_text or not isinstance(given.get("text"), str):
+            raise ValueError("A part of `messages` should be of the type text, image_url or video_url.")
+        return {**self._fields.nested("messages", given, ("type", "text"), dialects.TEXT_PART), "type": "text"}
+
+    def _media_part(self, kind: str, given: Json) -> Json:
+        self._media_count += 1
+        require_within("chat_media", self._media_count, "The chat")
+        field = f"{kind}_url"
+        known = {"url", *_OPTIONS[kind]}
+        dialect = dialects.MEDIA_PART | dialects.Dialect(aliases={kind: "url", field: "url"})
+        own = self._fields.nested("messages", given, known, dialect)
+        if isinstance(own.get("url"), Mapping):  # OpenAI's form, in which the options may lie beside the URL
+            for name, value in self._fields.nested(field, own.pop("url"), known, dialect).items():
+                own.add(name, value, name)
+
+        url = own.pop("url", None)
+        source: Any
+        if kind == "video" and (frames := frame_urls(url)):
+            require_within("chat_frames", len(frames), f"`{field}`")
+            source = [self._files.path_of(field, frame) for frame in frames]
+        else:
+            source = self._files.path_of(field, url)
+        return {"type": kind, kind: source, **self._shared_options(kind, own), **own}
+
+    def _shared_options(self, kind: str, own: Json) -> Json:
+        overridden: set[str] = set().union(*_SIZES) if own.get("detail") == "low" else set()
+        for ways in (_SIZES, _FRAME_COUNTS):
+            if any(way & own.keys() for way in ways):
+                overridden.update(*(way for way in ways if not way & own.keys()))
+        return {name: value for name, value in self._shared.items() if name in _OPTIONS[kind] - overridden}
