@@ -14,7 +14,7 @@ _OPTIONS = {"image": IMAGE_OPTIONS, "video": VIDEO_OPTIONS}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 # Ways to say one thing. A part that uses one of them does not take the others from the request's options.
 _SIZES = ({"size"}, {"min_pixels", "max_pixels", "total_pixels"}, {"resized_height", "resized_width"})
-_FRAME_COUNTS = ({"fps"}, {"nframes"}, {"num_frames"})
+_FRAME_COUNTS = ({"fps", "min_frames", "max_frames"}, {"nframes"}, {"num_frames"})
 
 
 class ChatReader:
@@ -66,7 +66,6 @@ class ChatReader:
         url = own.pop("url", None)
         source: Any
         if kind == "video" and (frames := frame_urls(url)):
-            require_within("chat_frames", len(frames), f"`{field}`")
             source = [self._files.path_of(field, frame) for frame in frames]
         else:
             source = self._files.path_of(field, url)

@@ -1,5 +1,6 @@
 """The fields of a request for a video: its reference, controls, length, audio and actions."""
 
+from pathlib import Path
 from typing import Any
 
 from omni_pipelines.apps.batch import cells
@@ -44,6 +45,9 @@ def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
 
     arguments = job.finish(mode)
     workload = job.service.workload(mode, arguments)
+    if workload.request.keeps_size:
+        subject = "Without `size` the result is as large as the input. The area of its frames"
+        job.service.limits.require("max_pixels", workload.request.output_pixels, subject)
     _check_repeated_sizes(repeated, arguments, workload)
     fps = workload.request.fps
     if audio_seconds and abs(audio_seconds * fps - workload.total_frames) > _LENGTH_TOLERANCE:
@@ -110,7 +114,7 @@ def _hint(fields: Fields, name: str) -> dict[str, Any] | None:
     return fields.nested(name, value, _HINT_KEYS)
 
 
-def _control_path(job: Translation, hint: dict[str, Any]) -> Any:
+def _control_path(job: Translation, hint: dict[str, Any]) -> Path | None:
     """None for a control that we derive. A preset applies only to such a one."""
     if "control_path" in hint:
         return job.files.path_of("control_path", hint["control_path"])

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from omni_pipelines.apps.batch.columns import misspelling_of, near_miss, spelling_of
+from omni_pipelines.apps.batch.columns import misspelling_of, near_miss
 from omni_pipelines.apps.server.bodies import NESTS, Pair, json_object, json_value
 from omni_pipelines.apps.server.dialects import STRICT, Dialect
+from omni_pipelines.media.tables import spelling_of
 from omni_pipelines.spec.arguments import shown
 
 WARNING_HEADER = "X-Omni-Warning"
@@ -100,13 +101,15 @@ class Fields(dict[str, Any]):
     def _meant_by(self, name: str) -> str | None:
         """The field of which `name` is a misspelling, an abbreviation or another program's name."""
         spelling = spelling_of(name)
-        long_fixed = [name for name in self._dialect.fixed if "_" in name]  # A single word is near too many others.
-        names = sorted({*self._known, *self._dialect.aliases, *long_fixed, *NESTS})
+        names = sorted({*self._known, *self._dialect.aliases, *NESTS})
         if meant := misspelling_of(spelling, names):
             return meant
         if (column := near_miss(spelling)) and self._is_used(column):
             return column
-        return next((full for full in names if _abbreviates(spelling, full)), None)
+        if meant := next((full for full in names if _abbreviates(spelling, full)), None):
+            return meant
+        # A single word, such as `task`, is near too many others, such as `tags`.
+        return misspelling_of(spelling, (fixed for fixed in self._dialect.fixed if "_" in fixed))
 
 
 def take_salt(fields: Fields, caller: str) -> str:

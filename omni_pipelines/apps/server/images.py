@@ -25,7 +25,6 @@ from omni_pipelines.apps.server.work_queue import in_thread, while_connected
 from omni_pipelines.cosmos3.outputs import ImageOutput, one_sample
 from omni_pipelines.cosmos3.workload import Workload
 from omni_pipelines.media.mask import read_mask
-from omni_pipelines.media.read import read_image
 
 _PER_REQUEST = ("prompt", "seed", "num_images_per_prompt")  # Requests that share a call may differ in these.
 
@@ -87,15 +86,17 @@ def _translate(job: Translation, needs_image: bool) -> tuple[dict[str, Any], Wor
         raise ValueError("`image` is required.")
     arguments, limits = job.finish("image"), job.service.limits
     # Resolving the request fits its inputs to the stated size, so that is checked first.
-    limits.require("max_pixels", arguments.get("width", 1) * arguments.get("height", 1), "The area of `size`")
+    limits.require(
+        "max_pixels", arguments.get("width", 1) * arguments.get("height", 1), "The area of a frame of this `width`"
+    )
     if "mask_image" in arguments:
         # OpenAI's API says what transparency means, so white paint on it is not ambiguous here.
         arguments["mask_image"] = read_mask(arguments["mask_image"], refuse_white_paint=False)
 
     workload = job.service.workload("image", arguments)
     if workload.request.keeps_size:  # Each result is then as large as the input, whatever size it is drawn at.
-        _, height, width = read_image(arguments["image"]).shape
-        limits.require("max_input_pixels", height * width * workload.samples, "`count` times the image's area")
+        pixels = workload.request.output_pixels * workload.samples
+        limits.require("max_input_pixels", pixels, "`count` times the image's area")
     return arguments, workload
 
 

@@ -15,9 +15,11 @@ from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.inline import data_of
+from omni_pipelines.media.read_ffmpeg import open_file, video_streams
 from omni_pipelines.spec.pictures import PILLOW_ERRORS, is_for_pillow, open_picture
 
 _PLAYLISTS = (b"ffconcat", b"#EXTM3U", b"<MPD")  # FFmpeg would open the files that these name.
+_IDLE_PERIODS_FOR_A_DOWNLOAD = 2  # The request holds its place in the queue meanwhile.
 
 
 class RequestFiles:
@@ -59,7 +61,9 @@ class RequestFiles:
         if not self.service.allow_urls:
             raise ValueError(f"`{name}` is a URL, and this server fetches none. Upload the file, or use a data: URL.")
         path = self.new_path()
-        download(url, path, self.service.limits.max_body_bytes)
+        limits = self.service.limits
+        seconds = _IDLE_PERIODS_FOR_A_DOWNLOAD * limits.idle_seconds
+        download(url, path, limits.max_body_bytes, seconds=seconds, cancel=self.service.queue.closed)
         return path
 
     def _on_the_server(self, name: str, source: str) -> Path:
@@ -118,8 +122,8 @@ def _image_pixels(path: Path) -> int:
 def _frame_pixels(path: Path) -> int:
     """As stored, or as shown if its pixels are wider than high. A file of audio or of actions has none."""
     try:
-        with av.open(path, options={"protocol_whitelist": "file"}, metadata_errors="replace") as file:
-            streams = [stream for stream in file.streams.video if stream.codec_context is not None]
+        with open_file(path) as file:
+            streams = [stream for stream in video_streams(file) if stream.codec_context is not None]
             areas = [stream.width * stream.height * max(1, stream.sample_aspect_ratio or 1) for stream in streams]
     except (OSError, av.FFmpegError):
         return 0  # Reading it names the fault.

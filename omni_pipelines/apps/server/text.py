@@ -85,7 +85,8 @@ def _texts(service: Service, given: Any, copies: int = 1) -> list[Any]:
 
 def _embeddings(service: Service, body: EmbeddingBody, cancel: Event) -> Response:
     llm = service.llm
-    ids = [llm.encode(text) if isinstance(text, str) else text for text in _texts(service, body.input)]
+    texts = _texts(service, body.input)
+    ids = [llm.encode(text, cache_salt=body.cache_salt) if isinstance(text, str) else text for text in texts]
     data = []
     rows = llm.embed(ids, dimensions=body.dimensions, cache_salt=body.cache_salt, cancel=cancel)
     for index, row in enumerate(rows):
@@ -189,7 +190,7 @@ class _Call:
         require_short(chat, llm.max_positions)
         room = body.max_tokens
         if room is None:
-            options = {name: settings[name] for name in ("chat_template_kwargs", "json_schema")}
+            options = {name: settings[name] for name in ("chat_template_kwargs", "json_schema", "cache_salt")}
             room = max(1, llm.max_sequence_tokens - len(llm.encode(chat, **options)))
         return _Plan([chat] * body.n, ChatReply(llm, self.service.model_names[-1], body.n), room)
 

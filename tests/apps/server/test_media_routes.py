@@ -195,6 +195,17 @@ def test_a_videos_frames_are_measured_before_one_is_converted(nano, media, field
     assert reply.status_code == 400 and "3,840, and this server allows 3,839" in reply.text
 
 
+def test_a_video_that_keeps_its_inputs_size_counts_at_that_size(nano, tmp_path):
+    source = write_clip(tmp_path / "odd.mp4", smooth_frames(5, 52, 84)).read_bytes()
+    fields = {"prompt": "a cube", "strength": 1, "steps": 1}
+    with serving(nano, limits=ServerLimits(max_pixels=80 * 48)) as strict:
+        own_size, stated = (
+            strict.post("/v1/videos/sync", data=fields | size, files={"video": source})
+            for size in ({}, {"size": "80x48"})
+        )
+    assert "4,368, and this server allows 3,840" in own_size.text and stated.ok
+
+
 @pytest.mark.parametrize("path", ["images/generations", "videos/sync"])
 def test_a_negative_prompt_is_checked_when_it_would_be_drawn(nano, path):
     class Fussy:
