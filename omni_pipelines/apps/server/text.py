@@ -162,9 +162,8 @@ class _Call:
         self.service.limits.require("max_samples", body.n, "`n`")
         self.service.limits.require("max_new_tokens", body.max_tokens or 0, "`max_tokens`")
         settings, includes_usage = body.settings(self.fields), body.includes_usage(self.fields)
-        prompts, reply, usual_tokens = (
-            self._chat(body, settings) if isinstance(body, ChatBody) else self._completion(body)
-        )
+        plan = self._chat(body, settings) if isinstance(body, ChatBody) else self._completion(body)
+        prompts, reply, usual_tokens = plan
         settings["max_new_tokens"] = body.max_tokens or min(usual_tokens, self.service.limits.max_new_tokens)
 
         def on_update(update: TextUpdate, finish_reason: str | None = None) -> None:
@@ -198,9 +197,8 @@ class _Call:
         llm = self.service.llm
         prompts = _texts(self.service, body.prompt, body.n)
         echoes = [_as_text(prompt, llm) for prompt in prompts] if body.echo else []
-        return _Plan(
-            prompts, CompletionReply(llm, self.service.model_names[-1], body.n, echoes), _USUAL_COMPLETION_TOKENS
-        )
+        reply = CompletionReply(llm, self.service.model_names[-1], body.n, echoes)
+        return _Plan(prompts, reply, _USUAL_COMPLETION_TOKENS)
 
 
 def _as_text(prompt: Any, llm: Any) -> str:

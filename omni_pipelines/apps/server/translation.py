@@ -1,7 +1,6 @@
 """Translates the fields that clients send into a pipeline's arguments. `resolve` has the defaults and the checks."""
 
 import math
-import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -160,9 +159,7 @@ def _switched_off(value: Any) -> bool:
 def _size(value: Any) -> tuple[int, int] | None:
     if value == "auto":
         return None
-    if not (match := re.fullmatch(r"(\d{1,9})\s*[xX*×]\s*(\d{1,9})", str(value).strip())):
-        raise ValueError("should be WIDTHxHEIGHT, such as 1280x720")
-    width, height = int(match[1]), int(match[2])
+    width, height = cells.size(value)
     if not width or not height:
         raise ValueError("should have a width and a height above 0")
     return width, height
