@@ -3,6 +3,8 @@
 import difflib
 from typing import NamedTuple
 
+from omni_pipelines.spec.arguments import shown
+
 
 class Embodiment(NamedTuple):
     domain: int  # the row of the action projections
@@ -48,7 +50,7 @@ def find_embodiment(name: str) -> Embodiment:
     if name not in EMBODIMENTS:
         close = difflib.get_close_matches(name.lower(), EMBODIMENTS, 1)
         advice = f"Did you mean {close[0]!r}?" if close else f"The domains are {', '.join(EMBODIMENTS)}."
-        raise ValueError(f"`domain_name` {name!r} is unknown. {advice}")
+        raise ValueError(f"`domain_name` {shown(name)} is unknown. {advice}")
     return EMBODIMENTS[name]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from omni_pipelines.spec.arguments import shown
+
 Defaults = Mapping[str, Mapping[str, Any]]  # the pipeline's default arguments, by mode
 
 
@@ -129,5 +131,5 @@ DROID_POLICY: dict[str, Any] = {  # as NVIDIA's policy server runs DROID
 
 def find_recipe(name: object) -> Recipe:
     if not isinstance(name, str) or name not in RECIPES:
-        raise ValueError(f"`recipe` should be {' or '.join(map(repr, RECIPES))} (got {name!r}).")
+        raise ValueError(f"`recipe` should be {' or '.join(map(repr, RECIPES))} (got {shown(name)}).")
     return RECIPES[name]
