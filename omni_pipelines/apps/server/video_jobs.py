@@ -69,6 +69,7 @@ class VideoJob:
         request, workload = self.workload.request, self.workload
         steps = workload.chunks * (request.num_inference_steps - request.skipped_steps)
         progress = min(_DENOISING_PERCENT, _DENOISING_PERCENT * self.steps_taken // steps)
+        height, width = request.output_size or (workload.height, workload.width)
         return {
             "id": self.id,
             "object": "video",
@@ -76,7 +77,7 @@ class VideoJob:
             "prompt": request.prompt[0],
             "status": self.status,
             "progress": 100 if self.status == "completed" else progress,
-            "size": f"{workload.width}x{workload.height}",
+            "size": f"{width}x{height}",
             "seconds": f"{workload.total_frames / request.fps:g}",
             "fps": request.fps,
             "num_frames": workload.total_frames,
@@ -115,7 +116,7 @@ class VideoJobs:
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._sizes: dict[str, int] = {}  # of those that have, in that order
 
-    def start(self, job: VideoJob, held: ExitStack, caller: str = "") -> None:
+    def start(self, job: VideoJob, held: ExitStack, caller: str) -> None:
         """`held` has the job's input files and its place in the queue, which it needs until it ends."""
         job.caller = caller
         self.jobs[job.id] = job
@@ -125,9 +126,9 @@ class VideoJobs:
     def ids_of(self, caller: str) -> list[str]:
         return [job.id for job in self.jobs.values() if job.caller == caller]
 
-    def find(self, job_id: str, caller: str = "") -> VideoJob:
+    def find(self, job_id: str, caller: str) -> VideoJob:
         """Another caller's job gets the same answer as one that does not exist."""
-        if job_id not in self.ids_of(caller):
+        if job_id not in self.jobs or self.jobs[job_id].caller != caller:
             raise ApiError(404, "not_found", "There is no such job. It may have expired.")
         return self.jobs[job_id]
 

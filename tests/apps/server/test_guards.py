@@ -24,7 +24,7 @@ from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.middleware import Gate
 from omni_pipelines.apps.server.video_jobs import VideoJob
 from tests.helpers.browser import chromium
-from tests.helpers.media import smooth_frames
+from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import status_of
 from tests.helpers.serving import data_url, png, served_by_the_command, serving, until
 
@@ -181,6 +181,14 @@ def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_field(our
         assert not any(job.translation.fields for job in gc.get_objects() if type(job) is VideoJob)
         deleted = [client.openai.videos.delete(job.id).id for job in client.openai.videos.list(limit=2)]
     assert deleted == ids[::-1]
+
+
+def test_a_job_states_the_size_of_the_video_that_it_made(ours, tmp_path):
+    video = write_clip(tmp_path / "in.mp4", smooth_frames(3, 36, 52)).read_bytes()
+    fields = {"prompt": "a green cone", "strength": 1, "num_inference_steps": 1}
+    with serving(ours("mini")) as client:
+        job = client.finished(client.post("/v1/videos", data=fields, files={"input_reference": video}))
+    assert job["size"] == "52x36"
 
 
 def test_a_full_queue_progress_and_deleting_a_running_job(ours):
