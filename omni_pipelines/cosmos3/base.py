@@ -92,7 +92,7 @@ class Cosmos3Pipeline(LatentsPipeline, LoraMethods):
             sound_tokenizer=sound_tokenizer,
             safety_checker=safety_checker,
         )
-        inherited = FLAGS | transformer.checkpoint_settings
+        inherited: dict[str, Any] = FLAGS | transformer.checkpoint_settings
         flags = {
             "enable_safety_checker": enable_safety_checker,
             "default_use_system_prompt": default_use_system_prompt,
