@@ -1,7 +1,6 @@
 """The contact sheet: one page that shows every file of a batch, and fetches nothing but those files."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from html import escape
@@ -9,12 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from omni_pipelines.spec.files import input_paths
-
 SHEET = "index.html"
 _HEAD = Path(__file__).with_name("sheet.html")
 _PER_SECTION = 120  # figures, which fill whole rows of most widths
-_FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:)?(?:[/\\]+[^\s/\\]+)+[/\\]+")
 _FILTER = '<input type="search" aria-label="Filter" placeholder="Filter by prompt, name, status or label=value">'
 
 
@@ -44,7 +40,7 @@ def _figure(entry: Mapping[str, Any]) -> str:
     prompt, status = str(entry["settings"].get("prompt", "")), escape(entry["status"])
     address = quote(entry["file"], errors="replace")
     if entry["status"] != "done":
-        reason = _without_folders(str(entry.get("error", "Not rendered yet")), entry["settings"])
+        reason = str(entry.get("error", "Not rendered yet"))
         media = f'<p class="{status}">{escape(reason)}</p>'
     elif address.endswith(".mp4"):
         media = f'<video src="{address}" controls loop muted preload="none"></video>'
@@ -58,10 +54,3 @@ def _figure(entry: Mapping[str, Any]) -> str:
 
 def _label(name: str, value: Any) -> str:
     return f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-
-
-def _without_folders(message: str, settings: Mapping[str, Any]) -> str:
-    """The page may be passed on, and a path would give away its owner's folders."""
-    for path in input_paths(settings).values():  # These may have spaces in them.
-        message = message.replace(path, Path(path).name)
-    return _FOLDERS.sub("", message)
