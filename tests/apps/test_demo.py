@@ -1,22 +1,22 @@
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gradio as gr
 import numpy as np
-import psutil
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 from PIL import Image
 
 from omni_pipelines import Cosmos3ImagePipeline, DemoLimits, build_demo, read_metadata
+from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
 from omni_pipelines.apps.demo.preview import Previewer
+from omni_pipelines.apps.demo.restoring import Restored
 from omni_pipelines.apps.demo.studio import Studio
 from tests.helpers.checkpoints import assert_close, quiet
-from tests.helpers.processes import omni
+from tests.release.records import RECORDED
 
 CLIENT = {"verbose": False, "analytics_enabled": False}
 
@@ -46,7 +46,7 @@ def assert_same(image, other):
     assert abs(np.asarray(image).astype(int) - np.asarray(other)).max() <= 1
 
 
-def test_eight_users_at_once_each_get_their_own_picture(mini, address):
+def test_eight_users_at_once_each_get_their_own_image(mini, address):
     prompts = [f"a {colour} {shape}" for colour in ("red", "blue", "green", "yellow") for shape in ("cube", "cone")]
     together = threading.Barrier(8)
 
@@ -79,6 +79,14 @@ def test_limits_uploads_and_text_that_looks_like_a_path(address, tmp_path):
     settings = read_metadata(clip)["settings"]
     assert settings["prompt"] == str(first) and settings["image"] == "<not from a file>"
     client.close()
+
+
+def test_the_api_needs_no_first_frame_and_takes_any_seed(address):
+    client = Client(address, **CLIENT)
+    video, *_ = client.predict(prompt="a", seed=2**62 + 1, num_frames=2, num_inference_steps=1, api_name="/video")
+    client.close()
+    settings = read_metadata(video)["settings"]
+    assert settings["seed"] == 2**62 + 1 and "image" not in settings
 
 
 def test_large_renders_queue_small_ones_pass_them_and_stop_reaches_only_its_own_visitor(mini):
@@ -123,21 +131,41 @@ def test_an_instruction_takes_its_own_size_and_guidance(ours):
     assert (studio.edit_sampling(True), studio.edit_sampling(False)) == ((35, 6), (50, 4))
 
 
-def test_the_command_listens_on_loopback_and_asks_for_the_password():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with omni("demo", "--port", port, "--auth", "ann:a:b") as process:
-        server = psutil.Process(process.pid)
-        until(lambda: any(c.status == "LISTEN" and c.laddr.port == port for c in server.net_connections()))
-        assert {c.laddr.ip for c in server.net_connections()} == {"127.0.0.1"}
-        with pytest.raises(ValueError, match="credentials"):
-            Client(f"http://127.0.0.1:{port}", **CLIENT)
-        client = Client(f"http://127.0.0.1:{port}", auth=("ann", "a:b"), **CLIENT)
-        assert client.predict(prompt="a", seed=4, num_inference_steps=1, api_name="/image")[1].startswith("Seed 4")
-        client.close()
+def restored(pipe, mode, record):
+    form = Form(Studio(pipe, DemoLimits(), "seacache"), mode)
+    with gr.Blocks(analytics_enabled=False):
+        form.add_prompt()
+        form.add_settings()
+    return Restored(form, record)
 
 
-def test_a_preview_from_midway_looks_like_the_picture(mini):
+@pytest.mark.parametrize(
+    ("changes", "settings", "named"),
+    [
+        ({}, {}, []),
+        ({"cache": {"omni_cache": 1, "method": "steps", "settings": {"num_inference_steps": 1}}}, {}, []),
+        ({"dtype": "float16", "quantize": "int8"}, {}, ["dtype", "quantize"]),
+        ({"attention_backend": "sage"}, {}, ["attention backend"]),
+        ({"model_digest": "0" * 64}, {}, ["model"]),
+        ({"adapters": [{"digest": "0" * 16, "weight": 1.0}]}, {}, ["adapters"]),
+        ({"stopped_after": 1}, {}, ["an early stop"]),
+        ({}, {"width": "wide", "guidance_interval": [900, 100]}, ["guidance_interval", "width"]),
+    ],
+)
+def test_a_restore_names_exactly_what_would_differ(mini, tmp_path, changes, settings, named):
+    record = read_metadata(mini("a", num_inference_steps=1).save(tmp_path / "a.png")[0]) | changes
+    record["settings"] |= settings
+    assert sorted(restored(mini, "image", record).differences) == named
+
+
+@pytest.mark.parametrize("file", ["142e3a2/media/picture.png", "c9ac46f/media/image.png"])
+def test_a_file_of_a_release_is_restored(mini, file):
+    record = read_metadata(RECORDED / file)
+    result = restored(mini, "image", record)
+    assert result.differences == [] and result.values["seed"] == str(record["settings"]["seed"])
+
+
+def test_a_preview_from_midway_looks_like_the_image(mini):
     guesses = []
     watch = {"callback_on_step_end_tensor_inputs": ["denoised"], "seed": 0, "num_inference_steps": 10}
     watch["callback_on_step_end"] = lambda pipe, step, timestep, tensors: guesses.append(tensors["denoised"])

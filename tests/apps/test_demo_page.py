@@ -4,44 +4,77 @@ import io
 import re
 import threading
 
-import gradio as gr
 import numpy as np
 import pillow_heif
 import pytest
 import torch
+from diffusers import SeaCacheConfig
+from gradio_client import Client
 from PIL import Image
 from playwright.sync_api import expect
+from safetensors.torch import save_file
 
-from omni_pipelines import Cosmos3ImagePipeline, DemoLimits, build_demo, read_metadata
+from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, DemoLimits, build_demo, read_metadata
+from omni_pipelines.apps.batch.sheet import contact_sheet
 from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
-from tests.apps.test_demo import assert_same, until
+from tests.apps.test_demo import CLIENT, assert_same, until
 from tests.helpers.browser import chromium
 from tests.helpers.checkpoints import quiet
+from tests.helpers.demo import Visitor
 from tests.helpers.media import read_clip
 
 ENDLESS = 5000  # steps
+PHONE = (390, 760)
+RESTORED = "The settings are restored."
+SIGN_IN = {"username": "ann", "password": "secret"}
+COUNT_SHOWN_IMAGES = """() => {
+    window.shownImages = 0;
+    document.querySelector(".stage").addEventListener("load", () => shownImages++, {capture: true});
+}"""
+
+
+class Guardrail:
+    """It lets everything pass, unless a test says otherwise."""
+
+    refused_word, refuses_results = None, False
+
+    def check_text_safety(self, prompt):
+        return self.refused_word not in prompt.split()
+
+    def check_video_safety(self, frames):
+        return None if self.refuses_results else frames
 
 
 @pytest.fixture(scope="module")
-def mini():
-    """It has an adapter that is loaded but not active."""
+def mini(tmp_path_factory):
+    """It has an adapter that is loaded but not active. That has no name, so the page calls it after its file."""
     pipe, generator = quiet(Cosmos3ImagePipeline.from_pretrained("mini")), torch.Generator().manual_seed(0)
     shapes = {"A": (2, 160), "B": (128, 2)}
     tensors = {
         f"layers.0.self_attn.add_q_proj.lora_{x}.weight": torch.randn(shapes[x], generator=generator) for x in "AB"
     }
-    pipe.load_lora_weights(tensors, "style")
+    save_file(tensors, file := tmp_path_factory.mktemp("adapter") / "style.safetensors")
+    pipe.load_lora_weights(file)
     pipe.set_adapters([])
     return pipe
 
 
 @pytest.fixture(scope="module")
-def address(mini):
-    with gr.Blocks(analytics_enabled=False) as own_app:
-        build_demo(mini, limits=DemoLimits(max_pixels=192 * 192, max_frames=17, max_steps=ENDLESS))
-    _, url, _ = own_app.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, **LAUNCH_OPTIONS)
-    yield url
-    own_app.close()
+def cache_folder(tmp_path_factory):
+    """Where Gradio keeps uploads and results."""
+    folder = tmp_path_factory.mktemp("gradio")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADIO_TEMP_DIR", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def demo(mini, cache_folder):
+    app = build_demo(mini, limits=DemoLimits(max_pixels=192 * 192, max_frames=17, max_steps=ENDLESS))
+    options = {"auth": tuple(SIGN_IN.values()), "prevent_thread_lock": True, "quiet": True}
+    app.launch(server_name="127.0.0.1", **options, **LAUNCH_OPTIONS)
+    yield app
+    app.close()
 
 
 @pytest.fixture(scope="module")
@@ -51,62 +84,18 @@ def browser():
         yield launched
 
 
-class Visitor:
-    """Its methods work on the tab that is showing."""
-
-    def __init__(self, page):
-        self.page = page
-        self.tab = page.get_by_role("tabpanel").filter(visible=True)
-        self.status = self.tab.get_by_role("textbox", name="Seed and timings")
-        self.prompt = self.tab.locator("[id$=-prompt] textarea")
-        self.results = self.tab.locator(".stage figure > :is(img, video):not(.preview)")
-
-    def number(self, name):
-        return self.tab.get_by_role("spinbutton", name=name)
-
-    def button(self, name):
-        return self.tab.get_by_role("button", name=name).first
-
-    def show(self, tab):
-        self.page.get_by_role("tab", name=tab).click()
-        expect(self.page.locator(f"#{tab.lower()}-prompt")).to_be_visible()
-
-    def start(self, prompt="a green cone", **numbers):
-        self.prompt.fill(prompt)
-        for name, value in ({"Steps": 2} | numbers).items():
-            self.number(name).fill(str(value))
-        self.button("Generate").click()
-
-    def draw(self, prompt="a green cone", Seed=7, **numbers):
-        self.start(prompt, Seed=Seed, **numbers)
-        expect(self.status).to_have_value(re.compile(f"Seed {Seed}"))
-        expect(self.tab.get_by_role("link", name=f"Download, seed {Seed}")).to_be_visible()
-
-    def download(self, seed, folder):
-        with self.page.expect_download() as download:
-            self.tab.get_by_role("link", name=f"Download, seed {seed}").click()
-        download.value.save_as(folder / download.value.suggested_filename)
-        return folder / download.value.suggested_filename
-
-    def upload(self, label, name, data):
-        block = self.tab.locator(".omni-drop", has_text=label)
-        if block.get_by_role("button", name="Clear").count():
-            block.get_by_role("button", name="Clear").click()
-        block.locator("input[type=file]").set_input_files({"name": name, "mimeType": "image/png", "buffer": data})
-
-
 @pytest.fixture
-def visit(browser, address):
+def visit(browser, demo):
     contexts, faults = [], []
 
-    def open_page(width=1280, height=720, **options):
+    def open_page(width=1280, height=720, address=demo.local_url, **options):
         contexts.append(browser.new_context(viewport={"width": width, "height": height}, **options))
+        contexts[-1].request.post(f"{demo.local_url}login", form=SIGN_IN)
         page = contexts[-1].new_page()
         page.on(
             "request", lambda request: request.url.startswith((address, "data:", "blob:")) or faults.append(request)
         )
         page.goto(address)
-        expect(page.locator("#image-prompt textarea")).to_be_editable()
         return Visitor(page)
 
     yield open_page
@@ -115,6 +104,17 @@ def visit(browser, address):
             page.close()
         context.close()
     assert not faults  # The page asks no other host.
+
+
+def expire(cache_folder, name):
+    files = list(cache_folder.glob(f"*/{name}"))
+    assert files
+    for file in files:
+        file.unlink()
+
+
+def plain_png(width=128, height=128):
+    return encoded(Image.new("RGB", (width, height), (100, 100, 100)), "PNG")
 
 
 def encoded(image, kind):
@@ -128,10 +128,10 @@ def test_a_first_frame_that_is_damaged_heic_or_16_bit(visit, tmp_path):
     visitor, grey = visit(), Image.fromarray(np.full((128, 128), 100 * 257, np.uint16))
     visitor.show("Video")
     visitor.upload("First frame", "a.png", encoded(grey, "PNG")[:-60])
-    expect(visitor.status).to_have_value(re.compile("Picture: that file is damaged"))
+    expect(visitor.status).to_have_value(re.compile("Image: that file is damaged"))
     expect(visitor.page.locator("[aria-live]", has_text="damaged").first).to_be_visible()
     visitor.start(Frames=3)
-    expect(visitor.status).to_have_value(re.compile("Picture: that file is damaged"))
+    expect(visitor.status).to_have_value(re.compile("Image: that file is damaged"))
 
     files = {"a.heic": encoded(Image.new("RGB", (128, 128), (100,) * 3), "HEIF"), "b.png": encoded(grey, "PNG")}
     for seed, (name, data) in enumerate(files.items()):
@@ -143,7 +143,7 @@ def test_a_first_frame_that_is_damaged_heic_or_16_bit(visit, tmp_path):
 
 
 @pytest.mark.parametrize(("width", "height"), [(390, 760), (1280, 720), (1920, 1080)])
-def test_progress_and_then_the_whole_picture_are_in_view(visit, width, height):
+def test_progress_and_then_the_whole_image_are_in_view(visit, width, height):
     visitor = visit(width, height)
     visitor.start(Steps=ENDLESS)
     expect(visitor.status).to_have_value(re.compile(rf"Step \d+ of {ENDLESS}"))
@@ -207,8 +207,8 @@ def test_stop_frees_the_server_in_the_middle_of_decoding(visit, mini):
     chunks, pressed = [], threading.Event()
 
     def hold_the_first_chunk(module, arguments):
-        is_clip = arguments[0].shape[2] > 1  # A preview is one frame.
-        if is_clip:
+        is_video = arguments[0].shape[2] > 1  # A preview is one frame.
+        if is_video:
             chunks.append(pressed.wait(60))
 
     visitor = visit()
@@ -231,14 +231,14 @@ def test_a_value_past_a_limit_is_named_at_once_in_the_pages_words(visit):
         ("Width", 70, "Width should be a multiple of 8"),
         ("Width", 99999, "this demo allows 36,864, such as 192×192"),
     ]:
-        visitor.number(name).fill(str(value))
+        visitor.field(name).fill(str(value))
         expect(notice).to_contain_text(message)
     visitor.start(Width=128, Steps=99999)
     expect(visitor.status).to_have_value("That is 99,999 steps, and this demo allows 5,000.")
     expect(visitor.button("Generate")).to_be_enabled()
 
 
-def test_each_of_four_pictures_downloads_under_its_own_seed(visit, mini, tmp_path):
+def test_each_of_four_images_downloads_under_its_own_seed(visit, mini, tmp_path):
     visitor = visit()
     visitor.draw(Seed=2_000_000_000, Images=4)
     path = visitor.download(2_000_000_002, tmp_path)
@@ -255,7 +255,7 @@ def test_the_prompt_and_the_results_outlast_a_lost_connection(visit):
     with visitor.page.expect_navigation():
         visitor.page.context.set_offline(False)
     expect(visitor.prompt).to_have_value("a blue cone")
-    expect(visitor.number("Steps")).to_have_value("3")
+    expect(visitor.field("Steps")).to_have_value("3")
     expect(visitor.results).to_have_attribute("src", re.compile("seed-7.png"))
     visitor.draw(Seed=8)
 
@@ -282,7 +282,7 @@ def test_earlier_results_adapters_reuse_restore_and_animate(visit, mini, tmp_pat
     visitor.tab.get_by_role("checkbox", name="style").check()
     visitor.draw("a red cube", Seed=1, Guidance=3)
     adapted = visitor.download(1, tmp_path)
-    expected = mini("a red cube", seed=1, num_inference_steps=2, guidance_scale=3, lora={"style": 1})
+    expected = mini("a red cube", seed=1, num_inference_steps=2, guidance_scale=3, lora={"default_0": 1})
     assert_same(Image.open(adapted), expected.images[0])
     visitor.tab.get_by_role("checkbox", name="style").uncheck()
     visitor.draw("a blue cone", Seed=2, Guidance=2)
@@ -291,7 +291,7 @@ def test_earlier_results_adapters_reuse_restore_and_animate(visit, mini, tmp_pat
     visitor.button("Reuse the settings, seed 1").click()
     expect(visitor.status).to_have_value("The settings are restored.")
     expect(visitor.prompt).to_have_value("a red cube")
-    expect(visitor.number("Guidance")).to_have_value("3")
+    expect(visitor.field("Guidance")).to_have_value("3")
     expect(visitor.tab.get_by_role("checkbox", name="style")).to_be_checked()
 
     visitor.button("Animate").click()
@@ -306,36 +306,262 @@ def test_earlier_results_adapters_reuse_restore_and_animate(visit, mini, tmp_pat
     expect(visitor.status).to_have_value(re.compile("That file holds no settings"))
 
 
-def test_a_result_is_painted_over_and_redrawn(visit, tmp_path):
+def test_paint_is_redrawn_and_undo_and_clear_take_only_the_paint(visit, tmp_path):
     visitor = visit(1280, 1100)
     visitor.draw("a red cube on the left", Steps=8)
     original = np.array(Image.open(visitor.download(7, tmp_path)))
-    visitor.button("Edit this picture").click()
-    canvas = visitor.tab.locator("#edit-brush canvas").first
-    expect(canvas).to_be_visible()
+    visitor.button("Edit this image").click()
+    visitor.paint(0.5, 0.5)
+    visitor.button("Clear the paint").click()
+    visitor.button("Undo").click()
+    expect(visitor.tab.get_by_role("img", name="The image to edit")).to_be_visible()
     visitor.start("a blue sphere")
     expect(visitor.status).to_have_value(re.compile("Paint over a part of it, or lower Strength"))
 
-    visitor.tab.get_by_role("button", name="Brush", exact=True).click()
-    canvas.scroll_into_view_if_needed()
-    box, mouse = canvas.bounding_box(), visitor.page.mouse
-    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    mouse.move(x + 20, y)
-    mouse.down()
-    mouse.move(x + 40, y + 20, steps=5)
-    mouse.up()
+    visitor.paint(0.7, 0.6)
+    visitor.paint(0.1, 0.6)
+    visitor.button("Undo").click()
+    visitor.paint(0.2, 0.2)
+    visitor.tab.get_by_role("checkbox", name="Eraser").check()
+    visitor.paint(0.2, 0.2)
     visitor.draw("a blue sphere", Seed=8)
     is_same = (np.array(Image.open(visitor.download(8, tmp_path))) == original).all(2)
-    assert is_same[:, :32].all() and not is_same[:, 64:].all()
+    assert is_same[:, :64].all() and is_same[:64].all() and not is_same[70:84, 84:96].all()
 
 
-def test_a_clip_is_extended(visit, tmp_path):
-    visitor = visit()
+def test_a_large_upload_is_edited_at_the_limit(visit, tmp_path):
+    visitor = visit(1280, 1100)
+    visitor.show("Edit")
+    visitor.upload("Image", "large.png", plain_png(1600, 900))
+    visitor.paint(0.8, 0.5)
+    visitor.draw(Seed=1)
+    painted = Image.open(visitor.download(1, tmp_path))
+    assert painted.size == (256, 144) and (np.array(painted)[:, :128] == 100).all()  # as many pixels as 192x192
+
+    visitor.button("Clear the paint").click()
+    visitor.tab.get_by_role("spinbutton", name="Strength: lower").fill("0.5")
+    visitor.draw(Seed=2)
+    assert Image.open(visitor.download(2, tmp_path)).size == (256, 144)
+
+
+def test_extend_adds_one_chunk_when_pressed_twice_and_ignores_the_first_frame(visit, cache_folder, tmp_path):
+    visitor, requests = visit(), []
     visitor.show("Video")
     visitor.draw("a green cone moving left", Frames=5)
-    visitor.number("Seed").fill("8")
-    visitor.button("Extend this clip").click()
+    visitor.upload("First frame", "cut.png", plain_png()[:-40])
+    expect(visitor.status).to_have_value(re.compile("damaged"))
+    visitor.field("Seed").fill("8")
+    visitor.page.on("request", lambda request: "queue/join" in request.url and requests.append(request.post_data))
+    visitor.button("Extend this video").evaluate("button => { button.click(); button.click() }")
     expect(visitor.status).to_have_value(re.compile("Seed 8"))
     longer = visitor.download(8, tmp_path)
-    assert len(read_clip(longer)) == 8
-    assert read_metadata(longer)["settings"]["video"] == "<not from a file>"
+    assert len(read_clip(longer)) == 8 and sum("seed-7.mp4" in request for request in requests) == 1
+    expect(visitor.tab.locator(".strip button")).to_have_count(2)
+
+    expire(cache_folder, "cut.png")
+    visitor.field("Seed").fill("9")
+    visitor.button("Extend this video").click()
+    assert len(read_clip(visitor.download(9, tmp_path))) == 11
+
+
+def test_a_dropped_file_gives_the_same_result_or_the_differences_are_named(visit, mini, tmp_path):
+    visitor, quick = visit(), {"prompt": "a blue cone", "num_inference_steps": 4}
+
+    def drop(output, name):
+        visitor.upload("Restore the settings", name, output.save(tmp_path / name)[0].read_bytes())
+
+    drop(mini(**quick, generator=torch.Generator().manual_seed(1)), "generator.png")
+    expect(visitor.status).to_have_value(re.compile("may differ: .*generator"))
+    drop(mini(**quick, seed=1, step_cache=SeaCacheConfig(threshold=0.9)), "other-cache.png")
+    expect(visitor.status).to_have_value(re.compile("may differ: step cache.$"))
+
+    seed = 2**53 + 1
+    drop(original := mini(**quick, seed=seed, step_cache="seacache"), "large-seed.png")
+    expect(visitor.status).to_have_value(RESTORED)
+    visitor.button("Generate").click()
+    again = visitor.download(seed, tmp_path)
+    assert_same(Image.open(again), original.images[0])
+    assert read_metadata(again)["cache"] == original.cache
+
+    visitor.show("Video")
+    visitor.upload("First frame", "left-over.png", plain_png())
+    expect(visitor.tab.locator(".image-frame img")).to_be_visible()
+    drop(quiet(Cosmos3VideoPipeline.from_pipe(mini))(**quick, seed=3, num_frames=2), "from-text.mp4")
+    expect(visitor.status).to_have_value(RESTORED)
+    visitor.button("Generate").click()
+    assert np.array_equal(read_clip(visitor.download(3, tmp_path)), read_clip(tmp_path / "from-text.mp4"))
+
+
+def test_a_render_that_a_reload_ends_is_said_to_be_stopped_in_its_own_tab(visit, mini):
+    visitor = visit()
+    visitor.show("Video")
+    visitor.start(Steps=ENDLESS, Frames=2)
+    expect(visitor.status).to_have_value(re.compile("Step"))
+    visitor.page.reload()
+    expect(visitor.page.locator("#video-prompt")).to_be_visible()
+    expect(visitor.status).to_have_value(re.compile("The render was stopped"))
+    until(lambda: not mini.transformer.weights_lock.in_use)
+    visitor.draw(Frames=2)
+
+
+def test_a_render_whose_connection_breaks_is_said_to_be_stopped(visit, mini):
+    def break_once_it_runs(route):
+        until(lambda: mini.transformer.weights_lock.in_use)
+        route.abort("internetdisconnected")
+
+    visitor = visit()
+    visitor.prompt.fill("a red cube")
+    visitor.field("Steps").fill(str(ENDLESS + 1))
+    expect(visitor.tab.locator(".omni-notice")).to_contain_text("steps")
+    visitor.field("Steps").fill(str(ENDLESS))
+    expect(visitor.tab.locator(".omni-notice")).to_be_empty()  # Gradio has closed its stream, and opens a new one.
+    visitor.page.route("**/queue/data*", break_once_it_runs, times=1)
+    visitor.button("Generate").click()
+    expect(visitor.status).to_have_value(re.compile("The render was stopped"))
+    until(lambda: not mini.transformer.weights_lock.in_use)
+
+
+def test_an_expired_first_frame_or_sign_in_says_what_to_do(visit, cache_folder):
+    visitor = visit()
+    visitor.show("Video")
+    visitor.upload("First frame", "old.png", plain_png())
+    visitor.draw(Frames=3)
+    expire(cache_folder, "old.png")
+    visitor.button("Generate").click()
+    expect(visitor.status).to_have_value("The uploaded file has expired. Upload it again, or remove it.")
+
+    visitor.page.context.clear_cookies()
+    for button in ("Generate", "Extend", "Reuse"):
+        visitor.status.evaluate("box => { box.value = ''; box.dispatchEvent(new Event('input')) }")
+        visitor.button(button).click()
+        expect(visitor.status).to_have_value(re.compile("sign in again"))
+        expect(visitor.button("Generate")).to_be_enabled()
+
+
+def test_the_api_takes_an_adapter_by_the_name_on_the_page(visit, demo):
+    label = visit().tab.get_by_test_id("checkbox-group").inner_text().strip()
+    client = Client(demo.local_url, auth=tuple(SIGN_IN.values()), **CLIENT)
+    video, *_ = client.predict(prompt="a", adapters=[label], num_frames=2, num_inference_steps=1, api_name="/video")
+    client.close()
+    assert label == "style" and [adapter["weight"] for adapter in read_metadata(video)["adapters"]] == [1]
+
+
+def test_capitals_do_not_change_the_subject_of_an_expanded_prompt(visit):
+    visitor = visit()
+    visitor.tab.get_by_role("checkbox", name="Expand the prompt").check()
+    captions = []
+    for seed, prompt in enumerate(["a purple cylinder", "A Purple Cylinder", "A PURPLE CYLINDER"]):
+        visitor.draw(prompt, Seed=seed, Steps=1)
+        captions.append(visitor.tab.get_by_role("textbox", name="Expanded caption").input_value())
+    assert all("purple cylinder" in caption for caption in captions)
+
+
+def test_on_a_phone_the_confirmation_of_a_restore_is_in_view(visit, tmp_path):
+    visitor = visit(*PHONE)
+    visitor.draw(Images=4)
+    saved = visitor.download(7, tmp_path).read_bytes()
+    visitor.scroll_to_top(visitor.button("Reuse the settings, seed 10"))
+    expect(visitor.status).not_to_be_in_viewport()
+    visitor.button("Reuse the settings, seed 10").click()
+    expect(visitor.status).to_have_value(RESTORED)
+    expect(visitor.status).to_be_in_viewport(ratio=0.99)
+
+    visitor.scroll_to_top(visitor.tab.get_by_text("Restore the settings"))
+    expect(visitor.status).not_to_be_in_viewport()
+    visitor.upload("Restore the settings", "mine.png", saved)
+    expect(visitor.field("Seed")).to_have_value("7")
+    expect(visitor.status).to_be_in_viewport(ratio=0.99)
+
+
+def test_an_earlier_result_shows_its_own_seed_or_that_it_has_expired(visit, cache_folder):
+    visitor = visit()
+    for seed in (41, 42, 43):
+        visitor.draw(Seed=seed, Steps=1)
+    visitor.button("Show the result with seed 42").click()
+    expect(visitor.status).to_have_value(re.compile("Seed 42"))
+
+    expire(cache_folder, "seed-41.png")
+    visitor.button("Show the result with seed 41").click()
+    expect(visitor.tab.locator(".stage")).to_contain_text("This result has expired")
+    expect(visitor.tab.locator(".stage :is(img, a, button)")).to_have_count(0)
+    expire(cache_folder, "seed-43.png")
+    visitor.page.reload()
+    expect(visitor.tab.locator(".strip button")).to_have_text(["Expired", "", "Expired"])
+
+
+def test_the_keyboard_keeps_its_place(visit):
+    visitor = visit()
+    keyboard = visitor.page.keyboard
+    visitor.field("Steps").fill(str(ENDLESS))
+    visitor.prompt.fill("a red cube")
+    keyboard.press("Tab")
+    keyboard.press("Enter")
+    expect(visitor.status).to_have_value(re.compile("Step"))
+    expect(visitor.button("Generate")).to_be_focused()
+    keyboard.press("Enter")  # This starts no second render.
+    keyboard.press("Tab")
+    keyboard.press("Enter")
+    expect(visitor.status).to_have_value("Stopped.")
+    expect(visitor.button("Stop")).to_be_focused()
+
+    visitor.field("Steps").fill("1")
+    visitor.button("Generate").press("Enter")
+    expect(visitor.results).to_be_visible()
+    expect(visitor.button("Generate")).to_be_focused()
+    visitor.button("Animate").press("Enter")
+    expect(visitor.page.locator("#video-generate")).to_be_focused()
+
+
+def test_a_file_error_is_a_sentence_without_a_path(visit, monkeypatch, tmp_path):
+    def save_to_a_missing_folder(*_):
+        (tmp_path / "gone" / "result.png").write_bytes(b"")
+
+    visitor = visit()
+    visitor.upload("Restore the settings", "my notes (1).txt", b"These are notes.")
+    expect(visitor.status).to_have_value(re.compile(r"^That file is damaged, or is no [\w ,]+\.$"))
+    monkeypatch.setattr("omni_pipelines.apps.demo.tab.save_samples", save_to_a_missing_folder)
+    visitor.start()
+    expect(visitor.status).to_have_value(re.compile(r"^The server could not read or write a file[^/\d]+$"))
+
+
+def test_a_guardrail_that_refuses_lets_nothing_be_seen(visit, mini, cache_folder):
+    guardrail = Guardrail()
+    app = build_demo(Cosmos3ImagePipeline.from_pipe(mini, safety_checker=guardrail))
+    _, address, _ = app.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, **LAUNCH_OPTIONS)
+    try:
+        visitor = visit(address=address)
+        visitor.page.evaluate(COUNT_SHOWN_IMAGES)
+        guardrail.refused_word = "cone"
+        visitor.start("a green cone")
+        expect(visitor.status).to_have_value(re.compile("The safety checker refused the prompt"))
+        guardrail.refuses_results = True
+        visitor.start("a red cube", Seed=51, Steps=30)
+        expect(visitor.status).to_have_value("The safety checker refused the result.")
+        assert visitor.page.evaluate("shownImages") == 0 and not list(cache_folder.glob("*/seed-51.png"))
+        guardrail.refuses_results = False
+        visitor.draw("a red cube", Seed=52)
+        visitor.page.wait_for_function("shownImages > 0")
+        visitor.page.close()
+    finally:
+        app.close()
+
+
+def test_the_contact_sheet_is_filtered_by_whole_words_and_exact_labels(browser, tmp_path):
+    jobs = {
+        "a": ("A red cube", {"size": 1, "style": "oil"}),
+        "b": ("A tired cat, (C++)", {"size": 10, "style": "oil paint"}),
+        "c": ("Un café rouge, size=1", {"fontsize": 1}),
+        "d": ("红色的立方体", {}),
+    }
+    entries = [
+        {"file": f"{name}.png", "status": "done", "seed": 0, "settings": {"prompt": prompt}, "labels": labels}
+        for name, (prompt, labels) in jobs.items()
+    ]
+    (tmp_path / "index.html").write_text("".join(contact_sheet(entries)), encoding="utf-8")
+    found = {"RED": "a", "re": "", "caf": "", "café": "c", "(c++)": "b", "立方体": "d", '"red cube"': "a"}
+    found |= {"size=1": "a", "style=oil": "a", 'style="oil paint"': "b", "oil": "ab", "done b.png": "b"}
+    with browser.new_page() as page:
+        page.goto((tmp_path / "index.html").as_uri())
+        for query, names in found.items():
+            page.get_by_label("Filter").fill(query)
+            assert "".join(text[0] for text in page.locator("figure small").all_text_contents()) == names, query

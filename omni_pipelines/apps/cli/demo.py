@@ -1,19 +1,22 @@
 """`omni demo`: serves the Gradio page."""
 
+import logging
 import os
+import warnings
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-import omni_pipelines
-from omni_pipelines.apps.cli.listening import is_loopback, require_port, warn_of_open_access
-from omni_pipelines.apps.cli.placement import Loading
+from omni_pipelines.apps.cli.listening import Listening, require_port
+from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.spec.extras import require
 
 
 @dataclass
-class Demo(Loading):
-    """Serve a page for making images and clips. Only this machine can reach it, unless you ask for more."""
+class Demo(Listening):
+    """Serve a page for making images and videos. Only this machine can reach it, unless you ask for more."""
 
-    host: str = "127.0.0.1"
     port: int | None = None
     """7860, or the next free one."""
     auth: str | None = None
@@ -30,31 +33,81 @@ class Demo(Loading):
     """In a frame. This and the next two default to what suits the model and the machine."""
     max_frames: int | None = None
     max_steps: int | None = None
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = "warning"
+    """From info on, each request is logged."""
 
     def run(self) -> int:
-        auth = os.environ.get("OMNI_AUTH") if self.auth is None else self.auth
-        user, _, password = (auth or "").partition(":")
-        if auth is not None and not (user and password):
-            raise ValueError("--auth should be USER:PASSWORD.")
+        credentials = self._credentials()
+        self.require_auth("--auth", is_given=credentials is not None, share=self.share)
         require_port(self.port)
-        if auth is None and (self.share or not is_loopback(self.host)):
-            warn_of_open_access("the page", "--auth")
+        sites = self.sites()
+        self._set_up_logging()
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
         page = require("omni_pipelines.apps.demo.page", "demo")
-        given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}
-        own_limits = {name: value for name, value in given.items() if value is not None}
-        omni_pipelines.DemoLimits(**own_limits)  # This checks them before the model loads.
+        DemoLimits(**self._own_limits())  # This checks them before anything is downloaded.
         model = self.model_name()
-        options = self.fitted_options(model, [("image", {}), ("video", {})])
-        pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **options)
-        limits = replace(omni_pipelines.DemoLimits.suited_to(pipeline), **own_limits)
-        app = page.build_demo(pipeline, limits=limits, step_cache=self.cache, upsample=self.upsampler or True)
+        self.require_guardrail(model, share=self.share)
+
+        pipeline, limits = self._load(model)
+        app = page.build_demo(
+            pipeline,
+            limits=limits,
+            step_cache=self.cache,
+            upsample=self.upsampler or True,
+            allow_hosts=sites.hosts,
+            allow_origins=sites.origins,
+        )
         app.launch(
             server_name=self.host,
             server_port=self.port,
             share=self.share,
-            auth=(user, password) if auth else None,
+            auth=credentials,
             max_file_size="30mb",
+            app_kwargs={"lifespan": self._with_request_log},
             **page.LAUNCH_OPTIONS,
         )
         return 0
+
+    def _credentials(self) -> tuple[str, str] | None:
+        auth = os.environ.get("OMNI_AUTH") if self.auth is None else self.auth
+        if auth is None:
+            return None
+        user, _, password = auth.partition(":")
+        if not (user and password):
+            raise ValueError("--auth should be USER:PASSWORD.")
+        return user, password
+
+    def _own_limits(self) -> dict[str, int]:
+        given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _load(self, model: str) -> tuple[Any, DemoLimits]:
+        """The pipeline, loaded so that the largest render within the limits fits in memory, and those limits."""
+        import torch
+
+        from omni_pipelines import Cosmos3ImagePipeline
+        from omni_pipelines.cosmos3.memory_plan import Estimator
+
+        checkpoint = Estimator.of(model, self.revision).checkpoint
+        device = torch.device(self.load_options()["device_map"])
+        limits = replace(DemoLimits.for_checkpoint(checkpoint, device.type), **self._own_limits())
+        upsampling = {} if self.upsampler else {"upsample": True}
+        calls = [(mode, arguments | upsampling) for mode, arguments in limits.largest_calls(checkpoint)]
+        try:
+            options = self.fitted_options(model, calls)
+        except MemoryError as error:
+            largest = f"--max-pixels {limits.max_pixels} and --max-frames {limits.max_frames}"
+            raise MemoryError(f"{error} That is for {largest}, which you can lower.") from None
+        return Cosmos3ImagePipeline.from_pretrained(model, **options), limits
+
+    def _set_up_logging(self) -> None:
+        logging.getLogger("omni_pipelines").setLevel(self.log_level.upper())
+        if self.log_level in ("error", "critical"):
+            warnings.simplefilter("ignore")
+
+    @asynccontextmanager
+    async def _with_request_log(self, _: Any) -> AsyncIterator[None]:
+        """Gradio sets uvicorn's level as it starts the server, so ours is set afterwards, in the app's lifespan."""
+        for name in ("uvicorn.error", "uvicorn.access"):
+            logging.getLogger(name).setLevel(self.log_level.upper())
+        yield

@@ -1,35 +1,42 @@
-"""The editing tab's brush, with which a visitor marks what is to be redrawn."""
+"""The editing tab's brush, with which a visitor marks what is to be redrawn. brush.js is its other half.
 
-from collections.abc import Mapping
+Gradio's own editor treats the image as one more layer, which its Undo and its bin remove.
+"""
+
+import base64
+import io
+import json
 from typing import Any
 
-import gradio as gr
 from PIL import Image
 
-_PAINT = "#ff2d95"  # unlike any colour that is common in pictures
+from omni_pipelines.apps.demo.widgets import data_url, message, widget
+
+_LONGEST_SIDE = 1024  # of the canvas, in pixels
 
 
 def brush_component() -> Any:
-    """It only shows the picture. That is uploaded as a file, so that the package's own reader opens it."""
-    return gr.ImageEditor(
-        label="Paint what to redraw",
-        type="pil",
-        format="png",
-        sources=(),
-        transforms=(),
-        layers=False,
-        brush=gr.Brush(colors=[_PAINT], color_mode="fixed"),
-        buttons=[],
-        height=420,
-        visible=False,
-        elem_id="edit-brush",
-    )
+    return widget("brush", {"longestSide": _LONGEST_SIDE}, elem_id="edit-brush")
 
 
-def painted_mask(value: Mapping[str, Any] | None, height: int, width: int) -> Image.Image | None:
-    """White where the visitor has painted, or None if that is nowhere."""
-    layers = (value or {}).get("layers")
-    if not layers:
+def with_image(image: Image.Image | None) -> str:
+    """The brush's value that shows another image, or none, without any paint."""
+    return message(image=image and data_url(image, _LONGEST_SIDE))
+
+
+def without_paint() -> str:
+    """The brush's value that clears the paint and keeps the image."""
+    return message()
+
+
+def painted_mask(value: str | None, height: int, width: int) -> Image.Image | None:
+    """An opaque mask: white where the visitor has painted, and black elsewhere. None if nothing is painted."""
+    paint = json.loads(value or "{}").get("paint")
+    if not paint:
         return None
-    mask = layers[0].getchannel("A").resize((width, height), Image.Resampling.BILINEAR)
-    return mask if mask.getextrema() != (0, 0) else None
+    with Image.open(io.BytesIO(base64.b64decode(paint)), formats=["PNG"]) as layer:
+        if max(layer.size) > _LONGEST_SIDE:
+            raise ValueError(f"The painted part should be at most {_LONGEST_SIDE} pixels wide and high.")
+        coverage = layer.getchannel("A").resize((width, height), Image.Resampling.BILINEAR)
+    mask = coverage.point(lambda alpha: 255 if alpha >= 128 else 0)
+    return mask if mask.getbbox() else None

@@ -7,7 +7,7 @@ from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.limits import require_positive
 from omni_pipelines.spec.tiers import most_frames, most_pixels
 
-_EXTENDED_LENGTHS = 4  # An extended clip may have this many times `max_frames`.
+_EXTENDED_LENGTHS = 4  # An extended video may have this many times `max_frames`.
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,16 @@ class DemoLimits:
     @classmethod
     def suited_to(cls, pipeline: Any) -> "DemoLimits":
         """On a GPU, what the checkpoint was trained for. On a CPU, a published model gets its smallest tier."""
-        checkpoint: Checkpoint = pipeline._checkpoint()
+        return cls.for_checkpoint(pipeline._checkpoint(), pipeline._execution_device.type)
+
+    @classmethod
+    def for_checkpoint(cls, checkpoint: Checkpoint, device_type: str) -> "DemoLimits":
+        """`suited_to`, before the weights are loaded."""
         if checkpoint.defaults.sizes:  # It knows only a few sizes, so there is just enough room to try another.
             pixels = max(width * height for width, height in checkpoint.defaults.sizes)
             frames = checkpoint.defaults.video.get("num_frames", 1)
             return cls(max_pixels=pixels * 9 // 4, max_frames=2 * frames - 1)
-        if pipeline._execution_device.type == "cpu":
+        if device_type == "cpu":
             return cls(max_pixels=most_pixels(256), max_frames=33, max_steps=50, max_images=2)
         is_edge = checkpoint.family == "edge"
         return cls(max_pixels=most_pixels(480 if is_edge else 768), max_frames=most_frames(checkpoint))
@@ -61,7 +65,19 @@ class DemoLimits:
 
     def check_extended(self, frames: int) -> None:
         if frames > (most := _EXTENDED_LENGTHS * self.max_frames):
-            raise ValueError(f"That would make {frames:,} frames, and this demo extends a clip up to {most:,}.")
+            raise ValueError(f"That would make {frames:,} frames, and this demo extends a video up to {most:,}.")
+
+    def largest_calls(self, checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
+        """The mode and arguments of the image call and the video call that need the most memory."""
+        height = max(16, self.largest_square)
+        size = {"height": height, "width": self.max_pixels // height // 16 * 16}
+        images = size | {"num_images_per_prompt": self.max_images}
+        return [("image", images), ("video", size | {"num_frames": self.most_frames(checkpoint)})]
+
+    def most_frames(self, checkpoint: Checkpoint) -> int:
+        """The longest video within `max_frames` that the VAE can decode."""
+        stride = checkpoint.temporal_stride
+        return (self.max_frames - 1) // stride * stride + 1
 
     @property
     def largest_square(self) -> int:

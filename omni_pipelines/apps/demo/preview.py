@@ -23,7 +23,7 @@ class Previewer:
         self.due = time.monotonic() + INTERVAL
 
     def __call__(self, latents: Tensor) -> list[Image.Image] | None:
-        """[batch, channels, frames, height, width] to a picture for each sample, or None if it is too soon."""
+        """[batch, channels, frames, height, width] to an image for each sample, or None if it is too soon."""
         started = time.monotonic()
         if started < self.due:
             return None
@@ -35,8 +35,8 @@ class Previewer:
         size = (max(1, round(height * shrink)), max(1, round(width * shrink)))
         small = F.adaptive_avg_pool2d(frame, size).nan_to_num()
         pixels = decode_images(self.vae, small[:, :, None])
-        pictures = to_output(pixels * 0.5 + 0.5, "pil")
+        images = to_output(pixels * 0.5 + 0.5, "pil")
 
         elapsed = time.monotonic() - started
         self.due = started + max(INTERVAL, elapsed / _SHARE)
-        return pictures
+        return images

@@ -2,34 +2,25 @@
 
 import logging
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from av import FFmpegError
 
 from omni_models.runtime.memory import is_out_of_memory
 from omni_pipelines.apps.demo.form import LABELS
 from omni_pipelines.cosmos3.outputs import one_sample
-from omni_pipelines.spec.files import input_paths
-from omni_pipelines.spec.inputs import recorded
+from omni_pipelines.media.public_names import without_folders
+
+_LOG = logging.getLogger(__name__)
 
 
-def save_samples(mode: str, output: Any, model_name: str, folder: Path) -> list[Path]:
+def save_samples(mode: str, output: Any, folder: Path) -> list[Path]:
     """A file for each sample, with its settings inside and its own seed in its name."""
-    stats = replace(output.stats, changes=_without_paths(output.stats.changes))
-    settings = [own | dict.fromkeys(input_paths(own), recorded(None)) for own in output.settings]
-    public = replace(output, model=model_name, stats=stats, settings=settings)
     suffix = ".mp4" if mode == "video" else ".png"
     return [
-        one_sample(public, index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)
+        one_sample(output, index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)
     ]
-
-
-def _without_paths(changes: dict[str, Any]) -> dict[str, Any]:
-    def public(adapter: dict[str, Any]) -> dict[str, Any]:
-        is_local = "source" in adapter and Path(adapter["source"]).expanduser().exists()
-        return adapter | {"source": Path(adapter["source"]).name} if is_local else adapter
-
-    return changes | {"adapters": [public(adapter) for adapter in changes.get("adapters", ())]}
 
 
 def summary(output: Any) -> str:
@@ -42,11 +33,14 @@ def summary(output: Any) -> str:
 
 def readable(error: Exception) -> str:
     """The error in the page's words."""
+    if isinstance(error, OSError | FFmpegError):
+        _LOG.error("A file could not be read or written", exc_info=error)
+        return "The server could not read or write a file. Try again, or tell whoever runs it: its log has the cause."
     if isinstance(error, ValueError | FloatingPointError):
-        message = re.sub(r"`(\w+)`", lambda name: LABELS.get(name[1], name[1]), str(error))
+        message = re.sub(r"`(\w+)`", lambda name: LABELS.get(name[1], name[1]), without_folders(str(error)))
         message = re.sub(r" The environment variable \w+ changes it\.", "", message)  # Visitors cannot set it.
         return message[:1].upper() + message[1:]
     if is_out_of_memory(error):
         return "That does not fit in memory. Try a smaller size, or fewer frames."
-    logging.getLogger(__name__).error("A render failed", exc_info=error)
+    _LOG.error("A render failed", exc_info=error)
     return "The render failed. The server's log has the cause."

@@ -14,38 +14,42 @@ from omni_pipelines.apps.demo.results import readable, save_samples, summary
 from omni_pipelines.apps.demo.studio import Progress
 
 
-def add_route(form: Form, model_name: str) -> None:
+def add_route(form: Form) -> None:
     """Gradio describes a route by components, so it gets some that are never shown."""
     if form.mode == "image":
         media = [gr.Gallery(label="Images", format="jpeg", visible=False)]
     else:
-        media = [gr.Video(label="Clip", visible=False), gr.Image(label="Preview", format="jpeg", visible=False)]
+        media = [gr.Video(label="Video", visible=False), gr.Image(label="Preview", format="jpeg", visible=False)]
     status = gr.Textbox(label="Seed and timings", visible=False)
+    inputs = form.inputs | {"seed": gr.Number(-1, precision=0, label="Seed (-1: any)", visible=False)}
 
     def generate(request: gr.Request, *values: Any) -> Iterator[list[Any]]:
         try:
-            yield from _updates(form, request.session_hash, values, model_name)
+            yield from _updates(form, request.session_hash, form.arguments(form.read(inputs, values)))
         except InterruptedError:
             yield [*(None for _ in media), "Stopped."]
         except Exception as error:
             raise gr.Error(html.escape(readable(error)), print_exception=False) from None
 
-    # Gradio takes the parameters' names from the signature.
-    named = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("request", *form.inputs)]
-    generate.__signature__ = Signature(named)  # type: ignore[attr-defined]
-    inputs = list(form.inputs.values())
-    gr.Button(visible=False).click(generate, inputs, [*media, status], concurrency_limit=None, api_name=form.mode)
+    # Gradio takes the parameters' names from the signature, and which of the empty inputs may be left out.
+    kind = Parameter.POSITIONAL_OR_KEYWORD
+    required = [Parameter("request", kind), Parameter("prompt", kind)]
+    optional = [Parameter(name, kind, default=None) for name in inputs if name != "prompt"]
+    generate.__signature__ = Signature(required + optional)  # type: ignore[attr-defined]
+    gr.Button(visible=False).click(
+        generate, list(inputs.values()), [*media, status], preprocess=False, concurrency_limit=None, api_name=form.mode
+    )
 
 
-def _updates(form: Form, visitor: str, values: tuple[Any, ...], model_name: str) -> Iterator[list[Any]]:
+def _updates(form: Form, visitor: str, arguments: dict[str, Any]) -> Iterator[list[Any]]:
     is_image = form.mode == "image"
-    for update in form.studio.render(visitor, form.mode, form.arguments(values)):
+    for update in form.studio.render(visitor, form.mode, arguments):
         if isinstance(update, Progress):
             first_preview = update.previews[0] if update.previews else None
             yield [update.previews, update.status] if is_image else [None, first_preview, update.status]
             continue
         text = "\n".join([summary(update), *(update.captions or ())])
         with TemporaryDirectory() as folder:  # Gradio copies the files to its own cache.
-            files = [str(path) for path in save_samples(form.mode, update, model_name, Path(folder))]
+            files = [str(path) for path in save_samples(form.mode, update, Path(folder))]
             captioned = [(file, f"seed {seed}") for file, seed in zip(files, update.seeds, strict=True)]
             yield [captioned, text] if is_image else [files[0], None, text]

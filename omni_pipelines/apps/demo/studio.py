@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,9 +15,9 @@ from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.preview import INTERVAL, Previewer
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.cosmos3.provenance import model_changes
 from omni_pipelines.diffusion.step_caches.choices import FewerSteps, read_choice
 from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
-from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.read import read_video
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.resolve import resolve
@@ -40,7 +40,7 @@ class _Render:
     latest: Progress | None = None
 
     def on_step(self, pipeline: Cosmos3Pipeline, step: int, _: Any, tensors: dict[str, Any]) -> None:
-        # A safety checker has to see a picture before the visitor does, so with one there are no previews.
+        # A safety checker has to see an image before the visitor does, so with one there are no previews.
         previews = self.previewer(tensors["denoised"]) if pipeline.safety_checker is None else None
         is_last = step + 1 == pipeline.num_timesteps
         status = "Decoding" if is_last else f"Step {step + 1} of {pipeline.num_timesteps}"
@@ -51,6 +51,8 @@ class _Render:
     def run(self, pipeline: Any, arguments: dict[str, Any]) -> Any:
         self.latest = Progress("Expanding the prompt" if arguments["upsample"] else "Starting")
         watch = {"callback_on_step_end": self.on_step, "callback_on_step_end_tensor_inputs": ["denoised"]}
+        if "mask_image" in arguments:  # Without a size, the pipeline pastes the redrawn part into the image as it is.
+            arguments = arguments | {"height": None, "width": None}
         return pipeline(**arguments, **watch, session=self.visitor, cancel=self.stop)
 
 
@@ -110,10 +112,16 @@ class Studio:
         resolve(self.pipelines[mode]._request_class, arguments, self.checkpoint)
         return arguments
 
-    def working_size(self, height: int, width: int) -> tuple[int, int]:
-        """For a picture that is edited: its own shape, within the limit and what the model was trained for."""
+    def size_within_limit(self, height: int, width: int) -> tuple[int, int]:
+        """For an image that is edited: its own size, or the largest of its shape that the limit allows."""
         scale = min(1.0, math.sqrt(self.limits.max_pixels / (height * width)))
-        return size_like(self.checkpoint, max(1, int(scale * height)), max(1, int(scale * width)), is_clip=False)
+        stride = self.checkpoint.spatial_stride
+        rows, columns = (max(1, int(side * scale / stride + 1e-9)) for side in (height, width))
+        return rows * stride, columns * stride
+
+    def inpainting_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which the pipeline redraws a painted part."""
+        return size_like(self.checkpoint, height, width, is_clip=False)
 
     def instruction_size(self, height: int, width: int) -> tuple[int, int]:
         """The size that the model follows instructions at, if the limit allows it."""
@@ -127,15 +135,24 @@ class Studio:
             usual |= find_recipe(DEFAULT_RECIPE).defaults["edit"]
         return min(usual["num_inference_steps"], self.limits.max_steps), usual["guidance_scale"]
 
-    def extending(self, clip: Path, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that add one chunk to a clip of ours. Its size and rate replace those on the page."""
-        own = read_metadata(clip)["settings"]
+    def extending(self, video: Path, settings: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that add one chunk to a video of ours. Its size and rate replace those on the page."""
         added = arguments["num_frames"] - self.checkpoint.temporal_stride - 1
         if added < 1:
-            raise ValueError(f"To extend a clip, `num_frames` should be above {self.checkpoint.temporal_stride + 1}.")
-        self.limits.check_extended(read_video(clip).length() + added)
-        followed = {name: own[name] for name in ("height", "width", "fps")}
-        return arguments | followed | {"image": None, "video": clip, "extend_by": added}
+            raise ValueError(f"To extend a video, `num_frames` should be above {self.checkpoint.temporal_stride + 1}.")
+        self.limits.check_extended(read_video(video).length() + added)
+        followed = {name: settings[name] for name in ("height", "width", "fps")}
+        return arguments | followed | {"video": video, "extend_by": added}
+
+    def model_record(self, mode: str) -> dict[str, Any]:
+        """What a file that the page saves would record of the model."""
+        pipeline = self.pipelines[mode]
+        published = pipeline._published
+        return model_changes(published, self.transformer, pipeline.vae, pipeline.scheduler) | {
+            "model": pipeline.name_or_path,
+            "model_digest": published.weights and published.weights.digest,
+            "attention_backend": self.transformer.approximate_attention,
+        }
 
     def cautions(self, mode: str, arguments: dict[str, Any]) -> list[str]:
         size = (arguments["height"], arguments["width"], arguments.get("num_frames", 1))
@@ -195,8 +212,7 @@ class Studio:
         changed = {"height": height, "width": width}
         changed["num_inference_steps"] = min(defaults["num_inference_steps"], limits.max_steps)
         if "num_frames" in defaults:
-            stride = self.checkpoint.temporal_stride
-            changed["num_frames"] = min(defaults["num_frames"], (limits.max_frames - 1) // stride * stride + 1)
+            changed["num_frames"] = min(defaults["num_frames"], limits.most_frames(self.checkpoint))
         return defaults | changed
 
 

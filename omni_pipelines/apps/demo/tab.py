@@ -7,25 +7,30 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import gradio as gr
+from PIL import Image
 
+from omni_pipelines.apps.demo import brush
 from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.results import readable, save_samples, summary
 from omni_pipelines.apps.demo.routes import add_route
 from omni_pipelines.apps.demo.studio import Progress, Studio
-from omni_pipelines.apps.demo.uploads import first_frame
+from omni_pipelines.apps.demo.uploads import Upload, first_frame, saved_record, upload_component
 from omni_pipelines.apps.demo.viewer import Viewer
 from omni_pipelines.media.pixels import to_pil
 
-# The studio queues renders in place of Gradio, so that Stop and error messages never wait.
-PAGE_EVENT: dict[str, Any] = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "private"}
+BROWSER_EVENT: dict[str, Any] = {"fn": None, "api_visibility": "private"}  # It runs only its `js`.
+SERVER_EVENT: dict[str, Any] = {
+    "concurrency_limit": None,  # The studio queues renders in place of Gradio, so that Stop and errors never wait.
+    "show_progress": "hidden",
+    "api_visibility": "private",
+}
 _LIMITED = ("width", "height", "num_images_per_prompt", "num_frames", "num_inference_steps")
-# With the prompt at the top of the window, the progress and the result fit below it, on a phone too.
-_SCROLL_TO_PROMPT = "() => document.getElementById('{mode}-prompt').scrollIntoView({{behavior: 'smooth'}})"
+_UNUSED_BY_EXTEND = ("image", "width", "height")
 
 
 class Tab:
-    def __init__(self, studio: Studio, mode: str, model_name: str) -> None:
-        self.studio, self.mode, self.model_name = studio, mode, model_name
+    def __init__(self, studio: Studio, mode: str) -> None:
+        self.studio, self.mode = studio, mode
         self.form = Form(studio, mode)
         self.actions = ["reuse", "extend" if mode == "video" else "rework"]  # the buttons under a result
         if mode != "video" and "video" in studio.pipelines:
@@ -33,8 +38,8 @@ class Tab:
         with gr.Row(equal_height=True):
             self.form.add_prompt()
             with gr.Column(min_width=220, elem_classes="omni-buttons"), gr.Row():
-                self.start = gr.Button("Generate", variant="primary", min_width=100)
-                self.stop = gr.Button("Stop", interactive=False, min_width=80)
+                self.start = gr.Button("Generate", variant="primary", min_width=100, elem_id=f"{mode}-generate")
+                self.stop = gr.Button("Stop", min_width=80, elem_id=f"{mode}-stop")
         with gr.Row():
             with gr.Column(scale=3, min_width=300):
                 self.status = gr.Textbox(
@@ -43,65 +48,64 @@ class Tab:
                 self.viewer = Viewer(mode, self.actions)
             with gr.Column(scale=2, min_width=300):
                 self.form.add_settings()
-                self.saved_file = gr.File(
-                    label="Restore the settings of a saved file", type="binary", height=130, elem_classes="omni-drop"
-                )
+                self.saved_file = upload_component("Restore the settings of a saved file")
         if mode != "edit":
-            add_route(self.form, model_name)
-        self._wire()
+            add_route(self.form)
+        self._wire_renders()
+        self._wire_settings()
 
-    def _wire(self) -> None:
-        inputs = self.form.inputs
-        asked = [self.start.click, inputs["prompt"].submit]
-        outputs = [self.viewer.component, self.status, self.start, self.stop]
-        # The listeners of one event run in turn, so the scroll has to come before the render.
-        gr.on(asked, None, js=_SCROLL_TO_PROMPT.format(mode=self.mode), api_visibility="private")
-        gr.on(asked, self._generate, list(inputs.values()), outputs, **PAGE_EVENT)
-        if "extend" in self.actions:
-            self.viewer.component.extend(self._extend, list(inputs.values()), outputs, **PAGE_EVENT)
+    def _wire_renders(self) -> None:
+        viewer, inputs = self.viewer, self.form.inputs
+        gr.on([self.start.click, inputs["prompt"].submit], js=viewer.script_to("generate"), **BROWSER_EVENT)
+        viewer.component.say(outputs=self.status, js=viewer.script_for_status(), **BROWSER_EVENT)
         self.stop.click(self._halt, concurrency_limit=None, api_name=f"stop_{self.mode}")
+        self._render_on(viewer.component.generate, inputs, lambda given, _: self.form.arguments(given))
+        if "extend" in self.actions:
+            used = {name: component for name, component in inputs.items() if name not in _UNUSED_BY_EXTEND}
+            self._render_on(viewer.component.extend, used, self._extending)
 
+    def _render_on(self, listen: Any, inputs: dict[str, Any], arguments_for: Callable[..., dict[str, Any]]) -> None:
+        def render(request: gr.Request, event: gr.EventData, *values: Any) -> Iterator[list[Any]]:
+            try:
+                arguments = arguments_for(self.form.read(inputs, values), event)
+                yield from self._updates(request.session_hash, arguments)
+            except InterruptedError:
+                yield [self.viewer.ended(), "Stopped."]
+            except Exception as error:
+                yield [self.viewer.ended(), tell(error)]
+
+        outputs = [self.viewer.component, self.status]
+        # The viewer lets one render through at a time, and waits for its end. So Gradio must not drop any.
+        sent = listen(render, list(inputs.values()), outputs, preprocess=False, trigger_mode="multiple", **SERVER_EVENT)
+        sent.failure(js=self.viewer.script_to("finish", "explainFailure"), **BROWSER_EVENT)
+
+    def _wire_settings(self) -> None:
+        inputs = self.form.inputs
         limited = [inputs[name] for name in _LIMITED if name in inputs]
         changes = [number.change for number in limited]
-        gr.on(changes, self._notice, limited, self.form.notice, trigger_mode="always_last", **PAGE_EVENT)
-        if "image" in inputs:
-            inputs["image"].change(self._show_frame, inputs["image"], [self.form.frame, self.status], **PAGE_EVENT)
+        gr.on(changes, self._notice, limited, self.form.notice, trigger_mode="always_last", **SERVER_EVENT)
+        if upload := inputs.get("image"):
+            upload.change(self._show_upload, upload, [self.form.frame, self.status], preprocess=False, **SERVER_EVENT)
+            upload.clear(outputs=self.status, js="() => ''", **BROWSER_EVENT)  # It may be about that file.
         if switch := inputs.get("is_instruction"):
             sampling = [inputs["num_inference_steps"], inputs["guidance_scale"]]
-            switch.input(self.studio.edit_sampling, switch, sampling, **PAGE_EVENT)
+            switch.input(self.studio.edit_sampling, switch, sampling, **SERVER_EVENT)
 
-    def _generate(self, request: gr.Request, *values: Any) -> Iterator[list[Any]]:
-        yield from self._render(request, lambda: self.form.arguments(values))
+    def _extending(self, given: dict[str, Any], event: gr.EventData) -> dict[str, Any]:
+        video = self.viewer.chosen_file(event)
+        return self.studio.extending(video, saved_record(video)["settings"], self.form.arguments(given))
 
-    def _extend(self, request: gr.Request, event: gr.EventData, *values: Any) -> Iterator[list[Any]]:
-        def read_arguments() -> dict[str, Any]:
-            return self.studio.extending(self.viewer.chosen_file(event), self.form.arguments(values))
-
-        yield from self._render(request, read_arguments)
-
-    def _render(self, request: gr.Request, read_arguments: Callable[[], dict[str, Any]]) -> Iterator[list[Any]]:
-        try:
-            arguments = read_arguments()
-            yield [gr.skip(), "Starting", *self._buttons(running=True)]
-            for update in self.studio.render(request.session_hash, self.mode, arguments):
-                if isinstance(update, Progress):
-                    previews = self.viewer.previews(update.previews) if update.previews else gr.skip()
-                    # Gradio's page patches each update into the one before, which it may not have shown yet.
-                    # Skipping the buttons here could erase their change, and leave Stop disabled.
-                    yield [previews, update.status, *self._buttons(running=True)]
-                else:
-                    output = update
-            with TemporaryDirectory() as folder:
-                shown = self.viewer.results(save_samples(self.mode, output, self.model_name, Path(folder)), output)
-            status = "\n".join([summary(output), *self.studio.cautions(self.mode, arguments)])
-        except InterruptedError:
-            shown, status = self.viewer.previews(), "Stopped."
-        except Exception as error:
-            shown, status = self.viewer.previews(), tell(error)
-        yield [shown, status, *self._buttons(running=False)]
-
-    def _buttons(self, *, running: bool) -> list[Any]:
-        return [gr.update(interactive=not running), gr.update(interactive=running)]
+    def _updates(self, visitor: str, arguments: dict[str, Any]) -> Iterator[list[Any]]:
+        """The viewer's and the status box's values, from the start of a render to its result."""
+        for update in self.studio.render(visitor, self.mode, arguments):
+            if isinstance(update, Progress):
+                yield [self.viewer.progress(update.previews), update.status]
+            else:
+                output = update
+        status = "\n".join([summary(output), *self.studio.cautions(self.mode, arguments)])
+        with TemporaryDirectory() as folder:
+            shown = self.viewer.finished(save_samples(self.mode, output, Path(folder)), output, status)
+        yield [shown, status]
 
     async def _halt(self, request: gr.Request) -> None:
         """It is async so that it runs even when renders hold all of Gradio's threads."""
@@ -116,18 +120,22 @@ class Tab:
             return readable(error)
         return " ".join(self.studio.cautions(self.mode, arguments))
 
-    def _show_frame(self, data: bytes | None) -> list[Any]:
-        hidden = gr.update(value=None, visible=False)
-        if data is None:
-            return [hidden, gr.skip()]
+    def _show_upload(self, upload: Upload | None) -> list[Any]:
+        if upload is None:
+            return [self._showing(None), gr.skip()]
         try:
-            frame = self.form.picture_to_edit(data) if self.mode == "edit" else first_frame(data)
-        except ValueError as error:
-            return [hidden, tell(error)]
-        (picture,) = to_pil(frame[None])
-        if self.mode != "edit":
-            picture.thumbnail((512, 512))
-        return [gr.update(value=picture, visible=True), ""]
+            frame = self.form.image_to_edit(upload) if self.mode == "edit" else first_frame(upload)
+        except (ValueError, OSError) as error:
+            return [self._showing(None), tell(error)]
+        (image,) = to_pil(frame[None])
+        return [self._showing(image), gr.skip()]
+
+    def _showing(self, image: Image.Image | None) -> Any:
+        if self.mode == "edit":
+            return brush.with_image(image)
+        if image is not None:
+            image.thumbnail((512, 512))
+        return gr.update(value=image, visible=image is not None)
 
 
 def tell(error: Exception) -> str:

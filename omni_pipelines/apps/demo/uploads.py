@@ -1,38 +1,59 @@
-"""Reads what visitors upload with the package's own readers. Messages name no path of the server."""
+"""Reads visitors' files with the package's own readers. Messages name no path of the server."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
+import gradio as gr
 from torch import Tensor
 
 from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.read import read_image
 
-T = TypeVar("T")
+Upload = Mapping[str, Any]  # a file input's value, whose "path" Gradio has checked to be an upload's
 
 
-def read_upload(data: bytes) -> Tensor:
+def upload_component(label: str) -> Any:
+    """Gradio's own image input fails silently on HEIC and damaged files, and turns 16 bits white.
+
+    Listen with `preprocess=False`. Otherwise Gradio opens the file first, and fails without a word if it has expired.
+    """
+    return gr.File(label=label, height=130, elem_classes="omni-drop")
+
+
+def uploaded_path(upload: Upload) -> Path:
+    path = Path(upload["path"])
+    if not path.is_file():
+        raise ValueError("The uploaded file has expired. Upload it again, or remove it.")
+    return path
+
+
+def read_upload(upload: Upload) -> Tensor:
     """[3, height, width], from 0 to 255."""
-    return _read(read_image, data)
+    path = uploaded_path(upload)
+    with _plain_errors(path):
+        return read_image(path)
 
 
-def first_frame(data: bytes) -> Tensor:
+def first_frame(upload: Upload) -> Tensor:
     """[3, height, width], as uint8 or from 0 to 1."""
-    frame = read_upload(data)
+    frame = read_upload(upload)
     return frame / 255 if frame.is_floating_point() else frame
 
 
-def saved_record(data: bytes) -> dict[str, Any]:
-    return _read(read_metadata, data)
+def saved_record(path: Path) -> dict[str, Any]:
+    with _plain_errors(path):
+        return read_metadata(path)
 
 
-def _read(reader: Callable[[Path], T], data: bytes) -> T:
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "upload")
-        path.write_bytes(data)
-        try:
-            return reader(path)
-        except ValueError as error:
-            raise ValueError(str(error).replace(f"{path}'", "'").replace(str(path), "that file")) from None
+@contextmanager
+def _plain_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        message = str(error).replace(str(path), "that file")
+        if error.__context__ is not None:  # The readers end with the decoder's own words, in brackets.
+            message = re.sub(r" \(.*\)\.$", ".", message)
+        raise ValueError(message) from None

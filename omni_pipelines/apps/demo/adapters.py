@@ -1,0 +1,28 @@
+"""The LoRA adapters that a visitor can choose among, by the labels that the page shows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from omni_models.loading.adapters import active_weights
+from omni_pipelines.apps.visitors import choosable_adapters
+
+
+class Adapters:
+    def __init__(self, transformer: Any) -> None:
+        labels = choosable_adapters(transformer)
+        uses = Counter(labels.values())
+        self.names: dict[str, str] = {}  # by label
+        for name, label in labels.items():
+            self.names[label if uses[label] == 1 else f"{label} ({name})"] = name
+        self._active_weights = active_weights(transformer)
+        self.active = [label for label, name in self.names.items() if name in self._active_weights]
+
+    def usual_weight(self, label: str) -> float:
+        """The weight at a strength of 1."""
+        return self._active_weights.get(self.names[label]) or 1.0
+
+    def lora_argument(self, chosen: Sequence[str], strength: float) -> dict[str, float] | None:
+        if set(chosen) == set(self.active) and strength == 1:
+            return None
+        return {self.names[label]: strength * self.usual_weight(label) for label in chosen}
