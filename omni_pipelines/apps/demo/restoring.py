@@ -52,7 +52,7 @@ class Restored:
     def _reset(self, settings: Record) -> None:
         """What is left on the page from earlier renders must not shape this one."""
         initial = {name: component.value for name, component in self.form.inputs.items() if name in _TYPES}
-        others = {
+        others: dict[str, Any] = {
             "upsample": False,  # A saved prompt is the expanded one.
             "num_images_per_prompt": 1,
             "is_instruction": settings.keys().isdisjoint(("strength", "mask_image")),
