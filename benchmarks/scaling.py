@@ -21,7 +21,7 @@ from benchmarks.qwen import write_vision_model
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipeline, build_app, load_jobs
 from omni_pipelines.apps.training.data_set import read_data_set
 from omni_pipelines.apps.training.settings import settings_for
-from omni_pipelines.cosmos3.memory_plan import Estimator
+from omni_pipelines.cosmos3.memory import Estimator
 from omni_pipelines.media.sound import read_sound
 
 _SOUND_RATE = 48_000

@@ -14,15 +14,17 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.server.app import build_app
     from omni_pipelines.apps.server.limits import ServerLimits
     from omni_pipelines.apps.training.train import TrainingOutput, train_lora
-    from omni_pipelines.cosmos3.action import Cosmos3ActionPipeline
-    from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
-    from omni_pipelines.cosmos3.omni import Cosmos3OmniPipeline, CosmosActionCondition
+    from omni_pipelines.cosmos3.futures import CallFuture
+    from omni_pipelines.cosmos3.modes.action import Cosmos3ActionPipeline
+    from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
+    from omni_pipelines.cosmos3.modes.omni import Cosmos3OmniPipeline, CosmosActionCondition
+    from omni_pipelines.cosmos3.modes.transfer import Cosmos3TransferPipeline
+    from omni_pipelines.cosmos3.modes.video import Cosmos3VideoPipeline
     from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, VideoOutput
+    from omni_pipelines.cosmos3.plan import Plan
     from omni_pipelines.cosmos3.safety import UnsafeContentError
     from omni_pipelines.cosmos3.sweep import SweepOutput
-    from omni_pipelines.cosmos3.transfer import Cosmos3TransferPipeline
-    from omni_pipelines.cosmos3.upsampling import Upsampler
-    from omni_pipelines.cosmos3.video import Cosmos3VideoPipeline
+    from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
     from omni_pipelines.diffusion.stats import Stats
     from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.kv.sessions import SessionManager
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ActionOutput",
     "BatchReport",
+    "CallFuture",
     "CheckpointError",
     "ContextLengthError",
     "Cosmos3ActionPipeline",
@@ -54,6 +57,7 @@ __all__ = [
     "JobResult",
     "KVCacheConfig",
     "Parallelism",
+    "Plan",
     "SeaCacheConfig",
     "ServerLimits",
     "SessionManager",
@@ -87,20 +91,22 @@ _NAMES_BY_MODULE = {
     ".apps.server.app": ["build_app"],
     ".apps.server.limits": ["ServerLimits"],
     ".apps.training.train": ["TrainingOutput", "train_lora"],
-    ".cosmos3.action": ["Cosmos3ActionPipeline"],
-    ".cosmos3.image": ["Cosmos3ImagePipeline"],
-    ".cosmos3.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],
+    ".cosmos3.modes.action": ["Cosmos3ActionPipeline"],
+    ".cosmos3.modes.image": ["Cosmos3ImagePipeline"],
+    ".cosmos3.modes.omni": ["Cosmos3OmniPipeline", "CosmosActionCondition"],
     ".cosmos3.outputs": ["ActionOutput", "ImageOutput", "VideoOutput"],
     ".cosmos3.safety": ["UnsafeContentError"],
-    ".cosmos3.transfer": ["Cosmos3TransferPipeline"],
-    ".cosmos3.upsampling": ["Upsampler"],
-    ".cosmos3.video": ["Cosmos3VideoPipeline"],
+    ".cosmos3.modes.transfer": ["Cosmos3TransferPipeline"],
+    ".cosmos3.upsampling.upsampler": ["Upsampler"],
+    ".cosmos3.modes.video": ["Cosmos3VideoPipeline"],
     ".diffusion.stats": ["Stats"],
     ".kv.config": ["KVCacheConfig"],
     ".kv.sessions": ["SessionManager"],
     ".media.metadata": ["read_metadata"],
     ".text.errors": ["ContextLengthError"],
     ".text.inputs": ["InputProcessor"],
+    ".cosmos3.futures": ["CallFuture"],
+    ".cosmos3.plan": ["Plan"],
     ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],
     ".text.pipeline": ["TextPipeline"],

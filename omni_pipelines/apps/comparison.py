@@ -11,8 +11,8 @@ import diffusers
 import torch
 from torch import Tensor
 
-from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.diffusion.schedulers.schedule import distilled_sigmas
+from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
+from omni_pipelines.diffusion.solvers.schedule import distilled_sigmas
 
 # In half precision the two sides round in different places, and guidance widens the gap step by step.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.2}

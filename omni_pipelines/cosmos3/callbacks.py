@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from omni_pipelines.diffusion.sampling import OnStep
+from omni_pipelines.diffusion.state import OnStep
 from omni_pipelines.diffusion.steering import Steering
 
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from omni_models.vae.wan import decode_clip, decode_images, encode_clip
-from omni_pipelines.cosmos3.calling import CallablePipeline
+from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
 from omni_pipelines.cosmos3.safety import check_frames
-from omni_pipelines.cosmos3.segments import frames_on_grid
-from omni_pipelines.diffusion.sampling import Noise
+from omni_pipelines.diffusion.noise import Noise
 from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.pixels import to_output
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.clip_requests import VideoRequest
 from omni_pipelines.spec.inputs import clips_in, is_picture, pictures_in
 from omni_pipelines.spec.limits import limit, require_within
@@ -24,10 +24,23 @@ from omni_pipelines.spec.requests import ImageRequest, Request
 from omni_pipelines.spec.resolve import resolve
 
 
-class LatentsPipeline(CallablePipeline):
+class LatentMethods:
     """Latents are float32 [batch, channels, frames, height, width], as `output_type="latent"` gives them."""
 
-    _request_class: type[Request] | None = None  # None for the class that serves several modes
+    transformer: Any
+    vae: Any
+    safety_checker: Any
+    name_or_path: Any
+    _execution_device: Any
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        raise NotImplementedError
+
+    @property
+    def _request_class(self) -> type[Request] | None:
+        """None for the class that serves several modes."""
+        return None
 
     def encode(self, media: Any, *, height: int | None = None, width: int | None = None) -> Tensor:
         """The latents of pictures or clips. A list of pictures is a batch for an image pipeline, and else a clip.
@@ -35,7 +48,7 @@ class LatentsPipeline(CallablePipeline):
         Args:
             height: With `width`, the size to scale and crop to. If left out, the input's own, rounded down.
         """
-        checkpoint = self._checkpoint()
+        checkpoint = self.checkpoint
         stride, clips = checkpoint.spatial_stride, self._clips_in(media)
         shapes = {(*clip.size, clip.length(at_most=limit("frames") + 1)) for clip in clips}
         if len({shape[2:] if height and width else shape for shape in shapes}) != 1:
@@ -63,7 +76,7 @@ class LatentsPipeline(CallablePipeline):
             raise ValueError(f"`latents` should be a tensor [batch, {channels}, frames, height, width] (got {got}).")
         if output_type not in ("pil", "np", "pt"):
             raise ValueError(f"`output_type` should be 'pil', 'np' or 'pt' (got {output_type!r}).")
-        is_clip, checkpoint = latents.shape[2] > 1, self._checkpoint()
+        is_clip, checkpoint = latents.shape[2] > 1, self.checkpoint
         if fps is not None and not is_clip:
             raise ValueError("`fps` goes with the latents of a clip, and these have one frame.")
         height, width = (side * checkpoint.spatial_stride for side in latents.shape[3:])
@@ -98,7 +111,7 @@ class LatentsPipeline(CallablePipeline):
             raise ValueError("`seed` is required.")
         count = len(seed) if np.ndim(seed) else 1
         arguments = {"prompt": [""] * count, "negative_prompt": "", "seed": seed, "num_frames": num_frames}
-        checkpoint = self._checkpoint()
+        checkpoint = self.checkpoint
         request: Any = resolve(request_class, arguments | {"height": height, "width": width}, checkpoint)
         frames = getattr(request, "num_frames", 1)
         frames = frames_on_grid(checkpoint, frames, "`num_frames`", round_up=request.rules.rounds_frames_up)

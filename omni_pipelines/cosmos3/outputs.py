@@ -14,9 +14,9 @@ import numpy as np
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
-from omni_pipelines.diffusion.sampling import Sampling
+from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.diffusion.stats import Stats
-from omni_pipelines.diffusion.step_caches.choices import to_json
+from omni_pipelines.diffusion.step_caches.config import to_json
 from omni_pipelines.media.actions import write_actions
 from omni_pipelines.media.files import Destination, numbered, saved
 from omni_pipelines.media.metadata import metadata_json
@@ -30,14 +30,14 @@ from omni_pipelines.spec.requests import Request
 _PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
 
 
-def common_fields(request: Request, model_name: str | None, sampling: Sampling) -> dict[str, Any]:
+def common_fields(request: Request, context: CallContext) -> dict[str, Any]:
     """The fields that every output carries."""
     return {
-        "seeds": list(sampling.noise.seeds),
-        "settings": request.saved_settings(sampling.noise.seeds),
-        "stats": sampling.stats,
-        "model": model_name,
-        "cache": to_json(sampling.step_cache) if sampling.step_cache else None,
+        "seeds": list(context.noise.seeds),
+        "settings": request.saved_settings(context.noise.seeds),
+        "stats": context.stats,
+        "model": context.name,
+        "cache": to_json(context.step_cache) if context.step_cache else None,
         "captions": request.prompt if getattr(request, "upsample", None) else None,
     }
 

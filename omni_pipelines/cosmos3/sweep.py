@@ -3,31 +3,26 @@
 import copy
 import math
 from collections.abc import Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 import torch
 from PIL import Image
 
-from omni_models.runtime.memory import is_offloaded
-from omni_models.runtime.precision import autocast_dtype
 from omni_models.runtime.ranks import Ranks
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
-from omni_pipelines.cosmos3.workload import Workload
-from omni_pipelines.diffusion.engine import Engine
+from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
 from omni_pipelines.spec.files import input_paths, is_path
 from omni_pipelines.spec.inputs import is_picture
 from omni_pipelines.spec.limits import require_within
 
-_MOST_THREADS = 16
 _NOT_IN_A_SWEEP = (
     "generator",
     "num_images_per_prompt",
@@ -94,24 +89,17 @@ def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
     if "seed" not in axes and fixed.get("seed") is None and "latents" not in arguments:
         fixed["seed"] = _random_seed(pipeline.transformer.ranks)  # Settings can be compared only on the same noise.
     calls = [fixed | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    checkpoint = pipeline._checkpoint()
-    workloads = [pipeline._workload(call, checkpoint) for call in calls]  # A fault in any shows before the first runs.
-    require_within("call_pixels", sum(map(_output_pixels, workloads)), "The sweep")
+    plans = [pipeline.plan(**call) for call in calls]  # A fault in any shows before the first runs.
+    require_within("call_pixels", sum(plan.output_pixels for plan in plans), "The sweep")
 
     quiet = copy.copy(pipeline)
     quiet.set_progress_bar_config(disable=True)
     outputs = []
-    rendered = _rendered(quiet, calls, _calls_at_once(pipeline, workloads))
-    with pipeline.progress_bar(total=len(calls)) as progress, closing(rendered):
-        for output in rendered:
+    with pipeline.progress_bar(total=len(calls)) as progress, closing(_outputs(quiet, plans)) as coming:
+        for output in coming:
             outputs.append(output)
             progress.update()
     return SweepOutput(axes, outputs)
-
-
-def _output_pixels(workload: Workload) -> int:
-    size = workload.request.output_size or (workload.height, workload.width)
-    return workload.total_frames * math.prod(size)
 
 
 def _random_seed(ranks: Ranks | None) -> int:
@@ -119,42 +107,20 @@ def _random_seed(ranks: Ranks | None) -> int:
     return seed if ranks is None else int(ranks.first_ranks([seed])[0])
 
 
-@dataclass(frozen=True)
-class _Cancel:
-    """Stops a call once the sweep has ended, as by Ctrl-C or another call's error, or once the user cancels it."""
-
-    ended: Event
-    users_own: Event | None
-
-    def is_set(self) -> bool:
-        return self.ended.is_set() or (self.users_own is not None and self.users_own.is_set())
-
-
-def _rendered(pipeline: Any, calls: list[dict[str, Any]], at_once: int) -> Generator[Any, None, None]:
-    """Each call has a thread, and the engine lets those share passes."""
-    if at_once == 1:
-        yield from (pipeline(**call) for call in calls)
+def _outputs(pipeline: Any, plans: list[Plan[Any]]) -> Generator[Any, None, None]:
+    """An error or Ctrl-C stops all of the calls."""
+    if pipeline.transformer.ranks is not None:
+        yield from (pipeline._generate(pipeline._mode().generate, plan) for plan in plans)
         return
-    ended = Event()
-
-    def render(call: dict[str, Any]) -> Any:
-        return pipeline(**call | {"cancel": _Cancel(ended, call.get("cancel"))})
-
-    with ThreadPoolExecutor(at_once) as threads:
-        try:
-            yield from threads.map(render, calls)
-        finally:
-            ended.set()
-
-
-def _calls_at_once(pipeline: Any, workloads: list[Workload]) -> int:
-    """As many as fill one pass. Offloading, several processes and autocast all need the caller's thread."""
-    transformer = pipeline.transformer
-    if is_offloaded(transformer) or transformer.ranks is not None or autocast_dtype(pipeline._execution_device):
-        return 1
-    patch, checkpoint = transformer.spec.latent_patch_size, pipeline._checkpoint()
-    tokens = max(workload.tokens(checkpoint, patch) for workload in workloads)
-    return max(1, min(_MOST_THREADS, Engine.of(transformer).turns.max_tokens // tokens))
+    futures = []
+    try:
+        for plan in plans:
+            futures.append(pipeline.submit(plan))
+        yield from (future.result() for future in futures)
+    finally:
+        for future in reversed(futures):  # Those that wait go first, or they would take the places that come free.
+            future.cancel()
+        wait(futures)
 
 
 def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, list[Any]], dict[str, Any]]:

@@ -12,7 +12,7 @@ Velocities = list[Tensor | None]  # one for each segment of a branch, or None fo
 
 
 @dataclass(frozen=True)
-class Guide:
+class GuidanceBranch:
     """A branch to steer away from. Its segments are the last ones of the main branch."""
 
     branch: Branch
@@ -21,7 +21,7 @@ class Guide:
     require_safe: Callable[[], None] | None = None  # for a scale below 1, which steers towards the branch
 
 
-def no_longer_than(guided: Velocities, unguided: Velocities, segments: Sequence[Segment]) -> Velocities:
+def renormalize_cfg(guided: Velocities, unguided: Velocities, segments: Sequence[Segment]) -> Velocities:
     """Scales each sample's velocity down to the length that it had before guidance, over all segments together."""
 
     def lengths(velocities: Velocities) -> Tensor:

@@ -1,5 +1,6 @@
 """What a step callback can see and change of the call that it belongs to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,11 @@ from torch import Tensor
 
 @dataclass
 class Steering:
-    """A run writes the last three and reads the first two. A callback reaches them as attributes of the pipeline."""
+    """Denoising reads the first two and writes the rest. A callback reaches them as attributes of the pipeline."""
 
     guidance_scale: float | None = None
     interrupt: bool = False
     num_timesteps: int | None = None
     current_timestep: Tensor | None = None
-    scheduler: Any = None  # the run's own
+    scheduler: Any = None  # the call's own solver
+    denoised: Callable[[], Tensor] | None = None  # gives the last step's estimate of the clean latents

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from omni_models.cosmos3.inputs import Branch, TextKV, length_of, real_texts
+from omni_models.cosmos3.inputs import Branch, Text, TextKV, length_of, real_texts
 from omni_models.loading.adapters import lora_layers, peft_name
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.memory import is_offloaded
@@ -36,6 +36,8 @@ class Cosmos3StateAdapter:
         self._sessions = sessions
         self._name = name
         self._session = Session()
+        self._new: dict[int, Branch] = {}  # restored, and not yet captured
+        self._found: dict[Text, int] = {}  # the cached tokens of their texts
         tower = fingerprint(transformer.embed_tokens, transformer.text_layers, probe=not is_offloaded(transformer))
         weights = (tower, transformer.spec.model_dump_json(), device, autocast_dtype(device))
         self._origin = TextOrigin(weights, salt=(salt, _text_adapters(transformer, adapters)))
@@ -45,6 +47,22 @@ class Cosmos3StateAdapter:
         """Keeps the call's session from being evicted."""
         with self._sessions._pinned(self._name, self._origin) as self._session:
             yield
+
+    def restore_new(self, branches: Mapping[int, Branch]) -> None:
+        """Restores the branches that have not been through a forward pass yet. The keys are their indices."""
+        self._new = {index: branch for index, branch in branches.items() if branch.cache.cached_kv is None}
+        self._found = {}
+        for index, branch in self._new.items():
+            self.restore(index, branch)
+            self._found |= {text: length_of(layers) for text, layers in branch.cache.known.items()}
+
+    def capture_new(self) -> int:
+        """Captures those branches after the pass. Returns how many of their tokens it had to compute."""
+        texts = {text for branch in self._new.values() for text in branch.cache.known}
+        for index, branch in self._new.items():
+            self.capture(index, branch)
+        self._new = {}
+        return sum(len(text) - self._found.get(text, 0) for text in texts)
 
     def restore(self, place: int, branch: Branch) -> None:
         """Fill the branch's cache before its first pass. `place` is its index among the call's branches."""

@@ -3,8 +3,8 @@
 import difflib
 import numbers
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -31,6 +31,8 @@ def real(value: Any) -> float:
 Count = Annotated[int, BeforeValidator(whole), Field(gt=0)]
 Index = Annotated[int, BeforeValidator(whole), Field(ge=0)]
 Real = Annotated[float, BeforeValidator(real)]
+
+Parsed = TypeVar("Parsed")
 
 
 class Arguments(BaseModel):
@@ -70,3 +72,11 @@ def shown(value: Any) -> str:
     brief.maxstring = brief.maxother = 200
     text = brief.repr(value).encode("ascii", "backslashreplace").decode()
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def parsed(name: str, parse: Callable[[Any], Parsed], value: Any) -> Parsed:
+    """Checks one argument ahead of the others, because defaults follow from it."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ValueError(f"`{name}` {error}.") from None

@@ -33,6 +33,8 @@ class Checkpoint:
     distilled_steps: int | None = None
     spatial_stride: int = 1  # pixels for each latent, along the height and the width
     temporal_stride: int = 4  # frames for each latent frame after the first
+    patch_size: int = 1  # latents for each token, along the height and the width
+    makes_audio: bool = False
     uses_system_prompt: bool = False
     uses_native_schedule: bool = False
     video_negative_prompt: str | None = ""  # its assets/negative_prompt.json, or None if it has no such file

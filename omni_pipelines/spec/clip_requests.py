@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, Index, Real
-from omni_pipelines.spec.files import check_clip_format, holds_audio, require_writable
+from omni_pipelines.spec.files import check_clip_format, holds_audio
 from omni_pipelines.spec.inputs import clips_in, recorded, sounds_in
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import InputPicture, Pictures, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
@@ -64,7 +64,6 @@ class ClipRequest(Request):
             raise ValueError("Pass `image` or `video`, not both")
         if self.save_to is not None:
             check_clip_format(self.save_to, self.fps)
-            require_writable(self.save_to)
             if self.output_type != "pil":
                 raise ValueError("With `save_to` the frames go to the file, so leave `output_type` out")
         return self

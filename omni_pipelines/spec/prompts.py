@@ -38,7 +38,7 @@ ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 
 
 @dataclass(frozen=True)
-class Shot:
+class PromptMetadata:
     """What a prompt's metadata says about the output."""
 
     height: int
@@ -89,7 +89,7 @@ class Shot:
         return caption
 
 
-def format_prompt(prompt: str, shot: Shot, recipe: Recipe) -> str:
+def format_prompt(prompt: str, shot: PromptMetadata, recipe: Recipe) -> str:
     caption = json_object(prompt) if recipe.rewrites_json else None
     if caption is None:
         text = _append(prompt, shot.sentences(negated=False), recipe)
@@ -100,7 +100,7 @@ def format_prompt(prompt: str, shot: Shot, recipe: Recipe) -> str:
     return text
 
 
-def action_caption(instruction: str, shot: Shot, view_point: str, recipe: Recipe) -> str:
+def action_caption(instruction: str, shot: PromptMetadata, view_point: str, recipe: Recipe) -> str:
     """The instruction inside the JSON caption that the model was trained on, unless it is such a caption already."""
     instruction = instruction.strip()
     ready = json_object(instruction)
@@ -122,13 +122,13 @@ def action_caption(instruction: str, shot: Shot, view_point: str, recipe: Recipe
     return json.dumps(_stamp_action(caption, shot, recipe))
 
 
-def _stamp_action(caption: dict[str, Any], shot: Shot, recipe: Recipe) -> dict[str, Any]:
+def _stamp_action(caption: dict[str, Any], shot: PromptMetadata, recipe: Recipe) -> dict[str, Any]:
     stamped = shot.stamp(caption)
     is_two_by_three = recipe.has_two_by_three and 3 * shot.width == 2 * shot.height
     return stamped | {"aspect_ratio": "2,3"} if is_two_by_three else stamped
 
 
-def format_negative(prompt: str, shot: Shot, recipe: Recipe) -> str:
+def format_negative(prompt: str, shot: PromptMetadata, recipe: Recipe) -> str:
     text = _append(prompt, shot.sentences(negated=recipe.negates_metadata), recipe)
     return text.lstrip(".").strip() if recipe.strips_prompt else text
 

@@ -57,7 +57,7 @@ class Request(Arguments):
     guidance_scale: Annotated[Scale, Setting(float, "1 turns guidance off.", short_name="guidance")]
     guidance_interval: Annotated[
         Interval | None,
-        Setting(tuple[float, float], "Guide only between these timesteps, which run from 1000 down to 0."),
+        Setting(tuple[float, float], "GuidanceBranch only between these timesteps, which run from 1000 down to 0."),
     ] = None
     flow_shift: Annotated[
         FlowShift, Setting(float | Literal["scheduler"], "Larger values spend more steps at high noise.")

@@ -1,7 +1,6 @@
 """The text engine. It has no thread of its own: one of the waiting callers runs each step for the whole batch."""
 
 import os
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.graphs import frozen_state
 from omni_models.runtime.memory import free_bytes, keep_freed_memory
 from omni_models.runtime.rollback import deferred_interrupts
+from omni_models.runtime.step_lock import StepLock
 from omni_pipelines.kv.caches import PagedCache, quota_pages, uses_v2
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
@@ -52,11 +52,7 @@ class Engine:
         self._unplaced: list[Request] = []  # unfinished requests of a discarded scheduler, for the next one
         self._weights: object = None
         self._changes_seen = model.weights_lock.changes
-        # As in `WeightsLock`, each hold is a token, which a `finally` drops before it calls any Python function.
-        self._mutex = threading.RLock()
-        self._released = threading.Condition(self._mutex)
-        self._holds: set[object] = set()  # of the one thread that is in a step or a `_turn`
-        self._queued: set[object] = set()  # of those that wait for a `_turn`, which goes before the next step
+        self._lock = StepLock()
         keep_freed_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,19 +87,7 @@ class Engine:
 
     def wait(self, ready: Callable[[], bool]) -> None:
         """Block until `ready()`, and run steps whenever no other thread is using the engine."""
-        hold = object()
-        while True:
-            try:
-                with self._mutex:
-                    self._released.wait_for(lambda: ready() or not (self._holds or self._queued))
-                    if ready():
-                        return
-                    self._holds.add(hold)
-                self._step()
-            finally:
-                self._holds.discard(hold)
-                with self._mutex:
-                    self._released.notify_all()
+        self._lock.wait_or_drive(self._step, until=ready)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Takes no lock, since the garbage collector may call it during a step. The next step frees the requests."""
@@ -122,22 +106,11 @@ class Engine:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Exclusive access to the engine, granted before the next step starts."""
-        hold = object()
-        try:
-            with self._mutex:
-                self._queued.add(hold)
-                self._released.wait_for(lambda: not self._holds)
-                self._holds.add(hold)
-                self._queued.discard(hold)
+        with self._lock.paused():
             if self.scheduler is not None:
                 with deferred_interrupts():
                     self.scheduler.retire()
             yield
-        finally:
-            self._queued.discard(hold)
-            self._holds.discard(hold)
-            with self._mutex:
-                self._released.notify_all()
 
     def _notice_new_weights(self) -> None:
         self._changes_seen = self.model.weights_lock.changes

@@ -96,7 +96,7 @@ def test_ctrl_c_anywhere_in_a_text(llm_folder, files, points):
     expected = llm([LONG, "b"], **settings).token_ids
 
     def check(_):
-        assert not llm._engine._holds and not llm._engine._queued  # The next call would wait for ever.
+        assert not llm._engine._lock._holds and not llm._engine._lock._queued  # The next call would wait for ever.
         assert llm([LONG, "b"], **settings).token_ids == expected and llm.kv_cache_stats.used_pages == 0
 
     interrupt_everywhere(lambda number: llm([f"{LONG}{number}", "b"], **settings), check, files, points)

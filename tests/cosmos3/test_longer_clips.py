@@ -10,7 +10,7 @@ from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipeline
 
 from omni_pipelines import Cosmos3VideoPipeline, VideoOutput, load_jobs
 from omni_pipelines.apps.cli import main
-from omni_pipelines.cosmos3 import delivery
+from omni_pipelines.cosmos3 import decoding
 from omni_pipelines.media.sound import read_sound
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
@@ -49,8 +49,8 @@ def test_extending_is_a_loop_over_the_last_frames(videos):
 
 
 def test_with_save_to_each_chunk_is_written_before_the_next_is_made(videos, tmp_path, monkeypatch):
-    written, seen, to_bytes = [], [], delivery.to_bytes
-    monkeypatch.setattr(delivery, "to_bytes", lambda pixels: written.append(len(pixels)) or to_bytes(pixels))
+    written, seen, to_bytes = [], [], decoding.to_bytes
+    monkeypatch.setattr(decoding, "to_bytes", lambda pixels: written.append(len(pixels)) or to_bytes(pixels))
     source = write_clip(tmp_path / "in.mp4", FRAMES, fps=10)
     watch = {"callback_on_step_end": lambda *_: seen.append(sum(written))}
     result = videos.extend(source, "a", num_frames=12, chunk_frames=9, save_to=tmp_path / "out.mp4", **watch, **QUICK)

@@ -18,8 +18,8 @@ from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.cli.fitting import fitted
 from omni_pipelines.apps.comparison import relative_error
 from omni_pipelines.apps.pipelines import pipeline_class
-from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.memory import Estimator, Loading
+from omni_pipelines.cosmos3.plan import Workload
 from tests.helpers.backends import use_torch_versions
 from tests.helpers.checkpoints import assert_close, load, replace_weights, write_fp8
 from tests.helpers.media import smooth_frames
@@ -67,7 +67,7 @@ def test_files_that_change_under_a_streamed_model_are_an_error(folder):
 
 
 def write_short_captions(monkeypatch):
-    monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.INSTRUCTION", "{prompt}")
+    monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.upsampler.INSTRUCTION", "{prompt}")
     monkeypatch.setattr(TextPipeline, "max_positions", 60)
     monkeypatch.setattr("omni_pipelines.Upsampler._caption", lambda *_: "a cube")  # Random weights write none.
 
@@ -263,7 +263,7 @@ def test_the_estimate_counts_the_real_weights(ours, folder_of, tmp_path):
     ],
 )
 def test_the_estimate_is_for_the_size_that_the_call_runs_at(ours, folder_of, family, mode, arguments):
-    workload = Estimator.of(folder_of(family)).workload(mode, arguments)
+    workload = Estimator.of(folder_of(family)).plan(mode, arguments).workload
     pipe, seen = ours(family, pipeline_class(mode)), []
 
     def note_and_stop(_, args):
@@ -297,7 +297,7 @@ def test_the_plan_takes_the_dtype_of_weights_whose_config_states_none(folder_of)
 def test_the_plan_is_for_the_largest_call_wherever_it_stands(folder_of, monkeypatch):
     model, estimate = str(folder_of("nano")), Estimator.of(folder_of("nano"))
     small, large = ("image", {"width": 32, "height": 32}), ("video", {"width": 512, "height": 512, "num_frames": 81})
-    need = estimate.footprint(estimate.workload(*large), Loading(torch.float32), tiled=True).total
+    need = estimate.footprint(estimate.plan(*large).workload, Loading(torch.float32), tiled=True).total
     monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device: need - 1)
     options = {"device_map": "cpu", "torch_dtype": torch.float32}
     assert not fitted(model, [small], options, strict=False)["low_memory"]

@@ -135,7 +135,7 @@ def test_streaming_holds_no_more_than_two_chunks(video, tmp_path, monkeypatch):
         return pixels
 
     monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)
-    monkeypatch.setattr("omni_pipelines.cosmos3.delivery.check_frames", watching)
+    monkeypatch.setattr("omni_pipelines.cosmos3.decoding.check_frames", watching)
     video(num_frames=41, output_type="pil", save_to=tmp_path / "a.mp4")
     assert len(most) == 11 and max(most) <= 2
 
@@ -154,8 +154,8 @@ def test_a_chunk_is_encoded_while_the_next_is_decoded(video, tmp_path, monkeypat
         yield lambda frames: overlapped.append(second_is_decoded.wait(30))
 
     monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)
-    monkeypatch.setattr("omni_pipelines.cosmos3.delivery.check_frames", decoding)
-    monkeypatch.setattr("omni_pipelines.cosmos3.delivery.video_writer", slow_writer)
+    monkeypatch.setattr("omni_pipelines.cosmos3.decoding.check_frames", decoding)
+    monkeypatch.setattr("omni_pipelines.cosmos3.decoding.video_writer", slow_writer)
     video(output_type="pil", save_to=tmp_path / "a.mp4")
     assert overlapped == [True] * 3
 

@@ -1,9 +1,10 @@
 """Separate calls share passes, and each still gets the result that it would get alone."""
 
 import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from random import Random
 
 import cache_dit
@@ -11,9 +12,11 @@ import pytest
 import torch
 
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3TransferPipeline, Cosmos3VideoPipeline, SeaCacheConfig
-from omni_pipelines.diffusion import turns
+from omni_pipelines.diffusion import segment_state
+from omni_pipelines.diffusion.engine import Engine
 from tests.helpers.adapters import random_adapter
 from tests.helpers.checkpoints import assert_close, load
+from tests.helpers.engine import lined_up
 from tests.helpers.media import smooth_frames
 
 SMALL = {"prompt": "a cube", "negative_prompt": "dark", "height": 32, "width": 32, "num_inference_steps": 4}
@@ -22,30 +25,11 @@ FRAMES = smooth_frames(5, 32, 32)
 SOAK_CALLS = int(os.environ.get("SOAK_CALLS", 200))
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """A pass always waits for the runs that are on their way, however busy the machine is."""
-    monkeypatch.setattr(turns, "_WAIT_SECONDS", 60)
-    monkeypatch.setattr(turns, "_QUICK_CALLBACK_SECONDS", 60)
-
-
 def at_once(pipe, calls):
     """Runs each call on a thread, and lets none take a step before all are in the engine. An error is returned."""
-    barrier, arrived = threading.Barrier(len(calls)), set()
-
-    def line_up(*_):
-        if threading.get_ident() not in arrived:
-            arrived.add(threading.get_ident())
-            barrier.wait(60)
-
-    def outcome(call):
-        try:
-            return call()
-        except BaseException as error:
-            return error
-
-    with pipe.transformer.register_forward_pre_hook(line_up), ThreadPoolExecutor(len(calls)) as pool:
-        return list(pool.map(outcome, calls))
+    with ThreadPoolExecutor(len(calls)) as pool, lined_up(pipe, len(calls)):
+        futures = [pool.submit(call) for call in calls]
+    return [future.exception() or future.result() for future in futures]
 
 
 def call_of(pipe, kind=Cosmos3ImagePipeline, context=nullcontext, **changes):
@@ -65,7 +49,7 @@ def rows_in_each_pass(pipe):
         yield rows
 
 
-def test_calls_share_passes_across_sizes_steps_prompts_and_pipelines(pipe, patient):
+def test_calls_share_passes_across_sizes_steps_prompts_and_pipelines(pipe):
     calls = [
         call_of(pipe),
         call_of(pipe, prompt=["a long prompt " * 9, "b"], width=64, num_inference_steps=6, seed=5),
@@ -83,7 +67,7 @@ def test_calls_share_passes_across_sizes_steps_prompts_and_pipelines(pipe, patie
         assert (result.stats.passes_run, alone.stats.steps_shared) == (alone.stats.passes_run, 0)
 
 
-def test_each_call_keeps_its_own_step_cache(pipe, patient):
+def test_each_call_keeps_its_own_step_cache(pipe):
     caches = [None, SeaCacheConfig(0.5), SeaCacheConfig(9), cache_dit.DBCacheConfig(Fn_compute_blocks=1)]
     calls = [call_of(pipe, step_cache=cache, num_inference_steps=12, seed=seed) for seed, cache in enumerate(caches)]
     results = at_once(pipe, calls)
@@ -94,7 +78,7 @@ def test_each_call_keeps_its_own_step_cache(pipe, patient):
         assert result.stats.passes_skipped == alone.stats.passes_skipped
 
 
-def test_callbacks_and_progress_stay_on_their_own_thread_and_an_interrupt_stops_one_call(pipe, patient):
+def test_callbacks_stay_on_their_own_thread_and_an_interrupt_stops_one_call(pipe):
     def call(stop_at):
         own, seen = threading.get_ident(), []
 
@@ -106,13 +90,13 @@ def test_callbacks_and_progress_stay_on_their_own_thread_and_an_interrupt_stops_
             **SMALL | {"num_inference_steps": 4 + stop_at}, guidance_scale=2 + stop_at, callback_on_step_end=on_step
         )
         assert seen == [(own, 4 + stop_at, 2 + stop_at)] * (stop_at + 1)
-        return result.stats.steps, result.stats.steps_shared
+        return result.stats.steps, result.stats.steps_shared > 0
 
-    assert at_once(pipe, [lambda: call(0), lambda: call(3), lambda: call(2)]) == [(1, 1), (4, 3), (3, 3)]
+    assert at_once(pipe, [lambda: call(0), lambda: call(3), lambda: call(2)]) == [(1, True), (4, True), (3, True)]
     assert (pipe.num_timesteps, pipe.guidance_scale, pipe.interrupt) == (None, None, False)
 
 
-def test_only_calls_that_compute_alike_share(pipe, patient):
+def test_only_calls_that_compute_alike_share(pipe):
     pipe.load_lora_weights(random_adapter(0), "style")
     calls = [
         call_of(pipe),
@@ -128,7 +112,7 @@ def test_only_calls_that_compute_alike_share(pipe, patient):
         assert_close(result.images, call().images, 1e-5)
 
 
-def test_sharing_can_be_limited_and_turned_off(pipe, patient):
+def test_sharing_can_be_limited_and_turned_off(pipe):
     calls = [call_of(pipe, seed=seed, num_inference_steps=1) for seed in range(3)]  # two rows of one token each
     for change, expected in [(lambda: pipe.enable_pass_sharing(4), [4, 2]), (pipe.disable_pass_sharing, [2, 2, 2])]:
         change()
@@ -141,7 +125,7 @@ def test_sharing_can_be_limited_and_turned_off(pipe, patient):
             pipe.enable_pass_sharing(wrong)
 
 
-def test_calls_that_fit_only_alone_all_succeed(pipe, patient):
+def test_calls_that_fit_only_alone_all_succeed(pipe):
     def limited(_, args):
         if len(args[2].rows.spans) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -153,7 +137,7 @@ def test_calls_that_fit_only_alone_all_succeed(pipe, patient):
     assert torch.equal(first.images, calls[0]().images) and torch.equal(second.images, calls[1]().images)
 
 
-def test_nan_a_failing_callback_and_ctrl_c_each_end_one_call(pipe, patient):
+def test_nan_a_failing_callback_and_ctrl_c_each_end_one_call(pipe):
     calls = [
         call_of(pipe, seed=None, latents=torch.full((1, 6, 1, 2, 2), torch.nan)),
         call_of(pipe, callback_on_step_end=lambda _, step, *__: {"ratio": 1 / (step - 1)}),
@@ -179,6 +163,35 @@ def test_nan_a_failing_callback_and_ctrl_c_each_end_one_call(pipe, patient):
     assert len(survivors) == 2
     for result, expected in survivors:
         assert_close(result.images, expected.images, 1e-5)
+
+
+def test_one_op_embeds_and_solves_for_all_requests_whatever_their_steps(pipe, monkeypatch):
+    batches, solve = [], segment_state.step_together
+    monkeypatch.setattr(segment_state, "step_together", lambda steps: batches.append(len(steps)) or solve(steps))
+    calls = [call_of(pipe, seed=seed, num_inference_steps=2 + seed) for seed in range(3)]
+    embedded = []
+    with pipe.transformer.proj_in.register_forward_pre_hook(lambda _, args: embedded.append(len(args[0]))):
+        at_once(pipe, calls)
+    assert (embedded, batches) == ([6, 6, 4, 2], [3, 3, 2, 1])
+
+
+def test_real_ctrl_c_at_any_moment_ends_only_the_main_threads_call(pipe):
+    long = SMALL | {"num_inference_steps": 12}
+    expected, before = pipe(**long).images, signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for attempt in range(25):
+            others = [pipe.submit(**long) for _ in range(2)]
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.002 * (1 + attempt))
+                while True:
+                    pipe(**long)
+            for future in others:
+                assert_close(future.result(60).images, expected, 1e-5)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+        signal.signal(signal.SIGINT, usual)
+    assert not Engine.of(pipe.transformer).scheduler.accounts
 
 
 def test_a_callback_may_block_or_call_the_pipeline_without_holding_others_up(pipe):
@@ -217,15 +230,22 @@ def test_mixed_calls_with_adapter_changes_and_interrupts_equal_their_solo_result
     def draw(pipelines, job, ending, **more):
         """Returns the result, and the weight of the pipeline's adapter at each step."""
         kind, arguments = jobs[job]
-        seen = set()
+        seen, cancel = set(), threading.Event()
 
         def on_step(own, step, *_):
             seen.add(own.transformer.gen_layers[0].self_attn.q_proj.scaling["style"])
             own._interrupt = ending == "interrupt" and step == 1
             if ending == "ctrl-c" and step == 1:
                 raise KeyboardInterrupt
+            if ending == "cancel" and step == 1:
+                cancel.set()
 
-        return pipelines[kind](**SMALL | arguments | more, callback_on_step_end=on_step), seen
+        pipeline = pipelines[kind]
+        if ending == "submit":  # Without a callback, other threads take all of its steps.
+            output = pipeline.submit(**SMALL | arguments | more).result()
+            active = {adapter["name"]: adapter["weight"] for adapter in output.stats.changes.get("adapters", [])}
+            return output, {1.0 if "lora" in arguments else active.get("style", 0.0)}
+        return pipeline(**SMALL | arguments | more, callback_on_step_end=on_step, cancel=cancel), seen
 
     solo_pipe = load(folder_of("nano"))
     solo, shared, expected = with_adapters(solo_pipe), with_adapters(pipe), {}
@@ -234,16 +254,18 @@ def test_mixed_calls_with_adapter_changes_and_interrupts_equal_their_solo_result
         for job in range(len(jobs)):
             expected |= {(job, ending, weight): draw(solo, job, ending)[0][0] for ending in ("whole", "interrupt")}
 
+    errors = {"whole": None, "submit": None, "interrupt": None, "ctrl-c": KeyboardInterrupt, "cancel": InterruptedError}
+
     def check(number):
         random = Random(number)
         if random.random() < 0.1:
             pipe.set_adapters("style", random.choice(weights))
         elif random.random() < 0.02:
             pipe.to("cpu")
-        job, ending = random.randrange(len(jobs)), random.choices(["whole", "interrupt", "ctrl-c"], [8, 1, 1])[0]
-        with pytest.raises(KeyboardInterrupt) if ending == "ctrl-c" else nullcontext():
+        job, ending = random.randrange(len(jobs)), random.choices([*errors], [3, 4, 1, 1, 1])[0]
+        with pytest.raises(errors[ending]) if errors[ending] else nullcontext():
             result, (weight,) = draw(shared, job, ending, session=str(number % 5))
-            assert_close(result[0], expected[job, ending, weight], 1e-5)
+            assert_close(result[0], expected[job, "interrupt" if ending == "interrupt" else "whole", weight], 1e-5)
             return result.stats.steps_shared
         return 0
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3OmniPipeline, Cosmos3TransferPipeline, SeaCacheConfig
-from omni_pipelines.diffusion.step_caches.choices import CacheDitChoice, from_json, to_json
-from omni_pipelines.diffusion.step_caches.predictor import Step
+from omni_pipelines.diffusion.step_caches.base import Step
+from omni_pipelines.diffusion.step_caches.config import CacheDitConfig, from_json, to_json
 from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
 from tests.cosmos3.test_omni_parity import FRAMES, condition
 from tests.helpers.checkpoints import assert_close, assert_differs, quiet, seeded
@@ -132,11 +132,13 @@ def test_a_jump_in_the_latents_forces_a_full_step(pipe):
 
 def test_seacache_reads_from_the_device_at_most_once_a_step(ours):
     model, branches = ours("nano").transformer, [make_branch(), make_branch((3, 3))]
-    predictor, reads = SeaCache(model, SeaCacheConfig(threshold=9)), []
+    cache, reads = SeaCache(model, SeaCacheConfig(threshold=9)), []
     model(branches, TIMESTEP)
     for number in range(5):
         with host_reads() as seen:
-            predictor(branches, Step(number, 5, 0.9 - number / 10, TIMESTEP), model._gen_stack)
+            step = Step(branches, number, 5, 0.9 - number / 10, TIMESTEP)
+            is_due = cache.rows_to_compute(step)
+            cache.fill_skipped(step, [torch.zeros(1)] * step.rows, [torch.ones(1)] * sum(is_due))
         reads.append(seen)
     assert reads == [[], ["tolist"], ["tolist"], [], []]
 
@@ -190,7 +192,7 @@ def test_cache_dits_own_entry_gives_the_numbers_of_its_own_patched_forward(pipe,
     assert torch.equal(draw(other).images, exact)  # a second instance is untouched
     other.enable_cache(*CACHES[name]())
     with monkeypatch.context() as patch:  # the library unaided: its own wrapper and its one shared context
-        patch.setattr("omni_pipelines.cosmos3.calling.active_choice", lambda *_: None)
+        patch.setattr("omni_pipelines.cosmos3.pipeline.active_step_cache", lambda *_: None)
         unaided = draw(pipe).images
     for result in (*results, draw(other)):
         assert_close(result.images, unaided, 1e-6)
@@ -257,7 +259,7 @@ def test_an_output_records_its_cache_in_a_form_that_enables_it_again(pipe, name,
 
 
 def test_numpy_numbers_and_other_calibrators_are_recorded(pipe):
-    for choice in (SeaCacheConfig(np.float64(0.5)), CacheDitChoice(dbcache(), cache_dit.DMDCalibratorConfig())):
+    for choice in (SeaCacheConfig(np.float64(0.5)), CacheDitConfig(dbcache(), cache_dit.DMDCalibratorConfig())):
         assert from_json(json.loads(json.dumps(to_json(choice)))) == choice
 
 

@@ -337,7 +337,7 @@ def test_a_session_never_waits_even_in_its_first_step(folder_of):
 
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_the_upsampler_replays_graphs(ours, folder_of, low_memory, monkeypatch):
-    monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.INSTRUCTION", "{prompt}")
+    monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.upsampler.INSTRUCTION", "{prompt}")
     pipe = load(folder_of("nano"), device_map="cuda", cuda_graphs=True, low_memory=low_memory)
     if IS_PRETEND:  # The engine's full-size trial pass would take the interpreter minutes.
         monkeypatch.setattr("omni_pipelines.text.engine.Engine._peak_of_a_pass", lambda *_: 0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from omni_pipelines import TextPipeline, Upsampler
-from omni_pipelines.cosmos3.caption_form import IMAGE_FORM, VIDEO_FORM, schema_of
+from omni_pipelines.cosmos3.upsampling.caption_schema import IMAGE_FORM, VIDEO_FORM, schema_of
 from tests.helpers.llms import SMOLLM
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -145,6 +145,15 @@ class Branch:
     @property
     def layout(self) -> tuple[tuple[Geometry, ...], bool]:
         return tuple(segment.geometry for segment in self.segments), bool(self.control_weights)
+
+
+def alike_branches(branches: Sequence[Branch]) -> list[list[Branch]]:
+    """Groups neighbours whose segments differ only in their samples, so that one op can embed or project them all."""
+
+    def form(branch: Branch) -> list[Hashable]:
+        return [(one.kind, one.latents.shape[1:], one.clean_frames, one.domain) for one in branch.segments]
+
+    return [list(group) for _, group in groupby(branches, form)]
 
 
 def length_of(layers: Layers | None) -> int:

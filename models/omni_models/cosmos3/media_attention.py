@@ -1,6 +1,7 @@
 """How media tokens attend: to their own sample's cached text K/V, and to each other."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -19,8 +20,8 @@ class BranchRows(NamedTuple):
     tokens: int  # of one sample
     control_weights: Sequence[float]
 
-    def select(self, samples: Sequence[int]) -> "BranchRows":
-        return self._replace(texts=tuple(self.texts[sample] for sample in samples))
+    def select(self, is_wanted: Sequence[bool]) -> "BranchRows":
+        return self._replace(texts=tuple(compress(self.texts, is_wanted)))
 
     def shifted(self, offset: int) -> "BranchRows":
         """The same rows, after `offset` tokens were put before their text K/V."""

@@ -61,8 +61,7 @@ def _rows_of_own_group(ranks: Ranks, inputs: StackInput) -> tuple[StackInput, li
     own = rows[bounds[ranks.group] : bounds[ranks.group + 1]]
     if not own:  # An idle group still runs one row, since sharded weights need every process.
         own = rows[:1]
-    samples = [[sample for at, sample in own if at == place] for place in range(len(branches))]
-    return inputs.select(samples), tokens_by_group
+    return inputs.select([row in own for row in rows]), tokens_by_group
 
 
 def _own_tokens(ranks: Ranks, inputs: StackInput) -> StackInput:

@@ -39,14 +39,6 @@ def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[Text
     return filled
 
 
-def prefill_missing(tower: TextTower, branches: Sequence[Branch]) -> None:
-    """Makes each branch's text known to its cache, without packing it."""
-    missing = [branch for branch in branches if branch.cache.cached_kv is None]
-    computed = _prefill(tower, branches, [text for branch in missing for text in real_texts(branch)])
-    for branch in missing:
-        branch.cache.known = {text: computed[text] for text in real_texts(branch)}
-
-
 def _require_valid_cache(branch: Branch) -> None:
     kv, tables = branch.cache.cached_kv, branch.cache.cached_freqs_gen
     if kv is None:

@@ -17,12 +17,12 @@ from omni_models.cosmos3.checkpoint import load_transformer, read_config, save_t
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
 from omni_models.cosmos3.fixed import FixedStack
-from omni_models.cosmos3.inputs import Branch, Segment
+from omni_models.cosmos3.inputs import Branch, Segment, alike_branches
 from omni_models.cosmos3.media_attention import BranchRows, if_approximate
 from omni_models.cosmos3.parallel import require_divisible, run_across_ranks
 from omni_models.cosmos3.prefill import TextTower
 from omni_models.cosmos3.stack_input import StackInput
-from omni_models.cosmos3.text_cache import fill_caches, prefill_missing
+from omni_models.cosmos3.text_cache import fill_caches
 from omni_models.layers.attend import Attend
 from omni_models.layers.decoder import decoder_stack, run_layers
 from omni_models.layers.linear import Linear
@@ -92,10 +92,11 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         stack: Callable[[StackInput], Tensor] | None = None,
         quantized_matmuls: bool = False,
     ) -> list[list[Tensor | None]]:
-        """Predict velocities at `timesteps` ([batch] or [1], from 0 to 1000), filling each branch's cache as needed.
+        """Predict velocities at `timesteps`, from 0 to 1000, and fill each branch's cache as needed.
 
+        `timesteps` has one value, or one for each sample of each branch.
         Returns, for each branch and segment, float32 in the shape of its latents, or None if every frame is clean.
-        `stack` takes the place of `_gen_stack`. Through it, step caches skip rows and the engine shares the pass.
+        `stack` takes the place of `_gen_stack`. Step caches skip rows through it, so that an offload's hooks still run.
         """
         inputs = self._gen_preprocess(branches, timesteps, quantized_matmuls=quantized_matmuls)
         hidden_states = (stack or self._gen_stack)(inputs)
@@ -112,9 +113,11 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
     def _text_tower(self) -> TextTower:
         return TextTower(self.spec, self.embed_tokens, self.text_layers, self.text_source)
 
-    def _prefill(self, branches: Sequence[Branch]) -> None:
-        """Computes their missing text in one pass, for branches that `_gen_preprocess` will then take one by one."""
-        prefill_missing(self._text_tower(), branches)
+    def tokens_per_row(self, branch: Branch) -> int:
+        return sum(self._tokens_of(segment) for segment in branch.segments)
+
+    def _tokens_of(self, segment: Segment) -> int:
+        return math.prod(positions.token_grid(self.spec, segment.geometry))
 
     def _gen_preprocess(
         self, branches: Sequence[Branch], timesteps: Tensor, *, quantized_matmuls: bool = False
@@ -122,13 +125,16 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         """Brings each cache up to date and embeds the media. With full caches, nothing is read from the device."""
         cached = fill_caches(self._text_tower(), branches)
         time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)
-        time = time[:, None, None].to(self.dtype)  # [batch, frames, tokens, width], to broadcast
+        time = time[:, None, None].to(self.dtype)  # [rows, frames, tokens, width], to broadcast
+        time = time.expand(sum(branch.batch for branch in branches), -1, -1, -1)
 
-        tokens, rows = [], []
-        for branch, (text, _) in zip(branches, cached, strict=True):
-            embedded = join([self._embed(segment, time) for segment in branch.segments], 1)
-            tokens.append(embedded.flatten(0, 1))
-            rows.append(BranchRows(text.spans, embedded.shape[1], branch.control_weights).shifted(text.offset))
+        groups = alike_branches(branches)
+        times = time.split([sum(branch.batch for branch in group) for group in groups])
+        tokens = [self._embed_group(group, own_time) for group, own_time in zip(groups, times, strict=True)]
+        rows = [
+            BranchRows(text.spans, self.tokens_per_row(branch), branch.control_weights).shifted(text.offset)
+            for branch, (text, _) in zip(branches, cached, strict=True)
+        ]
         ropes = [tables.rope for _, tables in cached]
         rope = Rope(join([rope.cos for rope in ropes]), join([rope.sin for rope in ropes]))
         first_text, _ = cached[0]
@@ -159,18 +165,28 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
 
     def _gen_postprocess(self, hidden_states: Tensor, branches: Sequence[Branch]) -> list[list[Tensor | None]]:
         """Projects each segment's tokens back to the shape of its latents."""
-        velocities, start = [], 0
-        for branch in branches:
-            sizes = [math.prod(positions.token_grid(self.spec, segment.geometry)) for segment in branch.segments]
-            end = start + branch.batch * sum(sizes)
-            by_segment = hidden_states[start:end].unflatten(0, (branch.batch, -1)).split(sizes, 1)
-            velocities.append([self._project(*pair) for pair in zip(branch.segments, by_segment, strict=True)])
+        velocities: list[list[Tensor | None]] = []
+        start = 0
+        for group in alike_branches(branches):
+            segments, batches = group[0].segments, [branch.batch for branch in group]
+            sizes = [self._tokens_of(segment) for segment in segments]
+            end = start + sum(batches) * sum(sizes)
+            by_segment = hidden_states[start:end].unflatten(0, (sum(batches), -1)).split(sizes, 1)
+            projected = [self._project(*pair) for pair in zip(segments, by_segment, strict=True)]
+            by_branch = [[None] * len(group) if joined is None else joined.split(batches) for joined in projected]
+            velocities += map(list, zip(*by_branch, strict=True))
             start = end
         return velocities
 
-    def _embed(self, segment: Segment, time: Tensor) -> Tensor:
+    def _embed_group(self, group: Sequence[Branch], time: Tensor) -> Tensor:
+        """[tokens, width], for the samples of alike branches."""
+        columns = zip(*(branch.segments for branch in group), strict=True)
+        embedded = [self._embed(alike[0], join([one.latents for one in alike]), time) for alike in columns]
+        return join(embedded, 1).flatten(0, 1)
+
+    def _embed(self, segment: Segment, latents: Tensor, time: Tensor) -> Tensor:
         """[batch, tokens, width]. `time` is embedded once per sample and broadcast over the noisy frames."""
-        latents = segment.latents.to(self.dtype)
+        latents = latents.to(self.dtype)
         match segment.kind:
             case "vision":
                 tokens = self.proj_in(patchify(latents, self.spec.latent_patch_size))

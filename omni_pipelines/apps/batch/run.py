@@ -26,7 +26,7 @@ from omni_pipelines.apps.batch.weights import (
     named_weights,
     recorded_dtype,
 )
-from omni_pipelines.diffusion.step_caches.choices import active_choice, read_choice, to_json
+from omni_pipelines.diffusion.step_caches.config import active_step_cache, read_step_cache, to_json
 from omni_pipelines.spec.files import PathLike
 
 
@@ -128,13 +128,13 @@ def _setup(
     """What a replica needs, and the options that are part of each job's key."""
     if isinstance(model, str | os.PathLike):
         model = os.fspath(model)
-        choice = read_choice(step_cache) if step_cache else None
+        choice = read_step_cache(step_cache) if step_cache else None
         attention = if_approximate(load_options.get("attention_backend"))
         quantize = load_options.get("quantize")
     elif on_ray or load_options:
         raise ValueError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
     else:
-        choice = active_choice(model.transformer, step_cache)
+        choice = active_step_cache(model.transformer, step_cache)
         attention = model.transformer.approximate_attention
         quantize = model.transformer.quantization
     cache = to_json(choice) if choice else None  # Sent as data, since a worker may not have the file.

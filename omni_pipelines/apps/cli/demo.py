@@ -86,7 +86,7 @@ class Demo(Listening):
         import torch
 
         from omni_pipelines import Cosmos3ImagePipeline
-        from omni_pipelines.cosmos3.memory_plan import Estimator
+        from omni_pipelines.cosmos3.memory import Estimator
 
         checkpoint = Estimator.of(model, self.revision).checkpoint
         device = torch.device(self.load_options()["device_map"])

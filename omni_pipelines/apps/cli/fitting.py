@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from omni_models.runtime import memory
-from omni_pipelines.cosmos3.memory_plan import Estimator, Loading, gib
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.memory import Estimator, Loading, gib
+from omni_pipelines.cosmos3.plan import Workload
 
 
 def fitted(
@@ -55,12 +55,12 @@ def _workloads(
     for mode, arguments in _distinct(calls):
         try:
             with warnings.catch_warnings(action=None if strict else "ignore"):
-                workload = estimator.workload(mode, arguments)
+                workload = estimator.plan(mode, arguments).workload
         except (ValueError, OSError):
             if strict:
                 raise
         else:
-            workloads.add((workload._replace(request=None), arguments.get("upsample") is True))
+            workloads.add((workload, arguments.get("upsample") is True))
     return workloads
 
 

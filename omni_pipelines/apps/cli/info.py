@@ -39,7 +39,7 @@ class Info:
         import torch
 
         from omni_models.runtime.memory import free_bytes
-        from omni_pipelines.cosmos3.memory_plan import Estimator, Loading, gib
+        from omni_pipelines.cosmos3.memory import Estimator, Loading, gib
 
         estimator = Estimator.of(model, self.revision)
         device = torch.device(pick_device(self.device))
@@ -59,7 +59,7 @@ class Info:
             modes = ["video"]
         for mode in modes:
             with warnings.catch_warnings(action="ignore"):  # They are about output quality, and nothing is rendered.
-                workload = estimator.workload(mode, given)
+                workload = estimator.plan(mode, given).workload
             length = f", {workload.frames} frames" if workload.frames > 1 else ""
             print(f"{mode}, {workload.width}x{workload.height}{length}")
             for name, loading in ways.items():
@@ -74,8 +74,8 @@ class Info:
     def _training_memory(self, estimator: Any) -> None:
         from omni_pipelines.apps.training.buckets import bucket_of
         from omni_pipelines.apps.training.settings import settings_for
-        from omni_pipelines.cosmos3.memory_plan import Loading, gib
-        from omni_pipelines.cosmos3.workload import Workload
+        from omni_pipelines.cosmos3.memory import Loading, gib
+        from omni_pipelines.cosmos3.plan import Workload
 
         settings, frames = settings_for(estimator.checkpoint, {}), self.frames or 1
         height, width = bucket_of(estimator.checkpoint, settings, 9, 16, is_clip=frames > 1)

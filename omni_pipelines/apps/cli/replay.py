@@ -15,7 +15,7 @@ from omni_pipelines.apps.cli.nearby import candidates
 from omni_pipelines.apps.cli.placement import Loading
 from omni_pipelines.apps.cli.saved_scheduler import saved_scheduler
 from omni_pipelines.apps.records import is_recorded_input, unrepeatable
-from omni_pipelines.diffusion.step_caches.choices import Choice, read_choice
+from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, read_step_cache
 from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.migrate import implied_arguments, mask_has_changed_meaning, upgraded_settings
 from omni_pipelines.media.public_names import bare_name, source_name
@@ -111,9 +111,9 @@ class Replay:
         if digest and source_name(pipeline.name_or_path) == name and pipeline._published.weights.digest != digest:
             self._cannot_repeat(f"other weights of {name}")
 
-    def step_cache(self) -> Choice:
+    def step_cache(self) -> StepCacheConfig:
         try:
-            return read_choice(self.record["cache"])
+            return read_step_cache(self.record["cache"])
         except ValueError as error:
             raise ValueError(f"The step cache in {self.source} cannot be used. {error}") from None
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from diffusers import SchedulerMixin
 
-from omni_pipelines.cosmos3.folder import build_scheduler
-from omni_pipelines.diffusion.schedulers.schedule import start_scheduler
+from omni_pipelines.cosmos3.checkpoint import build_scheduler
+from omni_pipelines.diffusion.solvers.schedule import start_scheduler
 
 _LARGEST = {"num_train_timesteps": 10_000, "solver_order": 8, "base_image_seq_len": 2**24, "max_image_seq_len": 2**24}
 _LARGEST_OTHER = 1_000

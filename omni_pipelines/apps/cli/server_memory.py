@@ -10,8 +10,8 @@ from typing import Any
 from omni_models.runtime import memory
 from omni_pipelines.apps.cli.placement import Loading as LoadingFlags
 from omni_pipelines.apps.server.limits import ServerLimits
-from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.memory import Estimator, Loading
+from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.spec.limits import limit
 
 Call = tuple[str, dict[str, Any]]  # a mode and its arguments
@@ -50,7 +50,7 @@ class MemoryPlan:
         estimator = self._estimator
         probe = Workload(1024, 1024, samples=2**20)  # so large that only the cost of a token counts
         probe_bytes = estimator.footprint(probe, Loading(pipeline.transformer.dtype)).working
-        probe_tokens = probe.tokens(estimator.checkpoint, estimator.model.spec.latent_patch_size)
+        probe_tokens = probe.tokens(estimator.checkpoint)
         free_bytes = memory.free_bytes(pipeline.device)
         return replace(self._limits, max_media_tokens=free_bytes * probe_tokens // probe_bytes)
 
@@ -68,10 +68,10 @@ class MemoryPlan:
         limits, calls = self._limits, []
         with warnings.catch_warnings(action="ignore"):
             with suppress(ValueError):
-                image = self._estimator.workload("image", {})
+                image = self._estimator.plan("image", {}).workload
                 calls.append(_image_call(min(image.width * image.height, limits.max_pixels), 1))
             with suppress(ValueError):
-                video = self._estimator.workload("video", {})
+                video = self._estimator.plan("video", {}).workload
                 pixels = min(video.width * video.height, limits.max_pixels)
                 calls.append(_video_call(pixels, min(video.frames, limits.max_frames)))
         return calls

@@ -27,7 +27,7 @@ class DemoLimits:
     @classmethod
     def suited_to(cls, pipeline: Any) -> "DemoLimits":
         """On a GPU, what the checkpoint was trained for. On a CPU, a published model gets its smallest tier."""
-        return cls.for_checkpoint(pipeline._checkpoint(), pipeline._execution_device.type)
+        return cls.for_checkpoint(pipeline.checkpoint, pipeline._execution_device.type)
 
     @classmethod
     def for_checkpoint(cls, checkpoint: Checkpoint, device_type: str) -> "DemoLimits":

@@ -6,7 +6,7 @@ from typing import Any
 from omni_pipelines.apps.demo import brush
 from omni_pipelines.apps.demo.form import LABELS, Form
 from omni_pipelines.apps.records import unrepeatable
-from omni_pipelines.diffusion.step_caches.choices import to_json
+from omni_pipelines.diffusion.step_caches.config import to_json
 from omni_pipelines.media.public_names import source_name
 
 Record = Mapping[str, Any]

@@ -14,10 +14,10 @@ from PIL import Image
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.preview import INTERVAL, Previewer
 from omni_pipelines.apps.pipelines import pipeline_class
-from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.cosmos3.provenance import model_changes
-from omni_pipelines.diffusion.step_caches.choices import FewerSteps, read_choice
-from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
+from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
+from omni_pipelines.diffusion.step_caches.config import FewerSteps, read_step_cache
 from omni_pipelines.media.read import read_video
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.resolve import resolve
@@ -81,8 +81,8 @@ class Studio:
         self.limits = limits
         self.sessions = pipeline.sessions
         self.transformer = pipeline.transformer
-        self.checkpoint = pipeline._checkpoint()
-        self.step_cache = read_choice(step_cache, pipeline.transformer.spec.num_hidden_layers)
+        self.checkpoint = pipeline.checkpoint
+        self.step_cache = read_step_cache(step_cache, pipeline.transformer.spec.num_hidden_layers)
         self.pipelines: dict[str, Any] = {}
         self.defaults: dict[str, dict[str, Any]] = {}
         for mode in ("image", "video"):

@@ -29,7 +29,7 @@ from omni_pipelines.apps.server.video_jobs import VideoJobs
 from omni_pipelines.apps.server.videos import video_routes
 from omni_pipelines.apps.site_guard import SiteGuard
 from omni_pipelines.apps.sites import Sites, as_list
-from omni_pipelines.cosmos3.base import Cosmos3Pipeline
+from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.pipeline import TextPipeline
 

@@ -7,7 +7,7 @@ from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.server.bodies import is_json, json_value
 from omni_pipelines.apps.server.fields import Fields, plain
 from omni_pipelines.apps.server.translation import Translation
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.clip_requests import CONTROLS
 from omni_pipelines.spec.embodiments import find_embodiment

@@ -23,7 +23,7 @@ from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
 from omni_pipelines.cosmos3.outputs import ImageOutput, one_sample
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.media.mask import read_mask
 
 _PER_REQUEST = ("prompt", "seed", "num_images_per_prompt")  # Requests that share a call may differ in these.

@@ -11,9 +11,9 @@ from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.metrics import Metrics
 from omni_pipelines.apps.server.work_queue import Lane, WorkQueue
 from omni_pipelines.apps.visitors import choosable_adapters, public_name
-from omni_pipelines.cosmos3.base import Cosmos3Pipeline
-from omni_pipelines.cosmos3.workload import Workload
-from omni_pipelines.diffusion.turns import DEFAULT_MAX_TOKENS
+from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
+from omni_pipelines.cosmos3.plan import Workload
+from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
 from omni_pipelines.spec.modes import MODES
 from omni_pipelines.text.pipeline import TextPipeline
 
@@ -80,7 +80,7 @@ class Service:
     def resolved(self, mode: str, arguments: dict[str, Any]) -> Workload:
         """It raises the errors that the call would. It opens files, so it blocks."""
         pipeline = self.pipeline(mode)
-        return pipeline._workload(arguments, pipeline._checkpoint())
+        return pipeline._workload(arguments, pipeline.checkpoint)
 
     def workload(self, mode: str, arguments: dict[str, Any]) -> Workload:
         """The same, within the server's limits."""
@@ -101,7 +101,7 @@ class Service:
 
     def _tokens(self, workload: Workload) -> int:
         pipeline = self.pipeline("image")
-        return workload.tokens(pipeline._checkpoint(), pipeline.transformer.spec.latent_patch_size)
+        return workload.tokens(pipeline.checkpoint)
 
 
 def _why_the_reasoner_is_unusable(transformer: Any) -> str | None:

@@ -15,7 +15,7 @@ from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.request_files import RequestFiles
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.spec.embodiments import find_embodiment
 
 _DENOISING_PERCENT = 95  # The rest is for decoding.

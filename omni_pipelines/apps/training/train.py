@@ -23,8 +23,8 @@ from omni_pipelines.apps.training.data_set import Sample, read_data_set
 from omni_pipelines.apps.training.run_folder import RunFolder, digest, latest_record
 from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
 from omni_pipelines.apps.training.trainer import Trainer
-from omni_pipelines.cosmos3.image import Cosmos3ImagePipeline
-from omni_pipelines.cosmos3.memory_plan import Estimator
+from omni_pipelines.cosmos3.memory import Estimator
+from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
 from omni_pipelines.media.defaults_file import default_dtype
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.checkpoint import Checkpoint

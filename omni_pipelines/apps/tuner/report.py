@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from omni_pipelines.apps.tuner.search import Floor, Score, Tuning
-from omni_pipelines.diffusion.step_caches.choices import to_json
+from omni_pipelines.diffusion.step_caches.config import to_json
 from omni_pipelines.media.files import replacing
 
 SETTINGS, PLOT, SHEET = "cache.json", "plot.png", "sheet.png"

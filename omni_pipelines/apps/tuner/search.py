@@ -9,7 +9,7 @@ import numpy as np
 from diffusers import SeaCacheConfig
 from skimage.metrics import structural_similarity
 
-from omni_pipelines.diffusion.step_caches.choices import CacheDitChoice, Choice, FewerSteps, load_cache_dit
+from omni_pipelines.diffusion.step_caches.config import CacheDitConfig, FewerSteps, StepCacheConfig, load_cache_dit
 from omni_pipelines.diffusion.step_caches.registration import has_cache_dit
 
 IDENTICAL = 100.0  # dB: stands for infinity, which neither JSON nor a plot can hold
@@ -19,7 +19,7 @@ IDENTICAL = 100.0  # dB: stands for infinity, which neither JSON nor a plot can 
 class Candidate:
     method: str
     label: str
-    choice: Choice
+    choice: StepCacheConfig
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def candidates(steps: int, layers: int) -> list[Candidate]:
         shared = {"Fn_compute_blocks": max(1, layers // 8), "max_warmup_steps": max(2, steps // 8)}
         for threshold in (0.08, 0.16, 0.32):
             config = library.DBCacheConfig(**shared, residual_diff_threshold=threshold, max_continuous_cached_steps=3)
-            taylor = CacheDitChoice(config, library.TaylorSeerCalibratorConfig())
-            found.append(Candidate("cache-dit", f"{threshold:g}", CacheDitChoice(config)))
+            taylor = CacheDitConfig(config, library.TaylorSeerCalibratorConfig())
+            found.append(Candidate("cache-dit", f"{threshold:g}", CacheDitConfig(config)))
             found.append(Candidate("cache-dit + TaylorSeer", f"{threshold:g}", taylor))
     step_counts = {round(steps * share) for share in (0.8, 0.65, 0.5, 0.4, 0.3)}
     fewer = sorted(step_counts - {0, steps}, reverse=True)
@@ -82,7 +82,7 @@ class Bench:
         self.first_seed = first_seed
         self.clips, self.seconds = self._render(self.arguments)
 
-    def score(self, choice: Choice) -> Score:
+    def score(self, choice: StepCacheConfig) -> Score:
         overrides = vars(choice) if isinstance(choice, FewerSteps) else {}
         self.pipeline.enable_cache(choice)
         try:

@@ -24,7 +24,7 @@ from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.layers.attend import Attend
 from omni_models.layers.tensors import join
 from omni_models.runtime.ranks import Ranks
-from omni_pipelines.diffusion.step_caches.predictor import Predictor, Step, Tower
+from omni_pipelines.diffusion.step_caches.base import LayerStepCache, Step
 
 _NAME = "gen_layers"
 _PATTERN = ForwardPattern.Pattern_3  # hidden states in, hidden states out
@@ -66,9 +66,10 @@ class _History(NamedTuple):
         context.cache_config.force_refresh_step_hint = self.refresh_hint
 
 
-class CacheDit(Predictor):
+class CacheDit(LayerStepCache):
     def __init__(self, model: Cosmos3VFMTransformer, cache_config: Any, calibrator_config: Any) -> None:
-        super().__init__(model)
+        self.model = model
+        self.config = (cache_config, calibrator_config)
         if model.fixed or model.shards:
             raise ValueError(
                 "cache-dit runs the layers itself, so not with `compile`, `cuda_graphs` or `shard_weights`. "
@@ -86,16 +87,10 @@ class CacheDit(Predictor):
         self.blocks: dict[tuple[int, tuple[int, ...]], Any] = {}  # by sample and branches
         self.histories: dict[int, _History] = {}  # by sample
 
-    def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
+    def forward(self, step: Step) -> list[list[Tensor | None]]:
         forward = partial(_forward, self.model) if getattr(self.model, "_is_cached", False) else self.model
-        # cache-dit decides between layers whether to skip, so its pass cannot be batched with those of other runs.
-        own_stack = partial(self._stack, branches)
-        return forward(
-            branches,
-            step.timestep,
-            quantized_matmuls=self.is_quantized(step),
-            stack=lambda inputs: tower(inputs, own_stack),
-        )
+        stack = partial(self._stack, step.branches)
+        return forward(step.branches, step.timestep, stack=stack, quantized_matmuls=step.quantized_matmuls)
 
     def _stack(self, branches: Sequence[Branch], inputs: StackInput) -> Tensor:
         places = range(len(branches))
@@ -116,8 +111,8 @@ class CacheDit(Predictor):
                     self.blocks[key] = self._new_blocks(histories.get(sample))
                 blocks = self.blocks[key]
 
-                selected = inputs.select([[sample] if place in group else [] for place in places])
-                parts = selected.per_sample(self._run_blocks(blocks, selected))
+                selected = inputs.select([place in group and row == sample for place in places for row in range(batch)])
+                parts = selected.per_row(self._run_blocks(blocks, selected))
                 for place, part in zip(group, parts, strict=True):
                     outputs[place, sample] = part
 

@@ -4,19 +4,16 @@ A skipped pass adds a residual from earlier full passes to its input. The residu
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 
 import torch
 from diffusers import SeaCacheConfig
 from torch import Tensor
 
-from omni_models.cosmos3.inputs import Branch
-from omni_models.cosmos3.stack_input import StackInput
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.layers.tensors import join
-from omni_pipelines.diffusion.step_caches.predictor import Predictor, Step, Tower
+from omni_pipelines.diffusion.step_caches.base import Step, StepCache
 
 
 def signal_of(latents: Tensor, sigma: float, power: float) -> Tensor:
@@ -40,33 +37,34 @@ class _Row:
     last_step: int | None = None
     distance: float = 0.0  # accumulated since its last full pass
     skips: int = 0  # consecutive skipped steps
-    residuals: list[tuple[int, Tensor]] = field(default_factory=list)  # (step, residual) of the last full passes
+    residuals: dict[int, Tensor] = field(default_factory=dict)  # of the last full passes, by their step
 
     def predict(self, step: int) -> Tensor:
         """Extrapolates the residual linearly to `step`. A single stored residual is reused as it is."""
-        older_step, older = self.residuals[0]
-        newer_step, newer = self.residuals[-1]
+        older_step, newer_step = min(self.residuals), max(self.residuals)
+        older, newer = self.residuals[older_step], self.residuals[newer_step]
         if older is newer:
             return newer
         ahead = (step - newer_step) / (newer_step - older_step)
         return newer + (newer - older) * ahead
 
 
-class SeaCache(Predictor):
+class SeaCache(StepCache):
+    config: SeaCacheConfig
+
     def __init__(self, model: Cosmos3VFMTransformer, config: SeaCacheConfig) -> None:
-        super().__init__(model)
         self.config = config
-        self.dtype = model.dtype
+        self.dtype, self.ranks = model.dtype, model.ranks
         self.signal: Tensor | None = None
         self.rows: dict[tuple[int, int], _Row] = defaultdict(_Row)
 
-    def __call__(self, branches: Sequence[Branch], step: Step, tower: Tower) -> list[list[Tensor | None]]:
-        moving = [segment for segment in branches[0].segments if segment.kind == "vision" and segment.noisy_runs]
+    def rows_to_compute(self, step: Step) -> list[bool]:
+        moving = [segment for segment in step.branches[0].segments if segment.kind == "vision" and segment.noisy_runs]
         if not moving:  # Inverse dynamics denoises no vision latents, so there is no signal to measure.
-            return super().__call__(branches, step, tower)
-        (picture,) = moving
+            return super().rows_to_compute(step)
+        (target,) = moving
         before = self.signal
-        now = signal_of(picture.latents.to(self.dtype), step.sigma, self.config.power_exp)
+        now = signal_of(target.latents.to(self.dtype), step.sigma, self.config.power_exp)
         self.signal = now
 
         @cache
@@ -76,20 +74,27 @@ class SeaCache(Predictor):
             change = (now - before).abs().flatten(1).mean(1)
             magnitude = before.abs().flatten(1).mean(1)
             own = (change / (magnitude + 1e-16)).tolist()
-            return self.model.ranks.first_ranks(own) if self.model.ranks else own
+            return self.ranks.first_ranks(own) if self.ranks else own
 
-        rows = []
-        due = []  # for each branch, the samples that need a full pass
-        for branch in branches:
-            branch_rows = [self.rows[id(branch.cache), sample] for sample in range(len(now))]
-            rows.append(branch_rows)
-            due.append([n for n, row in enumerate(branch_rows) if not self._skips(row, step, distances, n)])
-        return self.model(
-            branches,
-            step.timestep,
-            quantized_matmuls=self.is_quantized(step),
-            stack=partial(self._stack, tower, rows, due, step.number),
-        )
+        return [not self._skips(row, step, distances, sample) for sample, row in self._rows_of(step)]
+
+    def fill_skipped(self, step: Step, inputs: list[Tensor], computed: list[Tensor]) -> list[Tensor]:
+        results = iter(computed)
+        outputs = []
+        for (_, row), hidden_states in zip(self._rows_of(step), inputs, strict=True):
+            if row.skips:
+                outputs.append(hidden_states + row.predict(step.number))
+                continue
+            outputs.append(next(results))
+            row.residuals[step.number] = outputs[-1] - hidden_states
+            if len(row.residuals) > self.config.residual_order + 1:
+                del row.residuals[min(row.residuals)]
+        return outputs
+
+    def _rows_of(self, step: Step) -> list[tuple[int, _Row]]:
+        """Each row's sample and history."""
+        keys = [(id(branch.cache), sample) for branch in step.branches for sample in range(branch.batch)]
+        return [(sample, self.rows[branch, sample]) for branch, sample in keys]
 
     def _skips(self, row: _Row, step: Step, distances: Callable[[], list[float]], sample: int) -> bool:
         config = self.config
@@ -107,27 +112,3 @@ class SeaCache(Predictor):
         row.distance = 0.0
         row.skips = 0
         return False
-
-    def _stack(
-        self, tower: Tower, rows: list[list[_Row]], due: list[list[int]], step: int, inputs: StackInput
-    ) -> Tensor:
-        """Sends the rows that are due to the tower, and predicts the others. Both lists have an entry per branch."""
-        computed: Iterator[Tensor] = iter(())
-        if any(due):
-            selected = inputs.select(due)
-            computed = iter(selected.per_sample(tower(selected)))
-        embedded = iter(inputs.per_sample(inputs.hidden_states))
-
-        outputs = []
-        for branch_rows, due_samples in zip(rows, due, strict=True):
-            for sample, row in enumerate(branch_rows):
-                hidden_states = next(embedded)
-                if sample in due_samples:
-                    output = next(computed)
-                    row.residuals.append((step, output - hidden_states))
-                    kept = self.config.residual_order + 1
-                    del row.residuals[:-kept]
-                else:
-                    output = hidden_states + row.predict(step)
-                outputs.append(output)
-        return join(outputs)

@@ -8,9 +8,7 @@ import torch
 
 from omni_models import Branch, Segment, TextCache
 from omni_models.cosmos3 import positions
-from omni_pipelines import SeaCacheConfig, SessionManager
-from omni_pipelines.diffusion.step_caches.predictor import Step
-from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
+from omni_pipelines import SessionManager
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded
 from tests.helpers.tripwires import host_reads
@@ -33,7 +31,9 @@ def run(request, model):
     """Both entries to the transformer."""
     if request.param == "forward":
         return lambda *branches: model(branches, TIMESTEP)
-    return lambda *branches: SeaCache(model, SeaCacheConfig())(branches, Step(0, 9, 0.7, TIMESTEP), model._gen_stack)
+    return lambda *branches: model._gen_postprocess(
+        model._gen_stack(model._gen_preprocess(branches, TIMESTEP)), branches
+    )
 
 
 def through_a_session(model, used, new):

@@ -13,8 +13,8 @@ from omni_pipelines import SeaCacheConfig, TextPipeline, read_metadata, render_b
 from omni_pipelines.apps import cli
 from omni_pipelines.apps.cli.serve import Serve
 from omni_pipelines.apps.comparison import relative_error
-from omni_pipelines.cosmos3.memory_plan import Estimator, Loading
-from omni_pipelines.cosmos3.workload import Workload
+from omni_pipelines.cosmos3.memory import Estimator, Loading
+from omni_pipelines.cosmos3.plan import Workload
 from tests.helpers.checkpoints import assert_close, load, quiet, seeded, write_adapter, write_fp8
 
 IMAGE = {"prompt": "a cube", "height": 32, "width": 48, "num_inference_steps": 4, "output_type": "latent"}

@@ -12,8 +12,8 @@ import omni_kernels as kernels
 from benchmarks.configs import SCHEDULER
 from omni_models.runtime.graphs import Replays
 from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, SeaCacheConfig
-from omni_pipelines.diffusion.schedulers.schedule import start_scheduler
-from omni_pipelines.diffusion.schedulers.unipc import HostUniPC
+from omni_pipelines.diffusion.solvers.schedule import start_scheduler
+from omni_pipelines.diffusion.solvers.unipc import HostUniPC
 from omni_pipelines.text.fixed import FixedPasses
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded
 from tests.helpers.graphs import record_graphs_on_the_cpu

@@ -1,0 +1,57 @@
+"""Lets the callers of an engine that has no thread of its own take turns at stepping it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class StepLock:
+    """One thread at a time steps the engine, for all of its requests, while the others wait.
+
+    As in `WeightsLock`, each hold is a token, which a `finally` drops before it calls any Python function.
+    """
+
+    def __init__(self) -> None:
+        self.mutex = threading.RLock()  # The conditions of `wait_or_drive` are evaluated under it.
+        self._changed = threading.Condition(self.mutex)
+        self._holds: set[object] = set()  # of the one thread that is in a step, or has paused the engine
+        self._queued: set[object] = set()  # of those that wait to pause it
+
+    def wait_or_drive(
+        self, step: Callable[[], None], *, until: Callable[[], bool], may_drive: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Blocks until the condition holds, and meanwhile calls `step` whenever the engine is free."""
+        hold = object()
+        while True:
+            try:
+                with self.mutex:
+                    self._changed.wait_for(lambda: until() or (not self._holds and not self._queued and may_drive()))
+                    if until():
+                        return
+                    self._holds.add(hold)
+                step()
+            finally:
+                self._holds.discard(hold)
+                with self.mutex:
+                    self._changed.notify_all()
+
+    def wake_waiters(self) -> None:
+        with self.mutex:
+            self._changed.notify_all()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Exclusive access to the engine, granted before the next step starts."""
+        hold = object()
+        try:
+            with self.mutex:
+                self._queued.add(hold)
+                self._changed.wait_for(lambda: not self._holds)
+                self._holds.add(hold)
+                self._queued.discard(hold)
+            yield
+        finally:
+            self._queued.discard(hold)
+            self._holds.discard(hold)
+            with self.mutex:
+                self._changed.notify_all()

@@ -1,0 +1,147 @@
+"""Where and how each component runs."""
+
+import copy
+import numbers
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import accelerate
+import torch
+from diffusers import DiffusionPipeline
+
+from omni_models.runtime.memory import free_bytes, is_offloaded
+from omni_models.runtime.rollback import dtype_among, moved_wholly
+from omni_pipelines.diffusion.engine import Engine
+from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
+
+PLACED = ("transformer", "vae", "sound_tokenizer")
+
+
+class DevicePlacement(DiffusionPipeline):
+    """diffusers' ways to move and offload a pipeline, with those that do not go together refused."""
+
+    # Our VAE code reads weights directly, so hooks on single layers would never fetch them.
+    _exclude_from_cpu_offload = ["vae", "sound_tokenizer", "safety_checker"]
+    model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
+
+    def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
+        """Compile the generation tower, for every pipeline that shares it. The next call does the work.
+
+        Args:
+            cuda_graphs: On a GPU, replay the tower as a graph for small inputs, where launch overhead dominates.
+            options: For `torch.compile`.
+        """
+        self._require_no_offload("`compile`")
+        self.transformer.compile(cuda_graphs=cuda_graphs, **options)
+        return self
+
+    def enable_cuda_graphs(self) -> Self:
+        """On a GPU, replay the generation tower and the upsampler as graphs, without compiling.
+
+        It pays for small inputs, where launch overhead dominates, and holds for all pipelines on this transformer.
+        """
+        self._require_no_offload("`cuda_graphs`")
+        self.transformer.enable_cuda_graphs()
+        return self
+
+    def _require_no_offload(self, feature: str) -> None:
+        if is_offloaded(self.transformer):
+            raise ValueError(f"{feature} does not go with an offload, whose weights keep moving. `low_memory` does.")
+
+    def enable_pass_sharing(self, max_tokens: int = DEFAULT_MAX_TOKENS) -> Self:
+        """Let calls from several threads share passes of the generation tower, as they do by default.
+
+        It holds for every pipeline that shares the transformer.
+
+        Args:
+            max_tokens: The most media tokens in a shared pass. A call that has more by itself runs alone.
+        """
+        if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
+            raise ValueError(f"`max_tokens` should be a whole number of at least 1 (got {max_tokens!r}).")
+        Engine.of(self.transformer).scheduler.max_tokens = int(max_tokens)
+        return self
+
+    def disable_pass_sharing(self) -> Self:
+        """Give each call passes of its own, so that not even its rounding depends on other calls."""
+        Engine.of(self.transformer).scheduler.max_tokens = 0
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As in diffusers, once the running calls have ended. If one component fails to move, all stay as they were."""
+        modules = [part for part in self.components.values() if isinstance(part, torch.nn.Module)]
+        dtype = dtype_among(*args, *kwargs.values())
+        with self.transformer.weights_lock.changing(), moved_wholly(*modules, dtype=dtype):
+            if not hasattr(self, "_offload_device"):  # Model offload comes through here after every call.
+                self.sessions.clear()  # Its K/V would never be served again, but would hold the old device's memory.
+            without_checker: Any = copy.copy(self)
+            vars(without_checker)["safety_checker"] = None  # NVIDIA's guardrail fails on faces in bfloat16.
+            DiffusionPipeline.to(without_checker, *args, **kwargs)
+            if isinstance(self.safety_checker, torch.nn.Module):
+                self.safety_checker.to(self.vae.device)
+        return self
+
+    def enable_model_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
+        self._require_movable()
+        with self.transformer.weights_lock.changing():
+            super().enable_model_cpu_offload(*args, **kwargs)
+
+    def enable_sequential_cpu_offload(self, *args: Any, **kwargs: Any) -> None:
+        self._require_resident()
+        with self.transformer.weights_lock.changing():
+            if not str(kwargs.get("device")).startswith("cpu"):
+                super().enable_sequential_cpu_offload(*args, **kwargs)
+                return
+            # diffusers would ask for "cpu:0", on which accelerate's hooks turn parameters into plain tensors.
+            self.remove_all_hooks()
+            accelerate.cpu_offload(self.transformer, torch.device("cpu"), offload_buffers=True)
+
+    def enable_group_offload(
+        self, *args: Any, exclude_modules: str | Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
+        """As in diffusers, for the transformer. The VAE and the sound tokenizer stay on the device."""
+        self._require_resident()
+        excluded = [exclude_modules] if isinstance(exclude_modules, str) else list(exclude_modules or ())
+        present = [name for name in self._exclude_from_cpu_offload if isinstance(getattr(self, name), torch.nn.Module)]
+        with self.transformer.weights_lock.changing():
+            super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
+
+    def _require_movable(self) -> None:
+        if self.transformer.fixed or self.transformer.ranks:
+            raise ValueError("An offload does not go with `compile`, `cuda_graphs` or `parallel`. `low_memory` does.")
+
+    def _require_resident(self) -> None:
+        self._require_movable()
+        if self.transformer.text_source is not None:
+            raise ValueError("This offload streams both towers itself, so load the model without `low_memory`.")
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.transformer.dtype
+
+
+def devices_for(device_map: Any) -> dict[str, torch.device]:
+    """The device of each component that `device_map` places."""
+    if device_map == "balanced":
+        return _balanced_devices()
+    given = device_map if isinstance(device_map, Mapping) else dict.fromkeys(PLACED, device_map)
+    if given.keys() <= set(PLACED):
+        with suppress(RuntimeError, TypeError):  # These are torch's errors for something that names no device.
+            return {name: torch.device(device) for name, device in given.items() if device is not None}
+    raise ValueError(
+        f"`device_map` should be one device such as 'cuda', 'balanced', or a dict from {', '.join(PLACED)} to a "
+        f"device (got {device_map!r})."
+    )
+
+
+def _balanced_devices() -> dict[str, torch.device]:
+    """As in diffusers, the transformer gets the emptiest GPU, and the rest get the next one if there is one."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    gpus.sort(key=free_bytes, reverse=True)
+    first = gpus[0] if gpus else torch.device("cpu")
+    second = gpus[1] if len(gpus) > 1 else first
+    return dict.fromkeys(PLACED, second) | {"transformer": first}

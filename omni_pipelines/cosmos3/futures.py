@@ -1,0 +1,140 @@
+"""Calls that run in the background. Each has a thread while it runs, and the engine batches their steps."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from omni_models.runtime.precision import autocast_dtype
+from omni_pipelines.cosmos3.context import CallContext
+from omni_pipelines.cosmos3.plan import Plan
+from omni_pipelines.diffusion.engine import Engine
+from omni_pipelines.diffusion.scheduler import Scheduler
+
+Work = Callable[[Plan[Any], Callable[[CallContext], None]], Any]  # It reports its context when it starts.
+_QUEUES: WeakKeyDictionary[Engine, "CallQueue"] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _EitherEvent:
+    ours: threading.Event
+    callers: threading.Event | None
+
+    def is_set(self) -> bool:
+        return self.ours.is_set() or (self.callers is not None and self.callers.is_set())
+
+
+class CallFuture(Future[Any]):
+    """What `pipe.submit(...)` returns.
+
+    Unlike other futures it can be cancelled while it runs. It counts as cancelled at once, and its work stops within a
+    step. `concurrent.futures.wait` returns only when that has happened.
+    """
+
+    def __init__(self, plan: Plan[Any], work: Work, device: torch.device) -> None:
+        super().__init__()
+        self._stop = threading.Event()
+        request = plan.request.model_copy(update={"cancel": _EitherEvent(self._stop, plan.request.cancel)})
+        self.plan = replace(plan, request=request)
+        self._work = work
+        self._context: CallContext | None = None
+        self._has_started = False
+        # The call computes as it would on the thread that submits it.
+        self._device = device
+        self._autocast = autocast_dtype(device)
+        self._is_inference = torch.is_inference_mode_enabled()
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def cancel(self) -> bool:
+        self._stop.set()
+        return super().cancel()
+
+    def running(self) -> bool:
+        return self._has_started and not self.done()
+
+    @property
+    def progress(self) -> float:
+        """The share of the denoising steps that are done, from 0 to 1."""
+        if self.done() and not self.cancelled() and self.exception() is None:
+            return 1.0
+        context = self._context
+        return min(1.0, context.stats.steps / self.plan.steps) if context else 0.0
+
+    def denoised(self) -> Tensor | None:
+        """The last step's estimate of the clean latents, for a preview. None unless the call is denoising."""
+        context = self._context
+        estimate = context.steering.denoised if context else None
+        return estimate() if estimate else None
+
+    def _outcome(self) -> tuple[Any, BaseException | None]:
+        self._has_started = True
+        try:
+            with ExitStack() as modes:
+                modes.enter_context(torch.inference_mode(self._is_inference))
+                if self._autocast is not None:
+                    modes.enter_context(torch.autocast(self._device.type, self._autocast))
+                if self._stream is not None:
+                    modes.enter_context(torch.cuda.stream(self._stream))
+                return self._work(self.plan, self._note_context), None
+        except BaseException as error:
+            return None, error
+        finally:
+            self._context = None  # It holds the models.
+
+    def _note_context(self, context: CallContext) -> None:
+        self._context = context
+
+    def _settle(self, result: Any, error: BaseException | None) -> None:
+        if not self.set_running_or_notify_cancel():
+            return
+        if error is None:
+            self.set_result(result)
+        else:
+            self.set_exception(error)
+
+
+class CallQueue:
+    """The submitted calls of one engine. They start in order, as its scheduler admits them."""
+
+    def __init__(self, scheduler: Scheduler[Any]) -> None:
+        self._scheduler = scheduler
+        self._lock = threading.Lock()
+        self._waiting: dict[CallFuture, float] = {}  # with the tokens of each
+        self._running: dict[CallFuture, float] = {}
+
+    @classmethod
+    def of(cls, engine: Engine) -> "CallQueue":
+        return _QUEUES.setdefault(engine, cls(engine.scheduler))
+
+    def add(self, future: CallFuture, tokens: float) -> None:
+        with self._lock:
+            self._waiting[future] = tokens
+        future.add_done_callback(self._drop_if_waiting)
+        self._start_admitted()
+
+    def _drop_if_waiting(self, future: Any) -> None:
+        with self._lock:
+            was_waiting = self._waiting.pop(future, None) is not None
+        if was_waiting:
+            future.set_running_or_notify_cancel()
+
+    def _start_admitted(self) -> None:
+        with self._lock:
+            admitted = self._scheduler.admit(self._waiting, self._running.values())
+            for future in admitted:
+                self._running[future] = self._waiting.pop(future)
+        for future in admitted:
+            threading.Thread(target=self._run, args=[future], name="omni-call", daemon=False).start()
+
+    def _run(self, future: CallFuture) -> None:
+        outcome = future._outcome()
+        with self._lock:
+            del self._running[future]
+        self._start_admitted()
+        future._settle(*outcome)

@@ -1,0 +1,1 @@
+"""Each mode plans a call without weights, and then generates from that plan."""

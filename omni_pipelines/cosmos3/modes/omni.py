@@ -1,0 +1,137 @@
+"""diffusers' `Cosmos3OmniPipeline`, argument for argument, on our engine."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import diffusers
+import torch
+from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipelineOutput
+from torch import Tensor
+
+from omni_pipelines.cosmos3.modes.action import plan_action, render_action
+from omni_pipelines.cosmos3.modes.video import plan_video, render_video
+from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
+from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
+from omni_pipelines.media.actions import read_actions
+from omni_pipelines.spec.embodiments import allowed_widths
+from omni_pipelines.spec.requests import OutputType
+
+_SHARED = (
+    *("prompt", "negative_prompt", "fps", "num_inference_steps", "guidance_scale", "enable_sound", "generator"),
+    *("latents", "output_type", "use_system_prompt", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
+)
+_VIDEO_ONLY = ("image", "video", "num_frames", "height", "width")
+
+
+class CosmosActionCondition(diffusers.CosmosActionCondition):
+    """diffusers' class, whose `raw_actions` may also be an array, a list or a JSON file. Either one is taken."""
+
+    def __post_init__(self) -> None:
+        given: Any = self.raw_actions  # type: ignore[has-type]
+        if not isinstance(given, Tensor | None):
+            (self.raw_actions,) = read_actions(given, allowed_widths(self.domain_name, None, predicted=False), 1)
+        super().__post_init__()
+
+
+class Cosmos3OmniPipeline(Cosmos3Pipeline):
+    """Change a script's import to this class and it gives the same numbers, sooner."""
+
+    @with_hints
+    def __call__(
+        self,
+        prompt: str | list[str],
+        negative_prompt: str | list[str] | None = None,
+        image: Any = None,
+        video: Any = None,
+        condition_frame_indexes_vision: Iterable[int] = (0, 1),
+        condition_video_keep: Literal["first", "last"] = "first",
+        num_frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        fps: float = 24.0,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        enable_sound: bool = False,
+        generator: torch.Generator | None = None,
+        latents: Tensor | None = None,
+        sound_latents: Tensor | None = None,
+        action_latents: Tensor | None = None,
+        action: diffusers.CosmosActionCondition | None = None,
+        output_type: OutputType = "pil",
+        return_dict: bool = True,
+        use_system_prompt: bool | None = None,
+        callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
+        callback_on_step_end_tensor_inputs: Iterable[str] = ("latents",),
+        add_resolution_template: bool = True,
+        add_duration_template: bool = True,
+        enable_safety_check: bool = True,
+        mixed_precision_format: str | None = None,
+        mixed_precision_first_steps: int | None = None,
+        mixed_precision_last_steps: int | None = None,
+        mixed_precision_reasoner_policy: str | None = None,
+    ) -> Any:
+        """One sample, as diffusers documents it: 35 steps at guidance 6 unless told otherwise.
+
+        An input that diffusers would silently drop is an error here.
+        """
+        given = call_arguments(locals())
+        _refuse_what_would_be_dropped(given)
+        if action is None:
+            plan, render = self._plan(plan_video, _video_arguments(given)), render_video
+        else:
+            plan, render = self._plan(plan_action, _action_arguments(given)), render_action  # type: ignore[assignment]
+        rendered = self._generate(render, plan, safety_check=enable_safety_check)
+
+        frames = rendered.frames if output_type == "latent" else rendered.frames[0]
+        sound = None if rendered.audio is None else rendered.audio[0]
+        actions = None if rendered.actions is None else list(rendered.actions)
+        if return_dict:
+            return Cosmos3OmniPipelineOutput(frames, sound, actions)
+        return (frames, sound) if action is None else (frames, sound, actions)
+
+
+def _shared_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = {name: given[name] for name in _SHARED} | {"recipe": "diffusers"}
+    for name in ("sound_latents", "action_latents"):
+        if given[name] is not None:
+            arguments[name] = given[name][None]  # diffusers gives these no batch dimension.
+    return arguments
+
+
+def _video_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = _shared_arguments(given)
+    arguments |= {name: given[name] for name in (*_VIDEO_ONLY, "add_resolution_template", "add_duration_template")}
+    # Ours refuses these two without a `video`, so diffusers' defaults count as left out.
+    indexes, end = tuple(given["condition_frame_indexes_vision"]), given["condition_video_keep"]
+    if (indexes, end) != ((0, 1), "first"):
+        arguments |= {"condition_frame_indexes_vision": indexes, "condition_video_keep": end}
+    return arguments
+
+
+def _action_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    action = given["action"]
+    names = ("mode", "chunk_size", "domain_name", "resolution_tier", "image", "video", "view_point")
+    return _shared_arguments(given) | {name: getattr(action, name) for name in names} | {"actions": action.raw_actions}
+
+
+def _pipeline_for_batches(given: dict[str, Any]) -> str:
+    if given["action"] is not None:
+        return "Cosmos3ActionPipeline"
+    return "Cosmos3ImagePipeline" if given["num_frames"] == 1 else "Cosmos3VideoPipeline"
+
+
+def _refuse_what_would_be_dropped(given: dict[str, Any]) -> None:
+    action = given["action"]
+    for name in ("prompt", "negative_prompt", "generator"):
+        if isinstance(given[name], list | tuple) and len(given[name]) > 1:
+            other = _pipeline_for_batches(given)
+            raise ValueError(f"This class makes one sample, so `{name}` takes one. For a batch use {other}.")
+    if given["image"] is not None and given["num_frames"] == 1:
+        raise ValueError("`image` would be ignored with one frame. Cosmos3VideoPipeline animates it over more frames.")
+    if action is None and given["action_latents"] is not None:
+        raise ValueError("`action_latents` needs an `action`, as in Cosmos3ActionPipeline.")
+    for name, value in given.items():
+        if value is not None and action is not None and name in _VIDEO_ONLY:
+            raise ValueError(f"`{name}` cannot go with `action`, which brings its own frames and size.")
+        if name.startswith("mixed_precision") and value not in (None, "none"):
+            raise ValueError(f"`{name}` is not supported: an FP8 checkpoint follows the step policy in its config.")

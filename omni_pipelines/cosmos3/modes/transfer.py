@@ -1,0 +1,342 @@
+"""Video that follows control clips: edges, blur, depth, segmentation or a world-scenario map."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from threading import Event
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from omni_models.cosmos3.inputs import Branch, Segment, TextCache
+from omni_models.vae.wan import encode_clip
+from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, vision_segment
+from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
+from omni_pipelines.cosmos3.context import CallContext
+from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, clip_output
+from omni_pipelines.cosmos3.pipeline import ModePipeline
+from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
+from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
+from omni_pipelines.diffusion.guidance import GuidanceBranch
+from omni_pipelines.media.clip import Clip
+from omni_pipelines.media.controls import derive_control, opencv
+from omni_pipelines.media.fit import as_vae_input, fit_video_frame
+from omni_pipelines.media.read import read_video
+from omni_pipelines.spec.arguments import parsed
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.clip_requests import (
+    BlurStrength,
+    Strength,
+    TransferRequest,
+    control_sources,
+)
+from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.prompts import PromptMetadata
+from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import warn_if_untrained
+from omni_pipelines.spec.values import Prompt
+
+
+class Cosmos3TransferPipeline(ModePipeline):
+    """Cosmos3 under controls: `pipe(prompt, controls={"depth": "depth.mp4"}).save("clip.mp4")`."""
+
+    @classmethod
+    def _mode(cls) -> Mode:
+        return Mode(TransferRequest, plan_transfer, generate_transfer)
+
+    @with_hints
+    def __call__(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        negative_prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        controls: Mapping[str, Any] | Sequence[str] | str,
+        video: Any = None,
+        control_weights: Mapping[str, float] | None = None,
+        control_guidance: float | None = None,
+        control_guidance_interval: tuple[float, float] | None = None,
+        edge_threshold: Strength | None = None,
+        blur_strength: BlurStrength | None = None,
+        emphasize_control_in_prompt: bool | None = None,
+        num_frames: int | None = None,
+        max_frames: int | None = None,
+        num_video_frames_per_chunk: int | None = None,
+        num_conditional_frames: int = 1,
+        num_first_chunk_conditional_frames: int = 0,
+        fps: float | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        resolution: int | str | None = None,
+        aspect_ratio: str | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        guidance_interval: tuple[float, float] | None = None,
+        flow_shift: float | str | None = None,
+        sigmas: Sequence[float] | None = None,
+        normalize_cfg: bool | None = None,
+        num_videos_per_prompt: int = 1,
+        seed: int | Sequence[int] | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        recipe: str = "nvidia",
+        lora: Mapping[str, float] | None = None,
+        session: str | None = None,
+        cache_salt: str | None = None,
+        step_cache: Any = None,
+        use_system_prompt: bool | None = None,
+        add_resolution_template: bool | None = None,
+        add_negative_template: bool | None = None,
+        add_duration_template: bool | None = None,
+        output_type: OutputType = "pil",
+        save_to: PathLike | None = None,
+        save_metadata: bool = True,
+        return_dict: bool = True,
+        cancel: Event | None = None,
+        callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
+    ) -> Any:
+        """Make a clip for each prompt under the same controls. Other arguments are `Cosmos3VideoPipeline`'s.
+
+        Args:
+            controls: A clip for each of "edge", "blur", "depth", "seg" and "wsm" that is used. "edge" and "blur"
+                are derived from `video` if their clip is None, or if only names are given.
+            video: The source clip, for derived controls and for `num_first_chunk_conditional_frames`.
+            control_weights: How much each control counts. If left out they count equally, except that the recipe
+                "diffusers" attends to all of them at once.
+            control_guidance: Steers away from what the prompt gives without controls. 1 turns it off.
+            edge_threshold: For a derived edge control: "very_low", "low", "medium" (default), "high" or "very_high".
+            blur_strength: The same five or "none", for a derived blur control.
+            emphasize_control_in_prompt: End the prompt with a sentence that names the controls.
+            num_frames: Stop after this many frames, which the controls must have. If left out, as many as they have.
+            max_frames: In place of `num_frames`: as many frames as the first control has, up to this many.
+            num_video_frames_per_chunk: A longer clip is made in chunks of this length, 4k+1.
+            num_conditional_frames: The frames that a chunk takes over from the end of the one before: 0 or 4k+1.
+            num_first_chunk_conditional_frames: The frames of `video` that the clip starts with: 0 or 4k+1.
+
+        Returns:
+            A `VideoOutput`, or `(frames, None)` without `return_dict`.
+        """
+        return self._call(call_arguments(locals()))
+
+
+class _Inputs(NamedTuple):
+    controls: dict[str, Clip]  # A control that is to be derived has the source clip here.
+    source: Clip | None
+
+    @property
+    def first_control(self) -> Clip | None:
+        return next(iter(self.controls.values()), None)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TransferPlan(Plan[TransferRequest]):
+    inputs: _Inputs
+    overlap: int  # the frames that two chunks share
+
+
+def plan_transfer(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> TransferPlan:
+    inputs = _open_inputs(arguments)
+    request = resolve(TransferRequest, arguments, checkpoint, inputs.first_control)
+    total, length, overlap = _plan_chunks(request, inputs, checkpoint)
+    workload = Workload(request.width, request.height, length, request.batch, len(inputs.controls) + 1)
+    return TransferPlan(
+        request=request,
+        checkpoint=checkpoint,
+        workload=workload._replace(has_uncontrolled_branch=request.control_guidance != 1),
+        total_frames=total,
+        chunks=math.ceil((total - overlap) / (length - overlap)),
+        inputs=inputs,
+        overlap=overlap,
+    )
+
+
+def _open_inputs(arguments: Mapping[str, Any]) -> _Inputs:
+    """The inputs are opened before `resolve`, because some defaults follow them. That reports a missing clip."""
+    sources = parsed("controls", control_sources, arguments.get("controls"))
+    source = None if arguments.get("video") is None else read_video(arguments["video"])
+    controls = {}
+    for name, given in sources.items():
+        if given is not None:
+            controls[name] = read_video(given, f"controls[{name!r}]")
+        elif source is not None:
+            controls[name] = source
+    if arguments.get("fps") is None:
+        _require_one_rate(controls)
+    return _Inputs(controls, source)
+
+
+def _require_one_rate(controls: Mapping[str, Clip]) -> None:
+    rates = {name: clip.fps for name, clip in controls.items() if clip.fps}
+    if rates and not math.isclose(min(rates.values()), max(rates.values()), rel_tol=0.01):
+        raise ValueError(f"`controls` differ in frame rate: {rates}. To pair them frame by frame anyway, give `fps`.")
+
+
+def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
+    request, inputs = plan.request, plan.inputs
+    total, length, overlap = plan.total_frames, plan.workload.frames, plan.overlap
+    with context.timed("prepare"):
+        control_frames = [_control_frames(request, name, clip, total) for name, clip in inputs.controls.items()]
+        control_chunks = [_overlapping_chunks(frames, length, overlap) for frames in control_frames]
+        first_pixels = _first_pixels(request, inputs.source, length)
+        branches = _branches(request, context, length)
+
+    done = 0
+    with FrameSink(request, context) as sink:
+        for controls in zip(*control_chunks, strict=True):
+            with context.timed("prepare"):
+                segments = _segments(request, context, controls, first_pixels)
+                main, guidance = _chunk_branches(request, context, branches, segments)
+            *_, latents = context.denoise(request, main, guidance)
+            if context.steering.interrupt and done + length - (overlap if done else 0) < total:
+                context.stats.changes["stopped_after"] = context.stats.steps
+            if request.output_type == "latent":  # There is only one chunk.
+                latent_frames = math.ceil((total - 1) / context.checkpoint.temporal_stride) + 1
+                return clip_output(request, context, Rendered(latents[:, :, :latent_frames], total))
+
+            repeated = overlap if done else 0
+            fresh = min(length - repeated, total - done)
+            first_pixels = sink.add_chunk(latents, range(repeated, repeated + fresh), overlap)
+            done += fresh
+            if context.steering.interrupt:
+                break
+    return clip_output(request, context, Rendered(sink.frames, done))
+
+
+def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoint) -> tuple[int, int, int]:
+    """The frames in all, in a chunk, and in the overlap of two chunks."""
+    total = _total_frames(request, inputs)
+    _require_whole_latents(request, checkpoint)
+    if request.num_video_frames_per_chunk and total > 1:
+        asked = request.num_video_frames_per_chunk
+        length = frames_on_grid(checkpoint, asked, "`num_video_frames_per_chunk`", round_up=True)
+    else:
+        length = checkpoint.whole_frames(total, round_up=True)
+    has_several = total > length
+    if has_several and request.num_conditional_frames >= length:
+        raise ValueError(f"`num_conditional_frames` should be less than the {length} frames of a chunk.")
+    if has_several and request.output_type == "latent":
+        raise ValueError(f"`output_type` 'latent' needs a single chunk, but {total} frames take several of {length}.")
+    request.require_room(request.height, request.width, length)
+    warn_if_untrained(request, checkpoint, request.height, request.width, length)
+    return total, length, request.num_conditional_frames if has_several else 0
+
+
+def _require_whole_latents(request: TransferRequest, checkpoint: Checkpoint) -> None:
+    """Only whole latent frames can be given to the model. diffusers drops the rest, and so does its recipe."""
+    for name in ("num_conditional_frames", "num_first_chunk_conditional_frames"):
+        count = getattr(request, name)
+        usable = checkpoint.whole_frames(count, round_up=False)
+        if count in (0, usable):
+            continue
+        message = f"`{name}` should be {checkpoint.temporal_stride}k+1: only {usable} of {count} take effect."
+        if request.rules.rounds_frames_up:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
+    most = request.num_frames
+    if request.max_frames and inputs.first_control:
+        most = inputs.first_control.length(at_most=request.max_frames)
+    lengths = {name: clip.length(at_most=most) for name, clip in inputs.controls.items()}
+    total = min(lengths.values())
+    if total != max(lengths.values()):
+        argument = "max_frames" if request.max_frames else "num_frames"
+        raise ValueError(f"`controls` differ in length: {lengths}. Pass {argument}={total} to cut them.")
+    if total < (request.num_frames or 0):
+        raise ValueError(
+            f"`num_frames` is {request.num_frames}, but the controls end after {total}. "
+            "Leave it out, or give `max_frames` in its place."
+        )
+    return total
+
+
+def _fitted_frames(request: TransferRequest, clip: Clip, count: int) -> Iterator[Tensor]:
+    frames = islice(clip.frames(), count)
+    return (fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames)
+
+
+def _control_frames(request: TransferRequest, name: str, clip: Clip, total: int) -> Iterator[Tensor]:
+    frames = _fitted_frames(request, clip, total)
+    if request.controls[name] is not None:
+        return frames
+    opencv()  # If it is missing, say so before any work.
+    strength = request.edge_threshold if name == "edge" else request.blur_strength
+    return (derive_control(name, frame, strength or "medium") for frame in frames)
+
+
+def _overlapping_chunks(frames: Iterator[Tensor], length: int, overlap: int) -> Iterator[list[Tensor]]:
+    """A last chunk that is too short is filled by playing it backwards and forwards."""
+    carried: list[Tensor] = []
+    while fresh := list(islice(frames, length - len(carried))):
+        chunk = carried + fresh
+        while len(chunk) < length:
+            backwards = chunk[:0:-1]
+            chunk += backwards or chunk
+        yield chunk[:length]
+        carried = chunk[length - overlap : length]
+
+
+def _first_pixels(request: TransferRequest, source: Clip | None, length: int) -> list[Tensor]:
+    """The frames of the source clip that every sample starts with, if any."""
+    count = request.num_first_chunk_conditional_frames
+    if source is None or not count:
+        return []
+    most = source.length(at_most=length - 1)
+    if count > most:
+        raise ValueError(f"`num_first_chunk_conditional_frames` should be at most {most} here.")
+    return [as_vae_input(_fitted_frames(request, source, count))]
+
+
+def _branches(request: TransferRequest, context: CallContext, length: int) -> tuple[Branch, Branch, Branch]:
+    """The prompts, the negative prompts, and the prompts without controls. Their text caches serve every chunk."""
+    metadata = PromptMetadata(
+        request.height,
+        request.width,
+        length,
+        max(1, round(request.fps)) if request.rules.rounds_fps else request.fps,
+        request.add_resolution_template,
+        request.add_duration_template,
+        is_transfer=True,
+        named_controls=request.named_controls,
+    )
+    positive, negative = prompt_branches(request, context.tokenizer, metadata, segments=())
+    uncontrolled = replace(positive, cache=TextCache())
+    if shares := request.control_shares:
+        positive, negative = replace(positive, control_weights=shares), replace(negative, control_weights=shares)
+    return positive, negative, uncontrolled
+
+
+def _segments(
+    request: TransferRequest,
+    context: CallContext,
+    controls: Sequence[list[Tensor]],
+    first_pixels: list[Tensor],
+) -> tuple[Segment, ...]:
+    """The controls, which are all clean, and then the target. `first_pixels` has none, one for all, or one each."""
+    vae, checkpoint = context.vae, context.checkpoint
+    start = context.noise.draw(context.latent_shape(len(controls[0]), request.height, request.width))
+    encoded_controls = [encode_clip(vae, as_vae_input(frames)) for frames in controls]
+    first_latents = torch.cat([encode_clip(vae, pixels) for pixels in first_pixels]) if first_pixels else None
+    return tuple(
+        vision_segment(checkpoint, request.model_fps, start, given) for given in (*encoded_controls, first_latents)
+    )
+
+
+def _chunk_branches(
+    request: TransferRequest,
+    context: CallContext,
+    branches: tuple[Branch, Branch, Branch],
+    segments: tuple[Segment, ...],
+) -> tuple[Branch, list[GuidanceBranch]]:
+    """Control guidance applies first, and text guidance then applies to its result."""
+    positive, negative, uncontrolled = branches
+    target_alone = replace(uncontrolled, segments=segments[-1:])
+    guidance = [
+        GuidanceBranch(target_alone, request.control_guidance_interval, request.control_guidance),
+        text_guidance(request, context.safety_checker, replace(negative, segments=segments)),
+    ]
+    return replace(positive, segments=segments), guidance

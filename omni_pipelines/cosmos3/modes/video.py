@@ -1,0 +1,293 @@
+"""Video from text, and from whatever is given of it: first and last frames, a clip to redraw, or its sound."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from threading import Event
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from omni_models.vae.wan import encode_clip
+from omni_pipelines.cosmos3.conditioning.audio import (
+    encode_sound,
+    require_sound,
+    sample_rate_of,
+    sound_length,
+    sound_segment,
+    source_audio,
+)
+from omni_pipelines.cosmos3.conditioning.frames import (
+    fitted_images,
+    frames_on_grid,
+    kept_latent_frames,
+    vision_segment,
+    with_endings,
+)
+from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
+from omni_pipelines.cosmos3.context import CallContext
+from omni_pipelines.cosmos3.decoding import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.modes.extend import plan_extension, render_extended
+from omni_pipelines.cosmos3.modes.video_plan import VideoPlan
+from omni_pipelines.cosmos3.pipeline import ModePipeline
+from omni_pipelines.cosmos3.plan import Mode, Workload
+from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
+from omni_pipelines.diffusion.segment_state import Source
+from omni_pipelines.media.fit import as_vae_input
+from omni_pipelines.media.followed import FollowedInputs
+from omni_pipelines.media.read import read_video
+from omni_pipelines.media.sound import has_sound, read_sound
+from omni_pipelines.spec.arguments import parsed
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.clip_requests import VideoRequest
+from omni_pipelines.spec.files import PathLike, holds_audio, is_path
+from omni_pipelines.spec.inputs import clips_in
+from omni_pipelines.spec.prompts import PromptMetadata
+from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.tiers import warn_if_untrained
+from omni_pipelines.spec.values import Prompt
+
+
+class Cosmos3VideoPipeline(ModePipeline):
+    """Cosmos3 for clips: `pipe("a blue sphere moving left").save("clip.mp4")`."""
+
+    @classmethod
+    def _mode(cls) -> Mode:
+        return Mode(VideoRequest, plan_video, generate_video)
+
+    @with_hints
+    def __call__(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        negative_prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        image: Any = None,
+        last_image: Any = None,
+        video: Any = None,
+        strength: float | None = None,
+        extend_by: int | None = None,
+        audio: Any = None,
+        condition_frame_indexes_vision: Sequence[int] | None = None,
+        condition_video_keep: Literal["first", "last"] | None = None,
+        enable_sound: bool | None = None,
+        num_frames: int | None = None,
+        fps: float | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        resolution: int | str | None = None,
+        aspect_ratio: str | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        guidance_interval: tuple[float, float] | None = None,
+        flow_shift: float | str | None = None,
+        sigmas: Sequence[float] | None = None,
+        normalize_cfg: bool | None = None,
+        num_videos_per_prompt: int = 1,
+        seed: int | Sequence[int] | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        latents: Tensor | None = None,
+        sound_latents: Tensor | None = None,
+        upsample: Any = None,
+        upsample_seed: int | None = None,
+        recipe: str = "nvidia",
+        lora: Mapping[str, float] | None = None,
+        session: str | None = None,
+        cache_salt: str | None = None,
+        step_cache: Any = None,
+        use_system_prompt: bool | None = None,
+        add_resolution_template: bool | None = None,
+        add_negative_template: bool | None = None,
+        add_duration_template: bool | None = None,
+        output_type: OutputType = "pil",
+        save_to: PathLike | None = None,
+        save_metadata: bool = True,
+        return_dict: bool = True,
+        cancel: Event | None = None,
+        callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
+    ) -> Any:
+        """Make a clip for each prompt. Arguments not listed here are those of `Cosmos3ImagePipeline`.
+
+        Args:
+            image: The first frame, or one for each prompt: a path, PIL image, array or tensor. Cropped to fit.
+            last_image: The last frame, in the same forms.
+            video: A clip whose first frames the result starts with, or one for each prompt: a path, a list of frames,
+                an array or a tensor.
+            strength: Redraw the whole `video` from part of the way down. The result keeps its size, length, rate
+                and audio.
+            extend_by: Add so many frames to `video`, in chunks of at most `num_frames`. See `extend`.
+            audio: Sound for the clip to follow: a file, `(samples, rate)`, or samples at the model's rate. It is
+                the result's audio too.
+            condition_frame_indexes_vision: The latent frames kept from `video`. (0, 1), the default, is five frames.
+            condition_video_keep: Whether those come from the "first" (default) or "last" frames of `video`.
+            enable_sound: Make audio too. If left out, it is on only to extend a `video` that has audio.
+            num_frames: 4k+1. Another count is rounded as the recipe says, with a warning.
+            sound_latents: The sound's starting noise, [batch, channels, latent length].
+            add_duration_template: State the length and the frame rate in the prompt, as in training.
+            save_to: An .mp4, .gif or .webp file to write while decoding. `.frames` then holds the paths.
+            save_metadata: Keep the prompt and settings inside the file of `save_to`.
+
+        Returns:
+            A `VideoOutput`, or `(frames, audio)` without `return_dict`.
+        """
+        return self._call(call_arguments(locals()))
+
+    def extend(
+        self,
+        video: Any,
+        prompt: Prompt | Sequence[Prompt],
+        negative_prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        num_frames: int | None = None,
+        chunk_frames: int | None = None,
+        enable_sound: bool | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """The clip, followed by new frames that go on from its end. Other arguments are those of a call.
+
+        Args:
+            video: One clip, in any form, or an earlier result. The size and the frame rate follow it.
+            num_frames: How many frames to add. If left out, what one chunk adds.
+            chunk_frames: The most frames to denoise at once. If left out, the model's usual length.
+            enable_sound: Make sound for the new frames. If left out, on if both the clip and the model have sound.
+        """
+        if num_frames is None:
+            length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
+            overlap = max(arguments.get("condition_frame_indexes_vision") or [1]) * self.checkpoint.temporal_stride + 1
+            num_frames = max(1, length - overlap)
+        arguments |= {"video": video, "extend_by": num_frames, "num_frames": chunk_frames, "enable_sound": enable_sound}
+        try:
+            return self(prompt, negative_prompt, **arguments)
+        except ValueError as error:
+            renamed = str(error).replace("`num_frames`", "`chunk_frames`").replace("`extend_by`", "`num_frames`")
+            error.args = (renamed,)
+            raise
+
+
+def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPlan:
+    # The videos are opened before `resolve`, because the defaults follow one that is redrawn or extended.
+    sources = [] if arguments.get("video") is None else parsed("video", clips_in, arguments["video"])
+    videos = [read_video(source) for source in sources]
+    is_extended = bool(videos) and arguments.get("extend_by") is not None
+    is_redrawn = bool(videos) and arguments.get("strength") is not None
+    if is_extended and arguments.get("enable_sound") is None:
+        arguments = {**arguments, "enable_sound": _continues_audio(sources[0], arguments.get("save_to"), checkpoint)}
+    followed = FollowedInputs(videos, "video") if is_extended or is_redrawn else None
+
+    request = resolve(VideoRequest, arguments, checkpoint, followed)
+    if is_extended:
+        return plan_extension(request, checkpoint, videos[0])
+    frames = _frame_count(request, checkpoint)
+    return VideoPlan(
+        request=request,
+        checkpoint=checkpoint,
+        workload=Workload(request.width, request.height, frames, request.batch),
+        total_frames=frames,
+        videos=videos,
+        images=fitted_images(request, "image"),
+        last_images=fitted_images(request, "last_image"),
+    )
+
+
+def _continues_audio(video: Any, save_to: Any, checkpoint: Checkpoint) -> bool:
+    if not has_sound(video) or (is_path(save_to) and not holds_audio(save_to)):
+        return False
+    if not checkpoint.makes_audio:
+        warnings.warn("The video keeps its audio, but this model makes none for the new frames.", stacklevel=2)
+    return checkpoint.makes_audio
+
+
+def generate_video(plan: VideoPlan, context: CallContext) -> Any:
+    render = render_video if plan.request.extend_by is None else render_extended
+    return clip_output(plan.request, context, render(plan, context))
+
+
+def render_video(plan: VideoPlan, context: CallContext) -> Rendered:
+    request, num_frames = plan.request, plan.workload.frames
+    with context.timed("prepare"):
+        require_sound(request, context)
+        shape = context.latent_shape(num_frames, request.height, request.width)
+        noise = context.noise.draw(shape, request.latents)
+        given, kept_frames = _given_latents(plan, context, latent_frames=shape[1])
+        segments = [vision_segment(context.checkpoint, request.model_fps, noise, given, kept_frames)]
+        audio, given_sound = _given_audio(request, context, num_frames)
+        if request.enable_sound:
+            given_samples = 0 if audio is None else audio.shape[-1]
+            segments.append(sound_segment(request, context, num_frames, given_sound, given_samples))
+        sources = [Source(x.to(noise)) for x in (given, given_sound) if x is not None and request.skipped_steps]
+        metadata = PromptMetadata(
+            request.height,
+            request.width,
+            max(num_frames, request.num_frames),  # diffusers rounds down, yet states the count that was asked for.
+            request.model_fps,
+            request.add_resolution_template,
+            request.add_duration_template,
+        )
+        positive, negative = prompt_branches(request, context.tokenizer, metadata, segments)
+        guidance = [text_guidance(request, context.safety_checker, negative)]
+    latents, *sound = context.denoise(request, positive, guidance, sources)
+
+    if sound and audio is None:
+        audio = decode_sound(context, *sound)
+    if request.strength is not None:
+        num_frames = min(num_frames, request.num_frames)
+    denoised = Rendered(latents, num_frames, audio, sample_rate=sample_rate_of(context))
+    return decode_frames(request, context, denoised)
+
+
+def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
+    """The frames to denoise. A redrawn video is cut back to its own length afterwards."""
+    round_up = request.rules.rounds_frames_up
+    if request.strength is not None and round_up:
+        count = checkpoint.whole_frames(request.num_frames, round_up=True)
+    else:
+        count = frames_on_grid(checkpoint, request.num_frames, "`num_frames`", round_up=round_up)
+    warn_if_untrained(request, checkpoint, request.height, request.width, count)
+    return count
+
+
+def _given_latents(plan: VideoPlan, context: CallContext, latent_frames: int) -> tuple[Tensor | None, list[int]]:
+    """The clip's first latents, or all of them, and which to keep. No more frames than needed are encoded."""
+    request = plan.request
+    kept = kept_latent_frames(request)
+    if request.last_image is not None:
+        kept.append(latent_frames - 1)
+    if not kept and request.strength is None:
+        return None, []
+    if max(kept, default=0) >= latent_frames or len(kept) >= latent_frames or len(set(kept)) < len(kept):
+        raise ValueError(
+            f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {_given(request)}."
+        )
+
+    checkpoint = context.checkpoint
+    num_frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
+    clips = plan.opening_frames()
+    if request.last_image is not None:
+        clips = with_endings(clips, plan.last_images, num_frames)
+    elif request.strength is not None:  # If the count was rounded up, the last frame is held.
+        clips = [(clip + clip[-1:] * checkpoint.temporal_stride)[:num_frames] for clip in clips]
+    encoded = [encode_clip(context.vae, as_vae_input(clip)) for clip in clips]
+    return torch.cat(request.per_sample(encoded)), kept
+
+
+def _given(request: VideoRequest) -> str:
+    subjects = {
+        "image": "`image`",
+        "video": f"`video` (`condition_frame_indexes_vision` {kept_latent_frames(request)})",
+        "last_image": "`last_image`",
+    }
+    return " and ".join(subject for name, subject in subjects.items() if getattr(request, name) is not None)
+
+
+def _given_audio(request: VideoRequest, context: CallContext, num_frames: int) -> tuple[Tensor | None, Tensor | None]:
+    """The [batch, 2, samples] that go into the result as they are, and their latents if the model is to hear them."""
+    rate = sample_rate_of(context)
+    if request.audio is not None:
+        tracks = [read_sound(source, rate, sound_length(request, context, num_frames)) for source in request.audio]
+        latents = list(encode_sound(context, tracks))
+        return torch.stack(request.per_sample(tracks)), torch.stack(request.per_sample(latents))
+    if request.strength is not None and not request.enable_sound and any(map(has_sound, request.video)):
+        tracks = [source_audio(request, source, rate, num_frames) for source in request.video]
+        return torch.stack(request.per_sample(tracks)), None
+    return None, None

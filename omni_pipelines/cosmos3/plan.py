@@ -1,0 +1,81 @@
+"""A call that is resolved and has its inputs open, but has not run. Making one needs no weights and writes nothing."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from omni_pipelines.diffusion.step_caches.config import StepCacheConfig
+from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.requests import Request
+
+R = TypeVar("R", bound=Request, covariant=True)
+
+
+class Workload(NamedTuple):
+    """The size of what is denoised at once."""
+
+    width: int
+    height: int
+    frames: int = 1
+    samples: int = 1
+    vision_segments: int = 1  # Transfer has one more for each control, and an instruction edit for its image.
+    branches: int = 2
+    has_uncontrolled_branch: bool = False  # Control guidance needs one more, which has the target alone.
+
+    def tokens(self, checkpoint: Checkpoint) -> int:
+        """The vision tokens of a guided forward pass."""
+        patch_side = checkpoint.spatial_stride * checkpoint.patch_size
+        latent_frames, _, _ = checkpoint.latent_grid(self.frames, self.height, self.width)
+        per_segment = latent_frames * math.ceil(self.width / patch_side) * math.ceil(self.height / patch_side)
+        segments = self.branches * self.vision_segments + self.has_uncontrolled_branch
+        return self.samples * segments * per_segment
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan(Generic[R]):
+    """What `pipe.plan(...)` returns. Each mode's subclass adds its opened inputs."""
+
+    request: R
+    checkpoint: Checkpoint
+    workload: Workload
+    total_frames: int = 1  # of each sample of the result
+    chunks: int = 1  # that are denoised one after another
+    # A pipeline fills these two in.
+    step_cache: StepCacheConfig | None = None
+    memory_bytes: int = 0  # an estimate of what the call needs beside the weights
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The resolved arguments that all samples share."""
+        return self.request.shared_settings()
+
+    @property
+    def tokens(self) -> int:
+        return self.workload.tokens(self.checkpoint)
+
+    @property
+    def steps(self) -> int:
+        return self.chunks * (self.request.num_inference_steps - self.request.skipped_steps)
+
+    @property
+    def output_pixels(self) -> int:
+        size = self.request.output_size or (self.workload.height, self.workload.width)
+        return self.workload.samples * self.total_frames * math.prod(size)
+
+    def opening_frames(self) -> list[list[Tensor]]:
+        """For each input, the frames that the result starts from, at the model's size."""
+        return []
+
+    def __repr__(self) -> str:
+        size = f"{self.workload.samples} × {self.workload.width}x{self.workload.height} × {self.total_frames} frames"
+        work = f"{self.steps} steps of {self.tokens:,} tokens, about {self.memory_bytes / 2**20:,.0f} MiB"
+        return f"Plan({self.request.kind}, {size}, {work})"
+
+
+class Mode(NamedTuple):
+    request_class: type[Request]
+    plan: Callable[[Mapping[str, Any], Checkpoint], Any]  # gives its own kind of `Plan`
+    generate: Callable[[Any, Any], Any]  # from that plan and a `CallContext` to the output

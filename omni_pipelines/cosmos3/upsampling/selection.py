@@ -1,0 +1,123 @@
+"""Finds the language model that a call's `upsample` argument means, and makes room for it if need be."""
+
+import gc
+import os
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from diffusers.utils.accelerate_utils import apply_forward_hook
+
+from omni_models.llm.models import Cosmos3Reasoner
+from omni_pipelines.cosmos3.context import CallContext
+from omni_pipelines.cosmos3.plan import Plan
+from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
+from omni_pipelines.text.pipeline import TextPipeline
+
+
+class Upsamplers:
+    """Keeps the one model that it last had to load or build."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[tuple[Any, ...], TextPipeline] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def upsampled(self, plan: Plan[Any], context: CallContext) -> Plan[Any]:
+        """The plan with a caption for each sample. It follows that sample's seed, so it is the same in any batch."""
+        request, generator = plan.request, context.noise.generator
+        generators = request.per_sample(generator if isinstance(generator, list) else [generator])
+        seeds = [generator.initial_seed() % 2**63 for generator in generators]
+        if request.upsample_seed is not None:
+            seeds = [request.upsample_seed] * len(seeds)
+        with context.timed("upsample"):
+            captions = self._captions(plan, context, seeds)
+        return replace(plan, request=request.model_copy(update={"prompt": captions, "copies": 1}))
+
+    def _captions(self, plan: Plan[Any], context: CallContext, seeds: Sequence[int]) -> list[str]:
+        request, transformer = plan.request, context.transformer
+        choice, prompts = request.upsample, request.per_sample(request.prompt)
+        uses_reasoner = choice is True and not context.checkpoint.defaults.upsampler
+        if uses_reasoner:
+            # The reasoner bypasses the transformer's `forward`, which is where model offload would fetch the weights.
+            apply_forward_hook(lambda _: None)(transformer)
+
+        seconds = request.num_frames / request.fps if request.kind == "video" else None
+        options = {"seeds": seeds, "seconds": seconds, "cancel": request.cancel, "cache_salt": request.cache_salt}
+        media = _shown_inputs(plan)
+
+        def captions_by(upsampler: Upsampler) -> list[str]:
+            return upsampler(prompts, **options, media=media)
+
+        if uses_reasoner and transformer.text_source is not None:
+            with context.engine.paused(), _generation_tower_on_the_host(transformer):
+                return captions_by(Upsampler(_build(None, context)))
+        if uses_reasoner and request.lora is not None:  # It has this call's adapters, so it is not kept.
+            return captions_by(Upsampler(_build(None, context)))
+        return captions_by(self._find(choice, context))
+
+    def _find(self, choice: Any, context: CallContext) -> Upsampler:
+        if isinstance(choice, Upsampler):
+            return choice
+        if isinstance(choice, TextPipeline):
+            return Upsampler(choice)
+        if choice is not True and not isinstance(choice, str | os.PathLike):
+            raise ValueError(f"`upsample` should be True, a TextPipeline, its name or an Upsampler (got {choice!r}).")
+        name = context.checkpoint.defaults.upsampler if choice is True else choice
+        key = (name or context.transformer, context.device, _uses_graphs(context))
+        with self._lock:
+            if key not in self._kept:
+                self._kept = {}  # The old model is freed before the new one loads.
+                self._kept[key] = _build(name, context)
+            return Upsampler(self._kept[key])
+
+
+def _shown_inputs(plan: Plan[Any]) -> list[dict[str, Any]] | None:
+    """For each sample, the message part with the frames that it starts from, cropped as they will be."""
+    request = plan.request
+    parts = [
+        {"type": "image", "image": frames[0]}
+        if len(frames) == 1
+        else {"type": "video", "video": {"frames": [frames], "fps": request.fps}}
+        for frames in plan.opening_frames()
+    ]
+    return request.per_sample(parts) if parts else None
+
+
+def _build(name: Any, context: CallContext) -> TextPipeline:
+    """The model of this name, or without a name the checkpoint's own reasoner."""
+    if name:
+        llm = TextPipeline.from_pretrained(name, device_map=context.device)
+    else:
+        reasoner = Cosmos3Reasoner.sharing(context.transformer)
+        llm = TextPipeline(reasoner, context.tokenizer.tokenizer, vision=context.vision)
+    return llm.enable_cuda_graphs() if _uses_graphs(context) else llm
+
+
+def _uses_graphs(context: CallContext) -> bool:
+    fixed = context.transformer.fixed
+    return fixed is not None and fixed.cuda_graphs and context.device.type == "cuda"
+
+
+@contextmanager
+def _generation_tower_on_the_host(transformer: Any) -> Iterator[None]:
+    """Makes room on a GPU for a streamed text tower, which is read in whole to write captions."""
+    if transformer.shards is not None:  # Sharded weights already leave enough room.
+        yield
+        return
+    device = transformer.device
+    transformer.release_graphs()
+    try:
+        transformer.gen_layers.to("cpu")
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They would keep the text tower while the other comes back.
+        raise
+    finally:
+        gc.collect()
+        transformer.gen_layers.to(device)

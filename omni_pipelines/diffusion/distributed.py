@@ -1,0 +1,56 @@
+"""Keeps the processes of a parallel call on the same step. One that went its own way would leave the rest waiting."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from omni_models.runtime.ranks import Ranks
+from omni_pipelines.diffusion.state import DenoiseState
+
+_VALUES_PER_FRAME = 61
+
+
+def require_same_request(ranks: Ranks, state: DenoiseState) -> None:
+    branches = [state.main, *(guidance.branch for guidance in state.guidance)]
+    texts = [(branch.text_ids.tolist(), branch.layout) for branch in branches]
+    step_cache = state.step_cache and state.step_cache.config
+    digest = _checksum((state.request.shared_settings(), texts, state.times, step_cache))
+    largest, negated_smallest = ranks.largest([digest, -digest])
+    if largest != -negated_smallest:
+        raise ValueError("Every process has to make the same call, but their prompts or settings differ.")
+
+    # Two devices may round an encoded input differently, so the latents are compared loosely.
+    own = torch.cat([_some_values(latents) for latents in state.latents])
+    first = torch.tensor(ranks.first_ranks(own.tolist()))
+    differs = not torch.allclose(own, first, rtol=0.05, atol=0.05, equal_nan=True)
+    if ranks.largest([int(differs)])[0]:
+        raise ValueError("Every process has to make the same call, but their noise or input media differ.")
+
+
+def call_back_together(ranks: Ranks, state: DenoiseState) -> None:
+    """If the callback interrupts or fails on one process, the call ends on all."""
+    try:
+        state.call_back()
+    except BaseException:
+        ranks.largest([1, 0, 0, 0])
+        raise
+    steering = state.steering
+    scale = _checksum(float(steering.guidance_scale or 0))
+    failed, interrupted, largest, negated_smallest = ranks.largest([0, int(steering.interrupt), scale, -scale])
+    if failed:
+        raise InterruptedError("`callback_on_step_end` failed on another process.")
+    if largest != -negated_smallest:
+        raise ValueError("`callback_on_step_end` has to set the same `_guidance_scale` on every process.")
+    steering.interrupt = bool(interrupted)
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _some_values(latents: Tensor) -> Tensor:
+    """Values from every frame, since a given frame may lie anywhere."""
+    frames = latents.movedim(2, 0).flatten(1)
+    stride = max(1, frames.shape[1] // _VALUES_PER_FRAME)
+    return frames[:, ::stride].flatten().float().cpu()
