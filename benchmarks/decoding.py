@@ -7,7 +7,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from benchmarks.floor import Measured, Rate, counted_flops
-from omni_models.vae.wan import decode_clip
+from omni_models.vae.wan import decode_video
 from omni_pipelines.apps.comparison import compare
 
 
@@ -27,7 +27,7 @@ def measure(row: Row, vae: AutoencoderKLWan, rate: Rate, repeats: int) -> Measur
     latents = torch.randn(shape).to(vae.device, vae.dtype)
 
     def here() -> Tensor:
-        return torch.cat(list(decode_clip(vae, latents)))
+        return torch.cat(list(decode_video(vae, latents)))
 
     def there() -> Tensor:
         return vae.decode(latents[None]).sample[0].transpose(0, 1).float()

@@ -63,7 +63,7 @@ def write_vision_model(folder: str | Path) -> None:
 
 
 def picture_chat(repeats: int) -> bool:
-    """The first token of a question on an 832×480 picture."""
+    """The first token of a question on an 832×480 image."""
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 832, 3), np.uint8))
 
     with TemporaryDirectory() as folder:

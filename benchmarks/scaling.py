@@ -22,7 +22,7 @@ from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipel
 from omni_pipelines.apps.training.data_set import read_data_set
 from omni_pipelines.apps.training.settings import settings_for
 from omni_pipelines.cosmos3.memory import Estimator
-from omni_pipelines.media.sound import read_sound
+from omni_pipelines.media.audio import read_audio
 
 _SOUND_RATE = 48_000
 _JOB_FILES = {
@@ -70,7 +70,7 @@ def _reading_sound(path: Path, seconds: int) -> Callable[[], object]:
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, 44_100, 0, "NONE", ""))
         file.writeframes(np.random.default_rng(0).bytes(2 * 44_100 * seconds))
-    return partial(read_sound, path, _SOUND_RATE, _SOUND_RATE * seconds)
+    return partial(read_audio, path, _SOUND_RATE, _SOUND_RATE * seconds)
 
 
 def _checking_examples(folder: Path, count: int) -> Callable[[], object]:

@@ -21,7 +21,7 @@ _THREADS = 8
 
 
 def threads_row(repeats: int) -> bool:
-    """Eight threads draw a `mini` picture each, against one call with the eight prompts."""
+    """Eight threads draw a `mini` image each, against one call with the eight prompts."""
     pipeline = Cosmos3ImagePipeline.from_pretrained("mini")
     pipeline.set_progress_bar_config(disable=True)
     pipeline.sessions.limit(max_bytes=0)
@@ -42,7 +42,7 @@ def threads_row(repeats: int) -> bool:
 
 
 def mixed_row(pictures: Cosmos3ImagePipeline, repeats: int) -> bool:
-    """A `short` picture that starts in the middle of a step of a `long` clip, against the same picture alone."""
+    """A `short` image that starts in the middle of a step of a `long` video, against the same image alone."""
     common: dict[str, Any] = {"guidance_scale": 6.0, "output_type": "latent", "seed": 0, "recipe": "diffusers"}
     short, long = ROWS["short"], ROWS["long"]
     step_ends: list[float] = []
@@ -71,7 +71,7 @@ def mixed_row(pictures: Cosmos3ImagePipeline, repeats: int) -> bool:
             clip_step = statistics.median(end - start for start, end in pairwise(step_ends))
             during = []
             for _ in range(repeats):
-                time.sleep(clip_step / 10)  # The picture has to wait for nearly the whole step.
+                time.sleep(clip_step / 10)  # The image has to wait for nearly the whole step.
                 during.append(timed(picture))
                 wait_for_a_step()
         finally:

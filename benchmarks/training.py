@@ -62,7 +62,7 @@ class _Step:
 
 
 def _packed(ids: Tensor, latents: Tensor) -> dict[str, Any]:
-    """The arguments of diffusers' transformer for one noisy picture."""
+    """The arguments of diffusers' transformer for one noisy image."""
     rows, columns = (side // 2 for side in latents.shape[3:])
     text, media = torch.arange(len(ids)), torch.arange(len(ids), len(ids) + rows * columns)
     grid = torch.cartesian_prod(torch.tensor([len(ids) + 15_000]), torch.arange(rows), torch.arange(columns))

@@ -55,7 +55,7 @@ def _elementwise(config: Cosmos3Config, tokens: int) -> Findings:
 def _matmuls(config: Cosmos3Config, tokens: int) -> Finding:
     x, weight = _random(tokens, config.hidden_size), _random(2 * config.intermediate_size, config.hidden_size)
     routes = {"bfloat16": partial(kernels.linear, x, weight)}
-    formats = {"int8": torch.int8, "FP8": FP8} if kernels.has_fp8_products(CUDA) else {"int8": torch.int8}
+    formats = {"int8": torch.int8, "FP8": FP8} if kernels.has_fp8_matmul(CUDA) else {"int8": torch.int8}
     for name, dtype in formats.items():
         values, scales = kernels.quantize_rows(x, dtype)
         rest = (*kernels.quantize_rows(weight, dtype), None, x.dtype)

@@ -12,7 +12,7 @@ import omni_kernels as kernels
 from benchmarks import denoising
 from benchmarks.gpu import nano
 from benchmarks.gpu.sizes import Findings, Size
-from omni_models.vae.wan import decode_clip
+from omni_models.vae.wan import decode_video
 from omni_pipelines import Cosmos3ImagePipeline
 
 ROW = denoising.Row(1280, 720, frames=189)
@@ -22,7 +22,7 @@ def estimates(size: Size) -> Findings:
     row = size.denoising_row(ROW)
     pipelines = {"bfloat16": nano.build(size).ours}
     exact = pipelines["bfloat16"]
-    if kernels.has_fp8_products(exact.device):
+    if kernels.has_fp8_matmul(exact.device):
         pipelines["fp8-dynamic"] = nano.quantized_copy(exact, "fp8-dynamic")
 
     decode = None
@@ -58,9 +58,9 @@ def _time_steps(pipeline: Cosmos3ImagePipeline, row: denoising.Row) -> tuple[dic
 
 def _time_decode(pipeline: Cosmos3ImagePipeline, latents: torch.Tensor) -> float:
     """Up to the pixels' arrival on the host, in float32."""
-    list(decode_clip(pipeline.vae, latents[:, :4]))
+    list(decode_video(pipeline.vae, latents[:, :4]))
     torch.cuda.synchronize()
     started = time.perf_counter()
-    for chunk in decode_clip(pipeline.vae, latents):
+    for chunk in decode_video(pipeline.vae, latents):
         chunk.cpu()
     return time.perf_counter() - started

@@ -26,7 +26,7 @@ ROWS = {
 def rows(size: Size) -> Findings:
     exact = nano.build(size).ours.enable_cuda_graphs()
     for kind, named in ROWS.items():
-        if kind == "fp8-dynamic" and not kernels.has_fp8_products(exact.device):
+        if kind == "fp8-dynamic" and not kernels.has_fp8_matmul(exact.device):
             continue
         quantized = nano.quantized_copy(exact, kind).enable_cuda_graphs()
         for name, row in named.items():

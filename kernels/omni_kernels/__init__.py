@@ -13,7 +13,7 @@ from omni_kernels.grouped import grouped_linear
 from omni_kernels.linear import gated_linear, linear
 from omni_kernels.norm import add_rms_norm, rms_norm
 from omni_kernels.paged import FixedRows, PagedRow, PagedRows, paged_attention
-from omni_kernels.precision import has_fp8_products, is_emulated
+from omni_kernels.precision import has_fp8_matmul, is_emulated
 from omni_kernels.quantization import Quantization, Quantized, quantize_rows, to_fp8
 from omni_kernels.quantized_linear import fp8_linear, int8_gated_linear, int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
@@ -60,7 +60,7 @@ __all__ = [
     "gated_linear",
     "gated_silu",
     "grouped_linear",
-    "has_fp8_products",
+    "has_fp8_matmul",
     "int8_gated_linear",
     "int8_linear",
     "is_emulated",

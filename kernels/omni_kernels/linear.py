@@ -10,7 +10,7 @@ from omni_kernels.precision import is_faster_in_float32
 
 _WIDENED_ELEMENTS = 2**22  # A weight is upcast in chunks of this size, so the float32 copy stays in the CPU cache.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_ONEDNN_MIN_PRODUCTS = 2**23  # From here on oneDNN beats MKL, which does not use an AMD core's AVX-512.
+_ONEDNN_MIN_MULTIPLY_ADDS = 2**23  # From here on oneDNN beats MKL, which does not use an AMD core's AVX-512.
 
 
 @op(triton=False, native=True, sample=first_tokens(1))
@@ -37,7 +37,7 @@ def is_plain_cpu_matmul(x: Tensor, weight: Tensor) -> bool:
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not _HAS_ONEDNN or x.dtype != torch.float32 or x.numel() * weight.shape[0] < _ONEDNN_MIN_PRODUCTS:
+    if not _HAS_ONEDNN or x.dtype != torch.float32 or x.numel() * weight.shape[0] < _ONEDNN_MIN_MULTIPLY_ADDS:
         return False
     return not (needs_gradient(x, weight, bias) or torch.is_autocast_enabled("cpu"))
 

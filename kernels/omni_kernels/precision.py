@@ -32,5 +32,5 @@ def is_faster_with_amx(x: torch.Tensor) -> bool:
     return _HAS_AMX and x.dtype == torch.bfloat16 and x.shape[:-1].numel() > FEW_ROWS
 
 
-def has_fp8_products(device: torch.device) -> bool:
+def has_fp8_matmul(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

@@ -1,4 +1,4 @@
-"""Draws the README's pictures: `python -m mini.gallery`."""
+"""Draws the README's images: `python -m mini.gallery`."""
 
 from pathlib import Path
 

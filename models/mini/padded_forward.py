@@ -74,7 +74,7 @@ def predict_velocity(
     text_kv: list[tuple[Tensor, Tensor]],
     text_lengths: Tensor,  # [batch]
     patches: Tensor,  # [batch, frames, rows, columns, patch]
-    frames: Tensor,  # [batch, frames]: each frame's index in its clip
+    frames: Tensor,  # [batch, frames]: each frame's index in its video
     timesteps: Tensor,  # [batch]
     noisy: Tensor,  # [batch, frames]
 ) -> Tensor:

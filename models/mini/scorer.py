@@ -1,4 +1,4 @@
-"""Reads the solids off a picture by their colour, outline and shading. It learns nothing, so it shares no fault."""
+"""Reads the solids off an image by their colour, outline and shading. It learns nothing, so it shares no fault."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -62,7 +62,7 @@ def _models() -> list[tuple[str, Tensor]]:
 
 
 def look(picture: Tensor) -> list[Sighting]:
-    """The solids in a picture ([3, height, width] in 0..1), from left to right."""
+    """The solids in an image ([3, height, width] in 0..1), from left to right."""
     sightings = []
     for colour, x, thumbnail in _blobs(picture):
         shape, model = min(_models(), key=lambda pair: float((pair[1] - thumbnail).square().sum()))
@@ -78,7 +78,7 @@ def shows(picture: Tensor, scene: Scene) -> bool:
 
 
 def follows(frames: Tensor, scene: Scene, motion: str) -> bool:
-    """Whether the scene's one solid is in every frame, never steps back, and travels a quarter of the picture."""
+    """Whether the scene's one solid is in every frame, never steps back, and travels a quarter of the image."""
     (solid,), sightings = scene.solids, [look(frame) for frame in frames]
     if any([(seen.colour, seen.shape) for seen in frame] != [(solid.colour, solid.shape)] for frame in sightings):
         return False

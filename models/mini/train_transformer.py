@@ -1,4 +1,4 @@
-"""Trains `mini`'s transformer: first to read, then flow matching on pictures and clips together."""
+"""Trains `mini`'s transformer: first to read, then flow matching on images and videos together."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ CONFIG = {
 READING_STEPS = 1500
 DRAWING_STEPS = 8000
 READING_DEPTH = 3  # after this many layers the last text token must hold the prompt's claims
-DRAWS = 2  # noise levels per prompt in a batch of pictures, which halves the text tower's share of the work
+DRAWS = 2  # noise levels per prompt in a batch of images, which halves the text tower's share of the work
 ANSWERS = ["absent", None, *COLOURS, *SHAPES, *TABLES, *MOTIONS]
 QUESTIONS = 2 * len(PLACES) + 2
 
@@ -59,14 +59,14 @@ def _example(rng: Random, *, video: bool, metadata: bool) -> Example:
     if not pictured and not others and (video or solid.shape == "cube"):
         # Poses that differ by a few pixels blend into warts, and frames that each chose their own would flicker.
         solid = replace(solid, y=104, radius=24 if video else solid.radius, turn=solid.turn and TURNS[0])
-    if video and not pictured and rng.random() < 0.85:  # most clips cross the table
+    if video and not pictured and rng.random() < 0.85:  # most videos cross the table
         solid = replace(solid, x=96 if motion == "left" else 32)
     scene = replace(scene, solids=(solid, *others))
     if rng.random() < 0.1:
         prompt, claims = describe_nothing(rng)
     elif metadata and solid.place in MOTIONS and motion not in (None, solid.place) and rng.random() < 0.3:
-        # With no verb that it knows, a clip takes the one side that is named for where to go. The sentence
-        # about its length tells it from a picture, whose solid stands on that side.
+        # With no verb that it knows, a video takes the one side that is named for where to go. The sentence
+        # about its length tells it from an image, whose solid stands on that side.
         prompt, claims = describe(rng, replace(scene, solids=(replace(solid, x=128 - solid.x),)))
     else:
         prompt, claims = describe(rng, scene, motion, pictured=pictured)
@@ -107,7 +107,7 @@ class Student(nn.Module):
             return {"quiz": self.read(examples, READING_DEPTH)[2]}
 
     def drawing_losses(self, rng: Random, progress: float, encode: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
-        # Clips come in once pictures have taken shape, often as three of their frames, which costs far less.
+        # Videos come in once images have taken shape, often as three of their frames, which costs far less.
         video = progress > 0.15 and rng.random() < (0.3 if progress <= 0.5 else 0.7)
         count = 1 if not video else CLIP_FRAMES if rng.random() < 0.5 * progress else 3
         size, draws = {1: (16, DRAWS), 3: (10, 1), CLIP_FRAMES: (3, 1)}[count]

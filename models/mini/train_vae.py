@@ -37,7 +37,7 @@ def train_vae(work: Path) -> AutoencoderKLWan:
     convolutions = [module for module in vae.modules() if isinstance(module, nn.Conv3d)]
     for conv in convolutions:  # train the last time slice alone
         conv.weight = nn.Parameter(conv.weight[:, :, -1:] * conv.kernel_size[0] ** 0.5)
-    # The middle attention stays out, so that what is learnt on crops holds for whole pictures.
+    # The middle attention stays out, so that what is learnt on crops holds for whole images.
     attentions = [(block, block.attentions) for block in (vae.encoder.mid_block, vae.decoder.mid_block)]
     for block, _ in attentions:
         block.attentions = nn.ModuleList()

@@ -8,7 +8,7 @@ from omni_pipelines.spec.modes import request_class
 ABOUT_MINI = """\
 mini is a built-in miniature, nowhere near Cosmos3's quality. At 128x128 it draws one or two solids (cube, sphere,
 cone, cylinder) in red, green, blue, yellow, purple or orange; left, middle or right; on a white, black or wooden
-table. In a clip, one solid moves left or right."""
+table. In a video, one solid moves left or right."""
 
 
 def pipeline_class(mode: str) -> Any:

@@ -24,6 +24,7 @@ from omni_pipelines.diffusion.solvers.schedule import distilled_sigmas
 from omni_pipelines.media.defaults_file import DEFAULTS, POLICY_FILES, default_dtype, published_name, read_defaults
 from omni_pipelines.media.weights import WEIGHTED, LoadedWeights
 from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.folder import read_tokenizer
 
@@ -99,7 +100,7 @@ def dtypes_for(*spellings: Any) -> dict[str, torch.dtype | None]:
     """Each component's dtype. As in diffusers, a dict gives one for each component that it names, and a "default"."""
     by_part = [given if isinstance(given, Mapping) else {"default": given} for given in spellings]
     if unknown := {key for given in by_part for key in given} - {*WEIGHTED, "default"}:
-        raise ValueError(f"`torch_dtype` names {min(unknown)!r}. It may name {', '.join(WEIGHTED)} and default.")
+        raise ArgumentError("`torch_dtype` names {!r}. It may name {} and default.", min(unknown), ", ".join(WEIGHTED))
     return {part: chosen_dtype(*(given.get(part, given.get("default")) for given in by_part)) for part in WEIGHTED}
 
 

@@ -1,4 +1,4 @@
-"""From a clip's finished latents to its output. Frames are gathered, or streamed to files as they are decoded."""
+"""From a video's finished latents to its output. Frames are gathered, or streamed to files as they are decoded."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,15 +11,15 @@ import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
-from omni_models.vae.wan import decode_clip
+from omni_models.vae.wan import decode_video
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.outputs import (
     ActionOutput,
     VideoOutput,
+    audio_of,
     common_fields,
-    require_finite_sound,
+    require_finite_audio,
     saved_record,
-    sound_of,
 )
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.media.actions import write_actions
@@ -27,8 +27,8 @@ from omni_pipelines.media.files import numbered
 from omni_pipelines.media.fit import interpolated
 from omni_pipelines.media.pixels import to_bytes, to_output
 from omni_pipelines.media.write_video import AddFrames, video_writer
-from omni_pipelines.spec.clip_requests import ClipRequest
 from omni_pipelines.spec.files import ACTIONS_SUFFIX
+from omni_pipelines.spec.video_requests import FramesRequest
 
 
 class Rendered(NamedTuple):
@@ -36,7 +36,7 @@ class Rendered(NamedTuple):
 
     frames: Any
     num_frames: int
-    audio: Tensor | None = None  # It fills its last latent, and so is a little longer than the picture.
+    audio: Tensor | None = None  # It fills its last latent, and so is a little longer than the image.
     actions: Tensor | None = None
     sample_rate: int | None = None  # If left out, the sound tokenizer's.
 
@@ -46,7 +46,7 @@ class FrameSink(ExitStack):
 
     def __init__(
         self,
-        request: ClipRequest,
+        request: FramesRequest,
         context: CallContext,
         audio: Tensor | None = None,
         sample_rate: int | None = None,
@@ -75,7 +75,7 @@ class FrameSink(ExitStack):
         next_pixels = []
         for sample, clip in enumerate(latents):
             last_frames: deque[Tensor] = deque(maxlen=overlap)
-            frames = _remembering(last_frames, chain.from_iterable(decode_clip(self.context.vae, clip)))
+            frames = _remembering(last_frames, chain.from_iterable(decode_video(self.context.vae, clip)))
             self.add(sample, (frame[None] for frame in islice(frames, wanted.start, wanted.stop)))
             if last_frames:
                 next_pixels.append(torch.stack(list(last_frames), 1)[None])
@@ -118,7 +118,7 @@ class FrameSink(ExitStack):
 
     def _writer(self, sample: int) -> AddFrames:
         if sample not in self.writers:
-            sound = sound_of(self.audio, sample, self.sample_rate)
+            sound = audio_of(self.audio, sample, self.sample_rate)
             metadata = self._metadata(sample) if self.request.save_metadata else None
             writer = video_writer(self.paths[sample], self.request.fps, sound, metadata)
             self.writers[sample] = self.enter_context(writer)
@@ -134,13 +134,13 @@ def _remembering(last_frames: deque[Tensor], frames: Iterable[Tensor]) -> Iterat
         yield frame
 
 
-def decode_frames(request: ClipRequest, context: CallContext, denoised: Rendered) -> Rendered:
+def decode_frames(request: FramesRequest, context: CallContext, denoised: Rendered) -> Rendered:
     """Decodes the `frames`, which are latents so far. Any past `num_frames` only filled the last latent."""
     if request.output_type == "latent":
         return denoised
     with FrameSink(request, context, denoised.audio, denoised.sample_rate) as sink:
         for sample, clip in enumerate(denoised.frames):
-            sink.add(sample, _first_frames(decode_clip(context.vae, clip), denoised.num_frames))
+            sink.add(sample, _first_frames(decode_video(context.vae, clip), denoised.num_frames))
     return denoised._replace(frames=sink.frames)
 
 
@@ -151,20 +151,20 @@ def _first_frames(chunks: Iterable[Tensor], count: int) -> Iterator[Tensor]:
         count -= len(chunk)
 
 
-def decode_sound(context: CallContext, latents: Tensor) -> Tensor:
+def decode_audio(context: CallContext, latents: Tensor) -> Tensor:
     """Returns [batch, channels, samples] in -1..1."""
     with context.timed("decode"):
-        audio = _decode_sound(context.sound_tokenizer, latents[..., 0, 0])
-    require_finite_sound(audio)
+        audio = _decode_audio(context.sound_tokenizer, latents[..., 0, 0])
+    require_finite_audio(audio)
     return audio
 
 
 @apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
-def _decode_sound(tokenizer: Any, latents: Tensor) -> Tensor:
+def _decode_audio(tokenizer: Any, latents: Tensor) -> Tensor:
     return tokenizer.decode(latents.to(tokenizer.device, tokenizer.dtype))
 
 
-def clip_output(request: ClipRequest, context: CallContext, rendered: Rendered) -> Any:
+def video_output(request: FramesRequest, context: CallContext, rendered: Rendered) -> Any:
     frames, num_frames, audio, actions, sample_rate = rendered
     sample_rate = None if audio is None else sample_rate or _sample_rate(context, audio)
     if audio is not None and sample_rate:

@@ -14,6 +14,7 @@ from omni_models.runtime.memory import free_bytes, is_offloaded
 from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
+from omni_pipelines.spec.errors import ArgumentError
 
 PLACED = ("transformer", "vae", "sound_tokenizer")
 
@@ -47,7 +48,9 @@ class DevicePlacement(DiffusionPipeline):
 
     def _require_no_offload(self, feature: str) -> None:
         if is_offloaded(self.transformer):
-            raise ValueError(f"{feature} does not go with an offload, whose weights keep moving. `low_memory` does.")
+            raise ArgumentError(
+                "{} does not go with an offload, whose weights keep moving. `low_memory` does.", feature
+            )
 
     def enable_pass_sharing(self, max_tokens: int = DEFAULT_MAX_TOKENS) -> Self:
         """Let calls from several threads share passes of the generation tower, as they do by default.
@@ -58,7 +61,7 @@ class DevicePlacement(DiffusionPipeline):
             max_tokens: The most media tokens in a shared pass. A call that has more by itself runs alone.
         """
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
-            raise ValueError(f"`max_tokens` should be a whole number of at least 1 (got {max_tokens!r}).")
+            raise ArgumentError("`max_tokens` should be a whole number of at least 1 (got {!r}).", max_tokens)
         Engine.of(self.transformer).scheduler.max_tokens = int(max_tokens)
         return self
 
@@ -108,12 +111,14 @@ class DevicePlacement(DiffusionPipeline):
 
     def _require_movable(self) -> None:
         if self.transformer.fixed or self.transformer.ranks:
-            raise ValueError("An offload does not go with `compile`, `cuda_graphs` or `parallel`. `low_memory` does.")
+            raise ArgumentError(
+                "An offload does not go with `compile`, `cuda_graphs` or `parallel`. `low_memory` does."
+            )
 
     def _require_resident(self) -> None:
         self._require_movable()
         if self.transformer.text_source is not None:
-            raise ValueError("This offload streams both towers itself, so load the model without `low_memory`.")
+            raise ArgumentError("This offload streams both towers itself, so load the model without `low_memory`.")
 
     @property
     def device(self) -> torch.device:
@@ -132,9 +137,10 @@ def devices_for(device_map: Any) -> dict[str, torch.device]:
     if given.keys() <= set(PLACED):
         with suppress(RuntimeError, TypeError):  # These are torch's errors for something that names no device.
             return {name: torch.device(device) for name, device in given.items() if device is not None}
-    raise ValueError(
-        f"`device_map` should be one device such as 'cuda', 'balanced', or a dict from {', '.join(PLACED)} to a "
-        f"device (got {device_map!r})."
+    raise ArgumentError(
+        "`device_map` should be one device such as 'cuda', 'balanced', or a dict from {} to a device (got {!r}).",
+        ", ".join(PLACED),
+        device_map,
     )
 
 

@@ -7,21 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_models.vae.wan import decode_clip, decode_images, encode_clip
+from omni_models.vae.wan import decode_images, decode_video, encode_video
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.diffusion.noise import Noise
-from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.pixels import to_output
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import VideoRequest
-from omni_pipelines.spec.inputs import clips_in, is_picture, pictures_in
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.inputs import images_in, is_image, videos_in
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.requests import ImageRequest, Request
 from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.video_requests import VideoRequest
 
 
 class LatentMethods:
@@ -43,16 +44,16 @@ class LatentMethods:
         return None
 
     def encode(self, media: Any, *, height: int | None = None, width: int | None = None) -> Tensor:
-        """The latents of pictures or clips. A list of pictures is a batch for an image pipeline, and else a clip.
+        """The latents of images or videos. A list of images is a batch for an image pipeline, and else a video.
 
         Args:
             height: With `width`, the size to scale and crop to. If left out, the input's own, rounded down.
         """
         checkpoint = self.checkpoint
-        stride, clips = checkpoint.spatial_stride, self._clips_in(media)
+        stride, clips = checkpoint.spatial_stride, self._videos_in(media)
         shapes = {(*clip.size, clip.length(at_most=limit("frames") + 1)) for clip in clips}
         if len({shape[2:] if height and width else shape for shape in shapes}) != 1:
-            raise ValueError("`media` should have one size and one length. `height` and `width` give it one size.")
+            raise ArgumentError("`media` should have one size and one length. `height` and `width` give it one size.")
         own_height, own_width, length = shapes.pop()
         require_within("frames", length, "`media`")
         size = {"height": height or max(stride, own_height // stride * stride)}
@@ -61,9 +62,9 @@ class LatentMethods:
         request.require_room(request.height, request.width, length)
         count = frames_on_grid(checkpoint, length, "`media`", round_up=False)
 
-        def encoded(clip: Clip) -> Tensor:
+        def encoded(clip: VideoReader) -> Tensor:
             frames = (fit(frame, request.height, request.width) for frame in islice(clip.frames(), count))
-            return encode_clip(self.vae, as_vae_input(frames))
+            return encode_video(self.vae, as_vae_input(frames))
 
         with self.transformer.weights_lock.using():
             return torch.cat([encoded(clip) for clip in clips])
@@ -73,26 +74,28 @@ class LatentMethods:
         channels = self.transformer.spec.latent_channel
         if not isinstance(latents, Tensor) or latents.ndim != 5 or latents.shape[1] != channels or not latents.numel():
             got = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
-            raise ValueError(f"`latents` should be a tensor [batch, {channels}, frames, height, width] (got {got}).")
+            raise ArgumentError(
+                "`latents` should be a tensor [batch, {}, frames, height, width] (got {}).", channels, got
+            )
         if output_type not in ("pil", "np", "pt"):
-            raise ValueError(f"`output_type` should be 'pil', 'np' or 'pt' (got {output_type!r}).")
-        is_clip, checkpoint = latents.shape[2] > 1, self.checkpoint
-        if fps is not None and not is_clip:
-            raise ValueError("`fps` goes with the latents of a clip, and these have one frame.")
+            raise ArgumentError("`output_type` should be 'pil', 'np' or 'pt' (got {!r}).", output_type)
+        is_video, checkpoint = latents.shape[2] > 1, self.checkpoint
+        if fps is not None and not is_video:
+            raise ArgumentError("`fps` goes with the latents of a video, and these have one frame.")
         height, width = (side * checkpoint.spatial_stride for side in latents.shape[3:])
         frames = (latents.shape[2] - 1) * checkpoint.temporal_stride + 1
         arguments = {"prompt": [""] * len(latents), "negative_prompt": "", "fps": fps, "num_frames": frames}
         request = resolve(VideoRequest, arguments | {"height": height, "width": width}, checkpoint.for_any_mode())
 
         with self.transformer.weights_lock.using():
-            if is_clip:
-                samples = [torch.cat(list(decode_clip(self.vae, clip))) for clip in latents]
+            if is_video:
+                samples = [torch.cat(list(decode_video(self.vae, clip))) for clip in latents]
             else:
                 samples = list(decode_images(self.vae, latents).split(1))
             pixels = to_output(
                 torch.cat([check_frames(self.safety_checker, x * 0.5 + 0.5) for x in samples]), output_type
             )
-        if not is_clip:
+        if not is_video:
             return ImageOutput(pixels, model=self.name_or_path)
         if output_type == "pil":
             clips = [pixels[start : start + frames] for start in range(0, len(pixels), frames)]
@@ -108,7 +111,7 @@ class LatentMethods:
         if request_class is not ImageRequest and request_class is not VideoRequest:
             raise NotImplementedError("`noise` is for Cosmos3ImagePipeline and Cosmos3VideoPipeline.")
         if seed is None:
-            raise ValueError("`seed` is required.")
+            raise ArgumentError("`seed` is required.")
         count = len(seed) if np.ndim(seed) else 1
         arguments = {"prompt": [""] * count, "negative_prompt": "", "seed": seed, "num_frames": num_frames}
         checkpoint = self.checkpoint
@@ -118,10 +121,10 @@ class LatentMethods:
         shape = (self.transformer.spec.latent_channel, *checkpoint.latent_grid(frames, request.height, request.width))
         return Noise(request, self._execution_device, None).draw(shape)
 
-    def _clips_in(self, media: Any) -> list[Clip]:
+    def _videos_in(self, media: Any) -> list[VideoReader]:
         is_list = isinstance(media, list | tuple)
         if is_list and not media:
-            raise ValueError("`media` is empty.")
-        if is_picture(media[0] if is_list else media) and (not is_list or self._request_class is ImageRequest):
-            return [FramesInMemory([read_image(picture, "media")]) for picture in pictures_in(media)]
-        return [read_video(clip, "media") for clip in clips_in(media)]
+            raise ArgumentError("`media` is empty.")
+        if is_image(media[0] if is_list else media) and (not is_list or self._request_class is ImageRequest):
+            return [FramesInMemory([read_image(picture, "media")]) for picture in images_in(media)]
+        return [read_video(clip, "media") for clip in videos_in(media)]

@@ -13,6 +13,7 @@ from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.loading.lora_files import AdapterSource, read_adapter, write_adapter
 from omni_models.loading.lora_formats import with_config_applied
 from omni_models.runtime.memory import is_offloaded
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
 
@@ -145,7 +146,7 @@ class LoraMethods:
     ) -> None:
         """Write the tensors of `peft.get_peft_model_state_dict` under the published names."""
         if save_function is not None or not safe_serialization:
-            raise ValueError("An adapter is written as safetensors only: leave out `save_function` and its kin.")
+            raise ArgumentError("An adapter is written as safetensors only: leave out `save_function` and its kin.")
         if not is_main_process:
             return
         tensors = {f"transformer.{COSMOS3_KEYS.published(key)}": x for key, x in transformer_lora_layers.items()}
@@ -174,7 +175,7 @@ def transformer_for_call(shared: Cosmos3VFMTransformer, lora: Mapping[str, float
     if not adapters.adapter_names(shared):
         return shared
     if is_offloaded(shared):
-        raise ValueError("`lora` does not go with an offload. Use `set_adapters`, or `low_memory`.")
+        raise ArgumentError("`lora` does not go with an offload. Use `set_adapters`, or `low_memory`.")
     view = adapters.with_adapters(shared, dict(sorted(lora.items())))
     if view.fixed is not None:
         warnings.warn("Calls with `lora` are not compiled or replayed as graphs. `set_adapters` is.", stacklevel=1)

@@ -100,7 +100,7 @@ class Estimator:
     def training_footprint(
         self, workload: Workload, loading: Loading, text_cache_bytes: int, *, recomputes: bool
     ) -> Footprint:
-        """For a batch without guidance, and an adapter of NVIDIA's recipe. Validation pictures have the same size."""
+        """For a batch without guidance, and an adapter of NVIDIA's recipe. Validation images have the same size."""
         spec, itemsize = self.model.spec, loading.dtype.itemsize
         layers, tokens = spec.num_hidden_layers, workload.tokens(self.checkpoint)
         text_tokens = workload.samples * _CAPTION_TOKENS

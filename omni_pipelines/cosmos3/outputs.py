@@ -22,9 +22,10 @@ from omni_pipelines.media.files import Destination, numbered, saved
 from omni_pipelines.media.metadata import metadata_json
 from omni_pipelines.media.pixels import to_pil
 from omni_pipelines.media.write_image import write_image
-from omni_pipelines.media.write_video import Sound, video_writer
+from omni_pipelines.media.write_video import Audio, video_writer
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
-from omni_pipelines.spec.inputs import is_picture
+from omni_pipelines.spec.inputs import is_image
 from omni_pipelines.spec.requests import Request
 
 _PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
@@ -67,7 +68,7 @@ class ImageOutput(BaseOutput):
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if _is_latent(self.images):
-            raise ValueError("Latents are not pictures. Call the pipeline with output_type='pil' to save its result.")
+            raise ValueError("Latents are not images. Call the pipeline with output_type='pil' to save its result.")
         paths = numbered(path, len(self.images))
         for index, (image, target) in enumerate(zip(to_pil(self.images), paths, strict=True)):
             record = saved_record("image", self, index) if metadata else None
@@ -91,9 +92,9 @@ class ImageOutput(BaseOutput):
 
 @dataclass(repr=False)
 class VideoOutput(BaseOutput):
-    """`frames` has a clip for each sample: a list of PIL images, a slice of one array or tensor, or a file's path.
+    """`frames` has a video for each sample: a list of PIL images, a slice of one array or tensor, or a file's path.
 
-    `audio` is [batch, channels, samples] in -1..1, as long as the picture, or None.
+    `audio` is [batch, channels, samples] in -1..1, as long as the image, or None.
     """
 
     frames: Any
@@ -110,9 +111,9 @@ class VideoOutput(BaseOutput):
     output_type: str | None = None
 
     def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
-        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several clips.
+        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several videos.
 
-        `path` may be a binary file object, for one clip. Then `format`, such as "mp4", says what to write.
+        `path` may be a binary file object, for one video. Then `format`, such as "mp4", says what to write.
         """
         return saved(partial(self._save, metadata=metadata), len(self._clips()), path, format)
 
@@ -124,19 +125,19 @@ class VideoOutput(BaseOutput):
         paths = numbered(path, len(clips))
         for index, target in enumerate(paths):
             record = saved_record(self.pipeline, self, index) if metadata else None
-            sound = sound_of(self.audio, index, self.sample_rate)
+            sound = audio_of(self.audio, index, self.sample_rate)
             with video_writer(target, self.fps or 24, sound, record) as add:
                 for image in to_pil(clips[index]):
                     add(np.asarray(image)[None])
         return paths
 
     def _clips(self) -> Any:
-        """An output that was made by hand may hold the frames of one clip, without the list of clips around them."""
-        is_one_clip = self.output_type != "file" and len(self.frames) > 0 and is_picture(self.frames[0])
-        return [self.frames] if is_one_clip else self.frames
+        """An output that was made by hand may hold the frames of one video, without the list of videos around them."""
+        is_one_video = self.output_type != "file" and len(self.frames) > 0 and is_image(self.frames[0])
+        return [self.frames] if is_one_video else self.frames
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self._clips())} clips, seeds={self.seeds})"
+        return f"{type(self).__name__}({len(self._clips())} videos, seeds={self.seeds})"
 
     def _repr_html_(self) -> str | None:
         if self.output_type in ("latent", "file", "actions"):
@@ -157,7 +158,7 @@ class ActionOutput(VideoOutput):
     """`actions` is [batch, chunk_size, the domain's width], or None for forward dynamics, which predicts none.
     With `output_type="actions"`, `frames` has None for each sample.
 
-    `save` writes predicted actions beside each clip, as `NAME.actions.json`, or alone if the format is JSON.
+    `save` writes predicted actions beside each video, as `NAME.actions.json`, or alone if the format is JSON.
     A file object gets only the one that `format` names.
     """
 
@@ -166,7 +167,7 @@ class ActionOutput(VideoOutput):
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if path.suffix.lower() == ".json":
             if self.actions is None:
-                raise ValueError("Forward dynamics predicts no actions. Save its clip as .mp4, .gif or .webp.")
+                raise ValueError("Forward dynamics predicts no actions. Save its video as .mp4, .gif or .webp.")
             return write_actions(self.actions, numbered(path, len(self.actions)))
         if self.output_type == "actions":
             raise ValueError("This output holds only actions. Save them as .json.")
@@ -179,18 +180,18 @@ def one_sample(output: Any, index: int) -> Any:
     return replace(output, **fields)
 
 
-def require_finite_sound(audio: Tensor) -> None:
+def require_finite_audio(audio: Tensor) -> None:
     if not audio.isfinite().all():
         raise FloatingPointError("The sound is NaN or infinite. If the dtype is float16, try bfloat16 or float32.")
 
 
-def sound_of(audio: Tensor | None, sample: int, rate: int | None) -> Sound | None:
+def audio_of(audio: Tensor | None, sample: int, rate: int | None) -> Audio | None:
     if audio is None:
         return None
     if rate is None:
-        raise ValueError("`audio` needs its `sample_rate` to be saved.")
-    require_finite_sound(audio[sample])
-    return Sound(audio[sample].float().cpu().numpy(), rate)
+        raise ArgumentError("`audio` needs its `sample_rate` to be saved.")
+    require_finite_audio(audio[sample])
+    return Audio(audio[sample].float().cpu().numpy(), rate)
 
 
 def saved_record(pipeline: str | None, fields: Mapping[str, Any], sample: int) -> str | None:

@@ -43,6 +43,7 @@ from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike, require_writable
 from omni_pipelines.spec.quantization import Quantize
@@ -95,7 +96,7 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
                 "Its `from_pretrained` reads the same files as diffusers' class."
             )
         if safety_checker is not None and not (enable_safety_checker and isinstance(safety_checker, SafetyChecker)):
-            raise ValueError(
+            raise ArgumentError(
                 "`safety_checker` needs the methods check_text_safety and check_video_safety, and cannot go with "
                 "enable_safety_checker=False."
             )
@@ -171,14 +172,14 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
         """
         for option in ("use_safetensors", "low_cpu_mem_usage"):  # These are diffusers' names for what we always do.
             if options.pop(option, None) is False:
-                raise ValueError(f"`{option}` cannot be turned off.")
+                raise ArgumentError("`{}` cannot be turned off.", option)
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         given, devices = _overrides(options, (*_LOADING_OPTIONS, *HUB_OPTIONS)), devices_for(device_map)
         loading = {"low_memory": low_memory, "quantize": quantize, "parallel": parallel}
         if "transformer" in given and (asked := [name for name, value in loading.items() if value]):
-            raise ValueError(f"`{asked[0]}` applies while a transformer loads, so not to one that is given.")
+            raise ArgumentError("`{}` applies while a transformer loads, so not to one that is given.", asked[0])
         if parallel is not None and (devices or not isinstance(parallel, Parallelism)):
-            raise ValueError("`parallel` should be a Parallelism, and leaves no choice of `device_map`.")
+            raise ArgumentError("`parallel` should be a Parallelism, and leaves no choice of `device_map`.")
         require_known(quantize)
         require_matmul(quantize, devices.get("transformer"))
         if quantize in WEIGHT_ONLY:
@@ -237,7 +238,7 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
     ) -> None:
         """Write the published layout, which stock diffusers loads too. A safety checker is not saved."""
         if not safe_serialization:
-            raise ValueError("`safe_serialization` cannot be turned off: pickles are neither written nor read.")
+            raise ArgumentError("`safe_serialization` cannot be turned off: pickles are neither written nor read.")
         folder = Path(save_directory).expanduser()
         vision_files = self._vision.files() if self._vision else {}
         settings = (self.config, self.defaults, self.video_negative_prompt)
@@ -245,7 +246,7 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
             write_folder(folder, self.components, *settings, vision_files, max_shard_size)
 
     def enable_cache(self, config: Any, calibrator_config: Any = None) -> None:
-        """Skip steps, at some cost to the picture, on every pipeline that shares this transformer.
+        """Skip steps, at some cost to the image, on every pipeline that shares this transformer.
 
         Args:
             config: A `SeaCacheConfig`, "seacache" for its defaults, a `cache_dit.DBCacheConfig`, or the path of a
@@ -278,7 +279,7 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
             arguments = {**arguments, "num_inference_steps": step_cache.num_inference_steps}
         plan = plan_mode(arguments, self.checkpoint)
         if plan.request.cancel is not None and self.transformer.ranks is not None:
-            raise ValueError("`cancel` does not go with `parallel`, whose processes have to stop together.")
+            raise ArgumentError("`cancel` does not go with `parallel`, whose processes have to stop together.")
         return replace(plan, step_cache=step_cache)
 
     @torch.no_grad()
@@ -348,7 +349,7 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
         stock = self.text_tokenizer
         current = self._tokenizer.current(stock)
         if "<|vision_start|>" not in current.control_ids or stock.eos_token is None or stock.chat_template is None:
-            raise ValueError("`text_tokenizer` needs a chat template, an EOS token and the token <|vision_start|>.")
+            raise ArgumentError("`text_tokenizer` needs a chat template, an EOS token and the token <|vision_start|>.")
         self._tokenizer = current
         return current
 
@@ -382,7 +383,7 @@ class ModePipeline(Cosmos3Pipeline):
         A fault in the arguments is raised here. Calls that run at the same time share forward passes.
         """
         if self.transformer.ranks is not None:
-            raise ValueError("`submit` does not go with `parallel`, whose processes make one call at a time.")
+            raise ArgumentError("`submit` does not go with `parallel`, whose processes make one call at a time.")
         is_planned = len(args) == 1 and isinstance(args[0], Plan)
         if is_planned and (kwargs or not isinstance(args[0].request, self._request_class)):
             raise ValueError(f"A plan goes alone, and has to come from a {type(self).__name__}.")

@@ -19,8 +19,9 @@ from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
 from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import input_paths, is_path
-from omni_pipelines.spec.inputs import is_picture
+from omni_pipelines.spec.inputs import is_image
 from omni_pipelines.spec.limits import require_within
 
 _NOT_IN_A_SWEEP = (
@@ -60,7 +61,7 @@ class SweepOutput:
         return [output.settings[0] for output in self.outputs]
 
     def grid(self) -> ImageOutput | VideoOutput:
-        """One picture or clip, with a column for each value of the last axis. Clips play frame for frame."""
+        """One image or video, with a column for each value of the last axis. Videos play frame for frame."""
         *outer, columns = ([_label(name, *item) for item in enumerate(values)] for name, values in self.axes.items())
         draw = partial(labelled_grid, columns=columns, rows=["\n".join(labels) for labels in product(*outer)])
         are_images = isinstance(self.outputs[0], ImageOutput)
@@ -104,7 +105,7 @@ def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
 
 def _random_seed(ranks: Ranks | None) -> int:
     seed = int(torch.randint(2**31, ()))
-    return seed if ranks is None else int(ranks.first_ranks([seed])[0])
+    return seed if ranks is None else int(ranks.broadcast([seed])[0])
 
 
 def _outputs(pipeline: Any, plans: list[Plan[Any]]) -> Generator[Any, None, None]:
@@ -127,14 +128,14 @@ def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, list[Any]], dict[str
     """The axes, and the arguments that all calls share."""
     for name in _NOT_IN_A_SWEEP:
         if name in arguments:
-            raise ValueError(f"`{name}` does not go with a sweep, which makes one sample for each combination.")
+            raise ArgumentError("`{}` does not go with a sweep, which makes one sample for each combination.", name)
     sized = {name: value for name, value in arguments.items() if _is_axis(name, value)}
     if not sized:
         raise ValueError("A sweep needs a list of values for some setting, such as guidance_scale=[2, 4, 6].")
     counts = {name: len(values[: 2**62]) for name, values in sized.items()}  # `len` overflows on a longer range.
     for name, count in counts.items():
         if not count:
-            raise ValueError(f"`{name}` has no values to sweep over.")
+            raise ArgumentError("`{}` has no values to sweep over.", name)
     require_within("samples", math.prod(counts.values()), "The sweep")
     axes = {name: values.tolist() if hasattr(values, "tolist") else list(values) for name, values in sized.items()}
     return axes, {name: value for name, value in arguments.items() if name not in axes}
@@ -152,7 +153,7 @@ def _is_axis(name: str, value: Any) -> bool:
     if name == "controls":
         return not any(isinstance(item, str) for item in value)
     if name == "video":
-        return not any(map(is_picture, value[:1]))
+        return not any(map(is_image, value[:1]))
     return name != "audio" or isinstance(value, list)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from omni_models.runtime.ranks import Ranks
 from omni_pipelines.diffusion.state import DenoiseState
+from omni_pipelines.spec.errors import ArgumentError
 
 _VALUES_PER_FRAME = 61
 
@@ -22,7 +23,7 @@ def require_same_request(ranks: Ranks, state: DenoiseState) -> None:
 
     # Two devices may round an encoded input differently, so the latents are compared loosely.
     own = torch.cat([_some_values(latents) for latents in state.latents])
-    first = torch.tensor(ranks.first_ranks(own.tolist()))
+    first = torch.tensor(ranks.broadcast(own.tolist()))
     differs = not torch.allclose(own, first, rtol=0.05, atol=0.05, equal_nan=True)
     if ranks.largest([int(differs)])[0]:
         raise ValueError("Every process has to make the same call, but their noise or input media differ.")
@@ -41,7 +42,7 @@ def call_back_together(ranks: Ranks, state: DenoiseState) -> None:
     if failed:
         raise InterruptedError("`callback_on_step_end` failed on another process.")
     if largest != -negated_smallest:
-        raise ValueError("`callback_on_step_end` has to set the same `_guidance_scale` on every process.")
+        raise ArgumentError("`callback_on_step_end` has to set the same `_guidance_scale` on every process.")
     steering.interrupt = bool(interrupted)
 
 

@@ -7,6 +7,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from omni_models.runtime.ranks import Ranks
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.requests import Request
 
 
@@ -33,7 +34,9 @@ class Noise:
 
 def checked_latents(given: Tensor, shape: Sequence[int], name: str) -> Tensor:
     if given.shape != tuple(shape):
-        raise ValueError(f"`{name}` should have the shape {list(shape)} for this call (got {list(given.shape)}).")
+        raise ArgumentError(
+            "`{}` should have the shape {} for this call (got {}).", name, list(shape), list(given.shape)
+        )
     return given
 
 
@@ -44,5 +47,5 @@ def _seeds_of(request: Request, ranks: Ranks | None) -> list[int]:
     if first is None:
         first = int(torch.randint(2**31, ()))
         if ranks is not None:
-            first = int(ranks.first_ranks([first])[0])
+            first = int(ranks.broadcast([first])[0])
     return list(range(first, first + request.batch))

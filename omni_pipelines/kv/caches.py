@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from omni_pipelines.kv.config import V2_ONLY, KVCacheConfig
-from omni_pipelines.kv.manager import Lease, PagedManager
+from omni_pipelines.kv.manager import BlockTable, PagedManager
 from omni_pipelines.kv.storage import PageFile, PagePool, PageShape, copy_page
+from omni_pipelines.spec.errors import ArgumentError
 
 
 class PagedCache(PagedManager):
@@ -36,19 +37,19 @@ class PagedCache(PagedManager):
             offload_min_priority=config.secondary_offload_min_priority,
         )
 
-    def suspend(self, lease: Lease) -> None:
+    def suspend(self, block_table: BlockTable) -> None:
         if self.is_v2:
-            super().suspend(lease)
+            super().suspend(block_table)
         else:
-            self.release(lease)
+            self.release(block_table)
 
     def resize(self, capacity: int) -> None:
         super().resize(capacity)
         self.pool.resize(capacity)
 
-    def pages_of(self, lease: Lease) -> Sequence[int]:
+    def pages_of(self, block_table: BlockTable) -> Sequence[int]:
         """The lease's pages in the pool, which grows to hold them."""
-        pages = lease.pages
+        pages = block_table.pages
         self.pool.ensure(max(pages) + 1)
         return pages
 
@@ -62,7 +63,7 @@ def uses_v2(config: KVCacheConfig, preferred: object) -> bool:
         is_v2 = preferred == "V2"
     unused = config.model_fields_set & set(V2_ONLY)
     if not is_v2 and unused:
-        raise ValueError(f"`{min(unused)}` needs the V2 manager: set use_kv_cache_manager_v2=True.")
+        raise ArgumentError("`{}` needs the V2 manager: set use_kv_cache_manager_v2=True.", min(unused))
     return is_v2
 
 

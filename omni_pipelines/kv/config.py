@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, NonNegativeInt, PositiveInt, model_validator
 
+from omni_pipelines.spec.errors import ArgumentError
+
 DEFAULT_PRIORITY = 35
 Priority = Annotated[int, Field(ge=0, le=100)]
 V2_ONLY = (
@@ -39,9 +41,9 @@ class KVCacheConfig(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.tokens_per_block & (self.tokens_per_block - 1):
-            raise ValueError("`tokens_per_block` should be a power of two")
+            raise ArgumentError("`tokens_per_block` should be a power of two")
         if bool(self.disk_cache_size) != (self.disk_cache_path is not None):
-            raise ValueError("`disk_cache_size` and `disk_cache_path` go together")
+            raise ArgumentError("`disk_cache_size` and `disk_cache_path` go together")
         return self
 
 

@@ -14,7 +14,7 @@ from omni_pipelines.kv.tree import Block, Place
 
 
 @dataclass(eq=False)
-class Lease:
+class BlockTable:
     """One sequence's block table."""
 
     salt: Hashable = None
@@ -82,65 +82,65 @@ class PagedManager:
             length += matched
         return path, length
 
-    def attach(self, lease: Lease, tokens: Sequence[int]) -> bool:
+    def attach(self, block_table: BlockTable, tokens: Sequence[int]) -> bool:
         """Start a read-only lease. False unless all of `tokens` is cached on the device."""
-        path, length = self.find(lease.salt, tokens)
+        path, length = self.find(block_table.salt, tokens)
         if length < len(tokens) or any(block.is_offloaded for block in path):
             return False
         for block in path:
-            self._lock(block, lease.priority)
-        lease.blocks = path
-        lease.shared = len(path)
-        lease.length = length
-        lease.running = True
+            self._lock(block, block_table.priority)
+        block_table.blocks = path
+        block_table.shared = len(path)
+        block_table.length = length
+        block_table.running = True
         return True
 
-    def start(self, lease: Lease, tokens: Sequence[int], reserve: int, align: int = 1) -> bool:
+    def start(self, block_table: BlockTable, tokens: Sequence[int], reserve: int, align: int = 1) -> bool:
         """Start or resume a lease with room for `reserve` tokens, reusing a prefix of `tokens`. False if no room.
 
         Afterwards `lease.length` is the number of tokens that need no prefill, a multiple of `align`.
         """
-        self._truncate_at_lost_block(lease)
-        if lease.blocks:
-            return self._resume(lease, reserve)
-        return self._start_from_prefix(lease, tokens, reserve, align)
+        self._truncate_at_lost_block(block_table)
+        if block_table.blocks:
+            return self._resume(block_table, reserve)
+        return self._start_from_prefix(block_table, tokens, reserve, align)
 
-    def _resume(self, lease: Lease, reserve: int) -> bool:
-        if not self._has_room(lease.blocks, reserve):
+    def _resume(self, block_table: BlockTable, reserve: int) -> bool:
+        if not self._has_room(block_table.blocks, reserve):
             return False
-        for block in lease.blocks:
-            self._lock(block, lease.priority)
+        for block in block_table.blocks:
+            self._lock(block, block_table.priority)
             self._unhold(block)
-        self._onboard_all(lease.blocks)
-        lease.running = True
-        self.reserve(lease, reserve)
+        self._onboard_all(block_table.blocks)
+        block_table.running = True
+        self.reserve(block_table, reserve)
         return True
 
-    def _start_from_prefix(self, lease: Lease, tokens: Sequence[int], reserve: int, align: int) -> bool:
-        path, length = self.find(lease.salt, tokens, align)
+    def _start_from_prefix(self, block_table: BlockTable, tokens: Sequence[int], reserve: int, align: int) -> bool:
+        path, length = self.find(block_table.salt, tokens, align)
         # A partly matched block is copied instead of shared, because the lease will write after the match.
         partial = path.pop() if length % self.page_size else None
         if not self._has_room(path, reserve):
             return False
 
         for block in path:
-            self._lock(block, lease.priority)
+            self._lock(block, block_table.priority)
         self._onboard_all(path)
-        lease.blocks = path
-        lease.shared = len(path)
-        lease.length = len(path) * self.page_size
-        lease.running = True
+        block_table.blocks = path
+        block_table.shared = len(path)
+        block_table.length = len(path) * self.page_size
+        block_table.running = True
 
         if partial is None:
-            self.reserve(lease, reserve)
+            self.reserve(block_table, reserve)
         else:
             self._hold(partial)  # so that it is evicted last while the new pages are allocated
-            self.reserve(lease, reserve)
+            self.reserve(block_table, reserve)
             self._unhold(partial)
-            self._copy_partial(lease, partial, length)
+            self._copy_partial(block_table, partial, length)
 
-        self._counts.reused_tokens += lease.length
-        self._counts.missed_tokens += len(tokens) - lease.length
+        self._counts.reused_tokens += block_table.length
+        self._counts.missed_tokens += len(tokens) - block_table.length
         return True
 
     def _has_room(self, blocks: Sequence[Block], reserve: int) -> bool:
@@ -149,73 +149,73 @@ class PagedManager:
         already_locked = sum(1 for block in blocks if block.locks > 0)
         return self.in_use + pages - already_locked <= self.capacity
 
-    def _copy_partial(self, lease: Lease, partial: Block, length: int) -> None:
+    def _copy_partial(self, block_table: BlockTable, partial: Block, length: int) -> None:
         """Copy a partly matched block into the lease's first private page, which extends its prefix to `length`."""
         if partial.place is None:  # A full pool has evicted it.
             return
-        target = lease.blocks[lease.shared].place
+        target = block_table.blocks[block_table.shared].place
         if target is not None:
             self.copy(partial.place, target)
-            lease.length = length
+            block_table.length = length
             self._counts.partial_reuses += 1
 
-    def reserve(self, lease: Lease, tokens: int) -> bool:
+    def reserve(self, block_table: BlockTable, tokens: int) -> bool:
         """Allocate pages until the lease has room for `tokens` tokens. False if they do not fit."""
-        missing = self.pages_for(tokens) - len(lease.blocks)
+        missing = self.pages_for(tokens) - len(block_table.blocks)
         if self.in_use + missing > self.capacity:
             return False
         for _ in range(missing):
-            lease.blocks.append(Block(self._device_page(), locks=1, priority=lease.priority))
+            block_table.blocks.append(Block(self._device_page(), locks=1, priority=block_table.priority))
             self._counts.allocated_pages += 1
         return True
 
-    def commit(self, lease: Lease, tokens: Sequence[int], length: int, *, last: bool = False) -> None:
+    def commit(self, block_table: BlockTable, tokens: Sequence[int], length: int, *, last: bool = False) -> None:
         """Mark the K/V of `tokens[:length]` as final and share its full pages. With `last`, share a partial one too."""
-        lease.length = length
+        block_table.length = length
         if not self.reuse:
             return
         size = self.page_size
         shareable = length // size
         if last and self.partial_reuse:
             shareable = self.pages_for(length)
-        for index in range(lease.shared, shareable):
+        for index in range(block_table.shared, shareable):
             end = min(length, (index + 1) * size)
-            self._share(lease, index, tuple(tokens[index * size : end]))
-            lease.shared = index + 1
+            self._share(block_table, index, tuple(tokens[index * size : end]))
+            block_table.shared = index + 1
 
-    def _share(self, lease: Lease, index: int, chunk: tuple[int, ...]) -> None:
+    def _share(self, block_table: BlockTable, index: int, chunk: tuple[int, ...]) -> None:
         """Insert the lease's block into the prefix tree, or replace it with a block there that has the same tokens."""
-        own = lease.blocks[index]
-        parent = lease.blocks[index - 1] if index else self.roots.setdefault(lease.salt, Block())
+        own = block_table.blocks[index]
+        parent = block_table.blocks[index - 1] if index else self.roots.setdefault(block_table.salt, Block())
         existing, matched = parent.closest_child(chunk)
         if existing is None or matched < len(chunk):
             parent.adopt(own, chunk)
             return
 
         # Another lease committed these tokens first.
-        self._lock(existing, lease.priority)
+        self._lock(existing, block_table.priority)
         if existing.is_offloaded and len(existing.tokens) == len(chunk):
             existing.place, own.place = own.place, existing.place  # Taking over our device page saves a copy.
         self._drop(own)
         self._onboard(existing)
-        lease.blocks[index] = existing
+        block_table.blocks[index] = existing
 
-    def suspend(self, lease: Lease) -> None:
+    def suspend(self, block_table: BlockTable) -> None:
         """Preempt a lease. Its pages may be offloaded, or lost if no tier takes them. `start` finds what is left."""
-        for block in reversed(lease.blocks):  # so that a child is evicted before its parent
+        for block in reversed(block_table.blocks):  # so that a child is evicted before its parent
             self._hold(block)
             self._unlock(block)
-        lease.running = False
+        block_table.running = False
 
-    def release(self, lease: Lease, *, forget: bool = False) -> None:
+    def release(self, block_table: BlockTable, *, forget: bool = False) -> None:
         """End a lease. Its shared blocks stay cached. With `forget`, only those that something else needs stay."""
-        blocks = list(lease.blocks)
-        self._truncate(lease, 0)
+        blocks = list(block_table.blocks)
+        self._truncate(block_table, 0)
         if forget:
             for block in reversed(blocks):
                 if not (block.children or block.locks or block.holds):
                     self._drop(block)
-        lease.running = False
+        block_table.running = False
 
     def evict(self, *, held: bool) -> bool:
         """Evict one cached block from the device. With `held`, a suspended lease's block may be evicted too."""
@@ -238,27 +238,27 @@ class PagedManager:
                 block.place = target
         device.capacity = capacity
 
-    def _truncate_at_lost_block(self, lease: Lease) -> None:
+    def _truncate_at_lost_block(self, block_table: BlockTable) -> None:
         """A suspended lease may have lost blocks to eviction. Only those before the first lost one are usable."""
         kept = 0
-        for block in lease.blocks:
+        for block in block_table.blocks:
             if block.place is None:
                 break
             kept += 1
-        self._truncate(lease, kept)
+        self._truncate(block_table, kept)
 
-    def _truncate(self, lease: Lease, kept: int) -> None:
+    def _truncate(self, block_table: BlockTable, kept: int) -> None:
         """Release all of the lease's blocks after the first `kept`."""
-        for block in reversed(lease.blocks[kept:]):
-            if lease.running:
+        for block in reversed(block_table.blocks[kept:]):
+            if block_table.running:
                 self._unlock(block)
             else:
                 self._unhold(block)
             if block.parent is None:  # It is not in the tree, so nothing can reuse it.
                 self._drop(block)
-        del lease.blocks[kept:]
-        lease.shared = min(lease.shared, kept)
-        lease.length = min(lease.length, kept * self.page_size)
+        del block_table.blocks[kept:]
+        block_table.shared = min(block_table.shared, kept)
+        block_table.length = min(block_table.length, kept * self.page_size)
 
     def _lock(self, block: Block, priority: int) -> None:
         block.locks += 1

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from omni_models.cosmos3.inputs import Layers, MediaTables, Text
-from omni_pipelines.kv.manager import Lease
+from omni_pipelines.kv.manager import BlockTable
 from omni_pipelines.kv.text_store import TextStore
+from omni_pipelines.spec.errors import ArgumentError
 
 
 class TextOrigin(NamedTuple):
@@ -20,7 +21,7 @@ class TextOrigin(NamedTuple):
 
 
 class BranchState(NamedTuple):
-    handles: list[Lease]  # into the store
+    handles: list[BlockTable]  # into the store
     tables: MediaTables | None
 
 
@@ -57,7 +58,7 @@ class SessionManager:
         given = {name: value for name, value in limits.items() if value is not None}
         for name, value in given.items():
             if not value >= 0:
-                raise ValueError(f"`{name}` should be 0 or more (got {value!r}).")
+                raise ArgumentError("`{}` should be 0 or more (got {!r}).", name, value)
         with self._changing():
             self._limits |= given
             self._store.limit(self._limits["max_bytes"], self._limits["max_tokens"])

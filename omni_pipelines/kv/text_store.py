@@ -6,7 +6,7 @@ from omni_models.cosmos3.inputs import Layers, Text
 from omni_models.runtime.memory import free_bytes
 from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.kv.config import KVCacheConfig
-from omni_pipelines.kv.manager import Lease
+from omni_pipelines.kv.manager import BlockTable
 from omni_pipelines.kv.storage import PageShape
 
 _CONFIG = KVCacheConfig()
@@ -18,7 +18,7 @@ class TextStore:
 
     def __init__(self) -> None:
         self._cache: PagedCache | None = None  # created for the first text, which gives the page shape
-        self._handles: set[Lease] = set()
+        self._handles: set[BlockTable] = set()
         self._max_bytes = 0
         self._max_tokens = 0
         self._room = 0  # the bytes of device memory that it may take, measured when the cache is created
@@ -50,34 +50,34 @@ class TextStore:
         blocks, length = cache.find(salt, text)
         if length < min(len(text), cache.page_size):
             return None
-        return cache.pool.gather(Lease(blocks=blocks).pages, length)
+        return cache.pool.gather(BlockTable(blocks=blocks).pages, length)
 
-    def put(self, text: Text, salt: Hashable, layers: Layers, *, hold: bool) -> Lease | None:
+    def put(self, text: Text, salt: Hashable, layers: Layers, *, hold: bool) -> BlockTable | None:
         """Store the longest prefix of the text that fits. With `hold`, it may evict held pages and returns a handle."""
         cache = self._cache or self._open(layers)
-        lease = Lease(salt)
-        if not cache.attach(lease, text):
+        block_table = BlockTable(salt)
+        if not cache.attach(block_table, text):
             available_pages = cache.capacity
             if not hold:
                 available_pages = max(0, available_pages - cache.tiers[0].held)
             length = min(len(text), available_pages * cache.page_size)
-            if not length or not cache.start(lease, text[:length], length, align=cache.page_size):
+            if not length or not cache.start(block_table, text[:length], length, align=cache.page_size):
                 return None
-            first_new = lease.shared * cache.page_size
-            cache.pool.scatter(cache.pages_of(lease), layers, first_new, length)
-            cache.commit(lease, text, length, last=True)
+            first_new = block_table.shared * cache.page_size
+            cache.pool.scatter(cache.pages_of(block_table), layers, first_new, length)
+            cache.commit(block_table, text, length, last=True)
         if not hold:
-            cache.release(lease)
+            cache.release(block_table)
             return None
-        cache.suspend(lease)
-        self._handles.add(lease)
-        return lease
+        cache.suspend(block_table)
+        self._handles.add(block_table)
+        return block_table
 
-    def release(self, handles: Iterable[Lease], *, forget: bool = False) -> None:
-        for lease in handles:
-            if self._cache and lease in self._handles:  # a running call may bring one from before `clear`
-                self._handles.remove(lease)
-                self._cache.release(lease, forget=forget)
+    def release(self, handles: Iterable[BlockTable], *, forget: bool = False) -> None:
+        for block_table in handles:
+            if self._cache and block_table in self._handles:  # a running call may bring one from before `clear`
+                self._handles.remove(block_table)
+                self._cache.release(block_table, forget=forget)
         self._free_if_empty()
 
     def evict(self) -> bool:

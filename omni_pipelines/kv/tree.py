@@ -15,7 +15,7 @@ _TOKEN_BITS = 32
 
 
 def tagged(token: int, tag: bytes) -> int:
-    """The key of a token that stands for other content, as a picture's placeholder does for that picture.
+    """The key of a token that stands for other content, as an image's placeholder does for that image.
 
     It is still an integer, so keys stay sortable. It equals no token id, and no key with another token or tag.
     """

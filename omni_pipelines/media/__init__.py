@@ -1,1 +1,1 @@
-"""Reading and writing pictures, clips and sound."""
+"""Reading and writing images, videos and sound."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from omni_pipelines.media.text_files import read_json_file
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import is_path
 
 _KEYS = {
@@ -41,12 +42,14 @@ def read_normalizer(source: Any, method: str, width: int) -> Normalizer:
         first, second = torch.tensor(np.array([lists[key] for key in _KEYS[method]], np.float32))
     except (KeyError, TypeError, ValueError):
         where = f"in `{block}`" if block == "global_raw" else f"at its top or in `{block}`"
-        raise ValueError(
-            f"With `action_normalization` {method}, `action_statistics` needs the lists "
-            f"{' and '.join(_KEYS[method])} {where}."
+        raise ArgumentError(
+            "With `action_normalization` {}, `action_statistics` needs the lists {} {}.",
+            method,
+            " and ".join(_KEYS[method]),
+            where,
         ) from None
     if first.shape != (width,) or not (first + second).isfinite().all():
-        raise ValueError(f"`action_statistics` should have {width} finite numbers in each list, as an action has.")
+        raise ArgumentError("`action_statistics` should have {} finite numbers in each list, as an action has.", width)
     if method == "meanstd":
         return Normalizer(first, second.clamp(min=_SMALLEST_DIVISOR))
     half_range = (second - first).clamp(min=_SMALLEST_DIVISOR) / 2

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omni_pipelines.spec.errors import ArgumentError
+
 _ROUNDING = 1e-3
 _MOST_OVERSHOOT = 0.1  # by which a resampling filter leaves the range from 0 to 1
 _SURELY_SIGNED = -0.25
@@ -18,11 +20,13 @@ def frames_of_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
     Arrays are read as channels-last and tensors as channels-first, unless only the other layout fits the shape.
     """
     if not isinstance(source, np.ndarray | Tensor):
-        raise ValueError(f"`{name}` should be a path, PIL images, an array or a tensor (got {type(source).__name__}).")
+        raise ArgumentError(
+            "`{}` should be a path, PIL images, an array or a tensor (got {}).", name, type(source).__name__
+        )
     if isinstance(source, Tensor):
         frames = source.detach().cpu()
     elif source.dtype.kind not in "biuf":
-        raise ValueError(f"`{name}` should hold numbers (got an array of {source.dtype}).")
+        raise ArgumentError("`{}` should hold numbers (got an array of {}).", name, source.dtype)
     else:
         native_dtype = source.dtype.newbyteorder("=")
         frames = torch.from_numpy(source.astype(native_dtype))
@@ -36,7 +40,7 @@ def frames_of_array(source: Any, name: str, *, one_frame: bool) -> Tensor:
         if fits_channels_last and (isinstance(source, np.ndarray) or not fits_channels_first):
             frames = frames.permute(0, 3, 1, 2)
     if frames.ndim != 4 or frames.shape[1] > 4 or not frames.numel():
-        raise ValueError(f"`{name}` should hold grey, RGB or RGBA pixels (got the shape {list(source.shape)}).")
+        raise ArgumentError("`{}` should hold grey, RGB or RGBA pixels (got the shape {}).", name, list(source.shape))
 
     has_alpha = frames.shape[1] in (2, 4)
     if not has_alpha:
@@ -68,7 +72,7 @@ def _scaled(values: Tensor, name: str) -> Tensor:
     is_standardized = high < _MOST_STANDARDIZED and bool(values.frac().any())
     if low >= -8 and high <= 263 and not is_standardized:
         return values.clamp(0, 255)
-    raise ValueError(f"`{name}` should run from 0 to 1, -1 to 1 or 0 to 255 (got {low:g} to {high:g}).")
+    raise ArgumentError("`{}` should run from 0 to 1, -1 to 1 or 0 to 255 (got {:g} to {:g}).", name, low, high)
 
 
 def _scaled_fractions(values: Tensor, low: float, high: float, name: str) -> Tensor:
@@ -76,9 +80,12 @@ def _scaled_fractions(values: Tensor, low: float, high: float, name: str) -> Ten
         return ((values + 1) * 127.5).clamp(0, 255)
     overshoots_both_ends = low >= -_MOST_OVERSHOOT and high > 1
     if low < -_ROUNDING and not overshoots_both_ends:
-        raise ValueError(
-            f"`{name}` runs from {low:.3g} to {high:.3g}, so its range could be -1 to 1 or 0 to 1. "
-            "For the first, pass `(x + 1) / 2`. For the second, pass `x.clip(0, 1)`."
+        raise ArgumentError(
+            "`{}` runs from {:.3g} to {:.3g}, so its range could be -1 to 1 or 0 to 1. For the first, pass `(x + "
+            "1) / 2`. For the second, pass `x.clip(0, 1)`.",
+            name,
+            low,
+            high,
         )
     return (values * 255).clamp(0, 255)
 

@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 from omni_pipelines.media.read_ffmpeg import VideoFile, open_file, video_streams
+from omni_pipelines.spec.errors import ArgumentError
 
 _JITTER_SECONDS = 0.04  # A smaller gap or overlap is noise in the timestamps, and following it would click.
 _PROBED_PACKETS = 64  # A recording may start in the middle of a packet, so its first few may not decode.
@@ -71,7 +72,7 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
         with open_file(path) as file:
             yield file
     except av.FFmpegError as error:
-        raise ValueError(f"`{name}`: {path} is damaged or in an unknown format ({error.strerror}).") from None
+        raise ArgumentError("`{}`: {} is damaged or in an unknown format ({}).", name, path, error.strerror) from None
 
 
 def _first_decodable_track(path: Path, name: str) -> int:
@@ -81,7 +82,7 @@ def _first_decodable_track(path: Path, name: str) -> int:
         with _opened(path, name) as file:
             if _first_frames(file.demux(file.streams[index])):
                 return index
-    raise ValueError(f"`{name}`: {path} has no audio that FFmpeg can decode. Convert or remove its audio first.")
+    raise ArgumentError("`{}`: {} has no audio that FFmpeg can decode. Convert or remove its audio first.", name, path)
 
 
 def _first_frames(packets: Iterator[av.Packet]) -> list[Any]:

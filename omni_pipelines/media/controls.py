@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omni_pipelines.spec.clip_requests import BlurStrength
 from omni_pipelines.spec.extras import require
+from omni_pipelines.spec.video_requests import BlurStrength
 
 _CANNY = {"very_low": (20, 50), "low": (50, 100), "medium": (100, 200), "high": (200, 300), "very_high": (300, 400)}
 # Two downscale factors: one for the bilateral filter, and one for the resize that removes detail.

@@ -14,6 +14,7 @@ from uuid import uuid4
 
 from huggingface_hub import constants
 
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
 Destination = PathLike | IO[bytes]
@@ -34,14 +35,14 @@ def saved(write: Callable[[Path], list[Path]], samples: int, destination: Destin
     if isinstance(destination, str | os.PathLike):
         path = Path(destination)
         if suffix is not None and suffix.replace("jpeg", "jpg") != path.suffix.lower().replace("jpeg", "jpg"):
-            raise ValueError(f"`format` is {kind!r}, but the name {path.name!r} says otherwise.")
+            raise ArgumentError("`format` is {!r}, but the name {!r} says otherwise.", kind, path.name)
         return write(path)
 
     if not hasattr(destination, "write") or isinstance(destination, io.TextIOBase):
         raise TypeError(f"`path` should be a path or a binary file object (got {type(destination).__name__}).")
     suffix = suffix or Path(str(getattr(destination, "name", ""))).suffix
     if not suffix:
-        raise ValueError("A file object needs a `format`, such as 'png' or 'mp4'.")
+        raise ArgumentError("A file object needs a `format`, such as 'png' or 'mp4'.")
     if samples != 1:
         raise ValueError(f"A file object takes one sample, and this output has {samples}. Save them to a path.")
     # An MP4 is finished by moving its index to the front, which a stream would not allow.

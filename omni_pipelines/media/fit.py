@@ -1,4 +1,4 @@
-"""Brings a frame to the size of the output, the same way for pictures and clips."""
+"""Brings a frame to the size of the output, the same way for images and videos."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ def _resize(frame: Tensor, height: int, width: int) -> Tensor:
 
 
 def stretch_as_diffusers_video(frame: Tensor, height: int, width: int) -> Tensor:
-    """The filters that diffusers uses for clips, which round differently from its filter for pictures."""
+    """The filters that diffusers uses for videos, which round differently from its filter for images."""
     if frame.is_floating_point():
         return F.interpolate(frame[None], (height, width))[0]
     return stretch(frame, height, width, Image.Resampling.BILINEAR)

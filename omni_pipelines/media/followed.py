@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from omni_pipelines.media.clip import Clip
+from omni_pipelines.media.video_reader import VideoReader
+from omni_pipelines.spec.errors import ArgumentError
 
 T = TypeVar("T")
 
@@ -13,7 +14,7 @@ T = TypeVar("T")
 class FollowedInputs:
     """A call has one value of each for all its samples, so asking for one in which the inputs differ is an error."""
 
-    clips: Sequence[Clip]
+    clips: Sequence[VideoReader]
     name: str  # of the argument
 
     @property
@@ -36,8 +37,12 @@ class FollowedInputs:
     def _common(self, values: Iterable[T], aspect: str, arguments: str) -> T:
         first, *others = dict.fromkeys(values)
         if others:
-            raise ValueError(
-                f"The inputs in `{self.name}` differ in {aspect} ({first} and {others[0]}). "
-                f"Give {arguments}, or make a call for each."
+            raise ArgumentError(
+                "The inputs in `{}` differ in {} ({} and {}). Give {}, or make a call for each.",
+                self.name,
+                aspect,
+                first,
+                others[0],
+                arguments,
             )
         return first

@@ -1,4 +1,4 @@
-"""Lays pictures out in a grid, with a label above each column and beside each row."""
+"""Lays images out in a grid, with a label above each column and beside each row."""
 
 import textwrap
 from collections.abc import Sequence

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 
 
@@ -37,8 +38,8 @@ def data_of(url: str, name: str) -> bytes:
     header, _, encoded = url.partition(",")
     require_within("download_bytes", len(encoded) * 3 // 4, f"`{name}`")
     if not header.endswith(";base64"):
-        raise ValueError(f"`{name}`: a data URL should start like data:image/png;base64, (got {header[:40]!r}).")
+        raise ArgumentError("`{}`: a data URL should start like data:image/png;base64, (got {!r}).", name, header[:40])
     try:
         return base64.b64decode("".join(encoded.split()), validate=True)
     except (binascii.Error, ValueError) as error:
-        raise ValueError(f"`{name}`: the data is not valid base64 ({error}).") from None
+        raise ArgumentError("`{}`: the data is not valid base64 ({}).", name, error) from None

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from omni_pipelines.media.read import read_image_with_alpha
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_animation
 from omni_pipelines.spec.files import is_path
-from omni_pipelines.spec.pictures import is_animation
 
 _NOISE = 8  # of 255. Lossy compression leaves less than this in a flat area.
 _NEARLY_WHITE = 0.85
@@ -25,7 +26,7 @@ def read_mask(source: Any, name: str = "mask_image", *, refuse_white_paint: bool
     """
     pixels = read_image_with_alpha(source, name)
     if is_path(source) and is_animation(Path(source).expanduser()):
-        raise ValueError(f"`{name}` should be one image, but {source} is an animation.")
+        raise ArgumentError("`{}` should be one image, but {} is an animation.", name, source)
     is_array = hasattr(source, "ndim")
     if is_array and pixels.max() == 1:  # integers that are all zero or one
         pixels = pixels * 255
@@ -35,10 +36,11 @@ def read_mask(source: Any, name: str = "mask_image", *, refuse_white_paint: bool
     if not transparency.any():
         return _without_noise(colour.amax(0, keepdim=True))
     if refuse_white_paint and _is_white_paint(colour, alpha):
-        raise ValueError(
-            f"`{name}` is white paint on a transparent layer, so either part could be the one to redraw. "
-            "To redraw the paint, flatten the layer onto black; in Pillow, pass `mask.getchannel('A')`. "
-            "To keep the painted part, paint it black."
+        raise ArgumentError(
+            "`{}` is white paint on a transparent layer, so either part could be the one to redraw. To redraw "
+            "the paint, flatten the layer onto black; in Pillow, pass `mask.getchannel('A')`. To keep the "
+            "painted part, paint it black.",
+            name,
         )
     return transparency
 

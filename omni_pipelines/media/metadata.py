@@ -9,6 +9,7 @@ import av
 from PIL import ExifTags, Image
 
 from omni_pipelines.media.public_names import public_adapter, public_settings, source_name
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.limits import parse_json, require_within
 
@@ -84,9 +85,9 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     }
     for name, kind in kinds.items():
         if not isinstance(record.get(name), kind):
-            raise ValueError(f"The settings in {file} are damaged: see their `{name}`.")
+            raise ArgumentError("The settings in {} are damaged: see their `{}`.", file, name)
     if not all(isinstance(adapter, dict) for adapter in record.get("adapters") or ()):
-        raise ValueError(f"The settings in {file} are damaged: see their `adapters`.")
+        raise ArgumentError("The settings in {} are damaged: see their `adapters`.", file)
     return record
 
 

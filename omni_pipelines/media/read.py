@@ -1,4 +1,4 @@
-"""Reads pictures and clips as RGB frames, from files, PIL images, arrays and tensors.
+"""Reads images and videos as RGB frames, from files, PIL images, arrays and tensors.
 
 A frame is [3, height, width] in sRGB, from 0 to 255. It is uint8, or float32 if the source had more precision.
 Transparent pixels are blended onto white. A file's content decides how it is read, never its suffix.
@@ -13,12 +13,13 @@ from PIL import Image
 from torch import Tensor
 
 from omni_pipelines.media.arrays import frames_of_array, on_white
-from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.read_ffmpeg import VideoFile
-from omni_pipelines.media.read_pillow import Animation, read_opened_picture, read_picture_file
+from omni_pipelines.media.read_pillow import Animation, read_image_file, read_opened_image
+from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_for_pillow
 from omni_pipelines.spec.files import is_path
-from omni_pipelines.spec.inputs import TimedFrames, clips_in, is_picture, pictures_in
-from omni_pipelines.spec.pictures import is_for_pillow
+from omni_pipelines.spec.inputs import TimedFrames, images_in, is_image, videos_in
 
 
 def read_image(source: Any, name: str = "image") -> Tensor:
@@ -31,21 +32,21 @@ def read_image_with_alpha(source: Any, name: str) -> Tensor:
     if is_path(source):
         return _read_image_file(_existing_file(source, name), name)
     if isinstance(source, Image.Image):
-        return read_opened_picture(source, name)
+        return read_opened_image(source, name)
     if isinstance(source, dict):
-        frames = [read_image_with_alpha(picture, name) for picture in _checked(pictures_in, source, name)]
+        frames = [read_image_with_alpha(picture, name) for picture in _checked(images_in, source, name)]
     else:
         frames = list(frames_of_array(source, name, one_frame=getattr(source, "ndim", 0) != 4))
     if len(frames) != 1:
-        raise ValueError(f"`{name}` should be one picture (got {len(frames)}). For a batch, pass a list.")
+        raise ArgumentError("`{}` should be one image (got {}). For a batch, pass a list.", name, len(frames))
     return frames[0]
 
 
-def read_video(source: Any, name: str = "video") -> Clip:
-    """A path, a list of pictures, an array or tensor of frames, or a pipeline's output."""
-    clips = _checked(clips_in, source, name)
+def read_video(source: Any, name: str = "video") -> VideoReader:
+    """A path, a list of images, an array or tensor of frames, or a pipeline's output."""
+    clips = _checked(videos_in, source, name)
     if len(clips) != 1:
-        raise ValueError(f"`{name}` should be one clip (got {len(clips)}).")
+        raise ArgumentError("`{}` should be one video (got {}).", name, len(clips))
     (clip,) = clips
     if is_path(clip):
         path = _existing_file(clip, name)
@@ -59,7 +60,7 @@ def _checked(unpack: Any, source: Any, name: str) -> list[Any]:
     try:
         return unpack(source)
     except ValueError as error:
-        raise ValueError(f"`{name}` {error}.") from None
+        raise ArgumentError("`{}` {}.", name, error) from None
 
 
 def _existing_file(source: Any, name: str) -> Path:
@@ -72,20 +73,20 @@ def _existing_file(source: Any, name: str) -> Path:
 
 def _read_image_file(path: Path, name: str) -> Tensor:
     if is_for_pillow(path):
-        return read_picture_file(path, name)
+        return read_image_file(path, name)
     video = VideoFile(path, name)
     if video.length(at_most=2) > 1:
-        raise ValueError(f"`{name}`: {path} is a clip, not a picture. A clip goes in `video`.")
+        raise ArgumentError("`{}`: {} is a video, not an image. A video goes in `video`.", name, path)
     return video.first_with_alpha()
 
 
 def _frames_in_memory(source: Any, name: str) -> Any:
-    if _is_single_picture(source):
-        raise ValueError(f"`{name}` should be a path, a list of frames or an array of them (got one picture).")
+    if _is_single_image(source):
+        raise ArgumentError("`{}` should be a path, a list of frames or an array of them (got one image).", name)
     if not isinstance(source, list | tuple):
         return frames_of_array(source, name, one_frame=False)
     if not source:
-        raise ValueError(f"`{name}` should have at least one frame.")
+        raise ArgumentError("`{}` should have at least one frame.", name)
     if all(isinstance(frame, np.ndarray | Tensor) and frame.shape == source[0].shape for frame in source):
         # Convert the frames together, because the value range cannot be told from one dark frame.
         stacked = torch.stack(list(source)) if isinstance(source[0], Tensor) else np.stack(source)
@@ -93,10 +94,10 @@ def _frames_in_memory(source: Any, name: str) -> Any:
     return [read_image(frame, name) for frame in source]
 
 
-def _is_single_picture(source: Any) -> bool:
+def _is_single_image(source: Any) -> bool:
     if isinstance(source, Image.Image):
         return True
-    if not is_picture(source):
+    if not is_image(source):
         return False
     is_grey = source.ndim == 2
     is_rgb = 3 in source.shape[::2]  # channels first or last

@@ -13,8 +13,8 @@ from av.video.reformatter import Colorspace, VideoReformatter
 from torch import Tensor
 
 from omni_pipelines.media.arrays import frame_of_pixels
-from omni_pipelines.media.clip import Clip, Shown, steady_rate
 from omni_pipelines.media.colour import ColourTags, to_srgb
+from omni_pipelines.media.video_reader import Shown, VideoReader, steady_rate
 from omni_pipelines.spec.limits import require_within
 
 _TIMED_PACKETS = 256  # The frame rate is checked against the timestamps of this many.
@@ -30,7 +30,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoder
 _INDEXED_FORMATS = ("mov", "matroska")  # These state their true duration, and can seek to a key frame.
 
 
-class VideoFile(Clip):
+class VideoFile(VideoReader):
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self._subject = f"`{name}`: {path}"
@@ -128,7 +128,7 @@ class VideoFile(Clip):
     def _video_stream(self, file: Any) -> Any:
         streams = video_streams(file)
         if not streams or file.format.name == "tty":  # FFmpeg would draw a text file as a terminal does.
-            raise ValueError(f"{self._subject} has no picture.")
+            raise ValueError(f"{self._subject} has no image.")
         stream = streams[0]
         if stream.codec_context is None:
             raise ValueError(f"{self._subject} is in a codec that FFmpeg cannot decode.")

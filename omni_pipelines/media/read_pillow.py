@@ -1,4 +1,4 @@
-"""Reads pictures, and animations such as GIF, through Pillow."""
+"""Reads images, and animations such as GIF, through Pillow."""
 
 import io
 import re
@@ -15,10 +15,10 @@ from PIL import ExifTags, Image, ImageCms
 from torch import Tensor
 
 from omni_pipelines.media.arrays import frame_of_pixels
-from omni_pipelines.media.clip import Clip, Shown, steady_rate
 from omni_pipelines.media.colour import ColourTags, to_srgb
+from omni_pipelines.media.video_reader import Shown, VideoReader, steady_rate
+from omni_pipelines.spec.file_kinds import PILLOW_ERRORS, open_image
 from omni_pipelines.spec.limits import require_within
-from omni_pipelines.spec.pictures import PILLOW_ERRORS, open_picture
 
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,12 +36,12 @@ _TIMED_FRAMES = 48  # An animation's frame rate is taken from the delays of this
 _BROWSER_DELAY = 100  # milliseconds, for a frame that asks for next to none
 
 
-def read_picture_file(path: Path, name: str) -> Tensor:
+def read_image_file(path: Path, name: str) -> Tensor:
     with _opened(path, name) as image:
         return from_pillow(image, name, path, _colour_tags(path))
 
 
-def read_opened_picture(image: Image.Image, name: str) -> Tensor:
+def read_opened_image(image: Image.Image, name: str) -> Tensor:
     """If it comes straight from `Image.open`, its file may have colour tags."""
     path = Path(getattr(image, "filename", "") or ".")
     return from_pillow(image, name, tags=_colour_tags(path) if path.is_file() else None)
@@ -54,7 +54,7 @@ def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: C
         image.load()
     image = _upright(image, subject)
 
-    if image.mode.startswith("I"):  # `convert` would clip these to white.
+    if image.mode.startswith("I"):  # `convert` would video these to white.
         grey = _deep_grey(image, subject)
         alpha = np.where(grey == image.info.get("transparency"), 0, np.iinfo(grey.dtype).max)
         return frame_of_pixels(np.dstack([grey, alpha.astype(grey.dtype)]), name)
@@ -69,8 +69,8 @@ def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: C
     return frame_of_pixels(np.asarray(image.convert(mode)), name)
 
 
-class Animation(Clip):
-    """GIF, WebP, PNG or AVIF. A still picture is a clip of one frame."""
+class Animation(VideoReader):
+    """GIF, WebP, PNG or AVIF. A still image is a video of one frame."""
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
@@ -146,7 +146,7 @@ def _opened(path: Path, name: str) -> Iterator[Image.Image]:
     subject = f"`{name}`: {path}"
     try:
         with _named_as_damaged(subject):
-            image = open_picture(path)
+            image = open_image(path)
     except Image.DecompressionBombError as error:
         raise ValueError(f"{subject} is too large. {error}") from None
     with image:
@@ -194,7 +194,7 @@ def _deep_grey(image: Image.Image, subject: str) -> np.ndarray:
 
 
 def _with_profile_applied(image: Image.Image, profile: bytes, mode: str, subject: str) -> Image.Image:
-    """Converts to sRGB. A grey picture is left alone, because its values may be data, such as depth."""
+    """Converts to sRGB. A grey image is left alone, because its values may be data, such as depth."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         space = source.profile.xcolor_space.strip()

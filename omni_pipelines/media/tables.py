@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_pipelines.media.text_files import read_text
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.limits import parse_json, require_within
 
@@ -114,14 +115,14 @@ def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
         repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
-        raise ValueError(f"`{repeated}` is given twice.")
+        raise ArgumentError("`{}` is given twice.", repeated)
     return values
 
 
 def _require_distinct(headers: list[str], place: str) -> None:
     for header, count in Counter(filter(None, headers)).items():
         if count > 1 and not is_note(header):
-            raise ValueError(f"{place}: `{header}` is given twice.")
+            raise ArgumentError("{}: `{}` is given twice.", place, header)
 
 
 def _parquet(path: Path) -> Iterator[Row]:
@@ -186,7 +187,9 @@ def _find_header(text: str, path: Path, layout: Layout) -> tuple[str, int]:
             candidates.append((-score, number, delimiter))
     if not candidates:
         first = text.strip().partition("\n")[0][:60]
-        raise ValueError(f"{path} needs a header with a column `{layout.main_column}` (its first line is {first!r}).")
+        raise ArgumentError(
+            "{} needs a header with a column `{}` (its first line is {!r}).", path, layout.main_column, first
+        )
     _, number, delimiter = min(candidates)
     return delimiter, number
 

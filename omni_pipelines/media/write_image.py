@@ -1,4 +1,4 @@
-"""Pictures to files."""
+"""Images to files."""
 
 from io import BytesIO
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Clips to files. An MP4 is encoded as its frames arrive; GIF and WebP are held until the end."""
+"""Videos to files. An MP4 is encoded as its frames arrive; GIF and WebP are held until the end."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from PIL import Image
 
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.write_image import exif_with
-from omni_pipelines.spec.files import check_clip_format, holds_audio
+from omni_pipelines.spec.files import check_video_format, holds_audio
 from omni_pipelines.spec.inputs import USUAL_SAMPLE_RATE
 
 AddFrames = Callable[[np.ndarray], None]  # takes uint8 [frames, height, width, 3]
@@ -24,7 +24,7 @@ _SRGB_TRANSFER = 13
 _LONGEST_SIDES = {".mp4": 16_384, ".webp": 16_383, ".gif": 65_535}
 
 
-class Sound(NamedTuple):
+class Audio(NamedTuple):
     samples: np.ndarray  # float32 [channels, samples] in -1..1
     rate: int
 
@@ -40,11 +40,11 @@ def frame_rate(fps: float) -> Fraction:
 
 
 @contextmanager
-def video_writer(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
+def video_writer(path: Path, fps: float, sound: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
     """`metadata` goes in the comment of an MP4 or GIF, and in the EXIF image description of a WebP."""
-    suffix = check_clip_format(path, fps)
+    suffix = check_video_format(path, fps)
     if sound is not None and not holds_audio(path):
-        warnings.warn(f"{path.name} cannot hold the clip's sound. Save it as .mp4 to keep that.", stacklevel=2)
+        warnings.warn(f"{path.name} cannot hold the video's sound. Save it as .mp4 to keep that.", stacklevel=2)
     with replacing(path) as partial:
         writer = _mp4(partial, fps, sound, metadata) if suffix == ".mp4" else _animation(partial, fps, metadata)
         with writer as add:
@@ -78,7 +78,7 @@ def _with_even_sides(frames: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def _mp4(path: Path, fps: float, sound: Sound | None, metadata: str | None) -> Iterator[AddFrames]:
+def _mp4(path: Path, fps: float, sound: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
     reformatter = VideoReformatter()  # PyAV's shared one has threads, for which a forked child would wait for ever.
     # FFmpeg takes a relative path with a colon for a URL.
     with av.open(path.resolve(), "w", "mp4", options={"movflags": "+faststart"}) as file:
@@ -133,7 +133,7 @@ def _animation(path: Path, fps: float, metadata: str | None) -> Iterator[AddFram
     is_gif = path.suffix.lower() == ".gif"
     images: list[Image.Image] = []
     yield lambda frames: images.extend(map(Image.fromarray, frames))
-    # Delays are whole ticks. Rounding each frame's start, not its delay, keeps the clip's length true.
+    # Delays are whole ticks. Rounding each frame's start, not its delay, keeps the video's length true.
     tick = 10 if is_gif else 1  # milliseconds
     starts = [tick * round(1000 * index / fps / tick) for index in range(len(images) + 1)]
     options: dict[str, Any] = {} if is_gif else {"quality": 90}

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, real
-from omni_pipelines.spec.clip_requests import SoundRequest
 from omni_pipelines.spec.embodiments import allowed_widths
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.inputs import recorded
-from omni_pipelines.spec.requests import OutputType, Pictures
+from omni_pipelines.spec.requests import Images, OutputType
 from omni_pipelines.spec.settings import Setting
 from omni_pipelines.spec.values import Latents, tier
+from omni_pipelines.spec.video_requests import AudioRequest
 
 ActionMode = Literal["forward_dynamics", "inverse_dynamics", "policy"]
 Tier = Literal[256, 480, 704, 720]
@@ -50,7 +51,7 @@ def action_mode_for(arguments: Mapping[str, Any]) -> str:
     return "inverse_dynamics" if "video" in arguments else "policy"
 
 
-class ActionRequest(SoundRequest):
+class ActionRequest(AudioRequest):
     kind = "action"
     inputs = ("image", "video", "left_image", "right_image", "state")
 
@@ -87,8 +88,8 @@ class ActionRequest(SoundRequest):
             tuple[float, ...], "Actions: the robot's state now, with as many values as an action.", per_sample=True
         ),
     ] = None
-    left_image: Annotated[Pictures, _side_view("left")] = None
-    right_image: Annotated[Pictures, _side_view("right")] = None
+    left_image: Annotated[Images, _side_view("left")] = None
+    right_image: Annotated[Images, _side_view("right")] = None
     action_statistics: Annotated[
         Any, Setting(Path, "Actions: a JSON file by which they are normalized for the model.", per_sample=True)
     ] = None
@@ -112,20 +113,20 @@ class ActionRequest(SoundRequest):
     def _check_inputs_of_mode(self) -> Self:
         self.action_widths()
         if self.mode == "inverse_dynamics" and self.video is None:
-            raise ValueError("inverse_dynamics needs a `video`")
+            raise ArgumentError("inverse_dynamics needs a `video`")
         if self.image is None and self.video is None:
-            raise ValueError(f"{self.mode} needs an `image`")
+            raise ArgumentError("{} needs an `image`", self.mode)
         predicts_actions = self.mode != "forward_dynamics"
         if predicts_actions == (self.actions is not None):
-            raise ValueError("`actions` go with forward_dynamics, which needs them; the other modes predict them")
+            raise ArgumentError("`actions` go with forward_dynamics, which needs them; the other modes predict them")
         if self.action_latents is not None and not predicts_actions:
-            raise ValueError("`action_latents` is noise for predicted actions, and forward_dynamics predicts none")
+            raise ArgumentError("`action_latents` is noise for predicted actions, and forward_dynamics predicts none")
         if self.output_type == "actions" and not predicts_actions:
-            raise ValueError("`output_type` is 'actions', but with `actions` given, forward_dynamics predicts none")
+            raise ArgumentError("`output_type` is 'actions', but with `actions` given, forward_dynamics predicts none")
         if self.state is not None and self.mode != "policy":
-            raise ValueError(f"`state` goes with the `mode` policy, not with {self.mode}")
+            raise ArgumentError("`state` goes with the `mode` policy, not with {}", self.mode)
         if self.action_normalization is not None and self.action_statistics is None:
-            raise ValueError("`action_normalization` needs `action_statistics`")
+            raise ArgumentError("`action_normalization` needs `action_statistics`")
         return self
 
     @model_validator(mode="after")
@@ -133,9 +134,9 @@ class ActionRequest(SoundRequest):
         if self.left_image is None and self.right_image is None:
             return self
         if self.left_image is None or self.right_image is None or self.image is None:
-            raise ValueError("`left_image` and `right_image` go together, and with the wrist's `image`")
+            raise ArgumentError("`left_image` and `right_image` go together, and with the wrist's `image`")
         if self.view_point != "three_camera_view":
-            raise ValueError(f"With `left_image` the `view_point` is three_camera_view, not {self.view_point}")
+            raise ArgumentError("With `left_image` the `view_point` is three_camera_view, not {}", self.view_point)
         return self
 
     def inputs_of(self, sample: int) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from omni_pipelines.spec.errors import ArgumentError
+
 _MOST_FAULTS = 8  # in one message. A long list may have one in each item.
 
 
@@ -79,4 +81,4 @@ def parsed(name: str, parse: Callable[[Any], Parsed], value: Any) -> Parsed:
     try:
         return parse(value)
     except ValueError as error:
-        raise ValueError(f"`{name}` {error}.") from None
+        raise ArgumentError("`{}` {}.", name, error) from None

@@ -4,6 +4,7 @@ import difflib
 from typing import NamedTuple
 
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 
 
 class Embodiment(NamedTuple):
@@ -50,7 +51,7 @@ def find_embodiment(name: str) -> Embodiment:
     if name not in EMBODIMENTS:
         close = difflib.get_close_matches(name.lower(), EMBODIMENTS, 1)
         advice = f"Did you mean {close[0]!r}?" if close else f"The domains are {', '.join(EMBODIMENTS)}."
-        raise ValueError(f"`domain_name` {shown(name)} is unknown. {advice}")
+        raise ArgumentError("`domain_name` {} is unknown. {}", shown(name), advice)
     return EMBODIMENTS[name]
 
 
@@ -60,8 +61,8 @@ def allowed_widths(name: str, stated: int | None, *, predicted: bool) -> tuple[i
     choices = " or ".join(map(str, body.widths))
     if stated is not None:
         if stated not in (*body.widths, body.joint_width) and not body.takes_any_width:
-            raise ValueError(f"`raw_action_dim` is {stated}, but an action of {name} has {choices} numbers.")
+            raise ArgumentError("`raw_action_dim` is {}, but an action of {} has {} numbers.", stated, name, choices)
         return (stated,)
     if predicted and len(body.widths) > 1:
-        raise ValueError(f"An action of {name} has {choices} numbers. Say which in `raw_action_dim`.")
+        raise ArgumentError("An action of {} has {} numbers. Say which in `raw_action_dim`.", name, choices)
     return () if body.takes_any_width and not predicted else body.widths

@@ -9,8 +9,8 @@ from typing import Any
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")  # that are written
 VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
 ACTIONS_SUFFIX = ".actions.json"
-_PICTURE_INPUTS = ("image", "mask_image", "last_image", "left_image", "right_image")
-_INPUTS = (*_PICTURE_INPUTS, "video", "audio", "actions", "action_statistics")
+_IMAGE_INPUTS = ("image", "mask_image", "last_image", "left_image", "right_image")
+_INPUTS = (*_IMAGE_INPUTS, "video", "audio", "actions", "action_statistics")
 PathLike = str | os.PathLike[str]
 
 
@@ -32,7 +32,7 @@ def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:
     return path.suffix.lower()
 
 
-def check_clip_format(path: Path, fps: float) -> str:
+def check_video_format(path: Path, fps: float) -> str:
     suffix = require_suffix(path, VIDEO_SUFFIXES)
     if suffix == ".gif" and fps > 50:
         raise ValueError(f"A GIF cannot play at {fps:g} frames a second; 50 is the most. Use .mp4 or .webp.")

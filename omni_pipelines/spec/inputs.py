@@ -1,4 +1,4 @@
-"""Splits an `image` or `video` argument into its pictures or clips. A pipeline's output may stand for either."""
+"""Splits an `image` or `video` argument into its images or videos. A pipeline's output may stand for either."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from typing import Any
 
 from PIL import Image
 
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.files import is_path
-from omni_pipelines.spec.pictures import is_still
 
 USUAL_SAMPLE_RATE = 48_000  # of every published checkpoint
 _LATENTS = "holds latents, not pixels; make it with another `output_type`"
@@ -18,7 +19,7 @@ _LATENTS = "holds latents, not pixels; make it with another `output_type`"
 
 @dataclass(frozen=True)
 class TimedFrames:
-    """A clip of a `VideoOutput`, which knows its frame rate and its sound as a file does."""
+    """A video of a `VideoOutput`, which knows its frame rate and its sound as a file does."""
 
     frames: Any
     fps: float | None
@@ -30,43 +31,43 @@ def recorded(source: Any) -> str:
     return str(source) if is_path(source) else "<not from a file>"
 
 
-def is_picture(source: Any) -> bool:
+def is_image(source: Any) -> bool:
     if is_path(source):
         return is_still(Path(source).expanduser())
     is_image_output = isinstance(source, Mapping) and "images" in source
     return is_image_output or isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
 
 
-def pictures_in(value: Any) -> list[Any]:
+def images_in(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
-        return [picture for item in value for picture in (pictures_in(item) if isinstance(item, Mapping) else [item])]
+        return [picture for item in value for picture in (images_in(item) if isinstance(item, Mapping) else [item])]
     if not isinstance(value, Mapping):
         return [value]
     if "images" not in value:
-        raise ValueError("should be a picture; of a clip, pass one frame, such as `result.frames[0][-1]`")
+        raise ArgumentError("should be an image; of a video, pass one frame, such as `result.frames[0][-1]`")
     if getattr(value["images"], "ndim", 0) == 5:
         raise ValueError(_LATENTS)
     return list(value["images"])
 
 
-def clips_in(value: Any) -> list[Any]:
-    """A list may hold the frames of one clip, or several clips."""
+def videos_in(value: Any) -> list[Any]:
+    """A list may hold the frames of one video, or several videos."""
     if isinstance(value, Mapping):
-        return _clips_of_output(value)
+        return _videos_of_output(value)
     if not isinstance(value, list | tuple):
         is_batch = getattr(value, "ndim", 0) == 5
         return list(value) if is_batch else [value]
-    if not value or is_picture(value[0]):
+    if not value or is_image(value[0]):
         return [value]
-    return [clip for item in value for clip in (_clips_of_output(item) if isinstance(item, Mapping) else [item])]
+    return [clip for item in value for clip in (_videos_of_output(item) if isinstance(item, Mapping) else [item])]
 
 
-def _clips_of_output(output: Mapping[str, Any]) -> list[Any]:
-    if "video" in output:  # diffusers' output, which has one clip
+def _videos_of_output(output: Mapping[str, Any]) -> list[Any]:
+    if "video" in output:  # diffusers' output, which has one video
         sound = (output["sound"], USUAL_SAMPLE_RATE) if "sound" in output else None
         return [TimedFrames(output["video"], None, sound)]
     if "frames" not in output:
-        raise ValueError("should be a path, frames or a video pipeline's output; a picture goes in `image`")
+        raise ArgumentError("should be a path, frames or a video pipeline's output; an image goes in `image`")
     if output.get("output_type") == "latent":
         raise ValueError(_LATENTS)
     sounds = [(samples, output["sample_rate"]) for samples in output.get("audio", ())]
@@ -74,7 +75,7 @@ def _clips_of_output(output: Mapping[str, Any]) -> list[Any]:
     return [clip if is_path(clip) else TimedFrames(clip, output.get("fps"), sound) for clip, sound in pairs]
 
 
-def sounds_in(value: Any) -> list[Any]:
+def audios_in(value: Any) -> list[Any]:
     """A list has one for each prompt, and a tuple is samples with their rate."""
     sounds = value if isinstance(value, list) else [value]
     for sound in sounds:

@@ -5,22 +5,24 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from omni_pipelines.spec.errors import ArgumentError
+
 LIMITS = {  # name: what it counts, and the most
     "prompt_characters": ("characters in a prompt", 100_000),
     "pixels": ("pixels in a frame", 4096 * 4096),
     "frames": ("frames denoised at once", 4_001),
-    "clip_frames": ("frames in an extended clip", 100_000),
+    "clip_frames": ("frames in an extended video", 100_000),
     "steps": ("steps", 10_000),
     "samples": ("samples in a call", 1_024),
     "call_pixels": ("pixels in all the frames of a call", 2**32),
-    "input_pixels": ("pixels in an input picture", 2**27),
+    "input_pixels": ("pixels in an input image", 2**27),
     "file_bytes": ("bytes in a text file", 2**28),
     "download_bytes": ("bytes in a download", 2**30),
     "download_seconds": ("seconds for a download", 300),
     "nesting": ("levels of nesting", 64),
-    "chat_media": ("pictures and clips", 64),
+    "chat_media": ("images and videos", 64),
     "chat_pixels": ("pixels in the frames that the model is shown", 2**28),
-    "chat_frames": ("frames in a clip that a model is shown", 18_000),
+    "chat_frames": ("frames in a video that a model is shown", 18_000),
     "examples": ("training examples", 1_000_000),
     "jobs": ("jobs", 1_000_000),
     "filled_characters": ("characters from grids and templates", 2**27),
@@ -48,7 +50,7 @@ def require_within(name: str, amount: int, subject: object = "That") -> None:
 def require_positive(values: Mapping[str, float]) -> None:
     for name, value in values.items():
         if value < 1:
-            raise ValueError(f"`{name}` should be at least 1 (got {value}).")
+            raise ArgumentError("`{}` should be at least 1 (got {}).", name, value)
 
 
 def require_shallow(value: Any, subject: object = "That") -> None:

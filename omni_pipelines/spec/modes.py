@@ -3,21 +3,22 @@
 from collections.abc import Container
 
 from omni_pipelines.spec.action_request import ActionRequest
-from omni_pipelines.spec.clip_requests import TransferRequest, VideoRequest
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from omni_pipelines.spec.requests import ImageRequest, Request
+from omni_pipelines.spec.video_requests import TransferRequest, VideoRequest
 
 MODES: dict[str, type[Request]] = {
     request.kind: request for request in (ImageRequest, VideoRequest, TransferRequest, ActionRequest)
 }
 SETTINGS = {name: setting for request in MODES.values() for name, setting in request.settings().items()}
-_FOR_CLIPS = ("video", "num_frames", "fps", "enable_sound", "last_image", "audio", "extend_by")
+_FOR_VIDEOS = ("video", "num_frames", "fps", "enable_sound", "last_image", "audio", "extend_by")
 _PARAMETERS = {mode: request.parameters() for mode, request in MODES.items()}
 
 
 def request_class(mode: str) -> type[Request]:
     if mode not in MODES:
-        raise ValueError(f"`pipeline` should be one of {', '.join(MODES)} (got {mode!r}).")
+        raise ArgumentError("`pipeline` should be one of {} (got {!r}).", ", ".join(MODES), mode)
     return MODES[mode]
 
 
@@ -34,10 +35,10 @@ def mode_for(arguments: Container[str], suffix: str = "") -> str:
         or suffix == ".json"
     ):
         return "action"
-    if any(name in arguments for name in _FOR_CLIPS) or suffix.lower() in (".mp4", ".gif"):
+    if any(name in arguments for name in _FOR_VIDEOS) or suffix.lower() in (".mp4", ".gif"):
         return "video"
-    says_picture = "strength" in arguments or "mask_image" in arguments or suffix.lower() in (".png", ".jpg", ".jpeg")
-    return "video" if "image" in arguments and not says_picture else "image"
+    says_image = "strength" in arguments or "mask_image" in arguments or suffix.lower() in (".png", ".jpg", ".jpeg")
+    return "video" if "image" in arguments and not says_image else "image"
 
 
 def suffixes_of(mode: str) -> tuple[str, ...]:

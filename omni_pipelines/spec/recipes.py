@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 
 Defaults = Mapping[str, Mapping[str, Any]]  # the pipeline's default arguments, by mode
 
@@ -21,8 +22,8 @@ class Recipe:
     attends_per_control: bool  # several controls without weights get equal ones, instead of joint attention
     rounds_fps: bool  # the model is told a whole frame rate
     has_two_by_three: bool  # actions at tier 480 may take a 2:3 canvas
-    follows_input: bool  # the fps, and for transfer the shape, default to those of the input clip
-    resizes_as_diffusers: bool  # input clips go through diffusers' filters, which round differently from ours
+    follows_input: bool  # the fps, and for transfer the shape, default to those of the input video
+    resizes_as_diffusers: bool  # input videos go through diffusers' filters, which round differently from ours
     checkpoint_negative_modes: tuple[str, ...]  # the modes whose negative prompt defaults to the checkpoint's
     defaults: Defaults
     family_defaults: Mapping[str, Defaults]
@@ -51,7 +52,7 @@ def _control(guidance: float, control_guidance: float) -> dict[str, Any]:
 
 _NO_SYSTEM = {"use_system_prompt": False}
 _NO_METADATA = {"add_resolution_template": False, "add_duration_template": False}
-_NVIDIA_CLIP = _size(1280, 720) | _sampling(35, 6.0, 10.0) | {"fps": 24.0}
+_NVIDIA_VIDEO = _size(1280, 720) | _sampling(35, 6.0, 10.0) | {"fps": 24.0}
 _EDIT = _sampling(35, 6.0, 5.0) | {"use_system_prompt": True}
 _DIFFUSERS = _sampling(35, 6.0, "scheduler")
 _TRANSFER = {"fps": 24.0, "control_guidance": 1.0, "use_system_prompt": True}
@@ -74,9 +75,9 @@ RECIPES = {
         defaults={
             "image": _size(960, 960) | _sampling(50, 4.0, 3.0) | _NO_SYSTEM,
             "edit": _EDIT,
-            "video": _NVIDIA_CLIP | _NO_SYSTEM | {"num_frames": 189},
+            "video": _NVIDIA_VIDEO | _NO_SYSTEM | {"num_frames": 189},
             "action": _sampling(30, 1.0, 10.0) | _NO_SYSTEM | {"fps": 24.0, "resolution_tier": 256},
-            "transfer": _NVIDIA_CLIP | _TRANSFER | {"num_video_frames_per_chunk": 93},
+            "transfer": _NVIDIA_VIDEO | _TRANSFER | {"num_video_frames_per_chunk": 93},
         },
         family_defaults={
             "edge": {"image": _size(640, 640), "video": _size(832, 480) | {"num_frames": 121}},
@@ -131,5 +132,5 @@ DROID_POLICY: dict[str, Any] = {  # as NVIDIA's policy server runs DROID
 
 def find_recipe(name: object) -> Recipe:
     if not isinstance(name, str) or name not in RECIPES:
-        raise ValueError(f"`recipe` should be {' or '.join(map(repr, RECIPES))} (got {shown(name)}).")
+        raise ArgumentError("`recipe` should be {} (got {}).", " or ".join(map(repr, RECIPES)), shown(name))
     return RECIPES[name]

@@ -1,4 +1,4 @@
-"""The arguments that every mode takes, and those of pictures. Each is declared here once."""
+"""The arguments that every mode takes, and those of images. Each is declared here once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Arguments, Count, Real
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import input_paths
-from omni_pipelines.spec.inputs import pictures_in, recorded
+from omni_pipelines.spec.inputs import images_in, recorded
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.recipes import RECIPES, Recipe
 from omni_pipelines.spec.settings import Setting
@@ -33,9 +34,9 @@ from omni_pipelines.spec.values import (
 OutputType = Literal["pil", "np", "pt", "latent"]
 Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False)]
 UpsampleSeed = Annotated[Seed | None, Setting(int, "The caption's seed. The sample's own if left out.", saved=False)]
-Pictures = Annotated[Any, PlainValidator(pictures_in)]
-InputPicture = Annotated[
-    Pictures, Setting(Path, "A clip's first frame. For a picture, the one to work on.", per_sample=True)
+Images = Annotated[Any, PlainValidator(images_in)]
+InputImage = Annotated[
+    Images, Setting(Path, "A video's first frame. For an image, the one to work on.", per_sample=True)
 ]
 RedrawStrength = Annotated[
     Share | None, Setting(float, "Redraw --image or --video: the share of the steps that run, up to 1.")
@@ -101,10 +102,10 @@ class Request(Arguments):
     def _check_steps(self) -> Self:
         steps = self.num_inference_steps
         if self.sigmas is not None and len(self.sigmas) != steps:
-            raise ValueError(f"`sigmas` has {len(self.sigmas)} levels, but `num_inference_steps` is {steps}")
+            raise ArgumentError("`sigmas` has {} levels, but `num_inference_steps` is {}", len(self.sigmas), steps)
         if self.skipped_steps == steps:
-            raise ValueError(
-                f"`strength` is so low that none of `num_inference_steps` {steps} runs. It takes at least 1/{steps}"
+            raise ArgumentError(
+                "`strength` is so low that none of `num_inference_steps` {} runs. It takes at least 1/{}", steps, steps
             )
         return self
 
@@ -113,24 +114,26 @@ class Request(Arguments):
         for name in self.inputs:
             sources = getattr(self, name)
             if sources is not None and len(sources) not in (1, len(self.prompt)):
-                raise ValueError(f"`{name}` should be one for all prompts or one for each (got {len(sources)})")
+                raise ArgumentError("`{}` should be one for all prompts or one for each (got {})", name, len(sources))
         require_within("steps", self.num_inference_steps, "`num_inference_steps`")
         require_within("samples", self.batch, "The batch")
         if len(self.negative_prompt) not in (1, len(self.prompt)):
             counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
-            raise ValueError(f"`negative_prompt` should be one for all prompts or one for each (got {counts})")
+            raise ArgumentError("`negative_prompt` should be one for all prompts or one for each (got {})", counts)
         if getattr(self, "upsample_seed", None) is not None and not getattr(self, "upsample", None):
-            raise ValueError("`upsample_seed` needs `upsample`")
+            raise ArgumentError("`upsample_seed` needs `upsample`")
         if self.seed is not None and self.generator is not None:
-            raise ValueError("Pass `seed` or `generator`, not both")
+            raise ArgumentError("Pass `seed` or `generator`, not both")
         for name, value in (("seed", self.seed), ("generator", self.generator)):
             if isinstance(value, list) and len(value) != self.batch:
-                raise ValueError(f"`{name}` should have one entry for each of {self.batch} samples (got {len(value)})")
+                raise ArgumentError(
+                    "`{}` should have one entry for each of {} samples (got {})", name, self.batch, len(value)
+                )
         return self
 
     def require_room(self, height: int, width: int, frames: int) -> None:
         require_within("pixels", height * width, "`width` by `height`")
-        require_within("frames", frames, "The clip")
+        require_within("frames", frames, "The video")
         require_within("call_pixels", self.batch * frames * height * width, "The batch")
 
     @property
@@ -228,9 +231,9 @@ class ImageRequest(Sized):
     copies: Count = Field(1, alias="num_images_per_prompt")
     upsample: Upsample = None
     upsample_seed: UpsampleSeed = None
-    image: InputPicture = None
+    image: InputImage = None
     mask_image: Annotated[
-        Pictures,
+        Images,
         Setting(Path, "Redraw its transparent parts, or else its white ones.", short_name="mask", per_sample=True),
     ] = None
     strength: RedrawStrength = None
@@ -239,9 +242,9 @@ class ImageRequest(Sized):
     def _check_editing(self) -> Self:
         for name in ("mask_image", "strength"):
             if getattr(self, name) is not None and self.image is None:
-                raise ValueError(f"`{name}` needs an `image` to work on")
+                raise ArgumentError("`{}` needs an `image` to work on", name)
         if self.follows_instruction and self.upsample:
-            raise ValueError("`upsample` writes captions, but with `image` alone the prompt is an instruction")
+            raise ArgumentError("`upsample` writes captions, but with `image` alone the prompt is an instruction")
         return self
 
     @property

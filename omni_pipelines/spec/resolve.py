@@ -9,12 +9,13 @@ from typing import Any, Protocol, TypeVar
 from omni_pipelines.spec.action_request import action_mode_for
 from omni_pipelines.spec.arguments import Arguments
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import control_sources
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.requests import Request, Shape, Sized
 from omni_pipelines.spec.tiers import edit_size, size_like, tier_size, usual_tier
 from omni_pipelines.spec.values import Sigmas
+from omni_pipelines.spec.video_requests import control_sources
 
 R = TypeVar("R", bound=Request)
 _UNKNOWN_CHECKPOINT = Checkpoint()
@@ -41,7 +42,7 @@ _LOW_GUIDANCE = (
 
 
 _CANNOT_FOLLOW_INSTRUCTIONS = (
-    "This checkpoint has not learnt to edit by instruction. Describe the picture that you want, and give `strength` "
+    "This checkpoint has not learnt to edit by instruction. Describe the image that you want, and give `strength` "
     "or `mask_image` with `image`."
 )
 
@@ -50,8 +51,8 @@ class _Levels(Arguments):
     sigmas: Sigmas
 
 
-class InputClip(Protocol):
-    """The clip that a call follows: its first control, or the picture or clip that it works on."""
+class InputVideo(Protocol):
+    """The video that a call follows: its first control, or the image or video that it works on."""
 
     @property
     def fps(self) -> float | None: ...
@@ -69,11 +70,11 @@ def resolve(
     request_class: type[R],
     arguments: Mapping[str, Any],
     checkpoint: Checkpoint = _UNKNOWN_CHECKPOINT,
-    input_clip: InputClip | None = None,
+    input_video: InputVideo | None = None,
 ) -> R:
     """The request, or a `ValueError` that names the argument at fault. None means that one was left out.
 
-    An argument that was left out takes the value that suits the input clip, or else that of `default_arguments`.
+    An argument that was left out takes the value that suits the input video, or else that of `default_arguments`.
     Without a checkpoint, this checks as much as can be known before one is loaded.
     """
     mode = request_class.kind
@@ -82,14 +83,14 @@ def resolve(
     defaults = _stated_defaults(mode, recipe, checkpoint, given)
     if "sigmas" in given and not checkpoint.distilled_steps:
         defaults["num_inference_steps"] = len(_Levels.check({"sigmas": given["sigmas"]}).sigmas)
-    if input_clip is not None and mode in ("image", "video"):
-        defaults |= _like_the_input(mode, input_clip, given, checkpoint)
-    elif input_clip is not None and find_recipe(recipe).follows_input:
-        defaults |= _suited_to(input_clip, given, checkpoint)
+    if input_video is not None and mode in ("image", "video"):
+        defaults |= _like_the_input(mode, input_video, given, checkpoint)
+    elif input_video is not None and find_recipe(recipe).follows_input:
+        defaults |= _suited_to(input_video, given, checkpoint)
     if "controls" in given and find_recipe(recipe).attends_per_control:
         defaults |= _equal_weights(given["controls"])
     if issubclass(request_class, Sized):
-        given = with_size_in_pixels(mode, given, checkpoint, input_clip)
+        given = with_size_in_pixels(mode, given, checkpoint, input_video)
     merged = defaults | given
     if "negative_prompt" not in merged and mode in find_recipe(recipe).checkpoint_negative_modes:
         merged["negative_prompt"] = _own_negative_prompt(checkpoint)
@@ -112,7 +113,7 @@ def _own_negative_prompt(checkpoint: Checkpoint) -> str:
 
 
 def default_arguments(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
-    """What `resolve` takes for the arguments that are left out, if there is no input clip."""
+    """What `resolve` takes for the arguments that are left out, if there is no input video."""
     defaults = _stated_defaults(mode, recipe_name, checkpoint, {})
     if mode in find_recipe(recipe_name).checkpoint_negative_modes:
         defaults.setdefault("negative_prompt", checkpoint.video_negative_prompt or "")
@@ -138,22 +139,22 @@ def with_size_in_pixels(
     mode: str,
     arguments: Mapping[str, Any],
     checkpoint: Checkpoint = _UNKNOWN_CHECKPOINT,
-    input_clip: InputClip | None = None,
+    input_video: InputVideo | None = None,
 ) -> dict[str, Any]:
     """The arguments with `height` and `width` in place of `resolution` and `aspect_ratio`."""
     others = {name: value for name, value in arguments.items() if name not in Shape.model_fields}
     if len(others) == len(arguments):
         return others
     if "height" in others or "width" in others:
-        raise ValueError("Give `width` and `height`, or `resolution` and `aspect_ratio`, not both.")
+        raise ArgumentError("Give `width` and `height`, or `resolution` and `aspect_ratio`, not both.")
     shape = Shape.check({name: arguments[name] for name in arguments.keys() - others.keys()})
     if shape.aspect_ratio:
         aspect_ratio = shape.aspect_ratio[0] / shape.aspect_ratio[1]
-    elif input_clip is not None:
-        aspect_ratio = input_clip.aspect_ratio
+    elif input_video is not None:
+        aspect_ratio = input_video.aspect_ratio
     else:
         aspect_ratio = 1 if mode == "image" else 16 / 9
-    tier = shape.resolution or usual_tier(checkpoint, is_clip=mode != "image")
+    tier = shape.resolution or usual_tier(checkpoint, is_video=mode != "image")
     height, width = tier_size(tier, 1, aspect_ratio)
     return others | {"height": height, "width": width}
 
@@ -187,7 +188,7 @@ def _policy_defaults(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[s
     return own if is_its_domain and action_mode_for(given) == "policy" else {}
 
 
-def _like_the_input(mode: str, clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def _like_the_input(mode: str, clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """For a call that redraws, edits or extends its input. The input is asked only for what was left out."""
     liked = _size_like_the_input(mode, clip, given, checkpoint)
     if "fps" not in given and clip.fps:
@@ -198,7 +199,7 @@ def _like_the_input(mode: str, clip: InputClip, given: Mapping[str, Any], checkp
 
 
 def _size_like_the_input(
-    mode: str, clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint
+    mode: str, clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint
 ) -> dict[str, Any]:
     """If one side is given, the other keeps the shape."""
     stride = checkpoint.spatial_stride
@@ -212,19 +213,19 @@ def _size_like_the_input(
         height, width = edit_size(*clip.size)
         return {"height": height, "width": width}
 
-    height, width = size_like(checkpoint, *clip.size, is_clip=mode == "video")
+    height, width = size_like(checkpoint, *clip.size, is_video=mode == "video")
     keeps_size = "mask_image" in given or (mode == "video" and (height, width) != clip.size)
     return {"height": height, "width": width, "output_size": clip.size if keeps_size else None}
 
 
-def _suited_to(clip: InputClip, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def _suited_to(clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if "controls" in given:
         first, *others = control_sources(given["controls"])
         if not others:
             suited |= find_recipe(given["recipe"]).control_defaults[first]
         if "height" not in given and "width" not in given:
-            tier = usual_tier(checkpoint, is_clip=True)
+            tier = usual_tier(checkpoint, is_video=True)
             suited["height"], suited["width"] = tier_size(tier, *clip.size)
     if "fps" not in given and clip.fps:
         suited["fps"] = clip.fps
@@ -259,7 +260,7 @@ def _check_against(checkpoint: Checkpoint, request: Request) -> None:
     for name, value in (fixed and {"sigmas": None} | fixed).items():
         if getattr(request, name) != value:
             steps = checkpoint.distilled_steps
-            raise ValueError(f"This distilled checkpoint takes {steps} unguided steps: leave `{name}` out.")
+            raise ArgumentError("This distilled checkpoint takes {} unguided steps: leave `{}` out.", steps, name)
 
 
 def _require_multiple(name: str, size: int, stride: int) -> None:
@@ -267,4 +268,4 @@ def _require_multiple(name: str, size: int, stride: int) -> None:
         return
     below = size - size % stride
     nearest = f"{below} or {below + stride}" if below else str(stride)
-    raise ValueError(f"`{name}` should be a multiple of {stride}, such as {nearest} (got {size}).")
+    raise ArgumentError("`{}` should be a multiple of {}, such as {} (got {}).", name, stride, nearest, size)

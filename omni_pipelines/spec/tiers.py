@@ -27,8 +27,8 @@ def tier_size(tier: int, height: float, width: float, *, with_two_by_three: bool
     return min(sizes, key=lambda size: abs(size[0] / size[1] - height / width))
 
 
-def usual_tier(checkpoint: Checkpoint, *, is_clip: bool) -> int:
-    return 720 if checkpoint.family == "base" else _largest_tier(checkpoint.family, is_clip)
+def usual_tier(checkpoint: Checkpoint, *, is_video: bool) -> int:
+    return 720 if checkpoint.family == "base" else _largest_tier(checkpoint.family, is_video)
 
 
 def most_pixels(tier: int) -> int:
@@ -41,18 +41,18 @@ def edit_size(height: int, width: int) -> tuple[int, int]:
     return max(32, height * 512 // longest // 32 * 32), max(32, width * 512 // longest // 32 * 32)
 
 
-def size_like(checkpoint: Checkpoint, height: int, width: int, *, is_clip: bool) -> tuple[int, int]:
+def size_like(checkpoint: Checkpoint, height: int, width: int, *, is_video: bool) -> tuple[int, int]:
     """An input's own size in multiples of the VAE's stride, scaled down if it has more pixels than were trained."""
     sizes = checkpoint.defaults.sizes
-    most = max(map(math.prod, sizes)) if sizes else most_pixels(_largest_tier(checkpoint.family, is_clip))
+    most = max(map(math.prod, sizes)) if sizes else most_pixels(_largest_tier(checkpoint.family, is_video))
     scale, stride = min(1.0, math.sqrt(most / (height * width))), checkpoint.spatial_stride
     rows, columns = (max(1, int(side * scale / stride + 1e-9)) for side in (height, width))
     return rows * stride, columns * stride
 
 
 def most_frames(checkpoint: Checkpoint) -> int:
-    """The longest clip, of 4k+1 frames, that it was trained for at its usual size."""
-    most = max(_EDGE_FRAMES) if checkpoint.family == "edge" else _MOST_FRAMES[usual_tier(checkpoint, is_clip=True)]
+    """The longest video, of 4k+1 frames, that it was trained for at its usual size."""
+    most = max(_EDGE_FRAMES) if checkpoint.family == "edge" else _MOST_FRAMES[usual_tier(checkpoint, is_video=True)]
     return (most - 1) // 4 * 4 + 1
 
 
@@ -60,10 +60,10 @@ def _fits(tier: int, height: int, width: int) -> bool:
     return height * width <= most_pixels(tier)
 
 
-def _largest_tier(family: str, is_clip: bool) -> int:
-    if family == "edge" or (family == "distilled" and is_clip):
+def _largest_tier(family: str, is_video: bool) -> int:
+    if family == "edge" or (family == "distilled" and is_video):
         return 480
-    return 720 if is_clip else 768
+    return 720 if is_video else 768
 
 
 def warn_if_untrained(request: Request, checkpoint: Checkpoint, height: int, width: int, num_frames: int = 1) -> None:
@@ -75,23 +75,23 @@ def warn_if_untrained(request: Request, checkpoint: Checkpoint, height: int, wid
 def untrained_aspects(
     mode: str, checkpoint: Checkpoint, height: int, width: int, num_frames: int, *, has_image: bool
 ) -> Iterator[str]:
-    family, is_clip = checkpoint.family, num_frames > 1
+    family, is_video = checkpoint.family, num_frames > 1
     only_sizes = checkpoint.defaults.sizes
     if only_sizes and (width, height) not in only_sizes:
         yield "other sizes than " + " and ".join(f"{columns}x{rows}" for columns, rows in only_sizes)
         return
 
-    largest = _largest_tier(family, is_clip)
+    largest = _largest_tier(family, is_video)
     if not _fits(largest, height, width):
         wide_height, wide_width = LANDSCAPE[largest][-1]
         yield f"more pixels than {wide_width}x{wide_height}"
 
     longest = next((most for tier, most in _MOST_FRAMES.items() if _fits(tier, height, width)), 200)
-    if family == "edge" and mode == "video" and is_clip and num_frames not in _EDGE_FRAMES:
+    if family == "edge" and mode == "video" and is_video and num_frames not in _EDGE_FRAMES:
         yield "fewer than 50 or more than 150 frames"
     elif num_frames > longest:
         yield f"more than {longest} frames at this size"
     if family == "edge" and mode == "transfer":
         yield "transfer"
-    if family == "distilled" and is_clip and not has_image:
+    if family == "distilled" and is_video and not has_image:
         yield "video without a first `image`"

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PlainValidator
 
 from omni_pipelines.spec.arguments import real, whole
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_shallow, require_within
 from omni_pipelines.spec.prompts import ASPECT_RATIOS
 
@@ -66,7 +67,7 @@ def _is_torch(value: Any, class_name: str) -> bool:
 
 def _generators(value: Any) -> Any:
     if not all(_is_torch(item, "Generator") for item in as_list(value)):
-        raise ValueError("should be a torch.Generator or a list of them; a number goes in `seed`")
+        raise ArgumentError("should be a torch.Generator or a list of them; a number goes in `seed`")
     return list(value) if isinstance(value, tuple) else value
 
 
@@ -112,7 +113,7 @@ def _sigmas(value: Any) -> list[float]:
 
 def _strength(value: Any) -> float:
     if not 0 < real(value) <= 1:
-        raise ValueError("should be above 0 and at most 1: it is how much of `image` or `video` is redrawn")
+        raise ArgumentError("should be above 0 and at most 1: it is how much of `image` or `video` is redrawn")
     return float(value)
 
 

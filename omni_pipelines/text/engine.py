@@ -22,18 +22,18 @@ from omni_pipelines.kv.caches import PagedCache, quota_pages, uses_v2
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
 from omni_pipelines.text.errors import ContextLengthError
-from omni_pipelines.text.fixed import FixedPasses
+from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from omni_pipelines.text.request import Request
 from omni_pipelines.text.runner import run_model, run_pass
 from omni_pipelines.text.scheduler import Scheduler
-from omni_pipelines.text.sight import Sight
+from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 
 class Engine:
     def __init__(
         self,
         model: CausalLM,
-        sight: Sight,
+        sight: VisionEncoderCache,
         config: KVCacheConfig,
         max_batch_size: int,
         max_batch_tokens: int,
@@ -48,7 +48,7 @@ class Engine:
         self.max_batch_tokens = max_batch_tokens
         self.is_v2 = uses_v2(config, model.get_preferred_kv_cache_manager_version(model.config))
         self.scheduler: Scheduler | None = None
-        self.fixed: FixedPasses | None = None
+        self.fixed: DecodeGraphRunner | None = None
         self._unplaced: list[Request] = []  # unfinished requests of a discarded scheduler, for the next one
         self._weights: object = None
         self._changes_seen = model.weights_lock.changes
@@ -160,7 +160,7 @@ class Engine:
             self.scheduler = None
             self._unplaced += [request for request in (*old.running, *old.waiting) if not request.finished]
             for request in self._unplaced:
-                request.lease = request.new_lease()
+                request.block_table = request.new_block_table()
 
     def _ready(self) -> Scheduler:
         """The scheduler. It is created at the first request, when the device is known and the quota can be set."""

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from omni_pipelines.media.clip import Clip, Shown
 from omni_pipelines.media.inline import as_source
 from omni_pipelines.media.read import read_image
+from omni_pipelines.media.video_reader import Shown, VideoReader
 
 
-class FrameList(Clip):
+class FrameList(VideoReader):
     """Only the frames that are sampled get decoded, one at a time."""
 
     def __init__(self, sources: Sequence[Any]) -> None:

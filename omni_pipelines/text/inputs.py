@@ -15,8 +15,9 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text import thinking
-from omni_pipelines.text.token_cache import Cutter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
+from omni_pipelines.text.token_cache import TextSplitter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
 _FRAMING = re.compile(r"<[|｜].+[|｜]>|</?tool_response>")  # Some tokenizers do not mark these as special.
@@ -89,20 +90,20 @@ class InputProcessor:
         return self.cache.stats if self.cache else None
 
     @cached_property
-    def raw(self) -> Cutter:
-        return Cutter(self._copy())
+    def raw(self) -> TextSplitter:
+        return TextSplitter(self._copy())
 
     @cached_property
     def vocabulary_size(self) -> int:
         return len(self.tokenizer)
 
     @cached_property
-    def _plain(self) -> Cutter:
+    def _plain(self) -> TextSplitter:
         """A tokenizer that reads control tokens as ordinary text."""
         tokenizer = self._copy()
         tokenizer.add_special_tokens(self._longest_first)
         tokenizer.encode_special_tokens = True
-        return Cutter(tokenizer)
+        return TextSplitter(tokenizer)
 
     def _copy(self) -> Tokenizer:
         # Decoding leaves out special tokens, and without its tags a thought would run into the answer.
@@ -119,7 +120,7 @@ class InputProcessor:
         if not added and max_length is None:
             return self._ids(self.raw, text)
         if max_length is not None and max_length <= added:
-            raise ValueError(f"`max_length` should be above {added} (got {max_length}).")
+            raise ArgumentError("`max_length` should be above {} (got {}).", added, max_length)
         if self.cache:
             self.cache.bypass()
         encoding = tokenizer.encode(_encodable(text), add_special_tokens=False)
@@ -195,10 +196,10 @@ class InputProcessor:
                 )
         for name in extras:
             if self._render(marked, {**options, name: None}) == rendered:
-                raise ValueError(f"The model's chat template drops `{name}`, which it was not written for.")
+                raise ArgumentError("The model's chat template drops `{}`, which it was not written for.", name)
         self._checked_chats.add(kind)
 
-    def _ids(self, cutter: Cutter, text: str) -> list[int]:
+    def _ids(self, cutter: TextSplitter, text: str) -> list[int]:
         if self.cache:
             return self.cache.encode(cutter, _encodable(text), self._salt)
         return cutter.tokenizer.encode(_encodable(text), add_special_tokens=False).ids
@@ -234,7 +235,7 @@ def _encodable(text: str) -> str:
 
 def _as_text(message: Any, verbatim: dict[str, str]) -> Mapping[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"A message should be a dict with a `role` and a `content` (got {ascii(message)[:60]}).")
+        raise ArgumentError("A message should be a dict with a `role` and a `content` (got {}).", ascii(message)[:60])
     content = message.get("content")
     if isinstance(content, str) or (content is None and "tool_calls" in message):
         return message
@@ -243,8 +244,8 @@ def _as_text(message: Any, verbatim: dict[str, str]) -> Mapping[str, Any]:
     if message["role"] in _TOOL_ROLES and isinstance(content, Mapping | list | int | float):
         return message  # The template writes a tool's result as JSON.
     fault = next(part for part in content if not _is_text(part)) if isinstance(content, list) else content
-    raise ValueError(
-        f"A message's `content` should be text, or a list of text, image and video parts (got {shown(fault)})."
+    raise ArgumentError(
+        "A message's `content` should be text, or a list of text, image and video parts (got {}).", shown(fault)
     )
 
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from omni_models.vision.preprocessing import Areas
 from omni_models.vision.spec import VisionSpec
 from omni_pipelines.spec.arguments import Arguments, Count, Real
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 
 _Amount = Annotated[Count, Field(le=2**40)]
@@ -37,11 +38,11 @@ class ImageOptions(Arguments):
         for ways in self._alternatives:
             given = [min(way & self.model_fields_set) for way in ways if way & self.model_fields_set]
             if len(given) > 1:
-                raise ValueError(f"`{given[0]}` does not go with `{given[1]}`")
+                raise ArgumentError("`{}` does not go with `{}`", given[0], given[1])
         if (self.resized_height is None) != (self.resized_width is None):
-            raise ValueError("`resized_height` and `resized_width` go together")
+            raise ArgumentError("`resized_height` and `resized_width` go together")
         if self.detail == "low" and (self.size or self.resized_height):
-            raise ValueError("A low `detail` does not go with `size` or `resized_height`")
+            raise ArgumentError("A low `detail` does not go with `size` or `resized_height`")
         return self
 
     def image_size(self, spec: VisionSpec, height: int, width: int) -> tuple[int, int]:
@@ -63,7 +64,7 @@ class ImageOptions(Arguments):
         most = size.get("longest_edge") or (most_in_frame or 0) * frames
         if least > most > 0:
             name = "size" if size else "min_pixels"
-            raise ValueError(f"`{name}` asks for at least {least:,} pixels, but at most {most:,} are allowed.")
+            raise ArgumentError("`{}` asks for at least {:,} pixels, but at most {:,} are allowed.", name, least, most)
         most = most or max(least, usual.most)
         return Areas(least or min(usual.least, most), most)
 
@@ -83,10 +84,10 @@ class VideoOptions(ImageOptions):
     @model_validator(mode="after")
     def _check_frames(self) -> Self:
         if self.min_frames and self.max_frames and self.min_frames > self.max_frames:
-            raise ValueError(f"`min_frames` {self.min_frames} is more than `max_frames` {self.max_frames}")
+            raise ArgumentError("`min_frames` {} is more than `max_frames` {}", self.min_frames, self.max_frames)
         counts = self.model_fields_set & {"nframes", "num_frames", "min_frames", "max_frames"}
         if self.do_sample_frames is False and counts:
-            raise ValueError(f"`{min(counts)}` needs `do_sample_frames`")
+            raise ArgumentError("`{}` needs `do_sample_frames`", min(counts))
         return self
 
     def frame_size(self, spec: VisionSpec, height: int, width: int, frames: int) -> tuple[int, int]:
@@ -101,9 +102,9 @@ class VideoOptions(ImageOptions):
     def source_rate(self, spec: VisionSpec, own_rate: float | None) -> float:
         """The rate of the video's frames. Without one of their own, they are taken to be sampled already."""
         if own_rate and self.sample_fps:
-            raise ValueError("`sample_fps` is for a list of frames. This video has a rate of its own.")
+            raise ArgumentError("`sample_fps` is for a list of frames. This video has a rate of its own.")
         if own_rate and self.fps and self.do_sample_frames is False:
-            raise ValueError("`fps` needs `do_sample_frames`.")
+            raise ArgumentError("`fps` needs `do_sample_frames`.")
         return own_rate or self.sample_fps or self.fps or spec.videos.fps
 
     def window(self, length: int, rate: float) -> range:
@@ -111,7 +112,9 @@ class VideoOptions(ImageOptions):
         end = length if self.video_end is None else min(length, math.floor(self.video_end * rate) + 1)
         frames = range(math.ceil(self.video_start * rate), end)
         if not frames:
-            raise ValueError(f"No frame lies from `video_start` to `video_end`. The video has {length / rate:.2f} s.")
+            raise ArgumentError(
+                "No frame lies from `video_start` to `video_end`. The video has {:.2f} s.", length / rate
+            )
         return frames
 
     def sampled(self, spec: VisionSpec, frames: range, rate: float, *, has_own_rate: bool) -> list[int]:
@@ -129,7 +132,7 @@ class VideoOptions(ImageOptions):
             count = max(round(fixed / step), 1) * step
             require_within("chat_frames", count, "`video`")
             if in_whole_groups and count > len(frames):
-                raise ValueError(f"`video` has {len(frames)} frames, so {count} cannot be sampled.")
+                raise ArgumentError("`video` has {} frames, so {} cannot be sampled.", len(frames), count)
         else:
             wanted_rate = self.fps or (usual.fps if has_own_rate else rate)
             count = self._count_by_rate(spec, len(frames), rate, wanted_rate, step)

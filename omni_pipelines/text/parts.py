@@ -12,10 +12,11 @@ from torch import Tensor
 
 from omni_models.vision.preprocessing import ImageProcessing
 from omni_models.vision.spec import VisionSpec
-from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.fit import stretch
 from omni_pipelines.media.inline import as_source
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.video_reader import VideoReader
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.frame_lists import frame_list
@@ -90,7 +91,7 @@ class PartReader:
         self._count(group, size)
         return Media(stretch(frame, *size, spec.images.resample).expand(group, -1, -1, -1), spec.images)
 
-    def _video(self, video: Clip, options: VideoOptions) -> Media:
+    def _video(self, video: VideoReader, options: VideoOptions) -> Media:
         spec, group = self.spec, self.spec.temporal_patch_size
         rate = options.source_rate(spec, video.fps)
         length = video.length(at_most=limit("chat_frames") + 1)
@@ -122,7 +123,9 @@ def _source_and_options(part: Mapping[str, Any], kind: str) -> tuple[Any, dict[s
     options = {key: value for key, value in part.items() if key != "type" and value is not None}
     keys = [key for key in _SOURCE_KEYS if key in options]
     if len(keys) != 1:
-        raise ValueError(f"A part of the type {kind} needs exactly one of `{kind}`, `{kind}_url`, `url` and `path`.")
+        raise ArgumentError(
+            "A part of the type {} needs exactly one of `{}`, `{}_url`, `url` and `path`.", kind, kind, kind
+        )
     source = options.pop(keys[0])
     if keys[0].endswith("_url") and isinstance(source, Mapping):  # OpenAI's form
         return _source_and_options({**source, **options}, kind)

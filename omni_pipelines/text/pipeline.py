@@ -21,6 +21,7 @@ from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_models.vision.source import VisionSource
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.quantization import Quantize
@@ -28,12 +29,13 @@ from omni_pipelines.text.decoding import Autoregressive, Decoding, Head
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
 from omni_pipelines.text.engine import Engine
 from omni_pipelines.text.errors import ContextLengthError
-from omni_pipelines.text.fixed import FixedPasses
 from omni_pipelines.text.folder import GENERATION_CONFIG, read_generation_config, read_text_folder
 from omni_pipelines.text.generation_config import checkpoint_settings
+from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.layout import Layout
 from omni_pipelines.text.outputs import TextOutput, TextUpdate, Updates, output_of
+from omni_pipelines.text.pooling import Pooling
 from omni_pipelines.text.prompts import (
     STEP_TOKEN,
     Chat,
@@ -44,13 +46,12 @@ from omni_pipelines.text.prompts import (
     options_to_answer,
     with_step_tokens,
 )
-from omni_pipelines.text.readout import Readout
 from omni_pipelines.text.request import Request, TextRequest
 from omni_pipelines.text.sampling import Sampler
 from omni_pipelines.text.schema import Constraint, ConstraintAfterThought, Schemas
 from omni_pipelines.text.settings import AGAINST_A_SCHEMA, Settings
-from omni_pipelines.text.sight import Sight
 from omni_pipelines.text.token_cache import TokenizationStats
+from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 _DIFFUSION = {"fast_dllm_v2": FastDLLM, "multi_bd": MultiBlock}
 
@@ -88,13 +89,13 @@ class TextPipeline:
         if not isinstance(kv_cache_config, KVCacheConfig | None):
             raise TypeError(f"`kv_cache_config` should be a KVCacheConfig (got {type(kv_cache_config).__name__}).")
         if min(max_batch_size, max_batch_tokens) < 1:
-            raise ValueError("`max_batch_size` and `max_batch_tokens` should be at least 1.")
+            raise ArgumentError("`max_batch_size` and `max_batch_tokens` should be at least 1.")
         self.model = model
         self.name_or_path: str | None = None
         self.tokenizer = tokenizer
         self.upsampling = dict(upsampling or {})
         self._inputs = input_processor(tokenizer, enable_tokenization_cache)
-        self._sight = Sight(vision)
+        self._sight = VisionEncoderCache(vision)
         self._schemas = Schemas(model.spec.vocab_size)
         self._engine = Engine(
             model,
@@ -163,7 +164,9 @@ class TextPipeline:
         """Move the model once the running calls have ended. If that fails, it stays as it was."""
         dtype = dtype_among(*args, *kwargs.values())
         if self.model.quantization == "fp8" and dtype not in (None, self.model.dtype):  # torchao would ignore it.
-            raise ValueError("Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading.")
+            raise ArgumentError(
+                "Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading."
+            )
         with self.model.weights_lock.changing(), self._engine.paused(), moved_wholly(self.model, dtype=dtype):
             self._sight.unload()
             self.model.to(*args, **kwargs)
@@ -185,7 +188,7 @@ class TextPipeline:
 
     def _use_fixed_passes(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> Self:
         with self._engine.paused():
-            self._engine.fixed = FixedPasses(self.model, cuda_graphs=cuda_graphs, compiled=compiled)
+            self._engine.fixed = DecodeGraphRunner(self.model, cuda_graphs=cuda_graphs, compiled=compiled)
         return self
 
     @property
@@ -229,10 +232,10 @@ class TextPipeline:
         inputs = self._current_inputs(cache_salt)
         if isinstance(text, str):
             if chat_template_kwargs:
-                raise ValueError("`chat_template_kwargs` is for chats. A string has no template.")
+                raise ArgumentError("`chat_template_kwargs` is for chats. A string has no template.")
             return inputs.encode(text, add_special_tokens=add_special_tokens is not False, max_length=max_length)
         if add_special_tokens or max_length is not None:
-            raise ValueError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
+            raise ArgumentError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
         has_schema = self._settings({"json_schema": json_schema}).json_schema is not None
         options = self._options_to_answer(text, chat_template_kwargs, has_schema=has_schema)
         return layout_of(text, inputs, self._sight, options, self.max_positions).ids
@@ -288,9 +291,9 @@ class TextPipeline:
         """
         width = self.model.spec.hidden_size
         if dimensions is not None and (not isinstance(dimensions, int) or not 1 <= dimensions <= width):
-            raise ValueError(f"`dimensions` should be a whole number from 1 to {width} (got {dimensions!r}).")
+            raise ArgumentError("`dimensions` should be a whole number from 1 to {} (got {!r}).", width, dimensions)
         if self.model.mask_token_id is not None:
-            raise ValueError("`embed` needs a model that reads left to right, which block diffusion does not.")
+            raise ArgumentError("`embed` needs a model that reads left to right, which block diffusion does not.")
         pooling = self.model.config.get("pooling")
         if pooling not in (None, "lasttoken"):
             raise ValueError(f"This checkpoint's embedding is made by {pooling}. Only the last token is supported.")
@@ -307,7 +310,7 @@ class TextPipeline:
         """
         scored = self.model.scored_tokens
         if scored is None:
-            raise ValueError(f"`score` needs a reward model, and this is a {type(self.model).__name__}.")
+            raise ArgumentError("`score` needs a reward model, and this is a {}.", type(self.model).__name__)
         options = self._template_options | {"add_generation_prompt": False}
         layouts = []
         for chat in _possibly_empty_batch(chats):
@@ -333,7 +336,7 @@ class TextPipeline:
                 raise ContextLengthError(
                     f"The text's {len(layout.ids):,} tokens are more than the model's {self.max_positions:,} positions."
                 )
-            readouts.append(Readout(layout.keys, settings, head, own, self._engine.max_batch_tokens))
+            readouts.append(Pooling(layout.keys, settings, head, own, self._engine.max_batch_tokens))
         self._complete([Request(*pair) for pair in zip(layouts, readouts, strict=True)], cancel)
         return [readout.rows for readout in readouts]
 
@@ -407,8 +410,8 @@ class TextPipeline:
             each = [{}] * len(prompts)
         for name, values in (("seed", seeds), ("each", each)):
             if len(values) != len(prompts):
-                raise ValueError(
-                    f"`{name}` should have an entry for each of {len(prompts)} prompts (got {len(values)})."
+                raise ArgumentError(
+                    "`{}` should have an entry for each of {} prompts (got {}).", name, len(prompts), len(values)
                 )
         requests = []
         for prompt, own_seed, own_settings in zip(prompts, seeds, each, strict=True):
@@ -417,7 +420,7 @@ class TextPipeline:
 
     def _single(self, prompt: Prompt, settings: dict[str, Any]) -> TextRequest:
         if settings.get("logprobs") is not None:
-            raise ValueError("A stream gives only text. For `logprobs`, call the pipeline with `on_update`.")
+            raise ArgumentError("A stream gives only text. For `logprobs`, call the pipeline with `on_update`.")
         prompts = as_batch(prompt)
         if len(prompts) > 1:
             raise ValueError("A stream takes one prompt. Several streams at once are batched together.")
@@ -441,18 +444,20 @@ class TextPipeline:
         # A token's K/V depends on the rest of its block, so a block must not straddle two pages.
         page = self._engine.config.tokens_per_block
         if is_diffusion and page % settings.block_size:
-            raise ValueError(
-                f"`block_size` {settings.block_size} should divide the K/V cache's `tokens_per_block` {page}."
+            raise ArgumentError(
+                "`block_size` {} should divide the K/V cache's `tokens_per_block` {}.", settings.block_size, page
             )
         banned = set(settings.forbidden_token_ids)
         if max(banned, default=0) >= self.model.spec.vocab_size or len(banned) >= self.model.spec.vocab_size:
-            raise ValueError(f"`forbidden_token_ids` should be some of the {self.model.spec.vocab_size} ids, not all.")
+            raise ArgumentError(
+                "`forbidden_token_ids` should be some of the {} ids, not all.", self.model.spec.vocab_size
+            )
         return settings
 
     def _request(self, prompt: Any, given: dict[str, Any]) -> TextRequest:
         if not self.model.writes_text:
             method = "embed" if self.model.scored_tokens is None else "score"
-            raise ValueError(f"A {type(self.model).__name__} writes no text. Call its `{method}`.")
+            raise ArgumentError("A {} writes no text. Call its `{}`.", type(self.model).__name__, method)
         template_options = given.pop("chat_template_kwargs", None)
         settings = self._settings(given)
         options = self._options_to_answer(prompt, template_options, has_schema=settings.json_schema is not None)
@@ -495,7 +500,7 @@ class TextPipeline:
         if is_chat(prompt):
             return options_to_answer(prompt, {**self._template_options, **(given or {})}, has_schema=has_schema)
         if given:
-            raise ValueError("`chat_template_kwargs` goes with a chat.")
+            raise ArgumentError("`chat_template_kwargs` goes with a chat.")
         return {}
 
     def _current_inputs(self, cache_salt: str | None) -> InputProcessor:

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omni_models.vision.spec import VisionSpec
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.text.inputs import InputProcessor, Verbatim
 from omni_pipelines.text.layout import Layout, expanded, framing
 from omni_pipelines.text.parts import Media, PartReader, kind_of
-from omni_pipelines.text.sight import Sight
+from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 Chat = Sequence[Mapping[str, Any]]
 Prompt = str | Chat | Sequence[int]
@@ -33,14 +34,18 @@ def options_to_answer(chat: Chat, given: Mapping[str, Any], *, has_schema: bool)
     if is_unfinished and "add_generation_prompt" not in given:  # as in transformers' text pipeline
         options.setdefault("continue_final_message", True)
     if has_schema and options.get("continue_final_message"):
-        raise ValueError("`json_schema` is for a whole answer, so it cannot continue a message of the assistant.")
+        raise ArgumentError("`json_schema` is for a whole answer, so it cannot continue a message of the assistant.")
     if has_schema:
         options.setdefault("enable_thinking", False)
     return options
 
 
 def layout_of(
-    prompt: Any, inputs: InputProcessor, sight: Sight, template_options: Mapping[str, Any], max_positions: int
+    prompt: Any,
+    inputs: InputProcessor,
+    sight: VisionEncoderCache,
+    template_options: Mapping[str, Any],
+    max_positions: int,
 ) -> Layout:
     if is_chat(prompt):
         return _chat_layout(prompt, inputs, sight, template_options, max_positions)
@@ -69,7 +74,7 @@ def with_step_tokens(chat: Chat) -> Chat:
 
 
 def _chat_layout(
-    chat: Chat, inputs: InputProcessor, sight: Sight, options: Mapping[str, Any], max_positions: int
+    chat: Chat, inputs: InputProcessor, sight: VisionEncoderCache, options: Mapping[str, Any], max_positions: int
 ) -> Layout:
     count = sum(kind_of(part) is not None for message in chat for part in _parts_of(message))
     if not count:
@@ -79,7 +84,7 @@ def _chat_layout(
     if spec is None:
         raise ValueError("This model has no vision tower, so it cannot read images or videos.")
     if options.get("add_vision_id"):
-        raise ValueError("`add_vision_id` is not supported. Put a text part such as 'Picture 1: ' before each one.")
+        raise ArgumentError("`add_vision_id` is not supported. Put a text part such as 'Image 1: ' before each one.")
 
     token_texts = _token_texts(spec, inputs)
     reader = PartReader(spec, max_positions)

@@ -6,7 +6,7 @@ from typing import Literal
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from omni_pipelines.kv.manager import Lease
+from omni_pipelines.kv.manager import BlockTable
 from omni_pipelines.text.decoding import Choices, Decoding
 from omni_pipelines.text.layout import Layout
 from omni_pipelines.text.thinking import Reply, split_reply
@@ -17,17 +17,17 @@ class Request:
         self.layout = layout
         self.decoding = decoding
         self.settings = decoding.settings
-        self.lease = self.new_lease()
+        self.block_table = self.new_block_table()
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
         self.error: BaseException | None = None
         self.runs_alone = False  # after a pass that it shared has failed
         self.passes = 0
         self.reused_tokens = 0
 
-    def new_lease(self) -> Lease:
+    def new_block_table(self) -> BlockTable:
         # The same tokens have different K/V under another attention block size, so that is part of the salt.
         salt = (self.settings.cache_salt, self.decoding.block)
-        return Lease(salt, self.settings.priority)
+        return BlockTable(salt, self.settings.priority)
 
     @property
     def finished(self) -> bool:

@@ -14,10 +14,10 @@ from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.kv.tree import untagged
 from omni_pipelines.text.decoding import Choices
-from omni_pipelines.text.fixed import FixedPasses
+from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from omni_pipelines.text.layout import Position, Span
-from omni_pipelines.text.scheduler import Piece
-from omni_pipelines.text.sight import Sight
+from omni_pipelines.text.scheduler import ScheduledChunk
+from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 
 def run_model(
@@ -39,7 +39,11 @@ def run_model(
 
 @torch.inference_mode()
 def run_pass(
-    model: CausalLM, cache: PagedCache, pieces: Sequence[Piece], sight: Sight, fixed: FixedPasses | None = None
+    model: CausalLM,
+    cache: PagedCache,
+    pieces: Sequence[ScheduledChunk],
+    sight: VisionEncoderCache,
+    fixed: DecodeGraphRunner | None = None,
 ) -> list[Choices]:
     """What each piece's strategy chose. The whole batch takes one read from the device."""
     rows = [_row_of(piece, cache) for piece in pieces]
@@ -59,7 +63,7 @@ def run_pass(
 
 
 def _chosen(
-    model: CausalLM, pieces: Sequence[Piece], hidden_states: Tensor, starts: Sequence[int]
+    model: CausalLM, pieces: Sequence[ScheduledChunk], hidden_states: Tensor, starts: Sequence[int]
 ) -> dict[int, Tensor]:
     """By the index of each piece that is no prefill chunk. Each head runs once."""
     by_head: dict[str, list[int]] = {}
@@ -76,12 +80,14 @@ def _chosen(
     return chosen
 
 
-def _tokens_of(piece: Piece) -> list[tuple[int, Position]]:
+def _tokens_of(piece: ScheduledChunk) -> list[tuple[int, Position]]:
     start, keys = piece.window.start, piece.window.ids
     return list(zip(map(untagged, keys), piece.request.layout.positions(start, start + len(keys)), strict=True))
 
 
-def _media_rows(model: CausalLM, pieces: Sequence[Piece], starts: Sequence[int], sight: Sight) -> MediaRows | None:
+def _media_rows(
+    model: CausalLM, pieces: Sequence[ScheduledChunk], starts: Sequence[int], sight: VisionEncoderCache
+) -> MediaRows | None:
     spans: list[tuple[str | None, Span]] = []
     index: list[int] = []
     for piece, start in zip(pieces, starts, strict=False):
@@ -95,8 +101,8 @@ def _media_rows(model: CausalLM, pieces: Sequence[Piece], starts: Sequence[int],
     return MediaRows(send(torch.tensor(index), model.device), sight.features(spans, model.device, model.dtype))
 
 
-def _row_of(piece: Piece, cache: PagedCache) -> kernels.PagedRow:
+def _row_of(piece: ScheduledChunk, cache: PagedCache) -> kernels.PagedRow:
     window = piece.window
     request = piece.request
-    pages = cache.pages_of(request.lease)[: cache.pages_for(window.context)]
+    pages = cache.pages_of(request.block_table)[: cache.pages_for(window.context)]
     return kernels.PagedRow(window.start, len(window.ids), window.context, pages, request.decoding.block)

@@ -11,7 +11,7 @@ from omni_pipelines.text.request import Request
 _TOKENS_AHEAD = 256
 
 
-class Piece(NamedTuple):
+class ScheduledChunk(NamedTuple):
     request: Request
     window: Window
     is_chunk: bool  # a chunk of the prefill, which samples nothing. The request's own window comes in a later pass.
@@ -31,9 +31,9 @@ class Scheduler:
         self.running: list[Request] = []
         self.suspensions = 0
 
-    def plan(self) -> list[Piece]:
+    def plan(self) -> list[ScheduledChunk]:
         self.retire()
-        pieces: list[Piece] = []
+        pieces: list[ScheduledChunk] = []
         budget = self.max_batch_tokens
         suspensions_before = self.suspensions
         while budget > 0:
@@ -44,14 +44,14 @@ class Scheduler:
                     break
             request = self.running[len(pieces)]
             piece = _next_piece(request, budget)
-            if self.cache.reserve(request.lease, piece.window.context):
+            if self.cache.reserve(request.block_table, piece.window.context):
                 pieces.append(piece)
                 budget -= len(piece.window.ids)
             else:
                 self.suspend_youngest()
         return pieces
 
-    def finish(self, piece: Piece, choices: Choices) -> None:
+    def finish(self, piece: ScheduledChunk, choices: Choices) -> None:
         request = piece.request
         if not all(math.isfinite(value) for row in choices for value in row):
             request.error = FloatingPointError("The logits are NaN or infinite. If the dtype is float16, try bfloat16.")
@@ -62,21 +62,21 @@ class Scheduler:
                 request.advance(choices)
             except ValueError as error:  # Its schema could not go on, which concerns no other request.
                 request.error = error
-        self.cache.commit(request.lease, request.decoding.tokens, piece.window.settled)
+        self.cache.commit(request.block_table, request.decoding.tokens, piece.window.settled)
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.finished]:
-            self.cache.commit(request.lease, request.decoding.tokens, request.lease.length, last=True)
-            self.cache.release(request.lease)
+            self.cache.commit(request.block_table, request.decoding.tokens, request.block_table.length, last=True)
+            self.cache.release(request.block_table)
             self.running.remove(request)
         for request in [request for request in self.waiting if request.finished]:  # cancelled
-            self.cache.release(request.lease)
+            self.cache.release(request.block_table)
             self.waiting.remove(request)
 
     def suspend_youngest(self) -> None:
         request = self.running.pop()
         self.waiting.appendleft(request)
-        self.cache.suspend(request.lease)
+        self.cache.suspend(request.block_table)
         self.suspensions += 1
 
     def _admit(self) -> bool:
@@ -89,15 +89,15 @@ class Scheduler:
             return False
         request = self.waiting[0]
         decoding = request.decoding
-        lease = request.lease
+        block_table = request.block_table
         window = decoding.window()
-        if not lease.blocks or any(block.place is None for block in lease.blocks):
+        if not block_table.blocks or any(block.place is None for block in block_table.blocks):
             decoding.lose_scratch()
-        if not self.cache.start(lease, decoding.tokens[: window.start], window.context, decoding.block):
+        if not self.cache.start(block_table, decoding.tokens[: window.start], window.context, decoding.block):
             return False
         self._reserve_ahead(request)
         if not request.passes:
-            request.reused_tokens = request.reused_tokens or lease.length
+            request.reused_tokens = request.reused_tokens or block_table.length
         self.running.append(self.waiting.popleft())
         return True
 
@@ -107,21 +107,21 @@ class Scheduler:
         tokens = min(request.decoding.longest, len(request.decoding.tokens) + _TOKENS_AHEAD)
         is_roomy = cache.stats.free_pages > self.max_batch_size * cache.pages_for(_TOKENS_AHEAD)
         if is_roomy and cache.pool.device.type == "cpu":
-            cache.reserve(request.lease, tokens)
+            cache.reserve(request.block_table, tokens)
 
 
-def _next_piece(request: Request, budget: int) -> Piece:
+def _next_piece(request: Request, budget: int) -> ScheduledChunk:
     """The request's window, after the tokens that still need a prefill. If that is over budget, a prefill chunk."""
     decoding = request.decoding
-    computed = request.lease.length
+    computed = request.block_table.length
     window = decoding.window()
     prefill = decoding.tokens[computed : window.start]
     if prefill and len(prefill) + len(window.ids) > budget:
         blocks = max(1, budget // decoding.block)
         chunk = prefill[: blocks * decoding.block]
         end = computed + len(chunk)
-        return Piece(request, Window(computed, chunk, context=end, logits=[], settled=end), is_chunk=True)
+        return ScheduledChunk(request, Window(computed, chunk, context=end, logits=[], settled=end), is_chunk=True)
 
     rows = [row + len(prefill) for row in window.logits]
     extended = window._replace(start=window.start - len(prefill), ids=[*prefill, *window.ids], logits=rows)
-    return Piece(request, extended, is_chunk=False)
+    return ScheduledChunk(request, extended, is_chunk=False)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from omni_kernels.transfer import send
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text import thinking
 from omni_pipelines.text.schema_trial import compiles_within_limits
 
@@ -38,7 +39,9 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         if not self._matcher.consume_token(token) or self._matcher.is_error():
-            raise ValueError(f"The answer cannot go on under `json_schema`: {_first_line(self._matcher.get_error())}")
+            raise ArgumentError(
+                "The answer cannot go on under `json_schema`: {}", _first_line(self._matcher.get_error())
+            )
 
 
 class ConstraintAfterThought(Constraint):
@@ -50,7 +53,7 @@ class ConstraintAfterThought(Constraint):
         super().__init__(matcher)
         self._open_id, self._close_id = map(tokenizer.token_to_id, (thinking.OPEN, thinking.CLOSE))
         if self._open_id is None or self._close_id is None:
-            raise ValueError("`json_schema` cannot follow a thought, since this model has no tokens for its tags.")
+            raise ArgumentError("`json_schema` cannot follow a thought, since this model has no tokens for its tags.")
         self._end_ids = torch.tensor(sorted(end_ids))
         self._is_thinking = is_thinking
         self._may_open = not is_thinking  # only with its first token
@@ -87,7 +90,7 @@ class Schemas:
     def matcher(self, schema: str, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(self.vocabulary(tokenizer, end_ids), _checked_grammar(schema), log_level=0)
         if matcher.is_error():
-            raise ValueError(f"`json_schema` cannot be enforced: {_first_line(matcher.get_error())}")
+            raise ArgumentError("`json_schema` cannot be enforced: {}", _first_line(matcher.get_error()))
         return matcher
 
     def vocabulary(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLTokenizer:
@@ -98,28 +101,30 @@ class Schemas:
 
     def _index(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLTokenizer:
         if not end_ids:
-            raise ValueError("`json_schema` needs a model that has an end token.")
+            raise ArgumentError("`json_schema` needs a model that has an end token.")
         size = max(self.vocabulary_size, tokenizer.get_vocab_size())
         try:
             return llguidance.LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
         except ValueError as error:
-            raise ValueError(f"`json_schema` does not go with this model's tokenizer: {error}") from None
+            raise ArgumentError("`json_schema` does not go with this model's tokenizer: {}", error) from None
 
 
 def _checked_grammar(schema: str) -> str:
     characters = sum(map(len, set(_patterns_in(json.loads(schema)))))
     if characters > _MOST_PATTERN_CHARACTERS:
-        raise ValueError(
-            f"`json_schema` has {characters:,} characters of patterns, and the limit is {_MOST_PATTERN_CHARACTERS:,}."
+        raise ArgumentError(
+            "`json_schema` has {:,} characters of patterns, and the limit is {:,}.",
+            characters,
+            _MOST_PATTERN_CHARACTERS,
         )
     try:
         grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)
     except ValueError as error:
-        raise ValueError(f"`json_schema` cannot be enforced: {error}") from None
+        raise ArgumentError("`json_schema` cannot be enforced: {}", error) from None
     if not compiles_within_limits(grammar):
-        raise ValueError(
-            "`json_schema` is nested too deeply or is too large, once its references are followed. "
-            "Use shorter chains of `$ref`, and fewer properties in an object."
+        raise ArgumentError(
+            "`json_schema` is nested too deeply or is too large, once its references are followed. Use shorter "
+            "chains of `$ref`, and fewer properties in an object."
         )
     return grammar
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from omni_pipelines.kv.config import DEFAULT_PRIORITY, Priority
 from omni_pipelines.spec.arguments import Arguments, Count, Index, Real
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_shallow, require_within
 
 Share = Annotated[Real, Field(ge=0, le=1)]
@@ -82,7 +83,7 @@ class Settings(Arguments):
     def _check_schema(self) -> Self:
         for name in AGAINST_A_SCHEMA:
             if self.json_schema is not None and getattr(self, name):
-                raise ValueError(f"`{name}` does not go with `json_schema`")
+                raise ArgumentError("`{}` does not go with `json_schema`", name)
         return self
 
     @model_validator(mode="after")
@@ -90,9 +91,13 @@ class Settings(Arguments):
         foreign = set().union(*_OPTIONS_OF.values()) - _OPTIONS_OF[self.decoding_strategy]
         given = foreign & self.model_fields_set
         if given & _OPTIONS_OF["autoregressive"]:
-            raise ValueError(f"`{min(given)}` needs a model that writes left to right, which block diffusion does not")
+            raise ArgumentError(
+                "`{}` needs a model that writes left to right, which block diffusion does not", min(given)
+            )
         if given:
-            raise ValueError(f"`{min(given)}` does not apply to the strategy {self.decoding_strategy}")
+            raise ArgumentError("`{}` does not apply to the strategy {}", min(given), self.decoding_strategy)
         if self.decoding_strategy == "fast_dllm_v2" and self.block_size % self.sub_block_size:
-            raise ValueError(f"`sub_block_size` {self.sub_block_size} should divide `block_size` {self.block_size}")
+            raise ArgumentError(
+                "`sub_block_size` {} should divide `block_size` {}", self.sub_block_size, self.block_size
+            )
         return self

@@ -16,6 +16,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from omni_pipelines.spec.errors import ArgumentError
+
 _SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 KNOWN_SPLITS = (_SPLIT % r"\p{N}", _SPLIT % r"\p{N}{1,3}")  # Qwen's and Llama 3's
 _WORD_END = re.compile("(?<=[A-Za-z]) ")
@@ -30,7 +32,7 @@ class TokenizationCacheConfig:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if type(value) is not int or value < 1:
-                raise ValueError(f"`{name}` should be a whole number above 0 (got {value!r}).")
+                raise ArgumentError("`{}` should be a whole number above 0 (got {!r}).", name, value)
 
 
 @dataclass
@@ -42,7 +44,7 @@ class TokenizationStats:
     characters: int = 0
 
 
-class Cutter:
+class TextSplitter:
     """Cuts texts where that is provably safe for one tokenizer. The tokenizer must not be changed afterwards."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -88,7 +90,7 @@ def _splits_at_spaces(tokenizer: Tokenizer) -> bool:
     return False
 
 
-_Key = tuple[Cutter, str, str | None]  # with a piece and a cache salt
+_Key = tuple[TextSplitter, str, str | None]  # with a piece and a cache salt
 
 
 class TokenizationCache:
@@ -110,7 +112,7 @@ class TokenizationCache:
         with self._lock:
             self._counts.bypassed += 1
 
-    def encode(self, cutter: Cutter, text: str, salt: str | None = None) -> list[int]:
+    def encode(self, cutter: TextSplitter, text: str, salt: str | None = None) -> list[int]:
         """The text's ids, with no special tokens added. Tokenization runs outside the lock."""
         if not (cutter.added or cutter.at_words):
             self.bypass()

@@ -75,7 +75,7 @@ def test_a_rerun_does_only_what_is_missing_or_changed(pipe, tmp_path):
 
 def test_every_mode_and_a_bad_job_among_good_ones(folder_of, tmp_path, capsys):
     Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
-    (tmp_path / "broken.png").write_text("no picture")
+    (tmp_path / "broken.png").write_text("no image")
     write_clip(tmp_path / "clip.mp4", smooth_frames(5, 32, 32))
     (tmp_path / "jobs.csv").write_text(
         "name,prompt,image,frames,sound,controls,domain,chunk_size,width,height,num_video_frames_per_chunk\n"

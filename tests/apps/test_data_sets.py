@@ -215,7 +215,7 @@ def test_progress_is_called_after_each_job_and_the_sheet_keeps_up(nano, tmp_path
 
 def test_the_sheet_in_a_browser(nano, tmp_path):
     long = {"prompt": "<b>word</b> " * 200 + "the end", **SMALL}
-    render_batch([GRID, long, {"prompt": "a clip", "frames": 5, **SMALL}], tmp_path, nano)
+    render_batch([GRID, long, {"prompt": "a video", "frames": 5, **SMALL}], tmp_path, nano)
     with chromium() as browser:
         page = browser.new_page()
         page.goto((tmp_path / "index.html").as_uri())

@@ -14,7 +14,7 @@ from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
 from omni_pipelines.apps.demo.preview import Previewer
 from omni_pipelines.apps.demo.restoring import Restored
-from omni_pipelines.apps.demo.studio import Studio
+from omni_pipelines.apps.demo.studio import DemoBackend
 from tests.helpers.checkpoints import assert_close, quiet
 from tests.release.records import RECORDED
 
@@ -90,7 +90,7 @@ def test_the_api_needs_no_first_frame_and_takes_any_seed(address):
 
 
 def test_large_renders_queue_small_ones_pass_them_and_stop_reaches_only_its_own_visitor(mini):
-    studio = Studio(mini, DemoLimits(max_steps=5000, queue_size=2), "seacache")
+    studio = DemoBackend(mini, DemoLimits(max_steps=5000, queue_size=2), "seacache")
 
     def visit(name, steps, size=256):
         given = {"prompt": "a", "num_inference_steps": steps, "num_images_per_prompt": 4, "width": size, "height": size}
@@ -110,7 +110,7 @@ def test_large_renders_queue_small_ones_pass_them_and_stop_reaches_only_its_own_
 
 
 def test_small_renders_share_passes(mini):
-    studio = Studio(mini, DemoLimits(), "seacache")
+    studio = DemoBackend(mini, DemoLimits(), "seacache")
     arguments = studio.checked("image", {"prompt": "a", "num_inference_steps": 60})
     with ThreadPoolExecutor(3) as pool:
         outputs = list(pool.map(lambda name: list(studio.render(name, "image", arguments))[-1], "abc"))
@@ -121,18 +121,18 @@ def test_the_limits_and_the_first_values_suit_the_model_and_the_machine(mini, ou
     small, published = DemoLimits.suited_to(mini), DemoLimits.suited_to(ours("nano"))
     assert (small.max_pixels, small.max_frames) == (192 * 192, 17)
     assert (published.max_pixels, published.max_frames) == (320 * 256, 33)
-    first = Studio(ours("nano"), published, "seacache").checked("video", {"prompt": "a", "negative_prompt": "b"})
+    first = DemoBackend(ours("nano"), published, "seacache").checked("video", {"prompt": "a", "negative_prompt": "b"})
     assert (first["width"], first["height"], first["num_frames"]) == (320, 192, 33)
 
 
 def test_an_instruction_takes_its_own_size_and_guidance(ours):
-    studio = Studio(ours("nano"), DemoLimits(), "seacache")
+    studio = DemoBackend(ours("nano"), DemoLimits(), "seacache")
     assert studio.instruction_size(480, 832) == (288, 512)
     assert (studio.edit_sampling(True), studio.edit_sampling(False)) == ((35, 6), (50, 4))
 
 
 def restored(pipe, mode, record):
-    form = Form(Studio(pipe, DemoLimits(), "seacache"), mode)
+    form = Form(DemoBackend(pipe, DemoLimits(), "seacache"), mode)
     with gr.Blocks(analytics_enabled=False):
         form.add_prompt()
         form.add_settings()

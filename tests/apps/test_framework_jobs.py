@@ -33,7 +33,7 @@ VIDEO_DEFAULTS = {
 
 @pytest.fixture
 def job(tmp_path):
-    """Loads one job, in a folder with a picture, a portrait clip of 10 fps, four actions and a defaults file."""
+    """Loads one job, in a folder with an image, a portrait video of 10 fps, four actions and a defaults file."""
     Image.new("RGB", (32, 32), "red").save(tmp_path / "start.jfif", "JPEG")
     write_clip(tmp_path / "clip.mp4", smooth_frames(9, 64, 48), 10)
     (tmp_path / "moves.json").write_text(json.dumps([[0.1] * 10] * 4))
@@ -75,7 +75,7 @@ def test_without_a_model_mode(job, tmp_path):
         ({"model_mode": "reasoner", "max_new_tokens": 9}, "reasoner"),
         ({"depth": {"control_path": "clip.mp4"}, "frames": 5}, "`frames` has no effect"),
         ({"model_mode": "audio_image2video"}, "needs a `sound_path`"),
-        ({"vision_path": "clip.mp4", "num_frames": 1}, "edits a picture, but `vision_path` is a clip"),
+        ({"vision_path": "clip.mp4", "num_frames": 1}, "edits an image, but `vision_path` is a video"),
         ({"model_mode": "text2video", "duration_template": "{duration}"}, "`duration_template` can only be"),
         ({"model_mode": "wam", **ROBOT, "domain_name": "libero"}, "7 or 10 or 13 numbers"),
     ],
@@ -132,7 +132,7 @@ def test_a_domain_whose_width_comes_from_the_actions(job, ours, tmp_path):
 
 @pytest.fixture
 def address(job, tmp_path, monkeypatch):
-    """A server on loopback that has the picture, whole, cut short or slowly."""
+    """A server on loopback that has the image, whole, cut short or slowly."""
     in_tmp_path = partial(huggingface_hub.cached_assets_path, assets_dir=tmp_path / "assets")
     monkeypatch.setattr(huggingface_hub, "cached_assets_path", in_tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -40,7 +40,7 @@ RESULT = "pytorch_lora_weights.safetensors"
 
 @pytest.fixture
 def data(tmp_path):
-    """Two pictures of different shapes, and a clip."""
+    """Two images of different shapes, and a video."""
     (folder := tmp_path / "data").mkdir()
     smooth_frames(1)[0].save(folder / "a.png")
     smooth_frames(1, 64, 64, seed=1)[0].save(folder / "b.jpg")
@@ -67,7 +67,7 @@ def samples_in(folder, **settings):
 @pytest.mark.parametrize("family", ["nano", "edge"])
 @pytest.mark.parametrize("lean", [False, True])
 def test_loss_and_gradients_equal_diffusers_with_peft(folder_of, family, lean):
-    """A picture and a conditioned clip, in one ragged batch. The second round reads its text from the cache."""
+    """An image and a conditioned video, in one ragged batch. The second round reads its text from the cache."""
     generator = seeded()
     pipe = load(folder_of(family), low_memory=lean)
     if lean:
@@ -157,8 +157,8 @@ def test_the_result_loads_here_and_in_stock_diffusers_with_its_alpha(folder_of, 
 
 @pytest.mark.parametrize(("budget", "prefills"), [(2**30, 2), (0, 5)])
 def test_latents_are_encoded_once_and_text_within_its_budget(folder_of, data, tmp_path, monkeypatch, budget, prefills):
-    calls, encode, prefill = [], data_set.encode_clip, TextTower.prefill
-    monkeypatch.setattr(data_set, "encode_clip", lambda *args: calls.append("encode") or encode(*args))
+    calls, encode, prefill = [], data_set.encode_video, TextTower.prefill
+    monkeypatch.setattr(data_set, "encode_video", lambda *args: calls.append("encode") or encode(*args))
     monkeypatch.setattr(TextTower, "prefill", lambda *args: calls.append("prefill") or prefill(*args))
     train_lora(folder_of("nano"), data, tmp_path / "out", **QUICK, caption_dropout=0, text_cache_bytes=budget)
     assert (calls.count("encode"), calls.count("prefill")) == (3, prefills)
@@ -277,7 +277,7 @@ def test_a_finished_folder_holds_no_latents_and_no_path_and_is_not_worked_on_aga
     assert {path.name for path in files if path.suffix == ".safetensors"} == {RESULT}
     for folder in (tmp_path, folder_of("nano").parent):
         assert not [path for path in files if bytes(folder) in path.read_bytes()]
-    monkeypatch.delattr(data_set, "encode_clip")
+    monkeypatch.delattr(data_set, "encode_video")
     assert train().losses == losses
     assert not (tmp_path / "out/kept").exists()
 

@@ -70,7 +70,7 @@ def both(name, awkward, clean):
 SAME = {  # the awkward arguments, and the clean ones
     "path as text": lambda tmp: both("image", saved(PICTURE, "a.png"), PICTURE),
     "Path": lambda tmp: both("image", saved(PICTURE, tmp / "a.png"), PICTURE),
-    "list of one picture": lambda tmp: both("image", [PICTURE], PICTURE),
+    "list of one image": lambda tmp: both("image", [PICTURE], PICTURE),
     "opaque RGBA": lambda tmp: both("image", PICTURE.convert("RGBA"), PICTURE),
     "transparent RGBA": lambda tmp: both("image", Image.new("RGBA", (80, 48)), Image.new("RGB", (80, 48), "white")),
     "palette": lambda tmp: both("image", PICTURE.quantize(), PICTURE.quantize().convert("RGB")),

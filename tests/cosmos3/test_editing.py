@@ -1,4 +1,4 @@
-"""Redrawing and inpainting pictures, latents in users' hands, and sweeps."""
+"""Redrawing and inpainting images, latents in users' hands, and sweeps."""
 
 import numpy as np
 import pytest

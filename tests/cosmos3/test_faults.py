@@ -122,9 +122,9 @@ def test_out_of_memory(pipe, ours):
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.mp4", "a.gif", "a.webp"])
 def test_a_full_disk_keeps_the_old_file_and_the_result(ours, tmp_path, name):
-    is_clip = name in ("a.mp4", "a.gif", "a.webp")
-    pipe = ours("nano", Cosmos3VideoPipeline) if is_clip else ours("nano")
-    result = pipe("a", **SMALL, **{"num_frames": 5} if is_clip else {})
+    is_video = name in ("a.mp4", "a.gif", "a.webp")
+    pipe = ours("nano", Cosmos3VideoPipeline) if is_video else ours("nano")
+    result = pipe("a", **SMALL, **{"num_frames": 5} if is_video else {})
     (path := tmp_path / name).write_text("old")
     with files_capped(600), pytest.raises(OSError, match=f"Cannot write .*{name}"):
         result.save(path)

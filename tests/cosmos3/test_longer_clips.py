@@ -1,4 +1,4 @@
-"""Extending clips, redrawing them, and sound as an input."""
+"""Extending videos, redrawing them, and sound as an input."""
 
 import wave
 
@@ -11,7 +11,7 @@ from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipeline
 from omni_pipelines import Cosmos3VideoPipeline, VideoOutput, load_jobs
 from omni_pipelines.apps.cli import main
 from omni_pipelines.cosmos3 import decoding
-from omni_pipelines.media.sound import read_sound
+from omni_pipelines.media.audio import read_audio
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
 
@@ -161,7 +161,7 @@ def test_a_redrawn_clip_follows_its_source(videos, tmp_path):
 @pytest.mark.parametrize(("rate", "channels"), [(48_000, 2), (44_100, 1), (8_000, 2)])
 def test_sound_is_resampled_to_stereo_and_padded(tmp_path, rate, channels):
     for source in (write_wav(tmp_path / "a.wav", tone(rate), rate, channels), (tone(rate), rate)):
-        samples = read_sound(source, 48_000, 30_000)
+        samples = read_audio(source, 48_000, 30_000)
         assert samples.shape == (2, 30_000) and not samples[:, 24_100:].any()
         assert_close(samples[:, 500:23_500], torch.tensor(tone(48_000)[500:23_500]).float().expand(2, -1), 0.01)
 
@@ -190,7 +190,7 @@ def test_sound_needs_an_encoder(ours):
 def test_extend_names_its_own_arguments(videos):
     with pytest.raises(ValueError, match="`chunk_frames` should be at least 9"):
         videos.extend(FRAMES, "a", num_frames=4, chunk_frames=5, **QUICK)
-    with pytest.raises(ValueError, match="With `num_frames`, the clip has 1,000,007 frames"):
+    with pytest.raises(ValueError, match="With `num_frames`, the video has 1,000,007 frames"):
         videos.extend(FRAMES, "a", num_frames=10**6, **QUICK)
 
 

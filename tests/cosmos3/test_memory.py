@@ -213,7 +213,7 @@ def test_native_fp8_products_follow_the_checkpoints_policy(fp8, monkeypatch, cac
     pipe, products, by_step = load(fp8[0]), [], []
     dequantized, product = draw(pipe), kernels.fp8_linear
     pipe.sessions.clear()
-    monkeypatch.setattr(kernels, "has_fp8_products", lambda device: True)
+    monkeypatch.setattr(kernels, "has_fp8_matmul", lambda device: True)
     monkeypatch.setattr(kernels, "fp8_linear", lambda *arguments: products.append(1) or product(*arguments))
     image = draw(pipe, step_cache=cache, callback_on_step_end=lambda *_: by_step.append(len(products)))
     assert by_step == [0, 0, 0, 21, 42, 63, 63, 63]  # seven in each of the generation tower's three layers

@@ -171,8 +171,8 @@ def test_default_recipe_follows_the_control(ours, tmp_path):
     [
         ({"controls": {"pose": DEPTH}}, "edge, blur, depth, seg, wsm"),
         ({"controls": {}}, "`controls`"),
-        ({"controls": ["depth"], "video": DEPTH}, "no clip for depth"),
-        ({"controls": "edge"}, "no clip for edge"),
+        ({"controls": ["depth"], "video": DEPTH}, "no video for depth"),
+        ({"controls": "edge"}, "no video for edge"),
         ({"controls": {"depth": DEPTH, "seg": SEG[:7]}}, "num_frames=7"),
         ({"video": SEG}, "`video` goes with"),
         ({"control_weights": {"edge": 1}}, "each of depth"),

@@ -50,7 +50,7 @@ MODES = {
     "video to video": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "num_frames": 9}),
     "an instruction": (Cosmos3ImagePipeline, PICTURE | {"image": FRAMES[0], "normalize_cfg": True}),
     "inpainting": (Cosmos3ImagePipeline, PICTURE | {"image": FRAMES[0], "mask_image": MASK, "strength": 0.7}),
-    "a redrawn clip with its sound": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "strength": 0.7, "audio": SOUND}),
+    "a redrawn video with its sound": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "strength": 0.7, "audio": SOUND}),
     "a last image": (Cosmos3VideoPipeline, CLIP | {"last_image": FRAMES[0]}),
     "a state row": (Cosmos3ActionPipeline, ROBOT | {"image": FRAMES[0], "state": [0.5] * 10}),
     "transfer": (Cosmos3TransferPipeline, TRANSFER | {"control_guidance": 1.5}),
@@ -104,7 +104,7 @@ def test_a_video_lays_out_each_vae_weight_once(monkeypatch):
         lay_out = getattr(wan_layers, name)
         monkeypatch.setattr(wan_layers, name, lambda weight, f=lay_out: shapes.append(weight.shape) or f(weight))
     chunks, counts = [], []
-    for chunk in wan.decode_clip(vae.cuda(), latents.cuda()):
+    for chunk in wan.decode_video(vae.cuda(), latents.cuda()):
         chunks.append(chunk)
         counts.append(len(shapes))
     assert_close(torch.cat(chunks), expected)

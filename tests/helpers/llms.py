@@ -8,7 +8,7 @@ import transformers
 
 from omni_pipelines.kv.manager import PagedManager
 from omni_pipelines.kv.storage import PagePool
-from omni_pipelines.text.readout import Readout
+from omni_pipelines.text.pooling import Pooling
 from omni_pipelines.text.scheduler import Scheduler
 from tests.helpers.checkpoints import edit_json, make_tokenizer
 
@@ -114,7 +114,7 @@ def random_ids(*lengths, seed=0):
 
 def _progress(request):
     """A readout writes nothing, so it counts as having got on once it has started, and with each row."""
-    is_readout = isinstance(request.decoding, Readout)
+    is_readout = isinstance(request.decoding, Pooling)
     return [len(request.decoding.rows)] if is_readout else request.decoding.draft
 
 

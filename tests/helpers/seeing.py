@@ -1,4 +1,4 @@
-"""Chats with pictures, and the same as inputs for transformers, whose own processor classes need torchvision."""
+"""Chats with images, and the same as inputs for transformers, whose own processor classes need torchvision."""
 
 import json
 import shutil
@@ -33,7 +33,7 @@ def _patches(family, pictures, size):
 
 
 def _clip_patches(family, frames):
-    """The frames are at a size that needs no resizing. A picture's patch has it twice, and a clip's has two frames."""
+    """The frames are at a size that needs no resizing. An image's patch has it twice, and a video's has two frames."""
     patches, grids = _patches(family, frames, CLIPS["size"])
     if family == "edge":
         return patches, torch.tensor([[len(frames), *grids[0, 1:]]])
@@ -44,7 +44,7 @@ def _clip_patches(family, frames):
 
 
 def oracle_inputs(folder, family, chat):
-    """For a chat of one message with at most one clip, whose frames are half a second apart."""
+    """For a chat of one message with at most one video, whose frames are half a second apart."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "text_tokenizer" if "-" not in family else folder)
     text, pictures, inputs = "", [], {}
 

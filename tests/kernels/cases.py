@@ -76,7 +76,7 @@ NAIVE = {
 
 
 def eight_bit_formats(device):
-    has_fp8 = torch.device(device).type == "cpu" or kernels.has_fp8_products(device)
+    has_fp8 = torch.device(device).type == "cpu" or kernels.has_fp8_matmul(device)
     return (torch.int8, FP8) if has_fp8 else (torch.int8,)
 
 

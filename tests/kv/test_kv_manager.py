@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from omni_pipelines.kv.manager import Lease, PagedManager
+from omni_pipelines.kv.manager import BlockTable, PagedManager
 from omni_pipelines.kv.tree import Place, tagged
 
 PAGE = 4
@@ -18,49 +18,51 @@ class World:
     def copy(self, source, target):
         self.memory[target] = dict(self.memory.get(source, {}))
 
-    def run(self, lease, tokens):
+    def run(self, block_table, tokens):
         """Start or go on, check what the cache claims to have, and compute the rest. Returns how much it had."""
         manager = self.manager
         if not (
-            manager.reserve(lease, len(tokens)) if lease.running else manager.start(lease, tokens[:-1], len(tokens))
+            manager.reserve(block_table, len(tokens))
+            if block_table.running
+            else manager.start(block_table, tokens[:-1], len(tokens))
         ):
             return None
-        self.tokens[lease], known = tokens, lease.length
+        self.tokens[block_table], known = tokens, block_table.length
         for at in range(len(tokens)):
-            page = self.memory.setdefault(Place(0, lease.pages[at // PAGE]), {})
+            page = self.memory.setdefault(Place(0, block_table.pages[at // PAGE]), {})
             if at < known:
-                assert page[at % PAGE] == (lease.salt, tokens[: at + 1])
-            page[at % PAGE] = (lease.salt, tokens[: at + 1])
-        manager.commit(lease, tokens, len(tokens))
+                assert page[at % PAGE] == (block_table.salt, tokens[: at + 1])
+            page[at % PAGE] = (block_table.salt, tokens[: at + 1])
+        manager.commit(block_table, tokens, len(tokens))
         return known
 
-    def end(self, lease, **options):
-        if lease.running:
-            self.manager.commit(lease, self.tokens[lease], lease.length, last=True)
-        self.manager.release(lease, **options)
-        del self.tokens[lease]
+    def end(self, block_table, **options):
+        if block_table.running:
+            self.manager.commit(block_table, self.tokens[block_table], block_table.length, last=True)
+        self.manager.release(block_table, **options)
+        del self.tokens[block_table]
 
     def once(self, tokens, **options):
-        known = self.run(lease := Lease(**options), list(tokens))
-        self.end(lease)
+        known = self.run(block_table := BlockTable(**options), list(tokens))
+        self.end(block_table)
         return known
 
     def audit(self):
         manager = self.manager
         indexed = {block for root in manager.roots.values() for block in root.subtree() if block is not root}
-        leased = [block for lease in self.tokens for block in lease.blocks if block.place]
+        leased = [block for block_table in self.tokens for block in block_table.blocks if block.place]
         places = [block.place for block in indexed | set(leased)]
         assert None not in places and len(set(places)) == len(places)
         for index, tier in enumerate(manager.tiers):
             assert sum(place.tier == index for place in places) == tier.used <= tier.capacity
             assert all(place.page < tier.capacity for place in places if place.tier == index)
-        running = {block for lease in self.tokens if lease.running for block in lease.blocks}
+        running = {block for block_table in self.tokens if block_table.running for block in block_table.blocks}
         assert all(block.place.tier == 0 for block in running) and all(root.children for root in manager.roots.values())
         stats = manager.stats
         assert stats.used_pages == len(running)
         assert stats.free_pages + stats.cached_pages + stats.used_pages == manager.capacity
-        for lease in self.tokens:  # nothing open is indexed
-            assert not indexed & set(lease.blocks[lease.length // PAGE :])
+        for block_table in self.tokens:  # nothing open is indexed
+            assert not indexed & set(block_table.blocks[block_table.length // PAGE :])
 
 
 @pytest.mark.parametrize("capacities", [(8,), (8, 3), (6, 2, 5), (12, 0, 30)])
@@ -68,16 +70,16 @@ class World:
 def test_pages_always_add_up_and_hold_what_they_claim(capacities, seed):
     rng, world = Random(seed), World(*capacities, partial_reuse=seed % 4 > 0)
     for _ in range(400):
-        lease, action = rng.choice([*world.tokens, None]), rng.random()
-        if lease is None:
+        block_table, action = rng.choice([*world.tokens, None]), rng.random()
+        if block_table is None:
             tokens = rng.choices([0, 1], [6, 1], k=rng.randint(1, 18))
-            world.run(Lease(rng.choice([None, None, "salt"]), rng.choice([10, 35, 35, 90])), tokens)
+            world.run(BlockTable(rng.choice([None, None, "salt"]), rng.choice([10, 35, 35, 90])), tokens)
         elif action < 0.5:
-            world.run(lease, world.tokens[lease] + rng.choices([0, 1], [6, 1], k=rng.randint(1, 3)))
-        elif action < 0.75 and lease.running:
-            world.manager.suspend(lease)
+            world.run(block_table, world.tokens[block_table] + rng.choices([0, 1], [6, 1], k=rng.randint(1, 3)))
+        elif action < 0.75 and block_table.running:
+            world.manager.suspend(block_table)
         else:
-            world.end(lease, forget=action > 0.95)
+            world.end(block_table, forget=action > 0.95)
         world.audit()
     stats = world.manager.stats
     assert stats.reused_tokens and stats.dropped and (stats.onboarded or len(capacities) == 1)
@@ -110,8 +112,8 @@ def test_a_tagged_token_is_shared_only_with_the_same_content():
     world = World(40)
     reused = []
     for tokens in (chat_about(b"cat"), chat_about(b"dog"), chat_about(b"cat"), [1, 2, 3, 4, 5, *[9] * 6, 6, 7]):
-        reused.append(world.run(lease := Lease(), tokens))
-        world.manager.commit(lease, tokens, len(tokens), last=True)
-        world.manager.release(lease)
+        reused.append(world.run(block_table := BlockTable(), tokens))
+        world.manager.commit(block_table, tokens, len(tokens), last=True)
+        world.manager.release(block_table)
     assert reused == [0, 5, 12, 5]
     assert len({9, tagged(9, b""), tagged(9, b"\0"), tagged(8, b"\0")}) == 4

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from omni_pipelines import Cosmos3VideoPipeline, VideoOutput
 from omni_pipelines.media import read_ffmpeg
 from omni_pipelines.media.read import read_image, read_video
-from omni_pipelines.spec.inputs import clips_in
+from omni_pipelines.spec.inputs import videos_in
 
 QUARTERS = np.array([[(200, 40, 40), (40, 170, 60)], [(40, 60, 200), (220, 200, 50)]], np.uint8)
 PICTURE = QUARTERS.repeat(24, 0).repeat(32, 1)
@@ -220,7 +220,7 @@ def test_the_content_tells_pictures_from_clips(tmp_path):
     for path, frame in zip(stills, numbered(2), strict=True):
         Image.fromarray(frame).save(path, "PNG")
     animation = animate(tmp_path / "a.png", numbered(3), duration=100)
-    assert (len(clips_in(stills)), len(clips_in([animation, clip]))) == (1, 2)
+    assert (len(videos_in(stills)), len(videos_in([animation, clip]))) == (1, 2)
 
 
 def test_a_title_in_another_encoding_and_a_colon_in_the_path(tmp_path, monkeypatch):

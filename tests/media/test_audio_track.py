@@ -6,8 +6,8 @@ import av
 import numpy as np
 import pytest
 
+from omni_pipelines.media.audio import carries_audio, read_audio
 from omni_pipelines.media.read import read_video
-from omni_pipelines.media.sound import has_sound, read_sound
 
 RATE, FPS, PITCH = 16_000, 20, 600
 
@@ -40,7 +40,7 @@ def joined(*paths):
 
 
 def assert_beeps_at(path, second):
-    samples = read_sound(path, RATE, 6 * RATE).numpy()
+    samples = read_audio(path, RATE, 6 * RATE).numpy()
     for channel in samples:
         loud = np.flatnonzero(np.abs(channel) > 0.15) / RATE
         assert [loud[0], loud[-1]] == pytest.approx([second, second + 0.25], abs=0.05)
@@ -96,10 +96,10 @@ def test_the_first_track_that_decodes_is_read(tmp_path, label):
     assert_beeps_at(path, 2)
 
     path.write_bytes(path.read_bytes().replace(b"A_AAC", label))
-    assert has_sound(path)
+    assert carries_audio(path)
     with pytest.raises(ValueError, match="no audio that FFmpeg can decode"):
-        read_sound(path, RATE, RATE)
+        read_audio(path, RATE, RATE)
 
 
 def test_an_empty_track_is_no_audio(tmp_path):
-    assert not has_sound(write(tmp_path / "a.mkv", audio=[]))
+    assert not carries_audio(write(tmp_path / "a.mkv", audio=[]))

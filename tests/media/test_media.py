@@ -1,4 +1,4 @@
-"""Every form of a picture or clip reads as the same pixels, and files written play as they should."""
+"""Every form of an image or video reads as the same pixels, and files written play as they should."""
 
 import json
 from fractions import Fraction
@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageSequence, PngImagePlugin
 from omni_pipelines import read_metadata
 from omni_pipelines.media.fit import fit, fit_as_diffusers_video
 from omni_pipelines.media.read import read_image, read_video
-from omni_pipelines.media.write_video import Sound, video_writer
+from omni_pipelines.media.write_video import Audio, video_writer
 from tests.helpers.media import read_clip, smooth_frames, write_clip
 
 FRAMES = smooth_frames(6)
@@ -164,9 +164,9 @@ def test_bad_media_is_named(tmp_path):
     (tmp_path / "cut.mp4").write_bytes(write_clip(tmp_path / "whole.mp4", FRAMES).read_bytes()[:500])
     for read, source, message in [
         (read_image, tmp_path / "cut.jpg", "cut.jpg is damaged"),
-        (read_image, tmp_path / "whole.mp4", "is a clip, not a picture"),
+        (read_image, tmp_path / "whole.mp4", "is a video, not an image"),
         (read_image, "absent.png", "no file 'absent.png'"),
-        (read_image, CLIP, "one picture"),
+        (read_image, CLIP, "one image"),
         (read_image, RGB * np.nan, "from 0 to 1"),
         (read_image, RGB * 9.0, "0 to 255"),
         (read_image, np.zeros((9, 9, 9)), "RGB"),
@@ -193,7 +193,7 @@ def write(path, fps=24, sound=None, metadata=None, frames=CLIP):
 @pytest.mark.parametrize("seconds_of_sound", [0.1, 3])
 def test_mp4(tmp_path, fps, rate, seconds_of_sound):
     tone = np.sin(np.arange(int(48000 * seconds_of_sound)) / 20, dtype=np.float32) * np.float32([[0.5], [0.1]])
-    path = write(tmp_path / "a.mp4", fps, Sound(tone, 48000), '{"a": "=;#\\n"}')
+    path = write(tmp_path / "a.mp4", fps, Audio(tone, 48000), '{"a": "=;#\\n"}')
     with av.open(path) as file:
         video, audio = file.streams
         assert (video.codec_context.name, video.pix_fmt, video.average_rate, video.frames) == (
@@ -236,7 +236,7 @@ def test_frames_that_no_file_can_hold_are_refused(tmp_path, name, parts, message
 
 def test_a_sample_rate_that_aac_lacks_is_converted(tmp_path):
     tone = np.sin(2 * np.pi * 500 * np.arange(20_000, dtype=np.float32) / 20_000)[None] / 2
-    with av.open(write(tmp_path / "a.mp4", 6, Sound(tone, 20_000))) as file:
+    with av.open(write(tmp_path / "a.mp4", 6, Audio(tone, 20_000))) as file:
         heard = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
     assert np.abs(np.fft.rfft(heard[:48_000])).argmax() == 500
 
@@ -244,7 +244,7 @@ def test_a_sample_rate_that_aac_lacks_is_converted(tmp_path):
 @pytest.mark.parametrize("name", ["a.gif", "a.webp"])
 def test_animations_keep_their_length_and_say_that_they_lose_sound(tmp_path, name):
     with pytest.warns(UserWarning, match="sound"):
-        path = write(tmp_path / name, 24, Sound(np.zeros((2, 9)), 48000), "settings")
+        path = write(tmp_path / name, 24, Audio(np.zeros((2, 9)), 48000), "settings")
     with Image.open(path) as image:
         assert (
             image.info.get("comment", b"").decode() or image.getexif()[ExifTags.Base.ImageDescription]

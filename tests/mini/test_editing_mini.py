@@ -1,4 +1,4 @@
-"""What mini makes of pictures and clips that it is given, by its scorer."""
+"""What mini makes of images and videos that it is given, by its scorer."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ def test_inpainting_adds_the_named_solid_and_leaves_the_other(ours):
 
 
 def test_image_to_image_keeps_the_layout_and_changes_the_colour(ours):
-    """The prompt names neither the table nor the cube's size, depth and turn, so only the picture can give them."""
+    """The prompt names neither the table nor the cube's size, depth and turn, so only the image can give them."""
     cube = Solid("cube", "red", 96, 104, 28, 60)
     wanted = draw(Scene("wooden", (replace(cube, colour="blue"),)))
     picture = draw(Scene("wooden", (cube,)))

@@ -1,4 +1,4 @@
-"""With its default settings, mini learns a night sky from 24 pictures and draws it for other prompts."""
+"""With its default settings, mini learns a night sky from 24 images and draws it for other prompts."""
 
 from random import Random
 

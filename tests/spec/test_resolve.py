@@ -65,9 +65,9 @@ def test_each_source_of_defaults_overrides_the_one_before():
 
 def test_defaults_follow_the_input_clip_unless_the_argument_is_given():
     clip, arguments = SimpleNamespace(fps=12.0, size=(900, 500)), {"prompt": "a", "controls": {"seg": "a.mp4"}}
-    followed = resolve(MODES["transfer"], arguments, input_clip=clip)
+    followed = resolve(MODES["transfer"], arguments, input_video=clip)
     assert (followed.fps, followed.width, followed.height, followed.control_guidance) == (12, 720, 1280, 2)
-    given = resolve(MODES["transfer"], arguments | {"fps": 30, "width": 64}, input_clip=clip)
+    given = resolve(MODES["transfer"], arguments | {"fps": 30, "width": 64}, input_video=clip)
     assert (given.fps, given.width, given.height) == (30, 64, 720)
 
 

@@ -81,7 +81,7 @@ def test_a_batch_that_mixes_every_mode_and_route(folder, prompts, reference, str
     def watching(model, cache, pieces, *rest):
         mixes.append({getattr(piece.request.decoding, "mode", None) for piece in pieces})
         for request, _, _ in pieces:  # no open block is indexed
-            assert request.lease.shared * 32 <= len(request.decoding.tokens)
+            assert request.block_table.shared * 32 <= len(request.decoding.tokens)
         return run_pass(model, cache, pieces, *rest)
 
     monkeypatch.setattr(engine, "run_pass", watching)

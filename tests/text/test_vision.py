@@ -29,7 +29,7 @@ CHATS = [
     chat_about(noise_picture(30, 41), "What is this?"),
     chat_about("Compare", noise_picture(9, 5), noise_picture(16, 16, 1), "with care."),
     chat_about(CLIP, "What happens?", noise_picture(12, 20)),
-    chat_about("No picture here."),
+    chat_about("No image here."),
 ]
 
 
@@ -59,7 +59,7 @@ def tower_calls(monkeypatch):
 @pytest.mark.parametrize("family", [*SEEING, "nano", "edge"])
 def test_logits_equal_transformers(seeing_folder, family, monkeypatch):
     if family.startswith("qwen2") and Version(transformers.__version__) < Version("5.27"):
-        pytest.skip("Before 5.27, transformers gives the text after a long clip positions that lie inside the clip.")
+        pytest.skip("Before 5.27, transformers gives the text after a long video positions that lie inside the video.")
     poison_new_pages(monkeypatch)
     folder = seeing_folder(family)
     inputs = [oracle_inputs(folder, family, chat) for chat in CHATS]

@@ -16,7 +16,7 @@ from omni_models.cosmos3.adapter_methods import AdaptableWeights
 from omni_models.cosmos3.checkpoint import load_transformer, read_config, save_transformer
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
-from omni_models.cosmos3.fixed import FixedStack
+from omni_models.cosmos3.graph_runner import StackGraphRunner
 from omni_models.cosmos3.inputs import Branch, Segment, alike_branches
 from omni_models.cosmos3.media_attention import BranchRows, if_approximate
 from omni_models.cosmos3.parallel import require_divisible, run_across_ranks
@@ -56,7 +56,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
         self.step_cache: Any = None  # Pipelines read this setting. Each run keeps its own history.
         self.text_source: WeightStream | None = None  # with `low_memory`
-        self.fixed: FixedStack | None = None  # with `compile` or CUDA graphs
+        self.fixed: StackGraphRunner | None = None  # with `compile` or CUDA graphs
         self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
         self.shards: ShardedLayers | None = None
@@ -105,7 +105,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
     def quantizes_step(self, step: int, steps: int, device: torch.device) -> bool:
         """Whether the generation tower multiplies in 8 bits in this step. The text tower never does."""
         if self.quantization not in DYNAMIC:
-            return self.spec.allows_fp8_matmuls(step, steps) and kernels.has_fp8_products(device)
+            return self.spec.allows_fp8_matmuls(step, steps) and kernels.has_fp8_matmul(device)
         require_matmul(self.quantization, device)
         edge = min(self.full_precision_steps, steps // 4)  # A few-step model still gets half of its steps in 8 bits.
         return edge <= step < steps - edge
@@ -220,12 +220,12 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> None:
         """Compile the generation tower, and on a GPU replay it as a graph. `options` are `torch.compile`'s."""
         self._require_whole_layers("`compile`")
-        self.fixed = FixedStack(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
+        self.fixed = StackGraphRunner(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> None:
         """On a GPU, replay the generation tower as a graph. This needs no compiling."""
         self._require_whole_layers("`cuda_graphs`")
-        self.fixed = FixedStack(cuda_graphs=True, compiled=self.compiled)
+        self.fixed = StackGraphRunner(cuda_graphs=True, compiled=self.compiled)
 
     @property
     def compiled(self) -> CompiledLayers | None:

@@ -62,7 +62,7 @@ class Fp8Linear(QuantizedLinear):
         bias = None if self.bias is None else self.bias.to(x.dtype)
         scales = self.weight_scale.repeat(self.out_features)
         # Without FP8 matmuls, a GPU has no instructions with which Triton could read the weight either.
-        is_native = kernels.has_fp8_products(x.device)
+        is_native = kernels.has_fp8_matmul(x.device)
         multiply = kernels.scaled_linear if is_native else kernels.scaled_linear.torch_version
         return multiply(x, None, self.weight, scales, bias, x.dtype)
 

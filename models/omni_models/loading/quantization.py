@@ -22,7 +22,7 @@ def require_matmul(kind: str | None, device: torch.device | None) -> None:
     if kind != "fp8-dynamic":
         return
     gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    if not any(map(kernels.has_fp8_products, [device] if device else gpus)):
+    if not any(map(kernels.has_fp8_matmul, [device] if device else gpus)):
         raise ValueError(
             f"`quantize` cannot be fp8-dynamic on {device or 'this machine'}: FP8 matmuls need an NVIDIA GPU of "
             "compute capability 8.9 or more. int8-dynamic runs everywhere."

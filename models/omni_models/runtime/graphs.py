@@ -57,7 +57,7 @@ class _Shape:
     graph: tuple[Callable[[], None], Tensor] | None = None
 
 
-class Replays:
+class CudaGraphCache:
     """Input buffers and a CUDA graph for each shape of pass. The owner must hold its lock while it uses them."""
 
     def __init__(self, *, graphs: bool) -> None:

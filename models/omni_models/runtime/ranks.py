@@ -56,7 +56,7 @@ class Ranks:
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
 
-    def first_ranks(self, values: Sequence[float]) -> list[float]:
+    def broadcast(self, values: Sequence[float]) -> list[float]:
         """Broadcasts the values of rank 0 to all ranks."""
         tensor = torch.tensor(values, dtype=torch.float64)
         with _talking():

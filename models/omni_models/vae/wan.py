@@ -1,6 +1,6 @@
 """Between pixels and the transformer's normalized latents, through diffusers' Wan VAE.
 
-The stock module keeps a clip's convolution state on itself. Nothing here does, so threads can share one VAE.
+The stock module keeps a video's convolution state on itself. Nothing here does, so threads can share one VAE.
 """
 
 import copy
@@ -21,7 +21,7 @@ from omni_models.runtime.memory import free_bytes, is_out_of_memory
 from omni_models.vae.wan_layers import WanPass, decode_frame
 from omni_models.vae.wan_tiles import TILE_SIDE, decode_in_tiles
 
-_PIXELS_PER_PASS = 2**18  # Small images, or a small clip's frames, share a pass. More would only cost memory.
+_PIXELS_PER_PASS = 2**18  # Small images, or a small video's frames, share a pass. More would only cost memory.
 _OWN_METHODS = threading.Lock()  # diffusers' `encode` and `decode` keep their state on the VAE.
 
 
@@ -38,7 +38,7 @@ def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
 def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip: bool) -> int:
     """An estimate of the decoder's working memory, in tensors of its last stage.
 
-    A picture's peak is 14 of them, and a clip's, with its frames and history, is 85. The rest is for cuDNN's workspace.
+    An image's peak is 14 of them, and a video's, with its frames and history, is 85. The rest is for cuDNN's workspace.
     """
     width = config.get("decoder_base_dim") or config["base_dim"]
     return (100 if clip else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
@@ -54,7 +54,7 @@ def tiled_decode_bytes(config: Mapping[str, Any], pixels: int, frames: int, item
 
 
 def laid_out_bytes(vae: AutoencoderKLWan, itemsize: int) -> int:
-    """A GPU also keeps the decoder's weights in a second layout while it decodes a clip."""
+    """A GPU also keeps the decoder's weights in a second layout while it decodes a video."""
     return itemsize * sum(weight.numel() for weight in vae.decoder.parameters())
 
 
@@ -75,7 +75,7 @@ def _own_decode(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
 
 def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
     """The VAE, or a copy of it in the dtype to compute in."""
-    # Where half precision is emulated, a float32 copy pays for itself within one picture.
+    # Where half precision is emulated, a float32 copy pays for itself within one image.
     dtype = torch.float32 if is_emulated(vae.dtype, vae.device) else vae.dtype
     if all(weight.dtype == dtype for weight in vae.parameters()):
         return vae
@@ -97,7 +97,7 @@ def _pixels_per_frame(vae: AutoencoderKLWan, latents: Tensor) -> int:
 
 
 def _steps_per_chunk(vae: AutoencoderKLWan, pixels_per_frame: int) -> int:
-    """How many latent frames of a clip share a pass."""
+    """How many latent frames of a video share a pass."""
     return max(1, _PIXELS_PER_PASS // (pixels_per_frame * vae.config.scale_factor_temporal))
 
 
@@ -112,17 +112,17 @@ def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
 
 @apply_forward_hook
 @torch.no_grad()
-def decode_clip(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
+def decode_video(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
     """One sample's [channels, frames, h, w] to float32 chunks of [frames, 3, height, width] in -1..1.
 
-    Memory does not grow with the clip, except in tiles or through the VAE's own `decode`.
+    Memory does not grow with the video, except in tiles or through the VAE's own `decode`.
     """
     if latents.shape[1] == 1:
         yield decode_images(vae, latents[None])
     elif _needs_own_methods(vae):
         yield _own_decode(vae, latents[None])[0].transpose(0, 1)
     else:
-        yield from _tiled_if_need_be(_clip_chunks, _fast(vae), latents[None], clip=True)
+        yield from _tiled_if_need_be(_video_chunks, _fast(vae), latents[None], clip=True)
 
 
 def _tiled_if_need_be(
@@ -132,7 +132,7 @@ def _tiled_if_need_be(
     *,
     clip: bool,
 ) -> Iterator[Tensor]:
-    """If memory is short or runs out, the remaining pictures are decoded in tiles, so the denoising is not lost."""
+    """If memory is short or runs out, the remaining images are decoded in tiles, so the denoising is not lost."""
     raw = _denormalize(vae, latents)
     needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), vae.dtype.itemsize, clip=clip)
     if clip and not raw.is_cpu:
@@ -164,7 +164,7 @@ def _image_groups(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
         yield _as_pixels(decode_frame(vae, group[:, :, 0]))
 
 
-def _clip_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
+def _video_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
     wan_pass = WanPass(vae)
     chunks = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
     for chunk in chunks:
@@ -174,10 +174,10 @@ def _clip_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
 
 @apply_forward_hook
 @torch.no_grad()
-def encode_clip(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
+def encode_video(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
     """[batch, 3, frames, height, width] in -1..1, on any device, to float32 [batch, channels, latent frames, h, w].
 
-    The VAE is causal, so the start of a clip encodes to the start of its latents. Frames past the last whole step
+    The VAE is causal, so the start of a video encodes to the start of its latents. Frames past the last whole step
     in time are left out.
     """
     if _needs_own_methods(vae):

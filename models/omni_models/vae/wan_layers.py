@@ -1,7 +1,7 @@
-"""A Wan VAE's layers on pictures and clips, with less arithmetic than the stock modules need.
+"""A Wan VAE's layers on images and videos, with less arithmetic than the stock modules need.
 
 Tensors are channels last: [batch, frames, height, width, channels]. A causal convolution skips the taps that would
-meet the zeros before a clip, so a picture needs only 2-D convolutions. Upsampling is computed by phases.
+meet the zeros before a video, so an image needs only 2-D convolutions. Upsampling is computed by phases.
 The code reads the stock modules' weights and keeps nothing on them, so threads can share the VAE.
 """
 
@@ -22,7 +22,7 @@ _CHANNELS_PER_PART = 256  # A CPU folds an upsampler's weight in parts, which st
 
 
 class WanPass:
-    """One batch of clips through the encoder or the decoder, in consecutive chunks of frames."""
+    """One batch of videos through the encoder or the decoder, in consecutive chunks of frames."""
 
     def __init__(self, vae: AutoencoderKLWan) -> None:
         self.vae, self.patch_size = vae, vae.config.patch_size or 1
@@ -93,7 +93,7 @@ class WanPass:
                 branch = self._chain([*layer.resnets, layer.upsampler], x)
                 if layer.avg_shortcut is None:
                     return branch
-                # The clip's first frame is not doubled in time, and takes the shortcut's last slot.
+                # The video's first frame is not doubled in time, and takes the shortcut's last slot.
                 return branch.add_(_duplicate_up(layer.avg_shortcut, x)[:, -branch.shape[1] :])
             case wan.WanUpBlock():
                 return self._chain([*layer.resnets, *(layer.upsamplers or ())], x)
@@ -112,14 +112,14 @@ class WanPass:
         taps = conv.weight.shape[2]
         window = self._with_history(conv, x, taps - 1)
         earlier = window.shape[1] - x.shape[1]
-        # The clip's first frames have fewer frames before them than the kernel has taps.
+        # The video's first frames have fewer frames before them than the kernel has taps.
         windows = [window[:, :seen] for seen in range(earlier + 1, min(taps, window.shape[1] + 1))]
         if window.shape[1] >= taps:
             windows.append(window)
         return join([self._convolve_frames(conv, frames) for frames in windows], 1)
 
     def _double_frames(self, conv: nn.Module, x: Tensor) -> Tensor:
-        """The clip's first frame stays single, and the convolution never sees it."""
+        """The video's first frame stays single, and the convolution never sees it."""
         parts = []
         if self._is_first_chunk:
             parts, x = [x[:, :1]], x[:, 1:]
@@ -129,7 +129,7 @@ class WanPass:
         return join(parts, 1)
 
     def _halve_frames(self, conv: Any, x: Tensor) -> Tensor:
-        """The clip's first frame passes unchanged. Each later pair is convolved with the frame before it."""
+        """The video's first frame passes unchanged. Each later pair is convolved with the frame before it."""
         parts = [x[:, :1]] if self._is_first_chunk else []
         window = self._with_history(conv, x, 1)
         if window.shape[1] > 1:
@@ -152,7 +152,7 @@ class WanPass:
         return join([_upsample_on_cpu(x, *part) for part in parts], -1)
 
     def _weight_of(self, conv: Any, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
-        """The weight is laid out once, and kept for the clip's later chunks."""
+        """The weight is laid out once, and kept for the video's later chunks."""
         weight = self._laid_out.pop(conv, None)
         if weight is None:
             weight = lay_out(conv.weight)

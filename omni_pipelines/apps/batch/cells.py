@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_shallow, require_within
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
@@ -175,7 +176,7 @@ def pairs(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return {choice(name): item for name, item in value.items()}
     if not isinstance(value, list | tuple):
-        raise ValueError("should be pairs, as in `edge=edges.mp4; depth=depth.mp4`")
+        raise ArgumentError("should be pairs, as in `edge=edges.mp4; depth=depth.mp4`")
     split = [word(item).partition("=") for item in value if word(item)]
     return {choice(name): item.strip() or None for name, _, item in split}
 

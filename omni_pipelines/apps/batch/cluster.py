@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from omni_pipelines.apps.batch.jobs import Job
 from omni_pipelines.apps.batch.replica import DEPTH, Outcome, Replica, Setup
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import input_paths
 
@@ -170,7 +171,7 @@ def _replicas(ray: Any, workers: int | None, *, on_cpu: bool) -> tuple[int, dict
     gpus = 0 if on_cpu else int(sum(node.get("GPU", 0) for node in nodes))
     if gpus:
         if workers and workers > gpus:
-            raise ValueError(f"`workers` is {workers}, but a worker takes a GPU and there are {gpus}.")
+            raise ArgumentError("`workers` is {}, but a worker takes a GPU and there are {}.", workers, gpus)
         return workers or gpus, {"num_gpus": 1, "num_cpus": 1}
     count = workers or len(nodes)
     replicas_per_node = math.ceil(count / len(nodes))
@@ -189,7 +190,9 @@ def _connected(address: str | None) -> Iterator[tuple[Any, dict[str, str | None]
         borrowed = ray.is_initialized()  # The caller has its own connection, which we leave open.
         if borrowed:
             if address not in (None, "auto"):
-                raise ValueError("This process has already joined a Ray cluster, so `ray_address` can only be 'auto'.")
+                raise ArgumentError(
+                    "This process has already joined a Ray cluster, so `ray_address` can only be 'auto'."
+                )
         elif address:
             ray.init(address, logging_level=logging.ERROR)
         elif ray._private.ray_constants.ENABLE_RAY_CLUSTER:

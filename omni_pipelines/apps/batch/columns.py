@@ -10,6 +10,7 @@ from omni_pipelines.apps.batch import cells, framework
 from omni_pipelines.apps.batch.input_files import PROMPT_FILES
 from omni_pipelines.media.tables import is_note, spelling_of
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
 from omni_pipelines.spec.values import Prompt
 
@@ -231,5 +232,5 @@ def _with_width_and_height(values: dict[str, Any]) -> dict[str, Any]:
         return values
     sides = dict(zip(("width", "height"), values.pop("size"), strict=True))
     if any(values.get(name, side) != side for name, side in sides.items()):
-        raise ValueError("`size` differs from `width` and `height`. Give only one of them.")
+        raise ArgumentError("`size` differs from `width` and `height`. Give only one of them.")
     return values | sides

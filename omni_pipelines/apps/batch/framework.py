@@ -7,9 +7,10 @@ from typing import Any
 
 from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.batch.input_files import InputFiles
-from omni_pipelines.spec.clip_requests import CONTROLS
 from omni_pipelines.spec.embodiments import find_embodiment
-from omni_pipelines.spec.pictures import is_still
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_still
+from omni_pipelines.spec.video_requests import CONTROLS
 
 ALIASES = {
     "num_steps": "num_inference_steps",
@@ -71,7 +72,7 @@ def _control(value: Any) -> dict[str, Any]:
 def _model_mode(value: Any) -> str:
     mode = cells.choice(value)
     if mode == "reasoner":
-        raise ValueError("names reasoner, a mode of cosmos-framework that a batch cannot run. `omni chat` does")
+        raise ArgumentError("names reasoner, a mode of cosmos-framework that a batch cannot run. `omni chat` does")
     if mode not in _MODES:
         raise ValueError(f"should be one of {', '.join(_MODES)}")
     return mode
@@ -139,7 +140,7 @@ def translate(values: dict[str, Any], inherited: Container[str], files: InputFil
 
 
 def deduced_mode(values: Mapping[str, Any]) -> str:
-    """The `model_mode` of a job that states none. Its `vision_path` says what a clip starts from."""
+    """The `model_mode` of a job that states none. Its `vision_path` says what a video starts from."""
     return "text2image" if values.get("num_frames") == 1 else "text2video"
 
 
@@ -148,7 +149,7 @@ def _set_mode(job: Translation, values: dict[str, Any]) -> None:
         return
     implied = _MODES[values["model_mode"]]
     if given := job.own.keys() & implied.keys():
-        raise ValueError(f"Give `model_mode` or `{min(given)}`, not both.")
+        raise ArgumentError("Give `model_mode` or `{}`, not both.", min(given))
     job.own |= implied
 
 
@@ -170,12 +171,12 @@ def _set_input(job: Translation, values: dict[str, Any], files: InputFiles) -> N
         is_transfer = not values.keys().isdisjoint(CONTROLS)
         name = "image" if is_still(Path(path)) and not is_transfer else "video"
         if job.own.get("pipeline") == "image" and name == "video" and not is_transfer:
-            raise ValueError(f"`model_mode` {mode} edits a picture, but `vision_path` is a clip.")
+            raise ArgumentError("`model_mode` {} edits an image, but `vision_path` is a video.", mode)
         if name in job.own:
-            raise ValueError(f"Give `vision_path` or `{name}`, not both.")
+            raise ArgumentError("Give `vision_path` or `{}`, not both.", name)
         job.own[name] = path
     elif mode in _NEED_A_VISION_PATH and values.keys().isdisjoint(("image", "video", *CONTROLS)):
-        raise ValueError(f"`model_mode` {mode} needs a `vision_path`.")
+        raise ArgumentError("`model_mode` {} needs a `vision_path`.", mode)
 
     if "video" not in job.own:
         job.ignore("condition_video_keep")
@@ -184,13 +185,13 @@ def _set_input(job: Translation, values: dict[str, Any], files: InputFiles) -> N
 
 
 def _set_sound(job: Translation, values: dict[str, Any]) -> None:
-    follows_sound = values.get("model_mode") == "audio_image2video"
+    follows_audio = values.get("model_mode") == "audio_image2video"
     if "sound_path" not in values:
-        if follows_sound and "audio" not in values:
-            raise ValueError("`model_mode` audio_image2video needs a `sound_path`.")
+        if follows_audio and "audio" not in values:
+            raise ArgumentError("`model_mode` audio_image2video needs a `sound_path`.")
     elif "audio" in values:
-        raise ValueError("Give `sound_path` or `audio`, not both.")
-    elif follows_sound or values.get("enable_sound"):
+        raise ArgumentError("Give `sound_path` or `audio`, not both.")
+    elif follows_audio or values.get("enable_sound"):
         job.own["audio"] = values["sound_path"]
     else:
         job.ignored.append("sound_path")
@@ -201,14 +202,14 @@ def _set_image(job: Translation) -> None:
     if "image" not in job.own:
         return
     job.ignore("upsample", "upsample_seed")
-    if not {"resolution", "aspect_ratio"} <= job.own.keys():  # Only both together replace the picture's own shape.
+    if not {"resolution", "aspect_ratio"} <= job.own.keys():  # Only both together replace the image's own shape.
         job.ignore("resolution", "aspect_ratio")
 
 
 def _set_prompts(job: Translation, values: dict[str, Any], files: InputFiles) -> None:
     mode = values.get("negative_metadata_mode", "none")
     if mode not in ("none", "same"):
-        raise ValueError(f"`negative_metadata_mode` should be none or same (got {mode!r}).")
+        raise ArgumentError("`negative_metadata_mode` should be none or same (got {!r}).", mode)
     if mode == "none" and not values.get("negative_prompt_keep_metadata", True):
         job.own["add_negative_template"] = False
     if values.get("negative_prompt_file") == _BUILT_IN_NEGATIVE and not (files.folder / _BUILT_IN_NEGATIVE).exists():
@@ -254,12 +255,12 @@ def _set_transfer(job: Translation, values: dict[str, Any], inherited: Container
     job.ignore("num_frames", "upsample", "upsample_seed")
     job.implied = {"max_frames": 5000, "fps": 10.0 if is_wsm_alone else 24.0}
     if "video" in job.own:
-        _follow_source_clip(job, is_needed=bool(derived or job.own.get("num_first_chunk_conditional_frames")))
+        _follow_source_video(job, is_needed=bool(derived or job.own.get("num_first_chunk_conditional_frames")))
     else:
         job.ignore("aspect_ratio")  # The first control's shape wins.
 
 
-def _follow_source_clip(job: Translation, *, is_needed: bool) -> None:
+def _follow_source_video(job: Translation, *, is_needed: bool) -> None:
     """Its frame rate beats the job's. Beside ready-made controls, that may be all that it gives."""
     from omni_pipelines.media.read import read_video  # This imports torch, which most jobs do not need to be checked.
 

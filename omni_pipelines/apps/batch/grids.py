@@ -6,6 +6,7 @@ from typing import Any
 
 from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.batch.columns import column_of, header_of
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit, parse_json, require_within
 
 _ADVICE = '`grid` should give a list of values for each column, as in {"colour": ["red", "blue"], "seed": [1, 2]}.'
@@ -25,7 +26,7 @@ def grid_rows(row: Mapping[Any, Any]) -> Iterator[Mapping[Any, Any]]:
     for axis in axes:
         own_header = axis if axis in others else header_of(column_of(axis), others)
         if not cells.is_empty(others.pop(own_header, None)):
-            raise ValueError(f"`{axis}` is given twice: in the job and in its `grid`.")
+            raise ArgumentError("`{}` is given twice: in the job and in its `grid`.", axis)
     for values in product(*axes.values()):
         yield others | dict(zip(axes, values, strict=True))
 

@@ -13,7 +13,7 @@ def varying_arguments(job: Job) -> list[str]:
     names = ["prompt", "negative_prompt", "seed"]
     if job.pipeline == "video":
         names += ["image", "last_image", "audio"]
-    elif job.pipeline == "image" and {"height", "width"} <= job.arguments.keys():  # Else the size follows the picture.
+    elif job.pipeline == "image" and {"height", "width"} <= job.arguments.keys():  # Else the size follows the image.
         names += ["image", "mask_image"]
     return [name for name in names if name in job.arguments]
 
@@ -25,7 +25,7 @@ def shape_of(job: Job) -> str:
 
 
 def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
-    """Groups jobs into batches. By default clips are not batched, since one Cosmos3 clip fills a GPU."""
+    """Groups jobs into batches. By default videos are not batched, since one Cosmos3 video fills a GPU."""
     groups: list[list[Job]] = []
     filling: dict[str, list[Job]] = {}
     for job in jobs:

@@ -11,6 +11,7 @@ from omni_pipelines.apps.batch import cells, names
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.text_files import read_prompt_file
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import SETTINGS
 
 INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Path)
@@ -27,7 +28,7 @@ class InputFiles:
         written = cells.path(written)
         if is_web_address(written):
             if not self.allow_urls:
-                raise ValueError(f"`{name}` is a URL. Download it first, or let that be done with `allow_urls`.")
+                raise ArgumentError("`{}` is a URL. Download it first, or let that be done with `allow_urls`.", name)
             return str(_downloaded(written))
         for spelling in (written, written.replace("\\", "/")):
             # Unlike their pathlib counterparts, these two functions never raise.
@@ -35,15 +36,15 @@ class InputFiles:
             if os.path.isfile(path):  # noqa: PTH113
                 return str(path.resolve())
         if "://" in written:
-            raise ValueError(f"`{name}` is a URL that cannot be downloaded: only http and https can.")
-        raise ValueError(f"`{name}`: there is no file {str(self.folder / written)!r}.")
+            raise ArgumentError("`{}` is a URL that cannot be downloaded: only http and https can.", name)
+        raise ArgumentError("`{}`: there is no file {!r}.", name, str(self.folder / written))
 
     def resolved(self, values: dict[str, Any]) -> dict[str, Any]:
         """Makes the paths absolute, and reads the prompts that are in files."""
         values = dict(values)
         for source, name in PROMPT_FILES.items():
             if source in values and name in values:
-                raise ValueError(f"Give `{name}` or `{source}`, not both.")
+                raise ArgumentError("Give `{}` or `{}`, not both.", name, source)
             if source in values:
                 prompt_path = self.find(source, values.pop(source))
                 values[name] = cells.prompt(read_prompt_file(Path(prompt_path)))

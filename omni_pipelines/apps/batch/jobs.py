@@ -27,10 +27,11 @@ from omni_pipelines.apps.batch.columns import (
 )
 from omni_pipelines.apps.batch.input_files import InputFiles, map_inputs
 from omni_pipelines.apps.batch.job_files import read_rows
-from omni_pipelines.apps.batch.rows import Written, cells_of, read_row
+from omni_pipelines.apps.batch.rows import ParsedRow, cells_of, read_row
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.media.tables import Row, fault_report
 from omni_pipelines.spec.arguments import suggestion
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
@@ -198,13 +199,13 @@ class _Resolver:
                 self.ignored.setdefault(name, row.place)
             self._add(written, row.place)
 
-    def _count_filled(self, written: Written) -> None:
+    def _count_filled(self, written: ParsedRow) -> None:
         """A small file can make a long text for each of many jobs."""
         texts = [written.own.get("prompt", ""), written.own.get("negative_prompt", ""), *written.labels.values()]
         self.filled_characters += sum(len(str(text)) for text in texts)
         require_within("filled_characters", self.filled_characters, "The batch")
 
-    def _add(self, written: Written, place: str, *, has_default_seed: bool = False) -> None:
+    def _add(self, written: ParsedRow, place: str, *, has_default_seed: bool = False) -> None:
         own = written.own
         stem, suffix = _split(own.pop("name", ""))
         stated_mode = own.pop("pipeline", None)
@@ -252,9 +253,11 @@ class _Resolver:
         *folders, _ = name.casefold().split("/")
         for folder in folders:
             if folder.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".json", ".jsonl", ".html")):
-                raise ValueError(f"The folder {folder!r} in `name` could be taken for a file. Leave its suffix out.")
+                raise ArgumentError(
+                    "The folder {!r} in `name` could be taken for a file. Leave its suffix out.", folder
+                )
 
-    def _arguments(self, mode: str, written: Written, usual_shape: str) -> dict[str, Any]:
+    def _arguments(self, mode: str, written: ParsedRow, usual_shape: str) -> dict[str, Any]:
         defaults = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
         if mode == "image" and not self._works_on_default_image(written.own):
             defaults.pop("image", None)
@@ -283,22 +286,24 @@ class _Resolver:
 
     def _check(self, mode: str, arguments: dict[str, Any], suffix: str, count: int) -> None:
         if "prompt" not in arguments:
-            raise ValueError("There is no `prompt`, or it is empty.")
+            raise ArgumentError("There is no `prompt`, or it is empty.")
         if _WEB_UI_INFO.search(arguments["prompt"]) and json_object(arguments["prompt"]) is None:
-            raise ValueError("`prompt` holds a web UI's image info. Move its negative prompt and settings out of it.")
+            raise ArgumentError(
+                "`prompt` holds a web UI's image info. Move its negative prompt and settings out of it."
+            )
         if count < 1:
-            raise ValueError(f"`count` should be at least 1 (got {count}).")
+            raise ArgumentError("`count` should be at least 1 (got {}).", count)
         require_within("jobs", len(self.jobs) + count, "With this `count`, the batch")
         if not -1 <= arguments.get("seed", 0) <= 2**63 - count:
-            raise ValueError(f"`seed` should be from 0 to 2**63 - 1 (got {arguments['seed']}).")
+            raise ArgumentError("`seed` should be from 0 to 2**63 - 1 (got {}).", arguments["seed"])
         if suffix and suffix not in suffixes_of(mode):
-            raise ValueError(f"The `name` of this {mode} job cannot end in {suffix}.")
+            raise ArgumentError("The `name` of this {} job cannot end in {}.", mode, suffix)
         # Jobs that differ only in their prompts and seed are validated once.
         shared = arguments | {"prompt": "", "negative_prompt": "", "seed": 0}
         key = repr((mode, shared))
         if key not in self.checked:
             if unfit := arguments.keys() - parameters_of(mode):
-                raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
+                raise ArgumentError("`{}` does not apply to {} generation.", min(unfit), mode)
             resolve(request_class(mode), shared)
             self.checked.add(key)
 
@@ -317,8 +322,8 @@ def _header_fault(rows: list[Row], fields: TemplateFields) -> str | None:
 
 def _takes_shape_from_input(mode: str, arguments: Mapping[str, Any]) -> bool:
     is_edit = mode == "image" and "image" in arguments
-    works_on_clip = mode == "transfer" or "strength" in arguments or "extend_by" in arguments
-    return (is_edit or works_on_clip) and "aspect_ratio" not in arguments
+    works_on_video = mode == "transfer" or "strength" in arguments or "extend_by" in arguments
+    return (is_edit or works_on_video) and "aspect_ratio" not in arguments
 
 
 def first_seed_of(prompt: str) -> int:
@@ -328,14 +333,14 @@ def first_seed_of(prompt: str) -> int:
 def _read_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     for name in defaults:
         if column_of(name) not in COLUMNS:
-            raise ValueError(f"`{name}` is not a column, so it cannot have a default.{suggestion(name, COLUMNS)}")
+            raise ArgumentError("`{}` is not a column, so it cannot have a default.{}", name, suggestion(name, COLUMNS))
         if column_of(name) in (*framework.COLUMNS, "defaults_file", "grid"):
-            raise ValueError(f"`{name}` depends on the job, so it cannot have a default. Use our own columns.")
+            raise ArgumentError("`{}` depends on the job, so it cannot have a default. Use our own columns.", name)
     values, labels = read_cells(defaults)
     if labels:
-        raise ValueError(f"The default `{min(labels)}` should be WIDTHxHEIGHT, such as 1280x720.")
+        raise ArgumentError("The default `{}` should be WIDTHxHEIGHT, such as 1280x720.", min(labels))
     if "name" in values:
-        raise ValueError("`name` cannot have a default, since names have to differ.")
+        raise ArgumentError("`name` cannot have a default, since names have to differ.")
     return values
 
 
@@ -345,7 +350,7 @@ def _split(name: str) -> tuple[str, str]:
     suffix = f"{dot}{ending.lower()}"
     if suffix in (".mov", ".webm", ".mkv", ".avi", ".tif", ".tiff", ".bmp", ".avif"):
         formats = ", ".join(sorted({*IMAGE_SUFFIXES, *VIDEO_SUFFIXES}))
-        raise ValueError(f"`name` ends in {suffix}. The formats are {formats}.")
+        raise ArgumentError("`name` ends in {}. The formats are {}.", suffix, formats)
     if suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES:
         return stem, suffix
     return name, ""

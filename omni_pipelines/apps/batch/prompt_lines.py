@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from omni_pipelines.spec.errors import ArgumentError
+
 _COMMENT = re.compile(r"#(\s|#|$)")
 _COMMENT_OR_PROMPT = re.compile(r"#(?!\d+\b)|//")  # "#1 mug" is a prompt.
 _QUOTED_OR_FLAG = re.compile(
@@ -67,7 +69,7 @@ def _read_job(lines: list[str]) -> dict[str, str]:
     for line in info:
         for column, value in _read_info_line(line):
             if column in cells:
-                raise ValueError(f"The lines below this prompt give `{column}` a second time.")
+                raise ArgumentError("The lines below this prompt give `{}` a second time.", column)
             cells[column] = value
     return cells
 
@@ -78,7 +80,9 @@ def _read_info_line(line: str) -> list[tuple[str, str]]:
     pairs, position = [], 0
     while position < len(line):
         if not (pair := _PAIR.match(line, position)):
-            raise ValueError(f"In the settings below this prompt, {line[position:][:60]!r} is no `Key: value` pair.")
+            raise ArgumentError(
+                "In the settings below this prompt, {!r} is no `Key: value` pair.", line[position:][:60]
+            )
         pairs.append((pair[1].strip(), pair[2].strip()))
         position = pair.end()
     if unknown := [key[:60] for key, _ in pairs if key.lower() not in _COLUMN_OF_KEY]:
@@ -106,7 +110,7 @@ def _read_prompt_line(line: str) -> dict[str, str]:
         if column == "count" and "count" in cells and value.isdecimal() and cells["count"].isdecimal():
             value = str(int(value) * int(cells["count"]))  # The web UI makes `n_iter` batches of `batch_size`.
         elif column in cells:
-            raise ValueError(f"The flag --{flag[1]} gives `{column}` a second time.")
+            raise ArgumentError("The flag --{} gives `{}` a second time.", flag[1], column)
         cells[column] = value
     return cells
 

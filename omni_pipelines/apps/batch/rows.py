@@ -9,6 +9,7 @@ from omni_pipelines.apps.batch.columns import Cells, TemplateFields, column_of, 
 from omni_pipelines.apps.batch.input_files import InputFiles
 from omni_pipelines.apps.batch.job_files import DOCUMENT_SUFFIXES, read_rows
 from omni_pipelines.media.tables import Row, is_note, spelling_of
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from omni_pipelines.spec.resolve import layered
 
@@ -20,7 +21,7 @@ _NO_MODEL_MODE = (
 )
 
 
-class Written(NamedTuple):
+class ParsedRow(NamedTuple):
     own: dict[str, Any]  # with absolute paths
     inherited: set[str]  # the keys of `own` that come from the `defaults_file`
     implied: dict[str, Any]  # weaker than the batch's defaults
@@ -34,7 +35,7 @@ def cells_of(row: Row) -> Mapping[Any, Any]:
         raise row.cells
     given = {"prompt": row.cells} if isinstance(row.cells, str) else row.cells
     if not isinstance(given, Mapping):
-        raise ValueError(f"A job should be a prompt or an object with a `prompt` (got {ascii(given)[:60]}).")
+        raise ArgumentError("A job should be a prompt or an object with a `prompt` (got {}).", ascii(given)[:60])
     return given
 
 
@@ -45,7 +46,7 @@ def read_row(
     fields: TemplateFields,
     *,
     has_default_pipeline: bool,
-) -> Written:
+) -> ParsedRow:
     given, name_awaits_seed = templates.filled(row.cells, default_templates)
     values, labels = read_cells(given, fields)
 
@@ -62,14 +63,14 @@ def read_row(
     job = framework.translate(values, inherited, files)
     for key in keys - _FRAMEWORK_KEYS:
         if column_of(key) in job.ignored:
-            raise ValueError(f"`{key}` has no effect on this kind of cosmos-framework job. Remove it.")
-    return Written(files.resolved(job.own), inherited, job.implied, labels, job.ignored, name_awaits_seed)
+            raise ArgumentError("`{}` has no effect on this kind of cosmos-framework job. Remove it.", key)
+    return ParsedRow(files.resolved(job.own), inherited, job.implied, labels, job.ignored, name_awaits_seed)
 
 
 def _read_defaults(path: str) -> Cells:
     rows = list(read_rows(Path(path)))
     if len(rows) != 1 or not isinstance(rows[0].cells, Mapping) or path.lower().endswith(".txt"):
-        raise ValueError("`defaults_file` should hold one object.")
+        raise ArgumentError("`defaults_file` should hold one object.")
     values, labels = read_cells(rows[0].cells)
     values.pop("defaults_file", None)
     return Cells(values, labels)

@@ -27,6 +27,7 @@ from omni_pipelines.apps.batch.weights import (
     recorded_dtype,
 )
 from omni_pipelines.diffusion.step_caches.config import active_step_cache, read_step_cache, to_json
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
 
@@ -81,7 +82,7 @@ def render_batch(
     Args:
         jobs: What `load_jobs` returns or takes.
         model: A Hub id, a folder, "mini", or a loaded pipeline. By name it goes to a GPU if there is one.
-        batch_size: The most jobs in one call. If left out, 16 images or one clip.
+        batch_size: The most jobs in one call. If left out, 16 images or one video.
         step_cache: What `enable_cache` takes.
         metadata: Keep the prompt and settings inside each file.
         overwrite: Render every job again, and replace files of the same names whoever wrote them.
@@ -95,7 +96,7 @@ def render_batch(
     """
     for name, value in (("batch_size", batch_size), ("workers", workers)):
         if value is not None and (not isinstance(value, int) or value < 1):
-            raise ValueError(f"`{name}` should be at least 1 (got {value!r}).")
+            raise ArgumentError("`{}` should be at least 1 (got {!r}).", name, value)
     part = None if shard is None else Shard.parse(shard)
     on_ray = workers is not None or ray_address is not None
     setup, keyed = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
@@ -132,7 +133,7 @@ def _setup(
         attention = if_approximate(load_options.get("attention_backend"))
         quantize = load_options.get("quantize")
     elif on_ray or load_options:
-        raise ValueError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
+        raise ArgumentError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
     else:
         choice = active_step_cache(model.transformer, step_cache)
         attention = model.transformer.approximate_attention

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch.groups import shape_of
 from omni_pipelines.apps.batch.jobs import Job
+from omni_pipelines.spec.errors import ArgumentError
 
 
 class Shard(NamedTuple):
@@ -18,7 +19,7 @@ class Shard(NamedTuple):
         text = "/".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
         match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
         if match is None or not 1 <= int(match[1]) <= int(match[2]):
-            raise ValueError(f"`shard` should be I/N with I from 1 to N, such as 2/8 (got {given!r}).")
+            raise ArgumentError("`shard` should be I/N with I from 1 to N, such as 2/8 (got {!r}).", given)
         return cls(int(match[1]), int(match[2]))
 
     @property

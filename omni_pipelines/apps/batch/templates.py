@@ -9,6 +9,7 @@ from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.batch.columns import TEMPLATES, TemplateFields, column_of, header_of, label_name
 from omni_pipelines.media.tables import is_note
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_shallow, require_within
 from omni_pipelines.spec.prompts import json_object
 
@@ -49,7 +50,9 @@ def filled(row: Mapping[Any, Any], default_templates: Mapping[str, Any]) -> tupl
         if not cells.is_empty(result.get(header_of(column, result))) and column not in used:
             if template_name not in own:
                 continue  # A job's own value beats a default template.
-            raise ValueError(f"Give `{column}` or `{template_name}`, not both, unless the template uses {{{column}}}.")
+            raise ArgumentError(
+                "Give `{}` or `{}`, not both, unless the template uses {{{}}}.", column, template_name, column
+            )
         awaits_seed = column == "name" and "seed" in used
         filler = _Filler(template_name, values)
         values[column] = filler.name(template) if column == "name" else filler.prompt(template)
@@ -96,7 +99,7 @@ class _Filler:
             return field[0] if _SEED_FIELD.fullmatch(field[0]) else self._text_of(field).replace("/", "_")
 
         if isinstance(template, Mapping | list | tuple | bool):
-            raise ValueError("`name_template` should be text. In YAML, put it in quotes.")
+            raise ArgumentError("`name_template` should be text. In YAML, put it in quotes.")
         return self._fill(cells.word(template), text_of)
 
     def _fill(self, text: str, text_of: Callable[[re.Match[str]], str]) -> str:
@@ -107,9 +110,11 @@ class _Filler:
 
     def _without_braces(self, text: str) -> str:
         if stray := _BRACES.search(text):
-            raise ValueError(
-                f"`{self.template_name}` has braces that cannot be filled, near {stray[0]!r}. "
-                "A placeholder is {column} or {column:03}. For a brace as text, put it in a column's value."
+            raise ArgumentError(
+                "`{}` has braces that cannot be filled, near {!r}. A placeholder is {{column}} or {{column:03}}. For "
+                "a brace as text, put it in a column's value.",
+                self.template_name,
+                stray[0],
             )
         return text
 
@@ -127,20 +132,20 @@ class _Filler:
             return
         ((key, item),) = mapping.items()
         if item is None and column_of(str(key)) in self.values:
-            raise ValueError(f"In `{self.template_name}`, {{{key}}} was read as a mapping. Put it in quotes.")
+            raise ArgumentError("In `{}`, {{{}}} was read as a mapping. Put it in quotes.", self.template_name, key)
 
     def _text_of(self, field: re.Match[str]) -> str:
         name, form = field.groups()
         if column_of(name) not in self.values:
             known = ", ".join(self.values) or "none"
-            raise ValueError(
-                f"`{self.template_name}` uses {{{name}}}, which this job has no value for. It has {known}."
+            raise ArgumentError(
+                "`{}` uses {{{}}}, which this job has no value for. It has {}.", self.template_name, name, known
             )
         value = self.values[column_of(name)]
         try:
             text = _as_number(value, form) if form else _as_text(value)
         except ValueError as error:
-            raise ValueError(f"In `{self.template_name}`, {field[0]} {error} (got {shown(value)}).") from None
+            raise ArgumentError("In `{}`, {} {} (got {}).", self.template_name, field[0], error, shown(value)) from None
         self.characters += len(text)
         require_within("prompt_characters", self.characters, f"`{self.template_name}`, filled,")
         return text

@@ -40,7 +40,7 @@ class Batch(Sampling):
     allow_urls: bool = False
     """Download the inputs that jobs name by an http or https URL."""
     batch_size: int | None = None
-    """The most jobs in one call. If left out, 16 images or one clip."""
+    """The most jobs in one call. If left out, 16 images or one video."""
     overwrite: bool = False
     """Render every job again, and replace files of the same names whoever wrote them."""
     workers: int | None = None

@@ -1,4 +1,4 @@
-"""`omni generate`: makes an image or a clip from flags."""
+"""`omni generate`: makes an image or a video from flags."""
 
 import os
 from contextlib import redirect_stdout
@@ -14,10 +14,11 @@ import omni_pipelines
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
 from omni_pipelines.apps.cli.sampling import Sampling, text_or_file
 from omni_pipelines.apps.pipelines import pipeline_class
-from omni_pipelines.spec.clip_requests import CONTROLS
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths, require_suffix, require_writable
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
 from omni_pipelines.spec.resolve import resolve
+from omni_pipelines.spec.video_requests import CONTROLS
 
 if TYPE_CHECKING:
     from omni_pipelines.apps.cli.replay import Replay
@@ -25,11 +26,11 @@ if TYPE_CHECKING:
 
 @dataclass
 class Generate(Sampling):
-    """Make an image or a clip. Settings that you leave out take the recipe's values for the model.
+    """Make an image or a video. Settings that you leave out take the recipe's values for the model.
 
-    --control selects transfer, and --domain or --state selects actions. It is a clip if the output is .mp4 or .gif,
-    or if you give --video, --frames, --fps or a flag for sound. --image is a clip's first frame, unless --strength,
-    --mask or an output in .png or .jpg makes it the picture to work on.
+    --control selects transfer, and --domain or --state selects actions. It is a video if the output is .mp4 or .gif,
+    or if you give --video, --frames, --fps or a flag for sound. --image is a video's first frame, unless --strength,
+    --mask or an output in .png or .jpg makes it the image to work on.
     """
 
     prompt: tyro.conf.Positional[str | None] = None
@@ -152,11 +153,11 @@ class Generate(Sampling):
             raise ValueError("Actions need a --domain, such as umi or av.")
         for name, path in input_paths(arguments).items():
             if not Path(path).expanduser().is_file():
-                raise ValueError(f"`{'controls' if name in CONTROLS else name}`: there is no file {path}.")
+                raise ArgumentError("`{}`: there is no file {}.", "controls" if name in CONTROLS else name, path)
         require_suffix(output, (*suffixes_of(mode), ".json") if mode == "action" else suffixes_of(mode))
         require_writable(output)
         if unfit := arguments.keys() - parameters_of(mode):
-            raise ValueError(f"`{min(unfit)}` does not apply to {mode} generation.")
+            raise ArgumentError("`{}` does not apply to {} generation.", min(unfit), mode)
 
 
 def _is_json(path: Path) -> bool:

@@ -22,7 +22,7 @@ class Info:
     width: int | None = None
     height: int | None = None
     frames: int | None = None
-    """With this, only a clip of so many frames is shown, or for 1 a picture."""
+    """With this, only a video of so many frames is shown, or for 1 an image."""
     device: str | None = None
     """Such as cpu, cuda or cuda:1. A GPU if there is one."""
 
@@ -78,7 +78,7 @@ class Info:
         from omni_pipelines.cosmos3.plan import Workload
 
         settings, frames = settings_for(estimator.checkpoint, {}), self.frames or 1
-        height, width = bucket_of(estimator.checkpoint, settings, 9, 16, is_clip=frames > 1)
+        height, width = bucket_of(estimator.checkpoint, settings, 9, 16, is_video=frames > 1)
         workload = Workload(self.width or width, self.height or height, frames, settings.train_batch_size, branches=1)
         loading = Loading(estimator.dtype, low_memory=settings.low_memory)
         need = estimator.training_footprint(

@@ -56,9 +56,9 @@ class Loading(Placement):
     lora: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
     compile: bool = False
-    """Compile the step, and on a GPU replay it as a graph. It pays over many pictures."""
+    """Compile the step, and on a GPU replay it as a graph. It pays over many images."""
     cuda_graphs: bool = False
-    """On a GPU, replay the step and the upsampler as graphs, without compiling. Pictures and short clips gain."""
+    """On a GPU, replay the step and the upsampler as graphs, without compiling. Images and short videos gain."""
     attention_backend: str | None = None
     """One of diffusers' names, such as flash or sage. The fastest exact backend if left out."""
 

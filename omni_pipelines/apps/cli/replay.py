@@ -20,6 +20,7 @@ from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.migrate import implied_arguments, mask_has_changed_meaning, upgraded_settings
 from omni_pipelines.media.public_names import bare_name, source_name
 from omni_pipelines.media.weights import weights_digest
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.inputs import recorded
 from omni_pipelines.spec.modes import SETTINGS, request_class
 from omni_pipelines.spec.quantization import Quantize
@@ -59,7 +60,7 @@ class Replay:
         """The file's settings under the typed ones, with each input that was found in place of its name."""
         arguments = layered(self.settings, typed)
         if arguments.get("seed") is None:
-            raise ValueError(f"{self.source} was made from a generator or latents, so it has no seed. Give `seed`.")
+            raise ArgumentError("{} was made from a generator or latents, so it has no seed. Give `seed`.", self.source)
         self._differences += unrepeatable(self.record | {"settings": self.settings | typed})
 
         for name in _INPUTS:
@@ -177,7 +178,7 @@ class Replay:
     def _find_model(self) -> str | None:
         name, digest = self.record.get("model"), self.record.get("model_digest")
         if not name:
-            raise ValueError(f"{self.source} does not say which model made it. Give `model`.")
+            raise ArgumentError("{} does not say which model made it. Give `model`.", self.source)
         if name in (folder.name for folder in BUILTIN.iterdir()):
             return name
         folders = filter(Path.is_dir, candidates(name, self.source) if digest else ())

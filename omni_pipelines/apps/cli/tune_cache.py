@@ -32,7 +32,7 @@ class TuneCache(Placement):
     """In dB, for the worst prompt, against the run without a cache."""
     min_ssim: float = 0.0
     frames: int = 1
-    """More than 1 tunes for clips."""
+    """More than 1 tunes for videos."""
     width: int | None = None
     height: int | None = None
     steps: int | None = None

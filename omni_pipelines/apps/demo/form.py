@@ -9,9 +9,10 @@ from torch import Tensor
 
 from omni_pipelines.apps.demo.adapters import Adapters
 from omni_pipelines.apps.demo.brush import brush_component, painted_mask
-from omni_pipelines.apps.demo.studio import Studio
+from omni_pipelines.apps.demo.studio import DemoBackend
 from omni_pipelines.apps.demo.uploads import Upload, first_frame, read_upload, upload_component
 from omni_pipelines.media.fit import fit
+from omni_pipelines.spec.errors import ArgumentError
 
 EXAMPLES = {
     "image": [
@@ -48,7 +49,7 @@ _ORDER = (
 
 
 class Form:
-    def __init__(self, studio: Studio, mode: str) -> None:
+    def __init__(self, studio: DemoBackend, mode: str) -> None:
         self.studio, self.mode = studio, mode
         self._inputs: dict[str, Any] = {}
         self.adapters = Adapters(studio.transformer)
@@ -163,4 +164,4 @@ def _parsed_seed(value: str | int | None) -> int | None:
     try:
         return int(text)
     except ValueError:
-        raise ValueError("`seed` should be a whole number, or -1 for any.") from None
+        raise ArgumentError("`seed` should be a whole number, or -1 for any.") from None

@@ -15,12 +15,13 @@ else:
 from omni_pipelines.apps.demo.hosting import GuardedBlocks
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.restoring import Restored
-from omni_pipelines.apps.demo.studio import Studio
+from omni_pipelines.apps.demo.studio import DemoBackend
 from omni_pipelines.apps.demo.tab import BROWSER_EVENT, SERVER_EVENT, Tab, tell
 from omni_pipelines.apps.demo.uploads import Upload, saved_record, uploaded_path
 from omni_pipelines.apps.pipelines import ABOUT_MINI
 from omni_pipelines.apps.sites import Sites
 from omni_pipelines.apps.visitors import public_name
+from omni_pipelines.spec.errors import ArgumentError
 
 _SYSTEM_FONTS = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # nothing to fetch
 LAUNCH_OPTIONS = {"theme": gr.themes.Default(**_SYSTEM_FONTS), "ssr_mode": False, "footer_links": ["api"]}
@@ -67,8 +68,8 @@ def build_demo(
     """
     sites = Sites(allow_hosts, allow_origins)
     if (sites.hosts or sites.origins) and gr.context.Context.root_block is not None:
-        raise ValueError("`allow_hosts` and `allow_origins` do not apply inside your own Blocks, which you launch.")
-    studio = Studio(pipeline, limits or DemoLimits.suited_to(pipeline), step_cache, upsample)
+        raise ArgumentError("`allow_hosts` and `allow_origins` do not apply inside your own Blocks, which you launch.")
+    studio = DemoBackend(pipeline, limits or DemoLimits.suited_to(pipeline), step_cache, upsample)
     cleanup = (_CLEANUP_INTERVAL, _FILE_LIFETIME)
     with GuardedBlocks(sites, title="Cosmos3", analytics_enabled=False, delete_cache=cleanup) as blocks:
         _Page(studio, public_name(pipeline))
@@ -76,7 +77,7 @@ def build_demo(
 
 
 class _Page:
-    def __init__(self, studio: Studio, model_name: str) -> None:
+    def __init__(self, studio: DemoBackend, model_name: str) -> None:
         self.studio = studio
         self.tabs: dict[str, Tab] = {}
         about = html.escape(ABOUT_MINI if model_name == "mini" else model_name)

@@ -19,6 +19,7 @@ from omni_pipelines.cosmos3.provenance import model_changes
 from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
 from omni_pipelines.diffusion.step_caches.config import FewerSteps, read_step_cache
 from omni_pipelines.media.read import read_video
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import edit_size, size_like, tier_size, untrained_aspects
@@ -73,7 +74,7 @@ class _Lane:
         return render.latest or Progress(f"Waiting for {ahead} before you" if ahead > 0 else "Starting")
 
 
-class Studio:
+class DemoBackend:
     """Small renders run together, and the engine lets them share passes. Large ones take turns, for their memory."""
 
     def __init__(self, pipeline: Cosmos3Pipeline, limits: DemoLimits, step_cache: Any, upsample: Any = True) -> None:
@@ -121,7 +122,7 @@ class Studio:
 
     def inpainting_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the pipeline redraws a painted part."""
-        return size_like(self.checkpoint, height, width, is_clip=False)
+        return size_like(self.checkpoint, height, width, is_video=False)
 
     def instruction_size(self, height: int, width: int) -> tuple[int, int]:
         """The size that the model follows instructions at, if the limit allows it."""
@@ -139,7 +140,9 @@ class Studio:
         """The arguments that add one chunk to a video of ours. Its size and rate replace those on the page."""
         added = arguments["num_frames"] - self.checkpoint.temporal_stride - 1
         if added < 1:
-            raise ValueError(f"To extend a video, `num_frames` should be above {self.checkpoint.temporal_stride + 1}.")
+            raise ArgumentError(
+                "To extend a video, `num_frames` should be above {}.", self.checkpoint.temporal_stride + 1
+            )
         self.limits.check_extended(read_video(video).length() + added)
         followed = {name: settings[name] for name in ("height", "width", "fps")}
         return arguments | followed | {"video": video, "extend_by": added}

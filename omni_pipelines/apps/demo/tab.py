@@ -13,7 +13,7 @@ from omni_pipelines.apps.demo import brush
 from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.results import readable, save_samples, summary
 from omni_pipelines.apps.demo.routes import add_route
-from omni_pipelines.apps.demo.studio import Progress, Studio
+from omni_pipelines.apps.demo.studio import DemoBackend, Progress
 from omni_pipelines.apps.demo.uploads import Upload, first_frame, saved_record, upload_component
 from omni_pipelines.apps.demo.viewer import Viewer
 from omni_pipelines.media.pixels import to_pil
@@ -29,7 +29,7 @@ _UNUSED_BY_EXTEND = ("image", "width", "height")
 
 
 class Tab:
-    def __init__(self, studio: Studio, mode: str) -> None:
+    def __init__(self, studio: DemoBackend, mode: str) -> None:
         self.studio, self.mode = studio, mode
         self.form = Form(studio, mode)
         self.actions = ["reuse", "extend" if mode == "video" else "rework"]  # the buttons under a result

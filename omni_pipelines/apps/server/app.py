@@ -21,7 +21,7 @@ from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.images import image_routes
 from omni_pipelines.apps.server.limits import ServerLimits
-from omni_pipelines.apps.server.middleware import Gate
+from omni_pipelines.apps.server.middleware import AuthMiddleware
 from omni_pipelines.apps.server.robots import robot_routes
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.text import text_routes
@@ -30,6 +30,7 @@ from omni_pipelines.apps.server.videos import video_routes
 from omni_pipelines.apps.site_guard import SiteGuard
 from omni_pipelines.apps.sites import Sites, as_list
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.pipeline import TextPipeline
 
@@ -63,14 +64,14 @@ def build_app(
     if not isinstance(pipe, Cosmos3Pipeline | None) or not isinstance(llm, TextPipeline | None) or pipe is llm:
         raise TypeError("`pipe` should be a loaded Cosmos3 pipeline or TextPipeline, and `llm` a TextPipeline.")
     if pipe is not None and pipe.transformer.ranks is not None:
-        raise ValueError("A pipeline with `parallel` cannot be served. Start a server for each GPU.")
+        raise ArgumentError("A pipeline with `parallel` cannot be served. Start a server for each GPU.")
     api_keys = [] if api_key is None else as_list(api_key)
     if api_key is not None and not (api_keys and all(key.strip() for key in api_keys)):
-        raise ValueError("`api_key` is empty.")
+        raise ArgumentError("`api_key` is empty.")
     sites = Sites(allow_hosts, allow_origins)
     folder = None if allowed_local_media_path is None else Path(allowed_local_media_path).expanduser().resolve()
     if folder is not None and not folder.is_dir():
-        raise ValueError(f"`allowed_local_media_path`: there is no folder {folder}.")
+        raise ArgumentError("`allowed_local_media_path`: there is no folder {}.", folder)
 
     service = Service(
         pipe, llm, limits or ServerLimits(), model_name=served_model_name, media_folder=folder, allow_urls=allow_urls
@@ -89,7 +90,7 @@ def build_app(
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Gate, service=service, callers=Callers(api_keys))
+    app.add_middleware(AuthMiddleware, service=service, callers=Callers(api_keys))
     app.add_middleware(SiteGuard, sites=sites)  # It is outermost, since a browser's preflight request has no key.
     return app
 

@@ -13,6 +13,7 @@ from python_multipart.multipart import FormParser, parse_options_header
 from starlette.requests import Request
 
 from omni_pipelines.apps.server.work_queue import in_thread
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 
 Pair = tuple[str, Any]
@@ -118,13 +119,13 @@ def _nested(pairs: Iterable[Pair]) -> dict[str, Any]:
         for parent in parents:
             place = place.setdefault(parent, {})
             if not isinstance(place, dict):
-                raise ValueError(f"`{parent[:60]}` is given twice.")
+                raise ArgumentError("`{}` is given twice.", parent[:60])
         if key.endswith("[][]"):
-            raise ValueError(f"`{last[:60]}` has rows, which a form cannot hold. Send it as JSON text.")
+            raise ArgumentError("`{}` has rows, which a form cannot hold. Send it as JSON text.", last[:60])
         if key.endswith("[]") and isinstance(place.setdefault(last, []), list):
             place[last].append(value)
         elif last in place:
-            raise ValueError(f"`{last[:60]}` is given twice.")
+            raise ArgumentError("`{}` is given twice.", last[:60])
         else:
             place[last] = value
     return fields

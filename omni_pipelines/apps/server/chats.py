@@ -6,6 +6,7 @@ from typing import Any
 from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.text.parts import IMAGE_OPTIONS, VIDEO_OPTIONS, frame_urls, kind_of
 
@@ -39,7 +40,9 @@ class ChatReader:
         content = message.pop("content", None)
         has_texts = "role" in message and all(isinstance(value, str) for value in message.values())
         if not has_texts or not isinstance(content, str | list):
-            raise ValueError("Each of `messages` should have a role and a content, which is text or a list of parts.")
+            raise ArgumentError(
+                "Each of `messages` should have a role and a content, which is text or a list of parts."
+            )
         if message["role"] == "developer":
             message["role"] = "system"
         return {**message, "content": content if isinstance(content, str) else list(map(self._part, content))}
@@ -49,7 +52,7 @@ class ChatReader:
             return self._media_part(kind, given)
         is_text = isinstance(given, dict) and given.get("type", "text") in _TEXT_TYPES
         if not is_text or not isinstance(given.get("text"), str):
-            raise ValueError("A part of `messages` should be of the type text, image_url or video_url.")
+            raise ArgumentError("A part of `messages` should be of the type text, image_url or video_url.")
         return {**self._fields.nested("messages", given, ("type", "text"), dialects.TEXT_PART), "type": "text"}
 
     def _media_part(self, kind: str, given: Json) -> Json:

@@ -9,11 +9,12 @@ from omni_pipelines.apps.server.fields import Fields, plain
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.media.read import read_image, read_video
-from omni_pipelines.spec.clip_requests import CONTROLS
 from omni_pipelines.spec.embodiments import find_embodiment
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import mode_for, parameters_of
-from omni_pipelines.spec.pictures import is_still
 from omni_pipelines.spec.tiers import LANDSCAPE
+from omni_pipelines.spec.video_requests import CONTROLS
 
 _PRESETS = {"preset_edge_threshold": "edge_threshold", "preset_blur_strength": "blur_strength"}
 _HINT_KEYS = ("control_path", "control_weight", *_PRESETS)
@@ -21,10 +22,10 @@ _FOR_ACTIONS = ("width", "height", "num_frames")  # These follow from the input 
 _LENGTH_TOLERANCE = 4  # in frames: a length is rounded to 4k + 1
 
 
-def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
+def translate_video(job: Translation) -> tuple[str, dict[str, Any], Workload]:
     """The mode, the arguments and their size. It opens the request's files, so it blocks."""
     if job.fields.take("output_format", cells.choice, "mp4") != "mp4":
-        raise ValueError("`output_format` can only be mp4 here.")
+        raise ArgumentError("`output_format` can only be mp4 here.")
     audio_seconds = _take_audio_seconds(job.fields)
     domain_id = job.fields.take("domain_id", cells.whole)
     _take_controls(job)
@@ -51,7 +52,7 @@ def translate_clip(job: Translation) -> tuple[str, dict[str, Any], Workload]:
     _check_repeated_sizes(repeated, arguments, workload)
     fps = workload.request.fps
     if audio_seconds and abs(audio_seconds * fps - workload.total_frames) > _LENGTH_TOLERANCE:
-        raise ValueError(f"`sound_duration` can only be the video's own {workload.total_frames / fps:g} seconds.")
+        raise ArgumentError("`sound_duration` can only be the video's own {:g} seconds.", workload.total_frames / fps)
     return mode, arguments, workload
 
 
@@ -74,7 +75,7 @@ def _take_reference(job: Translation) -> None:
     path = job.files.path_of("input_reference", job.fields.pop("input_reference"))
     name = "image" if is_still(path) else "video"
     if name in job.arguments:
-        raise ValueError(f"Give `input_reference` or `{name}`, not both.")
+        raise ArgumentError("Give `input_reference` or `{}`, not both.", name)
     job.arguments[name] = path
     job.fields.client_names[name] = job.fields.client_names["input_reference"]
 
@@ -87,17 +88,19 @@ def _take_controls(job: Translation) -> None:
     for sources_field, names_field in (("control_reference", "control_type"), ("control_path", "control_hint")):
         sources, names = (_as_list(field, fields.pop(field, [])) for field in (sources_field, names_field))
         if not all(name in CONTROLS for name in names) or len(sources) not in (0, len(names)):
-            raise ValueError(f"`{names_field}` should name one of {', '.join(CONTROLS)} for each `{sources_field}`.")
+            raise ArgumentError(
+                "`{}` should name one of {} for each `{}`.", names_field, ", ".join(CONTROLS), sources_field
+            )
         for name, source in zip(names, sources or [None] * len(names), strict=True):
             if name in given and name not in hints:
-                raise ValueError(f"`{names_field}` asks for {name}, and `{name}` turns it off.")
+                raise ArgumentError("`{}` asks for {}, and `{}` turns it off.", names_field, name, name)
             if source is not None and hints.get(name, {}).get("control_path"):
-                raise ValueError(f"Give `{sources_field}` or the `control_path` of {name}, not both.")
+                raise ArgumentError("Give `{}` or the `control_path` of {}, not both.", sources_field, name)
             hints.setdefault(name, {}).update({"control_path": source} if source else {})
     if not hints:
         return
     if "controls" in fields:
-        raise ValueError(f"Give `controls` or `{min(hints)}`, not both.")
+        raise ArgumentError("Give `controls` or `{}`, not both.", min(hints))
 
     job.arguments["controls"] = {name: _control_path(job, hint) for name, hint in hints.items()}
     weights = {name: hint.get("control_weight", 1) for name, hint in hints.items()}
@@ -133,9 +136,9 @@ def _check_domain(domain_id: int | None, domain_name: str | None) -> None:
     if domain_id is None:
         return
     if domain_name is None:
-        raise ValueError("`domain_id` does not say how wide an action is. Give `domain_name`.")
+        raise ArgumentError("`domain_id` does not say how wide an action is. Give `domain_name`.")
     if domain_id != (own := find_embodiment(domain_name).domain):
-        raise ValueError(f"`domain_id` is {domain_id}, but that of `domain_name` {domain_name} is {own}.")
+        raise ArgumentError("`domain_id` is {}, but that of `domain_name` {} is {}.", domain_id, domain_name, own)
 
 
 def _drop_what_holds_anyway(job: Translation) -> None:
@@ -149,7 +152,7 @@ def _take_seconds(job: Translation, mode: str) -> None:
     if (seconds := job.fields.take("seconds", cells.real)) is None:
         return
     if "extend_by" in job.arguments:
-        raise ValueError("`seconds` does not go with `extend_by`, which says how many frames to add.")
+        raise ArgumentError("`seconds` does not go with `extend_by`, which says how many frames to add.")
     known = {name: value for name, value in job.arguments.items() if name in parameters_of(mode) and value is not None}
     if mode == "transfer":
         _keep_shorter_length(known)
@@ -159,7 +162,7 @@ def _take_seconds(job: Translation, mode: str) -> None:
         job.arguments["num_frames"] = frames
         job.fields.client_names["num_frames"] = job.fields.client_names["seconds"]
     elif abs(frames - job.arguments["num_frames"]) > _LENGTH_TOLERANCE:
-        raise ValueError(f"`seconds` comes to {frames:,} frames at {fps:g} a second, and `num_frames` disagrees.")
+        raise ArgumentError("`seconds` comes to {:,} frames at {:g} a second, and `num_frames` disagrees.", frames, fps)
 
 
 def _keep_shorter_length(arguments: dict[str, Any]) -> None:
@@ -186,7 +189,7 @@ def _take_repeated_sizes(job: Translation) -> dict[str, int]:
 def _check_repeated_sizes(repeated: dict[str, int], arguments: dict[str, Any], workload: Workload) -> None:
     """Clients state the size of the input, or that of its tier."""
     if "num_frames" in repeated and repeated["num_frames"] - arguments.get("chunk_size", 0) not in (0, 1):
-        raise ValueError("`num_frames` should be one more than `chunk_size`.")
+        raise ArgumentError("`num_frames` should be one more than `chunk_size`.")
     if "width" not in repeated and "height" not in repeated:
         return
     own = read_video(arguments["video"]).size if "video" in arguments else read_image(arguments["image"]).shape[1:]
@@ -196,4 +199,6 @@ def _check_repeated_sizes(repeated: dict[str, int], arguments: dict[str, Any], w
         (workload.height, workload.width),
         *canvases,
     ):
-        raise ValueError(f"`width` cannot be chosen for actions: it follows the input, which is {own[1]}x{own[0]}.")
+        raise ArgumentError(
+            "`width` cannot be chosen for actions: it follows the input, which is {}x{}.", own[1], own[0]
+        )

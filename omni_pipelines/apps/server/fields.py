@@ -10,6 +10,7 @@ from omni_pipelines.apps.server.bodies import NESTS, Pair, json_object, json_val
 from omni_pipelines.apps.server.dialects import STRICT, Dialect
 from omni_pipelines.media.tables import spelling_of
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 
 WARNING_HEADER = "X-Omni-Warning"
 _MAY_BE_EMPTY = ("prompt", "negative_prompt", "input", "content", "text")  # Elsewhere "" is a form's unfilled field.
@@ -49,8 +50,8 @@ class Fields(dict[str, Any]):
         elif plain(self[name]) != plain(value):
             earlier = self.client_names[name]
             if earlier == client_name:
-                raise ValueError(f"`{client_name}` is given twice, with different values.")
-            raise ValueError(f"`{client_name}` and `{earlier}` disagree. Give one of them.")
+                raise ArgumentError("`{}` is given twice, with different values.", client_name)
+            raise ArgumentError("`{}` and `{}` disagree. Give one of them.", client_name, earlier)
 
     def take(self, name: str, read: Callable[[Any], Any], default: Any = None) -> Any:
         if name not in self:
@@ -59,7 +60,9 @@ class Fields(dict[str, Any]):
         try:
             return read(value)
         except ValueError as error:
-            raise ValueError(f"`{self.client_names[name]}` {str(error).rstrip('.')} (got {shown(value)}).") from None
+            raise ArgumentError(
+                "`{}` {} (got {}).", self.client_names[name], str(error).rstrip("."), shown(value)
+            ) from None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -82,15 +85,15 @@ class Fields(dict[str, Any]):
 
     def _ignore(self, name: str, value: Any) -> None:
         if _holds_a_file(value):
-            raise ValueError(f"`{name}` is not a field here, so its file would not be used.")
+            raise ArgumentError("`{}` is not a field here, so its file would not be used.", name)
         if isinstance(value, Mapping) and (inner := next((key for key in value if self._is_used(key)), None)):
-            raise ValueError(f"`{name}` is not a field here. Send `{inner}` beside it, not inside it.")
+            raise ArgumentError("`{}` is not a field here. Send `{}` beside it, not inside it.", name, inner)
         if name in self._ignored and self._dialect.ignores_unknown:
             return
         if meant := self._meant_by(name):
-            raise ValueError(f"`{name}` is not a field here. Did you mean `{meant}`?")
+            raise ArgumentError("`{}` is not a field here. Did you mean `{}`?", name, meant)
         if not self._dialect.ignores_unknown:
-            raise ValueError(f"`{name}` is not supported here. The keys are {', '.join(sorted(self._known))}.")
+            raise ArgumentError("`{}` is not supported here. The keys are {}.", name, ", ".join(sorted(self._known)))
         if len(self._ignored) == _MOST_IGNORED:
             raise ValueError(f"The request has more than {_MOST_IGNORED} unknown fields.")
         self._ignored.append(name)
@@ -116,7 +119,7 @@ def take_salt(fields: Fields, caller: str) -> str:
     """The `cache_salt` of a call. A client's own divides that caller's cached prefixes further."""
     own = fields.pop("cache_salt", "")
     if not isinstance(own, str) or len(own) > _LONGEST_SALT:
-        raise ValueError(f"`cache_salt` should be text of at most {_LONGEST_SALT:,} characters.")
+        raise ArgumentError("`cache_salt` should be text of at most {:,} characters.", _LONGEST_SALT)
     return f"{caller}:{own}"
 
 
@@ -135,9 +138,9 @@ def _require_one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
     if plain(value) in (*allowed, "", [], {}):
         return
     if not allowed:
-        raise ValueError(f"`{name}` is not supported by this server. Leave it out.")
+        raise ArgumentError("`{}` is not supported by this server. Leave it out.", name)
     choices = " or ".join(str(choice).lower() for choice in allowed)
-    raise ValueError(f"`{name}` can only be {choices} here (got {shown(value)}).")
+    raise ArgumentError("`{}` can only be {} here (got {}).", name, choices, shown(value))
 
 
 def _holds_a_file(value: Any) -> bool:

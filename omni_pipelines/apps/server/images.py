@@ -25,6 +25,7 @@ from omni_pipelines.apps.server.work_queue import in_thread, while_connected
 from omni_pipelines.cosmos3.outputs import ImageOutput, one_sample
 from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.media.mask import read_mask
+from omni_pipelines.spec.errors import ArgumentError
 
 _PER_REQUEST = ("prompt", "seed", "num_images_per_prompt")  # Requests that share a call may differ in these.
 
@@ -60,7 +61,7 @@ def image_routes(service: Service) -> APIRouter:
                 encoding = _take_encoding(job.fields)
                 arguments, workload = await in_thread(partial(_translate, job, needs_image))
                 if encoding.as_file and workload.samples > 1:
-                    raise ValueError("`response_format` file holds one image, so `count` should be 1.")
+                    raise ArgumentError("`response_format` file holds one image, so `count` should be 1.")
                 outputs = await while_connected(request, _draw(service, batcher, arguments, workload))
                 return await in_thread(partial(_reply, outputs, encoding, job.fields.headers))
 
@@ -72,18 +73,18 @@ def _take_encoding(fields: Fields) -> _Encoding:
     quality = fields.take("output_compression", cells.whole, 95)
     response = fields.take("response_format", cells.choice, "b64_json")
     if kind not in ("png", "jpeg", "webp"):
-        raise ValueError("`output_format` should be png, jpeg or webp.")
+        raise ArgumentError("`output_format` should be png, jpeg or webp.")
     if not 0 <= quality <= 100:
-        raise ValueError("`output_compression` should be from 0 to 100.")
+        raise ArgumentError("`output_compression` should be from 0 to 100.")
     if response not in ("b64_json", "file"):
-        raise ValueError("`response_format` can only be b64_json or file here.")
+        raise ArgumentError("`response_format` can only be b64_json or file here.")
     return _Encoding(kind, quality, as_file=response == "file")
 
 
 def _translate(job: Translation, needs_image: bool) -> tuple[dict[str, Any], Workload]:
     job.take_common_fields()
     if needs_image and "image" not in job.arguments:
-        raise ValueError("`image` is required.")
+        raise ArgumentError("`image` is required.")
     arguments, limits = job.finish("image"), job.service.limits
     # Resolving the request fits its inputs to the stated size, so that is checked first.
     limits.require(

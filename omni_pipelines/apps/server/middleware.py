@@ -16,7 +16,7 @@ from omni_pipelines.apps.server.uploads import Uploads
 HEALTH_PATHS = ("/health", "/healthz", "/v1/health/ready")
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, service: Service, callers: Callers) -> None:
         self.app, self.service, self.callers = app, service, callers
         self.uploads = Uploads(service.limits, service.queue)

@@ -16,7 +16,8 @@ from omni_pipelines.apps.server.service import Service
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.inline import data_of
 from omni_pipelines.media.read_ffmpeg import open_file, video_streams
-from omni_pipelines.spec.pictures import PILLOW_ERRORS, is_for_pillow, open_picture
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import PILLOW_ERRORS, is_for_pillow, open_image
 
 _PLAYLISTS = (b"ffconcat", b"#EXTM3U", b"<MPD")  # FFmpeg would open the files that these name.
 _IDLE_PERIODS_FOR_A_DOWNLOAD = 2  # The request holds its place in the queue meanwhile.
@@ -49,7 +50,7 @@ class RequestFiles:
             path = self.new_path()
             path.write_bytes(source)
         elif not isinstance(source, str):
-            raise ValueError(f"`{name}` should be one file or URL.")
+            raise ArgumentError("`{}` should be one file or URL.", name)
         elif is_web_address(source):
             path = self._downloaded(name, source)
         else:
@@ -59,7 +60,9 @@ class RequestFiles:
 
     def _downloaded(self, name: str, url: str) -> Path:
         if not self.service.allow_urls:
-            raise ValueError(f"`{name}` is a URL, and this server fetches none. Upload the file, or use a data: URL.")
+            raise ArgumentError(
+                "`{}` is a URL, and this server fetches none. Upload the file, or use a data: URL.", name
+            )
         path = self.new_path()
         limits = self.service.limits
         seconds = _IDLE_PERIODS_FOR_A_DOWNLOAD * limits.idle_seconds
@@ -70,7 +73,9 @@ class RequestFiles:
         """A file outside the folder gets the same answer as one that does not exist."""
         folder = self.service.media_folder
         if folder is None:
-            raise ValueError(f"`{name}` is a path, and this server reads none. Upload the file, or use a data: URL.")
+            raise ArgumentError(
+                "`{}` is a path, and this server reads none. Upload the file, or use a data: URL.", name
+            )
         written = url2pathname(urlsplit(source).path) if source.startswith("file://") else source
         for start in (Path(), folder):
             try:
@@ -80,7 +85,7 @@ class RequestFiles:
             if path.is_relative_to(folder) and path.is_file():
                 self.shown[str(path)] = "the file"
                 return path
-        raise ValueError(f"`{name}` is no file in the folder that this server may read.")
+        raise ArgumentError("`{}` is no file in the folder that this server may read.", name)
 
     def _check_content(self, name: str, path: Path) -> None:
         """Only a file's header is read."""
@@ -100,7 +105,7 @@ def _unwrapped(name: str, source: Any) -> Any:
         return source
     reference = json_object(source, f"`{name}`")
     if "file_id" in reference:
-        raise ValueError(f"`{name}` has a file_id, and this server stores no files. Upload it, or use a data: URL.")
+        raise ArgumentError("`{}` has a file_id, and this server stores no files. Upload it, or use a data: URL.", name)
     return Fields(reference.items(), ("url",), dialects.FILE).get("url")
 
 
@@ -108,12 +113,12 @@ def _refuse_playlist(name: str, path: Path) -> None:
     with path.open("rb") as file:
         opening = file.read(512)
     if any(mark in opening for mark in _PLAYLISTS):
-        raise ValueError(f"`{name}` is a playlist. Send the video itself.")
+        raise ArgumentError("`{}` is a playlist. Send the video itself.", name)
 
 
 def _image_pixels(path: Path) -> int:
     try:
-        with open_picture(path) as image:
+        with open_image(path) as image:
             return image.width * image.height
     except (*PILLOW_ERRORS, Image.DecompressionBombError):
         return 0  # Reading it names the fault.

@@ -17,6 +17,7 @@ from omni_pipelines.apps.server.errors import ApiError, in_clients_words
 from omni_pipelines.apps.server.robot_messages import holds_only_numbers, pack, unpack
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.work_queue import in_thread, until
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.recipes import DROID_POLICY
 
 _POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011  # a websocket's close codes
@@ -136,13 +137,13 @@ def _arguments(service: Service, observation: dict[Any, Any]) -> dict[str, Any]:
         service.limits.require("max_input_pixels", image.size // channels, f"The size of `{name}`")
     joints, gripper = _array(observation, _JOINTS), _array(observation, _GRIPPER)
     if joints.size > _MOST_STATE_VALUES:
-        raise ValueError(f"`{_JOINTS}` has {joints.size:,} values, and the limit is {_MOST_STATE_VALUES:,}.")
+        raise ArgumentError("`{}` has {:,} values, and the limit is {:,}.", _JOINTS, joints.size, _MOST_STATE_VALUES)
     state = [*np.atleast_2d(joints)[-1].ravel().tolist(), gripper.ravel()[-1].item()]  # the latest of each
     prompt, seed = observation.get("prompt"), observation.get("seed")
     if not isinstance(prompt, str) or not prompt.strip():  # A misnamed key must not move the arm uninstructed.
-        raise ValueError("The observation needs `prompt`, with the instruction as text.")
+        raise ArgumentError("The observation needs `prompt`, with the instruction as text.")
     if not isinstance(seed, int | np.integer | None):
-        raise ValueError("`seed` should be a whole number.")
+        raise ArgumentError("`seed` should be a whole number.")
     defaults = {} if service.pipeline("action").defaults.policy else DROID_POLICY
     return defaults | images | {"prompt": prompt, "seed": seed, "state": state, "output_type": "actions"}
 
@@ -153,4 +154,4 @@ def _array(observation: dict[Any, Any], key: str) -> np.ndarray:
             values = np.array(observation[key])
             if values.size and values.dtype.kind in "fiu":
                 return values
-    raise ValueError(f"The observation needs `{key}`, as an array of numbers.")
+    raise ArgumentError("The observation needs `{}`, as an array of numbers.", key)

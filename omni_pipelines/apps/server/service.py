@@ -14,6 +14,7 @@ from omni_pipelines.apps.visitors import choosable_adapters, public_name
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES
 from omni_pipelines.text.pipeline import TextPipeline
 
@@ -75,7 +76,7 @@ class Service:
 
     def require_model(self, name: Any) -> None:
         if name and not (isinstance(name, str) and name in (*self.model_names, *self._other_names)):
-            raise ValueError(f"`model` should be {' or '.join(self.model_names)}, or be left out.")
+            raise ArgumentError("`model` should be {}, or be left out.", " or ".join(self.model_names))
 
     def resolved(self, mode: str, arguments: dict[str, Any]) -> Workload:
         """It raises the errors that the call would. It opens files, so it blocks."""

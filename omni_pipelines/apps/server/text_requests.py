@@ -10,6 +10,7 @@ from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.bodies import Pair
 from omni_pipelines.apps.server.fields import Fields, take_salt
 from omni_pipelines.spec.arguments import Arguments, Count, Index
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.settings import Settings
 
@@ -37,7 +38,7 @@ class Body(Arguments):
         return cls.check(fields), fields
 
 
-class Writing(Body):
+class GenerationBody(Body):
     """Any setting of a `TextPipeline`, such as `temperature` or `top_k`, may be a field too."""
 
     model_config = ConfigDict(extra="allow")
@@ -60,9 +61,9 @@ class Writing(Body):
 
     def settings(self, fields: Fields) -> dict[str, Any]:
         if self.tools and self.tool_choice != "none":
-            raise ValueError("`tools` is not supported by this server.")
+            raise ArgumentError("`tools` is not supported by this server.")
         if self.best_of not in (None, self.n):
-            raise ValueError("`best_of` is not supported by this server.")
+            raise ArgumentError("`best_of` is not supported by this server.")
         settings = dict(self.model_extra or {})
         if settings.get("top_k") == -1:  # vLLM's way to say that there is no limit
             settings["top_k"] = 0
@@ -84,16 +85,18 @@ class Writing(Body):
         if kind == "text" and not wanted:
             return self.json_schema
         if self.json_schema is not None:
-            raise ValueError("Give `response_format` or a schema of your own, not both.")
+            raise ArgumentError("Give `response_format` or a schema of your own, not both.")
         if kind == "json_object" and not wanted:
             return {"type": "object"}
         described = wanted.get("json_schema")
         if kind != "json_schema" or not isinstance(described, dict) or not isinstance(described.get("schema"), dict):
-            raise ValueError("`response_format` should be of the type text, json_object, or json_schema with a schema.")
+            raise ArgumentError(
+                "`response_format` should be of the type text, json_object, or json_schema with a schema."
+            )
         return fields.nested("response_format", described, ("schema",), dialects.JSON_SCHEMA)["schema"]
 
 
-class ChatBody(Writing):
+class ChatBody(GenerationBody):
     dialect = dialects.CHAT
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=4096), _FIRST_FAULT]
@@ -109,7 +112,7 @@ class ChatBody(Writing):
 
     def settings(self, fields: Fields) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
-            raise ValueError("`top_logprobs` needs `logprobs`.")
+            raise ArgumentError("`top_logprobs` needs `logprobs`.")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         template_options = self._thinking(fields) | self._continuation()
         return super().settings(fields) | {"logprobs": logprobs, "chat_template_kwargs": template_options}
@@ -126,13 +129,13 @@ class ChatBody(Writing):
     def _continuation(self) -> dict[str, bool]:
         """As at OpenAI, a last message of the assistant is followed by a new one unless the request says otherwise."""
         if self.add_generation_prompt is self.continue_final_message:
-            raise ValueError("`add_generation_prompt` is false with `continue_final_message`, and true without it.")
+            raise ArgumentError("`add_generation_prompt` is false with `continue_final_message`, and true without it.")
         if self.continue_final_message or self.messages[-1].get("role") == "assistant":
             return {"continue_final_message": self.continue_final_message}
         return {}
 
 
-class CompletionBody(Writing):
+class CompletionBody(GenerationBody):
     dialect = dialects.COMPLETION
 
     prompt: _Texts
@@ -141,7 +144,7 @@ class CompletionBody(Writing):
 
     def settings(self, fields: Fields) -> dict[str, Any]:
         if self.echo and self.logprobs is not None:
-            raise ValueError("`echo` does not go with `logprobs`, which this server has only for new tokens.")
+            raise ArgumentError("`echo` does not go with `logprobs`, which this server has only for new tokens.")
         return super().settings(fields) | {"logprobs": self.logprobs}
 
 

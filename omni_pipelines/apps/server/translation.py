@@ -14,10 +14,11 @@ from omni_pipelines.apps.server.errors import in_clients_words
 from omni_pipelines.apps.server.fields import Fields, plain, take_salt
 from omni_pipelines.apps.server.request_files import RequestFiles
 from omni_pipelines.apps.server.service import Service
-from omni_pipelines.spec.clip_requests import CONTROLS
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import SETTINGS, parameters_of
 from omni_pipelines.spec.requests import Shape
 from omni_pipelines.spec.tiers import tier_size
+from omni_pipelines.spec.video_requests import CONTROLS
 
 FIELDS = {
     *SETTINGS,
@@ -67,14 +68,14 @@ class Translation:
         self.service.limits.require("max_samples", count, "`count`")
         for name, value in self.fields.items():
             if plain(value) not in (False, []):
-                raise ValueError(f"`{name}` does not apply to {mode} generation.")
+                raise ArgumentError("`{}` does not apply to {} generation.", name, mode)
 
         arguments = {name: value for name, value in self.arguments.items() if value is not None}
         for name in sorted(arguments.keys() - parameters_of(mode)):
             is_off = arguments.pop(name) is False
             is_always_on = mode == "action" and name.startswith("add_")  # An action's caption states its size.
             if not is_off or is_always_on:
-                raise ValueError(f"`{name}` does not apply to {mode} generation.")
+                raise ArgumentError("`{}` does not apply to {} generation.", name, mode)
         return arguments | {"num_images_per_prompt" if mode == "image" else "num_videos_per_prompt": count}
 
     def _take_setting(self, name: str) -> Any:
@@ -90,7 +91,7 @@ class Translation:
     def _take_guardrail(self) -> None:
         wanted = self.fields.take("guardrails", cells.truth)
         if wanted and not self.service.has_guardrail:
-            raise ValueError(
+            raise ArgumentError(
                 "`guardrails` asks for a guardrail, and this server has none. Leave it out, or send false."
             )
         if wanted is False and self.service.has_guardrail:
@@ -102,7 +103,7 @@ class Translation:
         if (metadata := self.fields.take("negative_metadata_mode", cells.choice)) is None:
             return
         if metadata not in ("same", "none"):
-            raise ValueError("`negative_metadata_mode` can only be same or none here.")
+            raise ArgumentError("`negative_metadata_mode` can only be same or none here.")
         self.fields.add("add_negative_template", metadata == "same", "negative_metadata_mode")
 
     def _take_size(self) -> None:
@@ -117,11 +118,11 @@ class Translation:
         if shape.resolution is not None:
             is_of_tier = tier_size(shape.resolution, height, width) == (height, width)
             if not is_of_tier and min(size) != shape.resolution:
-                raise ValueError("`resolution` and `size` disagree. Give one of them.")
+                raise ArgumentError("`resolution` and `size` disagree. Give one of them.")
         if shape.aspect_ratio is not None:
             across, down = shape.aspect_ratio
             if not math.isclose(width * down, height * across, rel_tol=_RATIO_TOLERANCE):
-                raise ValueError("`aspect_ratio` and `size` disagree. Give one of them.")
+                raise ArgumentError("`aspect_ratio` and `size` disagree. Give one of them.")
 
     def _take_adapters(self) -> None:
         """A name, vLLM-Omni's `{name, path, scale}`, or a weight for each name. No file is ever loaded."""
@@ -134,14 +135,16 @@ class Translation:
             adapter = self.fields.nested("lora", weights, ("name", "path", "scale"), dialects.LORA)
             name = str(adapter["name"]) if "name" in adapter else ""
             if name not in str(adapter.get("path", name)):
-                raise ValueError("`lora` has a path that is not the named adapter's, and this server loads no file.")
+                raise ArgumentError("`lora` has a path that is not the named adapter's, and this server loads no file.")
             weights = {name: adapter.get("scale", 1)}
         if not weights.keys() <= loaded.keys():
-            raise ValueError(f"`lora` should name adapters that are loaded: {', '.join(loaded) or 'there are none'}.")
+            raise ArgumentError(
+                "`lora` should name adapters that are loaded: {}.", ", ".join(loaded) or "there are none"
+            )
         try:
             self.arguments["lora"] = {loaded[name]: cells.real(weight) for name, weight in weights.items()}
         except ValueError:
-            raise ValueError("`lora` should have a number for each weight.") from None
+            raise ArgumentError("`lora` should have a number for each weight.") from None
 
 
 def _prompt(value: Any) -> Any:

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
-from omni_pipelines.apps.server.clip_fields import translate_clip
+from omni_pipelines.apps.server.clip_fields import translate_video
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.openapi import settings_body
@@ -21,6 +21,7 @@ from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.video_jobs import VideoJob, VideoJobs
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
+from omni_pipelines.spec.errors import ArgumentError
 
 _POLLING = {"OpenAI-Poll-After-Ms": "250"}
 _PIECE_BYTES = 2**18
@@ -35,7 +36,7 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
         translation = Translation(service, await read_body(request), caller_of(request))
         held.enter_context(closing(translation.files))
         with translation.in_clients_words():
-            return VideoJob(translation, *await in_thread(partial(translate_clip, translation)))
+            return VideoJob(translation, *await in_thread(partial(translate_video, translation)))
 
     @router.post("", openapi_extra=body)
     async def create(request: Request) -> Response:
@@ -106,9 +107,9 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
 
 def _require_one_video(job: VideoJob) -> None:
     if job.workload.samples > 1:
-        raise ValueError("This route answers with one video. For `count` above 1, start a job.")
+        raise ArgumentError("This route answers with one video. For `count` above 1, start a job.")
     if job.mode == "action" and job.workload.request.actions is None:
-        raise ValueError("This route cannot answer with actions. For this `mode`, start a job.")
+        raise ArgumentError("This route cannot answer with actions. For this `mode`, start a job.")
 
 
 class _VideoReply(StreamingResponse):

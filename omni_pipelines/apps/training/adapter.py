@@ -11,6 +11,7 @@ from torch import Tensor
 from omni_models.loading.lora_files import read_adapter, write_adapter
 from omni_models.loading.lora_layers import adapter_state, linear_names
 from omni_pipelines.apps.training.settings import TrainingSettings
+from omni_pipelines.spec.errors import ArgumentError
 
 _NAME = "trained"
 _GENERATION_TOWER = ("gen_layers.", "proj_in", "proj_out")
@@ -26,7 +27,7 @@ def targets_of(transformer: Any, settings: TrainingSettings) -> dict[str, Any]:
         if not own:
             fault = "is not in the generation tower" if matching else "is no layer of this model"
             usual = TrainingSettings.model_fields["lora_layers"].default
-            raise ValueError(f"`lora_layers` names {wanted!r}, which {fault}. Its attention is {usual}.")
+            raise ArgumentError("`lora_layers` names {!r}, which {}. Its attention is {}.", wanted, fault, usual)
         targets |= own
     return {theirs: transformer.get_submodule(ours) for theirs, ours in names.items() if theirs in targets}
 

@@ -1,4 +1,4 @@
-"""The size at which a picture or a clip is trained."""
+"""The size at which an image or a video is trained."""
 
 import math
 
@@ -9,10 +9,10 @@ from omni_pipelines.spec.tiers import LANDSCAPE, tier_size
 
 
 def bucket_of(
-    checkpoint: Checkpoint, settings: TrainingSettings, height: int, width: int, *, is_clip: bool
+    checkpoint: Checkpoint, settings: TrainingSettings, height: int, width: int, *, is_video: bool
 ) -> tuple[int, int]:
     """The (height, width) whose shape is nearest to this one."""
-    resolution = settings.resolution or (256 if is_clip else 480)
+    resolution = settings.resolution or (256 if is_video else 480)
     if settings.resolution is None and checkpoint.defaults.sizes:
         sizes = [(rows, columns) for columns, rows in checkpoint.defaults.sizes]
     elif resolution in LANDSCAPE:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from omni_models.vae.wan import encode_clip
+from omni_models.vae.wan import encode_video
 from omni_pipelines.apps.training.buckets import bucket_of
 from omni_pipelines.apps.training.examples import Found, find_examples
 from omni_pipelines.apps.training.indexes import Example
@@ -20,8 +20,9 @@ from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.media.tables import fault_report
 from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import MODES
-from omni_pipelines.spec.pictures import is_still
 from omni_pipelines.spec.resolve import resolve
 
 
@@ -91,7 +92,7 @@ def _checked(example: Example, checkpoint: Checkpoint, settings: TrainingSetting
         frames = frames[: len(frames) - (len(frames) - 1) % checkpoint.temporal_stride]
         height, width = video.size
         fps = video.fps and video.fps / frames.step
-    height, width = bucket_of(checkpoint, settings, height, width, is_clip=frames is not None)
+    height, width = bucket_of(checkpoint, settings, height, width, is_video=frames is not None)
     key = _pixels_key(example.path, height, width, frames)
     sample = Sample(example.path, example.caption, height, width, frames, fps, key)
     sample.request(checkpoint)
@@ -107,9 +108,10 @@ def _frames_to_use(video: Any, window: range | None, settings: TrainingSettings)
         raise ValueError(f"It has {length} frames, but its window starts at frame {wanted.start}.")
     is_too_long = len(frames) > settings.max_frames
     if is_too_long and "max_frames" not in settings.model_fields_set:
-        raise ValueError(
-            f"It has more than {settings.max_frames} frames, and its caption may describe the later ones. "
-            "Split it, or give `max_frames` to say how many are used."
+        raise ArgumentError(
+            "It has more than {} frames, and its caption may describe the later ones. Split it, or give "
+            "`max_frames` to say how many are used.",
+            settings.max_frames,
         )
     return frames[: settings.max_frames], is_too_long
 
@@ -145,4 +147,4 @@ class LatentsCache:
     def _encode(self, sample: Sample) -> Tensor:
         frames = [read_image(sample.path)] if sample.frames is None else read_video(sample.path).at(sample.frames)
         pixels = as_vae_input(fit(frame, sample.height, sample.width) for frame in frames)
-        return encode_clip(self.vae, pixels).cpu().contiguous()
+        return encode_video(self.vae, pixels).cpu().contiguous()

@@ -15,7 +15,7 @@ from torch import Tensor
 from omni_pipelines.apps.training.data_set import Sample
 from omni_pipelines.apps.training.settings import TrainingSettings
 
-_CLEAN_FRAME_ODDS = (0.7, 0.2, 0.1)  # of a clip's first 0, 1 or 2 latent frames
+_CLEAN_FRAME_ODDS = (0.7, 0.2, 0.1)  # of a video's first 0, 1 or 2 latent frames
 _ORDER, _NOISE = range(2)  # separate streams of random numbers
 
 

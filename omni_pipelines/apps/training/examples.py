@@ -21,6 +21,7 @@ from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.tables import TABLE_SUFFIXES, Row
 from omni_pipelines.media.text_files import read_prompt_file
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 
 _CAPTIONS = (".txt", ".caption", ".json")  # best first
@@ -78,7 +79,7 @@ def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Found
     files = files_in(data, is_skipped=lambda folder: folder.resolve() == output.resolve() or holds_a_run(folder))
     indexes = [path for path in files if path.name.lower() in INDEX_NAMES]
     if settings.caption_column and not indexes:
-        raise ValueError(f"`caption_column` needs a metadata.jsonl, .csv or .parquet, and {data} has none.")
+        raise ArgumentError("`caption_column` needs a metadata.jsonl, .csv or .parquet, and {} has none.", data)
     finder = _Finder(data, settings)
     finder.add_indexes(indexes)
     finder.add_unlisted(files)
@@ -164,7 +165,7 @@ class _Finder:
         elif index is not None:
             self.found.left_out["with no caption and not in the index"] += 1
         else:
-            raise ValueError(f"{path} has no caption. Put {path.stem}.txt beside it, or give `instance_prompt`.")
+            raise ArgumentError("{} has no caption. Put {}.txt beside it, or give `instance_prompt`.", path, path.stem)
 
     def _add(self, example: Example) -> None:
         times = self.folders.repeats(example.path)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.tables import Layout, Row, is_note, read_table, spelling_of
 from omni_pipelines.spec.arguments import whole
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_within
 
 INDEX_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet", "video_dataset_file.jsonl")
@@ -40,7 +41,7 @@ def columns_in(cells: Any) -> dict[str, Any]:
 def path_in(row: Mapping[str, Any], folder: Path) -> Path:
     name = next((row[column] for column in _PATH_COLUMNS if row.get(column)), None)
     if not isinstance(name, str) or "\0" in name:
-        raise ValueError("It needs a `file_name`, or cosmos-framework's `vision_path`.")
+        raise ArgumentError("It needs a `file_name`, or cosmos-framework's `vision_path`.")
     return folder / name.strip().replace("\\", "/")
 
 
@@ -50,7 +51,7 @@ def examples_in(row: Mapping[str, Any], folder: Path, settings: TrainingSettings
         return [Example(path, _caption_in(row, settings))]
     windows = parse_json(windows) if isinstance(windows, str) else windows  # as a CSV's cell holds them
     if not isinstance(windows, list) or not windows:
-        raise ValueError("`t2w_windows` should be a list of at least one window.")
+        raise ArgumentError("`t2w_windows` should be a list of at least one window.")
     return [Example(path, _caption_in(window, settings), _frames_of(window)) for window in map(columns_in, windows)]
 
 
@@ -75,7 +76,7 @@ def _caption_columns(settings: TrainingSettings) -> list[str]:
 
 def _frames_of(window: Mapping[str, Any]) -> range:
     if "start_frame" not in window or "end_frame" not in window:
-        raise ValueError("Each of `t2w_windows` needs a `start_frame` and an `end_frame`.")
+        raise ArgumentError("Each of `t2w_windows` needs a `start_frame` and an `end_frame`.")
     start, end, interval = map(whole, (window["start_frame"], window["end_frame"], window.get("temporal_interval", 1)))
     if not (0 <= start <= end < 2**31 and interval >= 1):
         raise ValueError(f"Its window from frame {start} to {end} in steps of {interval} is empty or too long.")
@@ -88,7 +89,7 @@ def _caption_in(row: Mapping[str, Any], settings: TrainingSettings) -> str:
     columns = _caption_columns(settings)
     caption = next((row[column] for column in columns if row.get(column)), None)
     if not isinstance(caption, str | dict) or not str(caption).strip():
-        raise ValueError(f"It has no caption in {' or '.join(columns)}. `caption_column` names another column.")
+        raise ArgumentError("It has no caption in {}. `caption_column` names another column.", " or ".join(columns))
     return _as_text(caption)
 
 

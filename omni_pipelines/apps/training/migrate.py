@@ -23,6 +23,7 @@ from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.migrate import two_ends_digest
 from omni_pipelines.media.text_files import read_text
 from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json
 
 _INDEXES = ("metadata.jsonl", "metadata.csv", "video_dataset_file.jsonl")
@@ -39,7 +40,7 @@ def read_data_set(data: Path, output: Path, checkpoint: Checkpoint, settings: Tr
     try:
         examples = list(_examples(data, settings, output))
     except (OSError, ValueError, csv.Error) as error:
-        raise ValueError(f"{output} holds a run that differs in `data`. Choose another folder. {error}") from None
+        raise ArgumentError("{} holds a run that differs in `data`. Choose another folder. {}", output, error) from None
     cutting = settings.model_copy(update={"max_frames": settings.max_frames})  # It cut long videos without being asked.
     return checked_samples(Found(examples), data, checkpoint, cutting)[0]
 

@@ -28,6 +28,7 @@ from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
 from omni_pipelines.media.defaults_file import default_dtype
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
 _DTYPES = {None: None, "no": torch.float32, "bf16": torch.bfloat16}
@@ -114,7 +115,9 @@ def _resume(folder: RunFolder, model: PathLike, samples: list[Sample], steps: in
     if record is not None:
         folder.require_same_run(migrate.upgraded(record, folder, Path(model).expanduser(), samples))
     if len(losses) > steps:
-        raise ValueError(f"{folder.path} has reached step {len(losses)}, which is past `max_train_steps` {steps}.")
+        raise ArgumentError(
+            "{} has reached step {}, which is past `max_train_steps` {}.", folder.path, len(losses), steps
+        )
     if is_writer:
         if record is not None:
             migrate.adopt_files(record, folder, samples)
@@ -134,7 +137,7 @@ def _accelerator(settings: TrainingSettings, output: Path, device: Any) -> Accel
     is_distributed_on_cpus = is_on_cpus and int(os.environ.get("WORLD_SIZE", 1)) > 1
     accelerator = Accelerator(cpu=is_distributed_on_cpus, log_with=settings.report_to, project_dir=output / "logs")
     if settings.report_to and not accelerator.log_with:  # accelerate would go on without it.
-        raise ValueError(f"`report_to` names {settings.report_to}, which is not installed.")
+        raise ArgumentError("`report_to` names {}, which is not installed.", settings.report_to)
     return accelerator
 
 

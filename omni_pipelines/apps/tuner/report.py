@@ -1,4 +1,4 @@
-"""The tuner's three files: settings, a plot of speed against quality, and pictures side by side."""
+"""The tuner's three files: settings, a plot of speed against quality, and images side by side."""
 
 import json
 import textwrap

@@ -10,15 +10,16 @@ from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
 from omni_pipelines.cosmos3.context import CallContext
+from omni_pipelines.media.audio import carries_audio, read_audio
 from omni_pipelines.media.read import read_video
-from omni_pipelines.media.sound import has_sound, read_sound
-from omni_pipelines.spec.clip_requests import SoundRequest, VideoRequest
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.inputs import USUAL_SAMPLE_RATE
+from omni_pipelines.spec.video_requests import AudioRequest, VideoRequest
 
 _MOST_SPEED_CHANGE = 16
 
 
-def require_sound(request: SoundRequest, context: CallContext) -> None:
+def require_audio(request: AudioRequest, context: CallContext) -> None:
     if not request.enable_sound:
         return
     has_audio = getattr(request, "audio", None) is not None
@@ -30,12 +31,12 @@ def require_sound(request: SoundRequest, context: CallContext) -> None:
         missing = "sound encoder: its `sound_tokenizer` only decodes. `enable_sound` makes new sound without one"
     else:
         return
-    raise ValueError(f"`{'audio' if has_audio else 'enable_sound'}` cannot work: this pipeline has no {missing}.")
+    raise ArgumentError("`{}` cannot work: this pipeline has no {}.", "audio" if has_audio else "enable_sound", missing)
 
 
-def sound_segments(request: SoundRequest, context: CallContext, num_frames: int) -> list[Segment]:
-    """Noise that lasts as long as the clip, if sound was asked for."""
-    return [sound_segment(request, context, num_frames)] if request.enable_sound else []
+def audio_segments(request: AudioRequest, context: CallContext, num_frames: int) -> list[Segment]:
+    """Noise that lasts as long as the video, if sound was asked for."""
+    return [audio_segment(request, context, num_frames)] if request.enable_sound else []
 
 
 def sample_rate_of(context: CallContext) -> int:
@@ -44,7 +45,7 @@ def sample_rate_of(context: CallContext) -> int:
     return USUAL_SAMPLE_RATE if tokenizer is None else tokenizer.config.sampling_rate
 
 
-def sound_length(request: SoundRequest, context: CallContext, num_frames: int) -> int:
+def audio_length(request: AudioRequest, context: CallContext, num_frames: int) -> int:
     return int(num_frames / request.fps * context.sound_tokenizer.config.sampling_rate)
 
 
@@ -53,16 +54,16 @@ def samples_per_latent(context: CallContext) -> int:
     return config.hop_size or math.prod(config.dec_strides)
 
 
-def sound_segment(
-    request: SoundRequest,
+def audio_segment(
+    request: AudioRequest,
     context: CallContext,
     num_frames: int,
     given: Tensor | None = None,
     given_samples: int = 0,
 ) -> Segment:
-    """The latents that `given_samples` fill wholly are taken from `given`, which `encode_sound` made."""
+    """The latents that `given_samples` fill wholly are taken from `given`, which `encode_audio` made."""
     spec, hop = context.transformer.spec, samples_per_latent(context)
-    length = max(1, math.ceil(sound_length(request, context, num_frames) / hop))
+    length = max(1, math.ceil(audio_length(request, context, num_frames) / hop))
     latents = context.noise.draw((spec.sound_dim or 0, length), request.sound_latents, "sound_latents")[..., None, None]
     clean = 0
     if given is not None:
@@ -71,23 +72,25 @@ def sound_segment(
     return Segment(latents, "sound", rate=spec.sound_latent_fps, stride=1, clean_frames=frozenset(range(clean)))
 
 
-def encode_sound(context: CallContext, sounds: Sequence[Tensor]) -> Tensor:
+def encode_audio(context: CallContext, sounds: Sequence[Tensor]) -> Tensor:
     """From each [2, samples] to [sounds, channels, latents, 1, 1]. The encoder scales its whole input to one peak."""
-    encoded = [_encode_sound(context.sound_tokenizer, sound[None]) for sound in sounds]
+    encoded = [_encode_audio(context.sound_tokenizer, sound[None]) for sound in sounds]
     return torch.cat(encoded).to(context.device, torch.float32)[..., None, None]
 
 
 @apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
-def _encode_sound(tokenizer: Any, sound: Tensor) -> Tensor:
+def _encode_audio(tokenizer: Any, sound: Tensor) -> Tensor:
     return tokenizer.encode(sound.to(tokenizer.device), force_pad=True).latent_dist.mode()
 
 
 def source_audio(request: VideoRequest, source: Any, rate: int, num_frames: int) -> Tensor:
     """[2, samples] of a `video`, or silence. At another `fps` it changes its speed with the frames, to stay in step."""
     length = round(num_frames / request.fps * rate)
-    if not has_sound(source):
+    if not carries_audio(source):
         return torch.zeros(2, length)
     own_fps = read_video(source).fps or request.fps
     if max(own_fps / request.fps, request.fps / own_fps) > _MOST_SPEED_CHANGE:
-        raise ValueError(f"`fps` {request.fps:g} is too far from the {own_fps:g} of `video` for its audio to follow.")
-    return read_sound(source, round(rate * own_fps / request.fps), length, "video")
+        raise ArgumentError(
+            "`fps` {:g} is too far from the {:g} of `video` for its audio to follow.", request.fps, own_fps
+        )
+    return read_audio(source, round(rate * own_fps / request.fps), length, "video")

@@ -7,11 +7,12 @@ from itertools import islice
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
-from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.fit import fit, fit_video_frame, stretch
 from omni_pipelines.media.read import read_image
+from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import VideoRequest
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.video_requests import VideoRequest
 
 _LAST_IMAGE_FRAMES = 9  # The VAE is causal, so the last latent is still only if the frames before its own are too.
 
@@ -29,7 +30,7 @@ def fitted_images(request: VideoRequest, name: str) -> list[Tensor]:
     return [fit(read_image(source, name), request.height, request.width) for source in getattr(request, name) or ()]
 
 
-def opening_frames(request: VideoRequest, checkpoint: Checkpoint, video: Clip) -> list[Tensor]:
+def opening_frames(request: VideoRequest, checkpoint: Checkpoint, video: VideoReader) -> list[Tensor]:
     """The frames that the kept latents depend on. With `strength`, all that are redrawn."""
     if request.strength is not None:
         return _frames_of(request, video, request.num_frames, "num_frames")
@@ -55,12 +56,12 @@ def _for_the_model(request: VideoRequest, frame: Tensor) -> Tensor:
     return fit_video_frame(frame, request.height, request.width, request.rules)
 
 
-def _frames_of(request: VideoRequest, clip: Clip, count: int, cause: str) -> list[Tensor]:
+def _frames_of(request: VideoRequest, clip: VideoReader, count: int, cause: str) -> list[Tensor]:
     from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
     frames = clip.last(count) if from_the_end else islice(clip.frames(), count)
     fitted = [_for_the_model(request, frame) for frame in frames]
     if len(fitted) < count:
-        raise ValueError(f"`video` has {len(fitted)} frames, but `{cause}` needs {count}.")
+        raise ArgumentError("`video` has {} frames, but `{}` needs {}.", len(fitted), cause, count)
     return fitted
 
 
@@ -69,7 +70,7 @@ def frames_on_grid(checkpoint: Checkpoint, count: int, subject: str, *, round_up
     rounded = checkpoint.whole_frames(count, round_up=round_up)
     if rounded != count:
         stride = checkpoint.temporal_stride
-        message = f"{subject} asks for {count} frames, but clips have {stride}k+1, so {rounded} are made."
+        message = f"{subject} asks for {count} frames, but videos have {stride}k+1, so {rounded} are made."
         warnings.warn(message, stacklevel=2)
     return rounded
 
@@ -81,7 +82,7 @@ def vision_segment(
     given: Tensor | None = None,
     kept_frames: Iterable[int] | None = None,
 ) -> Segment:
-    """The noise, with some frames taken from `given`, which is the clip's first latents. By default all of them are."""
+    """The noise, with some frames taken from `given`, which is the video's first latents. By default all of them are."""
     latents, clean = noise, []
     if given is not None:
         clean = sorted(range(given.shape[2]) if kept_frames is None else kept_frames)

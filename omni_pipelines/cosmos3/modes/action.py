@@ -12,27 +12,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
-from omni_models.vae.wan import encode_clip
-from omni_pipelines.cosmos3.conditioning.audio import require_sound, sound_segments
+from omni_models.vae.wan import encode_video
+from omni_pipelines.cosmos3.conditioning.audio import audio_segments, require_audio
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import text_branch, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
-from omni_pipelines.cosmos3.decoding import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.decoding import Rendered, decode_audio, decode_frames, video_output
 from omni_pipelines.cosmos3.pipeline import ModePipeline
 from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.media.action_statistics import Normalizer, read_normalizer
 from omni_pipelines.media.actions import read_actions
-from omni_pipelines.media.clip import Clip, FramesInMemory
 from omni_pipelines.media.fit import as_vae_input, fit, interpolated, stretch_as_diffusers_video
 from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.action_request import ActionMode, ActionRequest
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.embodiments import find_embodiment
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
-from omni_pipelines.spec.inputs import clips_in
+from omni_pipelines.spec.inputs import videos_in
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import PromptMetadata, action_caption
 from omni_pipelines.spec.requests import OutputType
@@ -106,13 +107,13 @@ class Cosmos3ActionPipeline(ModePipeline):
                 empty or such a caption already.
             domain_name: The embodiment, such as "umi", "av" or "droid_lerobot". It fixes the width of an action.
                 A policy checkpoint has its own, and its own defaults for the other arguments.
-            mode: "forward_dynamics" (`image` and `actions` to a clip), "inverse_dynamics" (`video` to actions) or
+            mode: "forward_dynamics" (`image` and `actions` to a video), "inverse_dynamics" (`video` to actions) or
                 "policy" (`image` to both). If left out, the one that fits the inputs.
             left_image: With `right_image`, the outside cameras. `image` is then the wrist's, and goes above them.
             state: For a policy, the robot's state now, with as many values as an action; or one for each prompt.
             action_statistics: A JSON file or its content. Actions and states are normalized by it for the model.
             action_normalization: "quantile" (the default), "quantile_rot", "minmax" or "meanstd".
-            output_type: "actions" skips decoding the clip, which a robot does not need.
+            output_type: "actions" skips decoding the video, which a robot does not need.
             actions: [steps, width], or that for each prompt, as a tensor, array, list or JSON file.
             chunk_size: The number of actions. If left out: as many as `actions` or `video` span, or 16 for a policy.
             resolution_tier: 256, 480, 704 or 720. A larger input is scaled down to it; a smaller one keeps its size.
@@ -133,7 +134,7 @@ class ActionPlan(Plan[ActionRequest]):
 
     domain: int
     width: int  # of an action
-    clips: list[Clip]
+    clips: list[VideoReader]
     actions: Tensor | None  # those that were given, as the model reads them
     states: Tensor | None  # [1 or prompts, width], likewise
     normalizer: Normalizer | None
@@ -146,7 +147,7 @@ class ActionPlan(Plan[ActionRequest]):
 
 def plan_action(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ActionPlan:
     # The videos are opened before `resolve`, because the frame rate follows them.
-    sources = [] if arguments.get("video") is None else parsed("video", clips_in, arguments["video"])
+    sources = [] if arguments.get("video") is None else parsed("video", videos_in, arguments["video"])
     clips = [read_video(source) for source in sources]
     followed = FollowedInputs(clips, "video") if clips and arguments.get("fps") is None else None
     request = resolve(ActionRequest, arguments, checkpoint, followed)
@@ -182,7 +183,7 @@ def plan_action(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ActionP
     # The count is rounded down, since no frame can follow the last action.
     num_frames = frames_on_grid(checkpoint, steps + 1, f"A chunk of {steps} actions", round_up=False)
     if num_frames == 1 and actions is not None:
-        raise ValueError(f"{steps} `actions` are too few to make a frame after the first. Give at least four.")
+        raise ArgumentError("{} `actions` are too few to make a frame after the first. Give at least four.", steps)
     warn_if_untrained(request, checkpoint, *canvas, num_frames)
     return ActionPlan(
         request=request,
@@ -204,20 +205,20 @@ def plan_action(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ActionP
 
 
 def generate_action(plan: ActionPlan, context: CallContext) -> Any:
-    return clip_output(plan.request, context, render_action(plan, context))
+    return video_output(plan.request, context, render_action(plan, context))
 
 
 def render_action(plan: ActionPlan, context: CallContext) -> Rendered:
     request = plan.request
     with context.timed("prepare"):
-        require_sound(request, context)
+        require_audio(request, context)
         _require_action_head(request, context, plan)
         _warn_of_unseen_frames(request, plan)
         given = _encode_observation(request, context, plan)
         channels, latent_frames, *_ = context.latent_shape(plan.workload.frames, *plan.canvas)
         noise = context.noise.draw((channels, latent_frames, *given.shape[-2:]), request.latents)
         segments = [vision_segment(context.checkpoint, request.model_fps, noise, given)]
-        segments += sound_segments(request, context, plan.workload.frames)
+        segments += audio_segments(request, context, plan.workload.frames)
         segments.append(_action_segment(request, context, plan))
 
         metadata = PromptMetadata(*plan.canvas, plan.chunk_size + 1, request.model_fps)
@@ -227,7 +228,7 @@ def render_action(plan: ActionPlan, context: CallContext) -> Rendered:
         guidance = [text_guidance(request, context.safety_checker, negative)]
     latents, *sound, action_latents = context.denoise(request, positive, guidance)
 
-    audio = decode_sound(context, *sound) if sound else None
+    audio = decode_audio(context, *sound) if sound else None
     predicted = None
     if plan.actions is None:
         rows = action_latents[:, : plan.width, -plan.chunk_size :, 0, 0].mT  # [batch, steps, width]
@@ -244,8 +245,8 @@ def _require_action_head(request: ActionRequest, context: CallContext, plan: Act
     if spec.action_gen and plan.width > (spec.action_dim or 0):
         raise ValueError(f"This checkpoint has no action head for {plan.width} values; {spec.action_dim} is the most.")
     if not spec.action_gen or plan.domain >= spec.num_embodiment_domains:
-        raise ValueError(
-            f"This checkpoint has no action head for `domain_name` {request.domain_name!r}. Cosmos3-Nano has."
+        raise ArgumentError(
+            "This checkpoint has no action head for `domain_name` {!r}. Cosmos3-Nano has.", request.domain_name
         )
 
 
@@ -282,8 +283,8 @@ def _states(request: ActionRequest, width: int) -> Tensor | None:
     if request.state is None:
         return None
     if wrong := [len(row) for row in request.state if len(row) != width]:
-        raise ValueError(
-            f"`state` has {wrong[0]} values, but an action has {width}, by `domain_name` and `raw_action_dim`."
+        raise ArgumentError(
+            "`state` has {} values, but an action has {}, by `domain_name` and `raw_action_dim`.", wrong[0], width
         )
     return torch.tensor(request.state)
 
@@ -295,20 +296,20 @@ def _with_gripper_flipped(request: ActionRequest, values: Tensor) -> Tensor:
     return torch.cat([values[..., :-1], 1 - values[..., -1:]], -1)
 
 
-def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip]) -> int:
+def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[VideoReader]) -> int:
     if actions is not None:
         name, spans = "actions", {actions.shape[1]}
     elif request.mode == "policy":
         return request.chunk_size or POLICY_CHUNK
     else:
-        # One frame past the chunk shows that a clip is longer, and the rest of it need not be decoded.
+        # One frame past the chunk shows that a video is longer, and the rest of it need not be decoded.
         most = request.chunk_size + 2 if request.chunk_size else limit("frames") + 1
         name, spans = "video", {clip.length(at_most=most) - 1 for clip in clips}
     if request.chunk_size is None and len(spans) > 1:
-        raise ValueError("The inputs in `video` differ in length. Give `chunk_size`, or make a call for each.")
+        raise ArgumentError("The inputs in `video` differ in length. Give `chunk_size`, or make a call for each.")
     steps = request.chunk_size or min(spans)
     if not steps:
-        raise ValueError("`video` should have at least two frames, for an action to lie between them.")
+        raise ArgumentError("`video` should have at least two frames, for an action to lie between them.")
     if min(spans) < steps:
         message = f"`{name}` spans {min(spans)} steps but `chunk_size` is {steps}, so its last step is repeated."
         warnings.warn(message, stacklevel=2)
@@ -317,7 +318,7 @@ def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Clip
     return steps
 
 
-def _trimmed_size(clips: list[Clip], stride: int) -> tuple[int, ...]:
+def _trimmed_size(clips: list[VideoReader], stride: int) -> tuple[int, ...]:
     sizes = {tuple(max(stride, side - side % stride) for side in clip.size) for clip in clips}
     if len(sizes) > 1:
         raise ValueError(f"The images or videos of one batch should have one size (got {sorted(sizes)}).")
@@ -340,7 +341,7 @@ def _encode_observation(request: ActionRequest, context: CallContext, plan: Acti
         frames = [_shrink(request, plan, frame) for frame in islice(clip.frames(), count)]
         frames += frames[-1:] * (count - len(frames))
         pixels = F.pad(torch.cat(frames, 1), (0, right, 0, below), "reflect" if can_mirror else "replicate")
-        latents = encode_clip(context.vae, pixels[None])
+        latents = encode_video(context.vae, pixels[None])
         encoded.append(latents[..., : max(1, height // stride), : max(1, width // stride)])
     return torch.cat(request.per_sample(encoded))
 

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from omni_models.vae.wan import encode_clip
+from omni_models.vae.wan import encode_video
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.diffusion.segment_state import Source
 from omni_pipelines.media.fit import as_vae_input, fit, interpolated, stretch
 from omni_pipelines.media.mask import read_mask
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.requests import ImageRequest
 from omni_pipelines.spec.tiers import edit_size
 
@@ -38,11 +39,13 @@ def _edit_input(request: ImageRequest, image: Tensor, mask: Tensor | None) -> Ed
         is_usual = request.follows_instruction and size == edit_size(*image.shape[1:])
         return EditInput(stretch(image, *size, Image.Resampling.LANCZOS) if is_usual else fit(image, *size), None)
     if mask.shape[1:] != image.shape[1:]:
-        raise ValueError(f"`mask_image` is {_size_of(mask)}, but `image` is {_size_of(image)}. They should be equal.")
+        raise ArgumentError(
+            "`mask_image` is {}, but `image` is {}. They should be equal.", _size_of(mask), _size_of(image)
+        )
     if not request.keeps_size:
         image, mask = fit(image, *size), fit(mask, *size)
     if not mask.any():
-        raise ValueError("`mask_image` marks nothing of `image`. Make what is to be redrawn white, or transparent.")
+        raise ArgumentError("`mask_image` marks nothing of `image`. Make what is to be redrawn white, or transparent.")
     return EditInput(image, mask / 255)
 
 
@@ -54,7 +57,7 @@ def source_of(request: ImageRequest, context: CallContext, edits: list[EditInput
     """Each sample's latents. A latent is redrawn if the mask touches any of its pixels."""
     size = (request.height, request.width)
     frames = [image if image.shape[1:] == size else stretch(image, *size) for image, _ in edits]
-    latents = torch.cat(request.per_sample([encode_clip(context.vae, as_vae_input([frame])) for frame in frames]))
+    latents = torch.cat(request.per_sample([encode_video(context.vae, as_vae_input([frame])) for frame in frames]))
     masks = [F.adaptive_max_pool2d(mask, latents.shape[-2:]) > 0 for _, mask in edits if mask is not None]
     is_redrawn = torch.stack(request.per_sample(masks))[:, None].to(context.device) if masks else None
     return Source(latents.to(context.device), is_redrawn)

@@ -1,4 +1,4 @@
-"""Makes a clip longer, in chunks that each start from the last frames of what came before."""
+"""Makes a video longer, in chunks that each start from the last frames of what came before."""
 
 import math
 from collections import deque
@@ -9,43 +9,46 @@ import torch
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
-from omni_models.vae.wan import encode_clip
+from omni_models.vae.wan import encode_video
 from omni_pipelines.cosmos3.conditioning.audio import (
-    encode_sound,
-    require_sound,
+    audio_segment,
+    encode_audio,
+    require_audio,
     sample_rate_of,
     samples_per_latent,
-    sound_segment,
     source_audio,
 )
 from omni_pipelines.cosmos3.conditioning.frames import kept_latent_frames, vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
-from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, decode_sound
+from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, decode_audio
 from omni_pipelines.cosmos3.modes.video_plan import VideoPlan
 from omni_pipelines.cosmos3.plan import Workload
-from omni_pipelines.media.clip import Clip
+from omni_pipelines.media.audio import carries_audio
 from omni_pipelines.media.fit import as_vae_input, fit, stretch
-from omni_pipelines.media.sound import has_sound
+from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import VideoRequest
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.tiers import warn_if_untrained
+from omni_pipelines.spec.video_requests import VideoRequest
 
 _ENCODED_PEAK = 0.95  # The sound encoder scales its input to this.
-_LEVEL_SECONDS = 8  # A clip of the usual length is scaled as a whole, so this much sound sets a chunk's level.
+_LEVEL_SECONDS = 8  # A video of the usual length is scaled as a whole, so this much sound sets a chunk's level.
 _SILENT_PEAK = 1e-3
 
 
-def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: Clip) -> VideoPlan:
+def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: VideoReader) -> VideoPlan:
     """As few chunks as `num_frames` allows, all of one length, so that they share their text."""
     assert request.extend_by is not None
     stride = checkpoint.temporal_stride
     overlap = kept_latent_frames(request)[-1] * stride + 1
     most_new = (request.num_frames - overlap) // stride * stride
     if most_new < 1:
-        raise ValueError(f"`num_frames` should be at least {overlap + stride}: a chunk starts with {overlap} old ones.")
+        raise ArgumentError(
+            "`num_frames` should be at least {}: a chunk starts with {} old ones.", overlap + stride, overlap
+        )
     count = math.ceil(request.extend_by / most_new)
     length = overlap + math.ceil(request.extend_by / count / stride) * stride
     warn_if_untrained(request, checkpoint, request.height, request.width, length)
@@ -69,10 +72,10 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
     length, overlap, total = plan.workload.frames, plan.overlap, plan.total_frames
     done = total - (request.extend_by or 0)
     with context.timed("prepare"):
-        require_sound(request, context)
+        require_audio(request, context)
         if request.save_to is None:
             require_within("call_pixels", plan.output_pixels, "Without `save_to`, the result")
-        sound = _SoundTrack(request, context, done, total)
+        sound = _AudioTrack(request, context, done, total)
         templates = (request.add_resolution_template, request.add_duration_template)
         metadata = PromptMetadata(request.height, request.width, length, request.model_fps, *templates)
         branches = prompt_branches(request, context.tokenizer, metadata, segments=())
@@ -82,7 +85,7 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
         while done < total and not context.steering.interrupt:
             start = done - overlap
             with context.timed("prepare"):
-                given = torch.cat([encode_clip(context.vae, tail) for tail in tails])
+                given = torch.cat([encode_video(context.vae, tail) for tail in tails])
                 noise = context.noise.draw(context.latent_shape(length, request.height, request.width))
                 picture = vision_segment(context.checkpoint, request.model_fps, noise, given)
                 segments = (picture, *sound.segments(start, done, length))
@@ -93,7 +96,7 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
             end = min(total, start + length)
             tails = sink.add_chunk(latents, range(overlap, end - start), overlap)
             if sound_latents:
-                sound.write(decode_sound(context, *sound_latents), start, done, end)
+                sound.write(decode_audio(context, *sound_latents), start, done, end)
             done = end
             if context.steering.interrupt and done < total:
                 context.stats.changes["stopped_after"] = context.stats.steps
@@ -102,12 +105,12 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
 
 def _check_lengths(request: VideoRequest, length: int, total: int, overlap: int) -> None:
     if length < overlap:
-        raise ValueError(f"`video` has {length} frames, but `condition_frame_indexes_vision` needs {overlap}.")
-    require_within("clip_frames", total, "With `extend_by`, the clip")
+        raise ArgumentError("`video` has {} frames, but `condition_frame_indexes_vision` needs {}.", length, overlap)
+    require_within("clip_frames", total, "With `extend_by`, the video")
 
 
-def _deliver_original(sink: FrameSink, sample: int, clip: Clip, overlap: int) -> Tensor:
-    """Passes the clip on as it is, and returns its last frames as the VAE takes them."""
+def _deliver_original(sink: FrameSink, sample: int, clip: VideoReader, overlap: int) -> Tensor:
+    """Passes the video on as it is, and returns its last frames as the VAE takes them."""
     request, last_frames = sink.request, deque[Tensor](maxlen=overlap)
     assert isinstance(request, VideoRequest)
     model_size = (request.height, request.width)
@@ -122,7 +125,7 @@ def _deliver_original(sink: FrameSink, sample: int, clip: Clip, overlap: int) ->
     return as_vae_input(stretch(frame, *model_size) for frame in last_frames)
 
 
-class _SoundTrack:
+class _AudioTrack:
     """The whole result's sound, which is filled in place. Each place follows from a frame's number, so none drifts."""
 
     def __init__(self, request: VideoRequest, context: CallContext, length: int, total: int) -> None:
@@ -132,7 +135,7 @@ class _SoundTrack:
         self._gains: Tensor | float = 1.0
 
         (source,) = request.video
-        if request.enable_sound or has_sound(source):
+        if request.enable_sound or carries_audio(source):
             self.samples = torch.zeros(request.batch, 2, self._at(total))
             self.samples[..., : self._at(length)] = source_audio(request, source, self.rate, length)
 
@@ -150,10 +153,10 @@ class _SoundTrack:
         is_audible = peaks > _SILENT_PEAK
         given, self._gains = None, 1.0
         if self.context.sound_tokenizer.encoder is not None and is_audible.any():
-            given = encode_sound(self.context, list(before * is_audible))[:, :, lead_in:]
+            given = encode_audio(self.context, list(before * is_audible))[:, :, lead_in:]
             self._gains = torch.where(is_audible, peaks / _ENCODED_PEAK, 1)
         overlap = self._at(seam) - self._at(start)
-        return [sound_segment(self.request, self.context, length, given, overlap)]
+        return [audio_segment(self.request, self.context, length, given, overlap)]
 
     def write(self, decoded: Tensor, start: int, seam: int, end: int) -> None:
         assert self.samples is not None

@@ -1,4 +1,4 @@
-"""Pictures: from text, or from a picture that is edited or redrawn."""
+"""Images: from text, or from an image that is edited or redrawn."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.safety import check_frames
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.diffusion.segment_state import Source
-from omni_pipelines.media.clip import FramesInMemory
 from omni_pipelines.media.fit import fit
 from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.pixels import to_output
 from omni_pipelines.media.read import read_image
+from omni_pipelines.media.video_reader import FramesInMemory
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.inputs import pictures_in
+from omni_pipelines.spec.inputs import images_in
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import ImageRequest, OutputType
 from omni_pipelines.spec.resolve import resolve
@@ -35,7 +35,7 @@ from omni_pipelines.spec.values import Prompt
 
 
 class Cosmos3ImagePipeline(ModePipeline):
-    """Cosmos3 for pictures: `pipe("a red cube on a white table").images[0]`. One pipeline serves many threads."""
+    """Cosmos3 for images: `pipe("a red cube on a white table").images[0]`. One pipeline serves many threads."""
 
     @classmethod
     def _mode(cls) -> Mode:
@@ -85,8 +85,8 @@ class Cosmos3ImagePipeline(ModePipeline):
         Args:
             prompt: Text, a JSON caption as a string or dict, or a list of those.
             negative_prompt: What guidance steers away from: one for all prompts, or one for each.
-            image: A picture to work on, or one for each prompt. Alone, it is edited as the prompt instructs. The
-                size follows the picture unless it is given.
+            image: An image to work on, or one for each prompt. Alone, it is edited as the prompt instructs. The
+                size follows the image unless it is given.
             mask_image: With `image`, redraw only where this is transparent or, if it is all opaque, where it is white.
                 The prompt describes the whole result.
             strength: With `image`, redraw it from part of the way down: the share of the steps that run, up to 1.
@@ -133,7 +133,7 @@ class ImagePlan(Plan[ImageRequest]):
 
 def plan_image(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ImagePlan:
     # The images are read before `resolve`, because the size follows them.
-    sources = [] if arguments.get("image") is None else parsed("image", pictures_in, arguments["image"])
+    sources = [] if arguments.get("image") is None else parsed("image", images_in, arguments["image"])
     images = [read_image(source) for source in sources]
     followed = FollowedInputs([FramesInMemory([image]) for image in images], "image") if images else None
 

@@ -14,6 +14,7 @@ from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.spec.embodiments import allowed_widths
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.requests import OutputType
 
 _SHARED = (
@@ -125,13 +126,15 @@ def _refuse_what_would_be_dropped(given: dict[str, Any]) -> None:
     for name in ("prompt", "negative_prompt", "generator"):
         if isinstance(given[name], list | tuple) and len(given[name]) > 1:
             other = _pipeline_for_batches(given)
-            raise ValueError(f"This class makes one sample, so `{name}` takes one. For a batch use {other}.")
+            raise ArgumentError("This class makes one sample, so `{}` takes one. For a batch use {}.", name, other)
     if given["image"] is not None and given["num_frames"] == 1:
-        raise ValueError("`image` would be ignored with one frame. Cosmos3VideoPipeline animates it over more frames.")
+        raise ArgumentError(
+            "`image` would be ignored with one frame. Cosmos3VideoPipeline animates it over more frames."
+        )
     if action is None and given["action_latents"] is not None:
-        raise ValueError("`action_latents` needs an `action`, as in Cosmos3ActionPipeline.")
+        raise ArgumentError("`action_latents` needs an `action`, as in Cosmos3ActionPipeline.")
     for name, value in given.items():
         if value is not None and action is not None and name in _VIDEO_ONLY:
-            raise ValueError(f"`{name}` cannot go with `action`, which brings its own frames and size.")
+            raise ArgumentError("`{}` cannot go with `action`, which brings its own frames and size.", name)
         if name.startswith("mixed_precision") and value not in (None, "none"):
-            raise ValueError(f"`{name}` is not supported: an FP8 checkpoint follows the step policy in its config.")
+            raise ArgumentError("`{}` is not supported: an FP8 checkpoint follows the step policy in its config.", name)

@@ -1,4 +1,4 @@
-"""Video that follows control clips: edges, blur, depth, segmentation or a world-scenario map."""
+"""Video that follows control videos: edges, blur, depth, segmentation or a world-scenario map."""
 
 import math
 import warnings
@@ -12,33 +12,34 @@ import torch
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Branch, Segment, TextCache
-from omni_models.vae.wan import encode_clip
+from omni_models.vae.wan import encode_video
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
-from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, clip_output
+from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, video_output
 from omni_pipelines.cosmos3.pipeline import ModePipeline
 from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.diffusion.guidance import GuidanceBranch
-from omni_pipelines.media.clip import Clip
 from omni_pipelines.media.controls import derive_control, opencv
 from omni_pipelines.media.fit import as_vae_input, fit_video_frame
 from omni_pipelines.media.read import read_video
+from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import (
-    BlurStrength,
-    Strength,
-    TransferRequest,
-    control_sources,
-)
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
 from omni_pipelines.spec.values import Prompt
+from omni_pipelines.spec.video_requests import (
+    BlurStrength,
+    Strength,
+    TransferRequest,
+    control_sources,
+)
 
 
 class Cosmos3TransferPipeline(ModePipeline):
@@ -98,12 +99,12 @@ class Cosmos3TransferPipeline(ModePipeline):
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> Any:
-        """Make a clip for each prompt under the same controls. Other arguments are `Cosmos3VideoPipeline`'s.
+        """Make a video for each prompt under the same controls. Other arguments are `Cosmos3VideoPipeline`'s.
 
         Args:
-            controls: A clip for each of "edge", "blur", "depth", "seg" and "wsm" that is used. "edge" and "blur"
-                are derived from `video` if their clip is None, or if only names are given.
-            video: The source clip, for derived controls and for `num_first_chunk_conditional_frames`.
+            controls: A video for each of "edge", "blur", "depth", "seg" and "wsm" that is used. "edge" and "blur"
+                are derived from `video` if their video is None, or if only names are given.
+            video: The source video, for derived controls and for `num_first_chunk_conditional_frames`.
             control_weights: How much each control counts. If left out they count equally, except that the recipe
                 "diffusers" attends to all of them at once.
             control_guidance: Steers away from what the prompt gives without controls. 1 turns it off.
@@ -112,9 +113,9 @@ class Cosmos3TransferPipeline(ModePipeline):
             emphasize_control_in_prompt: End the prompt with a sentence that names the controls.
             num_frames: Stop after this many frames, which the controls must have. If left out, as many as they have.
             max_frames: In place of `num_frames`: as many frames as the first control has, up to this many.
-            num_video_frames_per_chunk: A longer clip is made in chunks of this length, 4k+1.
+            num_video_frames_per_chunk: A longer video is made in chunks of this length, 4k+1.
             num_conditional_frames: The frames that a chunk takes over from the end of the one before: 0 or 4k+1.
-            num_first_chunk_conditional_frames: The frames of `video` that the clip starts with: 0 or 4k+1.
+            num_first_chunk_conditional_frames: The frames of `video` that the video starts with: 0 or 4k+1.
 
         Returns:
             A `VideoOutput`, or `(frames, None)` without `return_dict`.
@@ -123,11 +124,11 @@ class Cosmos3TransferPipeline(ModePipeline):
 
 
 class _Inputs(NamedTuple):
-    controls: dict[str, Clip]  # A control that is to be derived has the source clip here.
-    source: Clip | None
+    controls: dict[str, VideoReader]  # A control that is to be derived has the source video here.
+    source: VideoReader | None
 
     @property
-    def first_control(self) -> Clip | None:
+    def first_control(self) -> VideoReader | None:
         return next(iter(self.controls.values()), None)
 
 
@@ -154,7 +155,7 @@ def plan_transfer(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> Trans
 
 
 def _open_inputs(arguments: Mapping[str, Any]) -> _Inputs:
-    """The inputs are opened before `resolve`, because some defaults follow them. That reports a missing clip."""
+    """The inputs are opened before `resolve`, because some defaults follow them. That reports a missing video."""
     sources = parsed("controls", control_sources, arguments.get("controls"))
     source = None if arguments.get("video") is None else read_video(arguments["video"])
     controls = {}
@@ -168,10 +169,12 @@ def _open_inputs(arguments: Mapping[str, Any]) -> _Inputs:
     return _Inputs(controls, source)
 
 
-def _require_one_rate(controls: Mapping[str, Clip]) -> None:
+def _require_one_rate(controls: Mapping[str, VideoReader]) -> None:
     rates = {name: clip.fps for name, clip in controls.items() if clip.fps}
     if rates and not math.isclose(min(rates.values()), max(rates.values()), rel_tol=0.01):
-        raise ValueError(f"`controls` differ in frame rate: {rates}. To pair them frame by frame anyway, give `fps`.")
+        raise ArgumentError(
+            "`controls` differ in frame rate: {}. To pair them frame by frame anyway, give `fps`.", rates
+        )
 
 
 def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
@@ -194,7 +197,7 @@ def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
                 context.stats.changes["stopped_after"] = context.stats.steps
             if request.output_type == "latent":  # There is only one chunk.
                 latent_frames = math.ceil((total - 1) / context.checkpoint.temporal_stride) + 1
-                return clip_output(request, context, Rendered(latents[:, :, :latent_frames], total))
+                return video_output(request, context, Rendered(latents[:, :, :latent_frames], total))
 
             repeated = overlap if done else 0
             fresh = min(length - repeated, total - done)
@@ -202,7 +205,7 @@ def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
             done += fresh
             if context.steering.interrupt:
                 break
-    return clip_output(request, context, Rendered(sink.frames, done))
+    return video_output(request, context, Rendered(sink.frames, done))
 
 
 def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoint) -> tuple[int, int, int]:
@@ -216,9 +219,11 @@ def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoi
         length = checkpoint.whole_frames(total, round_up=True)
     has_several = total > length
     if has_several and request.num_conditional_frames >= length:
-        raise ValueError(f"`num_conditional_frames` should be less than the {length} frames of a chunk.")
+        raise ArgumentError("`num_conditional_frames` should be less than the {} frames of a chunk.", length)
     if has_several and request.output_type == "latent":
-        raise ValueError(f"`output_type` 'latent' needs a single chunk, but {total} frames take several of {length}.")
+        raise ArgumentError(
+            "`output_type` 'latent' needs a single chunk, but {} frames take several of {}.", total, length
+        )
     request.require_room(request.height, request.width, length)
     warn_if_untrained(request, checkpoint, request.height, request.width, length)
     return total, length, request.num_conditional_frames if has_several else 0
@@ -245,21 +250,22 @@ def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
     total = min(lengths.values())
     if total != max(lengths.values()):
         argument = "max_frames" if request.max_frames else "num_frames"
-        raise ValueError(f"`controls` differ in length: {lengths}. Pass {argument}={total} to cut them.")
+        raise ArgumentError("`controls` differ in length: {}. Pass {}={} to cut them.", lengths, argument, total)
     if total < (request.num_frames or 0):
-        raise ValueError(
-            f"`num_frames` is {request.num_frames}, but the controls end after {total}. "
-            "Leave it out, or give `max_frames` in its place."
+        raise ArgumentError(
+            "`num_frames` is {}, but the controls end after {}. Leave it out, or give `max_frames` in its place.",
+            request.num_frames,
+            total,
         )
     return total
 
 
-def _fitted_frames(request: TransferRequest, clip: Clip, count: int) -> Iterator[Tensor]:
+def _fitted_frames(request: TransferRequest, clip: VideoReader, count: int) -> Iterator[Tensor]:
     frames = islice(clip.frames(), count)
     return (fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames)
 
 
-def _control_frames(request: TransferRequest, name: str, clip: Clip, total: int) -> Iterator[Tensor]:
+def _control_frames(request: TransferRequest, name: str, clip: VideoReader, total: int) -> Iterator[Tensor]:
     frames = _fitted_frames(request, clip, total)
     if request.controls[name] is not None:
         return frames
@@ -280,14 +286,14 @@ def _overlapping_chunks(frames: Iterator[Tensor], length: int, overlap: int) -> 
         carried = chunk[length - overlap : length]
 
 
-def _first_pixels(request: TransferRequest, source: Clip | None, length: int) -> list[Tensor]:
-    """The frames of the source clip that every sample starts with, if any."""
+def _first_pixels(request: TransferRequest, source: VideoReader | None, length: int) -> list[Tensor]:
+    """The frames of the source video that every sample starts with, if any."""
     count = request.num_first_chunk_conditional_frames
     if source is None or not count:
         return []
     most = source.length(at_most=length - 1)
     if count > most:
-        raise ValueError(f"`num_first_chunk_conditional_frames` should be at most {most} here.")
+        raise ArgumentError("`num_first_chunk_conditional_frames` should be at most {} here.", most)
     return [as_vae_input(_fitted_frames(request, source, count))]
 
 
@@ -319,8 +325,8 @@ def _segments(
     """The controls, which are all clean, and then the target. `first_pixels` has none, one for all, or one each."""
     vae, checkpoint = context.vae, context.checkpoint
     start = context.noise.draw(context.latent_shape(len(controls[0]), request.height, request.width))
-    encoded_controls = [encode_clip(vae, as_vae_input(frames)) for frames in controls]
-    first_latents = torch.cat([encode_clip(vae, pixels) for pixels in first_pixels]) if first_pixels else None
+    encoded_controls = [encode_video(vae, as_vae_input(frames)) for frames in controls]
+    first_latents = torch.cat([encode_video(vae, pixels) for pixels in first_pixels]) if first_pixels else None
     return tuple(
         vision_segment(checkpoint, request.model_fps, start, given) for given in (*encoded_controls, first_latents)
     )

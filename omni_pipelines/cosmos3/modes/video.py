@@ -1,4 +1,4 @@
-"""Video from text, and from whatever is given of it: first and last frames, a clip to redraw, or its sound."""
+"""Video from text, and from whatever is given of it: first and last frames, a video to redraw, or its sound."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from omni_models.vae.wan import encode_clip
+from omni_models.vae.wan import encode_video
 from omni_pipelines.cosmos3.conditioning.audio import (
-    encode_sound,
-    require_sound,
+    audio_length,
+    audio_segment,
+    encode_audio,
+    require_audio,
     sample_rate_of,
-    sound_length,
-    sound_segment,
     source_audio,
 )
 from omni_pipelines.cosmos3.conditioning.frames import (
@@ -26,31 +26,32 @@ from omni_pipelines.cosmos3.conditioning.frames import (
 )
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
-from omni_pipelines.cosmos3.decoding import Rendered, clip_output, decode_frames, decode_sound
+from omni_pipelines.cosmos3.decoding import Rendered, decode_audio, decode_frames, video_output
 from omni_pipelines.cosmos3.modes.extend import plan_extension, render_extended
 from omni_pipelines.cosmos3.modes.video_plan import VideoPlan
 from omni_pipelines.cosmos3.pipeline import ModePipeline
 from omni_pipelines.cosmos3.plan import Mode, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.diffusion.segment_state import Source
+from omni_pipelines.media.audio import carries_audio, read_audio
 from omni_pipelines.media.fit import as_vae_input
 from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.read import read_video
-from omni_pipelines.media.sound import has_sound, read_sound
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.clip_requests import VideoRequest
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike, holds_audio, is_path
-from omni_pipelines.spec.inputs import clips_in
+from omni_pipelines.spec.inputs import videos_in
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
 from omni_pipelines.spec.values import Prompt
+from omni_pipelines.spec.video_requests import VideoRequest
 
 
 class Cosmos3VideoPipeline(ModePipeline):
-    """Cosmos3 for clips: `pipe("a blue sphere moving left").save("clip.mp4")`."""
+    """Cosmos3 for videos: `pipe("a blue sphere moving left").save("clip.mp4")`."""
 
     @classmethod
     def _mode(cls) -> Mode:
@@ -107,17 +108,17 @@ class Cosmos3VideoPipeline(ModePipeline):
         callback_on_step_end: Callable[..., dict[str, Any] | None] | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> Any:
-        """Make a clip for each prompt. Arguments not listed here are those of `Cosmos3ImagePipeline`.
+        """Make a video for each prompt. Arguments not listed here are those of `Cosmos3ImagePipeline`.
 
         Args:
             image: The first frame, or one for each prompt: a path, PIL image, array or tensor. Cropped to fit.
             last_image: The last frame, in the same forms.
-            video: A clip whose first frames the result starts with, or one for each prompt: a path, a list of frames,
+            video: A video whose first frames the result starts with, or one for each prompt: a path, a list of frames,
                 an array or a tensor.
             strength: Redraw the whole `video` from part of the way down. The result keeps its size, length, rate
                 and audio.
             extend_by: Add so many frames to `video`, in chunks of at most `num_frames`. See `extend`.
-            audio: Sound for the clip to follow: a file, `(samples, rate)`, or samples at the model's rate. It is
+            audio: Sound for the video to follow: a file, `(samples, rate)`, or samples at the model's rate. It is
                 the result's audio too.
             condition_frame_indexes_vision: The latent frames kept from `video`. (0, 1), the default, is five frames.
             condition_video_keep: Whether those come from the "first" (default) or "last" frames of `video`.
@@ -144,13 +145,13 @@ class Cosmos3VideoPipeline(ModePipeline):
         enable_sound: bool | None = None,
         **arguments: Any,
     ) -> Any:
-        """The clip, followed by new frames that go on from its end. Other arguments are those of a call.
+        """The video, followed by new frames that go on from its end. Other arguments are those of a call.
 
         Args:
-            video: One clip, in any form, or an earlier result. The size and the frame rate follow it.
+            video: One video, in any form, or an earlier result. The size and the frame rate follow it.
             num_frames: How many frames to add. If left out, what one chunk adds.
             chunk_frames: The most frames to denoise at once. If left out, the model's usual length.
-            enable_sound: Make sound for the new frames. If left out, on if both the clip and the model have sound.
+            enable_sound: Make sound for the new frames. If left out, on if both the video and the model have sound.
         """
         if num_frames is None:
             length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
@@ -167,7 +168,7 @@ class Cosmos3VideoPipeline(ModePipeline):
 
 def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPlan:
     # The videos are opened before `resolve`, because the defaults follow one that is redrawn or extended.
-    sources = [] if arguments.get("video") is None else parsed("video", clips_in, arguments["video"])
+    sources = [] if arguments.get("video") is None else parsed("video", videos_in, arguments["video"])
     videos = [read_video(source) for source in sources]
     is_extended = bool(videos) and arguments.get("extend_by") is not None
     is_redrawn = bool(videos) and arguments.get("strength") is not None
@@ -191,7 +192,7 @@ def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPla
 
 
 def _continues_audio(video: Any, save_to: Any, checkpoint: Checkpoint) -> bool:
-    if not has_sound(video) or (is_path(save_to) and not holds_audio(save_to)):
+    if not carries_audio(video) or (is_path(save_to) and not holds_audio(save_to)):
         return False
     if not checkpoint.makes_audio:
         warnings.warn("The video keeps its audio, but this model makes none for the new frames.", stacklevel=2)
@@ -200,22 +201,22 @@ def _continues_audio(video: Any, save_to: Any, checkpoint: Checkpoint) -> bool:
 
 def generate_video(plan: VideoPlan, context: CallContext) -> Any:
     render = render_video if plan.request.extend_by is None else render_extended
-    return clip_output(plan.request, context, render(plan, context))
+    return video_output(plan.request, context, render(plan, context))
 
 
 def render_video(plan: VideoPlan, context: CallContext) -> Rendered:
     request, num_frames = plan.request, plan.workload.frames
     with context.timed("prepare"):
-        require_sound(request, context)
+        require_audio(request, context)
         shape = context.latent_shape(num_frames, request.height, request.width)
         noise = context.noise.draw(shape, request.latents)
         given, kept_frames = _given_latents(plan, context, latent_frames=shape[1])
         segments = [vision_segment(context.checkpoint, request.model_fps, noise, given, kept_frames)]
-        audio, given_sound = _given_audio(request, context, num_frames)
+        audio, audio_latents = _given_audio(request, context, num_frames)
         if request.enable_sound:
             given_samples = 0 if audio is None else audio.shape[-1]
-            segments.append(sound_segment(request, context, num_frames, given_sound, given_samples))
-        sources = [Source(x.to(noise)) for x in (given, given_sound) if x is not None and request.skipped_steps]
+            segments.append(audio_segment(request, context, num_frames, audio_latents, given_samples))
+        sources = [Source(x.to(noise)) for x in (given, audio_latents) if x is not None and request.skipped_steps]
         metadata = PromptMetadata(
             request.height,
             request.width,
@@ -229,7 +230,7 @@ def render_video(plan: VideoPlan, context: CallContext) -> Rendered:
     latents, *sound = context.denoise(request, positive, guidance, sources)
 
     if sound and audio is None:
-        audio = decode_sound(context, *sound)
+        audio = decode_audio(context, *sound)
     if request.strength is not None:
         num_frames = min(num_frames, request.num_frames)
     denoised = Rendered(latents, num_frames, audio, sample_rate=sample_rate_of(context))
@@ -248,7 +249,7 @@ def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
 
 
 def _given_latents(plan: VideoPlan, context: CallContext, latent_frames: int) -> tuple[Tensor | None, list[int]]:
-    """The clip's first latents, or all of them, and which to keep. No more frames than needed are encoded."""
+    """The video's first latents, or all of them, and which to keep. No more frames than needed are encoded."""
     request = plan.request
     kept = kept_latent_frames(request)
     if request.last_image is not None:
@@ -256,8 +257,8 @@ def _given_latents(plan: VideoPlan, context: CallContext, latent_frames: int) ->
     if not kept and request.strength is None:
         return None, []
     if max(kept, default=0) >= latent_frames or len(kept) >= latent_frames or len(set(kept)) < len(kept):
-        raise ValueError(
-            f"`num_frames` {request.num_frames} is too few: nothing would be left to make after {_given(request)}."
+        raise ArgumentError(
+            "`num_frames` {} is too few: nothing would be left to make after {}.", request.num_frames, _given(request)
         )
 
     checkpoint = context.checkpoint
@@ -267,7 +268,7 @@ def _given_latents(plan: VideoPlan, context: CallContext, latent_frames: int) ->
         clips = with_endings(clips, plan.last_images, num_frames)
     elif request.strength is not None:  # If the count was rounded up, the last frame is held.
         clips = [(clip + clip[-1:] * checkpoint.temporal_stride)[:num_frames] for clip in clips]
-    encoded = [encode_clip(context.vae, as_vae_input(clip)) for clip in clips]
+    encoded = [encode_video(context.vae, as_vae_input(clip)) for clip in clips]
     return torch.cat(request.per_sample(encoded)), kept
 
 
@@ -284,10 +285,10 @@ def _given_audio(request: VideoRequest, context: CallContext, num_frames: int) -
     """The [batch, 2, samples] that go into the result as they are, and their latents if the model is to hear them."""
     rate = sample_rate_of(context)
     if request.audio is not None:
-        tracks = [read_sound(source, rate, sound_length(request, context, num_frames)) for source in request.audio]
-        latents = list(encode_sound(context, tracks))
+        tracks = [read_audio(source, rate, audio_length(request, context, num_frames)) for source in request.audio]
+        latents = list(encode_audio(context, tracks))
         return torch.stack(request.per_sample(tracks)), torch.stack(request.per_sample(latents))
-    if request.strength is not None and not request.enable_sound and any(map(has_sound, request.video)):
+    if request.strength is not None and not request.enable_sound and any(map(carries_audio, request.video)):
         tracks = [source_audio(request, source, rate, num_frames) for source in request.video]
         return torch.stack(request.per_sample(tracks)), None
     return None, None

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from omni_pipelines.cosmos3.conditioning.frames import opening_frames
 from omni_pipelines.cosmos3.plan import Plan
-from omni_pipelines.media.clip import Clip
-from omni_pipelines.spec.clip_requests import VideoRequest
+from omni_pipelines.media.video_reader import VideoReader
+from omni_pipelines.spec.video_requests import VideoRequest
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class VideoPlan(Plan[VideoRequest]):
-    videos: Sequence[Clip]  # They are open, and their frames are decoded when they are needed.
+    videos: Sequence[VideoReader]  # They are open, and their frames are decoded when they are needed.
     images: Sequence[Tensor] = ()
     last_images: Sequence[Tensor] = ()
     overlap: int = 0  # the frames that a chunk of an extension takes from what came before

@@ -15,6 +15,7 @@ from omni_models.llm.models import Cosmos3Reasoner
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text.pipeline import TextPipeline
 
 
@@ -67,7 +68,9 @@ class Upsamplers:
         if isinstance(choice, TextPipeline):
             return Upsampler(choice)
         if choice is not True and not isinstance(choice, str | os.PathLike):
-            raise ValueError(f"`upsample` should be True, a TextPipeline, its name or an Upsampler (got {choice!r}).")
+            raise ArgumentError(
+                "`upsample` should be True, a TextPipeline, its name or an Upsampler (got {!r}).", choice
+            )
         name = context.checkpoint.defaults.upsampler if choice is True else choice
         key = (name or context.transformer, context.device, _uses_graphs(context))
         with self._lock:

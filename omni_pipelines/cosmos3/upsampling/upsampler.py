@@ -8,13 +8,14 @@ from typing import Any
 
 from omni_pipelines.cosmos3.upsampling.caption_schema import IMAGE_FORM, VIDEO_FORM, schema_of
 from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.prompts import json_object
 from omni_pipelines.text import thinking
 from omni_pipelines.text.pipeline import TextPipeline
 
 # The request comes last, so that the text before it is a shared prefix that the K/V cache can reuse.
 INSTRUCTION = """\
-You write captions for a generator of pictures and clips. Turn the request below into a full caption.
+You write captions for a generator of images and videos. Turn the request below into a full caption.
 Keep every object, colour, number, position and quoted word that it gives. Where it is silent, choose concrete and \
 plausible details, and add no subject of your own. Describe only what can be seen, in English and the present tense.
 Answer with one JSON object and nothing else. Give it the keys of this form, with your own text for each value:
@@ -56,7 +57,7 @@ class Upsampler:
         self.instruction = own_instruction if instruction is None else instruction
         self.plain_text = own_plain_text if plain_text is None else plain_text
         if "{prompt}" not in self.instruction:
-            raise ValueError("`instruction` needs {prompt} where the user's prompt goes.")
+            raise ArgumentError("`instruction` needs {{prompt}} where the user's prompt goes.")
 
     def __call__(
         self,
@@ -79,9 +80,9 @@ class Upsampler:
         if not short:
             return captions
         if media and not self.llm.has_vision:
-            raise ValueError(
-                "The model of `upsample` has no vision tower, so its caption could contradict the image or video that "
-                "the result starts from. Use a model that has one, or write the prompt without `upsample`."
+            raise ArgumentError(
+                "The model of `upsample` has no vision tower, so its caption could contradict the image or video "
+                "that the result starts from. Use a model that has one, or write the prompt without `upsample`."
             )
 
         contents = [self._content(self._ask(prompts[n], seconds), media[n] if media else None) for n in short]
@@ -93,14 +94,17 @@ class Upsampler:
             caption = self._caption(answer)
             # A JSON caption shows by itself that it is whole, whatever the model went on to write after it.
             if finish_reason == "length" and (self.plain_text or caption is None):
-                raise ValueError(
-                    f"`upsample` was cut off before it had a whole caption for prompt {n + 1}. "
-                    "Try another seed, or an Upsampler with a larger max_new_tokens."
+                raise ArgumentError(
+                    "`upsample` was cut off before it had a whole caption for prompt {}. Try another seed, or an "
+                    "Upsampler with a larger max_new_tokens.",
+                    n + 1,
                 )
             if caption is None:
-                raise ValueError(
-                    f"`upsample` gave no caption for prompt {n + 1}: the model answered {shown(answer)}. "
-                    "Try another seed or model, or an Upsampler with plain_text=True for a model that writes prose."
+                raise ArgumentError(
+                    "`upsample` gave no caption for prompt {}: the model answered {}. Try another seed or model, or an "
+                    "Upsampler with plain_text=True for a model that writes prose.",
+                    n + 1,
+                    shown(answer),
                 )
             captions[n] = caption
         return captions

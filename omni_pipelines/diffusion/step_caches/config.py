@@ -15,6 +15,7 @@ from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_pipelines.diffusion.step_caches.base import StepCache
 from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
 from omni_pipelines.media.text_files import read_json_file
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import is_path
 
@@ -51,7 +52,7 @@ class _File(BaseModel):
         if values is None:
             return None
         if huge := [name for name, x in values.items() if isinstance(x, int) and abs(x) >= 2**63]:
-            raise ValueError(f"`{huge[0]}` does not fit in 64 bits")
+            raise ArgumentError("`{}` does not fit in 64 bits", huge[0])
         return {name: int(x) if _is_count(name, x) else x for name, x in values.items()}
 
 
@@ -78,12 +79,12 @@ def read_step_cache(config: Any, layers: float = math.inf, calibrator_config: An
         config = CacheDitConfig(config, calibrator_config)
         calibrator_config = None
     if calibrator_config is not None:
-        raise ValueError("`calibrator_config` goes with a cache_dit.DBCacheConfig.")
+        raise ArgumentError("`calibrator_config` goes with a cache_dit.DBCacheConfig.")
     if not isinstance(config, StepCacheConfig):
         kinds = "a SeaCacheConfig, a cache_dit.DBCacheConfig, 'seacache' or a file from `omni tune-cache`"
         raise TypeError(f"A step cache should be {kinds} (got {type(config).__name__}).")
     if isinstance(config, SeaCacheConfig) and config.raw_vision_callback is not None:
-        raise ValueError("`raw_vision_callback` reads the arguments of diffusers' transformer. Leave it out.")
+        raise ArgumentError("`raw_vision_callback` reads the arguments of diffusers' transformer. Leave it out.")
     if isinstance(config, CacheDitConfig):
         _check_cache_dit(config.cache_config, config.calibrator_config, layers)
         return CacheDitConfig(dataclasses.replace(config.cache_config), config.calibrator_config)
@@ -113,7 +114,7 @@ def _parsed(content: Any, source: object) -> StepCacheConfig:
 def from_json(content: Any) -> StepCacheConfig:
     file = _File.model_validate(content)
     if file.calibrator is not None and file.method != "cache-dit":
-        raise ValueError("`calibrator` goes with the method cache-dit")
+        raise ArgumentError("`calibrator` goes with the method cache-dit")
     if file.method == "seacache":
         return SeaCacheConfig(**file.settings)
     if file.method == "steps":

@@ -25,6 +25,7 @@ from omni_models.layers.attend import Attend
 from omni_models.layers.tensors import join
 from omni_models.runtime.ranks import Ranks
 from omni_pipelines.diffusion.step_caches.base import LayerStepCache, Step
+from omni_pipelines.spec.errors import ArgumentError
 
 _NAME = "gen_layers"
 _PATTERN = ForwardPattern.Pattern_3  # hidden states in, hidden states out
@@ -71,9 +72,9 @@ class CacheDit(LayerStepCache):
         self.model = model
         self.config = (cache_config, calibrator_config)
         if model.fixed or model.shards:
-            raise ValueError(
-                "cache-dit runs the layers itself, so not with `compile`, `cuda_graphs` or `shard_weights`. "
-                "SeaCache does."
+            raise ArgumentError(
+                "cache-dit runs the layers itself, so not with `compile`, `cuda_graphs` or `shard_weights`. SeaCache "
+                "does."
             )
         self.layers = model.gen_layers
         if model.ranks is not None:

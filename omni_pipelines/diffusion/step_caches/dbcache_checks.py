@@ -8,6 +8,8 @@ from typing import Any
 import cache_dit
 import numpy as np
 
+from omni_pipelines.spec.errors import ArgumentError
+
 _CHOICES = {
     "steps_computation_policy": ("dynamic", "static"),
     "force_refresh_step_policy": ("once", "repeat"),
@@ -36,9 +38,12 @@ def check_configs(config: Any, calibrator: Any, layers: float) -> None:
         for field in dataclasses.fields(checked):
             _check_field(field.name, getattr(checked, field.name), field.default)
     if config.Fn_compute_blocks + config.Bn_compute_blocks >= layers:
-        raise ValueError(
-            f"`Fn_compute_blocks` together with `Bn_compute_blocks` should be less than the model's {layers} layers "
-            f"(got {config.Fn_compute_blocks} and {config.Bn_compute_blocks})."
+        raise ArgumentError(
+            "`Fn_compute_blocks` together with `Bn_compute_blocks` should be less than the model's {} layers "
+            "(got {} and {}).",
+            layers,
+            config.Fn_compute_blocks,
+            config.Bn_compute_blocks,
         )
 
 

@@ -74,7 +74,7 @@ class SeaCache(StepCache):
             change = (now - before).abs().flatten(1).mean(1)
             magnitude = before.abs().flatten(1).mean(1)
             own = (change / (magnitude + 1e-16)).tolist()
-            return self.ranks.first_ranks(own) if self.ranks else own
+            return self.ranks.broadcast(own) if self.ranks else own
 
         return [not self._skips(row, step, distances, sample) for sample, row in self._rows_of(step)]
 

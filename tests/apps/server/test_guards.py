@@ -21,7 +21,7 @@ from websockets.exceptions import InvalidStatus
 
 from omni_pipelines import Cosmos3ImagePipeline, ServerLimits, TextPipeline
 from omni_pipelines.apps.server.callers import Callers
-from omni_pipelines.apps.server.middleware import Gate
+from omni_pipelines.apps.server.middleware import AuthMiddleware
 from omni_pipelines.apps.server.video_jobs import VideoJob
 from tests.helpers.browser import chromium
 from tests.helpers.media import smooth_frames, write_clip
@@ -250,7 +250,7 @@ def test_a_cancellation_that_comes_as_a_send_ends_is_not_lost():
         async def send_as_the_client_leaves(message):
             task.cancel()
 
-        gate = Gate(streaming, mock.Mock(limits=ServerLimits()), Callers([]))
+        gate = AuthMiddleware(streaming, mock.Mock(limits=ServerLimits()), Callers([]))
         await gate({"type": "http", "path": "/health", "headers": []}, None, send_as_the_client_leaves)
 
     with pytest.raises(asyncio.CancelledError):

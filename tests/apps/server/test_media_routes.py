@@ -1,4 +1,4 @@
-"""Pictures, clips and actions, through the real clients and requests shaped like those of NVIDIA's cookbook."""
+"""Images, videos and actions, through the real clients and requests shaped like those of NVIDIA's cookbook."""
 
 import io
 import json

@@ -10,11 +10,11 @@ import torch
 
 import omni_kernels as kernels
 from benchmarks.configs import SCHEDULER
-from omni_models.runtime.graphs import Replays
+from omni_models.runtime.graphs import CudaGraphCache
 from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, SeaCacheConfig
 from omni_pipelines.diffusion.solvers.schedule import start_scheduler
 from omni_pipelines.diffusion.solvers.unipc import HostUniPC
-from omni_pipelines.text.fixed import FixedPasses
+from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded
 from tests.helpers.graphs import record_graphs_on_the_cpu
 from tests.helpers.llms import force_suspensions, greedy, poison_new_pages, random_ids
@@ -134,7 +134,7 @@ def test_rows_that_need_the_hosts_numbers_say_so_and_are_never_recorded(pipe, co
 
 def test_a_wrong_graph_is_noticed_at_once(monkeypatch):
     record_graphs_on_the_cpu(monkeypatch)
-    replays, factors = Replays(graphs=True), iter([2, 3, 2])
+    replays, factors = CudaGraphCache(graphs=True), iter([2, 3, 2])
     with pytest.warns(UserWarning, match="failed its check"):
         results = [replays.run(0, lambda x: x * next(factors), [torch.ones(1)], torch.device("cpu")) for _ in "ab"]
     assert results == [2, 2]
@@ -184,7 +184,7 @@ def test_padding_reads_and_writes_no_kv(llm_folder, monkeypatch):
     record_graphs_on_the_cpu(monkeypatch)
     llm = load(llm_folder("dllm"), {"tokens_per_block": 32})
     llm([[1] * 100], max_new_tokens=1)
-    pool, fixed = llm._engine.scheduler.cache.pool, FixedPasses(llm.model, cuda_graphs=True, compiled=None)
+    pool, fixed = llm._engine.scheduler.cache.pool, DecodeGraphRunner(llm.model, cuda_graphs=True, compiled=None)
     rows = [kernels.PagedRow(0, 4, 4, [page], 4) for page in (1, 2, 3, 0)]
     text = [(5 + position, (position,) * 3) for position in range(4)]
     full, _ = fixed.run(pool, rows, [text] * 4)

@@ -12,7 +12,7 @@ from benchmarks import configs
 from benchmarks.floor import counted_flops
 from omni_models.vae import wan as wan_vae
 from omni_models.vae import wan_tiles
-from omni_models.vae.wan import decode_bytes, decode_clip, decode_images, encode_clip, tiled_decode_bytes
+from omni_models.vae.wan import decode_bytes, decode_images, decode_video, encode_video, tiled_decode_bytes
 from omni_models.vae.wan_layers import WanPass, decode_frame, encode_frame
 from tests.helpers.checkpoints import assert_close, make_vae
 
@@ -38,8 +38,8 @@ def test_a_clip_in_chunks_of_any_length(config, steps_per_chunk, monkeypatch):
     monkeypatch.setattr(wan_vae, "_steps_per_chunk", lambda *_: steps_per_chunk)
     vae, pixels = make_vae(**config, **PLAIN_LATENTS), torch.rand(1, 3, 19, 32, 48) * 2 - 1
     latents = vae.encode(pixels).latent_dist.mode()
-    assert_close(encode_clip(vae, pixels), latents, 1e-5)
-    assert_close(torch.cat(list(decode_clip(vae, latents[0]))), vae.decode(latents).sample[0].transpose(0, 1), 1e-5)
+    assert_close(encode_video(vae, pixels), latents, 1e-5)
+    assert_close(torch.cat(list(decode_video(vae, latents[0]))), vae.decode(latents).sample[0].transpose(0, 1), 1e-5)
 
 
 def test_a_frame_has_the_stock_gradients():
@@ -54,7 +54,7 @@ def test_a_frame_has_the_stock_gradients():
 
 def test_a_clip_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
     vae, latents, decode = make_vae(), torch.randn(6, 4, 2, 3), WanPass.decode
-    expected = torch.cat(list(decode_clip(vae, latents)))
+    expected = torch.cat(list(decode_video(vae, latents)))
 
     def failing_at_the_end(wan_pass, chunk, *, last):
         if last:
@@ -64,7 +64,7 @@ def test_a_clip_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
     monkeypatch.setattr(wan_vae, "_steps_per_chunk", lambda *_: 1)
     monkeypatch.setattr(WanPass, "decode", failing_at_the_end)
     with pytest.warns(UserWarning, match="tiled"):
-        chunks = list(decode_clip(vae, latents))
+        chunks = list(decode_video(vae, latents))
     assert [len(chunk) for chunk in chunks] == [1, 4, 4, 4]
     assert_close(torch.cat(chunks), expected, 1e-5)
 
@@ -77,7 +77,7 @@ def test_tiles_give_every_pixel_of_the_whole_decode(config, latent_frames, monke
     monkeypatch.setattr(wan_tiles, "TILE_SIDE", 26 * vae.config.scale_factor_spatial // 8)  # off the latents' grid
     monkeypatch.setattr(wan_vae, "free_bytes", lambda device: 0)
     with pytest.warns(UserWarning, match="tiled"):
-        tiled = torch.cat(list(decode_clip(vae, latents)))
+        tiled = torch.cat(list(decode_video(vae, latents)))
     assert (tiled - vae.decode(latents[None]).sample[0].transpose(0, 1)).abs().max() < 2e-5
 
 
@@ -98,9 +98,9 @@ def test_a_vaes_own_methods_run(way):
     if way == "attribute":  # as `vae.decode = torch.compile(vae.decode)` does
         own.decode, own.encode = (lambda x: plain.decode(-x)), (lambda x: plain.encode(-x))
     pixels, latents = torch.rand(1, 3, 5, 32, 32), torch.randn(2, 6, 2, 2, 2)
-    assert_close(encode_clip(own, pixels), encode_clip(plain, -pixels))
+    assert_close(encode_video(own, pixels), encode_video(plain, -pixels))
     assert_close(decode_images(own, latents[:, :, :1]), decode_images(plain, -latents[:, :, :1]))
-    assert_close(torch.cat(list(decode_clip(own, latents[0]))), torch.cat(list(decode_clip(plain, -latents[0]))))
+    assert_close(torch.cat(list(decode_video(own, latents[0]))), torch.cat(list(decode_video(plain, -latents[0]))))
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_the_memory_estimate_covers_the_peak(full_size, width, height, frames, m
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # Meta tensors have no values to be checked for NaN.
     latents = torch.empty(48, min(4, frames // 4 + 1), height // 16, width // 16, device="meta")
     with PeakBytes(full_size.parameters()) as memory:
-        for _ in decode_clip(full_size, latents):
+        for _ in decode_video(full_size, latents):
             pass
     estimate = decode_bytes(full_size.config, width * height, 2, clip=frames > 1)
     if frames > 1:

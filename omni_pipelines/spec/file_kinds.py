@@ -1,4 +1,4 @@
-"""What a file's header says about it: whether it holds a picture or a clip, and which library reads it."""
+"""What a file's header says about it: whether it holds an image or a video, and which library reads it."""
 
 import struct
 from pathlib import Path
@@ -11,7 +11,7 @@ _ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # Further frames in a JPEG, 
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
-def open_picture(path: Path) -> Image.Image:
+def open_image(path: Path) -> Image.Image:
     if _brand(path) in _HEIC_BRANDS:  # FFmpeg decodes HEIC too, but gives only one of a phone photo's many tiles.
         import pillow_heif
 
@@ -28,7 +28,7 @@ def _brand(path: Path) -> bytes:
 def is_for_pillow(path: Path) -> bool:
     """False for a file that is FFmpeg's to read, or to refuse."""
     try:
-        with open_picture(path) as image:
+        with open_image(path) as image:
             return image.format != "MPEG" and not _is_motion_jpeg(image, path)  # Pillow only recognises MPEG.
     except Image.UnidentifiedImageError:
         return _brand(path) in (*_HEIC_BRANDS, b"avif", b"avis")  # a damaged one, of which FFmpeg might read a part
@@ -47,7 +47,7 @@ def is_still(path: Path) -> bool:
 
 def is_animation(path: Path) -> bool:
     try:
-        with open_picture(path) as image:
+        with open_image(path) as image:
             return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
     except (*PILLOW_ERRORS, Image.DecompressionBombError):
         return False  # Reading it names the fault.

@@ -8,7 +8,7 @@ from omni_pipelines.text.decoding import Choices, Decoding, Head, Window
 from omni_pipelines.text.settings import Settings
 
 
-class Readout(Decoding):
+class Pooling(Decoding):
     """Cached K/V gives no hidden states, so a window starts at the next wanted token, and reuse ends before it."""
 
     def __init__(

@@ -16,18 +16,18 @@ from omni_models.layers.attend import Attend, PrefixAttention
 from omni_models.layers.decoder import run_layers
 from omni_models.layers.rope import Rope
 from omni_models.runtime.compiling import CompiledLayers, vary
-from omni_models.runtime.graphs import Replays, frozen_state
+from omni_models.runtime.graphs import CudaGraphCache, frozen_state
 from omni_models.runtime.precision import autocast_dtype
 
 _TEXT_STEP = 1024  # tokens by which the text buffer grows
 
 
-class FixedStack:
+class StackGraphRunner:
     """Threads take turns at the buffers, a pass at a time."""
 
     def __init__(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
         self.cuda_graphs, self.compiled = cuda_graphs, compiled
-        self._replays = Replays(graphs=cuda_graphs)
+        self._replays = CudaGraphCache(graphs=cuda_graphs)
         self._lock = threading.Lock()
         self._text: Tensor | None = None  # [layers, 2, tokens, kv_heads, head_dim]
         self._loaded: weakref.ref[Tensor] | None = None  # the first tensor of the K/V that it holds a copy of

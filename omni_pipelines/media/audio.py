@@ -10,25 +10,26 @@ import torch
 from torch import Tensor
 
 from omni_pipelines.media.audio_track import has_audio_track, read_audio_track, write_as_stereo
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_for_pillow
 from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.inputs import TimedFrames
-from omni_pipelines.spec.pictures import is_for_pillow
 
 
-def read_sound(source: Any, rate: int, length: int, name: str = "audio") -> Tensor:
+def read_audio(source: Any, rate: int, length: int, name: str = "audio") -> Tensor:
     """Float32 [2, length], cut or padded with silence. No more of a file than that is decoded.
 
-    `source` is a file with sound, a clip's output, `(samples, rate)`, or samples that are at `rate` already.
+    `source` is a file with sound, a video's output, `(samples, rate)`, or samples that are at `rate` already.
     """
     read = _from_file if is_path(source) else _from_samples
     samples = torch.from_numpy(read(source, rate, length, name))
     if not samples.isfinite().all():
-        raise ValueError(f"`{name}` has samples that are NaN or infinite.")
+        raise ArgumentError("`{}` has samples that are NaN or infinite.", name)
     return samples
 
 
-def has_sound(source: Any) -> bool:
-    """Whether a clip, as `clips_in` gives it, has a sound track."""
+def carries_audio(source: Any) -> bool:
+    """Whether a video, as `videos_in` gives it, has a sound track."""
     if isinstance(source, TimedFrames):
         return source.sound is not None
     if not is_path(source):
@@ -49,12 +50,12 @@ def _from_samples(source: Any, rate: int, length: int, name: str) -> np.ndarray:
         source = source.sound
     if isinstance(source, Mapping):
         if source.get("audio") is None or len(source["audio"]) != 1:
-            raise ValueError(f"`{name}` should be an output of one clip that has sound.")
+            raise ArgumentError("`{}` should be an output of one video that has sound.", name)
         source = (source["audio"][0], source["sample_rate"])
     values, own_rate = source if isinstance(source, tuple) else (source, rate)
     given = _channels_first(values, name)[:, : length * own_rate // rate + own_rate]
     if len(given) > 2:  # Unlike a file, an array does not say which speaker each channel is for.
-        raise ValueError(f"`{name}` has {len(given)} channels. Mix it down to mono or stereo first.")
+        raise ArgumentError("`{}` has {} channels. Mix it down to mono or stereo first.", name, len(given))
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(given), "fltp", "mono" if len(given) == 1 else "stereo")
     frame.sample_rate = int(own_rate)
     samples = np.zeros((2, length), np.float32)
@@ -71,7 +72,7 @@ def _channels_first(values: Any, name: str) -> np.ndarray:
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
     if array.ndim != 2 or not array.size or not (array.dtype.kind == "f" or array.dtype in (np.int16, np.int32)):
-        raise ValueError(f"`{name}` should be a file, or samples [channels, samples] as floats, int16 or int32.")
+        raise ArgumentError("`{}` should be a file, or samples [channels, samples] as floats, int16 or int32.", name)
     if array.dtype.kind == "i":
         array = array / -np.iinfo(array.dtype).min
     return (array.T if len(array) > array.shape[1] else array).astype(np.float32)

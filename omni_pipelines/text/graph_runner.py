@@ -11,7 +11,7 @@ from omni_models.layers.attend import Attend, PagedAttention
 from omni_models.layers.decoder import run_layers
 from omni_models.llm.causal import CausalLM
 from omni_models.runtime.compiling import CompiledLayers, vary
-from omni_models.runtime.graphs import Replays
+from omni_models.runtime.graphs import CudaGraphCache
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.text.layout import Position
 
@@ -19,10 +19,10 @@ _NO_ROW = kernels.PagedRow(first=0, length=0, context=0, pages=())
 _FEWEST_PAGES = 4
 
 
-class FixedPasses:
+class DecodeGraphRunner:
     def __init__(self, model: CausalLM, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
         self.model = model
-        self.replays = Replays(graphs=cuda_graphs)
+        self.replays = CudaGraphCache(graphs=cuda_graphs)
         self.compiled = compiled
         self.weights: object = None  # identifies the model's weights. The engine updates it when they change.
 

@@ -13,7 +13,7 @@ from omni_models.vision.tower import VisionTower
 from omni_pipelines.text.layout import Span
 
 
-class Sight:
+class VisionEncoderCache:
     def __init__(self, source: VisionSource | None) -> None:
         self.source = source
         self._loading = threading.Lock()

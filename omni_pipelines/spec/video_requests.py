@@ -1,4 +1,4 @@
-"""The arguments of the modes that make clips. Those of actions have a file of their own."""
+"""The arguments of the modes that make videos. Those of actions have a file of their own."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, Index, Real
-from omni_pipelines.spec.files import check_clip_format, holds_audio
-from omni_pipelines.spec.inputs import clips_in, recorded, sounds_in
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.files import check_video_format, holds_audio
+from omni_pipelines.spec.inputs import audios_in, recorded, videos_in
 from omni_pipelines.spec.limits import require_within
-from omni_pipelines.spec.requests import InputPicture, Pictures, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
+from omni_pipelines.spec.requests import Images, InputImage, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Setting
 from omni_pipelines.spec.values import Interval, Latents, Scale
 
@@ -18,7 +19,7 @@ CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order that the mode
 DERIVABLE_CONTROLS = ("edge", "blur")
 Strength = Literal["very_low", "low", "medium", "high", "very_high"]
 BlurStrength = Literal["none", Strength]
-ClipEnd = Literal["first", "last"]
+VideoEnd = Literal["first", "last"]
 
 _EXCLUDED_BY = {
     "strength": ("last_image", "condition_video_keep"),
@@ -26,30 +27,30 @@ _EXCLUDED_BY = {
 }
 _FRAMES = Setting(int, short_name="frames")
 _SOUND = Setting(bool, "Make audio too. With --extend-by, the default if --video has audio.", short_name="sound")
-StatesDuration = Annotated[bool, Setting(bool, "State a clip's length and frame rate in the prompt, as in training.")]
+StatesDuration = Annotated[bool, Setting(bool, "State a video's length and frame rate in the prompt, as in training.")]
 
 
 def control_sources(value: Any) -> dict[str, Any]:
-    """Each control's clip, in the model's order. None stands for a control to derive from the source video."""
+    """Each control's video, in the model's order. None stands for a control to derive from the source video."""
     names = [value] if isinstance(value, str) else value
     is_collection = isinstance(names, Mapping | list | tuple) and len(names) > 0
     if not is_collection or not all(isinstance(name, str) and name in CONTROLS for name in names):
-        raise ValueError(f"should be a dict from {', '.join(CONTROLS)} to a clip, or names to derive from `video`")
+        raise ArgumentError("should be a dict from {} to a video, or names to derive from `video`", ", ".join(CONTROLS))
     sources = names if isinstance(names, Mapping) else dict.fromkeys(names)
     return {name: sources[name] for name in CONTROLS if name in sources}
 
 
-class ClipRequest(Request):
+class FramesRequest(Request):
     inputs: ClassVar[tuple[str, ...]] = ("image", "video")
 
     fps: Annotated[Real, Field(ge=0.1, le=1000), Setting(float)]
-    image: InputPicture = None
+    image: InputImage = None
     video: Annotated[
         Any,
-        PlainValidator(clips_in),
+        PlainValidator(videos_in),
         Setting(
             Path,
-            "A clip to start from, redraw or extend, to derive controls from, or to read actions from.",
+            "A video to start from, redraw or extend, to derive controls from, or to read actions from.",
             per_sample=True,
         ),
     ] = None
@@ -61,11 +62,11 @@ class ClipRequest(Request):
     @model_validator(mode="after")
     def _check_media(self) -> Self:
         if self.image is not None and self.video is not None:
-            raise ValueError("Pass `image` or `video`, not both")
+            raise ArgumentError("Pass `image` or `video`, not both")
         if self.save_to is not None:
-            check_clip_format(self.save_to, self.fps)
+            check_video_format(self.save_to, self.fps)
             if self.output_type != "pil":
-                raise ValueError("With `save_to` the frames go to the file, so leave `output_type` out")
+                raise ArgumentError("With `save_to` the frames go to the file, so leave `output_type` out")
         return self
 
     @property
@@ -75,21 +76,21 @@ class ClipRequest(Request):
         return float(round(self.fps)) if is_ntsc and self.rules.rounds_fps else self.fps
 
 
-class SoundRequest(ClipRequest):
+class AudioRequest(FramesRequest):
     enable_sound: Annotated[bool, _SOUND] = False
     sound_latents: Latents = None
 
     @model_validator(mode="after")
     def _check_sound(self) -> Self:
         if self.sound_latents is not None and not self.enable_sound:
-            raise ValueError("`sound_latents` needs enable_sound=True")
+            raise ArgumentError("`sound_latents` needs enable_sound=True")
         makes_audio = self.enable_sound and getattr(self, "audio", None) is None
         if makes_audio and self.save_to is not None and not holds_audio(self.save_to):
-            raise ValueError(f"A {self.save_to.suffix} file cannot hold the audio of `enable_sound`. Write an .mp4")
+            raise ArgumentError("A {} file cannot hold the audio of `enable_sound`. Write an .mp4", self.save_to.suffix)
         return self
 
 
-class VideoRequest(SoundRequest, Sized):
+class VideoRequest(AudioRequest, Sized):
     kind = "video"
     inputs = ("image", "video", "last_image", "audio")
 
@@ -103,11 +104,11 @@ class VideoRequest(SoundRequest, Sized):
         Setting(tuple[int, ...], "The latent frames to keep from --video.", short_name="keep_frames"),
     ] = None
     condition_video_keep: Annotated[
-        ClipEnd | None, Setting(ClipEnd, "Which end of --video those come from.", short_name="keep")
+        VideoEnd | None, Setting(VideoEnd, "Which end of --video those come from.", short_name="keep")
     ] = None
-    last_image: Annotated[Pictures, Setting(Path, "The clip's last frame.", per_sample=True)] = None
+    last_image: Annotated[Images, Setting(Path, "The video's last frame.", per_sample=True)] = None
     audio: Annotated[
-        Any, PlainValidator(sounds_in), Setting(Path, "Sound for the clip to follow.", per_sample=True)
+        Any, PlainValidator(audios_in), Setting(Path, "Sound for the video to follow.", per_sample=True)
     ] = None
     strength: RedrawStrength = None
     extend_by: Annotated[
@@ -128,28 +129,30 @@ class VideoRequest(SoundRequest, Sized):
             require_within("call_pixels", self.batch * self.num_frames * self.output_pixels, "The batch")
         for name in ("condition_frame_indexes_vision", "condition_video_keep", "strength", "extend_by"):
             if getattr(self, name) is not None and self.video is None:
-                raise ValueError(f"`{name}` needs a `video`")
+                raise ArgumentError("`{}` needs a `video`", name)
         for name, others in _EXCLUDED_BY.items():
             for other in others:
                 if getattr(self, name) is not None and getattr(self, other) is not None:
-                    raise ValueError(f"`{name}` does not go with `{other}`")
+                    raise ArgumentError("`{}` does not go with `{}`", name, other)
         if self.skipped_steps and self.enable_sound and self.audio is None:
-            raise ValueError("With a `strength` below 1, `enable_sound` needs `audio`. That may be the clip's own file")
+            raise ArgumentError(
+                "With a `strength` below 1, `enable_sound` needs `audio`. That may be the video's own file"
+            )
         if self.extend_by is not None:
             self._check_extending()
         return self
 
     def _check_extending(self) -> None:
         if len(self.video) > 1:
-            raise ValueError(f"`extend_by` takes one `video` (got {len(self.video)})")
+            raise ArgumentError("`extend_by` takes one `video` (got {})", len(self.video))
         if self.output_type == "latent":
-            raise ValueError("`extend_by` joins frames, so `output_type` cannot be 'latent'")
+            raise ArgumentError("`extend_by` joins frames, so `output_type` cannot be 'latent'")
         kept = sorted(set(self.condition_frame_indexes_vision or [0]))
         if kept != list(range(len(kept))):
-            raise ValueError("With `extend_by`, `condition_frame_indexes_vision` should count up from 0")
+            raise ArgumentError("With `extend_by`, `condition_frame_indexes_vision` should count up from 0")
 
 
-class TransferRequest(ClipRequest, Sized):
+class TransferRequest(FramesRequest, Sized):
     kind = "transfer"
     omitted = frozenset({"image", "latents"})
 
@@ -181,13 +184,13 @@ class TransferRequest(ClipRequest, Sized):
     add_duration_template: StatesDuration = True
     num_video_frames_per_chunk: Annotated[
         Count | None,
-        Setting(int, "Transfer: a longer clip is made in chunks of this many frames.", short_name="chunk_frames"),
+        Setting(int, "Transfer: a longer video is made in chunks of this many frames.", short_name="chunk_frames"),
     ] = None
     num_conditional_frames: Annotated[
         Index, Setting(int, "Transfer: the frames that two chunks share.", short_name="overlap")
     ] = 1
     num_first_chunk_conditional_frames: Annotated[
-        Index, Setting(int, "Transfer: the frames of --video that the clip starts with.", short_name="start_frames")
+        Index, Setting(int, "Transfer: the frames of --video that the video starts with.", short_name="start_frames")
     ] = 0
 
     @model_validator(mode="after")
@@ -195,22 +198,26 @@ class TransferRequest(ClipRequest, Sized):
         derived = [name for name, source in self.controls.items() if source is None]
         can_derive = self.video is not None and all(name in DERIVABLE_CONTROLS for name in derived)
         if derived and not can_derive:
-            raise ValueError(f"`controls` has no clip for {', '.join(derived)}; edge and blur can come from a `video`")
+            raise ArgumentError(
+                "`controls` has no video for {}; edge and blur can come from a `video`", ", ".join(derived)
+            )
         uses_video = bool(derived or self.num_first_chunk_conditional_frames)
         if uses_video != (self.video is not None):
-            raise ValueError(
+            raise ArgumentError(
                 "`video` goes with a derived control, or with `num_first_chunk_conditional_frames` above 0"
             )
         if self.video is not None and len(self.video) > 1:
-            raise ValueError("`video` should be one clip, which all prompts share")
+            raise ArgumentError("`video` should be one video, which all prompts share")
         for name, control in (("edge_threshold", "edge"), ("blur_strength", "blur")):
             if getattr(self, name) and control not in derived:
-                raise ValueError(f"`{name}` applies only when the {control} control is derived from `video`")
+                raise ArgumentError("`{}` applies only when the {} control is derived from `video`", name, control)
         if self.num_frames and self.max_frames:
-            raise ValueError("Pass `num_frames` or `max_frames`, not both")
+            raise ArgumentError("Pass `num_frames` or `max_frames`, not both")
         weights = self.control_weights
         if weights is not None and (weights.keys() != self.controls.keys() or not sum(weights.values())):
-            raise ValueError(f"`control_weights` should give a weight to each of {', '.join(self.controls)}, not all 0")
+            raise ArgumentError(
+                "`control_weights` should give a weight to each of {}, not all 0", ", ".join(self.controls)
+            )
         return self
 
     @property

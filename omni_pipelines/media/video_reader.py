@@ -1,4 +1,4 @@
-"""A clip as frames at a steady rate, which are decoded only when they are asked for."""
+"""A video as frames at a steady rate, which are decoded only when they are asked for."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -24,8 +24,8 @@ class Shown(NamedTuple):
         return on_white(self.convert())
 
 
-class Clip(ABC):
-    """A file is decoded anew on each pass, so a long clip never has to fit in memory."""
+class VideoReader(ABC):
+    """A file is decoded anew on each pass, so a long video never has to fit in memory."""
 
     fps: float | None
 
@@ -46,14 +46,14 @@ class Clip(ABC):
         return count
 
     def first(self, count: int) -> list[Tensor]:
-        """Fewer if the clip is shorter."""
+        """Fewer if the video is shorter."""
         return list(islice(self.frames(), count))
 
     def first_with_alpha(self) -> Tensor:
         return next(iter(self._shown())).convert()
 
     def last(self, count: int) -> list[Tensor]:
-        """Fewer if the clip is shorter."""
+        """Fewer if the video is shorter."""
         return self._last_of(self._shown(), count)
 
     def at(self, indexes: Sequence[int]) -> Iterator[Tensor]:
@@ -98,7 +98,7 @@ class Clip(ABC):
                 yield frame, times
 
 
-class FramesInMemory(Clip):
+class FramesInMemory(VideoReader):
     def __init__(self, frames: Iterable[Tensor], fps: float | None = None) -> None:
         self._frames = list(frames)
         self.fps = fps
@@ -113,6 +113,6 @@ def steady_rate(durations: Sequence[float]) -> float | None:
     if not positive:
         return None
     usual = positive[(len(positive) - 1) // 4]  # The shortest may be a glitch, and the median a held frame.
-    # A clip that was timed by another rate's clock has gaps of up to 1.5 times the usual, and holds no frame.
+    # A video that was timed by another rate's clock has gaps of up to 1.5 times the usual, and holds no frame.
     count = sum(round(duration / usual) if duration > 1.7 * usual else 1 for duration in positive)
     return count / sum(positive)
