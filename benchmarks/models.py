@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.configs import QUARTER, SCHEDULER, SMALL_VAE
-from omni_models import Cosmos3VFMTransformer
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.files import BUILTIN, WEIGHTS, write_json
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_pipelines import Cosmos3ImagePipeline

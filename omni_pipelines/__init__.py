@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from diffusers import SeaCacheConfig
 
-    from omni_models import CheckpointError, Cosmos3VFMTransformer, Parallelism
+    from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+    from omni_models.loading.files import CheckpointError
+    from omni_models.runtime.ranks import Parallelism
     from omni_pipelines.apps.batch.jobs import Job, JobFileError, load_jobs
     from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
     from omni_pipelines.apps.demo.limits import DemoLimits
@@ -83,7 +85,9 @@ __all__ = [
 # Each name is imported on first use, so that `omni --help` does not wait for torch.
 _NAMES_BY_MODULE = {
     "diffusers": ["SeaCacheConfig"],
-    "omni_models": ["CheckpointError", "Cosmos3VFMTransformer", "Parallelism"],
+    "omni_models.cosmos3.transformer": ["Cosmos3VFMTransformer"],
+    "omni_models.loading.files": ["CheckpointError"],
+    "omni_models.runtime.ranks": ["Parallelism"],
     ".apps.batch.jobs": ["Job", "JobFileError", "load_jobs"],
     ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
     ".apps.demo.page": ["build_demo"],

@@ -14,7 +14,7 @@ from benchmarks import decoding, denoising
 from benchmarks.floor import Measured, Rate
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from benchmarks.models import OFFLINE_TOKENIZER, Pair, build_pair, load_tokenizer
-from omni_models import Cosmos3VFMTransformer
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.layers.stack import LayerStack
 from omni_models.loading.files import WeightFiles, write_weights
 from omni_models.loading.quantization import quantize_layer

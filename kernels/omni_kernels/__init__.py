@@ -2,9 +2,11 @@
 
 The twins are in Triton for GPUs, and in C++ for CPUs.
 Sequences are packed: the first dimension counts the tokens of all rows, one after the other.
+This package is internal. Its callers write `import omni_kernels as kernels` and find every op here.
 """
+# ruff: noqa: F401
 
-from omni_kernels import tracing  # noqa: F401
+from omni_kernels import tracing
 from omni_kernels.activation import gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.convolution import convolution
@@ -39,37 +41,3 @@ OPS = (
 )
 TRITON_OPS = tuple(op for op in OPS if op.has_triton)
 NATIVE_OPS = tuple(op for op in OPS if op.has_native)
-
-__all__ = [
-    "NATIVE_OPS",
-    "OPS",
-    "TRITON_OPS",
-    "AttentionRows",
-    "FixedRows",
-    "Layer",
-    "PagedRow",
-    "PagedRows",
-    "Projection",
-    "Quantization",
-    "Quantized",
-    "add_rms_norm",
-    "attention",
-    "convolution",
-    "fp8_linear",
-    "fused_layers",
-    "gated_linear",
-    "gated_silu",
-    "grouped_linear",
-    "has_fp8_matmul",
-    "int8_gated_linear",
-    "int8_linear",
-    "is_emulated",
-    "linear",
-    "paged_attention",
-    "qk_norm_rope",
-    "quantize_rows",
-    "relu_squared",
-    "rms_norm",
-    "scaled_linear",
-    "to_fp8",
-]

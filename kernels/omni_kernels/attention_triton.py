@@ -26,27 +26,27 @@ NO_PEAK = tl.constexpr(-1e30)
 _MOST_REGISTERS = 255  # With no limit given, the assembler may spill a few to fit one more block on a multiprocessor.
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     queries: int
     keys: int
     warps: int
     stages: int
 
 
-FLOAT32_TILE = Tile(16, 16, 8, 2)
-SMALL_TILE = Tile(64, 32, 4, 2)
+FLOAT32_TILE = AttentionTile(16, 16, 8, 2)
+SMALL_TILE = AttentionTile(64, 32, 4, 2)
 # These are for Hopper. They would spill registers on sm_80, and need more shared memory than sm_89 has.
-SHORT_ROW_TILE = Tile(64, 64, 4, 3)
-LONG_ROW_TILE = Tile(128, 64, 8, 3)
+SHORT_ROW_TILE = AttentionTile(64, 64, 4, 3)
+LONG_ROW_TILE = AttentionTile(128, 64, 8, 3)
 HOPPER_TILES = (SHORT_ROW_TILE, LONG_ROW_TILE)
 _LONG_ROW_TOKENS = 256  # Shorter rows would leave most multiprocessors without a tile of queries.
 
 
-def portable_tile(q: Tensor) -> Tile:
+def portable_tile(q: Tensor) -> AttentionTile:
     return FLOAT32_TILE if q.dtype == torch.float32 else SMALL_TILE
 
 
-def suitable_tiles(q: Tensor) -> tuple[Tile, ...]:
+def suitable_tiles(q: Tensor) -> tuple[AttentionTile, ...]:
     """Those that this GPU can run. `make gpu` times them."""
     is_hopper = q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
     if is_hopper and q.dtype != torch.float32 and q.shape[-1] <= 128:
@@ -54,7 +54,7 @@ def suitable_tiles(q: Tensor) -> tuple[Tile, ...]:
     return (portable_tile(q),)
 
 
-def default_tile(q: Tensor, longest: int) -> Tile:
+def default_tile(q: Tensor, longest: int) -> AttentionTile:
     wanted = LONG_ROW_TILE if longest >= _LONG_ROW_TOKENS else SHORT_ROW_TILE
     return wanted if wanted in suitable_tiles(q) else portable_tile(q)
 
@@ -191,7 +191,7 @@ def attend(
     fp8_scale: Tensor | None = None,
     *,
     backend: DenseBackend | None,
-    tile: Tile,
+    tile: AttentionTile,
 ) -> Tensor:
     """`attention` by a given route. Without a backend, the kernel takes the rows' own keys too."""
     q, k, v = q.contiguous(), contiguous_tokens(k), contiguous_tokens(v)

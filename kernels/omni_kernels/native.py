@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from omni_kernels.attention import AttentionRows
 from omni_kernels.cpu import interface, library
-from omni_kernels.cpu.interface import DTYPES, ERRORS, KeysAndValues, Linear, Matrix, Rope, SequenceTable
+from omni_kernels.cpu.interface import DTYPES, ERRORS, CKeysAndValues, CLinear, CMatrix, CRope, CSequenceTable
 from omni_kernels.dispatch import UnsupportedError
 from omni_kernels.fused import Layer, Projection
 from omni_kernels.paged import FixedRows, PagedRows
 from omni_kernels.precision import is_faster_with_amx
 from omni_kernels.quantization import Quantization
 
-_ABSENT = Matrix()
+_ABSENT = CMatrix()
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_INT8_INPUTS = 2**16  # More could overflow a 32-bit sum.
 _MOST_TAPS = 27
@@ -45,7 +45,7 @@ def int8_gated_linear(
     return _project(x, up, gate, quantize_input)
 
 
-def _project(x: Tensor, up: Linear, gate: Linear | None = None, quantize_input: bool = False) -> Tensor:
+def _project(x: Tensor, up: CLinear, gate: CLinear | None = None, quantize_input: bool = False) -> Tensor:
     outputs, inputs = up.weight.rows, up.weight.columns
     _require(x.shape[-1:] == (inputs,))
     _require(gate is None or (gate.weight.rows, gate.weight.columns) == (outputs, inputs))
@@ -67,7 +67,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor
 
     pixels = _by_token(x.reshape(-1, channels))
     out = x.new_empty(batch, frames - time_taps + 1, height + growth, width + growth, outputs)
-    shape = interface.Convolution(frames, height, width, time_taps, side, padding, stored_time_taps)
+    shape = interface.CConvolution(frames, height, width, time_taps, side, padding, stored_time_taps)
     filters = _linear(x, weight.view(outputs, -1), bias)
     _call("omni_convolution", _matrix(pixels), filters, shape, _matrix(out.view(-1, outputs)))
     return out
@@ -118,13 +118,13 @@ def attention(
     _require(fp8_scale is None and k.shape[0] == q.shape[0] and not is_faster_with_amx(q[:, 0]))
     _require_grouped_heads(q, k, v)
     q_rows, k, v = _by_token(q), _by_token(k), _by_token(v)
-    prefix = KeysAndValues()
+    prefix = CKeysAndValues()
     if prefix_k is not None and prefix_v is not None and prefix_k.numel():
         _require_grouped_heads(q, prefix_k, prefix_v)
         prefix_k, prefix_v = _by_token(prefix_k), _by_token(prefix_v)
         _require(prefix_k.shape[1] == k.shape[1])
-        prefix = KeysAndValues(_matrix(prefix_k), _matrix(prefix_v))
-    own, out = KeysAndValues(_matrix(k), _matrix(v)), q.new_empty(q.shape)
+        prefix = CKeysAndValues(_matrix(prefix_k), _matrix(prefix_v))
+    own, out = CKeysAndValues(_matrix(k), _matrix(v)), q.new_empty(q.shape)
     _call("omni_attention", _matrix(q_rows), own, prefix, _table(rows), q.shape[2], causal, _matrix(out.flatten(1)))
     return out
 
@@ -135,8 +135,8 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     _require_grouped_heads(q, k, v)
     q_rows, k, v = _by_token(q), _by_token(k), _by_token(v)
     out = q.new_empty(q.shape) if rows.eager else q.new_zeros(q.shape)
-    pages, table = KeysAndValues(_matrix(k), _matrix(v)), _table(rows, k_pages.shape[1])
-    _call("omni_attention", _matrix(q_rows), KeysAndValues(), pages, table, q.shape[2], False, _matrix(out.flatten(1)))
+    pages, table = CKeysAndValues(_matrix(k), _matrix(v)), _table(rows, k_pages.shape[1])
+    _call("omni_attention", _matrix(q_rows), CKeysAndValues(), pages, table, q.shape[2], False, _matrix(out.flatten(1)))
     return out
 
 
@@ -162,7 +162,7 @@ def fused_layers(
     return stream.add_(update)
 
 
-def _layer(x: Tensor, layer: Layer, head_dim: int, quantize_inputs: bool) -> interface.DecoderLayer:
+def _layer(x: Tensor, layer: Layer, head_dim: int, quantize_inputs: bool) -> interface.CDecoderLayer:
     """C++ checks that the projections' shapes fit each other."""
     keys, values, width = layer.keys, layer.values, x.shape[1]
     _require(keys.dtype == values.dtype == x.dtype and keys.shape == values.shape and keys.shape[-1] == head_dim)
@@ -171,16 +171,16 @@ def _layer(x: Tensor, layer: Layer, head_dim: int, quantize_inputs: bool) -> int
     shape = keys.numel() // kv_width, kv_width
     stored = [_matrix_at(_address(plane), x.dtype, shape, (kv_width, 1)) for plane in (keys, values)]
 
-    def described(projection: Projection | None) -> Linear:
-        return Linear() if projection is None else _linear(x, *projection, quantize_input=quantize_inputs)
+    def described(projection: Projection | None) -> CLinear:
+        return CLinear() if projection is None else _linear(x, *projection, quantize_input=quantize_inputs)
 
-    return interface.DecoderLayer(
+    return interface.CDecoderLayer(
         _vector(layer.input_norm, width, x.dtype),
         _vector(layer.q_norm, head_dim, x.dtype),
         _vector(layer.k_norm, head_dim, x.dtype),
         _vector(layer.mlp_norm, width, x.dtype),
         *map(described, (layer.q, layer.k, layer.v, layer.o, layer.gate, layer.up, layer.down)),
-        KeysAndValues(*stored),
+        CKeysAndValues(*stored),
         layer.eps,
     )
 
@@ -216,18 +216,18 @@ def _address(x: Tensor) -> int:
     return x.data_ptr()
 
 
-def _matrix(x: Tensor) -> Matrix:
+def _matrix(x: Tensor) -> CMatrix:
     return _matrix_at(_address(x), x.dtype, x.shape, x.stride())
 
 
 @lru_cache(maxsize=4096)
-def _matrix_at(address: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Matrix:
+def _matrix_at(address: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> CMatrix:
     """Each pass describes the same weights again, and ctypes is slow to build a struct."""
     _require(len(shape) == 2 and (strides[1] == 1 or shape[1] == 1))
-    return Matrix(address, DTYPES[dtype], *shape, strides[0])
+    return CMatrix(address, DTYPES[dtype], *shape, strides[0])
 
 
-def _vector(x: Tensor | None, size: int, dtype: torch.dtype) -> Matrix:
+def _vector(x: Tensor | None, size: int, dtype: torch.dtype) -> CMatrix:
     if x is None:
         return _ABSENT
     _require(x.shape == (size,) and x.dtype == dtype and x.is_contiguous())
@@ -236,22 +236,22 @@ def _vector(x: Tensor | None, size: int, dtype: torch.dtype) -> Matrix:
 
 def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None, quantize_input: bool = False
-) -> Linear:
+) -> CLinear:
     """A weight with a scale is int8, and any other has x's dtype."""
     _require(weight.dtype == (x.dtype if scale is None else torch.int8))
     matrix = _matrix(weight)
     if scale is None and bias is None and not quantize_input:
-        return Linear(matrix)
+        return CLinear(matrix)
     _require(not quantize_input or (scale is not None and matrix.columns <= _MOST_INT8_INPUTS))
-    return Linear(matrix, _vector(scale, matrix.rows, torch.float32), _vector(bias, matrix.rows, x.dtype))
+    return CLinear(matrix, _vector(scale, matrix.rows, torch.float32), _vector(bias, matrix.rows, x.dtype))
 
 
-def _rope(cos: Tensor, sin: Tensor, tokens: int, head_dim: int) -> Rope:
+def _rope(cos: Tensor, sin: Tensor, tokens: int, head_dim: int) -> CRope:
     _require(cos.shape == sin.shape == (tokens, head_dim / 2) and cos.dtype == sin.dtype == torch.float32)
-    return Rope(_matrix(cos), _matrix(sin))
+    return CRope(_matrix(cos), _matrix(sin))
 
 
-def _table(rows: AttentionRows | PagedRows | FixedRows, page_size: int = 0) -> SequenceTable:
+def _table(rows: AttentionRows | PagedRows | FixedRows, page_size: int = 0) -> CSequenceTable:
     table = rows.table
     _require(table.is_cpu and table.dtype == torch.int32 and table.is_contiguous())
-    return SequenceTable(table.data_ptr(), *table.shape, page_size)
+    return CSequenceTable(table.data_ptr(), *table.shape, page_size)

@@ -19,7 +19,7 @@ _DEQUANTIZED_COLUMNS = 4096
 _BAND = tl.constexpr(16)  # Blocks go through this many tiles of tokens together, so that x stays in the L2 cache.
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     tokens: int
     outputs: int
     inputs: int
@@ -27,12 +27,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-def default_tile(x: Tensor) -> Tile:
+def default_tile(x: Tensor) -> MatmulTile:
     if len(x) <= _FEW_TOKENS:
-        return Tile(16, 32, 256, 4, 4)
+        return MatmulTile(16, 32, 256, 4, 4)
     if x.dtype.itemsize == 1:
-        return Tile(128, 128, 128, 8, 3)
-    return Tile(128, 128, 64, 8, 3)
+        return MatmulTile(128, 128, 128, 8, 3)
+    return MatmulTile(128, 128, 64, 8, 3)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -109,7 +109,7 @@ def multiply(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     *,
-    tile: Tile,
+    tile: MatmulTile,
 ) -> Tensor:
     """`scaled_linear` by our kernel, with a given tile."""
     tokens = x.shape[0]

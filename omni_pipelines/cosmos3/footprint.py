@@ -21,7 +21,7 @@ def working_bytes(
 ) -> int:
     """`tiled` counts on the decode's fallback to tiles."""
     pixels, is_video = workload.width * workload.height, workload.frames > 1
-    decoding = decode_bytes(vae.config, pixels, itemsize, clip=is_video)
+    decoding = decode_bytes(vae.config, pixels, itemsize, is_video=is_video)
     if tiled:
         decoding = min(decoding, tiled_decode_bytes(vae.config, pixels, workload.frames, itemsize))
     if is_video:

@@ -17,7 +17,7 @@ def require_same_request(ranks: Ranks, state: DenoiseState) -> None:
     texts = [(branch.text_ids.tolist(), branch.layout) for branch in branches]
     step_cache = state.step_cache and state.step_cache.config
     digest = _checksum((state.request.shared_settings(), texts, state.times, step_cache))
-    largest, negated_smallest = ranks.largest([digest, -digest])
+    largest, negated_smallest = ranks.all_reduce_max([digest, -digest])
     if largest != -negated_smallest:
         raise ValueError("Every process has to make the same call, but their prompts or settings differ.")
 
@@ -25,7 +25,7 @@ def require_same_request(ranks: Ranks, state: DenoiseState) -> None:
     own = torch.cat([_some_values(latents) for latents in state.latents])
     first = torch.tensor(ranks.broadcast(own.tolist()))
     differs = not torch.allclose(own, first, rtol=0.05, atol=0.05, equal_nan=True)
-    if ranks.largest([int(differs)])[0]:
+    if ranks.all_reduce_max([int(differs)])[0]:
         raise ValueError("Every process has to make the same call, but their noise or input media differ.")
 
 
@@ -34,11 +34,11 @@ def call_back_together(ranks: Ranks, state: DenoiseState) -> None:
     try:
         state.call_back()
     except BaseException:
-        ranks.largest([1, 0, 0, 0])
+        ranks.all_reduce_max([1, 0, 0, 0])
         raise
     steering = state.steering
     scale = _checksum(float(steering.guidance_scale or 0))
-    failed, interrupted, largest, negated_smallest = ranks.largest([0, int(steering.interrupt), scale, -scale])
+    failed, interrupted, largest, negated_smallest = ranks.all_reduce_max([0, int(steering.interrupt), scale, -scale])
     if failed:
         raise InterruptedError("`callback_on_step_end` failed on another process.")
     if largest != -negated_smallest:

@@ -128,17 +128,17 @@ class SessionManager:
             return self._store.get(text, origin.salt)
 
     def _keep(
-        self, origin: TextOrigin, session: Session, place: int, texts: Mapping[Text, Layers], tables: MediaTables | None
+        self, origin: TextOrigin, session: Session, index: int, texts: Mapping[Text, Layers], tables: MediaTables | None
     ) -> None:
         with self._changing():
             if origin.weights != self._weights:  # Another call has come since, under another autocast state.
                 return
             held = any(session is open_one for open_one in self._sessions.values())
-            old = session.branches.pop(place, None)
+            old = session.branches.pop(index, None)
             if old is not None:
                 self._store.release(old.handles)
             handles = [self._store.put(text, origin.salt, layers, hold=held) for text, layers in texts.items()]
-            session.branches[place] = BranchState(list(filter(None, handles)), tables)
+            session.branches[index] = BranchState(list(filter(None, handles)), tables)
             self._trim()
 
     def _close(self, name: str, *, forget: bool = False) -> None:

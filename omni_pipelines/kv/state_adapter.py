@@ -64,23 +64,23 @@ class Cosmos3StateAdapter:
         self._new = {}
         return sum(len(text) - self._found.get(text, 0) for text in texts)
 
-    def restore(self, place: int, branch: Branch) -> None:
-        """Fill the branch's cache before its first pass. `place` is its index among the call's branches."""
+    def restore(self, index: int, branch: Branch) -> None:
+        """Fill the branch's cache before its first pass. `index` is its index among the call's branches."""
         texts = real_texts(branch)
         cache = branch.cache
         found = {text: self._sessions._lookup(self._origin, text) for text in dict.fromkeys(texts)}
         cache.known = {text: layers for text, layers in found.items() if layers is not None}
         if all(length_of(layers) == len(text) for text, layers in found.items()):
             cache.cached_kv = TextKV.pack(texts, cache.known)
-        state = self._session.branches.get(place)
+        state = self._session.branches.get(index)
         if state is not None and state.tables is not None:
             fits = state.tables.built_for == (TextKV.spans_of(texts), branch.layout)
             cache.cached_freqs_gen = state.tables if fits else None
 
-    def capture(self, place: int, branch: Branch) -> None:
+    def capture(self, index: int, branch: Branch) -> None:
         """Store the branch's cache after its first pass. That includes restored K/V, which may have been evicted."""
         cache = branch.cache
-        self._sessions._keep(self._origin, self._session, place, cache.known, cache.cached_freqs_gen)
+        self._sessions._keep(self._origin, self._session, index, cache.known, cache.cached_freqs_gen)
         cache.known = {}
 
 

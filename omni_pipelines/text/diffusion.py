@@ -59,7 +59,7 @@ class BlockDiffusion(Decoding):
                 self.live[at] = int(token)
 
 
-class Mode(Enum):
+class FastDLLMMode(Enum):
     FULL_BUFFER_INIT = auto()  # run the whole block, and store its K/V
     SUB_BLOCK_REFINE = auto()  # run one sub-block against that stored K/V: the dual cache
     FINAL_COMMIT = auto()  # run the finished block for its final K/V, and seed the next
@@ -73,12 +73,12 @@ class FastDLLM(BlockDiffusion):
     lost = False  # whether the K/V of that pass is lost
 
     @property
-    def mode(self) -> Mode:
+    def mode(self) -> FastDLLMMode:
         if None not in self.live:
-            return Mode.FINAL_COMMIT
+            return FastDLLMMode.FINAL_COMMIT
         if not self.settings.use_block_cache or self.stored is None or self.live[self._sub_block] is None:
-            return Mode.FULL_BUFFER_INIT
-        return Mode.REPLAY if self.lost else Mode.SUB_BLOCK_REFINE
+            return FastDLLMMode.FULL_BUFFER_INIT
+        return FastDLLMMode.REPLAY if self.lost else FastDLLMMode.SUB_BLOCK_REFINE
 
     @property
     def _sub_block(self) -> int:
@@ -91,15 +91,15 @@ class FastDLLM(BlockDiffusion):
         end = start + self.block
         ids = self._ids()
         mode = self.mode
-        if mode is Mode.FINAL_COMMIT:
+        if mode is FastDLLMMode.FINAL_COMMIT:
             return Window(start, ids, context=end, logits=[self.block - 1], settled=end)
-        if mode is Mode.REPLAY:
+        if mode is FastDLLMMode.REPLAY:
             return Window(start, self.stored or (), context=end, logits=[], settled=start)
 
         sub_block = self._sub_block
         size = self.settings.sub_block_size
         first = 0
-        if mode is Mode.SUB_BLOCK_REFINE:
+        if mode is FastDLLMMode.SUB_BLOCK_REFINE:
             first = sub_block
             ids = ids[first : first + size]
         rows = [at - 1 - first for at in self._open(sub_block, size)]
@@ -108,15 +108,15 @@ class FastDLLM(BlockDiffusion):
     def advance(self, choices: Choices) -> None:
         mode = self.mode
         self.lost = False
-        if mode is Mode.REPLAY:
+        if mode is FastDLLMMode.REPLAY:
             return
-        if mode is Mode.FINAL_COMMIT:
+        if mode is FastDLLMMode.FINAL_COMMIT:
             next_token = int(choices[0][0])
             self.tokens += self.live
             self.live = [next_token] + [None] * (self.block - 1)
             self.stored = None
             return
-        if mode is Mode.FULL_BUFFER_INIT:
+        if mode is FastDLLMMode.FULL_BUFFER_INIT:
             self.stored = self._ids()
         positions = self._open(self._sub_block, self.settings.sub_block_size)
         self._accept(positions, choices, force=True)

@@ -23,17 +23,17 @@ from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
 from omni_pipelines.kv.storage import PagePool, PageShape
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.graph_runner import DecodeGraphRunner
-from omni_pipelines.text.request import Request
-from omni_pipelines.text.runner import run_model, run_pass
-from omni_pipelines.text.scheduler import Scheduler
+from omni_pipelines.text.request import EngineRequest
+from omni_pipelines.text.runner import run_forward_pass, run_model
+from omni_pipelines.text.scheduler import TextScheduler
 from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 
-class Engine:
+class TextEngine:
     def __init__(
         self,
         model: CausalLM,
-        sight: VisionEncoderCache,
+        vision_cache: VisionEncoderCache,
         config: KVCacheConfig,
         max_batch_size: int,
         max_batch_tokens: int,
@@ -41,15 +41,15 @@ class Engine:
         shares_device: bool,
     ) -> None:
         self.model = model
-        self.sight = sight
+        self.vision_cache = vision_cache
         self.config = config
         self.shares_device = shares_device
         self.max_batch_size = max_batch_size
         self.max_batch_tokens = max_batch_tokens
         self.is_v2 = uses_v2(config, model.get_preferred_kv_cache_manager_version(model.config))
-        self.scheduler: Scheduler | None = None
-        self.fixed: DecodeGraphRunner | None = None
-        self._unplaced: list[Request] = []  # unfinished requests of a discarded scheduler, for the next one
+        self.scheduler: TextScheduler | None = None
+        self.graph_runner: DecodeGraphRunner | None = None
+        self._unplaced: list[EngineRequest] = []  # unfinished requests of a discarded scheduler, for the next one
         self._weights: object = None
         self._changes_seen = model.weights_lock.changes
         self._lock = StepLock()
@@ -57,8 +57,8 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache, and is not compiled."""
-        arguments = (self.model, self.sight, self.config, self.max_batch_size, self.max_batch_tokens)
-        return partial(Engine, shares_device=self.shares_device), arguments
+        arguments = (self.model, self.vision_cache, self.config, self.max_batch_size, self.max_batch_tokens)
+        return partial(TextEngine, shares_device=self.shares_device), arguments
 
     @property
     def stats(self) -> KVCacheStats:
@@ -74,7 +74,7 @@ class Engine:
             cache = self._ready().cache
             return cache.capacity * cache.page_size
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[EngineRequest]) -> None:
         """Queue all of the requests, or none if one is too large for the K/V cache."""
         require_matmul(self.model.quantization, self.model.device)
         with self._turn():
@@ -89,7 +89,7 @@ class Engine:
         """Block until `ready()`, and run steps whenever no other thread is using the engine."""
         self._lock.wait_or_drive(self._step, until=ready)
 
-    def cancel(self, requests: Iterable[Request]) -> None:
+    def cancel(self, requests: Iterable[EngineRequest]) -> None:
         """Takes no lock, since the garbage collector may call it during a step. The next step frees the requests."""
         for request in requests:
             request.finish_reason = request.finish_reason or "cancelled"
@@ -100,8 +100,8 @@ class Engine:
         with self._turn():
             yield
             self._forget()
-            if self.fixed is not None:
-                self.fixed.weights = frozen_state(self.model)
+            if self.graph_runner is not None:
+                self.graph_runner.weights = frozen_state(self.model)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -119,8 +119,8 @@ class Engine:
         if weights != self._weights:
             self._forget()
             self._weights = weights
-        if self.fixed is not None:
-            self.fixed.weights = frozen_state(self.model)
+        if self.graph_runner is not None:
+            self.graph_runner.weights = frozen_state(self.model)
 
     def _step(self) -> None:
         # A stream releases the weights lock between its pieces, so the weights may have changed.
@@ -128,11 +128,11 @@ class Engine:
             self._notice_new_weights()
         scheduler = self._ready()
         try:
-            pieces = scheduler.plan()
-            if pieces:
-                chosen = run_pass(self.model, scheduler.cache, pieces, self.sight, self.fixed)
-                for piece, choices in zip(pieces, chosen, strict=True):
-                    scheduler.finish(piece, choices)
+            chunks = scheduler.plan()
+            if chunks:
+                chosen = run_forward_pass(self.model, scheduler.cache, chunks, self.vision_cache, self.graph_runner)
+                for chunk, choices in zip(chunks, chosen, strict=True):
+                    scheduler.finish(chunk, choices)
             scheduler.retire()
         except BaseException as error:  # Ctrl-C may land anywhere, so no bookkeeping can be trusted after it
             failed = scheduler.running or list(scheduler.waiting)[:1]
@@ -152,7 +152,7 @@ class Engine:
 
     def _forget(self) -> None:
         """Discard the scheduler and its K/V cache. Unfinished requests will recompute their K/V."""
-        self.sight.forget_features()
+        self.vision_cache.forget_features()
         old = self.scheduler
         if old is None:
             return
@@ -162,7 +162,7 @@ class Engine:
             for request in self._unplaced:
                 request.block_table = request.new_block_table()
 
-    def _ready(self) -> Scheduler:
+    def _ready(self) -> TextScheduler:
         """The scheduler. It is created at the first request, when the device is known and the quota can be set."""
         if self.scheduler is None:
             scheduler = self._new_scheduler()
@@ -172,7 +172,7 @@ class Engine:
             self.scheduler, self._unplaced = scheduler, []
         return self.scheduler
 
-    def _new_scheduler(self) -> Scheduler:
+    def _new_scheduler(self) -> TextScheduler:
         spec = self.model.spec
         device = self.model.device
         shape = PageShape(
@@ -185,15 +185,15 @@ class Engine:
         )
         spare_bytes = free_bytes(device)
         if self.config.profile_memory:
-            spare_bytes -= self._peak_of_a_pass(shape)
+            spare_bytes -= self._peak_forward_bytes(shape)
         has_own_gpu = device.type == "cuda" and not self.shares_device
         default_fraction = 0.9 if has_own_gpu else 0.25
         pages = quota_pages(self.config, shape, spare_bytes, default_fraction)
         cache = PagedCache(self.config, shape, pages, device, is_v2=self.is_v2)
-        return Scheduler(cache, self.max_batch_size, self.max_batch_tokens, self.config.max_util_for_resume)
+        return TextScheduler(cache, self.max_batch_size, self.max_batch_tokens, self.config.max_util_for_resume)
 
     @torch.inference_mode()
-    def _peak_of_a_pass(self, shape: PageShape) -> int:
+    def _peak_forward_bytes(self, shape: PageShape) -> int:
         """The peak memory of the largest pass in bytes, measured on a GPU and estimated elsewhere."""
         spec = self.model.spec
         device = self.model.device
@@ -219,7 +219,7 @@ class Engine:
         return torch.cuda.max_memory_allocated(device) - before
 
 
-def _too_large(request: Request, scheduler: Scheduler) -> ContextLengthError | None:
+def _too_large(request: EngineRequest, scheduler: TextScheduler) -> ContextLengthError | None:
     cache = scheduler.cache
     longest = request.decoding.longest
     if cache.pages_for(longest) <= cache.capacity:

@@ -10,7 +10,7 @@ import omni_kernels as kernels
 from omni_models.layers.attend import Attend, PagedAttention
 from omni_models.layers.decoder import run_layers
 from omni_models.llm.causal import CausalLM
-from omni_models.runtime.compiling import CompiledLayers, vary
+from omni_models.runtime.compiling import CompiledLayers, mark_dynamic
 from omni_models.runtime.graphs import CudaGraphCache
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.text.layout import Position
@@ -22,7 +22,7 @@ _FEWEST_PAGES = 4
 class DecodeGraphRunner:
     def __init__(self, model: CausalLM, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
         self.model = model
-        self.replays = CudaGraphCache(graphs=cuda_graphs)
+        self.graph_cache = CudaGraphCache(graphs=cuda_graphs)
         self.compiled = compiled
         self.weights: object = None  # identifies the model's weights. The engine updates it when they change.
 
@@ -30,7 +30,7 @@ class DecodeGraphRunner:
         """Whether this batch should run in a fixed shape. Prefills do not, since their lengths vary too much."""
         device = self.model.device
         if self.compiled is None:
-            is_worthwhile = self.replays.is_in_use(device)
+            is_worthwhile = self.graph_cache.is_in_use(device)
         else:  # The native kernels are faster than compiled code, and faster still without padding.
             is_worthwhile = kernels.paged_attention.backend(device) != "native"
         return is_worthwhile and all(row.length <= row.block for row in rows)
@@ -59,19 +59,20 @@ class DecodeGraphRunner:
             tokens[start : sources.stop] = zip(row_ids, positions, row.slots(page_size), sources, strict=True)
 
         addresses = tuple(layer.data_ptr() for layer in pool.layers)
-        self.replays.depend_on((self.weights, addresses, pool.layers[0].shape))
+        self.graph_cache.depend_on((self.weights, addresses, pool.layers[0].shape))
         inputs = [torch.tensor(table, dtype=torch.int32), torch.tensor(tokens).T.contiguous()]
-        hidden_states = self.replays.run((count, longest, width), partial(self._pass, pool), inputs, pool.device)
+        hidden_states = self.graph_cache.run((count, longest, width), partial(self._forward, pool), inputs, pool.device)
         return hidden_states, starts
 
-    def _pass(self, pool: PagePool, table: Tensor, tokens: Tensor) -> Tensor:
+    def _forward(self, pool: PagePool, table: Tensor, tokens: Tensor) -> Tensor:
         ids, positions, slots, sources = tokens
         hidden_states, rope = self.model.embed(ids, positions)
-        rows = kernels.FixedRows(vary(table, 0, 1), len(ids) // len(table))
-        own_pages = vary(slots // pool.shape.tokens, 0)
-        own_offsets = vary(slots % pool.shape.tokens, 0)
+        rows = kernels.FixedRows(mark_dynamic(table, 0, 1), len(ids) // len(table))
+        own_pages = mark_dynamic(slots // pool.shape.tokens, 0)
+        own_offsets = mark_dynamic(slots % pool.shape.tokens, 0)
         attends: list[Attend] = [
-            PagedAttention(vary(pages, 1), rows, own_pages, own_offsets, vary(sources, 0)) for pages in pool.layers
+            PagedAttention(mark_dynamic(pages, 1), rows, own_pages, own_offsets, mark_dynamic(sources, 0))
+            for pages in pool.layers
         ]
         # With Triton kernels and a CUDA graph, `torch.compile` has nothing left to gain.
         compiled = self.compiled if kernels.paged_attention.backend(pool.device) == "torch" else None

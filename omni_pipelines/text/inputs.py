@@ -199,10 +199,10 @@ class InputProcessor:
                 raise ArgumentError("The model's chat template drops `{}`, which it was not written for.", name)
         self._checked_chats.add(kind)
 
-    def _ids(self, cutter: TextSplitter, text: str) -> list[int]:
+    def _ids(self, splitter: TextSplitter, text: str) -> list[int]:
         if self.cache:
-            return self.cache.encode(cutter, _encodable(text), self._salt)
-        return cutter.tokenizer.encode(_encodable(text), add_special_tokens=False).ids
+            return self.cache.encode(splitter, _encodable(text), self._salt)
+        return splitter.tokenizer.encode(_encodable(text), add_special_tokens=False).ids
 
 
 def _any_of(tokens: Sequence[str]) -> str:

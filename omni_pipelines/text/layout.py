@@ -20,7 +20,7 @@ class Span(NamedTuple):
     first_row: int
 
 
-class Layout:
+class PromptLayout:
     """A prompt. An image takes fewer positions than tokens, so after one a token's position is not its index."""
 
     def __init__(self, ids: Sequence[int] = ()) -> None:
@@ -68,14 +68,14 @@ def framing(media: Media, spec: VisionSpec, token_texts: Sequence[str]) -> str:
     return start + video + end
 
 
-def expanded(ids: Sequence[int], all_media: Sequence[Media], spec: VisionSpec) -> Layout:
+def expanded(ids: Sequence[int], all_media: Sequence[Media], spec: VisionSpec) -> PromptLayout:
     """The layout of a prompt that has the `framing` of each of the media, in their order."""
     spans = [(media, *span) for media in all_media for span in _spans_of(media, spec)]
-    places = [at for at, token in enumerate(ids) if token in (spec.image_token_id, spec.video_token_id)]
-    if len(places) != len(spans):
+    placeholders = [at for at, token in enumerate(ids) if token in (spec.image_token_id, spec.video_token_id)]
+    if len(placeholders) != len(spans):
         raise ValueError("The model's chat template drops or repeats an image or a video.")
-    layout, text_start = Layout(), 0
-    for at, (media, first_row, offsets) in zip(places, spans, strict=True):
+    layout, text_start = PromptLayout(), 0
+    for at, (media, first_row, offsets) in zip(placeholders, spans, strict=True):
         layout.add_text(ids[text_start:at])
         layout.add_media(ids[at], media, first_row, offsets)
         text_start = at + 1

@@ -27,13 +27,13 @@ from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.text.decoding import Autoregressive, Decoding, Head
 from omni_pipelines.text.diffusion import FastDLLM, MultiBlock
-from omni_pipelines.text.engine import Engine
+from omni_pipelines.text.engine import TextEngine
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.folder import GENERATION_CONFIG, read_generation_config, read_text_folder
 from omni_pipelines.text.generation_config import checkpoint_settings
 from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
-from omni_pipelines.text.layout import Layout
+from omni_pipelines.text.layout import PromptLayout
 from omni_pipelines.text.outputs import TextOutput, TextUpdate, Updates, output_of
 from omni_pipelines.text.pooling import Pooling
 from omni_pipelines.text.prompts import (
@@ -46,7 +46,7 @@ from omni_pipelines.text.prompts import (
     options_to_answer,
     with_step_tokens,
 )
-from omni_pipelines.text.request import Request, TextRequest
+from omni_pipelines.text.request import EngineRequest, TextRequest
 from omni_pipelines.text.sampling import Sampler
 from omni_pipelines.text.schema import Constraint, ConstraintAfterThought, Schemas
 from omni_pipelines.text.settings import AGAINST_A_SCHEMA, Settings
@@ -95,11 +95,11 @@ class TextPipeline:
         self.tokenizer = tokenizer
         self.upsampling = dict(upsampling or {})
         self._inputs = input_processor(tokenizer, enable_tokenization_cache)
-        self._sight = VisionEncoderCache(vision)
+        self._vision_cache = VisionEncoderCache(vision)
         self._schemas = Schemas(model.spec.vocab_size)
-        self._engine = Engine(
+        self._engine = TextEngine(
             model,
-            self._sight,
+            self._vision_cache,
             kv_cache_config or KVCacheConfig(),
             max_batch_size,
             max_batch_tokens,
@@ -168,7 +168,7 @@ class TextPipeline:
                 "Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading."
             )
         with self.model.weights_lock.changing(), self._engine.paused(), moved_wholly(self.model, dtype=dtype):
-            self._sight.unload()
+            self._vision_cache.unload()
             self.model.to(*args, **kwargs)
         return self
 
@@ -179,16 +179,16 @@ class TextPipeline:
             cuda_graphs: False keeps the shapes, and launches each kernel from the host.
             options: For `torch.compile`.
         """
-        return self._use_fixed_passes(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
+        return self._use_graph_runner(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> Self:
         """On a GPU, replay decode and refine passes as CUDA graphs. This needs no compiling."""
-        fixed = self._engine.fixed
-        return self._use_fixed_passes(cuda_graphs=True, compiled=fixed.compiled if fixed else None)
+        graph_runner = self._engine.graph_runner
+        return self._use_graph_runner(cuda_graphs=True, compiled=graph_runner.compiled if graph_runner else None)
 
-    def _use_fixed_passes(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> Self:
+    def _use_graph_runner(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> Self:
         with self._engine.paused():
-            self._engine.fixed = DecodeGraphRunner(self.model, cuda_graphs=cuda_graphs, compiled=compiled)
+            self._engine.graph_runner = DecodeGraphRunner(self.model, cuda_graphs=cuda_graphs, compiled=compiled)
         return self
 
     @property
@@ -203,7 +203,7 @@ class TextPipeline:
     @property
     def has_vision(self) -> bool:
         """Whether its messages may hold images and videos."""
-        return self._sight.spec is not None
+        return self._vision_cache.spec is not None
 
     @property
     def kv_cache_stats(self) -> KVCacheStats:
@@ -238,7 +238,7 @@ class TextPipeline:
             raise ArgumentError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
         has_schema = self._settings({"json_schema": json_schema}).json_schema is not None
         options = self._options_to_answer(text, chat_template_kwargs, has_schema=has_schema)
-        return layout_of(text, inputs, self._sight, options, self.max_positions).ids
+        return layout_of(text, inputs, self._vision_cache, options, self.max_positions).ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be only a part of a character."""
@@ -298,7 +298,7 @@ class TextPipeline:
         if pooling not in (None, "lasttoken"):
             raise ValueError(f"This checkpoint's embedding is made by {pooling}. Only the last token is supported.")
         layouts = [self._layout(text, self._template_options, cache_salt) for text in _possibly_empty_batch(texts)]
-        rows = self._read_out(layouts, "embeddings", [[len(layout.ids) - 1] for layout in layouts], cancel, cache_salt)
+        rows = self._pooled(layouts, "embeddings", [[len(layout.ids) - 1] for layout in layouts], cancel, cache_salt)
         return F.normalize(torch.tensor(rows).view(-1, width)[:, :dimensions])
 
     def score(
@@ -317,30 +317,35 @@ class TextPipeline:
             has_steps = is_chat(chat) and scored == "steps"
             layouts.append(self._layout(with_step_tokens(chat) if has_steps else chat, options, cache_salt))
         wanted = [self._step_ends(layout) if scored == "steps" else [len(layout.ids) - 1] for layout in layouts]
-        return [[score for (score,) in rows] for rows in self._read_out(layouts, "scores", wanted, cancel, cache_salt)]
+        return [[score for (score,) in rows] for rows in self._pooled(layouts, "scores", wanted, cancel, cache_salt)]
 
-    def _step_ends(self, layout: Layout) -> list[int]:
+    def _step_ends(self, layout: PromptLayout) -> list[int]:
         step_id = self._inputs.control_ids.get(STEP_TOKEN)
         ends = [at for at, token in enumerate(layout.ids) if token == step_id]
         if not ends:
             raise ValueError(f"There is no step to score. End each step of the assistant's message with {STEP_TOKEN}.")
         return ends
 
-    def _read_out(
-        self, layouts: list[Layout], head: Head, wanted: list[list[int]], cancel: Event | None, cache_salt: str | None
+    def _pooled(
+        self,
+        layouts: list[PromptLayout],
+        head: Head,
+        wanted: list[list[int]],
+        cancel: Event | None,
+        cache_salt: str | None,
     ) -> list[Any]:
         settings = self._settings({"cache_salt": cache_salt})
-        readouts = []
+        poolings = []
         for layout, own in zip(layouts, wanted, strict=True):
             if len(layout.ids) > self.max_positions:
                 raise ContextLengthError(
                     f"The text's {len(layout.ids):,} tokens are more than the model's {self.max_positions:,} positions."
                 )
-            readouts.append(Pooling(layout.keys, settings, head, own, self._engine.max_batch_tokens))
-        self._complete([Request(*pair) for pair in zip(layouts, readouts, strict=True)], cancel)
-        return [readout.rows for readout in readouts]
+            poolings.append(Pooling(layout.keys, settings, head, own, self._engine.max_batch_tokens))
+        self._complete([EngineRequest(*pair) for pair in zip(layouts, poolings, strict=True)], cancel)
+        return [pooling.rows for pooling in poolings]
 
-    def _complete(self, requests: Sequence[Request], cancel: Event | None) -> None:
+    def _complete(self, requests: Sequence[EngineRequest], cancel: Event | None) -> None:
         with self.model.weights_lock.using(), self._running(requests):
             for request in requests:
                 if self._wait(request, lambda: cancel is not None and cancel.is_set()):
@@ -378,7 +383,7 @@ class TextPipeline:
                 yield _draft_text(request, drafts.popleft(), blank)
             yield request.text
 
-    def _wait(self, request: Request, ready: Callable[[], bool]) -> bool:
+    def _wait(self, request: EngineRequest, ready: Callable[[], bool]) -> bool:
         """Wait until `ready()` or until the request ends. True if it is still running."""
         with self.model.weights_lock.using():
             self._engine.wait(lambda: request.finished or ready())
@@ -387,11 +392,13 @@ class TextPipeline:
         return not request.finished
 
     @contextmanager
-    def _running(self, requests: Sequence[Request]) -> Iterator[None]:
+    def _running(self, requests: Sequence[EngineRequest]) -> Iterator[None]:
         try:
             with self.model.weights_lock.using():
                 if any(request.layout.spans for request in requests):
-                    self._sight.tower(self.model.device, self.model.dtype)  # If it cannot load, only this call fails.
+                    self._vision_cache.tower(
+                        self.model.device, self.model.dtype
+                    )  # If it cannot load, only this call fails.
                 self._engine.submit(requests)
             yield
         finally:
@@ -477,7 +484,7 @@ class TextPipeline:
         return TextRequest(layout, decoding, stop_ids, self._inputs.raw.tokenizer, starts_in_thought=in_thought)
 
     def _new_decoding(
-        self, layout: Layout, settings: Settings, stop_ids: frozenset[int], constraint: Constraint | None
+        self, layout: PromptLayout, settings: Settings, stop_ids: frozenset[int], constraint: Constraint | None
     ) -> Decoding:
         mask_id, ids = self.model.mask_token_id, layout.ids
         if mask_id is None:
@@ -507,9 +514,9 @@ class TextPipeline:
         self._inputs = self._inputs.current(self.tokenizer)
         return self._inputs.salted(cache_salt)
 
-    def _layout(self, prompt: Any, template_options: Mapping[str, Any], cache_salt: str | None) -> Layout:
+    def _layout(self, prompt: Any, template_options: Mapping[str, Any], cache_salt: str | None) -> PromptLayout:
         inputs = self._current_inputs(cache_salt)
-        layout = layout_of(prompt, inputs, self._sight, template_options, self.max_positions)
+        layout = layout_of(prompt, inputs, self._vision_cache, template_options, self.max_positions)
         if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= self.model.spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {self.model.spec.vocab_size - 1}.")
         return layout

@@ -1,4 +1,4 @@
-"""Turns each form of prompt into a `Layout`."""
+"""Turns each form of prompt into a `PromptLayout`."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from omni_models.vision.spec import VisionSpec
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.text.inputs import InputProcessor, Verbatim
-from omni_pipelines.text.layout import Layout, expanded, framing
+from omni_pipelines.text.layout import PromptLayout, expanded, framing
 from omni_pipelines.text.parts import Media, PartReader, kind_of
 from omni_pipelines.text.vision_cache import VisionEncoderCache
 
@@ -43,16 +43,16 @@ def options_to_answer(chat: Chat, given: Mapping[str, Any], *, has_schema: bool)
 def layout_of(
     prompt: Any,
     inputs: InputProcessor,
-    sight: VisionEncoderCache,
+    vision_cache: VisionEncoderCache,
     template_options: Mapping[str, Any],
     max_positions: int,
-) -> Layout:
+) -> PromptLayout:
     if is_chat(prompt):
-        return _chat_layout(prompt, inputs, sight, template_options, max_positions)
+        return _chat_layout(prompt, inputs, vision_cache, template_options, max_positions)
     if isinstance(prompt, str):
-        return Layout(inputs.encode(prompt))
+        return PromptLayout(inputs.encode(prompt))
     if isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt):
-        return Layout(list(map(int, prompt)))
+        return PromptLayout(list(map(int, prompt)))
     raise ValueError(f"A prompt should be text, a list of messages or token ids (got {ascii(prompt)[:60]}).")
 
 
@@ -74,13 +74,13 @@ def with_step_tokens(chat: Chat) -> Chat:
 
 
 def _chat_layout(
-    chat: Chat, inputs: InputProcessor, sight: VisionEncoderCache, options: Mapping[str, Any], max_positions: int
-) -> Layout:
+    chat: Chat, inputs: InputProcessor, vision_cache: VisionEncoderCache, options: Mapping[str, Any], max_positions: int
+) -> PromptLayout:
     count = sum(kind_of(part) is not None for message in chat for part in _parts_of(message))
     if not count:
-        return Layout(inputs.encode_chat(chat, **options))
+        return PromptLayout(inputs.encode_chat(chat, **options))
     require_within("chat_media", count, "The chat")
-    spec = sight.spec
+    spec = vision_cache.spec
     if spec is None:
         raise ValueError("This model has no vision tower, so it cannot read images or videos.")
     if options.get("add_vision_id"):

@@ -8,12 +8,12 @@ from tokenizers.decoders import DecodeStream
 
 from omni_pipelines.kv.manager import BlockTable
 from omni_pipelines.text.decoding import Choices, Decoding
-from omni_pipelines.text.layout import Layout
-from omni_pipelines.text.thinking import Reply, split_reply
+from omni_pipelines.text.layout import PromptLayout
+from omni_pipelines.text.thinking import ReplyParts, split_reply
 
 
-class Request:
-    def __init__(self, layout: Layout, decoding: Decoding) -> None:
+class EngineRequest:
+    def __init__(self, layout: PromptLayout, decoding: Decoding) -> None:
         self.layout = layout
         self.decoding = decoding
         self.settings = decoding.settings
@@ -39,10 +39,10 @@ class Request:
             self.finish_reason = "stop"
 
 
-class TextRequest(Request):
+class TextRequest(EngineRequest):
     def __init__(
         self,
-        layout: Layout,
+        layout: PromptLayout,
         decoding: Decoding,
         stop_ids: frozenset[int],
         tokenizer: Tokenizer,
@@ -72,7 +72,7 @@ class TextRequest(Request):
                     held_back = max(held_back, size)
         return text[: len(text) - held_back]
 
-    def certain_parts(self) -> tuple[str, Reply]:
+    def certain_parts(self) -> tuple[str, ReplyParts]:
         """The text that is safe to stream, and its thought and its answer apart."""
         finished = self.finished
         text = self.certain_text

@@ -38,71 +38,71 @@ def run_model(
 
 
 @torch.inference_mode()
-def run_pass(
+def run_forward_pass(
     model: CausalLM,
     cache: PagedCache,
-    pieces: Sequence[ScheduledChunk],
-    sight: VisionEncoderCache,
-    fixed: DecodeGraphRunner | None = None,
+    chunks: Sequence[ScheduledChunk],
+    vision_cache: VisionEncoderCache,
+    graph_runner: DecodeGraphRunner | None = None,
 ) -> list[Choices]:
     """What each piece's strategy chose. The whole batch takes one read from the device."""
-    rows = [_row_of(piece, cache) for piece in pieces]
-    tokens = [_tokens_of(piece) for piece in pieces]
+    rows = [_row_of(chunk, cache) for chunk in chunks]
+    tokens = [_tokens_of(chunk) for chunk in chunks]
     starts: Sequence[int] = [0, *accumulate(row.length for row in rows)]
     with torch.autocast(model.device.type, enabled=False):  # The stepping thread may belong to another request.
-        media = _media_rows(model, pieces, starts, sight)
-        if fixed is not None and media is None and fixed.takes(rows):
-            hidden_states, starts = fixed.run(cache.pool, rows, tokens)
+        media = _media_rows(model, chunks, starts, vision_cache)
+        if graph_runner is not None and media is None and graph_runner.takes(rows):
+            hidden_states, starts = graph_runner.run(cache.pool, rows, tokens)
         else:
             hidden_states = run_model(model, cache.pool, rows, [token for own in tokens for token in own], media)
-        chosen = _chosen(model, pieces, hidden_states, starts)
+        chosen = _chosen(model, chunks, hidden_states, starts)
 
     values = iter(torch.cat([part.flatten() for part in chosen.values()]).tolist() if chosen else ())
     on_host = {at: [list(islice(values, part.shape[1])) for _ in range(len(part))] for at, part in chosen.items()}
-    return [on_host.get(at, []) for at in range(len(pieces))]
+    return [on_host.get(at, []) for at in range(len(chunks))]
 
 
 def _chosen(
-    model: CausalLM, pieces: Sequence[ScheduledChunk], hidden_states: Tensor, starts: Sequence[int]
+    model: CausalLM, chunks: Sequence[ScheduledChunk], hidden_states: Tensor, starts: Sequence[int]
 ) -> dict[int, Tensor]:
     """By the index of each piece that is no prefill chunk. Each head runs once."""
     by_head: dict[str, list[int]] = {}
-    for at, piece in enumerate(pieces):
-        if not piece.is_chunk:
-            by_head.setdefault(piece.request.decoding.head, []).append(at)
+    for at, chunk in enumerate(chunks):
+        if not chunk.is_partial_prefill:
+            by_head.setdefault(chunk.request.decoding.head, []).append(at)
     chosen = {}
     for head, readers in by_head.items():
-        wanted = [starts[at] + row for at in readers for row in pieces[at].window.logits]
+        wanted = [starts[at] + row for at in readers for row in chunks[at].window.logits]
         outputs = getattr(model, head)(hidden_states[send(torch.tensor(wanted, dtype=torch.long), model.device)])
-        parts = outputs.split([len(pieces[at].window.logits) for at in readers])
+        parts = outputs.split([len(chunks[at].window.logits) for at in readers])
         for at, part in zip(readers, parts, strict=True):
-            chosen[at] = pieces[at].request.decoding.choose(part)
+            chosen[at] = chunks[at].request.decoding.choose(part)
     return chosen
 
 
-def _tokens_of(piece: ScheduledChunk) -> list[tuple[int, Position]]:
-    start, keys = piece.window.start, piece.window.ids
-    return list(zip(map(untagged, keys), piece.request.layout.positions(start, start + len(keys)), strict=True))
+def _tokens_of(chunk: ScheduledChunk) -> list[tuple[int, Position]]:
+    start, keys = chunk.window.start, chunk.window.ids
+    return list(zip(map(untagged, keys), chunk.request.layout.positions(start, start + len(keys)), strict=True))
 
 
 def _media_rows(
-    model: CausalLM, pieces: Sequence[ScheduledChunk], starts: Sequence[int], sight: VisionEncoderCache
+    model: CausalLM, chunks: Sequence[ScheduledChunk], starts: Sequence[int], vision_cache: VisionEncoderCache
 ) -> MediaRows | None:
     spans: list[tuple[str | None, Span]] = []
     index: list[int] = []
-    for piece, start in zip(pieces, starts, strict=False):
-        first = piece.window.start
-        for span in piece.request.layout.spans_in(first, first + len(piece.window.ids)):
-            spans.append((piece.request.settings.cache_salt, span))
+    for chunk, start in zip(chunks, starts, strict=False):
+        first = chunk.window.start
+        for span in chunk.request.layout.spans_in(first, first + len(chunk.window.ids)):
+            spans.append((chunk.request.settings.cache_salt, span))
             index += range(start + span.start - first, start + span.end - first)
     if not spans:
-        sight.forget_features()
+        vision_cache.forget_features()
         return None
-    return MediaRows(send(torch.tensor(index), model.device), sight.features(spans, model.device, model.dtype))
+    return MediaRows(send(torch.tensor(index), model.device), vision_cache.features(spans, model.device, model.dtype))
 
 
-def _row_of(piece: ScheduledChunk, cache: PagedCache) -> kernels.PagedRow:
-    window = piece.window
-    request = piece.request
+def _row_of(chunk: ScheduledChunk, cache: PagedCache) -> kernels.PagedRow:
+    window = chunk.window
+    request = chunk.request
     pages = cache.pages_of(request.block_table)[: cache.pages_for(window.context)]
     return kernels.PagedRow(window.start, len(window.ids), window.context, pages, request.decoding.block)

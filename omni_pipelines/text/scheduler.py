@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 from omni_pipelines.kv.caches import PagedCache
 from omni_pipelines.text.decoding import Choices, Window
-from omni_pipelines.text.request import Request
+from omni_pipelines.text.request import EngineRequest
 
 _TOKENS_AHEAD = 256
 
 
 class ScheduledChunk(NamedTuple):
-    request: Request
+    request: EngineRequest
     window: Window
-    is_chunk: bool  # a chunk of the prefill, which samples nothing. The request's own window comes in a later pass.
+    is_partial_prefill: (
+        bool  # a chunk of the prefill, which samples nothing. The request's own window comes in a later pass.
+    )
 
 
-class Scheduler:
+class TextScheduler:
     """The oldest request always runs. When the K/V cache is full, the youngest are preempted (suspended)."""
 
     def __init__(
@@ -27,42 +29,42 @@ class Scheduler:
         self.max_batch_size = max_batch_size
         self.max_batch_tokens = max_batch_tokens
         self.max_util_for_resume = max_util_for_resume
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.waiting: deque[EngineRequest] = deque()
+        self.running: list[EngineRequest] = []
         self.suspensions = 0
 
     def plan(self) -> list[ScheduledChunk]:
         self.retire()
-        pieces: list[ScheduledChunk] = []
+        chunks: list[ScheduledChunk] = []
         budget = self.max_batch_tokens
         suspensions_before = self.suspensions
         while budget > 0:
-            if len(pieces) >= len(self.running):
+            if len(chunks) >= len(self.running):
                 # Every running request is scheduled. Admit another, unless this pass has had to preempt one.
                 has_preempted = self.suspensions != suspensions_before
                 if has_preempted or not self._admit():
                     break
-            request = self.running[len(pieces)]
-            piece = _next_piece(request, budget)
-            if self.cache.reserve(request.block_table, piece.window.context):
-                pieces.append(piece)
-                budget -= len(piece.window.ids)
+            request = self.running[len(chunks)]
+            chunk = _next_chunk(request, budget)
+            if self.cache.reserve(request.block_table, chunk.window.context):
+                chunks.append(chunk)
+                budget -= len(chunk.window.ids)
             else:
                 self.suspend_youngest()
-        return pieces
+        return chunks
 
-    def finish(self, piece: ScheduledChunk, choices: Choices) -> None:
-        request = piece.request
+    def finish(self, chunk: ScheduledChunk, choices: Choices) -> None:
+        request = chunk.request
         if not all(math.isfinite(value) for row in choices for value in row):
             request.error = FloatingPointError("The logits are NaN or infinite. If the dtype is float16, try bfloat16.")
             return
-        if not piece.is_chunk:
+        if not chunk.is_partial_prefill:
             request.passes += 1
             try:
                 request.advance(choices)
             except ValueError as error:  # Its schema could not go on, which concerns no other request.
                 request.error = error
-        self.cache.commit(request.block_table, request.decoding.tokens, piece.window.settled)
+        self.cache.commit(request.block_table, request.decoding.tokens, chunk.window.settled)
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.finished]:
@@ -101,7 +103,7 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _reserve_ahead(self, request: Request) -> None:
+    def _reserve_ahead(self, request: EngineRequest) -> None:
         """Pages that are taken together lie together, and a CPU then attends to them without gathering them first."""
         cache = self.cache
         tokens = min(request.decoding.longest, len(request.decoding.tokens) + _TOKENS_AHEAD)
@@ -110,7 +112,7 @@ class Scheduler:
             cache.reserve(request.block_table, tokens)
 
 
-def _next_piece(request: Request, budget: int) -> ScheduledChunk:
+def _next_chunk(request: EngineRequest, budget: int) -> ScheduledChunk:
     """The request's window, after the tokens that still need a prefill. If that is over budget, a prefill chunk."""
     decoding = request.decoding
     computed = request.block_table.length
@@ -118,10 +120,12 @@ def _next_piece(request: Request, budget: int) -> ScheduledChunk:
     prefill = decoding.tokens[computed : window.start]
     if prefill and len(prefill) + len(window.ids) > budget:
         blocks = max(1, budget // decoding.block)
-        chunk = prefill[: blocks * decoding.block]
-        end = computed + len(chunk)
-        return ScheduledChunk(request, Window(computed, chunk, context=end, logits=[], settled=end), is_chunk=True)
+        ids = prefill[: blocks * decoding.block]
+        end = computed + len(ids)
+        return ScheduledChunk(
+            request, Window(computed, ids, context=end, logits=[], settled=end), is_partial_prefill=True
+        )
 
     rows = [row + len(prefill) for row in window.logits]
     extended = window._replace(start=window.start - len(prefill), ids=[*prefill, *window.ids], logits=rows)
-    return ScheduledChunk(request, extended, is_chunk=False)
+    return ScheduledChunk(request, extended, is_partial_prefill=False)

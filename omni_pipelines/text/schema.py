@@ -33,8 +33,8 @@ class Constraint:
     def mask(self, logits: Tensor) -> None:
         """Sets the logits of the tokens that cannot come next to -inf. logits: [1, vocabulary]."""
         packed = send(torch.frombuffer(bytearray(self._matcher.compute_bitmask()), dtype=torch.uint8), logits.device)
-        places = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        is_allowed = (packed[:, None] >> places & 1).flatten()[: logits.shape[1]]
+        bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        is_allowed = (packed[:, None] >> bits & 1).flatten()[: logits.shape[1]]
         logits.masked_fill_(is_allowed == 0, -torch.inf)
 
     def advance(self, token: int) -> None:

@@ -7,7 +7,7 @@ OPEN, CLOSE = "<think>", "</think>"
 _OPENING = re.compile(rf"^{OPEN}|{OPEN}\s*\Z", re.MULTILINE)  # A sentence that only mentions the tag opens nothing.
 
 
-class Reply(NamedTuple):
+class ReplyParts(NamedTuple):
     thought: str
     answer: str
 
@@ -22,18 +22,18 @@ def with_thought_closed(prompt: str) -> str:
     return f"{prompt}\n{CLOSE}\n\n"
 
 
-def split_reply(text: str, *, starts_in_thought: bool, is_whole: bool = True) -> Reply:
+def split_reply(text: str, *, starts_in_thought: bool, is_whole: bool = True) -> ReplyParts:
     """Until the text is whole, what may become a tag is held back, so that both parts only ever grow."""
     if not starts_in_thought:
         start = text.lstrip()
         if not is_whole and OPEN.startswith(start):
-            return Reply("", "")
+            return ReplyParts("", "")
         if not start.startswith(OPEN):
-            return Reply("", text)
+            return ReplyParts("", text)
         text = start.removeprefix(OPEN)
     thought, closing, answer = text.partition(CLOSE)
     if not closing and not is_whole:
         before, bracket, after = thought.rpartition("<")
         if bracket and CLOSE.startswith(bracket + after):
             thought = before
-    return Reply(thought.strip(), answer.lstrip())
+    return ReplyParts(thought.strip(), answer.lstrip())

@@ -112,16 +112,16 @@ class TokenizationCache:
         with self._lock:
             self._counts.bypassed += 1
 
-    def encode(self, cutter: TextSplitter, text: str, salt: str | None = None) -> list[int]:
+    def encode(self, splitter: TextSplitter, text: str, salt: str | None = None) -> list[int]:
         """The text's ids, with no special tokens added. Tokenization runs outside the lock."""
-        if not (cutter.added or cutter.at_words):
+        if not (splitter.added or splitter.at_words):
             self.bypass()
-            return cutter.tokenizer.encode(text, add_special_tokens=False).ids
-        keys = [(cutter, piece, salt) for piece in cutter.pieces(text, self.config.piece_characters)]
+            return splitter.tokenizer.encode(text, add_special_tokens=False).ids
+        keys = [(splitter, piece, salt) for piece in splitter.pieces(text, self.config.piece_characters)]
         with self._lock:
             found = {key: self._ids.get(key) for key in keys}
         missing = [key for key, ids in found.items() if ids is None]
-        found |= {key: cutter.tokenizer.encode(key[1], add_special_tokens=False).ids for key in missing}
+        found |= {key: splitter.tokenizer.encode(key[1], add_special_tokens=False).ids for key in missing}
         with self._lock:
             self._counts.hits += len(keys) - len(missing)
             self._counts.misses += len(missing)

@@ -12,7 +12,7 @@ import torch
 
 import omni_kernels as kernels
 from benchmarks import configs
-from omni_models import CheckpointError
+from omni_models.loading.files import CheckpointError
 from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig, TextPipeline
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.cli.fitting import fitted

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from omni_models import Branch, Segment
+from omni_models.cosmos3.inputs import Branch, Segment
 from omni_pipelines import Cosmos3TransferPipeline
 from omni_pipelines.media.controls import derive_control
 from tests.helpers.checkpoints import assert_close, assert_differs, quiet, seeded

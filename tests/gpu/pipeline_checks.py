@@ -340,7 +340,7 @@ def test_the_upsampler_replays_graphs(ours, folder_of, low_memory, monkeypatch):
     monkeypatch.setattr("omni_pipelines.cosmos3.upsampling.upsampler.INSTRUCTION", "{prompt}")
     pipe = load(folder_of("nano"), device_map="cuda", cuda_graphs=True, low_memory=low_memory)
     if IS_PRETEND:  # The engine's full-size trial pass would take the interpreter minutes.
-        monkeypatch.setattr("omni_pipelines.text.engine.Engine._peak_of_a_pass", lambda *_: 0)
+        monkeypatch.setattr("omni_pipelines.text.engine.TextEngine._peak_forward_bytes", lambda *_: 0)
     monkeypatch.setattr("omni_pipelines.TextPipeline.max_positions", 40)
     monkeypatch.setattr("omni_pipelines.Upsampler._caption", lambda *_: PICTURE["prompt"])  # Random weights write none.
     with logged() as launches:

@@ -69,7 +69,7 @@ def test_a_sampled_token_costs_one_blocking_copy(llm_folder, family, cuda_graphs
     with logged("waits") as waits:
         result = llm([[8, 1, 3]], **settings)
     assert result.token_ids == TextPipeline.from_pretrained(folder)([[8, 1, 3]], **settings).token_ids
-    copies = waits.pop("a copy to the host in runner.py:run_pass")
+    copies = waits.pop("a copy to the host in runner.py:run_forward_pass")
     record_property("blocking copies for each token", copies / 6)
     assert copies == 6
     assert waits.total() == 1  # Once in a call, a sample of the weights shows whether the cached K/V still holds.

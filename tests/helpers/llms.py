@@ -9,7 +9,7 @@ import transformers
 from omni_pipelines.kv.manager import PagedManager
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.text.pooling import Pooling
-from omni_pipelines.text.scheduler import Scheduler
+from omni_pipelines.text.scheduler import TextScheduler
 from tests.helpers.checkpoints import edit_json, make_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -120,7 +120,7 @@ def _progress(request):
 
 def force_suspensions(monkeypatch, *, evict):
     """Before every pass. With `evict` the pages also leave the device, unless the last pass only made up for that."""
-    plan, last = Scheduler.plan, {}
+    plan, last = TextScheduler.plan, {}
 
     def suspending(scheduler):
         scheduler.retire()
@@ -133,7 +133,7 @@ def force_suspensions(monkeypatch, *, evict):
             pass
         return plan(scheduler)
 
-    monkeypatch.setattr(Scheduler, "plan", suspending)
+    monkeypatch.setattr(TextScheduler, "plan", suspending)
 
 
 def poison_new_pages(monkeypatch):

@@ -10,7 +10,7 @@ from mini.evaluate_text import held_out_prompts, score
 from omni_pipelines import TextPipeline
 from omni_pipelines.apps.cli import main
 from omni_pipelines.text import engine
-from omni_pipelines.text.diffusion import Mode
+from omni_pipelines.text.diffusion import FastDLLMMode
 from omni_pipelines.text.folder import build_empty
 from tests.helpers.llms import force_suspensions, poison_new_pages, random_ids
 from tests.helpers.naive_diffusion import Naive
@@ -76,15 +76,15 @@ def test_alone_cold_and_warm_equals_the_naive_version(folder, prompts, reference
 def test_a_batch_that_mixes_every_mode_and_route(folder, prompts, reference, stress, monkeypatch):
     cases = [(route, index) for index in range(len(prompts)) for route in ROUTES]
     each, expected, _ = zip(*(reference(*case) for case in cases), strict=True)
-    mixes, run_pass = [], engine.run_pass
+    mixes, run_forward_pass = [], engine.run_forward_pass
 
-    def watching(model, cache, pieces, *rest):
-        mixes.append({getattr(piece.request.decoding, "mode", None) for piece in pieces})
-        for request, _, _ in pieces:  # no open block is indexed
+    def watching(model, cache, chunks, *rest):
+        mixes.append({getattr(chunk.request.decoding, "mode", None) for chunk in chunks})
+        for request, _, _ in chunks:  # no open block is indexed
             assert request.block_table.shared * 32 <= len(request.decoding.tokens)
-        return run_pass(model, cache, pieces, *rest)
+        return run_forward_pass(model, cache, chunks, *rest)
 
-    monkeypatch.setattr(engine, "run_pass", watching)
+    monkeypatch.setattr(engine, "run_forward_pass", watching)
     poison_new_pages(monkeypatch)
     if stress in ("suspend", "lose", "offload"):
         force_suspensions(monkeypatch, evict=stress != "suspend")
@@ -92,10 +92,11 @@ def test_a_batch_that_mixes_every_mode_and_route(folder, prompts, reference, str
     for _ in ("cold", "warm") if stress in ("none", "tight") else ("cold",):
         assert llm([prompts[index] for _, index in cases], each=each).token_ids == list(expected)
     assert stress == "lose" or any(
-        mix >= {Mode.FULL_BUFFER_INIT, Mode.SUB_BLOCK_REFINE, Mode.FINAL_COMMIT} for mix in mixes
+        mix >= {FastDLLMMode.FULL_BUFFER_INIT, FastDLLMMode.SUB_BLOCK_REFINE, FastDLLMMode.FINAL_COMMIT}
+        for mix in mixes
     )
     assert (llm.kv_cache_stats.suspensions > 0) == (stress != "none")
-    assert stress == "tight" or any(Mode.REPLAY in mix for mix in mixes) == (stress == "lose")
+    assert stress == "tight" or any(FastDLLMMode.REPLAY in mix for mix in mixes) == (stress == "lose")
 
 
 def test_the_routes_agree_where_they_must_and_not_elsewhere(folder, llm_folder, prompts):

@@ -1,4 +1,4 @@
-"""interface.h, for ctypes."""
+"""The structures and functions of interface.h for ctypes. Each structure has its name there, after a C."""
 
 from ctypes import POINTER, Structure, c_bool, c_double, c_int, c_int64, c_void_p
 
@@ -16,45 +16,45 @@ def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names]
 
 
-class Matrix(Structure):
+class CMatrix(Structure):
     _fields_ = [("data", c_void_p), *_fields(c_int64, "dtype", "rows", "columns", "stride")]
 
 
-class Linear(Structure):
-    _fields_ = _fields(Matrix, "weight", "scale", "bias")
+class CLinear(Structure):
+    _fields_ = _fields(CMatrix, "weight", "scale", "bias")
 
 
-class Convolution(Structure):
+class CConvolution(Structure):
     _fields_ = _fields(c_int64, "frames", "height", "width", "time_taps", "side", "padding", "stored_time_taps")
 
 
-class KeysAndValues(Structure):
-    _fields_ = _fields(Matrix, "keys", "values")
+class CKeysAndValues(Structure):
+    _fields_ = _fields(CMatrix, "keys", "values")
 
 
-class SequenceTable(Structure):
+class CSequenceTable(Structure):
     _fields_ = [("entries", c_void_p), *_fields(c_int64, "rows", "stride", "page_size")]
 
 
-class Rope(Structure):
-    _fields_ = _fields(Matrix, "cos", "sin")
+class CRope(Structure):
+    _fields_ = _fields(CMatrix, "cos", "sin")
 
 
-class DecoderLayer(Structure):
+class CDecoderLayer(Structure):
     _fields_ = [
-        *_fields(Matrix, "input_norm", "q_norm", "k_norm", "mlp_norm"),
-        *_fields(Linear, "q", "k", "v", "o", "gate", "up", "down"),
-        ("stored", KeysAndValues),
+        *_fields(CMatrix, "input_norm", "q_norm", "k_norm", "mlp_norm"),
+        *_fields(CLinear, "q", "k", "v", "o", "gate", "up", "down"),
+        ("stored", CKeysAndValues),
         ("eps", c_double),
     ]
 
 
-_MATRIX, _LINEAR, _KV, _TABLE, _ROPE = map(POINTER, (Matrix, Linear, KeysAndValues, SequenceTable, Rope))
+_MATRIX, _LINEAR, _KV, _TABLE, _ROPE = map(POINTER, (CMatrix, CLinear, CKeysAndValues, CSequenceTable, CRope))
 SIGNATURES = {
     "omni_linear": [_MATRIX, _LINEAR, _LINEAR, c_bool, _MATRIX, c_int],
-    "omni_convolution": [_MATRIX, _LINEAR, POINTER(Convolution), _MATRIX, c_int],
+    "omni_convolution": [_MATRIX, _LINEAR, POINTER(CConvolution), _MATRIX, c_int],
     "omni_attention": [_MATRIX, _KV, _KV, _TABLE, c_int64, c_bool, _MATRIX, c_int],
     "omni_rms_norm": [_MATRIX, _MATRIX, _MATRIX, c_double, _MATRIX, _MATRIX, c_int],
     "omni_norm_rope": [_MATRIX, _MATRIX, _ROPE, c_double, _MATRIX, c_int],
-    "omni_decoder_layer": [_MATRIX, _MATRIX, POINTER(DecoderLayer), _ROPE, _TABLE, c_bool, c_int],
+    "omni_decoder_layer": [_MATRIX, _MATRIX, POINTER(CDecoderLayer), _ROPE, _TABLE, c_bool, c_int],
 }

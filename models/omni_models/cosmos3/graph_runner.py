@@ -15,7 +15,7 @@ from omni_models.cosmos3.stack_input import StackInput
 from omni_models.layers.attend import Attend, PrefixAttention
 from omni_models.layers.decoder import run_layers
 from omni_models.layers.rope import Rope
-from omni_models.runtime.compiling import CompiledLayers, vary
+from omni_models.runtime.compiling import CompiledLayers, mark_dynamic
 from omni_models.runtime.graphs import CudaGraphCache, frozen_state
 from omni_models.runtime.precision import autocast_dtype
 
@@ -27,7 +27,7 @@ class StackGraphRunner:
 
     def __init__(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
         self.cuda_graphs, self.compiled = cuda_graphs, compiled
-        self._replays = CudaGraphCache(graphs=cuda_graphs)
+        self._graph_cache = CudaGraphCache(graphs=cuda_graphs)
         self._lock = threading.Lock()
         self._text: Tensor | None = None  # [layers, 2, tokens, kv_heads, head_dim]
         self._loaded: weakref.ref[Tensor] | None = None  # the first tensor of the K/V that it holds a copy of
@@ -36,7 +36,7 @@ class StackGraphRunner:
         """Free the buffers and graphs. The compiled code stays."""
         with self._lock:
             self._text = self._loaded = None
-            self._replays.depend_on(None)
+            self._graph_cache.depend_on(None)
 
     def takes(self, layers: nn.ModuleList, inputs: StackInput, attends: list[Attend]) -> bool:
         """Whether this pass can run from fixed buffers, and gains from it."""
@@ -48,7 +48,7 @@ class StackGraphRunner:
             return False
         if self.compiled is not None:
             return True
-        return self._replays.is_in_use(inputs.hidden_states.device) and not _rows_of(attends).eager
+        return self._graph_cache.is_in_use(inputs.hidden_states.device) and not _rows_of(attends).eager
 
     @torch.inference_mode()
     def __call__(self, layers: nn.ModuleList, inputs: StackInput, attends: list[Attend]) -> Tensor:
@@ -57,16 +57,18 @@ class StackGraphRunner:
         shape = (row_lengths, inputs.quantized_matmuls, autocast_dtype(device))
         with self._lock:
             text = self._load(layers, inputs.text)
-            function = partial(self._pass, layers, text, rows.host_table, inputs.quantized_matmuls)
+            function = partial(self._forward, layers, text, rows.host_table, inputs.quantized_matmuls)
             tensors = (inputs.hidden_states, *inputs.rope, rows.table)
-            return self._replays.run(shape, function, tensors, device, lambda: rows.eager)
+            return self._graph_cache.run(shape, function, tensors, device, lambda: rows.eager)
 
-    def _pass(
+    def _forward(
         self, layers: nn.ModuleList, text: Tensor, host_table: Tensor, quantized_matmuls: bool, *buffers: Tensor
     ) -> Tensor:
         hidden_states, cos, sin, table = buffers
-        rows = kernels.AttentionRows.of_tables(vary(table, 0), table if table.is_cpu else vary(host_table, 0))
-        attends: list[Attend] = [PrefixAttention(vary(k, 0), vary(v, 0), rows) for k, v in text]
+        rows = kernels.AttentionRows.of_tables(
+            mark_dynamic(table, 0), table if table.is_cpu else mark_dynamic(host_table, 0)
+        )
+        attends: list[Attend] = [PrefixAttention(mark_dynamic(k, 0), mark_dynamic(v, 0), rows) for k, v in text]
         run = self.compiled or run_layers
         return run(layers, hidden_states, Rope(cos, sin), attends, quantized_matmuls=quantized_matmuls)
 
@@ -85,7 +87,7 @@ class StackGraphRunner:
         for stored, kv in zip(text, given, strict=True):
             for plane, source in zip(stored, kv, strict=True):
                 plane[:tokens] = source
-        self._replays.depend_on((frozen_state(layers), text.data_ptr(), text.shape))
+        self._graph_cache.depend_on((frozen_state(layers), text.data_ptr(), text.shape))
         self._loaded = weakref.ref(first)
         return text
 

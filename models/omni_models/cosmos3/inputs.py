@@ -30,8 +30,8 @@ class Geometry(NamedTuple):
 class Segment:
     """One run of media tokens in the sequence, for every sample of the batch."""
 
-    latents: Tensor  # [batch, channels, frames, height, width]; sound and actions have a height and width of 1
-    kind: Literal["vision", "sound", "action"] = "vision"
+    latents: Tensor  # [batch, channels, frames, height, width]; audio and actions have a height and width of 1
+    kind: Literal["vision", "audio", "action"] = "vision"
     rate: float = 6.0  # latent frames per second
     stride: int = 4  # one step of the time axis lasts `stride / base_fps` seconds
     clean_frames: frozenset[int] = frozenset()  # given frames: they carry no timestep and get no velocity

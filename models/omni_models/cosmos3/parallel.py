@@ -41,7 +41,7 @@ def run_across_ranks(ranks: Ranks, run: RunLayers, inputs: StackInput) -> Tensor
 
     # A gather needs tensors of one size, so each output is padded and then cut back.
     longest = _per_rank(ranks, max(tokens_by_group))
-    gathered = ranks.gather(_padded(output, longest)).result()
+    gathered = ranks.all_gather(_padded(output, longest)).result()
     by_group = gathered.unflatten(0, (ranks.groups, -1))  # [group, its rank, tokens, width]
     outputs = [
         group[:, : _per_rank(ranks, tokens)].flatten(0, 1)[:tokens]
@@ -53,9 +53,9 @@ def run_across_ranks(ranks: Ranks, run: RunLayers, inputs: StackInput) -> Tensor
 def _rows_of_own_group(ranks: Ranks, inputs: StackInput) -> tuple[StackInput, list[int]]:
     """This group's rows, and the number of tokens that each group has."""
     branches = inputs.branches
-    rows = [(place, sample) for place, branch in enumerate(branches) for sample in range(len(branch.texts))]
+    rows = [(index, sample) for index, branch in enumerate(branches) for sample in range(len(branch.texts))]
     bounds = [-(-len(rows) * group // ranks.groups) for group in range(ranks.groups + 1)]
-    tokens_before = [0, *accumulate(branches[place].tokens for place, _ in rows)]
+    tokens_before = [0, *accumulate(branches[index].tokens for index, _ in rows)]
     tokens_by_group = [tokens_before[end] - tokens_before[start] for start, end in pairwise(bounds)]
 
     own = rows[bounds[ranks.group] : bounds[ranks.group + 1]]
@@ -66,7 +66,7 @@ def _rows_of_own_group(ranks: Ranks, inputs: StackInput) -> tuple[StackInput, li
 
 def _own_tokens(ranks: Ranks, inputs: StackInput) -> StackInput:
     count = _per_rank(ranks, len(inputs.hidden_states))
-    own = slice(ranks.place * count, (ranks.place + 1) * count)
+    own = slice(ranks.rank_in_group * count, (ranks.rank_in_group + 1) * count)
     hidden_states, cos, sin = (_padded(x[own], count) for x in (inputs.hidden_states, *inputs.rope))
     return inputs._replace(hidden_states=hidden_states, rope=Rope(cos, sin))
 
@@ -74,7 +74,7 @@ def _own_tokens(ranks: Ranks, inputs: StackInput) -> StackInput:
 def _headwise_attends(ranks: Ranks, inputs: StackInput) -> list[Attend]:
     """Every process has the text's whole K/V, so it only picks its own heads from that."""
     kv_heads = inputs.text[0][0].shape[1]
-    first = ranks.place * kv_heads // ranks.group_size
+    first = ranks.rank_in_group * kv_heads // ranks.group_size
     own = slice(first, first + max(1, kv_heads // ranks.group_size))
     text = tuple((k[:, own], v[:, own]) for k, v in inputs.text)
     return [_Headwise(ranks, attend, len(inputs.hidden_states)) for attend in inputs._replace(text=text).attends()]
@@ -92,12 +92,12 @@ class _Headwise(NamedTuple):
         if (copies := size // k.shape[1]) > 1:  # There are more processes than K/V heads.
             k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
         parts = [x.unflatten(1, (size, -1)).transpose(0, 1) for x in (q, k, v)]  # [rank, tokens, its heads, head_dim]
-        whole = self.ranks.exchange(torch.cat(parts, 2)).flatten(0, 1)[: self.total_tokens]
+        whole = self.ranks.all_to_all(torch.cat(parts, 2)).flatten(0, 1)[: self.total_tokens]
         q, k, v = whole.split([part.shape[2] for part in parts], 1)
 
         mixed = _padded(self.attend(q, k, v, None), size * own_tokens)
 
-        by_rank = self.ranks.exchange(mixed.unflatten(0, (size, own_tokens)))
+        by_rank = self.ranks.all_to_all(mixed.unflatten(0, (size, own_tokens)))
         return quantized(by_rank.transpose(0, 1).flatten(1, 2), fp8_scale)
 
 

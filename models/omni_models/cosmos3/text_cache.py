@@ -21,21 +21,21 @@ def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[Text
     """Every check comes before any work, and the caches change only once all of the work has succeeded."""
     for branch in branches:
         _require_valid_cache(branch)
-    missing = {place: real_texts(branch) for place, branch in enumerate(branches) if branch.cache.cached_kv is None}
+    missing = {index: real_texts(branch) for index, branch in enumerate(branches) if branch.cache.cached_kv is None}
 
     computed = _prefill(tower, branches, [text for texts in missing.values() for text in texts])
-    packed = [branch.cache.cached_kv or TextKV.pack(missing[place], computed) for place, branch in enumerate(branches)]
+    packed = [branch.cache.cached_kv or TextKV.pack(missing[index], computed) for index, branch in enumerate(branches)]
     filled = []
-    for place, (branch, kv) in enumerate(zip(branches, in_one_buffer(packed), strict=True)):
+    for index, (branch, kv) in enumerate(zip(branches, in_one_buffer(packed), strict=True)):
         tables = branch.cache.cached_freqs_gen
-        if tables is None or place in missing:  # Media positions start after the text, so new text needs new tables.
+        if tables is None or index in missing:  # Media positions start after the text, so new text needs new tables.
             tables = _media_tables(tower, branch, kv)
         filled.append((kv, tables))
 
-    for place, (branch, (kv, tables)) in enumerate(zip(branches, filled, strict=True)):
+    for index, (branch, (kv, tables)) in enumerate(zip(branches, filled, strict=True)):
         branch.cache.cached_kv, branch.cache.cached_freqs_gen = kv, tables
-        if place in missing:
-            branch.cache.known = {text: computed[text] for text in missing[place]}
+        if index in missing:
+            branch.cache.known = {text: computed[text] for text in missing[index]}
     return filled
 
 

@@ -190,7 +190,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         match segment.kind:
             case "vision":
                 tokens = self.proj_in(patchify(latents, self.spec.latent_patch_size))
-            case "sound":
+            case "audio":
                 tokens = self.audio_proj_in(patchify(latents, 1)) + self.audio_modality_embed
             case "action":
                 tokens = self.action_proj_in(patchify(latents, 1), segment.domain) + self.action_modality_embed
@@ -206,7 +206,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         match segment.kind:
             case "vision":
                 predicted = unpatchify(self.proj_out(hidden_states), self.spec.latent_patch_size, height, width)
-            case "sound":
+            case "audio":
                 predicted = unpatchify(self.audio_proj_out(hidden_states), 1, 1, 1)
             case "action":
                 predicted = unpatchify(self.action_proj_out(hidden_states, segment.domain), 1, 1, 1)

@@ -30,7 +30,7 @@ _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "transformers_weigh
 class MediaRows(NamedTuple):
     """The tokens of a pass that stand for parts of images."""
 
-    places: Tensor  # [rows]: where they lie in the pass
+    indices: Tensor  # [rows]: where they lie in the pass
     features: Tensor  # [levels, rows, width]. The first level is their embedding, and level i + 1 follows layer i.
 
 
@@ -103,9 +103,9 @@ class CausalLM(nn.Module):
             return run(self.layers, hidden_states)
         layers = iter(self.layers)
         embeddings, *deeper_levels = media.features
-        hidden_states = hidden_states.index_copy(0, media.places, embeddings)
+        hidden_states = hidden_states.index_copy(0, media.indices, embeddings)
         for level, layer in zip(deeper_levels, layers, strict=False):
-            hidden_states = run([layer], hidden_states).index_add(0, media.places, level)
+            hidden_states = run([layer], hidden_states).index_add(0, media.indices, level)
         return run(layers, hidden_states)
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rope]:

@@ -31,14 +31,14 @@ class CompiledLayers:
         *,
         quantized_matmuls: bool = False,
     ) -> Tensor:
-        rope = Rope(vary(rope.cos, 0), vary(rope.sin, 0))
+        rope = Rope(mark_dynamic(rope.cos, 0), mark_dynamic(rope.sin, 0))
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
             for layer, attend in zip(layers, attends, strict=True):
-                hidden_states = self.call(layer, vary(hidden_states, 0), rope, attend, quantized_matmuls)
+                hidden_states = self.call(layer, mark_dynamic(hidden_states, 0), rope, attend, quantized_matmuls)
         return hidden_states
 
 
-def vary(tensor: Tensor, *dimensions: int) -> Tensor:
+def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
     """Tells the compiler that these sizes will change. Widths stay constants, which makes for better loops."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
     return tensor

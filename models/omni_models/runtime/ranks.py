@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -48,10 +47,10 @@ class Ranks:
         if self.groups < 1 or self.size % self.groups:
             raise ValueError(f"`guidance_ranks` should divide the {self.size} processes (got {self.groups}).")
         self.group_size = self.size // self.groups
-        self.group, self.place = divmod(self.rank, self.group_size)
+        self.group, self.rank_in_group = divmod(self.rank, self.group_size)
         self._own_group, _ = dist.new_subgroups(self.group_size, timeout=timeout)
         # Control decisions go over a CPU group, so that they never stall a GPU.
-        self._hosts = dist.new_group(backend="gloo", timeout=timeout)
+        self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
 
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
@@ -59,45 +58,49 @@ class Ranks:
     def broadcast(self, values: Sequence[float]) -> list[float]:
         """Broadcasts the values of rank 0 to all ranks."""
         tensor = torch.tensor(values, dtype=torch.float64)
-        with _talking():
-            dist.broadcast(tensor, 0, self._hosts)
+        with _connection_errors():
+            dist.broadcast(tensor, 0, self._cpu_group)
         return tensor.tolist()
 
-    def largest(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         tensor = torch.tensor(values)
-        with _talking():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
+        with _connection_errors():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._cpu_group)
         return tensor.tolist()
 
-    def gather(self, tensor: Tensor) -> "Gathering":
+    def all_equal(self, value: int) -> bool:
+        largest, negated_smallest = self.all_reduce_max([value, -value])
+        return largest == -negated_smallest
+
+    def all_gather(self, tensor: Tensor) -> "PendingGather":
         """Starts an all-gather into [ranks, ...]. The tensor must have the same shape on every rank."""
         out = tensor.new_empty(self.size, *tensor.shape)
-        with _talking():
+        with _connection_errors():
             work = dist.all_gather_into_tensor(out.flatten(), tensor.flatten(), async_op=True)
-        return Gathering(out, work)
+        return PendingGather(out, work)
 
-    def exchange(self, parts: Tensor) -> Tensor:
+    def all_to_all(self, parts: Tensor) -> Tensor:
         """All-to-all within the group: part i goes to its rank i, and part i of the result comes from that rank."""
         parts = parts.contiguous()
         received = torch.empty_like(parts)
-        with _talking():
+        with _connection_errors():
             dist.all_to_all_single(received, parts, group=self._own_group)
         return received
 
 
 @dataclass
-class Gathering:
+class PendingGather:
     out: Tensor
-    work: Any
+    work: dist.Work
 
     def result(self) -> Tensor:
-        with _talking():
+        with _connection_errors():
             self.work.wait()
         return self.out
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _connection_errors() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

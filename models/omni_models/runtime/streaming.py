@@ -32,17 +32,17 @@ class _FlatLayout:
     """The offsets of a layer's meta weights in one flat byte buffer, so that a layer is transferred in one copy."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self.places: dict[str, tuple[slice, torch.dtype]] = {}
+        self.spans: dict[str, tuple[slice, torch.dtype]] = {}
         self.nbytes = 0
         for key, weight in _absent(layer).items():
-            self.places[key] = (slice(self.nbytes, self.nbytes + weight.nbytes), weight.dtype)
+            self.spans[key] = (slice(self.nbytes, self.nbytes + weight.nbytes), weight.dtype)
             padding = -weight.nbytes % _ALIGNMENT
             self.nbytes += weight.nbytes + padding
 
     def views(self, layer: nn.Module, buffer: Tensor) -> dict[nn.Parameter, Tensor]:
         views = {}
         for key, weight in _absent(layer).items():
-            span, dtype = self.places[key]
+            span, dtype = self.spans[key]
             views[weight] = buffer[span].view(dtype).view(weight.shape)
         return views
 
@@ -103,12 +103,12 @@ class WeightStream:
 
     def _kept_for(self, layout: _FlatLayout, count: int) -> dict[int, Tensor] | None:
         """The pinned layers to reuse, or None if the host has no room to keep them. A new dtype clears them."""
-        if layout.places != self._pinned_layout:
+        if layout.spans != self._pinned_layout:
             self._pinned = None  # Release the old layers before measuring free memory.
             has_room = free_bytes(torch.device("cpu")) > _HOST_ROOM_FOR_PINNING * count * layout.nbytes
             if has_room:
                 self._pinned = {}
-            self._pinned_layout = layout.places
+            self._pinned_layout = layout.spans
         return self._pinned
 
     def _pin(self, name: str, layer: nn.Module, layout: _FlatLayout) -> Tensor:
@@ -132,11 +132,11 @@ class ShardedLayers:
             self.shares.append(whole[start : start + share_bytes].to(ranks.device, copy=True))
 
     def filled(self, layers: nn.ModuleList) -> Iterator[nn.Module]:
-        coming = self.ranks.gather(self.shares[0])
+        coming = self.ranks.all_gather(self.shares[0])
         for index, layer in enumerate(layers, 1):
             whole = coming.result().flatten()
             if index < len(layers):
-                coming = self.ranks.gather(self.shares[index])
+                coming = self.ranks.all_gather(self.shares[index])
             yield _with_weights(layer, self.layout.views(layer, whole), whole.device)
 
 

@@ -35,18 +35,18 @@ def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     return latents.to(mean) / inverse_std + mean
 
 
-def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, clip: bool) -> int:
+def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, is_video: bool) -> int:
     """An estimate of the decoder's working memory, in tensors of its last stage.
 
     An image's peak is 14 of them, and a video's, with its frames and history, is 85. The rest is for cuDNN's workspace.
     """
     width = config.get("decoder_base_dim") or config["base_dim"]
-    return (100 if clip else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
+    return (100 if is_video else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
 
 
 def tiled_decode_bytes(config: Mapping[str, Any], pixels: int, frames: int, itemsize: int) -> int:
     """The same for a decode in tiles: a tile with its margins, and the whole video after the attention block."""
-    tile = decode_bytes(config, min(pixels, 2 * TILE_SIDE**2), itemsize, clip=frames > 1)
+    tile = decode_bytes(config, min(pixels, 2 * TILE_SIDE**2), itemsize, is_video=frames > 1)
     latent_frames = 1 + (frames - 1) // config["scale_factor_temporal"]
     width = (config.get("decoder_base_dim") or config["base_dim"]) * config["dim_mult"][-1]
     latent_pixels = pixels // config["scale_factor_spatial"] ** 2
@@ -107,7 +107,7 @@ def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     """[batch, channels, 1, h, w] to float32 [batch, 3, height, width] in -1..1."""
     if _needs_own_methods(vae):
         return torch.cat([_own_decode(vae, image)[:, :, 0] for image in latents.split(1)])
-    return torch.cat(list(_tiled_if_need_be(_image_groups, _fast(vae), latents, clip=False)))
+    return torch.cat(list(_tiled_if_need_be(_image_groups, _fast(vae), latents, is_video=False)))
 
 
 @apply_forward_hook
@@ -122,7 +122,7 @@ def decode_video(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
     elif _needs_own_methods(vae):
         yield _own_decode(vae, latents[None])[0].transpose(0, 1)
     else:
-        yield from _tiled_if_need_be(_video_chunks, _fast(vae), latents[None], clip=True)
+        yield from _tiled_if_need_be(_video_chunks, _fast(vae), latents[None], is_video=True)
 
 
 def _tiled_if_need_be(
@@ -130,19 +130,19 @@ def _tiled_if_need_be(
     vae: AutoencoderKLWan,
     latents: Tensor,
     *,
-    clip: bool,
+    is_video: bool,
 ) -> Iterator[Tensor]:
     """If memory is short or runs out, the remaining images are decoded in tiles, so the denoising is not lost."""
     raw = _denormalize(vae, latents)
-    needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), vae.dtype.itemsize, clip=clip)
-    if clip and not raw.is_cpu:
+    needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), vae.dtype.itemsize, is_video=is_video)
+    if is_video and not raw.is_cpu:
         needed += laid_out_bytes(vae, vae.dtype.itemsize)
     delivered = 0
     if needed <= free_bytes(vae.device):
         try:
-            for pictures in decode(vae, raw):
-                yield pictures
-                delivered += len(pictures)
+            for images in decode(vae, raw):
+                yield images
+                delivered += len(images)
             return
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -150,7 +150,7 @@ def _tiled_if_need_be(
 
     # The retry is outside the handler, whose traceback holds the tensors of the failed attempt.
     warnings.warn("The decode would not fit in memory, so it is tiled, which takes longer.", stacklevel=2)
-    if clip:
+    if is_video:
         chunks = decode_in_tiles(vae, raw[0])[delivered:].split(vae.config.scale_factor_temporal)
     else:
         chunks = tuple(decode_in_tiles(vae, image) for image in raw[delivered:])

@@ -69,7 +69,7 @@ def audio_segment(
     if given is not None:
         clean = given_samples // hop
         latents = torch.cat([given[:, :, :clean], latents[:, :, clean:]], 2)
-    return Segment(latents, "sound", rate=spec.sound_latent_fps, stride=1, clean_frames=frozenset(range(clean)))
+    return Segment(latents, "audio", rate=spec.sound_latent_fps, stride=1, clean_frames=frozenset(range(clean)))
 
 
 def encode_audio(context: CallContext, sounds: Sequence[Tensor]) -> Tensor:

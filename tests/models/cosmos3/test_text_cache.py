@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from omni_models import Branch, Segment, TextCache
 from omni_models.cosmos3 import positions
+from omni_models.cosmos3.inputs import Branch, Segment, TextCache
 from omni_pipelines import SessionManager
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded

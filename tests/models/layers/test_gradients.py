@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import omni_kernels as kernels
-from omni_models import Branch, Cosmos3VFMTransformer, Segment
+from omni_models.cosmos3.inputs import Branch, Segment
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.layers.attend import PrefixAttention
 from omni_pipelines import TextPipeline
 from tests.helpers.checkpoints import assert_close, seeded

@@ -145,7 +145,7 @@ def test_the_memory_estimate_covers_the_peak(full_size, width, height, frames, m
     with PeakBytes(full_size.parameters()) as memory:
         for _ in decode_video(full_size, latents):
             pass
-    estimate = decode_bytes(full_size.config, width * height, 2, clip=frames > 1)
+    estimate = decode_bytes(full_size.config, width * height, 2, is_video=frames > 1)
     if frames > 1:
         estimate += wan_vae.laid_out_bytes(full_size, 2)
     assert memory.peak < estimate < 2 * memory.peak
