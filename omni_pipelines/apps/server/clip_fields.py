@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from omni_pipelines import Plan
 from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.server.bodies import is_json, json_value
 from omni_pipelines.apps.server.fields import Fields, plain
 from omni_pipelines.apps.server.translation import Translation
-from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
@@ -22,8 +22,8 @@ _FOR_ACTIONS = ("width", "height", "num_frames")  # These follow from the input 
 _LENGTH_TOLERANCE = 4  # in frames: a length is rounded to 4k + 1
 
 
-def translate_video(job: Translation) -> tuple[str, dict[str, Any], Workload]:
-    """The mode, the arguments and their size. It opens the request's files, so it blocks."""
+def translate_video(job: Translation, save_to: Path) -> Plan[Any]:
+    """It opens the request's files, so it blocks."""
     if job.fields.take("output_format", cells.choice, "mp4") != "mp4":
         raise ArgumentError("`output_format` can only be mp4 here.")
     audio_seconds = _take_audio_seconds(job.fields)
@@ -45,15 +45,12 @@ def translate_video(job: Translation) -> tuple[str, dict[str, Any], Workload]:
     repeated = _take_repeated_sizes(job) if mode == "action" else {}
 
     arguments = job.finish(mode)
-    workload = job.service.workload(mode, arguments)
-    if workload.request.keeps_size:
-        subject = "Without `size` the result is as large as the input. The area of its frames"
-        job.service.limits.require("max_pixels", workload.request.output_pixels, subject)
-    _check_repeated_sizes(repeated, arguments, workload)
-    fps = workload.request.fps
-    if audio_seconds and abs(audio_seconds * fps - workload.total_frames) > _LENGTH_TOLERANCE:
-        raise ArgumentError("`sound_duration` can only be the video's own {:g} seconds.", workload.total_frames / fps)
-    return mode, arguments, workload
+    plan = job.service.plan(mode, arguments | {"save_to": save_to, "save_metadata": False})
+    _check_repeated_sizes(repeated, arguments, plan)
+    fps = plan.request.fps
+    if audio_seconds and abs(audio_seconds * fps - plan.total_frames) > _LENGTH_TOLERANCE:
+        raise ArgumentError("`sound_duration` can only be the video's own {:g} seconds.", plan.total_frames / fps)
+    return plan
 
 
 def _take_audio_seconds(fields: Fields) -> float | None:
@@ -156,7 +153,7 @@ def _take_seconds(job: Translation, mode: str) -> None:
     known = {name: value for name, value in job.arguments.items() if name in parameters_of(mode) and value is not None}
     if mode == "transfer":
         _keep_shorter_length(known)
-    fps = job.service.resolved(mode, known).request.fps
+    fps = job.service.pipeline(mode).plan(**{"prompt": ""} | known).request.fps
     frames = round(min(max(seconds * fps, 0), 10**9))
     if "num_frames" not in job.arguments:
         job.arguments["num_frames"] = frames
@@ -186,17 +183,17 @@ def _take_repeated_sizes(job: Translation) -> dict[str, int]:
     return repeated
 
 
-def _check_repeated_sizes(repeated: dict[str, int], arguments: dict[str, Any], workload: Workload) -> None:
+def _check_repeated_sizes(repeated: dict[str, int], arguments: dict[str, Any], plan: Plan[Any]) -> None:
     """Clients state the size of the input, or that of its tier."""
     if "num_frames" in repeated and repeated["num_frames"] - arguments.get("chunk_size", 0) not in (0, 1):
         raise ArgumentError("`num_frames` should be one more than `chunk_size`.")
     if "width" not in repeated and "height" not in repeated:
         return
     own = read_video(arguments["video"]).size if "video" in arguments else read_image(arguments["image"]).shape[1:]
-    canvases = [size[::order] for size in LANDSCAPE[workload.request.resolution_tier] for order in (1, -1)]
+    canvases = [size[::order] for size in LANDSCAPE[plan.request.resolution_tier] for order in (1, -1)]
     if (repeated.get("height"), repeated.get("width")) not in (
         tuple(own),
-        (workload.height, workload.width),
+        (plan.workload.height, plan.workload.width),
         *canvases,
     ):
         raise ArgumentError(

@@ -1,9 +1,12 @@
 """What one request may ask for, and how much the server holds."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_pipelines.spec.limits import require_positive
+
+if TYPE_CHECKING:  # `omni --help` reads this module, and should not wait for torch.
+    from omni_pipelines import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +45,18 @@ class ServerLimits:
         if most is not None and amount > most:
             raise ValueError(f"{subject} comes to {amount:,}, and this server allows {most:,} ({limit}).")
 
-    def require_room_for(self, workload: Any) -> None:
-        self.require("max_pixels", workload.width * workload.height, "The area of a frame of this `width`")
-        self.require("max_frames", max(workload.frames, workload.total_frames), "`num_frames`")
-        self.require("max_steps", workload.request.num_inference_steps, "`num_inference_steps`")
+    def require_area(self, width: int, height: int) -> None:
+        self.require("max_pixels", width * height, "The area of a frame of this `width`")
+
+    def require_room_for(self, plan: "Plan[Any]") -> None:
+        request, workload = plan.request, plan.workload
+        self.require_area(workload.width, workload.height)
+        self.require("max_frames", max(workload.frames, plan.total_frames), "`num_frames`")
+        self.require("max_steps", request.num_inference_steps, "`num_inference_steps`")
         self.require("max_samples", workload.samples, "`count`")
+        self.require("max_media_tokens", plan.tokens, "The number of tokens in all frames and samples")
+        if request.keeps_size and request.kind == "image":
+            self.require("max_input_pixels", plan.output_pixels, "`count` times the image's area")
+        elif request.keeps_size:
+            subject = "Without `size` the result is as large as the input. The area of its frames"
+            self.require("max_pixels", request.output_pixels, subject)

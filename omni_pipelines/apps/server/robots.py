@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from threading import Event
 from typing import Any
 
 import numpy as np
@@ -118,14 +117,13 @@ async def _converse(
 
 
 async def _act(service: Service, observation: dict[Any, Any], caller: str) -> np.ndarray:
-    def act(cancel: Event) -> np.ndarray:
-        return service.pipeline("action")(**arguments, cache_salt=caller, cancel=cancel).actions[0].numpy()
-
     client_names = {"image": "observation/image"} if "observation/image" in observation else _CAMERAS
     with service.queue.place(), in_clients_words(client_names | {"state": _JOINTS}, {}):
-        arguments = await in_thread(lambda: _arguments(service, observation))
-        workload = await in_thread(lambda: service.workload("action", arguments))
-        return await service.render(workload, act)
+        plan = await in_thread(
+            lambda: service.plan("action", _arguments(service, observation) | {"cache_salt": caller})
+        )
+        output = await service.generate(plan)
+    return output.actions[0].numpy()
 
 
 def _arguments(service: Service, observation: dict[Any, Any]) -> dict[str, Any]:

@@ -1,24 +1,19 @@
 """What the routes share: the models, the operator's rules, the queue and the metrics."""
 
-import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from omni_models.runtime.memory import is_offloaded
+from omni_pipelines import CallFuture, Plan, TextPipeline
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.metrics import Metrics
-from omni_pipelines.apps.server.work_queue import Lane, WorkQueue
+from omni_pipelines.apps.server.work_queue import WorkQueue
 from omni_pipelines.apps.visitors import choosable_adapters, public_name
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
-from omni_pipelines.cosmos3.plan import Workload
-from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES
-from omni_pipelines.text.pipeline import TextPipeline
 
-T = TypeVar("T")
 _LLM_ADVICE = "For chat, add --llm to the server's command, as in --llm HuggingFaceTB/SmolLM2-135M-Instruct."
 
 
@@ -38,8 +33,7 @@ class Service:
         self._llm = llm
         self.why_no_llm: str | None = None
         self.has_guardrail = pipeline is not None and pipeline.safety_checker is not None
-        is_serial = pipeline is not None and is_offloaded(pipeline.transformer)
-        self.queue = WorkQueue(limits.queue_size, is_serial=is_serial)
+        self.queue = WorkQueue(limits.queue_size)
         self.metrics = Metrics(self.queue)
 
         models = [model for model in (pipeline, llm) if model is not None]
@@ -78,31 +72,19 @@ class Service:
         if name and not (isinstance(name, str) and name in (*self.model_names, *self._other_names)):
             raise ArgumentError("`model` should be {}, or be left out.", " or ".join(self.model_names))
 
-    def resolved(self, mode: str, arguments: dict[str, Any]) -> Workload:
-        """It raises the errors that the call would. It opens files, so it blocks."""
-        pipeline = self.pipeline(mode)
-        return pipeline._workload(arguments, pipeline.checkpoint)
+    def plan(self, mode: str, arguments: dict[str, Any]) -> Plan[Any]:
+        """A call within the server's limits. It opens the request's files, so it blocks."""
+        # Planning fits the inputs to the stated size, so that is checked first.
+        self.limits.require_area(arguments.get("width", 1), arguments.get("height", 1))
+        plan = self.pipeline(mode).plan(**arguments, cancel=self.queue.closed)
+        self.limits.require_room_for(plan)
+        return plan
 
-    def workload(self, mode: str, arguments: dict[str, Any]) -> Workload:
-        """The same, within the server's limits."""
-        workload = self.resolved(mode, arguments)
-        self.limits.require_room_for(workload)
-        self.limits.require(
-            "max_media_tokens", self._tokens(workload), "The number of tokens in all frames and samples"
-        )
-        return workload
+    def submit(self, plan: Plan[Any]) -> CallFuture:
+        return self.pipeline(plan.request.kind).submit(plan)
 
-    def room_in_a_pass(self, workload: Workload) -> int:
-        """How many such requests fit in one."""
-        return DEFAULT_MAX_TOKENS // self._tokens(workload)
-
-    async def render(self, workload: Workload, work: Callable[[threading.Event], T]) -> T:
-        lane: Lane = "small" if self.room_in_a_pass(workload) else "large"
-        return await self.queue.run(lane, work)
-
-    def _tokens(self, workload: Workload) -> int:
-        pipeline = self.pipeline("image")
-        return workload.tokens(pipeline.checkpoint)
+    async def generate(self, plan: Plan[Any]) -> Any:
+        return await self.queue.result_of(self.submit(plan))
 
 
 def _why_the_reasoner_is_unusable(transformer: Any) -> str | None:

@@ -62,7 +62,7 @@ def text_routes(service: Service) -> APIRouter:
     async def embed(request: Request) -> Response:
         with service.queue.place():
             body, fields = await _read(service, EmbeddingBody, request)
-            reply = await while_connected(request, service.queue.run("text", partial(_embeddings, service, body)))
+            reply = await while_connected(request, service.queue.run_text(partial(_embeddings, service, body)))
             reply.headers.update(fields.headers)
             return reply
 
@@ -133,7 +133,7 @@ class _Call:
         names = _CLIENT_NAMES | self.fields.client_names
         names["max_new_tokens"] = names.get("max_tokens", "max_tokens")
         with in_clients_words(names, self.files.shown):
-            return await self.service.queue.run("text", partial(self._write, on_chunk))
+            return await self.service.queue.run_text(partial(self._write, on_chunk))
 
     async def stream(self, send: Send) -> None:
         chunks: asyncio.Queue[Json | None] = asyncio.Queue()

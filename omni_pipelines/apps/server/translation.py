@@ -71,6 +71,8 @@ class Translation:
                 raise ArgumentError("`{}` does not apply to {} generation.", name, mode)
 
         arguments = {name: value for name, value in self.arguments.items() if value is not None}
+        if "prompt" not in arguments:
+            raise ArgumentError("`prompt` is required.")
         for name in sorted(arguments.keys() - parameters_of(mode)):
             is_off = arguments.pop(name) is False
             is_always_on = mode == "action" and name.startswith("add_")  # An action's caption states its size.

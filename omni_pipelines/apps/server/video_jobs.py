@@ -4,18 +4,18 @@ import asyncio
 import json
 import time
 from collections import Counter
+from collections.abc import Coroutine
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from threading import Event
 from typing import Any
 from uuid import uuid4
 
+from omni_pipelines import CallFuture, Plan
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.request_files import RequestFiles
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
-from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.spec.embodiments import find_embodiment
 
 _DENOISING_PERCENT = 95  # The rest is for decoding.
@@ -23,74 +23,75 @@ _LEAST_BYTES = 2**16  # that a job counts for, so that the budget bounds the num
 
 
 class VideoJob:
-    def __init__(self, translation: Translation, mode: str, arguments: dict[str, Any], workload: Workload) -> None:
-        self.id = f"video_{time.time_ns():016x}{uuid4().hex}"  # Ids sort by age, so a deleted one can end a page.
-        self.translation, self.mode, self.arguments, self.workload = translation, mode, arguments, workload
-        self.service = translation.service
-        self.caller = ""
-        self.created_at = time.time()
-        self.started_at: float | None = None
-        self.ended_at: float | None = None
-        self.steps_taken = 0
-        self.results = RequestFiles(self.service)
-        self.clips: list[Path] = []
-        self.facts: dict[str, Any] = {}  # of the finished job
-        self.error: ApiError | None = None
+    """Once it has ended it holds neither its plan nor its future, which have the inputs and the call's tensors."""
 
-    async def run(self) -> None:
+    def __init__(self, service: Service, plan: Plan[Any], caller: str, results: RequestFiles) -> None:
+        self.id = f"video_{time.time_ns():016x}{uuid4().hex}"  # Ids sort by age, so a deleted one can end a page.
+        self.service = service
+        self.caller = caller
+        self.results = results
+        self.videos: list[Path] = []
+        self.facts = _described_plan(plan) | {"created_at": int(time.time())}
+        self.error: ApiError | None = None
+        self._future: CallFuture | None = None
+        self._ended_at: int | None = None
+
+    async def run(self, plan: Plan[Any], translation: Translation) -> None:
         try:
-            with self.translation.in_clients_words():
-                await self.service.render(self.workload, self._render)
+            with translation.in_clients_words():
+                self._future = self.service.submit(plan)
+                output = await self.service.queue.result_of(self._future)
         except ApiError as error:
             self.error = ApiError(*error.args)  # A copy has no traceback, which would keep the call's tensors.
-        self.ended_at = time.time()
-
-    def _render(self, cancel: Event) -> None:
-        def count_step(*_: Any) -> None:
-            self.steps_taken += 1
-
-        self.started_at = time.time()
-        delivery = {"save_to": self.results.new_path(".mp4"), "save_metadata": False}
-        output = self.service.pipeline(self.mode)(
-            **self.arguments, **delivery, callback_on_step_end=count_step, cancel=cancel
-        )
-        self.clips = output.frames
-        self.facts = {"seed": output.seeds[0], "inference_time_s": time.time() - self.started_at}
-        if output.get("actions") is not None:
-            self.facts["action"] = _described_actions(output.actions, self.workload.request)
+        else:
+            self.videos = output.frames
+            self.facts |= {"seed": output.seeds[0], "inference_time_s": sum(output.stats.seconds.values())}
+            if output.get("actions") is not None:
+                self.facts["action"] = _described_actions(output.actions, plan.request)
+        self._future = None
+        self._ended_at = int(time.time())
 
     @property
     def status(self) -> str:
-        if self.ended_at is not None:
+        if self._ended_at is not None:
             return "failed" if self.error else "completed"
-        return "queued" if self.started_at is None else "in_progress"
+        has_started = self._future is not None and (self._future.running() or self._future.done())
+        return "in_progress" if has_started else "queued"
+
+    @property
+    def progress(self) -> int:
+        if self.status == "completed":
+            return 100
+        return int(_DENOISING_PERCENT * self._future.progress) if self._future else 0
 
     def described(self) -> dict[str, Any]:
-        request, workload = self.workload.request, self.workload
-        steps = workload.chunks * (request.num_inference_steps - request.skipped_steps)
-        progress = min(_DENOISING_PERCENT, _DENOISING_PERCENT * self.steps_taken // steps)
-        height, width = request.output_size or (workload.height, workload.width)
         return {
             "id": self.id,
             "object": "video",
             "model": self.service.model_names[0],
-            "prompt": request.prompt[0],
             "status": self.status,
-            "progress": 100 if self.status == "completed" else progress,
-            "size": f"{width}x{height}",
-            "seconds": f"{workload.total_frames / request.fps:g}",
-            "fps": request.fps,
-            "num_frames": workload.total_frames,
-            "created_at": int(self.created_at),
-            "completed_at": self.ended_at and int(self.ended_at),
-            "expires_at": self.ended_at and int(self.ended_at + self.service.limits.keep_seconds),
+            "progress": self.progress,
+            "completed_at": self._ended_at,
+            "expires_at": self._ended_at and self._ended_at + self.service.limits.keep_seconds,
             "error": self.error and {"code": self.error.code, "message": self.error.message},
-            **(self.facts if self.status == "completed" else {}),
+            **self.facts,
         }
 
     def stored_bytes(self) -> int:
-        on_disk = sum(clip.stat().st_size for clip in self.clips)
-        return max(_LEAST_BYTES, on_disk + len(json.dumps(self.described())) + len(repr(self.arguments)))
+        on_disk = sum(video.stat().st_size for video in self.videos)
+        return max(_LEAST_BYTES, on_disk + len(json.dumps(self.described())))
+
+
+def _described_plan(plan: Plan[Any]) -> dict[str, Any]:
+    request = plan.request
+    height, width = request.output_size or (plan.workload.height, plan.workload.width)
+    return {
+        "prompt": request.prompt[0],
+        "size": f"{width}x{height}",
+        "seconds": f"{plan.total_frames / request.fps:g}",
+        "fps": request.fps,
+        "num_frames": plan.total_frames,
+    }
 
 
 def _described_actions(actions: Any, request: Any) -> dict[str, Any]:
@@ -116,11 +117,10 @@ class VideoJobs:
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._sizes: dict[str, int] = {}  # of those that have, in that order
 
-    def start(self, job: VideoJob, held: ExitStack, caller: str) -> None:
+    def start(self, job: VideoJob, work: Coroutine[Any, Any, None], held: ExitStack) -> None:
         """`held` has the job's input files and its place in the queue, which it needs until it ends."""
-        job.caller = caller
         self.jobs[job.id] = job
-        self._tasks[job.id] = asyncio.create_task(job.run())
+        self._tasks[job.id] = asyncio.create_task(work)
         self._tasks[job.id].add_done_callback(partial(self._ended, job, held))
 
     def ids_of(self, caller: str) -> list[str]:
@@ -152,9 +152,12 @@ class VideoJobs:
             job.results.close()
             return
         limits = self.service.limits
-        if job.stored_bytes() > limits.max_stored_bytes and job.clips:
+        if job.stored_bytes() > limits.max_stored_bytes and job.videos:
             job.results.close()
-            job.clips, job.error = [], ApiError(507, "too_large_to_keep", "The video is larger than this server keeps.")
+            job.videos, job.error = (
+                [],
+                ApiError(507, "too_large_to_keep", "The video is larger than this server keeps."),
+            )
         self._sizes[job.id] = job.stored_bytes()
         self._expiries[job.id] = asyncio.get_running_loop().call_later(limits.keep_seconds, self._remove, job.id)
         while len(self._sizes) > 1 and sum(self._sizes.values()) > limits.max_stored_bytes:

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from omni_pipelines import Plan
 from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
@@ -17,6 +18,7 @@ from omni_pipelines.apps.server.clip_fields import translate_video
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.openapi import settings_body
+from omni_pipelines.apps.server.request_files import RequestFiles
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.video_jobs import VideoJob, VideoJobs
@@ -31,35 +33,38 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
     router = APIRouter(prefix="/v1/videos", tags=["Videos"])
     body = settings_body(["video", "transfer", "action"], "multipart/form-data")
 
-    async def read_job(request: Request, held: ExitStack) -> VideoJob:
+    async def read_job(request: Request, held: ExitStack, kept: ExitStack) -> tuple[VideoJob, Plan[Any], Translation]:
+        """`held` gets what the job needs until it ends, and `kept` the folder of its results."""
         held.enter_context(service.queue.place())
         translation = Translation(service, await read_body(request), caller_of(request))
         held.enter_context(closing(translation.files))
+        results = kept.enter_context(closing(RequestFiles(service)))
         with translation.in_clients_words():
-            return VideoJob(translation, *await in_thread(partial(translate_video, translation)))
+            plan = await in_thread(partial(translate_video, translation, results.new_path(".mp4")))
+        return VideoJob(service, plan, caller_of(request), results), plan, translation
 
     @router.post("", openapi_extra=body)
     async def create(request: Request) -> Response:
         """Starts a job: a video, a transfer or actions."""
-        with ExitStack() as held:
-            job = await read_job(request, held)
-            jobs.start(job, held.pop_all(), caller_of(request))
-        return JSONResponse(job.described(), headers=job.translation.fields.headers)
+        with ExitStack() as held, ExitStack() as kept:
+            job, plan, translation = await read_job(request, held, kept)
+            jobs.start(job, job.run(plan, translation), held.pop_all())
+            kept.pop_all()
+        return JSONResponse(job.described(), headers=translation.fields.headers)
 
     @router.post("/sync", openapi_extra=body)
     async def make(request: Request) -> Response:
         """Makes one video, and answers with its MP4."""
-        with ExitStack() as held, ExitStack() as results:
-            job = await read_job(request, held)
-            results.enter_context(closing(job.results))
-            with job.translation.in_clients_words():
-                _require_one_video(job)
-            await while_connected(request, job.run())
+        with ExitStack() as held, ExitStack() as kept:
+            job, plan, translation = await read_job(request, held, kept)
+            with translation.in_clients_words():
+                _require_one_video(plan)
+            await while_connected(request, job.run(plan, translation))
             if job.error:
                 raise job.error
             facts = {"X-Request-Id": job.id, "X-Model": quote(service.model_names[0]), "X-Seed": str(job.facts["seed"])}
             facts["X-Inference-Time-S"] = f"{job.facts['inference_time_s']:.3f}"
-            return _VideoReply(job.clips[0], facts | job.translation.fields.headers, results.pop_all())
+            return _VideoReply(job.videos[0], facts | translation.fields.headers, kept.pop_all())
 
     @router.get("")
     async def list_jobs(
@@ -92,9 +97,9 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
         job = jobs.find(video_id, caller_of(request))
         if job.error:
             raise ApiError(422, job.error.code, job.error.message)
-        if job.status != "completed" or index >= len(job.clips):
+        if job.status != "completed" or index >= len(job.videos):
             raise ApiError(404, "not_found", f"The job is {job.status}, and has no video with `index` {index}.")
-        return _VideoReply(job.clips[index], query.headers, ExitStack())
+        return _VideoReply(job.videos[index], query.headers, ExitStack())
 
     @router.delete("/{video_id}")
     async def delete(request: Request, video_id: str) -> dict[str, Any]:
@@ -105,10 +110,10 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
     return router
 
 
-def _require_one_video(job: VideoJob) -> None:
-    if job.workload.samples > 1:
+def _require_one_video(plan: Plan[Any]) -> None:
+    if plan.workload.samples > 1:
         raise ArgumentError("This route answers with one video. For `count` above 1, start a job.")
-    if job.mode == "action" and job.workload.request.actions is None:
+    if plan.request.kind == "action" and plan.request.actions is None:
         raise ArgumentError("This route cannot answer with actions. For this `mode`, start a job.")
 
 

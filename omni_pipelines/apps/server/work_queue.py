@@ -1,37 +1,35 @@
-"""Admits requests, and runs their work on threads, where the engines let it share forward passes."""
+"""Counts the requests that the server holds, and awaits their work. The engines decide what runs when."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Literal, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
+from omni_pipelines import CallFuture
 from omni_pipelines.apps.server.errors import ApiError
 
 T = TypeVar("T")
-Lane = Literal["small", "large", "text"]
 
 
 class WorkQueue:
-    """Small renders run together, and large ones take turns, for their memory. Only the event loop calls this."""
+    """Only the event loop calls this."""
 
-    def __init__(self, size: int, *, is_serial: bool) -> None:
-        """`is_serial` is for an offloaded model, which takes one call at a time."""
+    def __init__(self, size: int) -> None:
         self.size = size
         self.admitted = 0
-        self._lanes = {"small": asyncio.Semaphore(8), "large": asyncio.Semaphore(1), "text": asyncio.Semaphore(size)}
-        if is_serial:
-            self._lanes["small"] = self._lanes["large"]
-        self._cancels: set[threading.Event] = set()  # of the calls that are running
-        self._idle_threads: list[ThreadPoolExecutor] = []
-        self.closed = threading.Event()  # Work outside the lanes, such as a download, stops on it.
+        self.closed = threading.Event()  # Downloads and Cosmos3's calls stop on it.
+        self._futures: set[CallFuture] = set()
+        self._text_cancels: set[threading.Event] = set()
 
     @property
     def running(self) -> int:
-        return len(self._cancels)
+        """A cancelled call counts until it has stopped."""
+        return len(self._text_cancels) + sum(future.running() or future.cancelled() for future in self._futures)
 
     def require_room(self) -> None:
         if self.admitted >= self.size:
@@ -47,45 +45,44 @@ class WorkQueue:
         finally:
             self.admitted -= 1
 
-    async def run(self, lane: Lane, work: Callable[[threading.Event], T]) -> T:
-        """If the caller is cancelled, so is the work. It keeps its place in the lane until its thread has ended."""
-        async with self._lanes[lane]:
-            if self.closed.is_set():
-                raise InterruptedError
-            cancel = threading.Event()
-            thread = self._idle_threads.pop() if self._idle_threads else ThreadPoolExecutor(1, "omni-server")
-            self._cancels.add(cancel)
-            try:
-                return await _to_its_end(thread.submit(work, cancel), on_leaving=cancel.set)
-            finally:
-                self._cancels.remove(cancel)
-                self._retire(thread)
+    async def result_of(self, future: CallFuture) -> Any:
+        """If the caller is cancelled, so is the call. The caller goes on only when it has stopped."""
+        self._futures.add(future)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            future.cancel()
+            await in_thread(partial(wait, [future]))
+            raise
+        finally:
+            self._futures.remove(future)
 
-    def _retire(self, thread: ThreadPoolExecutor) -> None:
-        """One is kept, since a new thread is slow at first. Any more would slow OpenMP down, even while idle."""
-        if self._idle_threads:
-            thread.shutdown(wait=False)
-        else:
-            self._idle_threads.append(thread)
+    async def run_text(self, work: Callable[[threading.Event], T]) -> T:
+        """The same for a call of a `TextPipeline`, which blocks. `work` gets its cancel event."""
+        if self.closed.is_set():
+            raise InterruptedError
+        cancel = threading.Event()
+        self._text_cancels.add(cancel)
+        try:
+            return await in_thread(partial(work, cancel), on_leaving=cancel.set)
+        finally:
+            self._text_cancels.remove(cancel)
 
     def close(self) -> None:
         """Fails all work that is running or waiting."""
         self.closed.set()
-        for cancel in self._cancels:
+        for cancel in self._text_cancels:
             cancel.set()
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """For short work that would block the event loop."""
+async def in_thread(work: Callable[[], T], on_leaving: Callable[[], None] = lambda: None) -> T:
+    """Unlike `asyncio.to_thread`, a cancelled caller waits for the thread, so it deletes no file that is in use.
+
+    There is no pool, because an idle thread that has run torch slows OpenMP down on all the others.
+    """
     thread = ThreadPoolExecutor(1, "omni-server")
-    submitted = thread.submit(work)
+    future = asyncio.wrap_future(thread.submit(work))
     thread.shutdown(wait=False)
-    return await _to_its_end(submitted)
-
-
-async def _to_its_end(submitted: Future[T], on_leaving: Callable[[], None] = lambda: None) -> T:
-    """Even if the caller is cancelled, it does not go on to delete files that the thread still uses."""
-    future = asyncio.wrap_future(submitted)
     try:
         await asyncio.wait([future])
     finally:

@@ -22,7 +22,7 @@ from websockets.exceptions import InvalidStatus
 from omni_pipelines import Cosmos3ImagePipeline, ServerLimits, TextPipeline
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.middleware import AuthMiddleware
-from omni_pipelines.apps.server.video_jobs import VideoJob
+from omni_pipelines.apps.server.translation import Translation
 from tests.helpers.browser import chromium
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import status_of
@@ -178,7 +178,8 @@ def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_field(our
     with serving(ours("mini")) as client:
         fields = CLIP | {"notes": "x" * 2**20}
         ids = [client.finished(client.post("/v1/videos", data=fields))["id"] for _ in range(3)]
-        assert not any(job.translation.fields for job in gc.get_objects() if type(job) is VideoJob)
+        gc.collect()
+        assert not any(type(kept) is Translation for kept in gc.get_objects())
         deleted = [client.openai.videos.delete(job.id).id for job in client.openai.videos.list(limit=2)]
     assert deleted == ids[::-1]
 

@@ -234,15 +234,15 @@ def test_callers_share_no_cached_prompt(client, nano):
     assert bytes_kept_after("bob", cache_salt="mine") == 3 * first
 
 
-def test_requests_share_calls_and_choose_their_adapters(client, nano):
+def test_requests_share_forward_passes_and_choose_their_adapters(client, nano):
     loras = [None, {"name": "style", "scale": 0.5}] * 4
     sizes = []
-    hook = nano.transformer.register_forward_pre_hook(lambda _, args: sizes.append(args[0][0].batch))
+    hook = nano.transformer.register_forward_pre_hook(lambda _, args: sizes.append(sum(x.batch for x in args[0])))
     with ThreadPoolExecutor(8) as pool:
         slow = SMALL | {"num_inference_steps": 40}
         replies = list(pool.map(lambda n: client.draw(**slow, prompt=f"cube {n}", seed=n, lora=loras[n]), range(8)))
     hook.remove()
-    assert max(sizes) > 1
+    assert max(sizes) > 2  # A request has two branches.
     for n, reply in enumerate(replies):
         expected = nano(
             f"cube {n}", seed=n, width=80, height=48, num_inference_steps=40, lora=loras[n] and {"style": 0.5}
