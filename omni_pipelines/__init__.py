@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.kv.sessions import SessionManager
     from omni_pipelines.media.metadata import read_metadata
+    from omni_pipelines.spec.errors import ArgumentError, LimitError
     from omni_pipelines.text.decoding import TokenLogprobs
     from omni_pipelines.text.errors import ContextLengthError
     from omni_pipelines.text.inputs import InputProcessor
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActionOutput",
+    "ArgumentError",
     "BatchReport",
     "CallFuture",
     "CheckpointError",
@@ -58,6 +60,7 @@ __all__ = [
     "JobFileError",
     "JobResult",
     "KVCacheConfig",
+    "LimitError",
     "Parallelism",
     "Plan",
     "SeaCacheConfig",
@@ -107,6 +110,7 @@ _NAMES_BY_MODULE = {
     ".kv.config": ["KVCacheConfig"],
     ".kv.sessions": ["SessionManager"],
     ".media.metadata": ["read_metadata"],
+    ".spec.errors": ["ArgumentError", "LimitError"],
     ".text.errors": ["ContextLengthError"],
     ".text.inputs": ["InputProcessor"],
     ".cosmos3.futures": ["CallFuture"],

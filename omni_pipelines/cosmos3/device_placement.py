@@ -33,7 +33,7 @@ class DevicePlacement(DiffusionPipeline):
             cuda_graphs: On a GPU, replay the tower as a graph for small inputs, where launch overhead dominates.
             options: For `torch.compile`.
         """
-        self._require_no_offload("`compile`")
+        self._require_no_offload("compile")
         self.transformer.compile(cuda_graphs=cuda_graphs, **options)
         return self
 
@@ -42,14 +42,14 @@ class DevicePlacement(DiffusionPipeline):
 
         It pays for small inputs, where launch overhead dominates, and holds for all pipelines on this transformer.
         """
-        self._require_no_offload("`cuda_graphs`")
+        self._require_no_offload("cuda_graphs")
         self.transformer.enable_cuda_graphs()
         return self
 
     def _require_no_offload(self, feature: str) -> None:
         if is_offloaded(self.transformer):
             raise ArgumentError(
-                "{} does not go with an offload, whose weights keep moving. `low_memory` does.", feature
+                "`{}` does not go with an offload, whose weights keep moving. `low_memory` does.", feature
             )
 
     def enable_pass_sharing(self, max_tokens: int = DEFAULT_MAX_TOKENS) -> Self:

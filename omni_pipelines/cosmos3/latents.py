@@ -17,7 +17,7 @@ from omni_pipelines.media.pixels import to_output
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.inputs import images_in, is_image, videos_in
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.requests import ImageRequest, Request
@@ -55,7 +55,7 @@ class LatentMethods:
         if len({shape[2:] if height and width else shape for shape in shapes}) != 1:
             raise ArgumentError("`media` should have one size and one length. `height` and `width` give it one size.")
         own_height, own_width, length = shapes.pop()
-        require_within("frames", length, "`media`")
+        require_within("frames", length, Message("`media`"))
         size = {"height": height or max(stride, own_height // stride * stride)}
         size["width"] = width or max(stride, own_width // stride * stride)
         request = resolve(ImageRequest, {"prompt": [""] * len(clips), **size}, checkpoint.for_any_mode())

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from omni_models.loading.files import CheckpointError
 from omni_pipelines.media.pixels import to_bytes
+from omni_pipelines.spec.errors import ArgumentError, Message
 
 _GUARDRAIL = "nvidia/Cosmos-1.0-Guardrail"
 
 
-class UnsafeContentError(ValueError):
+class UnsafeContentError(ArgumentError):
     """The safety checker refused a prompt or a result."""
 
 
@@ -46,16 +47,16 @@ def load_guardrail() -> SafetyChecker | None:
         ) from error
 
 
-def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str], subject: str = "the prompt") -> None:
+def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str], subject: object = "the prompt") -> None:
     for prompt in dict.fromkeys(prompts):
         # The guardrail calls an empty prompt unsafe, but actions and unconditional samples have one.
         if checker is not None and prompt.strip() and not checker.check_text_safety(prompt):
-            raise UnsafeContentError(f"The safety checker refused {subject} {prompt[:80]!r}.")
+            raise UnsafeContentError("The safety checker refused {} {!r}.", subject, prompt[:80])
 
 
 def check_negative_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
     """Only for guidance below 1. They cannot always be checked, since NVIDIA's own trips its blocklist."""
-    check_prompts(checker, prompts, "`negative_prompt`, which a `guidance_scale` below 1 would draw:")
+    check_prompts(checker, prompts, Message("`negative_prompt`, which a `guidance_scale` below 1 would draw:"))
 
 
 def check_frames(checker: SafetyChecker | None, frames: Tensor) -> Tensor:

@@ -6,18 +6,13 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from omni_pipelines.spec.arguments import suggestion
-from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
+from omni_pipelines.spec.modes import ALIASES, MODES, SHORT_NAMES, parameters_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OTHER_NAMES = {
-    **{setting.short_name: name for name, setting in SETTINGS.items() if setting.short_name},
-    **dict.fromkeys(("cfg", "cfg_scale", "true_cfg_scale"), "guidance_scale"),
-    **dict.fromkeys(("attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs"), "lora"),
-    "init_image": "image",
-    "denoising_strength": "strength",
-    "num_steps": "num_inference_steps",
-    "shift": "flow_shift",
+    **SHORT_NAMES,
+    **ALIASES,
     "callback": "callback_on_step_end",
     "prompt_embeds": "prompt",
     "negative_prompt_embeds": "negative_prompt",
@@ -72,8 +67,7 @@ def _unknown(name: str, names: list[str]) -> str:
     fault = f"`{name}` is not an argument."
     if _OTHER_NAMES.get(name) in names:
         return f"{fault} Did you mean `{_OTHER_NAMES[name]}`?"
-    near = suggestion(name, names) if name.endswith("_per_prompt") else ""
     owners = [f"Cosmos3{mode.title()}Pipeline" for mode in MODES if name in parameters_of(mode)]
-    if owners and not near:
+    if owners and not name.endswith("_per_prompt"):  # Each mode has an argument of that kind.
         return f"{fault} {owners[0]} takes it."
-    return fault + suggestion(name, names)
+    return f"{fault}{suggestion(name, names)}"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.text_files import read_json_file
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import is_path
 
 
@@ -20,11 +21,12 @@ def read_actions(source: Any, widths: tuple[int, ...], prompts: int) -> Tensor:
     The result is [1 or prompts, steps, width]. The width is one of `widths`, or any if that is empty.
     """
     width = " or ".join(map(str, widths)) or "width"
-    label = "`actions`"
+    label = Message("`actions`")
     values = source
     if is_path(source):
-        label = f"`actions` in {source}"
-        values = read_json_file(Path(source).expanduser())
+        path = Path(source).expanduser()
+        label = Message("`actions` in {}", path)
+        values = read_json_file(path)
     elif isinstance(source, Mapping) and "actions" in source:  # an `ActionOutput`
         values = source["actions"]
     if isinstance(values, Tensor):
@@ -32,15 +34,20 @@ def read_actions(source: Any, widths: tuple[int, ...], prompts: int) -> Tensor:
     try:
         array = np.asarray(values)
     except ValueError:
-        raise ValueError(f"{label} should have the same number of values in every row: [steps, {width}].") from None
+        raise ArgumentError(
+            "{} should have the same number of values in every row: [steps, {}].", label, width
+        ) from None
     if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
-        raise ValueError(f"{label} should be a list of rows that hold only finite numbers.")
+        raise ArgumentError("{} should be a list of rows that hold only finite numbers.", label)
 
     has_rows = array.ndim >= 2 and array.size > 0 and (not widths or array.shape[-1] in widths)
     fits_the_prompts = array.shape[:-2] in ((), (1,), (prompts,))
     if not (has_rows and fits_the_prompts):
-        raise ValueError(
-            f"{label} should be [steps, {width}] for this domain, or that for each prompt (got {list(array.shape)})."
+        raise ArgumentError(
+            "{} should be [steps, {}] for this domain, or that for each prompt (got {}).",
+            label,
+            width,
+            list(array.shape),
         )
     return torch.tensor(array.astype(np.float32)).reshape(-1, *array.shape[-2:])
 

@@ -81,8 +81,8 @@ def _scaled_fractions(values: Tensor, low: float, high: float, name: str) -> Ten
     overshoots_both_ends = low >= -_MOST_OVERSHOOT and high > 1
     if low < -_ROUNDING and not overshoots_both_ends:
         raise ArgumentError(
-            "`{}` runs from {:.3g} to {:.3g}, so its range could be -1 to 1 or 0 to 1. For the first, pass `(x + "
-            "1) / 2`. For the second, pass `x.clip(0, 1)`.",
+            "`{}` runs from {:.3g} to {:.3g}, so its range could be -1 to 1 or 0 to 1. "
+            "For the first, pass `(x + 1) / 2`. For the second, pass `x.clip(0, 1)`.",
             name,
             low,
             high,

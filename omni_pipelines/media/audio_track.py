@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from omni_pipelines.media.read_ffmpeg import VideoFile, open_file, video_streams
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Detail
 
 _JITTER_SECONDS = 0.04  # A smaller gap or overlap is noise in the timestamps, and following it would click.
 _PROBED_PACKETS = 64  # A recording may start in the middle of a packet, so its first few may not decode.
@@ -72,7 +72,8 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
         with open_file(path) as file:
             yield file
     except av.FFmpegError as error:
-        raise ArgumentError("`{}`: {} is damaged or in an unknown format ({}).", name, path, error.strerror) from None
+        cause = Detail(f" ({error.strerror})")
+        raise ArgumentError("`{}`: {} is damaged or in an unknown format{}.", name, path, cause) from None
 
 
 def _first_decodable_track(path: Path, name: str) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from omni_pipelines.media.video_reader import VideoReader
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 
 T = TypeVar("T")
 
@@ -19,22 +19,22 @@ class FollowedInputs:
 
     @property
     def fps(self) -> float | None:
-        return self._common((clip.fps for clip in self.clips), "frame rate", "`fps`")
+        return self._common((clip.fps for clip in self.clips), "frame rate", Message("`fps`"))
 
     @property
     def size(self) -> tuple[int, int]:
-        return self._common((clip.size for clip in self.clips), "size", "`height` and `width`")
+        return self._common((clip.size for clip in self.clips), "size", Message("`height` and `width`"))
 
     @property
     def aspect_ratio(self) -> float:
         ratios = [clip.aspect_ratio for clip in self.clips]
-        self._common((round(ratio, 2) for ratio in ratios), "shape", "`aspect_ratio`")
+        self._common((round(ratio, 2) for ratio in ratios), "shape", Message("`aspect_ratio`"))
         return ratios[0]
 
     def length(self, at_most: int | None = None) -> int:
-        return self._common((clip.length(at_most) for clip in self.clips), "length", "`num_frames`")
+        return self._common((clip.length(at_most) for clip in self.clips), "length", Message("`num_frames`"))
 
-    def _common(self, values: Iterable[T], aspect: str, arguments: str) -> T:
+    def _common(self, values: Iterable[T], aspect: str, arguments: Message) -> T:
         first, *others = dict.fromkeys(values)
         if others:
             raise ArgumentError(

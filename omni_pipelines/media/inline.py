@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_within
 
 
@@ -22,21 +22,21 @@ def as_source(source: Any, name: str) -> Iterator[Any]:
     if isinstance(source, str) and source.startswith("file://"):
         yield url2pathname(urlsplit(source).path)
     elif isinstance(source, bytes):
-        require_within("download_bytes", len(source), f"`{name}`")
+        require_within("download_bytes", len(source), Message("`{}`", name))
         with TemporaryDirectory() as folder:
             path = Path(folder, name)
             path.write_bytes(source)
             try:
                 yield path
-            except ValueError as error:
-                raise ValueError(str(error).replace(str(path), "the data")) from None
+            except ArgumentError as error:
+                raise error.renamed({path: "the data"}) from None
     else:
         yield source
 
 
 def data_of(url: str, name: str) -> bytes:
     header, _, encoded = url.partition(",")
-    require_within("download_bytes", len(encoded) * 3 // 4, f"`{name}`")
+    require_within("download_bytes", len(encoded) * 3 // 4, Message("`{}`", name))
     if not header.endswith(";base64"):
         raise ArgumentError("`{}`: a data URL should start like data:image/png;base64, (got {!r}).", name, header[:40])
     try:

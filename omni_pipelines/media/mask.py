@@ -26,7 +26,7 @@ def read_mask(source: Any, name: str = "mask_image", *, refuse_white_paint: bool
     """
     pixels = read_image_with_alpha(source, name)
     if is_path(source) and is_animation(Path(source).expanduser()):
-        raise ArgumentError("`{}` should be one image, but {} is an animation.", name, source)
+        raise ArgumentError("`{}` should be one image, but {} is an animation.", name, Path(source))
     is_array = hasattr(source, "ndim")
     if is_array and pixels.max() == 1:  # integers that are all zero or one
         pixels = pixels * 255
@@ -38,7 +38,7 @@ def read_mask(source: Any, name: str = "mask_image", *, refuse_white_paint: bool
     if refuse_white_paint and _is_white_paint(colour, alpha):
         raise ArgumentError(
             "`{}` is white paint on a transparent layer, so either part could be the one to redraw. To redraw "
-            "the paint, flatten the layer onto black; in Pillow, pass `mask.getchannel('A')`. To keep the "
+            "the paint, flatten the layer onto black; in Pillow, pass mask.getchannel('A'). To keep the "
             "painted part, paint it black.",
             name,
         )

@@ -15,6 +15,7 @@ from torch import Tensor
 from omni_pipelines.media.arrays import frame_of_pixels
 from omni_pipelines.media.colour import ColourTags, to_srgb
 from omni_pipelines.media.video_reader import Shown, VideoReader, steady_rate
+from omni_pipelines.spec.errors import ArgumentError, Detail, Message
 from omni_pipelines.spec.limits import require_within
 
 _TIMED_PACKETS = 256  # The frame rate is checked against the timestamps of this many.
@@ -33,7 +34,7 @@ _INDEXED_FORMATS = ("mov", "matroska")  # These state their true duration, and c
 class VideoFile(VideoReader):
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
-        self._subject = f"`{name}`: {path}"
+        self._subject = Message("`{}`: {}", name, path)
         with self._opened() as (file, stream):
             # An AVI has a fixed rate, and no timestamps but those that FFmpeg makes up.
             is_avi = file.format.name == "avi"
@@ -45,7 +46,7 @@ class VideoFile(VideoReader):
         agrees = measured is None or (stated is not None and abs(stated / measured - 1) < 0.02)
         self.fps = stated if agrees else measured
         if not self.length(at_most=1):
-            raise ValueError(f"{self._subject} has no frames, so it may be damaged.")
+            raise ArgumentError("{} has no frames, so it may be damaged.", self._subject)
 
     def last(self, count: int) -> list[Tensor]:
         if self.fps:
@@ -96,12 +97,12 @@ class VideoFile(VideoReader):
                 continue
             for frame in decoder.decode(packet):
                 if frame.is_corrupt:
-                    raise ValueError(f"{self._subject} is damaged or cut short, near {end:.1f} seconds.")
+                    raise ArgumentError("{} is damaged or cut short, near {:.1f} seconds.", self._subject, end)
                 yield frame
         # FFmpeg reports no error for a file that was cut between two packets.
         stated = file.duration / av.time_base if _is_indexed(file) else 0
         if end < stated - max(0.15, 2 / (self.fps or 24)):
-            raise ValueError(f"{self._subject} is cut short: it ends after {end:.1f} of {stated:.1f} seconds.")
+            raise ArgumentError("{} is cut short: it ends after {:.1f} of {:.1f} seconds.", self._subject, end, stated)
 
     def _pixels(self, reformatter: VideoReformatter, pixel_aspect: float, frame: av.VideoFrame) -> Tensor:
         width = max(1, round(frame.width * pixel_aspect))
@@ -112,7 +113,8 @@ class VideoFile(VideoReader):
         try:
             rgb = reformatter.reformat(frame, width, format=target, src_colorspace=_assumed_matrix(frame))
         except av.FFmpegError as error:
-            raise ValueError(f"{self._subject} has colours that FFmpeg cannot convert ({error}).") from error
+            cause = Detail(f" ({error})")
+            raise ArgumentError("{} has colours that FFmpeg cannot convert{}.", self._subject, cause) from error
         pixels = _upright(rgb.to_ndarray(), frame)
         return frame_of_pixels(to_srgb(pixels, tags) if tags.needs_conversion else pixels, self.name)
 
@@ -122,16 +124,16 @@ class VideoFile(VideoReader):
             with open_file(self.path) as file:
                 yield file, self._video_stream(file)
         except (OSError, av.FFmpegError) as error:
-            cause = error.strerror or error
-            raise ValueError(f"{self._subject} is damaged, cut short or in an unknown format ({cause}).") from error
+            cause = Detail(f" ({error.strerror or error})")
+            raise ArgumentError("{} is damaged, cut short or in an unknown format{}.", self._subject, cause) from error
 
     def _video_stream(self, file: Any) -> Any:
         streams = video_streams(file)
         if not streams or file.format.name == "tty":  # FFmpeg would draw a text file as a terminal does.
-            raise ValueError(f"{self._subject} has no image.")
+            raise ArgumentError("{} has no image.", self._subject)
         stream = streams[0]
         if stream.codec_context is None:
-            raise ValueError(f"{self._subject} is in a codec that FFmpeg cannot decode.")
+            raise ArgumentError("{} is in a codec that FFmpeg cannot decode.", self._subject)
         pixel_aspect = stream.sample_aspect_ratio or 1
         require_within("input_pixels", int(stream.width * stream.height * pixel_aspect), self._subject)
         return stream

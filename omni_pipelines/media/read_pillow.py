@@ -17,6 +17,7 @@ from torch import Tensor
 from omni_pipelines.media.arrays import frame_of_pixels
 from omni_pipelines.media.colour import ColourTags, to_srgb
 from omni_pipelines.media.video_reader import Shown, VideoReader, steady_rate
+from omni_pipelines.spec.errors import ArgumentError, Detail, Message
 from omni_pipelines.spec.file_kinds import PILLOW_ERRORS, open_image
 from omni_pipelines.spec.limits import require_within
 
@@ -48,13 +49,13 @@ def read_opened_image(image: Image.Image, name: str) -> Tensor:
 
 
 def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: ColourTags | None = None) -> Tensor:
-    subject = f"`{name}`: {path}" if path else f"`{name}`"
+    subject = Message("`{}`: {}", name, path) if path else Message("`{}`", name)
     require_within("input_pixels", image.width * image.height, subject)  # known before any pixel is decoded
     with _named_as_damaged(subject):
         image.load()
     image = _upright(image, subject)
 
-    if image.mode.startswith("I"):  # `convert` would video these to white.
+    if image.mode.startswith("I"):  # `convert` would clip these to white.
         grey = _deep_grey(image, subject)
         alpha = np.where(grey == image.info.get("transparency"), 0, np.iinfo(grey.dtype).max)
         return frame_of_pixels(np.dstack([grey, alpha.astype(grey.dtype)]), name)
@@ -79,7 +80,7 @@ class Animation(VideoReader):
         self.fps = _rate_of_delays(delays)
 
     def _shown(self) -> Iterator[Shown]:
-        subject = f"`{self.name}`: {self.path}"
+        subject = Message("`{}`: {}", self.name, self.path)
         with _opened(self.path, self.name) as image:
             has_cover = bool(image.info.get("default_image"))  # A PNG may have one, for viewers that cannot animate.
             for index in count(int(has_cover)):
@@ -89,7 +90,9 @@ class Animation(VideoReader):
                     frame = image.copy()
                 yield Shown(partial(from_pillow, frame, self.name, self.path, self._tags), _delay(image))
             if image.format == "GIF" and not _reaches_gif_trailer(self.path.read_bytes()):
-                raise ValueError(f"{subject} is cut short: it lacks the end of a GIF. If it is whole, save it again.")
+                raise ArgumentError(
+                    "{} is cut short: it lacks the end of a GIF. If it is whole, save it again.", subject
+                )
 
 
 def _reaches_gif_trailer(data: bytes) -> bool:
@@ -143,23 +146,23 @@ def _rate_of_delays(delays: list[float]) -> float | None:
 
 @contextmanager
 def _opened(path: Path, name: str) -> Iterator[Image.Image]:
-    subject = f"`{name}`: {path}"
+    subject = Message("`{}`: {}", name, path)
     try:
         with _named_as_damaged(subject):
             image = open_image(path)
     except Image.DecompressionBombError as error:
-        raise ValueError(f"{subject} is too large. {error}") from None
+        raise ArgumentError("{} is too large. {}", subject, error) from None
     with image:
         require_within("input_pixels", image.width * image.height, subject)
         yield image
 
 
 @contextmanager
-def _named_as_damaged(subject: str) -> Iterator[None]:
+def _named_as_damaged(subject: Message) -> Iterator[None]:
     try:
         yield
     except PILLOW_ERRORS as error:
-        raise ValueError(f"{subject} is damaged or cut short ({error}).") from error
+        raise ArgumentError("{} is damaged or cut short{}.", subject, Detail(f" ({error})")) from error
 
 
 def _colour_tags(path: Path) -> ColourTags | None:
@@ -171,7 +174,7 @@ def _colour_tags(path: Path) -> ColourTags | None:
     return ColourTags(primaries, transfer)
 
 
-def _upright(image: Image.Image, subject: str) -> Image.Image:
+def _upright(image: Image.Image, subject: Message) -> Image.Image:
     """`ImageOps.exif_transpose` also rewrites the EXIF data, which fails on a malformed tag of no interest here."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
@@ -181,19 +184,19 @@ def _upright(image: Image.Image, subject: str) -> Image.Image:
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
 
-def _deep_grey(image: Image.Image, subject: str) -> np.ndarray:
+def _deep_grey(image: Image.Image, subject: Message) -> np.ndarray:
     """32-bit integers state no range, so they are read as 8-bit or 16-bit values, whichever holds them."""
     pixels = np.asarray(image)
     if image.mode != "I":
         return pixels.astype(np.uint16)
     low, high = pixels.min(), pixels.max()
     if low < 0 or high > 65535:
-        raise ValueError(f"{subject} has 32-bit values from {low} to {high}. Scale them to 8 or 16 bits.")
+        raise ArgumentError("{} has 32-bit values from {} to {}. Scale them to 8 or 16 bits.", subject, low, high)
     is_16_bit = high > 255 or image.format == "PPM"  # Pillow widens a 16-bit PGM to 32 bits.
     return pixels.astype(np.uint16 if is_16_bit else np.uint8)
 
 
-def _with_profile_applied(image: Image.Image, profile: bytes, mode: str, subject: str) -> Image.Image:
+def _with_profile_applied(image: Image.Image, profile: bytes, mode: str, subject: Message) -> Image.Image:
     """Converts to sRGB. A grey image is left alone, because its values may be data, such as depth."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))

@@ -72,11 +72,21 @@ class ActionRequest(AudioRequest):
         ),
     ]
     actions: Annotated[
-        Any, Setting(Path, "Actions: a JSON file of rows to play out from --image.", per_sample=True)
+        Any,
+        Setting(
+            Path,
+            "Actions: a JSON file of rows to play out from --image.",
+            per_sample=True,
+            aliases="action action_path",
+        ),
     ] = None
-    chunk_size: Annotated[Count | None, Setting(int, "Actions: how many.")] = None
-    resolution_tier: Annotated[Tier, BeforeValidator(tier), Setting(Tier, "Actions: a larger input is scaled down.")]
-    view_point: Annotated[ViewPoint, Setting(ViewPoint, "Actions: where the camera is.")] = "ego_view"
+    chunk_size: Annotated[Count | None, Setting(int, "Actions: how many.", aliases="action_chunk_size")] = None
+    resolution_tier: Annotated[
+        Tier, BeforeValidator(tier), Setting(Tier, "Actions: a larger input is scaled down.", aliases="image_size")
+    ]
+    view_point: Annotated[
+        ViewPoint, Setting(ViewPoint, "Actions: where the camera is.", aliases="action_view_point")
+    ] = "ego_view"
     raw_action_dim: Annotated[
         Count | None, Setting(int, "Actions: the values in one, for a domain that has several widths.")
     ] = None
@@ -91,7 +101,13 @@ class ActionRequest(AudioRequest):
     left_image: Annotated[Images, _side_view("left")] = None
     right_image: Annotated[Images, _side_view("right")] = None
     action_statistics: Annotated[
-        Any, Setting(Path, "Actions: a JSON file by which they are normalized for the model.", per_sample=True)
+        Any,
+        Setting(
+            Path,
+            "Actions: a JSON file by which they are normalized for the model.",
+            per_sample=True,
+            aliases="action_stats_path",
+        ),
     ] = None
     action_normalization: Annotated[
         Normalization | None, Setting(Normalization, "Actions: which of the statistics. quantile if left out.")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, LimitError, Message
 
 _MOST_FAULTS = 8  # in one message. A long list may have one in each item.
 
@@ -47,25 +47,37 @@ class Arguments(BaseModel):
         except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
             faults = error.errors(include_url=False)[:_MOST_FAULTS]
-            raise ValueError(" ".join(_explain(fault, known) for fault in faults)) from None
+            raise _joined([_explain(fault, known) for fault in faults]) from None
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str]) -> Message:
     """A question that names the nearest known name, with a space before it. It is empty if none is near."""
     close = difflib.get_close_matches(name.lower(), known, 1)
-    return f" Did you mean `{close[0]}`?" if close else ""
+    return Message(" Did you mean `{}`?", close[0]) if close else Message("")
 
 
-def _explain(error: Mapping[str, Any], known: Iterable[str]) -> str:
-    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if not error["loc"]:
-        return f"{reason.rstrip('.')}."
-    name = error["loc"][0]
-    if error["type"] == "missing":
-        return f"`{name}` is required."
-    if error["type"] == "extra_forbidden":
-        return f"`{name}` is not an argument.{suggestion(str(name), known)}"
-    return f"`{name}` {reason.rstrip('.')} (got {shown(error['input'])})."
+def _explain(fault: Mapping[str, Any], known: Iterable[str]) -> ArgumentError:
+    """One of pydantic's faults as a sentence."""
+    name = str(fault["loc"][0]) if fault["loc"] else None  # A check of several fields has none.
+    if fault["type"] == "missing":
+        return ArgumentError("`{}` is required.", name)
+    if fault["type"] == "extra_forbidden":
+        return ArgumentError("`{}` is not an argument.{}", name, suggestion(str(name), known))
+
+    reason = fault.get("ctx", {}).get("error")  # what a validator raised
+    if isinstance(reason, LimitError):
+        return reason if name is None else LimitError("`{}` {}", name, reason, variable=reason.variable)
+    if not isinstance(reason, ArgumentError):
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if name is None:
+        return ArgumentError("{}" if str(reason).endswith((".", "?")) else "{}.", reason)
+    return ArgumentError("`{}` {} (got {}).", name, reason, shown(fault["input"]))
+
+
+def _joined(errors: list[ArgumentError]) -> ArgumentError:
+    if len(errors) == 1:
+        return errors[0]
+    return ArgumentError(" ".join(["{}"] * len(errors)), *errors)
 
 
 def shown(value: Any) -> str:

@@ -1,67 +1,103 @@
-"""Errors that know which arguments they are about, so that each app can name those as its users do."""
+"""Errors that know which arguments and files they are about, so that each app can word them for its users."""
 
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from pathlib import Path
 from string import Formatter
 from types import MappingProxyType
+from typing import Any, Self
 
 Names = Mapping[str, str]  # how an app writes each argument, such as {"num_frames": "--frames"}
 _OUR_NAMES: Names = MappingProxyType({})
 
 
-class Message:
-    """A template and the values for its `{}` fields. The words that the template has in backticks are arguments.
+class Name(str):
+    """An argument's name in a message."""
 
-    A value is never searched for names, so users' text stays as it is. A value may itself be a `Message`.
+
+class Detail(str):
+    """Text for whoever runs the program, which is of no use to a server's clients or a demo's visitors."""
+
+
+Part = str | Path
+
+
+class Message:
+    """A template with values for its `{}` fields, kept as text, `Name`s, `Detail`s and `Path`s.
+
+    The template's words in backticks are names. A value is never searched for names, so users' text stays as it is.
+    A value may itself be a `Message`.
     """
 
     def __init__(self, template: str, *values: object) -> None:
-        self._pieces = template.split("`")  # text, name, text, and so on
-        self._values = values
+        self.parts: list[Part] = []
+        remaining = iter(values)
+        for index, piece in enumerate(template.split("`")):
+            filled = _fill(piece, remaining)
+            is_name = index % 2 == 1
+            self.parts += [Name("".join(map(str, filled)))] if is_name else filled
 
     @property
-    def arguments(self) -> list[str]:
-        names = []
-        for index, (piece, values) in enumerate(self._filled_pieces()):
-            if index % 2:
-                names.append(piece.format(*values))
-            else:
-                names += [name for value in values if isinstance(value, Message) for name in value.arguments]
-        return names
+    def argument(self) -> str | None:
+        """The first argument that the message names."""
+        return next((str(part) for part in self.parts if isinstance(part, Name)), None)
 
-    def render(self, names: Names = _OUR_NAMES) -> str:
+    def render(self, names: Names = _OUR_NAMES, *, show_path: Callable[[Path], str] = str, details: bool = True) -> str:
         texts = []
-        for index, (piece, values) in enumerate(self._filled_pieces()):
-            text = piece.format(*(value.render(names) if isinstance(value, Message) else value for value in values))
-            texts.append(names.get(text, f"`{text}`") if index % 2 else text)
+        for part in self.parts:
+            if isinstance(part, Name):
+                texts.append(names.get(part, f"`{part}`"))
+            elif isinstance(part, Path):
+                texts.append(show_path(part))
+            elif details or not isinstance(part, Detail):
+                texts.append(part)
         return "".join(texts)
 
     def __str__(self) -> str:
         return self.render()
 
-    def _filled_pieces(self) -> list[tuple[str, list[object]]]:
-        values = iter(self._values)
-        return [(piece, list(islice(values, _count_fields(piece)))) for piece in self._pieces]
+
+def _fill(template: str, values: Iterator[object]) -> Iterator[Part]:
+    formatter = Formatter()
+    for text, field, format_spec, conversion in formatter.parse(template):
+        yield text
+        if field is None:
+            continue
+        value = formatter.convert_field(next(values), conversion)
+        if isinstance(value, Message):
+            yield from value.parts
+        elif isinstance(value, Path | Detail):
+            yield value
+        else:
+            yield format(value, format_spec or "")
 
 
-def _count_fields(template: str) -> int:
-    return sum(field is not None for _, field, _, _ in Formatter().parse(template))
-
-
-class ArgumentError(ValueError):
-    """A call's argument is wrong. It takes what a `Message` takes."""
+class ArgumentError(Message, ValueError):
+    """A call's argument is wrong."""
 
     def __init__(self, template: str, *values: object) -> None:
         super().__init__(template, *values)
-        self.message = Message(template, *values)
+        self.args = (self.render(),)
 
-    @property
-    def argument(self) -> str | None:
-        """The first argument that the message names."""
-        return next(iter(self.message.arguments), None)
+    def renamed(self, new_names: Mapping[Any, str]) -> Self:
+        """This error for a caller who knows some of its arguments, or its `Path`s, by other names."""
+        error = copy(self)
+        for index, part in enumerate(self.parts):
+            if isinstance(part, Name) and part in new_names:
+                error.parts[index] = Name(new_names[part])
+            elif isinstance(part, Path) and part in new_names:
+                error.parts[index] = new_names[part]
+        error.args = (error.render(),)
+        return error.with_traceback(self.__traceback__)
 
-    def render(self, names: Names) -> str:
-        return self.message.render(names)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would take the rendered text for a template.
+        return type(self), ("{}", str(self)), vars(self) | {"parts": list(self.parts)}
 
-    def __str__(self) -> str:
-        return str(self.message)
+
+class LimitError(ArgumentError):
+    """An input is larger than a limit, which the environment variable `variable` changes."""
+
+    def __init__(self, template: str, *values: object, variable: str = "") -> None:
+        super().__init__(template, *values)
+        self.variable = variable

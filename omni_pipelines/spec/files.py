@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from omni_pipelines.spec.errors import ArgumentError
+
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")  # that are written
 VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
 ACTIONS_SUFFIX = ".actions.json"
@@ -28,7 +30,7 @@ def input_paths(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:
     if path.suffix.lower() not in suffixes:
-        raise ValueError(f"Cannot write {str(path)!r}: the name should end in {', '.join(suffixes)}.")
+        raise ArgumentError("Cannot write '{}': the name should end in {}.", path, ", ".join(suffixes))
     return path.suffix.lower()
 
 

@@ -46,7 +46,7 @@ def images_in(value: Any) -> list[Any]:
     if "images" not in value:
         raise ArgumentError("should be an image; of a video, pass one frame, such as `result.frames[0][-1]`")
     if getattr(value["images"], "ndim", 0) == 5:
-        raise ValueError(_LATENTS)
+        raise ArgumentError(_LATENTS)
     return list(value["images"])
 
 
@@ -69,7 +69,7 @@ def _videos_of_output(output: Mapping[str, Any]) -> list[Any]:
     if "frames" not in output:
         raise ArgumentError("should be a path, frames or a video pipeline's output; an image goes in `image`")
     if output.get("output_type") == "latent":
-        raise ValueError(_LATENTS)
+        raise ArgumentError(_LATENTS)
     sounds = [(samples, output["sample_rate"]) for samples in output.get("audio", ())]
     pairs = zip_longest(output["frames"], sounds)
     return [clip if is_path(clip) else TimedFrames(clip, output.get("fps"), sound) for clip, sound in pairs]

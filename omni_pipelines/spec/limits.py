@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Detail, LimitError
 
 LIMITS = {  # name: what it counts, and the most
     "prompt_characters": ("characters in a prompt", 100_000),
@@ -29,8 +29,12 @@ LIMITS = {  # name: what it counts, and the most
 }
 
 
+def _variable(name: str) -> str:
+    return f"OMNI_MAX_{name.upper()}"
+
+
 def limit(name: str) -> int:
-    variable = f"OMNI_MAX_{name.upper()}"
+    variable = _variable(name)
     if (given := os.environ.get(variable)) is None:
         return LIMITS[name][1]
     if not given.isdecimal():
@@ -39,11 +43,13 @@ def limit(name: str) -> int:
 
 
 def require_within(name: str, amount: int, subject: object = "That") -> None:
+    """`subject` starts the error's sentence. It is text, a `Path`, or a `Message` if it names an argument."""
     if amount > (most := limit(name)):
         shown = f"{amount:,}" if amount < 10**18 else "very many"
-        raise ValueError(
-            f"{subject} has {shown} {LIMITS[name][0]}, and the limit is {most:,}. "
-            f"The environment variable OMNI_MAX_{name.upper()} changes it."
+        unit, variable = LIMITS[name][0], _variable(name)
+        advice = Detail(f" The environment variable {variable} changes it.")
+        raise LimitError(
+            "{} has {} {}, and the limit is {:,}.{}", subject, shown, unit, most, advice, variable=variable
         )
 
 

@@ -12,8 +12,15 @@ MODES: dict[str, type[Request]] = {
     request.kind: request for request in (ImageRequest, VideoRequest, TransferRequest, ActionRequest)
 }
 SETTINGS = {name: setting for request in MODES.values() for name, setting in request.settings().items()}
+SHORT_NAMES = {setting.short_name: name for name, setting in SETTINGS.items() if setting.short_name}
+ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases.split()}
 _FOR_VIDEOS = ("video", "num_frames", "fps", "enable_sound", "last_image", "audio", "extend_by")
 _PARAMETERS = {mode: request.parameters() for mode, request in MODES.items()}
+
+
+def accepted_aliases(aliases: str) -> dict[str, str]:
+    """For a dialect: our name for each of these aliases, which have spaces between them."""
+    return {alias: ALIASES[alias] for alias in aliases.split()}
 
 
 def request_class(mode: str) -> type[Request]:

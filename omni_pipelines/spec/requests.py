@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Arguments, Count, Real
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.inputs import images_in, recorded
 from omni_pipelines.spec.limits import require_within
@@ -32,14 +32,29 @@ from omni_pipelines.spec.values import (
 )
 
 OutputType = Literal["pil", "np", "pt", "latent"]
-Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False)]
-UpsampleSeed = Annotated[Seed | None, Setting(int, "The caption's seed. The sample's own if left out.", saved=False)]
+Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False, aliases="prompt_upsampling enhance_prompt")]
+UpsampleSeed = Annotated[
+    Seed | None,
+    Setting(int, "The caption's seed. The sample's own if left out.", saved=False, aliases="prompt_upsampler_seed"),
+]
 Images = Annotated[Any, PlainValidator(images_in)]
 InputImage = Annotated[
-    Images, Setting(Path, "A video's first frame. For an image, the one to work on.", per_sample=True)
+    Images,
+    Setting(
+        Path,
+        "A video's first frame. For an image, the one to work on.",
+        per_sample=True,
+        aliases="init_image input_image image_path image_file first_frame start_image input_reference image_reference "
+        "reference_image",
+    ),
 ]
 RedrawStrength = Annotated[
-    Share | None, Setting(float, "Redraw --image or --video: the share of the steps that run, up to 1.")
+    Share | None,
+    Setting(
+        float,
+        "Redraw --image or --video: the share of the steps that run, up to 1.",
+        aliases="denoise denoising_strength",
+    ),
 ]
 Resolution = Literal[256, 480, 704, 720, 768]
 
@@ -52,16 +67,32 @@ class Request(Arguments):
     inputs: ClassVar[tuple[str, ...]] = ()  # the fields that hold one input for all prompts, or one for each
 
     prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)]
-    negative_prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)] = [""]
-    seed: Annotated[Seeds, Setting(int, "With --count, the seeds count up from it.", per_sample=True)] = None
-    num_inference_steps: Annotated[Count, Setting(int, short_name="steps")]
-    guidance_scale: Annotated[Scale, Setting(float, "1 turns guidance off.", short_name="guidance")]
+    negative_prompt: Annotated[
+        Texts,
+        Setting(Prompt, per_sample=True, has_flag=False, aliases="negative neg neg_prompt n_prompt negative_text"),
+    ] = [""]
+    seed: Annotated[
+        Seeds,
+        Setting(
+            int,
+            "With --count, the seeds count up from it.",
+            per_sample=True,
+            aliases="random_seed noise_seed base_seed manual_seed",
+        ),
+    ] = None
+    num_inference_steps: Annotated[
+        Count, Setting(int, short_name="steps", aliases="num_steps n_steps inference_steps sampling_steps sample_steps")
+    ]
+    guidance_scale: Annotated[
+        Scale, Setting(float, "1 turns guidance off.", short_name="guidance", aliases="cfg cfg_scale true_cfg_scale")
+    ]
     guidance_interval: Annotated[
         Interval | None,
-        Setting(tuple[float, float], "GuidanceBranch only between these timesteps, which run from 1000 down to 0."),
+        Setting(tuple[float, float], "Guide only between these timesteps, which run from 1000 down to 0."),
     ] = None
     flow_shift: Annotated[
-        FlowShift, Setting(float | Literal["scheduler"], "Larger values spend more steps at high noise.")
+        FlowShift,
+        Setting(float | Literal["scheduler"], "Larger values spend more steps at high noise.", aliases="shift"),
     ]
     sigmas: Annotated[
         Sigmas | None, Setting(tuple[float, ...], "Each step's noise level before the shift, in place of --steps.")
@@ -71,7 +102,9 @@ class Request(Arguments):
     ] = None
     recipe: Annotated[str, Setting(Literal["nvidia", "diffusers"], "nvidia if left out.")]
     use_system_prompt: Annotated[bool, Setting(bool, "Put Cosmos3's system prompt first.")]
-    lora: Annotated[dict[str, Real] | None, Setting(None)] = None
+    lora: Annotated[
+        dict[str, Real] | None, Setting(None, aliases="attention_kwargs cross_attention_kwargs joint_attention_kwargs")
+    ] = None
 
     copies: Count = 1  # samples for each prompt; a mode gives it diffusers' name as an alias
     generator: Generators = None
@@ -115,7 +148,7 @@ class Request(Arguments):
             sources = getattr(self, name)
             if sources is not None and len(sources) not in (1, len(self.prompt)):
                 raise ArgumentError("`{}` should be one for all prompts or one for each (got {})", name, len(sources))
-        require_within("steps", self.num_inference_steps, "`num_inference_steps`")
+        require_within("steps", self.num_inference_steps, Message("`num_inference_steps`"))
         require_within("samples", self.batch, "The batch")
         if len(self.negative_prompt) not in (1, len(self.prompt)):
             counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
@@ -132,7 +165,7 @@ class Request(Arguments):
         return self
 
     def require_room(self, height: int, width: int, frames: int) -> None:
-        require_within("pixels", height * width, "`width` by `height`")
+        require_within("pixels", height * width, Message("`width` by `height`"))
         require_within("frames", frames, "The video")
         require_within("call_pixels", self.batch * frames * height * width, "The batch")
 
@@ -196,16 +229,20 @@ class Shape(Arguments):
     ] = None
     aspect_ratio: Annotated[
         Annotated[Any, PlainValidator(ratio_of)] | None,
-        Setting(str, "1:1, 4:3, 3:4, 16:9 or 9:16, at --resolution or the model's own.", saved=False),
+        Setting(
+            str, "1:1, 4:3, 3:4, 16:9 or 9:16, at --resolution or the model's own.", saved=False, aliases="ar aspect"
+        ),
     ] = None
 
 
 class Sized(Request, Shape):
     """A request that states the size of its output."""
 
-    height: Annotated[Count, Setting(int)]
-    width: Annotated[Count, Setting(int)]
-    add_resolution_template: Annotated[bool, Setting(bool, "State the size in the prompt, as in training.")] = True
+    height: Annotated[Count, Setting(int, aliases="image_height video_height")]
+    width: Annotated[Count, Setting(int, aliases="image_width video_width")]
+    add_resolution_template: Annotated[
+        bool, Setting(bool, "State the size in the prompt, as in training.", aliases="use_resolution_template")
+    ] = True
     add_negative_template: Annotated[bool, Setting(bool, "State it in the negative prompt too.")] = True
 
     @model_validator(mode="after")
@@ -234,7 +271,13 @@ class ImageRequest(Sized):
     image: InputImage = None
     mask_image: Annotated[
         Images,
-        Setting(Path, "Redraw its transparent parts, or else its white ones.", short_name="mask", per_sample=True),
+        Setting(
+            Path,
+            "Redraw its transparent parts, or else its white ones.",
+            short_name="mask",
+            per_sample=True,
+            aliases="mask_path mask_file",
+        ),
     ] = None
     strength: RedrawStrength = None
 

@@ -107,7 +107,7 @@ def _own_negative_prompt(checkpoint: Checkpoint) -> str:
     if checkpoint.video_negative_prompt is not None:
         return checkpoint.video_negative_prompt
     if checkpoint.is_published:
-        raise ValueError(_NO_PUBLISHED_NEGATIVE_PROMPT)
+        raise ArgumentError(_NO_PUBLISHED_NEGATIVE_PROMPT)
     warnings.warn(_NO_NEGATIVE_PROMPT, stacklevel=3)
     return ""
 
@@ -171,7 +171,7 @@ def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint, given:
     defaults |= recipe.family_defaults.get(checkpoint.family, {}).get(mode, {})
     if mode == "image" and _is_instruction(given):
         if not checkpoint.supports("edit"):
-            raise ValueError(_CANNOT_FOLLOW_INSTRUCTIONS)
+            raise ArgumentError(_CANNOT_FOLLOW_INSTRUCTIONS)
         defaults |= recipe.defaults["edit"]
     if recipe_name == DEFAULT_RECIPE:
         defaults |= _policy_defaults(checkpoint, given) if mode == "action" else getattr(checkpoint.defaults, mode, {})

@@ -15,6 +15,8 @@ class Setting:
             The field's own type does the checking.
         help: What `omni generate --help` says about it.
         short_name: The flag's name, and another name for the column. The field's own name if left out.
+        aliases: Other programs' names for it, with spaces between them. A dialect accepts those of its own program,
+            and anywhere else they get a "Did you mean".
         per_sample: Samples may differ in it, so `Request.saved_settings` records it for each.
         saved: False for a setting whose effect is already part of another, as upsampling is of the prompt.
         has_flag: False if the command line has flags of its own for it.
@@ -23,6 +25,7 @@ class Setting:
     form: Any
     help: str = ""
     short_name: str | None = None
+    aliases: str = ""
     per_sample: bool = False
     saved: bool = True
     has_flag: bool = True

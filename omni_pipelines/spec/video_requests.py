@@ -25,9 +25,19 @@ _EXCLUDED_BY = {
     "strength": ("last_image", "condition_video_keep"),
     "extend_by": ("strength", "last_image", "audio", "latents", "sound_latents", "condition_video_keep"),
 }
-_FRAMES = Setting(int, short_name="frames")
-_SOUND = Setting(bool, "Make audio too. With --extend-by, the default if --video has audio.", short_name="sound")
-StatesDuration = Annotated[bool, Setting(bool, "State a video's length and frame rate in the prompt, as in training.")]
+_FRAMES = Setting(int, short_name="frames", aliases="frame_count frame_num n_frames video_length")
+_SOUND = Setting(
+    bool,
+    "Make audio too. With --extend-by, the default if --video has audio.",
+    short_name="sound",
+    aliases="generate_sound generate_audio sound_gen",
+)
+StatesDuration = Annotated[
+    bool,
+    Setting(
+        bool, "State a video's length and frame rate in the prompt, as in training.", aliases="use_duration_template"
+    ),
+]
 
 
 def control_sources(value: Any) -> dict[str, Any]:
@@ -43,7 +53,9 @@ def control_sources(value: Any) -> dict[str, Any]:
 class FramesRequest(Request):
     inputs: ClassVar[tuple[str, ...]] = ("image", "video")
 
-    fps: Annotated[Real, Field(ge=0.1, le=1000), Setting(float)]
+    fps: Annotated[
+        Real, Field(ge=0.1, le=1000), Setting(float, aliases="frame_rate framerate frames_per_second action_fps")
+    ]
     image: InputImage = None
     video: Annotated[
         Any,
@@ -51,6 +63,7 @@ class FramesRequest(Request):
         Setting(
             Path,
             "A video to start from, redraw or extend, to derive controls from, or to read actions from.",
+            aliases="input_video video_path video_reference",
             per_sample=True,
         ),
     ] = None
@@ -101,14 +114,23 @@ class VideoRequest(AudioRequest, Sized):
     upsample_seed: UpsampleSeed = None
     condition_frame_indexes_vision: Annotated[
         Annotated[list[Index], Field(min_length=1)] | None,
-        Setting(tuple[int, ...], "The latent frames to keep from --video.", short_name="keep_frames"),
+        Setting(
+            tuple[int, ...],
+            "The latent frames to keep from --video.",
+            short_name="keep_frames",
+            aliases="condition_frame_indexes",
+        ),
     ] = None
     condition_video_keep: Annotated[
         VideoEnd | None, Setting(VideoEnd, "Which end of --video those come from.", short_name="keep")
     ] = None
-    last_image: Annotated[Images, Setting(Path, "The video's last frame.", per_sample=True)] = None
+    last_image: Annotated[
+        Images, Setting(Path, "The video's last frame.", per_sample=True, aliases="last_frame end_image")
+    ] = None
     audio: Annotated[
-        Any, PlainValidator(audios_in), Setting(Path, "Sound for the video to follow.", per_sample=True)
+        Any,
+        PlainValidator(audios_in),
+        Setting(Path, "Audio for the video to follow.", per_sample=True, aliases="audio_path audio_reference"),
     ] = None
     strength: RedrawStrength = None
     extend_by: Annotated[
@@ -161,7 +183,7 @@ class TransferRequest(FramesRequest, Sized):
         PlainValidator(control_sources),
         Setting(
             dict[str, Path],
-            "Transfer: NAME=CLIP for edge, blur, depth, seg or wsm; or just edge or blur, to derive it from --video.",
+            "Transfer: NAME=VIDEO for edge, blur, depth, seg or wsm; or just edge or blur, to derive it from --video.",
             short_name="control",
             per_sample=True,
         ),

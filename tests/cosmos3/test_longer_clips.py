@@ -183,7 +183,7 @@ def test_bad_combinations_are_named(videos, arguments, named):
 
 
 def test_sound_needs_an_encoder(ours):
-    with pytest.raises(ValueError, match=r"`audio` cannot work.*no sound encoder.*`sound_tokenizer`"):
+    with pytest.raises(ValueError, match=r"`audio` cannot work.*no audio encoder.*`sound_tokenizer`"):
         ours("nano", Cosmos3VideoPipeline)("a", audio=tone(48_000), num_frames=5, height=48, width=80, **QUICK)
 
 

@@ -229,7 +229,7 @@ def test_what_a_checkpoint_was_not_trained_on_is_a_warning(ours, family, argumen
 
 @pytest.mark.parametrize("family", ["edge", "distilled", "mini"])
 def test_sound_needs_a_sound_head(ours, family):
-    with pytest.raises(ValueError, match=r"`enable_sound`.*no sound head"):
+    with pytest.raises(ValueError, match=r"`enable_sound`.*no audio head"):
         ours(family, Cosmos3VideoPipeline)("a", negative_prompt="", enable_sound=True)
 
 

@@ -12,7 +12,7 @@ from omni_models.cosmos3.inputs import Segment
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.media.audio import carries_audio, read_audio
 from omni_pipelines.media.read import read_video
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.inputs import USUAL_SAMPLE_RATE
 from omni_pipelines.spec.video_requests import AudioRequest, VideoRequest
 
@@ -24,11 +24,11 @@ def require_audio(request: AudioRequest, context: CallContext) -> None:
         return
     has_audio = getattr(request, "audio", None) is not None
     if not context.transformer.spec.sound_gen:
-        missing = "sound head. Cosmos3-Nano and -Super have sound"
+        missing = Message("audio head. Cosmos3-Nano and -Super have one")
     elif context.sound_tokenizer is None:
-        missing = "sound tokenizer. Cosmos3-Nano and -Super have sound"
+        missing = Message("`sound_tokenizer`. Cosmos3-Nano and -Super have one")
     elif has_audio and context.sound_tokenizer.encoder is None:
-        missing = "sound encoder: its `sound_tokenizer` only decodes. `enable_sound` makes new sound without one"
+        missing = Message("audio encoder: its `sound_tokenizer` only decodes. `enable_sound` needs none")
     else:
         return
     raise ArgumentError("`{}` cannot work: this pipeline has no {}.", "audio" if has_audio else "enable_sound", missing)

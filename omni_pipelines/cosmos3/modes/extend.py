@@ -28,7 +28,7 @@ from omni_pipelines.media.audio import carries_audio
 from omni_pipelines.media.fit import as_vae_input, fit, stretch
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.tiers import warn_if_untrained
@@ -74,7 +74,7 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
     with context.timed("prepare"):
         require_audio(request, context)
         if request.save_to is None:
-            require_within("call_pixels", plan.output_pixels, "Without `save_to`, the result")
+            require_within("call_pixels", plan.output_pixels, Message("Without `save_to`, the result"))
         sound = _AudioTrack(request, context, done, total)
         templates = (request.add_resolution_template, request.add_duration_template)
         metadata = PromptMetadata(request.height, request.width, length, request.model_fps, *templates)
@@ -106,7 +106,7 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
 def _check_lengths(request: VideoRequest, length: int, total: int, overlap: int) -> None:
     if length < overlap:
         raise ArgumentError("`video` has {} frames, but `condition_frame_indexes_vision` needs {}.", length, overlap)
-    require_within("clip_frames", total, "With `extend_by`, the video")
+    require_within("clip_frames", total, Message("With `extend_by`, the video"))
 
 
 def _deliver_original(sink: FrameSink, sample: int, clip: VideoReader, overlap: int) -> Tensor:

@@ -39,7 +39,7 @@ from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.read import read_video
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import PathLike, holds_audio, is_path
 from omni_pipelines.spec.inputs import videos_in
 from omni_pipelines.spec.prompts import PromptMetadata
@@ -160,10 +160,8 @@ class Cosmos3VideoPipeline(ModePipeline):
         arguments |= {"video": video, "extend_by": num_frames, "num_frames": chunk_frames, "enable_sound": enable_sound}
         try:
             return self(prompt, negative_prompt, **arguments)
-        except ValueError as error:
-            renamed = str(error).replace("`num_frames`", "`chunk_frames`").replace("`extend_by`", "`num_frames`")
-            error.args = (renamed,)
-            raise
+        except ArgumentError as error:
+            raise error.renamed({"extend_by": "num_frames", "num_frames": "chunk_frames"}) from None
 
 
 def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPlan:
@@ -272,13 +270,13 @@ def _given_latents(plan: VideoPlan, context: CallContext, latent_frames: int) ->
     return torch.cat(request.per_sample(encoded)), kept
 
 
-def _given(request: VideoRequest) -> str:
-    subjects = {
-        "image": "`image`",
-        "video": f"`video` (`condition_frame_indexes_vision` {kept_latent_frames(request)})",
-        "last_image": "`last_image`",
-    }
-    return " and ".join(subject for name, subject in subjects.items() if getattr(request, name) is not None)
+def _given(request: VideoRequest) -> Message:
+    opening = Message("`image`")
+    if request.video is not None:
+        opening = Message("`video` (`condition_frame_indexes_vision` {})", kept_latent_frames(request))
+    if request.last_image is None:
+        return opening
+    return Message("{} and `last_image`", opening) if request.image or request.video else Message("`last_image`")
 
 
 def _given_audio(request: VideoRequest, context: CallContext, num_frames: int) -> tuple[Tensor | None, Tensor | None]:
