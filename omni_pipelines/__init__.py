@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
     from omni_models.loading.files import CheckpointError
     from omni_models.runtime.ranks import Parallelism
-    from omni_pipelines.apps.batch.jobs import Job, JobFileError, load_jobs
+    from omni_pipelines.apps.batch.jobs.job import Job
+    from omni_pipelines.apps.batch.jobs.load import JobFileError, load_jobs
     from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
     from omni_pipelines.apps.demo.limits import DemoLimits
     from omni_pipelines.apps.demo.page import build_demo
@@ -91,7 +92,8 @@ _NAMES_BY_MODULE = {
     "omni_models.cosmos3.transformer": ["Cosmos3VFMTransformer"],
     "omni_models.loading.files": ["CheckpointError"],
     "omni_models.runtime.ranks": ["Parallelism"],
-    ".apps.batch.jobs": ["Job", "JobFileError", "load_jobs"],
+    ".apps.batch.jobs.job": ["Job"],
+    ".apps.batch.jobs.load": ["JobFileError", "load_jobs"],
     ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
     ".apps.demo.page": ["build_demo"],
     ".apps.demo.limits": ["DemoLimits"],

@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from omni_pipelines import Cosmos3VideoPipeline, JobFileError, load_jobs, read_metadata, render_batch
-from omni_pipelines.apps.batch.keys import JobKeys, Origin
+from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
 from omni_pipelines.apps.cli import main
 from tests.apps.test_batch import manifest, pixels
 from tests.helpers.browser import chromium
@@ -198,7 +198,7 @@ def test_a_file_that_got_an_underscore_for_its_slash_stays_done(tmp_path):
 
 
 def test_progress_is_called_after_each_job_and_the_sheet_keeps_up(nano, tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_pipelines.apps.batch.manifest._PUBLISHING_SHARE", 1)
+    monkeypatch.setattr("omni_pipelines.apps.batch.store.manifest._PUBLISHING_SHARE", 1)
     seen = []
 
     def note(result):

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from safetensors.torch import save_file
 
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, DemoLimits, build_demo, read_metadata
-from omni_pipelines.apps.batch.sheet import contact_sheet
+from omni_pipelines.apps.batch.store.sheet import contact_sheet
 from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
 from tests.apps.test_demo import CLIENT, assert_same, until
 from tests.helpers.browser import chromium

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from omni_pipelines import Job, JobFileError, load_jobs
-from omni_pipelines.apps.batch.columns import COLUMNS, column_of
 from omni_pipelines.apps.cli import main
+from omni_pipelines.dialects.columns import COLUMNS, column_of
 from omni_pipelines.spec.modes import MODES, parameters_of
 from tests.helpers.caps import memory_capped, on_linux
 
@@ -112,7 +112,7 @@ def test_a_single_column_keeps_its_commas(load, name, content):
         ("a.csv", 'prompt\n"a cube\nNegative prompt: fog"', "holds a web UI's image info"),
         ("a.csv", "prompt,size\na,512", "should be WIDTHxHEIGHT"),
         ("a.csv", "prompt,size,width\na,64x32,96", "`size` differs"),
-        ("a.csv", "prompt,n,seconds,Video skip\na,2,3,1", "`count`.*`frames`.*cannot set that.*`label:`"),
+        ("a.csv", "prompt,n,seconds,Clip skip\na,2,3,1", "`count`.*`frames`.*cannot set that.*`label:`"),
         ("a.json", '{"prompt": "a", "name_template": "{cfg}", "grid": {"cfg": [1, 2]}}', "Did you mean `guidance`"),
         ("a.yaml", "shape: cube\nprompt_template: {shape}", "Put it in quotes"),
         ("a.txt", "--prompt a --sampler_name Euler", "line 1: The flag --sampler_name is not one of"),

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from omni_pipelines.apps.batch.jobs import Job
+from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.replica import DEPTH, Outcome, Replica, Setup
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from omni_pipelines.apps.batch.jobs import Job
+from omni_pipelines.apps.batch.jobs.job import Job
 
 IMAGES_PER_BATCH = 16
 

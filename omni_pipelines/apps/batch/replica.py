@@ -14,8 +14,8 @@ import torch
 
 from omni_models.runtime.memory import is_out_of_memory
 from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
-from omni_pipelines.apps.batch.input_files import map_inputs
-from omni_pipelines.apps.batch.jobs import Job
+from omni_pipelines.apps.batch.jobs.input_files import map_inputs
+from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.outputs import one_sample
 from omni_pipelines.media.public_names import bare_name

@@ -10,15 +10,16 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from omni_models.cosmos3.media_attention import if_approximate
-from omni_pipelines.apps.batch.folder import Folder
 from omni_pipelines.apps.batch.groups import group_jobs
-from omni_pipelines.apps.batch.jobs import Job, Source, load_jobs
-from omni_pipelines.apps.batch.keys import Origin
-from omni_pipelines.apps.batch.manifest import Manifest
-from omni_pipelines.apps.batch.migrate import Version1
+from omni_pipelines.apps.batch.jobs.job import Job
+from omni_pipelines.apps.batch.jobs.load import Source, load_jobs
 from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
 from omni_pipelines.apps.batch.shards import Shard
-from omni_pipelines.apps.batch.sheet import SHEET
+from omni_pipelines.apps.batch.store.folder import Folder
+from omni_pipelines.apps.batch.store.keys import Origin
+from omni_pipelines.apps.batch.store.manifest import Manifest
+from omni_pipelines.apps.batch.store.migrate import Version1
+from omni_pipelines.apps.batch.store.sheet import SHEET
 from omni_pipelines.apps.batch.weights import (
     leaves_dtype_open,
     loaded_weights,

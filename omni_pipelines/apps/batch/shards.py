@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch.groups import shape_of
-from omni_pipelines.apps.batch.jobs import Job
+from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.spec.errors import ArgumentError
 
 

@@ -13,8 +13,8 @@ from torch import nn
 from omni_models.loading.files import HUB_OPTIONS, WeightFiles, locate
 from omni_models.runtime.memory import is_offloaded
 from omni_pipelines.apps.batch import names
-from omni_pipelines.apps.batch.jobs import Job
-from omni_pipelines.apps.batch.log import Entries, Entry
+from omni_pipelines.apps.batch.jobs.job import Job
+from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.cosmos3.checkpoint import dtypes_for
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler, model_changes
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from omni_pipelines import Plan
-from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.server.bodies import is_json, json_value
 from omni_pipelines.apps.server.fields import Fields, plain
 from omni_pipelines.apps.server.translation import Translation
+from omni_pipelines.dialects import cells
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_pipelines.apps.batch import framework
-from omni_pipelines.apps.batch.columns import COLUMNS
+from omni_pipelines.dialects import framework
+from omni_pipelines.dialects.columns import COLUMNS
 from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
 
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from omni_pipelines.apps.batch.columns import misspelling_of, near_miss
 from omni_pipelines.apps.server.bodies import NESTS, Pair, json_object, json_value
 from omni_pipelines.apps.server.dialects import STRICT, Dialect
-from omni_pipelines.media.tables import spelling_of
+from omni_pipelines.dialects.columns import misspelling_of, near_miss
+from omni_pipelines.dialects.tables import spelling_of
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
 

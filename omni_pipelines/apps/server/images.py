@@ -11,7 +11,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from omni_pipelines import ImageOutput, Plan
-from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
 from omni_pipelines.apps.server.fields import Fields
@@ -19,6 +18,7 @@ from omni_pipelines.apps.server.openapi import settings_body
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
+from omni_pipelines.dialects import cells
 from omni_pipelines.media.mask import read_mask
 from omni_pipelines.spec.errors import ArgumentError
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from omni_pipelines.apps.batch import cells
 from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.bodies import Pair
 from omni_pipelines.apps.server.fields import Fields, take_salt
+from omni_pipelines.dialects import cells
 from omni_pipelines.spec.arguments import Arguments, Count, Index
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text.errors import ContextLengthError

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from omni_pipelines.apps.batch import cells
-from omni_pipelines.apps.batch.columns import COLUMNS
 from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.bodies import Pair, is_json, json_object, json_value
 from omni_pipelines.apps.server.errors import in_clients_words
 from omni_pipelines.apps.server.fields import Fields, plain, take_salt
 from omni_pipelines.apps.server.request_files import RequestFiles
 from omni_pipelines.apps.server.service import Service
+from omni_pipelines.dialects import cells
+from omni_pipelines.dialects.columns import COLUMNS
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import SETTINGS, parameters_of
 from omni_pipelines.spec.requests import Shape

@@ -18,8 +18,8 @@ from omni_pipelines.apps.training.indexes import (
 from omni_pipelines.apps.training.layout import Folders, files_in, names_a_held_out_split, names_the_training_split
 from omni_pipelines.apps.training.run_folder import holds_a_run
 from omni_pipelines.apps.training.settings import TrainingSettings
+from omni_pipelines.dialects.tables import TABLE_SUFFIXES, Row
 from omni_pipelines.media.read import read_video
-from omni_pipelines.media.tables import TABLE_SUFFIXES, Row
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within

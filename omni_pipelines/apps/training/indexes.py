@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_pipelines.apps.training.settings import TrainingSettings
-from omni_pipelines.media.tables import Layout, Row, is_note, read_table, spelling_of
+from omni_pipelines.dialects.tables import Layout, Row, is_note, read_table, spelling_of
 from omni_pipelines.spec.arguments import whole
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_within

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch import framework, templates
-from omni_pipelines.apps.batch.columns import Cells, TemplateFields, column_of, label_name, read_cells
-from omni_pipelines.apps.batch.input_files import InputFiles
-from omni_pipelines.apps.batch.job_files import DOCUMENT_SUFFIXES, read_rows
-from omni_pipelines.media.tables import Row, is_note, spelling_of
+from omni_pipelines.apps.batch.jobs import templates
+from omni_pipelines.apps.batch.jobs.input_files import InputFiles
+from omni_pipelines.apps.batch.jobs.job_files import DOCUMENT_SUFFIXES, read_rows
+from omni_pipelines.dialects import framework
+from omni_pipelines.dialects.columns import Cells, TemplateFields, column_of, label_name, read_cells
+from omni_pipelines.dialects.tables import Row, is_note, spelling_of
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from omni_pipelines.spec.resolve import layered
@@ -64,7 +65,7 @@ def read_row(
     for key in keys - _FRAMEWORK_KEYS:
         if column_of(key) in job.ignored:
             raise ArgumentError("`{}` has no effect on this kind of cosmos-framework job. Remove it.", key)
-    return ParsedRow(files.resolved(job.own), inherited, job.implied, labels, job.ignored, name_awaits_seed)
+    return ParsedRow(files.resolved(job.arguments), inherited, job.implied, labels, job.ignored, name_awaits_seed)
 
 
 def _read_defaults(path: str) -> Cells:

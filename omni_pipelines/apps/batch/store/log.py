@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from omni_pipelines.apps.batch.migrate import upgraded
 from omni_pipelines.apps.batch.names import stays_inside
+from omni_pipelines.apps.batch.store.migrate import upgraded
 from omni_pipelines.spec.limits import parse_json
 
 MANIFEST_VERSION = 2

@@ -6,9 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from omni_pipelines.apps.batch import cells, framework
-from omni_pipelines.apps.batch.input_files import PROMPT_FILES
-from omni_pipelines.media.tables import is_note, spelling_of
+from omni_pipelines.dialects import cells, framework
+from omni_pipelines.dialects.tables import is_note, spelling_of
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
@@ -43,6 +42,7 @@ def _reader_of(form: Any) -> Callable[[Any], Any]:
     return _READERS[form]
 
 
+PROMPT_FILES = {"prompt_file": "prompt", "negative_prompt_file": "negative_prompt"}
 TEMPLATES = {"prompt_template": "prompt", "negative_prompt_template": "negative_prompt", "name_template": "name"}
 COLUMNS = {
     **{name: _reader_of(setting.form) for name, setting in SETTINGS.items() if setting.form},

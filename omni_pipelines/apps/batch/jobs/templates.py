@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from omni_pipelines.apps.batch import cells
-from omni_pipelines.apps.batch.columns import TEMPLATES, TemplateFields, column_of, header_of, label_name
-from omni_pipelines.media.tables import is_note
+from omni_pipelines.dialects import cells
+from omni_pipelines.dialects.columns import TEMPLATES, TemplateFields, column_of, header_of, label_name
+from omni_pipelines.dialects.tables import is_note
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_shallow, require_within

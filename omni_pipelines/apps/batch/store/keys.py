@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch import names
-from omni_pipelines.apps.batch.input_files import map_inputs
-from omni_pipelines.apps.batch.jobs import Job, first_seed_of
-from omni_pipelines.apps.batch.migrate import Version1
+from omni_pipelines.apps.batch.jobs.input_files import map_inputs
+from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
+from omni_pipelines.apps.batch.store.migrate import Version1
 from omni_pipelines.media.files import file_digest, file_version
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.files import input_paths

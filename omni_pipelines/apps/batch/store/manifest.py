@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from omni_pipelines.apps.batch import sheet
-from omni_pipelines.apps.batch.data_set import METADATA, OUTDATED_CORRECTIONS, Index
-from omni_pipelines.apps.batch.folder import Folder, explained, hash_of
-from omni_pipelines.apps.batch.jobs import Job
-from omni_pipelines.apps.batch.keys import JobKeys, Origin
-from omni_pipelines.apps.batch.log import LISTED, MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
+from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.replica import Outcome
+from omni_pipelines.apps.batch.store import sheet
+from omni_pipelines.apps.batch.store.folder import Folder, explained, hash_of
+from omni_pipelines.apps.batch.store.index import METADATA, OUTDATED_CORRECTIONS, Index
+from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
+from omni_pipelines.apps.batch.store.log import LISTED, MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
 from omni_pipelines.media.public_names import public_settings, without_folders
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
 

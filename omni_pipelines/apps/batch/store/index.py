@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch.log import Entries, Entry
+from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.spec.limits import parse_json
 
 METADATA = "metadata.jsonl"

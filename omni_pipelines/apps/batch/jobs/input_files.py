@@ -7,15 +7,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from omni_pipelines.apps.batch import cells, names
+from omni_pipelines.apps.batch import names
+from omni_pipelines.dialects import cells
+from omni_pipelines.dialects.columns import PROMPT_FILES
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import SETTINGS
 
 INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Path)
-PROMPT_FILES = {"prompt_file": "prompt", "negative_prompt_file": "negative_prompt"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,17 @@ class InputFiles:
         if "://" in written:
             raise ArgumentError("`{}` is a URL that cannot be downloaded: only http and https can.", name)
         raise ArgumentError("`{}`: there is no file {!r}.", name, str(self.folder / written))
+
+    def has(self, written: str) -> bool:
+        return (self.folder / written).exists()
+
+    def is_image(self, path: str) -> bool:
+        return is_still(Path(path))
+
+    def fps_of(self, name: str, path: str) -> float | None:
+        from omni_pipelines.media.read import read_video  # This imports torch, which checking most jobs does not need.
+
+        return read_video(path, name).fps
 
     def resolved(self, values: dict[str, Any]) -> dict[str, Any]:
         """Makes the paths absolute, and reads the prompts that are in files."""

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from omni_pipelines.apps.batch import cells
-from omni_pipelines.apps.batch.input_files import InputFiles
+from omni_pipelines.dialects import cells, common
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.video_requests import CONTROLS
 
 ALIASES = {
@@ -55,13 +52,12 @@ _FIXED: dict[str, Any] = {
     "inverse_resolution_template": "This video is not of {height}x{width} resolution.",
 }
 _READER_OF_TYPE = {bool: cells.truth, int: cells.whole, float: cells.real, str: cells.word}
-_CONTROL_KEYS = {"preset_blur_strength": "blur_strength", "preset_edge_threshold": "edge_threshold"}
 _SET_BY_A_LONE_CONTROL = ("guidance_scale", "control_guidance", "flow_shift")  # whatever a `defaults_file` says
 _BUILT_IN_NEGATIVE = "neg_prompts.json"  # A checkpoint has it as assets/negative_prompt.json.
 
 
 def _control(value: Any) -> dict[str, Any]:
-    known = ("control_path", "weight", *_CONTROL_KEYS)
+    known = ("control_path", "weight", *common.PRESETS)
     if value is True:
         return {}
     if not isinstance(value, Mapping) or not value.keys() <= set(known):
@@ -72,7 +68,7 @@ def _control(value: Any) -> dict[str, Any]:
 def _model_mode(value: Any) -> str:
     mode = cells.choice(value)
     if mode == "reasoner":
-        raise ArgumentError("names reasoner, a mode of cosmos-framework that a batch cannot run. `omni chat` does")
+        raise ValueError("names reasoner, a mode of cosmos-framework that a batch cannot run. `omni chat` does")
     if mode not in _MODES:
         raise ValueError(f"should be one of {', '.join(_MODES)}")
     return mode
@@ -104,36 +100,45 @@ SHARED_KEYS = {
 }
 
 
+class Files(Protocol):
+    """What the meaning of a job depends on, of the files that it names."""
+
+    def find(self, name: str, written: Any) -> str: ...
+    def has(self, written: str) -> bool: ...
+    def is_image(self, path: str) -> bool: ...
+    def fps_of(self, name: str, path: str) -> float | None: ...
+
+
 @dataclass
-class Translation:
-    own: dict[str, Any]
+class FrameworkJob:
+    arguments: dict[str, Any]
     implied: dict[str, Any] = field(default_factory=dict)  # cosmos-framework's defaults, where ours differ
     ignored: list[str] = field(default_factory=list)  # what the job says, but cosmos-framework does not read
 
     def ignore(self, *names: str) -> None:
-        self.ignored += [name for name in names if self.own.pop(name, None) is not None]
+        self.ignored += [name for name in names if self.arguments.pop(name, None) is not None]
 
 
-def translate(values: dict[str, Any], inherited: Container[str], files: InputFiles) -> Translation:
+def translate(values: dict[str, Any], inherited: Container[str], files: Files) -> FrameworkJob:
     """`inherited` names the values that come from a `defaults_file`. Our own columns pass through."""
-    job = Translation({name: value for name, value in values.items() if name not in COLUMNS})
+    job = FrameworkJob({name: value for name, value in values.items() if name not in COLUMNS})
     if "raw_action_dim" in values:
         _drop_usual_action_width(job)
-    if job.own.get("normalize_cfg") is False:  # It says what holds anyway, so it must not change the job's key.
-        del job.own["normalize_cfg"]
+    if job.arguments.get("normalize_cfg") is False:  # It says what holds anyway, so it must not change the job's key.
+        del job.arguments["normalize_cfg"]
     if values.keys().isdisjoint(COLUMNS):
         return job
 
     _set_mode(job, values)
-    _require_supported(values, is_image=job.own.get("pipeline") == "image" or values.get("num_frames") == 1)
+    _require_supported(values, is_image=job.arguments.get("pipeline") == "image" or values.get("num_frames") == 1)
     _set_input(job, values, files)
-    _set_sound(job, values)
+    _set_audio(job, values)
     _set_prompts(job, values, files)
     if not values.keys().isdisjoint(CONTROLS):
-        _set_transfer(job, values, inherited)
-    elif job.own.get("pipeline") == "action" and "model_mode" in values:
+        _set_transfer(job, values, inherited, files)
+    elif job.arguments.get("pipeline") == "action" and "model_mode" in values:
         _set_action(job)
-    elif job.own.get("pipeline") == "image":
+    elif job.arguments.get("pipeline") == "image":
         _set_image(job)
     job.ignored = [name for name in job.ignored if name not in inherited]
     return job
@@ -144,13 +149,13 @@ def deduced_mode(values: Mapping[str, Any]) -> str:
     return "text2image" if values.get("num_frames") == 1 else "text2video"
 
 
-def _set_mode(job: Translation, values: dict[str, Any]) -> None:
+def _set_mode(job: FrameworkJob, values: dict[str, Any]) -> None:
     if "model_mode" not in values:
         return
     implied = _MODES[values["model_mode"]]
-    if given := job.own.keys() & implied.keys():
+    if given := job.arguments.keys() & implied.keys():
         raise ArgumentError("Give `model_mode` or `{}`, not both.", min(given))
-    job.own |= implied
+    job.arguments |= implied
 
 
 def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
@@ -164,27 +169,25 @@ def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
         raise ValueError(" ".join(faults))
 
 
-def _set_input(job: Translation, values: dict[str, Any], files: InputFiles) -> None:
+def _set_input(job: FrameworkJob, values: dict[str, Any], files: Files) -> None:
     mode = values.get("model_mode")
     if "vision_path" in values:
         path = files.find("vision_path", values["vision_path"])
         is_transfer = not values.keys().isdisjoint(CONTROLS)
-        name = "image" if is_still(Path(path)) and not is_transfer else "video"
-        if job.own.get("pipeline") == "image" and name == "video" and not is_transfer:
+        is_image = files.is_image(path) and not is_transfer
+        if job.arguments.get("pipeline") == "image" and not is_image and not is_transfer:
             raise ArgumentError("`model_mode` {} edits an image, but `vision_path` is a video.", mode)
-        if name in job.own:
-            raise ArgumentError("Give `vision_path` or `{}`, not both.", name)
-        job.own[name] = path
+        job.arguments[common.reference_argument(job.arguments, "vision_path", is_image=is_image)] = path
     elif mode in _NEED_A_VISION_PATH and values.keys().isdisjoint(("image", "video", *CONTROLS)):
         raise ArgumentError("`model_mode` {} needs a `vision_path`.", mode)
 
-    if "video" not in job.own:
+    if "video" not in job.arguments:
         job.ignore("condition_video_keep")
-        if job.own.get("condition_frame_indexes_vision") == ([0] if "image" in job.own else []):
-            del job.own["condition_frame_indexes_vision"]  # It says what holds anyway.
+    if common.states_default_frames(job.arguments):
+        del job.arguments["condition_frame_indexes_vision"]
 
 
-def _set_sound(job: Translation, values: dict[str, Any]) -> None:
+def _set_audio(job: FrameworkJob, values: dict[str, Any]) -> None:
     follows_audio = values.get("model_mode") == "audio_image2video"
     if "sound_path" not in values:
         if follows_audio and "audio" not in values:
@@ -192,81 +195,76 @@ def _set_sound(job: Translation, values: dict[str, Any]) -> None:
     elif "audio" in values:
         raise ArgumentError("Give `sound_path` or `audio`, not both.")
     elif follows_audio or values.get("enable_sound"):
-        job.own["audio"] = values["sound_path"]
+        job.arguments["audio"] = values["sound_path"]
     else:
         job.ignored.append("sound_path")
 
 
-def _set_image(job: Translation) -> None:
-    job.own.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
-    if "image" not in job.own:
+def _set_image(job: FrameworkJob) -> None:
+    job.arguments.pop("fps", None)  # cosmos-framework's files set `fps` for images too.
+    if "image" not in job.arguments:
         return
     job.ignore("upsample", "upsample_seed")
-    if not {"resolution", "aspect_ratio"} <= job.own.keys():  # Only both together replace the image's own shape.
+    if not {"resolution", "aspect_ratio"} <= job.arguments.keys():  # Only both together replace the image's own shape.
         job.ignore("resolution", "aspect_ratio")
 
 
-def _set_prompts(job: Translation, values: dict[str, Any], files: InputFiles) -> None:
+def _set_prompts(job: FrameworkJob, values: dict[str, Any], files: Files) -> None:
     mode = values.get("negative_metadata_mode", "none")
-    if mode not in ("none", "same"):
-        raise ArgumentError("`negative_metadata_mode` should be none or same (got {!r}).", mode)
-    if mode == "none" and not values.get("negative_prompt_keep_metadata", True):
-        job.own["add_negative_template"] = False
-    if values.get("negative_prompt_file") == _BUILT_IN_NEGATIVE and not (files.folder / _BUILT_IN_NEGATIVE).exists():
-        del job.own["negative_prompt_file"]
-    if job.own.get("upsample"):
+    if not common.adds_negative_template(mode, keeps_metadata=values.get("negative_prompt_keep_metadata", True)):
+        job.arguments["add_negative_template"] = False
+    if values.get("negative_prompt_file") == _BUILT_IN_NEGATIVE and not files.has(_BUILT_IN_NEGATIVE):
+        del job.arguments["negative_prompt_file"]
+    if job.arguments.get("upsample"):
         job.implied["upsample_seed"] = 3407
     else:
         job.ignore("upsample_seed")
 
 
-def _drop_usual_action_width(job: Translation) -> None:
-    if find_embodiment(job.own.get("domain_name", "")).widths == (job.own["raw_action_dim"],):
-        del job.own["raw_action_dim"]
+def _drop_usual_action_width(job: FrameworkJob) -> None:
+    if find_embodiment(job.arguments.get("domain_name", "")).widths == (job.arguments["raw_action_dim"],):
+        del job.arguments["raw_action_dim"]
 
 
-def _set_action(job: Translation) -> None:
+def _set_action(job: FrameworkJob) -> None:
     job.ignore("resolution", "aspect_ratio", "num_frames", "upsample", "upsample_seed", "add_negative_template")
     job.implied = {"prompt": ""}
-    if job.own["mode"] != "forward_dynamics":
+    if job.arguments["mode"] != "forward_dynamics":
         job.ignore("actions")
-    if job.own["mode"] != "policy":  # Ours would follow the input.
+    if job.arguments["mode"] != "policy":  # Ours would follow the input.
         job.implied["chunk_size"] = 16
-    if "video" in job.own:
+    if "video" in job.arguments:
         job.implied["fps"] = 24.0
 
 
-def _set_transfer(job: Translation, values: dict[str, Any], inherited: Container[str]) -> None:
-    given = {name: values[name] for name in CONTROLS if name in values}
-    job.own["pipeline"] = "transfer"
-    job.own["controls"] = {name: control.get("control_path") for name, control in given.items()}
-    derived = [control for control in given.values() if "control_path" not in control]
-    for control in derived:  # A preset applies only to a control that we derive.
-        job.own |= {name: control[key] for key, name in _CONTROL_KEYS.items() if key in control}
-    if len(given) > 1 and any("weight" in control for control in given.values()):
-        job.own["control_weights"] = {name: cells.real(control.get("weight", 1)) for name, control in given.items()}
+def _set_transfer(job: FrameworkJob, values: dict[str, Any], inherited: Container[str], files: Files) -> None:
+    given = {name: dict(values[name]) for name in CONTROLS if name in values}
+    for hint in given.values():
+        if "weight" in hint and len(given) > 1:  # Weights are relative, so a lone control's has no effect.
+            hint["control_weight"] = cells.real(hint["weight"])
+    job.arguments |= {"pipeline": "transfer", **common.control_arguments(given)}
 
     is_wsm_alone = list(given) == ["wsm"]
     if len(given) == 1:
         overridden = (*_SET_BY_A_LONE_CONTROL, "fps") if is_wsm_alone else _SET_BY_A_LONE_CONTROL
         job.ignore(*(name for name in overridden if name in inherited))
-    if not job.own.get("enable_sound"):
-        job.own.pop("enable_sound", None)
+    if not job.arguments.get("enable_sound"):
+        job.arguments.pop("enable_sound", None)
     job.ignore("num_frames", "upsample", "upsample_seed")
     job.implied = {"max_frames": 5000, "fps": 10.0 if is_wsm_alone else 24.0}
-    if "video" in job.own:
-        _follow_source_video(job, is_needed=bool(derived or job.own.get("num_first_chunk_conditional_frames")))
+    if "video" in job.arguments:
+        _follow_source_video(job, files)
     else:
         job.ignore("aspect_ratio")  # The first control's shape wins.
 
 
-def _follow_source_video(job: Translation, *, is_needed: bool) -> None:
+def _follow_source_video(job: FrameworkJob, files: Files) -> None:
     """Its frame rate beats the job's. Beside ready-made controls, that may be all that it gives."""
-    from omni_pipelines.media.read import read_video  # This imports torch, which most jobs do not need to be checked.
-
     job.implied["aspect_ratio"] = "16,9"
-    source = job.own["video"] if is_needed else job.own.pop("video")
-    if fps := read_video(source, "vision_path").fps:
-        if job.own.get("fps", fps) != fps:
+    source = job.arguments["video"]
+    if not common.needs_source_video(job.arguments):
+        del job.arguments["video"]
+    if fps := files.fps_of("vision_path", source):
+        if job.arguments.get("fps", fps) != fps:
             job.ignore("fps")
-        job.own["fps"] = fps
+        job.arguments["fps"] = fps

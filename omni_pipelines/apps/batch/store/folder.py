@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from omni_pipelines.apps.batch.log import MANIFEST
 from omni_pipelines.apps.batch.shards import Shard
+from omni_pipelines.apps.batch.store.log import MANIFEST
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.spec.files import require_writable
 

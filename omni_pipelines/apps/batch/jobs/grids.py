@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product
 from typing import Any
 
-from omni_pipelines.apps.batch import cells
-from omni_pipelines.apps.batch.columns import column_of, header_of
+from omni_pipelines.dialects import cells
+from omni_pipelines.dialects.columns import column_of, header_of
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit, parse_json, require_within
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from omni_pipelines.apps.batch.columns import COLUMNS, PROMPT_STAND_INS, column_of, names_of, near_miss
-from omni_pipelines.apps.batch.prompt_lines import read_prompt_list
-from omni_pipelines.apps.batch.yaml_files import read_yaml
-from omni_pipelines.media.tables import TABLE_SUFFIXES, Layout, Row, read_table, read_table_text
+from omni_pipelines.dialects.columns import COLUMNS, PROMPT_STAND_INS, column_of, names_of, near_miss
+from omni_pipelines.dialects.prompt_lists import read_prompt_list
+from omni_pipelines.dialects.tables import TABLE_SUFFIXES, Layout, Row, read_table, read_table_text
+from omni_pipelines.dialects.yaml_files import read_yaml
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _SUFFIXES = (".txt", *TABLE_SUFFIXES, *_YAML_SUFFIXES)

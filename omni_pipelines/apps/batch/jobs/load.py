@@ -8,28 +8,30 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from omni_pipelines.apps.batch import framework, grids, names, templates
-from omni_pipelines.apps.batch.columns import (
+from omni_pipelines.apps.batch import names
+from omni_pipelines.apps.batch.jobs import grids, templates
+from omni_pipelines.apps.batch.jobs.input_files import InputFiles, map_inputs
+from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
+from omni_pipelines.apps.batch.jobs.job_files import read_rows
+from omni_pipelines.apps.batch.jobs.rows import ParsedRow, cells_of, read_row
+from omni_pipelines.dialects import framework
+from omni_pipelines.dialects.columns import (
     COLUMNS,
     NO_FIELDS,
     TEMPLATES,
     TemplateFields,
     column_of,
     columns_of,
-    header_for_label,
     read_cells,
 )
-from omni_pipelines.apps.batch.input_files import InputFiles, map_inputs
-from omni_pipelines.apps.batch.job_files import read_rows
-from omni_pipelines.apps.batch.rows import ParsedRow, cells_of, read_row
+from omni_pipelines.dialects.tables import Row, fault_report
 from omni_pipelines.media.files import file_digest
-from omni_pipelines.media.tables import Row, fault_report
 from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
@@ -46,23 +48,6 @@ _WEB_UI_INFO = re.compile(r"\bNegative prompt:|\nSteps: \d+, ")
 
 class JobFileError(ValueError):
     """Lists what is wrong with the jobs, each fault with its file and line."""
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """One sample: `pipeline` is called with `arguments`, and the result is saved as `name`."""
-
-    name: str
-    pipeline: str
-    arguments: dict[str, Any]
-    place: str = field(default="", compare=False)
-    labels: dict[str, Any] = field(default_factory=dict)  # the row's columns that are no settings
-    has_default_seed: bool = field(default=False, compare=False)  # one that was made from its prompt
-
-    def as_row(self) -> dict[str, Any]:
-        """A row that gives this job again."""
-        labels = {header_for_label(name, value): value for name, value in self.labels.items()}
-        return {"name": self.name, "pipeline": self.pipeline, **self.arguments, **labels}
 
 
 def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False, **defaults: Any) -> list[Job]:
@@ -324,10 +309,6 @@ def _takes_shape_from_input(mode: str, arguments: Mapping[str, Any]) -> bool:
     is_edit = mode == "image" and "image" in arguments
     works_on_video = mode == "transfer" or "strength" in arguments or "extend_by" in arguments
     return (is_edit or works_on_video) and "aspect_ratio" not in arguments
-
-
-def first_seed_of(prompt: str) -> int:
-    return int(names.digest(prompt)[:7], 16)
 
 
 def _read_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Reads job files into checked jobs."""

@@ -1,0 +1,28 @@
+"""One sample of a batch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_pipelines.apps.batch import names
+from omni_pipelines.dialects.columns import header_for_label
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sample: `pipeline` is called with `arguments`, and the result is saved as `name`."""
+
+    name: str
+    pipeline: str
+    arguments: dict[str, Any]
+    place: str = field(default="", compare=False)
+    labels: dict[str, Any] = field(default_factory=dict)  # the row's columns that are no settings
+    has_default_seed: bool = field(default=False, compare=False)  # one that was made from its prompt
+
+    def as_row(self) -> dict[str, Any]:
+        """A row that gives this job again."""
+        labels = {header_for_label(name, value): value for name, value in self.labels.items()}
+        return {"name": self.name, "pipeline": self.pipeline, **self.arguments, **labels}
+
+
+def first_seed_of(prompt: str) -> int:
+    return int(names.digest(prompt)[:7], 16)

@@ -1,0 +1,1 @@
+"""A batch's output folder: its files, manifest, index and contact sheet."""

@@ -1,0 +1,1 @@
+"""Other programs' fields and tables, as functions to our arguments."""
