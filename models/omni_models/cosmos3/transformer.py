@@ -33,7 +33,7 @@ from omni_models.loading.files import chosen_dtype, locate
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.loading.quantization import DYNAMIC, require_matmul
 from omni_models.runtime.compiling import CompiledLayers
-from omni_models.runtime.memory import is_offloaded
+from omni_models.runtime.memory import is_group_offloaded, is_offloaded
 from omni_models.runtime.ranks import Parallelism, Ranks
 from omni_models.runtime.rollback import moved_wholly
 from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_meta
@@ -262,7 +262,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
 
     @property
     def device(self) -> torch.device:
-        return super().device if self.text_source is None else self.norm_moe_gen.weight.device
+        return super().device if is_group_offloaded(self) else self.norm_moe_gen.weight.device
 
     @property
     def dtype(self) -> torch.dtype:

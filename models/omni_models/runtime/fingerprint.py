@@ -1,7 +1,9 @@
 """Detects changes to a module's weights or adapters, which invalidate results that were cached from it."""
 
 import hashlib
+import math
 from collections import defaultdict
+from functools import cache
 from itertools import chain
 
 import torch
@@ -30,18 +32,20 @@ def fingerprint(*roots: nn.Module, probe: bool = True) -> bytes:
             # A LoRA is never merged into a quantized weight, so those need no probe.
             is_unquantized = type(weight) is nn.Parameter and weight.dtype.itemsize > 1
             if probe and is_unquantized:
-                probes[weight.device, weight.dtype] += _probes(weight.detach())
+                probes[weight.device, weight.dtype].append(_probe(weight.detach()))
     digest = hashlib.sha256(repr(facts).encode())
     for group in probes.values():
         digest.update(torch.cat(group).cpu().view(torch.uint8).numpy().data)
     return digest.digest()
 
 
-def _probes(weight: Tensor) -> list[Tensor]:
-    """A vector whole, and of a matrix the diagonal of each square block."""
-    if weight.ndim < 2:
-        return [weight.flatten()]
+def _probe(weight: Tensor) -> Tensor:
     if weight.ndim > 2:
-        return [weight.flatten(1)[:, :_STACK_PROBE].flatten()]
-    tall = weight if weight.shape[0] >= weight.shape[1] else weight.T
-    return [block.diagonal() for block in tall.split(tall.shape[1])]
+        return weight.flatten(1)[:, :_STACK_PROBE].flatten()
+    return weight.flatten()[:: _stride(*weight.shape) if weight.ndim == 2 else 1]
+
+
+@cache
+def _stride(rows: int, columns: int) -> int:
+    """No longer than a row, it meets every row. With no factor in common with the row's length, every column too."""
+    return next(stride for stride in range(min(rows, columns), 0, -1) if math.gcd(stride, columns) == 1)

@@ -25,14 +25,19 @@ _PIXELS_PER_PASS = 2**18  # Small images, or a small video's frames, share a pas
 _OWN_METHODS = threading.Lock()  # diffusers' `encode` and `decode` keep their state on the VAE.
 
 
-def _statistics(vae: AutoencoderKLWan, device: torch.device) -> tuple[Tensor, Tensor]:
-    mean, std = send(torch.tensor([vae.config.latents_mean, vae.config.latents_std], dtype=vae.dtype), device)
+def _statistics(vae: AutoencoderKLWan, like: Tensor) -> tuple[Tensor, Tensor]:
+    mean, std = send(torch.tensor([vae.config.latents_mean, vae.config.latents_std], dtype=like.dtype), like.device)
     return mean.view(-1, 1, 1, 1), 1 / std.view(-1, 1, 1, 1)
 
 
 def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
-    mean, inverse_std = _statistics(vae, vae.device)
-    return latents.to(mean) / inverse_std + mean
+    mean, inverse_std = _statistics(vae, latents)
+    return latents / inverse_std + mean
+
+
+def _plain_weight(vae: AutoencoderKLWan) -> Tensor:
+    """It has the VAE's device and dtype even under layerwise casting. diffusers' properties walk all modules."""
+    return vae.decoder.norm_out.gamma
 
 
 def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, is_video: bool) -> int:
@@ -70,13 +75,14 @@ def _needs_own_methods(vae: AutoencoderKLWan) -> bool:
 
 def _own_decode(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     with _OWN_METHODS:
-        return _as_pixels(vae.decode(_denormalize(vae, latents)).sample)
+        return _as_pixels(vae.decode(_denormalize(vae, latents.to(vae.device, vae.dtype))).sample)
 
 
 def _fast(vae: AutoencoderKLWan) -> AutoencoderKLWan:
     """The VAE, or a copy of it in the dtype to compute in."""
     # Where half precision is emulated, a float32 copy pays for itself within one image.
-    dtype = torch.float32 if is_emulated(vae.dtype, vae.device) else vae.dtype
+    plain = _plain_weight(vae)
+    dtype = torch.float32 if is_emulated(plain.dtype, plain.device) else plain.dtype
     if all(weight.dtype == dtype for weight in vae.parameters()):
         return vae
     own = copy.deepcopy(vae)
@@ -133,12 +139,12 @@ def _tiled_if_need_be(
     is_video: bool,
 ) -> Iterator[Tensor]:
     """If memory is short or runs out, the remaining images are decoded in tiles, so the denoising is not lost."""
-    raw = _denormalize(vae, latents)
-    needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), vae.dtype.itemsize, is_video=is_video)
+    raw = _denormalize(vae, latents.to(_plain_weight(vae)))
+    needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), raw.itemsize, is_video=is_video)
     if is_video and not raw.is_cpu:
-        needed += laid_out_bytes(vae, vae.dtype.itemsize)
+        needed += laid_out_bytes(vae, raw.itemsize)
     delivered = 0
-    if needed <= free_bytes(vae.device):
+    if needed <= free_bytes(raw.device):
         try:
             for images in decode(vae, raw):
                 yield images
@@ -191,5 +197,5 @@ def encode_video(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
         chunks = pixels[:, :, :frames].tensor_split(list(range(1, frames, chunk_frames)), 2)
         wan_pass = WanPass(vae)
         raw = torch.cat([wan_pass.encode(chunk.to(weight), last=chunk is chunks[-1]) for chunk in chunks], 2)
-    mean, inverse_std = _statistics(vae, raw.device)
+    mean, inverse_std = _statistics(vae, raw)
     return ((raw - mean) * inverse_std).float()

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -106,4 +107,9 @@ def _require_flow_matching(scheduler: SchedulerMixin) -> None:
 
 
 def accepts(function: Any, argument: str) -> bool:
-    return argument in inspect.signature(function).parameters
+    return argument in _parameters_of(getattr(function, "__func__", function))
+
+
+@lru_cache(maxsize=64)
+def _parameters_of(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
