@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
     from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
     from omni_models.loading.files import CheckpointError
+    from omni_models.runtime.memory import is_out_of_memory
     from omni_models.runtime.ranks import Parallelism
     from omni_pipelines.apps.batch.jobs.job import Job
     from omni_pipelines.apps.batch.jobs.load import JobFileError, load_jobs
@@ -18,13 +19,14 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.server.limits import ServerLimits
     from omni_pipelines.apps.training.train import TrainingOutput, train_lora
     from omni_pipelines.cosmos3.futures import CallFuture
+    from omni_pipelines.cosmos3.memory import Estimator, Loading
     from omni_pipelines.cosmos3.modes.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
     from omni_pipelines.cosmos3.modes.omni import Cosmos3OmniPipeline, CosmosActionCondition
     from omni_pipelines.cosmos3.modes.transfer import Cosmos3TransferPipeline
     from omni_pipelines.cosmos3.modes.video import Cosmos3VideoPipeline
     from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, VideoOutput
-    from omni_pipelines.cosmos3.plan import Plan
+    from omni_pipelines.cosmos3.plan import Plan, Workload
     from omni_pipelines.cosmos3.safety import UnsafeContentError
     from omni_pipelines.cosmos3.sweep import SweepOutput
     from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
@@ -55,6 +57,7 @@ __all__ = [
     "Cosmos3VideoPipeline",
     "CosmosActionCondition",
     "DemoLimits",
+    "Estimator",
     "ImageOutput",
     "InputProcessor",
     "Job",
@@ -62,6 +65,7 @@ __all__ = [
     "JobResult",
     "KVCacheConfig",
     "LimitError",
+    "Loading",
     "Parallelism",
     "Plan",
     "SeaCacheConfig",
@@ -78,8 +82,10 @@ __all__ = [
     "UnsafeContentError",
     "Upsampler",
     "VideoOutput",
+    "Workload",
     "build_app",
     "build_demo",
+    "is_out_of_memory",
     "load_jobs",
     "read_metadata",
     "render_batch",
@@ -94,6 +100,7 @@ _NAMES_BY_MODULE = {
     "omni_models.runtime.ranks": ["Parallelism"],
     ".apps.batch.jobs.job": ["Job"],
     ".apps.batch.jobs.load": ["JobFileError", "load_jobs"],
+    "omni_models.runtime.memory": ["is_out_of_memory"],
     ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
     ".apps.demo.page": ["build_demo"],
     ".apps.demo.limits": ["DemoLimits"],
@@ -116,7 +123,8 @@ _NAMES_BY_MODULE = {
     ".text.errors": ["ContextLengthError"],
     ".text.inputs": ["InputProcessor"],
     ".cosmos3.futures": ["CallFuture"],
-    ".cosmos3.plan": ["Plan"],
+    ".cosmos3.plan": ["Plan", "Workload"],
+    ".cosmos3.memory": ["Estimator", "Loading"],
     ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],
     ".text.pipeline": ["TextPipeline"],

@@ -27,10 +27,10 @@ class DevicePlacement(DiffusionPipeline):
     model_cpu_offload_seq = "transformer->vae->sound_tokenizer"
 
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
-        """Compile the generation tower, for every pipeline that shares it. The next call does the work.
+        """Compile the generation transformer, for every pipeline that shares it. The next call does the work.
 
         Args:
-            cuda_graphs: On a GPU, replay the tower as a graph for small inputs, where launch overhead dominates.
+            cuda_graphs: On a GPU, replay it as a graph for small inputs, where launch overhead dominates.
             options: For `torch.compile`.
         """
         self._require_no_offload("compile")
@@ -38,7 +38,7 @@ class DevicePlacement(DiffusionPipeline):
         return self
 
     def enable_cuda_graphs(self) -> Self:
-        """On a GPU, replay the generation tower and the upsampler as graphs, without compiling.
+        """On a GPU, replay the generation transformer and the upsampler as graphs, without compiling.
 
         It pays for small inputs, where launch overhead dominates, and holds for all pipelines on this transformer.
         """
@@ -47,18 +47,18 @@ class DevicePlacement(DiffusionPipeline):
         return self
 
     def _require_no_offload(self, feature: str) -> None:
-        if is_offloaded(self.transformer):
+        if self.is_offloaded:
             raise ArgumentError(
                 "`{}` does not go with an offload, whose weights keep moving. `low_memory` does.", feature
             )
 
     def enable_pass_sharing(self, max_tokens: int = DEFAULT_MAX_TOKENS) -> Self:
-        """Let calls from several threads share passes of the generation tower, as they do by default.
+        """Let calls from several threads share forward passes, as they do by default.
 
         It holds for every pipeline that shares the transformer.
 
         Args:
-            max_tokens: The most media tokens in a shared pass. A call that has more by itself runs alone.
+            max_tokens: The most media tokens in a shared forward pass. A call that has more by itself runs alone.
         """
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
             raise ArgumentError("`max_tokens` should be a whole number of at least 1 (got {!r}).", max_tokens)
@@ -66,7 +66,7 @@ class DevicePlacement(DiffusionPipeline):
         return self
 
     def disable_pass_sharing(self) -> Self:
-        """Give each call passes of its own, so that not even its rounding depends on other calls."""
+        """Give each call forward passes of its own, so that not even its rounding depends on other calls."""
         Engine.of(self.transformer).scheduler.max_tokens = 0
         return self
 
@@ -102,7 +102,7 @@ class DevicePlacement(DiffusionPipeline):
     def enable_group_offload(
         self, *args: Any, exclude_modules: str | Sequence[str] | None = None, **kwargs: Any
     ) -> None:
-        """As in diffusers, for the transformer. The VAE and the sound tokenizer stay on the device."""
+        """As in diffusers, for the transformer. The VAE and `sound_tokenizer` stay on the device."""
         self._require_resident()
         excluded = [exclude_modules] if isinstance(exclude_modules, str) else list(exclude_modules or ())
         present = [name for name in self._exclude_from_cpu_offload if isinstance(getattr(self, name), torch.nn.Module)]
@@ -119,6 +119,18 @@ class DevicePlacement(DiffusionPipeline):
         self._require_movable()
         if self.transformer.text_source is not None:
             raise ArgumentError("This offload streams both towers itself, so load the model without `low_memory`.")
+
+    @property
+    def is_offloaded(self) -> bool:
+        return is_offloaded(self.transformer)
+
+    @property
+    def execution_device(self) -> torch.device:
+        """Where calls compute. Under an offload, `device` is where the weights wait."""
+        # diffusers finds it by walking every module of every component, which would slow each call.
+        return super()._execution_device if self.is_offloaded else self.device
+
+    _execution_device = execution_device
 
     @property
     def device(self) -> torch.device:

@@ -1,130 +1,138 @@
-"""A pipeline's way between pixels and latents, for users who mix or interpolate those."""
+"""Between pixels, seeds and latents, for users who mix or interpolate latents.
+
+Latents are float32 [batch, channels, frames, height, width], as `output_type="latent"` gives them.
+"""
 
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 import torch
+from diffusers import AutoencoderKLWan
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from omni_models.vae.wan import decode_images, decode_video, encode_video
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
-from omni_pipelines.cosmos3.safety import check_frames
-from omni_pipelines.diffusion.noise import Noise
+from omni_pipelines.cosmos3.safety import SafetyChecker, check_frames
+from omni_pipelines.media.file_kinds import is_image
 from omni_pipelines.media.fit import as_vae_input, fit
-from omni_pipelines.media.pixels import to_output
-from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.pixels import to_output, to_video_output
+from omni_pipelines.media.read import read_image, read_videos
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
+from omni_pipelines.spec.arguments import Arguments, Count
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError, Message
-from omni_pipelines.spec.inputs import images_in, is_image, videos_in
-from omni_pipelines.spec.limits import limit, require_within
-from omni_pipelines.spec.requests import ImageRequest, Request
-from omni_pipelines.spec.resolve import resolve
-from omni_pipelines.spec.video_requests import VideoRequest
+from omni_pipelines.spec.inputs import images_in
+from omni_pipelines.spec.limits import limit, require_room, require_within
+from omni_pipelines.spec.recipes import DEFAULT_RECIPE
+from omni_pipelines.spec.resolve import default_arguments
+from omni_pipelines.spec.values import Fps, Seeds, as_list
 
 
-class LatentMethods:
-    """Latents are float32 [batch, channels, frames, height, width], as `output_type="latent"` gives them."""
+class _Size(Arguments):
+    height: Count | None
+    width: Count | None
 
-    transformer: Any
-    vae: Any
-    safety_checker: Any
-    name_or_path: Any
-    _execution_device: Any
 
-    @property
-    def checkpoint(self) -> Checkpoint:
-        raise NotImplementedError
+class _NoiseArguments(_Size):
+    seed: Seeds
+    num_frames: Count | None
 
-    @property
-    def _request_class(self) -> type[Request] | None:
-        """None for the class that serves several modes."""
-        return None
 
-    def encode(self, media: Any, *, height: int | None = None, width: int | None = None) -> Tensor:
-        """The latents of images or videos. A list of images is a batch for an image pipeline, and else a video.
+class _DecodeArguments(Arguments):
+    output_type: Literal["pil", "np", "pt"]
+    fps: Fps | None
 
-        Args:
-            height: With `width`, the size to scale and crop to. If left out, the input's own, rounded down.
-        """
-        checkpoint = self.checkpoint
-        stride, clips = checkpoint.spatial_stride, self._videos_in(media)
-        shapes = {(*clip.size, clip.length(at_most=limit("frames") + 1)) for clip in clips}
-        if len({shape[2:] if height and width else shape for shape in shapes}) != 1:
-            raise ArgumentError("`media` should have one size and one length. `height` and `width` give it one size.")
-        own_height, own_width, length = shapes.pop()
-        require_within("frames", length, Message("`media`"))
-        size = {"height": height or max(stride, own_height // stride * stride)}
-        size["width"] = width or max(stride, own_width // stride * stride)
-        request = resolve(ImageRequest, {"prompt": [""] * len(clips), **size}, checkpoint.for_any_mode())
-        request.require_room(request.height, request.width, length)
-        count = frames_on_grid(checkpoint, length, "`media`", round_up=False)
 
-        def encoded(clip: VideoReader) -> Tensor:
-            frames = (fit(frame, request.height, request.width) for frame in islice(clip.frames(), count))
-            return encode_video(self.vae, as_vae_input(frames))
+def encode_media(
+    vae: AutoencoderKLWan, checkpoint: Checkpoint, media: Any, height: int | None, width: int | None, as_batch: bool
+) -> Tensor:
+    asked = _Size.check({"height": height, "width": width})
+    videos = _videos_of(media, as_batch)
+    sizes = {video.size for video in videos}
+    lengths = {video.length(at_most=limit("frames") + 1) for video in videos}
+    if len(lengths) > 1 or (len(sizes) > 1 and not (asked.height and asked.width)):
+        raise ArgumentError("`media` should have one size and one length. `height` and `width` give it one size.")
 
-        with self.transformer.weights_lock.using():
-            return torch.cat([encoded(clip) for clip in clips])
+    own_height, own_width = checkpoint.trimmed_size(*sizes.pop())
+    height, width = asked.height or own_height, asked.width or own_width
+    length = lengths.pop()
+    checkpoint.require_size(height, width)
+    require_within("frames", length, Message("`media`"))
+    require_room(len(videos), length, height, width)
+    count = frames_on_grid(checkpoint, length, "`media`", round_up=False)
 
-    def decode(self, latents: Tensor, *, output_type: str = "pil", fps: float | None = None) -> Any:
-        """An `ImageOutput` for latents of one frame, and otherwise a `VideoOutput` at `fps` or the usual rate."""
-        channels = self.transformer.spec.latent_channel
-        if not isinstance(latents, Tensor) or latents.ndim != 5 or latents.shape[1] != channels or not latents.numel():
-            got = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
-            raise ArgumentError(
-                "`latents` should be a tensor [batch, {}, frames, height, width] (got {}).", channels, got
-            )
-        if output_type not in ("pil", "np", "pt"):
-            raise ArgumentError("`output_type` should be 'pil', 'np' or 'pt' (got {!r}).", output_type)
-        is_video, checkpoint = latents.shape[2] > 1, self.checkpoint
-        if fps is not None and not is_video:
+    latents = []
+    for video in videos:
+        frames = [fit(frame, height, width) for frame in islice(video.frames(), count)]
+        latents.append(encode_video(vae, as_vae_input(frames)))
+    return torch.cat(latents)
+
+
+def _videos_of(media: Any, as_batch: bool) -> list[VideoReader]:
+    """An image is a video of one frame. A list of images is one video, unless `as_batch`."""
+    items = as_list(media)
+    if not items:
+        raise ArgumentError("`media` is empty.")
+    if is_image(items[0]) and (as_batch or len(items) == 1):
+        return [FramesInMemory([read_image(image, "media")]) for image in images_in(media)]
+    return read_videos(media, "media")
+
+
+def decode_latents(
+    vae: AutoencoderKLWan,
+    checkpoint: Checkpoint,
+    checker: SafetyChecker | None,
+    latents: Tensor,
+    output_type: str,
+    fps: float | None,
+) -> ImageOutput | VideoOutput:
+    asked = _DecodeArguments.check({"output_type": output_type, "fps": fps})
+    channels = vae.config["z_dim"]
+    if not isinstance(latents, Tensor) or latents.ndim != 5 or latents.shape[1] != channels or not latents.numel():
+        got = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
+        raise ArgumentError("`latents` should be a tensor [batch, {}, frames, height, width] (got {}).", channels, got)
+    batch, _, latent_frames, rows, columns = latents.shape
+    frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
+    require_room(batch, frames, rows * checkpoint.spatial_stride, columns * checkpoint.spatial_stride)
+
+    def checked(pixels: Tensor) -> Tensor:
+        return check_frames(checker, pixels * 0.5 + 0.5)
+
+    if frames == 1:
+        if fps is not None:
             raise ArgumentError("`fps` goes with the latents of a video, and these have one frame.")
-        height, width = (side * checkpoint.spatial_stride for side in latents.shape[3:])
-        frames = (latents.shape[2] - 1) * checkpoint.temporal_stride + 1
-        arguments = {"prompt": [""] * len(latents), "negative_prompt": "", "fps": fps, "num_frames": frames}
-        request = resolve(VideoRequest, arguments | {"height": height, "width": width}, checkpoint.for_any_mode())
+        images = [checked(image) for image in decode_images(vae, latents).split(1)]
+        return ImageOutput(to_output(torch.cat(images), output_type))
 
-        with self.transformer.weights_lock.using():
-            if is_video:
-                samples = [torch.cat(list(decode_video(self.vae, clip))) for clip in latents]
-            else:
-                samples = list(decode_images(self.vae, latents).split(1))
-            pixels = to_output(
-                torch.cat([check_frames(self.safety_checker, x * 0.5 + 0.5) for x in samples]), output_type
-            )
-        if not is_video:
-            return ImageOutput(pixels, model=self.name_or_path)
-        if output_type == "pil":
-            clips = [pixels[start : start + frames] for start in range(0, len(pixels), frames)]
-        else:
-            clips = pixels.reshape(len(latents), frames, *pixels.shape[1:])
-        return VideoOutput(clips, fps=request.fps, model=self.name_or_path, output_type=output_type)
+    videos = [checked(torch.cat(list(decode_video(vae, sample)))) for sample in latents]
+    usual_fps = default_arguments("video", DEFAULT_RECIPE, checkpoint.for_any_mode())["fps"]
+    return VideoOutput(to_video_output(videos, output_type), fps=asked.fps or usual_fps, output_type=output_type)
 
-    def noise(
-        self, seed: Any, *, height: int | None = None, width: int | None = None, num_frames: int | None = None
-    ) -> Tensor:
-        """The noise that a seed, or each of a list, starts from. Pass it, or a mix of several, as `latents`."""
-        request_class = self._request_class
-        if request_class is not ImageRequest and request_class is not VideoRequest:
-            raise NotImplementedError("`noise` is for Cosmos3ImagePipeline and Cosmos3VideoPipeline.")
-        if seed is None:
-            raise ArgumentError("`seed` is required.")
-        count = len(seed) if np.ndim(seed) else 1
-        arguments = {"prompt": [""] * count, "negative_prompt": "", "seed": seed, "num_frames": num_frames}
-        checkpoint = self.checkpoint
-        request: Any = resolve(request_class, arguments | {"height": height, "width": width}, checkpoint)
-        frames = getattr(request, "num_frames", 1)
-        frames = frames_on_grid(checkpoint, frames, "`num_frames`", round_up=request.rules.rounds_frames_up)
-        shape = (self.transformer.spec.latent_channel, *checkpoint.latent_grid(frames, request.height, request.width))
-        return Noise(request, self._execution_device, None).draw(shape)
 
-    def _videos_in(self, media: Any) -> list[VideoReader]:
-        is_list = isinstance(media, list | tuple)
-        if is_list and not media:
-            raise ArgumentError("`media` is empty.")
-        if is_image(media[0] if is_list else media) and (not is_list or self._request_class is ImageRequest):
-            return [FramesInMemory([read_image(picture, "media")]) for picture in images_in(media)]
-        return [read_video(clip, "media") for clip in videos_in(media)]
+def seed_noise(
+    mode: str,
+    checkpoint: Checkpoint,
+    channels: int,
+    seed: Any,
+    height: int | None,
+    width: int | None,
+    num_frames: int | None,
+) -> Tensor:
+    """What a call of this mode draws first. A size that is left out is the mode's default."""
+    if mode not in ("image", "video"):
+        raise NotImplementedError("`noise` is for Cosmos3ImagePipeline and Cosmos3VideoPipeline.")
+    if mode == "image" and num_frames is not None:
+        raise ArgumentError("`num_frames` goes with Cosmos3VideoPipeline.")
+    asked = _NoiseArguments.check({"seed": seed, "height": height, "width": width, "num_frames": num_frames})
+    seeds = as_list(asked.seed)
+    if not seeds:
+        raise ArgumentError("`seed` is empty.")
+    size = default_arguments(mode, DEFAULT_RECIPE, checkpoint) | asked.model_dump(exclude_none=True)
+    checkpoint.require_size(size["height"], size["width"])
+    frames = frames_on_grid(checkpoint, size.get("num_frames", 1), "`num_frames`", round_up=True)
+    require_room(len(seeds), frames, size["height"], size["width"])
+
+    shape = (len(seeds), channels, *checkpoint.latent_grid(frames, size["height"], size["width"]))
+    return randn_tensor(shape, [torch.Generator().manual_seed(seed) for seed in seeds], dtype=torch.float32)

@@ -25,8 +25,6 @@ class LoraMethods:
     """
 
     transformer: Any
-    transformer_name = "transformer"
-    lora_scale = 1.0  # In diffusers a call can change it. Here a call takes `lora=`.
 
     def load_lora_weights(
         self,
@@ -119,19 +117,6 @@ class LoraMethods:
         if return_lora_metadata:
             return tensors, config or None
         return with_config_applied(tensors, config) if config else tensors
-
-    @classmethod
-    def load_lora_into_transformer(
-        cls,
-        state_dict: Mapping[str, Tensor],
-        transformer: Cosmos3VFMTransformer,
-        adapter_name: str | None = None,
-        _pipeline: Any = None,
-        low_cpu_mem_usage: bool = False,
-        hotswap: bool = False,
-        metadata: Mapping[str, Any] | None = None,
-    ) -> None:
-        transformer.load_lora_adapter(state_dict, hotswap=hotswap, adapter_name=adapter_name, metadata=metadata)
 
     @classmethod
     def save_lora_weights(

@@ -12,6 +12,7 @@ from diffusers import AutoencoderKLWan
 from omni_models.cosmos3.checkpoint import TEXT_PARTS, read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json
+from omni_models.runtime import memory
 from omni_pipelines.cosmos3.checkpoint import (
     INDEX,
     MODULAR_INDEX,
@@ -62,7 +63,10 @@ class Footprint:
 
 
 class Estimator:
+    """Estimates from the configs of the checkpoint in `folder`."""
+
     def __init__(self, folder: Path, name: PathLike) -> None:
+        self.folder = folder
         with torch.device("meta"):
             self.vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json"))
             self.model = Cosmos3VFMTransformer(**read_config(folder / "transformer").model_dump())
@@ -80,6 +84,10 @@ class Estimator:
     @classmethod
     def of(cls, name: PathLike, revision: str | None = None) -> "Estimator":
         return cls(locate(name, _CONFIGS, OPTIONAL_FILES, revision=revision), name)
+
+    @staticmethod
+    def free_bytes(device: torch.device) -> int:
+        return memory.free_bytes(device)
 
     def plan(self, mode: str, arguments: Mapping[str, Any]) -> Plan[Any]:
         """As `pipe.plan`, before the model is loaded."""
@@ -108,17 +116,14 @@ class Estimator:
         # A layer keeps these for its backward pass, some of them in float32.
         layer_bytes = tokens * (4 * spec.intermediate_size * itemsize + 12 * spec.hidden_size * 4)
         layer_bytes += (text_tokens + tokens) * kv_bytes_per_token
-        activations = (
-            layers * tokens * spec.hidden_size * itemsize + 2 * layer_bytes if recomputes else layers * layer_bytes
-        )
+        activations = layers * layer_bytes
+        if recomputes:  # Only each layer's input is kept.
+            activations = layers * tokens * spec.hidden_size * itemsize + 2 * layer_bytes
         step = activations + 2 * layers * text_tokens * kv_bytes_per_token  # Each text is there alone, and joined.
 
         validation = self.footprint(Workload(workload.width, workload.height), loading)
-        adapter_values = (
-            layers
-            * _ADAPTER_RANK
-            * (4 * spec.hidden_size + 2 * spec.head_dim * (spec.num_attention_heads + spec.num_key_value_heads))
-        )
+        projected = spec.head_dim * (spec.num_attention_heads + spec.num_key_value_heads)
+        adapter_values = layers * _ADAPTER_RANK * (4 * spec.hidden_size + 2 * projected)
         adapter = 16 * adapter_values  # in float32, with gradients and Adam's two averages
         return Footprint(validation.weights + adapter, text_cache_bytes + max(step, validation.working))
 
@@ -158,7 +163,3 @@ def _stored_dtype(folder: Path) -> torch.dtype:
 def _stored_bytes(weight: torch.Tensor, dtype: torch.dtype) -> int:
     is_fp8 = weight.dtype.itemsize == 1
     return weight.numel() * (1 if is_fp8 else dtype.itemsize)
-
-
-def gib(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

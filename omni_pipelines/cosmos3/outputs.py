@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from diffusers.utils import BaseOutput
@@ -25,7 +25,6 @@ from omni_pipelines.media.write_image import write_image
 from omni_pipelines.media.write_video import Audio, video_writer
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
-from omni_pipelines.spec.inputs import is_image
 from omni_pipelines.spec.requests import Request
 
 _PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
@@ -43,8 +42,15 @@ def common_fields(request: Request, context: CallContext) -> dict[str, Any]:
     }
 
 
+class _Output(BaseOutput):
+    def select(self, index: int) -> Self:
+        """The output of one sample of the batch."""
+        fields = {name: self[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in self}
+        return replace(self, **fields)
+
+
 @dataclass(repr=False)
-class ImageOutput(BaseOutput):
+class ImageOutput(_Output):
     """`images` is a list of PIL images, or one array or tensor, as `output_type` asked.
 
     `seeds` has None where the noise came from a `generator` or `latents`. Otherwise `pipe(**settings[i])` draws
@@ -91,10 +97,10 @@ class ImageOutput(BaseOutput):
 
 
 @dataclass(repr=False)
-class VideoOutput(BaseOutput):
+class VideoOutput(_Output):
     """`frames` has a video for each sample: a list of PIL images, a slice of one array or tensor, or a file's path.
 
-    `audio` is [batch, channels, samples] in -1..1, as long as the image, or None.
+    `audio` is [batch, channels, samples] in -1..1, as long as the video, or None.
     """
 
     frames: Any
@@ -115,35 +121,29 @@ class VideoOutput(BaseOutput):
 
         `path` may be a binary file object, for one video. Then `format`, such as "mp4", says what to write.
         """
-        return saved(partial(self._save, metadata=metadata), len(self._clips()), path, format)
+        return saved(partial(self._save, metadata=metadata), len(self.frames), path, format)
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if self.output_type in ("latent", "file"):
             held = "latents" if self.output_type == "latent" else f"only the path {self.frames[0]}"
             raise ValueError(f"This output holds {held}. Call the pipeline with output_type='pil' to get frames.")
-        clips = self._clips()
-        paths = numbered(path, len(clips))
+        paths = numbered(path, len(self.frames))
         for index, target in enumerate(paths):
             record = saved_record(self.pipeline, self, index) if metadata else None
             sound = audio_of(self.audio, index, self.sample_rate)
             with video_writer(target, self.fps or 24, sound, record) as add:
-                for image in to_pil(clips[index]):
+                for image in to_pil(self.frames[index]):
                     add(np.asarray(image)[None])
         return paths
 
-    def _clips(self) -> Any:
-        """An output that was made by hand may hold the frames of one video, without the list of videos around them."""
-        is_one_video = self.output_type != "file" and len(self.frames) > 0 and is_image(self.frames[0])
-        return [self.frames] if is_one_video else self.frames
-
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self._clips())} videos, seeds={self.seeds})"
+        return f"{type(self).__name__}({len(self.frames)} videos, seeds={self.seeds})"
 
     def _repr_html_(self) -> str | None:
         if self.output_type in ("latent", "file", "actions"):
             return None
         with TemporaryDirectory() as folder:
-            paths = VideoOutput._save(self, Path(folder, "clip.mp4"), metadata=False)
+            paths = VideoOutput._save(self, Path(folder, "video.mp4"), metadata=False)
             clips = [path.read_bytes() for path in paths]
         playing = "controls loop" if self.audio is not None else "controls loop autoplay muted"
         tags = []
@@ -173,11 +173,6 @@ class ActionOutput(VideoOutput):
             raise ValueError("This output holds only actions. Save them as .json.")
         paths = super()._save(path, metadata=metadata)
         return paths + write_actions(self.actions, [path.with_suffix(ACTIONS_SUFFIX) for path in paths])
-
-
-def one_sample(output: Any, index: int) -> Any:
-    fields = {name: output[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in output}
-    return replace(output, **fields)
 
 
 def require_finite_audio(audio: Tensor) -> None:

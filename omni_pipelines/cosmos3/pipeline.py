@@ -9,13 +9,14 @@ from typing import Any, Self, TypeVar
 
 import torch
 from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, SchedulerMixin
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.adapters import adapter_names
 from omni_models.loading.files import HUB_OPTIONS
 from omni_models.loading.quantization import WEIGHT_ONLY, require_known, require_matmul
-from omni_models.runtime.memory import is_offloaded, keep_freed_memory
+from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
 from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
 from omni_pipelines.cosmos3.callbacks import CallbackAttributes
@@ -24,7 +25,7 @@ from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.device_placement import DevicePlacement, devices_for
 from omni_pipelines.cosmos3.footprint import working_bytes
 from omni_pipelines.cosmos3.futures import CallFuture, CallQueue
-from omni_pipelines.cosmos3.latents import LatentMethods
+from omni_pipelines.cosmos3.latents import decode_latents, encode_media, seed_noise
 from omni_pipelines.cosmos3.lora import LoraMethods, transformer_for_call
 from omni_pipelines.cosmos3.plan import Mode, Plan
 from omni_pipelines.cosmos3.provenance import UNRECORDABLE, AsPublished, model_changes
@@ -40,12 +41,13 @@ from omni_pipelines.diffusion.step_caches.config import FewerSteps, active_step_
 from omni_pipelines.diffusion.step_caches.registration import register_with_cache_dit
 from omni_pipelines.kv.sessions import SessionManager
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
-from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.file_kinds import group_frame_files
+from omni_pipelines.media.files import file_digest, require_writable
 from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
-from omni_pipelines.spec.files import PathLike, require_writable
+from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 from omni_pipelines.spec.requests import Request
@@ -65,13 +67,13 @@ _FOREIGN_COMPONENTS = {
     "video_processor": "It prepares videos itself.",
 }
 _LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora", "parallel", "compile", "cuda_graphs")
-P = TypeVar("P", bound=Plan[Any])
 T = TypeVar("T")
 
 
-class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlacement):
+class Cosmos3Pipeline(LoraMethods, CallbackAttributes, DevicePlacement):
     _optional_components = ["sound_tokenizer", "safety_checker"]
     _callback_tensor_inputs = ["latents", "denoised"]
+    _encodes_list_as_batch = False  # Otherwise `encode` takes a list of images for the frames of one video.
 
     def __init__(
         self,
@@ -161,7 +163,7 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
             device_map: One device such as "cuda", "balanced", or a device for each component.
             low_memory: Leave the text tower in its files, and bring it in a layer at a time for each new prompt.
             quantize: Store the towers' weights in 8 bits, which changes the image a little. The dynamic kinds
-                quantize the activations too, and multiply in 8 bits.
+                quantize the activations too, and run the matmuls in 8 bits.
             lora: Adapters to load and make active: a weight for each file, folder or Hub id.
             parallel: Under torchrun, share each call between the processes. Each takes its own GPU.
             compile: Call `compile()` at the end.
@@ -273,11 +275,46 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
             *configs, self.defaults, self.video_negative_prompt, has_sound_tokenizer=has_sound_tokenizer
         )
 
-    def _plan(self, plan_mode: Callable[[Mapping[str, Any], Checkpoint], P], arguments: Mapping[str, Any]) -> P:
+    @property
+    def weights_digest(self) -> str | None:
+        """The hash of the checkpoint's weight files, if the pipeline was loaded from one."""
+        weights = self._published.weights
+        return None if weights is None else weights.digest
+
+    def model_record(self) -> dict[str, Any]:
+        """What a saved file would record about the model as it is now."""
+        return {
+            **model_changes(self._published, self.transformer, self.vae, self.scheduler),
+            "model": self.name_or_path,
+            "model_digest": self.weights_digest,
+            "attention_backend": self.transformer.approximate_attention,
+        }
+
+    def encode(self, media: Any, *, height: int | None = None, width: int | None = None) -> Tensor:
+        """The latents of images or videos. A list of images is a batch for an image pipeline, and else a video.
+
+        Args:
+            height: With `width`, the size to scale and crop to. If left out, the input's own, rounded down.
+        """
+        with self.transformer.weights_lock.using():
+            return encode_media(self.vae, self.checkpoint, media, height, width, self._encodes_list_as_batch)
+
+    def decode(self, latents: Tensor, *, output_type: str = "pil", fps: float | None = None) -> Any:
+        """An `ImageOutput` for latents of one frame, and otherwise a `VideoOutput` at `fps` or the usual rate."""
+        with self.transformer.weights_lock.using():
+            output = decode_latents(self.vae, self.checkpoint, self.safety_checker, latents, output_type, fps)
+        return replace(output, model=self.name_or_path)
+
+    def _call(self, mode: Mode, arguments: Mapping[str, Any], *, safety_check: bool = True) -> Any:
+        """Every `__call__` comes here."""
+        plan = self._plan(mode, arguments)
+        return self._generate(mode.generate, plan, safety_check=safety_check)
+
+    def _plan(self, mode: Mode, arguments: Mapping[str, Any]) -> Plan[Any]:
         step_cache = active_step_cache(self.transformer, arguments.get("step_cache"))
         if isinstance(step_cache, FewerSteps) and arguments.get("num_inference_steps") is None:
             arguments = {**arguments, "num_inference_steps": step_cache.num_inference_steps}
-        plan = plan_mode(arguments, self.checkpoint)
+        plan = mode.plan(arguments, self.checkpoint)
         if plan.request.cancel is not None and self.transformer.ranks is not None:
             raise ArgumentError("`cancel` does not go with `parallel`, whose processes have to stop together.")
         return replace(plan, step_cache=step_cache)
@@ -309,13 +346,14 @@ class Cosmos3Pipeline(LatentMethods, LoraMethods, CallbackAttributes, DevicePlac
 
     def _context_for(self, plan: Plan[Any], *, safety_check: bool) -> CallContext:
         """The only code that reads the pipeline during a call."""
-        request, device = plan.request, self._execution_device
+        request, device = plan.request, self.execution_device
         transformer = transformer_for_call(self.transformer, request.lora)
         steering = Steering(request.guidance_scale)
+        files = [path for path in request.input_paths() if Path(path).expanduser().is_file()]
         stats = Stats(
             approximate_attention=transformer.approximate_attention,
             changes=model_changes(self._published, transformer, self.vae, self.scheduler),
-            input_digests={path: file_digest(path) for path in request.input_files()},
+            input_digests={path: file_digest(path) for path in files},
             weights=self._published.weights,
         )
         for name in ("sound_latents", "action_latents"):
@@ -365,14 +403,9 @@ class ModePipeline(Cosmos3Pipeline):
     def _request_class(self) -> type[Request]:
         return self._mode().request_class
 
-    def _call(self, arguments: Mapping[str, Any]) -> Any:
-        mode = self._mode()
-        plan = self._plan(mode.plan, arguments)
-        return self._generate(mode.generate, plan)
-
     def plan(self, *args: Any, **kwargs: Any) -> Plan[Any]:
         """Resolve a call with these arguments and open its inputs, without running or writing anything."""
-        plan = self._plan(self._mode().plan, bound_arguments(self, args, kwargs))
+        plan = self._plan(self._mode(), bound_arguments(self, args, kwargs))
         spec, itemsize = self.transformer.spec, self.dtype.itemsize
         needed = working_bytes(plan.workload, plan.checkpoint, spec, self.vae, itemsize, tiled=False)
         return replace(plan, memory_bytes=needed)
@@ -389,8 +422,8 @@ class ModePipeline(Cosmos3Pipeline):
             raise ValueError(f"A plan goes alone, and has to come from a {type(self).__name__}.")
         plan = args[0] if is_planned else self.plan(*args, **kwargs)
 
-        future = CallFuture(plan, partial(self._generate, self._mode().generate), self._execution_device)
-        tokens = math.inf if is_offloaded(self.transformer) else plan.tokens  # An offload serves one call at a time.
+        future = CallFuture(plan, partial(self._generate, self._mode().generate), self.execution_device)
+        tokens = math.inf if self.is_offloaded else plan.tokens  # An offload serves one call at a time.
         CallQueue.of(Engine.of(self.transformer)).add(future, tokens)
         return future
 
@@ -401,10 +434,17 @@ class ModePipeline(Cosmos3Pipeline):
         """
         return run_sweep(self, {"prompt": prompt, **arguments})
 
+    def noise(
+        self, seed: Any, *, height: int | None = None, width: int | None = None, num_frames: int | None = None
+    ) -> Tensor:
+        """The noise that a seed, or each of a list, starts from. Pass it, or a mix of several, as `latents`."""
+        kind, channels = self._request_class.kind, self.transformer.spec.latent_channel
+        return seed_noise(kind, self.checkpoint, channels, seed, height, width, num_frames).to(self.execution_device)
+
     @classmethod
     def check_arguments(cls, **arguments: Any) -> None:
-        """Raise the `ValueError` that a call with these arguments would, as far as that shows without a model."""
-        resolve(cls._mode().request_class, arguments)
+        """Raise the `ArgumentError` that a call with these arguments would, as far as that shows without a model."""
+        resolve(cls._mode().request_class, arguments | {"video": group_frame_files(arguments.get("video"))})
 
     def default_arguments(self, recipe: str = DEFAULT_RECIPE) -> dict[str, Any]:
         """The values that a call takes for what it leaves out. A `ValueError` if the checkpoint lacks this mode."""

@@ -17,11 +17,11 @@ from PIL import Image
 from omni_models.runtime.ranks import Ranks
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
 from omni_pipelines.cosmos3.plan import Plan
+from omni_pipelines.media.file_kinds import is_image
 from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import input_paths, is_path
-from omni_pipelines.spec.inputs import is_image
 from omni_pipelines.spec.limits import require_within
 
 _NOT_IN_A_SWEEP = (

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from omni_pipelines.media.audio_track import has_audio_track, read_audio_track, write_as_stereo
+from omni_pipelines.media.file_kinds import is_for_pillow
+from omni_pipelines.media.read import existing_file
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_for_pillow
 from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.inputs import TimedFrames
 
@@ -39,10 +40,7 @@ def carries_audio(source: Any) -> bool:
 
 
 def _from_file(source: Any, rate: int, length: int, name: str) -> np.ndarray:
-    path = Path(source).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(f"`{name}`: there is no file {str(path)!r}.")
-    return read_audio_track(path, rate, length, name)
+    return read_audio_track(existing_file(source, name), rate, length, name)
 
 
 def _from_samples(source: Any, rate: int, length: int, name: str) -> np.ndarray:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 from uuid import uuid4
 
@@ -27,6 +27,18 @@ def numbered(path: PathLike, count: int) -> list[Path]:
     if count == 1:
         return [path]
     return [path.with_stem(f"{path.stem}-{number}") for number in range(1, count + 1)]
+
+
+def require_writable(path: Path) -> None:
+    """Tries the folder now, so that a render is not lost at its end."""
+    folder = path.expanduser().parent
+    if path.expanduser().is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(f"Cannot write in {folder}: {error.strerror}.") from None
 
 
 def saved(write: Callable[[Path], list[Path]], samples: int, destination: Destination, kind: str | None) -> list[Path]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from omni_pipelines.media.file_kinds import is_animation
 from omni_pipelines.media.read import read_image_with_alpha
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_animation
 from omni_pipelines.spec.files import is_path
 
 _NOISE = 8  # of 255. Lossy compression leaves less than this in a flat area.

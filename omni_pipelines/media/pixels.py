@@ -22,6 +22,14 @@ def to_output(pixels: Tensor, output_type: str) -> Any:
     return pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
+def to_video_output(videos: list[Tensor], output_type: str) -> Any:
+    """From each [frames, 3, height, width] to a list of PIL frames for each, or to one array or tensor of them all."""
+    if output_type == "pil":
+        return [to_output(video, "pil") for video in videos]
+    frames = to_output(torch.cat(videos), output_type)
+    return frames.reshape(len(videos), -1, *frames.shape[1:])
+
+
 def to_pil(output: Any) -> list[Image.Image]:
     """The inverse of `to_output`, to 8 bits."""
     if not isinstance(output, np.ndarray | Tensor):

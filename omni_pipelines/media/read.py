@@ -13,13 +13,14 @@ from PIL import Image
 from torch import Tensor
 
 from omni_pipelines.media.arrays import frames_of_array, on_white
+from omni_pipelines.media.file_kinds import group_frame_files, is_for_pillow, is_image
 from omni_pipelines.media.read_ffmpeg import VideoFile
 from omni_pipelines.media.read_pillow import Animation, read_image_file, read_opened_image
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
-from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_for_pillow
+from omni_pipelines.spec.arguments import parsed
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import is_path
-from omni_pipelines.spec.inputs import TimedFrames, images_in, is_image, videos_in
+from omni_pipelines.spec.inputs import TimedFrames, images_in, videos_in
 
 
 def read_image(source: Any, name: str = "image") -> Tensor:
@@ -30,11 +31,11 @@ def read_image(source: Any, name: str = "image") -> Tensor:
 def read_image_with_alpha(source: Any, name: str) -> Tensor:
     """Like `read_image`, but a source that has alpha keeps it, as a fourth channel."""
     if is_path(source):
-        return _read_image_file(_existing_file(source, name), name)
+        return _read_image_file(existing_file(source, name), name)
     if isinstance(source, Image.Image):
         return read_opened_image(source, name)
     if isinstance(source, dict):
-        frames = [read_image_with_alpha(picture, name) for picture in _checked(images_in, source, name)]
+        frames = [read_image_with_alpha(picture, name) for picture in parsed(name, images_in, source)]
     else:
         frames = list(frames_of_array(source, name, one_frame=getattr(source, "ndim", 0) != 4))
     if len(frames) != 1:
@@ -44,30 +45,28 @@ def read_image_with_alpha(source: Any, name: str) -> Tensor:
 
 def read_video(source: Any, name: str = "video") -> VideoReader:
     """A path, a list of images, an array or tensor of frames, or a pipeline's output."""
-    clips = _checked(videos_in, source, name)
+    clips = parsed(name, videos_in, group_frame_files(source))
     if len(clips) != 1:
         raise ArgumentError("`{}` should be one video (got {}).", name, len(clips))
     (clip,) = clips
     if is_path(clip):
-        path = _existing_file(clip, name)
+        path = existing_file(clip, name)
         return Animation(path, name) if is_for_pillow(path) else VideoFile(path, name)
     if isinstance(clip, TimedFrames):
         return FramesInMemory(_frames_in_memory(clip.frames, name), clip.fps)
     return FramesInMemory(_frames_in_memory(clip, name))
 
 
-def _checked(unpack: Any, source: Any, name: str) -> list[Any]:
-    try:
-        return unpack(source)
-    except ValueError as error:
-        raise ArgumentError("`{}` {}.", name, error) from None
+def read_videos(value: Any, name: str = "video") -> list[VideoReader]:
+    """Each video of an argument that may hold one or several."""
+    return [read_video(video, name) for video in parsed(name, videos_in, group_frame_files(value))]
 
 
-def _existing_file(source: Any, name: str) -> Path:
+def existing_file(source: Any, name: str) -> Path:
     path = Path(source).expanduser()
     if not path.is_file():
         hint = " Download a URL first, with diffusers' load_image or load_video." if "://" in str(source) else ""
-        raise FileNotFoundError(f"`{name}`: there is no file {str(source)!r}.{hint}")
+        raise FileNotFoundError(Message("`{}`: there is no file {!r}.{}", name, str(source), hint))
     return path
 
 

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from omni_pipelines.media.arrays import frame_of_pixels
 from omni_pipelines.media.colour import ColourTags, to_srgb
+from omni_pipelines.media.file_kinds import PILLOW_ERRORS, open_image
 from omni_pipelines.media.video_reader import Shown, VideoReader, steady_rate
 from omni_pipelines.spec.errors import ArgumentError, Detail, Message
-from omni_pipelines.spec.file_kinds import PILLOW_ERRORS, open_image
 from omni_pipelines.spec.limits import require_within
 
 _UPRIGHT = {  # by EXIF orientation

@@ -46,8 +46,8 @@ class Arguments(BaseModel):
             return cls.model_validate(arguments)
         except ValidationError as error:
             known = [field.alias or name for name, field in cls.model_fields.items()]
-            faults = error.errors(include_url=False)[:_MOST_FAULTS]
-            raise _joined([_explain(fault, known) for fault in faults]) from None
+            errors = [_explain(fault, known) for fault in error.errors(include_url=False)[:_MOST_FAULTS]]
+        raise errors[0] if len(errors) == 1 else ArgumentError.join(" ", errors)
 
 
 def suggestion(name: str, known: Iterable[str]) -> Message:
@@ -72,12 +72,6 @@ def _explain(fault: Mapping[str, Any], known: Iterable[str]) -> ArgumentError:
     if name is None:
         return ArgumentError("{}" if str(reason).endswith((".", "?")) else "{}.", reason)
     return ArgumentError("`{}` {} (got {}).", name, reason, shown(fault["input"]))
-
-
-def _joined(errors: list[ArgumentError]) -> ArgumentError:
-    if len(errors) == 1:
-        return errors[0]
-    return ArgumentError(" ".join(["{}"] * len(errors)), *errors)
 
 
 def shown(value: Any) -> str:

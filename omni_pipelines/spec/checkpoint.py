@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from omni_pipelines.spec.errors import ArgumentError
+
 
 class CheckpointDefaults(BaseModel):
     """`omni_defaults.json`, in which a checkpoint may say how it is best used."""
@@ -59,6 +61,21 @@ class Checkpoint:
     def for_any_mode(self) -> "Checkpoint":
         """For work that needs only the VAE."""
         return replace(self, defaults=self.defaults.model_copy(update={"modes": None}))
+
+    def require_size(self, height: int, width: int) -> None:
+        stride = self.spatial_stride
+        for name, side in (("height", height), ("width", width)):
+            below = side - side % stride
+            if below != side:
+                nearest = f"{below} or {below + stride}" if below else stride
+                raise ArgumentError(
+                    "`{}` should be a multiple of {}, such as {} (got {}).", name, stride, nearest, side
+                )
+
+    def trimmed_size(self, height: int, width: int) -> tuple[int, int]:
+        """Rounded down to multiples of the VAE's stride, but to no less than one."""
+        stride = self.spatial_stride
+        return max(stride, height - height % stride), max(stride, width - width % stride)
 
     def whole_frames(self, count: int, *, round_up: bool) -> int:
         """The VAE takes one frame, and then a whole number of steps in time."""

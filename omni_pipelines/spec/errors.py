@@ -1,6 +1,6 @@
 """Errors that know which arguments and files they are about, so that each app can word them for its users."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from string import Formatter
@@ -26,7 +26,7 @@ class Message:
     """A template with values for its `{}` fields, kept as text, `Name`s, `Detail`s and `Path`s.
 
     The template's words in backticks are names. A value is never searched for names, so users' text stays as it is.
-    A value may itself be a `Message`.
+    A value may itself be a `Message`, or an error that was raised with one, as in `FileExistsError(Message(...))`.
     """
 
     def __init__(self, template: str, *values: object) -> None:
@@ -36,6 +36,11 @@ class Message:
             filled = _fill(piece, remaining)
             is_name = index % 2 == 1
             self.parts += [Name("".join(map(str, filled)))] if is_name else filled
+
+    @classmethod
+    def join(cls, separator: str, messages: Sequence[object]) -> Self:
+        values = [value for message in messages for value in (separator, message)][1:]
+        return cls("{}" * len(values), *values)
 
     @property
     def argument(self) -> str | None:
@@ -64,6 +69,8 @@ def _fill(template: str, values: Iterator[object]) -> Iterator[Part]:
         if field is None:
             continue
         value = formatter.convert_field(next(values), conversion)
+        if isinstance(value, Exception) and value.args and isinstance(value.args[0], Message):
+            value = value.args[0]
         if isinstance(value, Message):
             yield from value.parts
         elif isinstance(value, Path | Detail):

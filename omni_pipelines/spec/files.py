@@ -1,7 +1,6 @@
 """What can be told about an input or output file from its name, before any work."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,15 +42,3 @@ def check_video_format(path: Path, fps: float) -> str:
 
 def holds_audio(path: Any) -> bool:
     return Path(path).suffix.lower() == ".mp4"
-
-
-def require_writable(path: Path) -> None:
-    """Tries the folder now, so that a render is not lost at its end."""
-    folder = path.expanduser().parent
-    if path.expanduser().is_dir():
-        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(f"Cannot write in {folder}: {error.strerror}.") from None

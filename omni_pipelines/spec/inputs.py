@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.files import is_path
 
 USUAL_SAMPLE_RATE = 48_000  # of every published checkpoint
@@ -31,9 +29,7 @@ def recorded(source: Any) -> str:
     return str(source) if is_path(source) else "<not from a file>"
 
 
-def is_image(source: Any) -> bool:
-    if is_path(source):
-        return is_still(Path(source).expanduser())
+def is_image_in_memory(source: Any) -> bool:
     is_image_output = isinstance(source, Mapping) and "images" in source
     return is_image_output or isinstance(source, Image.Image) or getattr(source, "ndim", 0) in (2, 3)
 
@@ -51,13 +47,13 @@ def images_in(value: Any) -> list[Any]:
 
 
 def videos_in(value: Any) -> list[Any]:
-    """A list may hold the frames of one video, or several videos."""
+    """A list may hold the frames of one video, or several videos. For a list of files, see `group_frame_files`."""
     if isinstance(value, Mapping):
         return _videos_of_output(value)
     if not isinstance(value, list | tuple):
         is_batch = getattr(value, "ndim", 0) == 5
         return list(value) if is_batch else [value]
-    if not value or is_image(value[0]):
+    if not value or is_image_in_memory(value[0]):
         return [value]
     return [clip for item in value for clip in (_videos_of_output(item) if isinstance(item, Mapping) else [item])]
 

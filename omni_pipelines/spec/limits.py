@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from omni_pipelines.spec.errors import ArgumentError, Detail, LimitError
+from omni_pipelines.spec.errors import ArgumentError, Detail, LimitError, Message
 
 LIMITS = {  # name: what it counts, and the most
     "prompt_characters": ("characters in a prompt", 100_000),
@@ -51,6 +51,17 @@ def require_within(name: str, amount: int, subject: object = "That") -> None:
         raise LimitError(
             "{} has {} {}, and the limit is {:,}.{}", subject, shown, unit, most, advice, variable=variable
         )
+
+
+def require_room(samples: int, frames: int, height: int, width: int) -> None:
+    require_within("samples", samples, "The batch")
+    require_within("pixels", height * width, Message("`width` by `height`"))
+    require_within("frames", frames, "The video")
+    require_within("call_pixels", samples * frames * height * width, "The batch")
+
+
+def gib(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def require_positive(values: Mapping[str, float]) -> None:

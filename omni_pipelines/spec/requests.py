@@ -11,7 +11,7 @@ from omni_pipelines.spec.arguments import Arguments, Count, Real
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.inputs import images_in, recorded
-from omni_pipelines.spec.limits import require_within
+from omni_pipelines.spec.limits import require_room, require_within
 from omni_pipelines.spec.recipes import RECIPES, Recipe
 from omni_pipelines.spec.settings import Setting
 from omni_pipelines.spec.values import (
@@ -165,9 +165,7 @@ class Request(Arguments):
         return self
 
     def require_room(self, height: int, width: int, frames: int) -> None:
-        require_within("pixels", height * width, Message("`width` by `height`"))
-        require_within("frames", frames, "The video")
-        require_within("call_pixels", self.batch * frames * height * width, "The batch")
+        require_room(self.batch, frames, height, width)
 
     @property
     def keeps_size(self) -> bool:
@@ -210,9 +208,8 @@ class Request(Arguments):
             for index, (prompt, negative, seed) in enumerate(samples)
         ]
 
-    def input_files(self) -> set[str]:
-        inputs = [input_paths(self.inputs_of(sample)).values() for sample in range(self.batch)]
-        return {path for paths in inputs for path in paths if Path(path).expanduser().is_file()}
+    def input_paths(self) -> set[str]:
+        return {path for sample in range(self.batch) for path in input_paths(self.inputs_of(sample)).values()}
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
         """The paths of a sample's input files, for its saved settings."""

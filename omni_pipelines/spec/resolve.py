@@ -39,8 +39,6 @@ _LOW_GUIDANCE = (
     "A `guidance_scale` below 1 steers towards the negative prompt, and at 0 the prompt has no effect. "
     "To turn guidance off, pass 1."
 )
-
-
 _CANNOT_FOLLOW_INSTRUCTIONS = (
     "This checkpoint has not learnt to edit by instruction. Describe the image that you want, and give `strength` "
     "or `mask_image` with `image`."
@@ -254,18 +252,10 @@ def _fixed_by_distillation(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _check_against(checkpoint: Checkpoint, request: Request) -> None:
     if isinstance(request, Sized):
-        _require_multiple("height", request.height, checkpoint.spatial_stride)
-        _require_multiple("width", request.width, checkpoint.spatial_stride)
-    fixed = _fixed_by_distillation(checkpoint)
-    for name, value in (fixed and {"sigmas": None} | fixed).items():
+        checkpoint.require_size(request.height, request.width)
+    if not checkpoint.distilled_steps:
+        return
+    for name, value in {"sigmas": None, **_fixed_by_distillation(checkpoint)}.items():
         if getattr(request, name) != value:
             steps = checkpoint.distilled_steps
             raise ArgumentError("This distilled checkpoint takes {} unguided steps: leave `{}` out.", steps, name)
-
-
-def _require_multiple(name: str, size: int, stride: int) -> None:
-    if size % stride == 0:
-        return
-    below = size - size % stride
-    nearest = f"{below} or {below + stride}" if below else str(stride)
-    raise ArgumentError("`{}` should be a multiple of {}, such as {} (got {}).", name, stride, nearest, size)

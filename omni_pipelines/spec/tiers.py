@@ -94,4 +94,4 @@ def untrained_aspects(
     if family == "edge" and mode == "transfer":
         yield "transfer"
     if family == "distilled" and is_video and not has_image:
-        yield "video without a first `image`"
+        yield "video without a first image"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from omni_pipelines.spec.arguments import real, whole
 from omni_pipelines.spec.errors import ArgumentError
@@ -151,5 +151,6 @@ Latents = Annotated[Any, PlainValidator(_tensor)]
 Interval = Annotated[tuple[float, float], BeforeValidator(_interval)]
 Sigmas = Annotated[list[float], BeforeValidator(_sigmas)]
 Scale = Annotated[float, BeforeValidator(_scale)]
+Fps = Annotated[float, BeforeValidator(real), Field(ge=0.1, le=1000)]
 Share = Annotated[float, BeforeValidator(_strength)]
 FlowShift = Annotated[Any, PlainValidator(_shift)]

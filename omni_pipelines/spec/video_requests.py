@@ -13,7 +13,7 @@ from omni_pipelines.spec.inputs import audios_in, recorded, videos_in
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import Images, InputImage, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Setting
-from omni_pipelines.spec.values import Interval, Latents, Scale
+from omni_pipelines.spec.values import Fps, Interval, Latents, Scale
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order that the model reads them
 DERIVABLE_CONTROLS = ("edge", "blur")
@@ -53,9 +53,7 @@ def control_sources(value: Any) -> dict[str, Any]:
 class FramesRequest(Request):
     inputs: ClassVar[tuple[str, ...]] = ("image", "video")
 
-    fps: Annotated[
-        Real, Field(ge=0.1, le=1000), Setting(float, aliases="frame_rate framerate frames_per_second action_fps")
-    ]
+    fps: Annotated[Fps, Setting(float, aliases="frame_rate framerate frames_per_second action_fps")]
     image: InputImage = None
     video: Annotated[
         Any,

@@ -104,7 +104,7 @@ def test_nan_in_pixels_or_sound_is_an_error_and_leaves_no_file(folder, tmp_path)
         lambda: load(folder)(**SMALL),
         lambda: videos(**clip),
         lambda: ImageOutput(frames[0] + np.nan).save(out / "a.png"),
-        lambda: VideoOutput(frames, torch.full((1, 2, 99), torch.nan), 8, 48000).save(out / "a.mp4"),
+        lambda: VideoOutput([frames], torch.full((1, 2, 99), torch.nan), 8, 48000).save(out / "a.mp4"),
     ):
         with pytest.raises(FloatingPointError):
             fails()

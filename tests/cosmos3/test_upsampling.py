@@ -40,11 +40,13 @@ def test_a_json_caption_is_used_returned_and_saved(pipe, tmp_path):
     assert result.captions == [json.dumps(CAPTION), '{"context": "given"}']
     assert result.images == pipe([CAPTION, {"context": "given"}], seed=0, **SMALL).images
     assert read_metadata(result.save(tmp_path / "a.png")[0])["settings"]["prompt"] == result.captions[0]
-    assert len(llm.asked) == 1 and llm.asked[0].endswith("an image:\na {form} cube") and "quadrant_scan" in llm.asked[0]
+    assert (
+        len(llm.asked) == 1 and llm.asked[0].endswith("a picture:\na {form} cube") and "quadrant_scan" in llm.asked[0]
+    )
     Cosmos3VideoPipeline.from_pipe(pipe)(
         "a", "", upsample=Upsampler(llm, "{medium}: {prompt}"), num_frames=5, fps=10, **SMALL
     )
-    assert llm.asked[1] == "a video of 0.5 seconds: a"
+    assert llm.asked[1] == "a clip of 0.5 seconds: a"
 
 
 @pytest.mark.parametrize("answer", ["", "A nice cube.", '{"subjects": [', '{"context": null}'])

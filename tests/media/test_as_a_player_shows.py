@@ -12,8 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from omni_pipelines import Cosmos3VideoPipeline, VideoOutput
 from omni_pipelines.media import read_ffmpeg
-from omni_pipelines.media.read import read_image, read_video
-from omni_pipelines.spec.inputs import videos_in
+from omni_pipelines.media.read import read_image, read_video, read_videos
 
 QUARTERS = np.array([[(200, 40, 40), (40, 170, 60)], [(40, 60, 200), (220, 200, 50)]], np.uint8)
 PICTURE = QUARTERS.repeat(24, 0).repeat(32, 1)
@@ -172,7 +171,7 @@ def test_jitter_repeats_no_frame_and_the_timestamps_give_the_rate(tmp_path):
 @pytest.mark.parametrize("suffix", [".gif", ".webp", ".mp4"])
 def test_our_own_files_give_their_rate_and_their_still_frames_back(tmp_path, suffix):
     order = [0, 4, 8, 8, 8, 12, 16, 20, 24]
-    VideoOutput([Image.fromarray(numbered(25)[number]) for number in order], fps=24).save(tmp_path / f"a{suffix}")
+    VideoOutput([[Image.fromarray(numbered(25)[number]) for number in order]], fps=24).save(tmp_path / f"a{suffix}")
     clip = read_video(tmp_path / f"a{suffix}")
     assert (clip.fps, numbers_of(clip.frames())) == (24, order)
 
@@ -220,12 +219,12 @@ def test_the_content_tells_pictures_from_clips(tmp_path):
     for path, frame in zip(stills, numbered(2), strict=True):
         Image.fromarray(frame).save(path, "PNG")
     animation = animate(tmp_path / "a.png", numbered(3), duration=100)
-    assert (len(videos_in(stills)), len(videos_in([animation, clip]))) == (1, 2)
+    assert (len(read_videos(stills)), len(read_videos([animation, clip]))) == (1, 2)
 
 
 def test_a_title_in_another_encoding_and_a_colon_in_the_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (path,) = VideoOutput([Image.fromarray(PICTURE)] * 2, settings=[{"prompt": "Cafe"}]).save("run-12:30/a.mp4")
+    (path,) = VideoOutput([[Image.fromarray(PICTURE)] * 2], settings=[{"prompt": "Cafe"}]).save("run-12:30/a.mp4")
     path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("cp1252")))
     assert read_video(path).length() == 2
 

@@ -17,7 +17,6 @@ from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.pipelines import pipeline_class
-from omni_pipelines.cosmos3.outputs import one_sample
 from omni_pipelines.media.public_names import bare_name
 
 DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
@@ -88,7 +87,7 @@ class Replica:
         if len(group) <= self.fits.get(shape, len(group)):
             try:
                 output = self._call(group, copies)
-                return [one_sample(output, index) for index in range(len(group))]
+                return [output.select(index) for index in range(len(group))]
             except Exception as error:
                 message = _describe(error)
                 too_large = is_out_of_memory(error)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from omni_models.runtime import memory
-from omni_pipelines.cosmos3.memory import Estimator, Loading, gib
+from omni_pipelines.cosmos3.memory import Estimator, Loading
 from omni_pipelines.cosmos3.plan import Workload
+from omni_pipelines.spec.limits import gib
 
 
 def fitted(

@@ -39,7 +39,8 @@ class Info:
         import torch
 
         from omni_models.runtime.memory import free_bytes
-        from omni_pipelines.cosmos3.memory import Estimator, Loading, gib
+        from omni_pipelines.cosmos3.memory import Estimator, Loading
+        from omni_pipelines.spec.limits import gib
 
         estimator = Estimator.of(model, self.revision)
         device = torch.device(pick_device(self.device))
@@ -74,8 +75,9 @@ class Info:
     def _training_memory(self, estimator: Any) -> None:
         from omni_pipelines.apps.training.buckets import bucket_of
         from omni_pipelines.apps.training.settings import settings_for
-        from omni_pipelines.cosmos3.memory import Loading, gib
+        from omni_pipelines.cosmos3.memory import Loading
         from omni_pipelines.cosmos3.plan import Workload
+        from omni_pipelines.spec.limits import gib
 
         settings, frames = settings_for(estimator.checkpoint, {}), self.frames or 1
         height, width = bucket_of(estimator.checkpoint, settings, 9, 16, is_video=frames > 1)

@@ -8,10 +8,10 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.media.files import require_writable
 from omni_pipelines.media.public_names import source_name
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.extras import require
-from omni_pipelines.spec.files import require_writable
 
 
 @dataclass

@@ -9,7 +9,6 @@ from av import FFmpegError
 
 from omni_models.runtime.memory import is_out_of_memory
 from omni_pipelines.apps.demo.form import LABELS
-from omni_pipelines.cosmos3.outputs import one_sample
 from omni_pipelines.media.public_names import without_folders
 
 _LOG = logging.getLogger(__name__)
@@ -18,9 +17,7 @@ _LOG = logging.getLogger(__name__)
 def save_samples(mode: str, output: Any, folder: Path) -> list[Path]:
     """A file for each sample, with its settings inside and its own seed in its name."""
     suffix = ".mp4" if mode == "video" else ".png"
-    return [
-        one_sample(output, index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)
-    ]
+    return [output.select(index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)]
 
 
 def summary(output: Any) -> str:

@@ -8,10 +8,10 @@ from omni_pipelines.apps.server.bodies import is_json, json_value
 from omni_pipelines.apps.server.fields import Fields, plain
 from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.dialects import cells
+from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import mode_for, parameters_of
 from omni_pipelines.spec.tiers import LANDSCAPE
 from omni_pipelines.spec.video_requests import CONTROLS

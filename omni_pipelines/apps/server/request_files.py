@@ -14,10 +14,10 @@ from omni_pipelines.apps.server.bodies import is_json, json_object
 from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.media.download import download, is_web_address
+from omni_pipelines.media.file_kinds import PILLOW_ERRORS, is_for_pillow, open_image
 from omni_pipelines.media.inline import data_of
 from omni_pipelines.media.read_ffmpeg import open_file, video_streams
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import PILLOW_ERRORS, is_for_pillow, open_image
 
 _PLAYLISTS = (b"ffconcat", b"#EXTM3U", b"<MPD")  # FFmpeg would open the files that these name.
 _IDLE_PERIODS_FOR_A_DOWNLOAD = 2  # The request holds its place in the queue meanwhile.

@@ -16,12 +16,12 @@ from omni_pipelines.apps.training.indexes import Example
 from omni_pipelines.apps.training.run_folder import digest
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import fault_report
+from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.media.files import file_digest, file_version, replacing
 from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import MODES
 from omni_pipelines.spec.resolve import resolve
 

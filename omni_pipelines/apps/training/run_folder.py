@@ -18,8 +18,7 @@ from omni_models.loading.files import CheckpointError
 from omni_models.loading.lora_files import USUAL_NAME, read_adapter
 from omni_pipelines.apps.training.adapter import Adapter
 from omni_pipelines.apps.training.own_files import OwnFiles
-from omni_pipelines.media.files import replacing
-from omni_pipelines.spec.files import require_writable
+from omni_pipelines.media.files import replacing, require_writable
 from omni_pipelines.spec.limits import parse_json
 
 VERSION = 2

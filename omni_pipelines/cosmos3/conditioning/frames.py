@@ -1,20 +1,30 @@
 """Loads and resizes conditioning frames, and builds the vision segment."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
+from omni_pipelines.media.file_kinds import group_frame_files
 from omni_pipelines.media.fit import fit, fit_video_frame, stretch
-from omni_pipelines.media.read import read_image
+from omni_pipelines.media.read import read_image, read_videos
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.video_requests import VideoRequest
 
 _LAST_IMAGE_FRAMES = 9  # The VAE is causal, so the last latent is still only if the frames before its own are too.
+
+
+def open_videos(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[VideoReader]]:
+    """The arguments as `resolve` takes them, and a reader for each video in `video`."""
+    if arguments.get("video") is None:
+        return dict(arguments), []
+    video = group_frame_files(arguments["video"])
+    return {**arguments, "video": video}, read_videos(video)
 
 
 def kept_latent_frames(request: VideoRequest) -> list[int]:
@@ -82,7 +92,7 @@ def vision_segment(
     given: Tensor | None = None,
     kept_frames: Iterable[int] | None = None,
 ) -> Segment:
-    """The noise, with some frames taken from `given`, which is the video's first latents. By default all of them are."""
+    """The noise, with `kept_frames` taken from `given`, the video's first latents. By default all are kept."""
     latents, clean = noise, []
     if given is not None:
         clean = sorted(range(given.shape[2]) if kept_frames is None else kept_frames)

@@ -14,7 +14,7 @@ from torch import Tensor
 from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import encode_video
 from omni_pipelines.cosmos3.conditioning.audio import audio_segments, require_audio
-from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, vision_segment
+from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, open_videos, vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import text_branch, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.decoding import Rendered, decode_audio, decode_frames, video_output
@@ -25,15 +25,13 @@ from omni_pipelines.media.action_statistics import Normalizer, read_normalizer
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.media.fit import as_vae_input, fit, interpolated, stretch_as_diffusers_video
 from omni_pipelines.media.followed import FollowedInputs
-from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.read import read_image
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.action_request import ActionMode, ActionRequest
-from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
-from omni_pipelines.spec.inputs import videos_in
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import PromptMetadata, action_caption
 from omni_pipelines.spec.requests import OutputType
@@ -125,7 +123,7 @@ class Cosmos3ActionPipeline(ModePipeline):
         Returns:
             An `ActionOutput`, or `(frames, audio, actions)` without `return_dict`.
         """
-        return self._call(call_arguments(locals()))
+        return self._call(self._mode(), call_arguments(locals()))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -147,8 +145,7 @@ class ActionPlan(Plan[ActionRequest]):
 
 def plan_action(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ActionPlan:
     # The videos are opened before `resolve`, because the frame rate follows them.
-    sources = [] if arguments.get("video") is None else parsed("video", videos_in, arguments["video"])
-    clips = [read_video(source) for source in sources]
+    arguments, clips = open_videos(arguments)
     followed = FollowedInputs(clips, "video") if clips and arguments.get("fps") is None else None
     request = resolve(ActionRequest, arguments, checkpoint, followed)
 

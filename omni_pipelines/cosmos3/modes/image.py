@@ -10,9 +10,9 @@ from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import decode_images
+from omni_pipelines.cosmos3.conditioning.edits import EditInput, edit_inputs, pasted, source_of
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
-from omni_pipelines.cosmos3.modes.editing import EditInput, edit_inputs, pasted, source_of
 from omni_pipelines.cosmos3.outputs import ImageOutput, common_fields
 from omni_pipelines.cosmos3.pipeline import ModePipeline
 from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
@@ -36,6 +36,8 @@ from omni_pipelines.spec.values import Prompt
 
 class Cosmos3ImagePipeline(ModePipeline):
     """Cosmos3 for images: `pipe("a red cube on a white table").images[0]`. One pipeline serves many threads."""
+
+    _encodes_list_as_batch = True
 
     @classmethod
     def _mode(cls) -> Mode:
@@ -93,7 +95,7 @@ class Cosmos3ImagePipeline(ModePipeline):
             resolution: In place of `height` and `width`, one of the trained tiers: 256, 480, 704, 720 or 768.
             aspect_ratio: "1:1", "4:3", "3:4", "16:9" or "9:16", at `resolution` or else the checkpoint's own tier.
             guidance_scale: 1 turns guidance off, which halves the work.
-            guidance_interval: GuidanceBranch only at timesteps between (low, high). They run from 1000 down to 0.
+            guidance_interval: Guide only at timesteps between (low, high). They run from 1000 down to 0.
             flow_shift: Larger values spend more steps at high noise. "scheduler" keeps the scheduler's own levels.
             sigmas: Each step's noise level, from 1 down. As in diffusers they are shifted, unless `flow_shift` is 1.
             normalize_cfg: Keep the guided velocity no longer than the prompt's own, as cosmos-framework can.
@@ -120,7 +122,7 @@ class Cosmos3ImagePipeline(ModePipeline):
         Returns:
             An `ImageOutput`, or `(images,)` without `return_dict`.
         """
-        return self._call(call_arguments(locals()))
+        return self._call(self._mode(), call_arguments(locals()))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

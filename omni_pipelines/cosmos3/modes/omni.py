@@ -11,11 +11,14 @@ from torch import Tensor
 from omni_pipelines.cosmos3.modes.action import plan_action, render_action
 from omni_pipelines.cosmos3.modes.video import plan_video, render_video
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
+from omni_pipelines.cosmos3.plan import Mode
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.media.actions import read_actions
+from omni_pipelines.spec.action_request import ActionRequest
 from omni_pipelines.spec.embodiments import allowed_widths
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.video_requests import VideoRequest
 
 _SHARED = (
     *("prompt", "negative_prompt", "fps", "num_inference_steps", "guidance_scale", "enable_sound", "generator"),
@@ -78,10 +81,10 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         given = call_arguments(locals())
         _refuse_what_would_be_dropped(given)
         if action is None:
-            plan, render = self._plan(plan_video, _video_arguments(given)), render_video
+            mode, arguments = Mode(VideoRequest, plan_video, render_video), _video_arguments(given)
         else:
-            plan, render = self._plan(plan_action, _action_arguments(given)), render_action  # type: ignore[assignment]
-        rendered = self._generate(render, plan, safety_check=enable_safety_check)
+            mode, arguments = Mode(ActionRequest, plan_action, render_action), _action_arguments(given)
+        rendered = self._call(mode, arguments, safety_check=enable_safety_check)
 
         frames = rendered.frames if output_type == "latent" else rendered.frames[0]
         sound = None if rendered.audio is None else rendered.audio[0]

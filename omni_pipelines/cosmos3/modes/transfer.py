@@ -22,6 +22,7 @@ from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.diffusion.guidance import GuidanceBranch
 from omni_pipelines.media.controls import derive_control, opencv
+from omni_pipelines.media.file_kinds import group_frame_files
 from omni_pipelines.media.fit import as_vae_input, fit_video_frame
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.video_reader import VideoReader
@@ -120,7 +121,7 @@ class Cosmos3TransferPipeline(ModePipeline):
         Returns:
             A `VideoOutput`, or `(frames, None)` without `return_dict`.
         """
-        return self._call(call_arguments(locals()))
+        return self._call(self._mode(), call_arguments(locals()))
 
 
 class _Inputs(NamedTuple):
@@ -139,6 +140,7 @@ class TransferPlan(Plan[TransferRequest]):
 
 
 def plan_transfer(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> TransferPlan:
+    arguments = {**arguments, "video": group_frame_files(arguments.get("video"))}
     inputs = _open_inputs(arguments)
     request = resolve(TransferRequest, arguments, checkpoint, inputs.first_control)
     total, length, overlap = _plan_chunks(request, inputs, checkpoint)

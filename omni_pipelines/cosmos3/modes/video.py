@@ -21,6 +21,7 @@ from omni_pipelines.cosmos3.conditioning.frames import (
     fitted_images,
     frames_on_grid,
     kept_latent_frames,
+    open_videos,
     vision_segment,
     with_endings,
 )
@@ -36,8 +37,6 @@ from omni_pipelines.diffusion.segment_state import Source
 from omni_pipelines.media.audio import carries_audio, read_audio
 from omni_pipelines.media.fit import as_vae_input
 from omni_pipelines.media.followed import FollowedInputs
-from omni_pipelines.media.read import read_video
-from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import PathLike, holds_audio, is_path
@@ -132,7 +131,7 @@ class Cosmos3VideoPipeline(ModePipeline):
         Returns:
             A `VideoOutput`, or `(frames, audio)` without `return_dict`.
         """
-        return self._call(call_arguments(locals()))
+        return self._call(self._mode(), call_arguments(locals()))
 
     def extend(
         self,
@@ -166,12 +165,11 @@ class Cosmos3VideoPipeline(ModePipeline):
 
 def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPlan:
     # The videos are opened before `resolve`, because the defaults follow one that is redrawn or extended.
-    sources = [] if arguments.get("video") is None else parsed("video", videos_in, arguments["video"])
-    videos = [read_video(source) for source in sources]
+    arguments, videos = open_videos(arguments)
     is_extended = bool(videos) and arguments.get("extend_by") is not None
     is_redrawn = bool(videos) and arguments.get("strength") is not None
     if is_extended and arguments.get("enable_sound") is None:
-        arguments = {**arguments, "enable_sound": _continues_audio(sources[0], arguments.get("save_to"), checkpoint)}
+        arguments["enable_sound"] = _continues_audio(arguments, checkpoint)
     followed = FollowedInputs(videos, "video") if is_extended or is_redrawn else None
 
     request = resolve(VideoRequest, arguments, checkpoint, followed)
@@ -189,7 +187,8 @@ def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPla
     )
 
 
-def _continues_audio(video: Any, save_to: Any, checkpoint: Checkpoint) -> bool:
+def _continues_audio(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> bool:
+    video, save_to = videos_in(arguments["video"])[0], arguments.get("save_to")
     if not carries_audio(video) or (is_path(save_to) and not holds_audio(save_to)):
         return False
     if not checkpoint.makes_audio:

@@ -13,9 +13,10 @@ from omni_pipelines.spec.prompts import json_object
 from omni_pipelines.text import thinking
 from omni_pipelines.text.pipeline import TextPipeline
 
+# Rewording this changes the caption that a seed gives.
 # The request comes last, so that the text before it is a shared prefix that the K/V cache can reuse.
 INSTRUCTION = """\
-You write captions for a generator of images and videos. Turn the request below into a full caption.
+You write captions for a generator of pictures and clips. Turn the request below into a full caption.
 Keep every object, colour, number, position and quoted word that it gives. Where it is silent, choose concrete and \
 plausible details, and add no subject of your own. Describe only what can be seen, in English and the present tense.
 Answer with one JSON object and nothing else. Give it the keys of this form, with your own text for each value:

@@ -11,10 +11,10 @@ from omni_pipelines.apps.batch import names
 from omni_pipelines.dialects import cells
 from omni_pipelines.dialects.columns import PROMPT_FILES
 from omni_pipelines.media.download import download, is_web_address
+from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.media.files import replacing
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import SETTINGS
 
 INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Path)

@@ -13,8 +13,7 @@ from filelock import FileLock, Timeout
 
 from omni_pipelines.apps.batch.shards import Shard
 from omni_pipelines.apps.batch.store.log import MANIFEST
-from omni_pipelines.media.files import file_digest
-from omni_pipelines.spec.files import require_writable
+from omni_pipelines.media.files import file_digest, require_writable
 
 KEPT = "kept"
 _HASH_LENGTH = 16

@@ -2,8 +2,12 @@
 
 import struct
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
+
+from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.inputs import is_image_in_memory
 
 # Pillow's decoders report damage with any of these.
 PILLOW_ERRORS = (OSError, EOFError, IndexError, RuntimeError, SyntaxError, TypeError, ValueError, struct.error)
@@ -39,6 +43,16 @@ def is_for_pillow(path: Path) -> bool:
 def _is_motion_jpeg(image: Image.Image, path: Path) -> bool:
     """Such a stream starts exactly as a JPEG does, so this is the one case where only the suffix can tell."""
     return image.format == "JPEG" and path.suffix.lower() in (".mjpeg", ".mjpg")
+
+
+def is_image(source: Any) -> bool:
+    return is_still(Path(source).expanduser()) if is_path(source) else is_image_in_memory(source)
+
+
+def group_frame_files(video: Any) -> Any:
+    """A list of image files is one video, which only their content shows. This wraps it as a list of that video."""
+    is_list_of_files = isinstance(video, list | tuple) and len(video) > 0 and is_path(video[0])
+    return [video] if is_list_of_files and is_image(video[0]) else video
 
 
 def is_still(path: Path) -> bool:
