@@ -72,17 +72,10 @@ class AttentionRows:
             return None
         prefix_starts = self.table[:, 2:3]
         prefix_lengths = self.table[:, 3:]
-        places = torch.arange(padded_keys, device=self.table.device)
-        real = (places < prefix_lengths) | (places >= widest)
-        index = (prefix_starts + places) * real  # Padding points at key 0, and the mask hides it.
+        columns = torch.arange(padded_keys, device=self.table.device)
+        real = (columns < prefix_lengths) | (columns >= widest)
+        index = (prefix_starts + columns) * real  # Padding points at key 0, and the mask hides it.
         return index[:, :widest].flatten(), real[:, None, None]
-
-    def select(self, rows: Sequence[int]) -> "AttentionRows":
-        """A subset of the rows, given in rising order. Their tokens are repacked, and their prefixes stay in place."""
-        if len(rows) == len(self.spans):
-            return self
-        spans = [self.spans[row] for row in rows]
-        return AttentionRows([span[1] for span in spans], [span[2:] for span in spans], self.table.device)
 
 
 @op(native=True)

@@ -58,7 +58,7 @@ class Op(Generic[P, R]):
         self.triton_device_type = _triton_device_type() if triton else None
         self.uses_native = native and LIBRARY.functions is not None
         self.checked: set[Hashable] = set()
-        self.inconclusive_checks = 0  # A pass that raises this count is not ready to be captured in a CUDA graph.
+        self.inconclusive_checks = 0  # A forward pass that raises this count is not ready for a CUDA graph.
         self.traced: Callable[P, R] = torch_version  # what `torch.compile` sees; tracing.py sets it
 
     @cached_property

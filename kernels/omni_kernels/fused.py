@@ -1,4 +1,4 @@
-"""A stack of decoder layers as one op. On a CPU, Python between a small pass's ops would cost as much as they do."""
+"""A stack of decoder layers as one op. On a CPU, the Python between a small batch's ops costs as much as they do."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

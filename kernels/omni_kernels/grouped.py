@@ -1,4 +1,4 @@
-"""The product of a mixture of experts: each run of rows is multiplied by its own expert's weight."""
+"""The matmul of a mixture of experts: each run of rows is multiplied by its own expert's weight."""
 
 from itertools import pairwise
 

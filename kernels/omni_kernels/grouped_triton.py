@@ -1,4 +1,4 @@
-"""A grouped matrix product whose blocks find their own expert, so that its grid depends only on shapes."""
+"""A grouped matmul whose blocks find their own expert, so that its grid depends only on shapes."""
 
 import torch
 import triton

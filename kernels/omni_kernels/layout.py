@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def contiguous_tokens(x: Tensor) -> Tensor:
-    """Each token's values lie together, with any stride between tokens. A part of a fused product is not copied."""
+    """Each token's values lie together, with any stride between tokens. A slice of a fused matmul is not copied."""
     expected_stride = 1
     for size, stride in zip(x.shape[:0:-1], x.stride()[:0:-1], strict=True):
         if size > 1 and stride != expected_stride:

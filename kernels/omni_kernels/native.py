@@ -222,7 +222,7 @@ def _matrix(x: Tensor) -> CMatrix:
 
 @lru_cache(maxsize=4096)
 def _matrix_at(address: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> CMatrix:
-    """Each pass describes the same weights again, and ctypes is slow to build a struct."""
+    """Each forward pass describes the same weights again, and ctypes is slow to build a struct."""
     _require(len(shape) == 2 and (strides[1] == 1 or shape[1] == 1))
     return CMatrix(address, DTYPES[dtype], *shape, strides[0])
 

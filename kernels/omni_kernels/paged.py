@@ -1,4 +1,4 @@
-"""Attention over K/V in pages. A pass stores its own K/V first, so this serves prefill, decode and diffusion."""
+"""Attention over K/V in pages. A forward pass stores its K/V first, so this serves prefill, decode and diffusion."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -46,7 +46,7 @@ class PagedRow(NamedTuple):
 
 
 class PagedRows:
-    """The rows of one pass. Built once, used by every layer."""
+    """The rows of one forward pass. Built once, used by every layer."""
 
     eager = True  # The torch version slices by host-side lengths, which a CUDA graph would freeze.
 
@@ -162,15 +162,15 @@ def _attend_by_table(q: Tensor, k_pages: Tensor, v_pages: Tensor, table: Tensor)
 
     k = gather(k_pages)
     v = gather(v_pages)
-    scores = _product(queries.permute(0, 2, 3, 1, 4), k.permute(0, 2, 3, 1)) * q.shape[2] ** -0.5
+    scores = _matmul(queries.permute(0, 2, 3, 1, 4), k.permute(0, 2, 3, 1)) * q.shape[2] ** -0.5
     visible = visible[:, None, None]
     weights = torch.where(visible, scores, -torch.inf).softmax(-1)
     weights = torch.where(visible, weights, 0)  # An unused query sees no key, so its softmax is NaN.
-    mixed = _product(weights, v.transpose(1, 2))  # [rows, kv_heads, group, queries, head_dim]
+    mixed = _matmul(weights, v.transpose(1, 2))  # [rows, kv_heads, group, queries, head_dim]
     return mixed.permute(0, 3, 1, 2, 4).reshape(q.shape).to(q.dtype)
 
 
-def _product(x: Tensor, y: Tensor) -> Tensor:
+def _matmul(x: Tensor, y: Tensor) -> Tensor:
     """Multiplies [rows, kv_heads, group, queries, n] by [rows, kv_heads, n, m]."""
     if torch.compiler.is_dynamo_compiling() and x.shape[3] == 1:
         # For one query, use a multiply and a sum, which the compiler can fuse.

@@ -12,7 +12,7 @@ _CPU = torch.cpu.get_capabilities()
 _HAS_AMX = bool(_CPU.get("amx_bf16"))
 # Without AMX, Intel's cores multiply bfloat16 at about 60% of their float32 rate. AMD's are faster in bfloat16.
 _HAS_SLOW_BFLOAT16 = "Intel" in _CPU.get("cpu_name", "") and not _HAS_AMX
-_WIDENING_MIN_ROWS = 64  # With fewer, the conversion costs more than the faster product saves.
+_WIDENING_MIN_ROWS = 64  # With fewer, the conversion costs more than the faster matmul saves.
 
 
 def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
@@ -21,7 +21,7 @@ def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def is_faster_in_float32(x: torch.Tensor) -> bool:
-    """Whether a product with x, which is [..., rows, width], gains from converting both operands."""
+    """Whether a matmul with x, which is [..., rows, width], gains from converting both operands."""
     if is_emulated(x.dtype, x.device):
         return True
     return x.is_cpu and x.dtype == torch.bfloat16 and _HAS_SLOW_BFLOAT16 and x.shape[:-1].numel() >= _WIDENING_MIN_ROWS

@@ -34,7 +34,7 @@ TWO_SOLIDS = [
     "Imagine some {0.colour} {0.shape} waiting at the {0.place}, together with another {1.colour} {1.shape} at the "
     "{1.place}, gently lit.",
 ]
-CLIPS = [
+VIDEOS = [
     "Watch a {0.colour} {0.shape} moving {motion} over a {table} table.",
     "Short animation: {0.colour} {0.shape}, {table} table, direction: {motion}",
     "Somebody pushes a {0.colour} {0.shape} and it slides steadily to the {motion}.",
@@ -52,7 +52,7 @@ def held_out(count: int, solids: int) -> list[tuple[str, Scene]]:
     ]
 
 
-def score_pictures(pipe: Cosmos3ImagePipeline, count: int, solids: int) -> list[bool]:
+def score_images(pipe: Cosmos3ImagePipeline, count: int, solids: int) -> list[bool]:
     cases, verdicts = held_out(count, solids), []
     for start in range(0, count, 10):
         prompts, scenes = zip(*cases[start : start + 10], strict=True)
@@ -60,13 +60,13 @@ def score_pictures(pipe: Cosmos3ImagePipeline, count: int, solids: int) -> list[
     return verdicts
 
 
-def score_clips(pipe: Cosmos3VideoPipeline, count: int, *, from_image: bool) -> list[bool]:
+def score_videos(pipe: Cosmos3VideoPipeline, count: int, *, from_image: bool) -> list[bool]:
     """A first frame has its solid on the side that it has to leave, so that it stays in view."""
     rng, verdicts = Random("held out clips"), []
     for n in range(count):
         scene, motion = random_scene(rng, 1), rng.choice(MOTIONS)
         scene = replace(scene, solids=(replace(scene.solids[0], x=96 if motion == "left" else 32),))
-        prompt = CLIPS[n % len(CLIPS)].format(*scene.solids, table=scene.table, motion=motion)
+        prompt = VIDEOS[n % len(VIDEOS)].format(*scene.solids, table=scene.table, motion=motion)
         (frames,) = pipe(prompt, image=draw(scene) if from_image else None, seed=n, output_type="pt").frames
         verdicts.append(follows(frames.cpu(), scene, motion))
     return verdicts
@@ -102,7 +102,7 @@ def compare_quantized(model: str, device: str, kinds: Sequence[Quantize], count:
 
 
 def main(
-    model: str = "mini", count: int = 200, clips: int = 50, device: str = "cpu", quantize: tuple[Quantize, ...] = ()
+    model: str = "mini", count: int = 200, videos: int = 50, device: str = "cpu", quantize: tuple[Quantize, ...] = ()
 ) -> None:
     """Print the share of prompts that the model follows, and its time for one image.
 
@@ -114,11 +114,11 @@ def main(
         return
     pipe = load(model, device)
     for solids in (1, 2):
-        print(f"{solids} solid(s): {sum(score_pictures(pipe, count, solids))} of {count} right", flush=True)
+        print(f"{solids} solid(s): {sum(score_images(pipe, count, solids))} of {count} right", flush=True)
 
     for source in ("text", "a first frame"):
-        verdicts = score_clips(Cosmos3VideoPipeline.from_pipe(pipe), clips, from_image=source != "text")
-        print(f"clips from {source}: {sum(verdicts)} of {clips} right", flush=True)
+        verdicts = score_videos(Cosmos3VideoPipeline.from_pipe(pipe), videos, from_image=source != "text")
+        print(f"videos from {source}: {sum(verdicts)} of {videos} right", flush=True)
 
     pipe.sessions.limit(max_bytes=0)
 

@@ -6,7 +6,7 @@ import torch
 
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, ImageOutput, VideoOutput
 
-PICTURES = [
+IMAGES = [
     "A red cube on a white table, studio lighting.",
     "a blue sphere on a wooden table",
     "a yellow cone on the left, black table",
@@ -20,7 +20,7 @@ PICTURES = [
     "a purple cone next to a yellow sphere on a white table",
     "a green sphere to the right of an orange cube on a black table",
 ]
-CLIPS = [
+VIDEOS = [
     "a blue sphere moving left on a white table",
     "a red cube sliding right on a wooden table",
     "a yellow cone moving left on a black table",
@@ -29,11 +29,11 @@ CLIPS = [
 
 def main(folder: Path = Path("docs/images")) -> None:
     pipe = Cosmos3ImagePipeline.from_pretrained("mini")
-    pictures = pipe(PICTURES, seed=0, output_type="pt").images
-    grid = torch.cat([torch.cat(list(row), -1) for row in pictures.split(6)], -2)
+    images = pipe(IMAGES, seed=0, output_type="pt").images
+    grid = torch.cat([torch.cat(list(row), -1) for row in images.split(6)], -2)
     ImageOutput(grid[None]).save(folder / "mini.png")
-    clips = Cosmos3VideoPipeline.from_pipe(pipe)(CLIPS, seed=0, output_type="pt")
-    VideoOutput(torch.cat(list(clips.frames), -1)[None], fps=clips.fps).save(folder / "mini-clips.webp")
+    videos = Cosmos3VideoPipeline.from_pipe(pipe)(VIDEOS, seed=0, output_type="pt")
+    VideoOutput(torch.cat(list(videos.frames), -1)[None], fps=videos.fps).save(folder / "mini-clips.webp")
 
 
 if __name__ == "__main__":

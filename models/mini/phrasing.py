@@ -79,9 +79,9 @@ def _say(rng: Random, pattern: str, **given: str) -> str:
     return re.sub(r"\{(\w+)\}", fill, rng.choice(pattern.split("|")))
 
 
-def describe(rng: Random, scene: Scene, motion: str | None = None, *, pictured: bool = False) -> tuple[str, Claims]:
-    """A prompt for the scene. With `pictured`, a first frame shows the scene and the prompt may say little."""
-    omit = 0.4 if pictured else 0.03
+def describe(rng: Random, scene: Scene, motion: str | None = None, *, from_image: bool = False) -> tuple[str, Claims]:
+    """A prompt for the scene. With `from_image`, a first frame shows the scene and the prompt may say little."""
+    omit = 0.4 if from_image else 0.03
     wanted, phrases = {}, []
     for solid in rng.sample(scene.solids, len(scene.solids)):
         colour, shape = (None if rng.random() < omit else value for value in (solid.colour, solid.shape))
@@ -94,7 +94,7 @@ def describe(rng: Random, scene: Scene, motion: str | None = None, *, pictured: 
         parts = _relate(rng, phrases, places)
     else:
         default = {None: "middle", "left": "right", "right": "left"}[motion]
-        unplaced = (pictured or places[0] == default) and rng.random() < (0.8 if motion else 0.55)
+        unplaced = (from_image or places[0] == default) and rng.random() < (0.8 if motion else 0.55)
         parts = [_say(rng, "{thing} {verb}" if unplaced else "{placed}", **phrases[0])]
         if unplaced:
             wanted = {"middle": wanted[places[0]]}

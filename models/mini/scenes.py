@@ -23,7 +23,7 @@ COLOURS = {
 TABLES = {"white": (0.94, 0.94, 0.93), "black": (0.15, 0.15, 0.17), "wooden": (0.62, 0.47, 0.34)}
 PLACES = ("left", "middle", "right")
 MOTIONS = ("left", "right")
-CLIP_FRAMES = 9
+VIDEO_FRAMES = 9
 SPEED = 8  # pixels a frame
 TURNS = (30, 60)  # of a cube, in degrees
 
@@ -87,7 +87,7 @@ def backdrop(table: str) -> Tensor:
 def draw(scene: Scene) -> Tensor:
     """The scene as [3, SIZE, SIZE] in 0..1."""
     canvas = torch.zeros(3, SIZE + 2 * SIDE, SIZE + 2 * SIDE)  # a margin, so that sprites may cross the edge
-    picture = canvas[:, SIDE:-SIDE, SIDE:-SIDE].copy_(backdrop(scene.table))
+    image = canvas[:, SIDE:-SIDE, SIDE:-SIDE].copy_(backdrop(scene.table))
     placed = []
     for solid in scene.solids:
         top, left = SIDE + solid.y - FOOT[0], SIDE + solid.x - FOOT[1]
@@ -96,4 +96,4 @@ def draw(scene: Scene) -> Tensor:
         placed.append((window, planes, torch.tensor(COLOURS[solid.colour])[:, None, None]))
     for window, planes, colour in placed:
         window.mul_(1 - planes.cover).add_(colour * planes.diffuse + planes.gloss)
-    return picture.clamp(0, 1)
+    return image.clamp(0, 1)

@@ -25,18 +25,18 @@ class Sighting:
         return place_of(self.x)
 
 
-def _paint(picture: Tensor) -> Tensor:
+def _paint(image: Tensor) -> Tensor:
     """Each pixel's index in COLOURS, or -1 for the dull colours of wall and table."""
-    brightest, darkest = picture.amax(0), picture.amin(0)
+    brightest, darkest = image.amax(0), image.amin(0)
     vivid = (brightest - darkest > 0.62 * brightest) & (brightest > 0.2)
     palette = torch.tensor(list(COLOURS.values()))
     hues = F.normalize(palette - palette.amin(1, keepdim=True))
-    return torch.where(vivid, torch.einsum("kc,chw->khw", hues, picture - darkest).argmax(0), -1)
+    return torch.where(vivid, torch.einsum("kc,chw->khw", hues, image - darkest).argmax(0), -1)
 
 
-def _blobs(picture: Tensor) -> list[tuple[str, float, Tensor]]:
+def _blobs(image: Tensor) -> list[tuple[str, float, Tensor]]:
     """Colour, centre column and a thumbnail [outline, shading] of each run of columns that holds a solid."""
-    paint, blobs = _paint(picture), []
+    paint, blobs = _paint(image), []
     counts = torch.stack([(paint == index).sum(0) for index in range(len(COLOURS))])
     owners = torch.where(counts.amax(0) >= 2, counts.argmax(0), -1).tolist()
     for index, run in groupby(range(len(owners)), owners.__getitem__):
@@ -47,7 +47,7 @@ def _blobs(picture: Tensor) -> list[tuple[str, float, Tensor]]:
             continue
         mask = mask.cummax(0).values & mask.flip(0).cummax(0).values.flip(0)  # solids are convex: fill highlights
         rows = mask.any(1)
-        brightness = picture[:, :, window].amax(0)
+        brightness = image[:, :, window].amax(0)
         planes = torch.stack([mask.float(), mask * brightness / brightness[mask].mean()])[:, rows]
         thumbnail = F.interpolate(planes[None], (_THUMBNAIL, _THUMBNAIL), mode="area")[0]
         blobs.append((list(COLOURS)[index], (columns[0] + columns[-1] + 1) / 2, thumbnail))
@@ -57,24 +57,24 @@ def _blobs(picture: Tensor) -> list[tuple[str, float, Tensor]]:
 @cache
 def _models() -> list[tuple[str, Tensor]]:
     poses = [(shape, turn) for shape in SHAPES for turn in (TURNS if shape == "cube" else (0,))]
-    pictures = [draw(Scene("black", (Solid(shape, "blue", 64, 100, 24, turn),))) for shape, turn in poses]
-    return [(shape, _blobs(picture)[0][2]) for (shape, _), picture in zip(poses, pictures, strict=True)]
+    images = [draw(Scene("black", (Solid(shape, "blue", 64, 100, 24, turn),))) for shape, turn in poses]
+    return [(shape, _blobs(image)[0][2]) for (shape, _), image in zip(poses, images, strict=True)]
 
 
-def look(picture: Tensor) -> list[Sighting]:
+def look(image: Tensor) -> list[Sighting]:
     """The solids in an image ([3, height, width] in 0..1), from left to right."""
     sightings = []
-    for colour, x, thumbnail in _blobs(picture):
+    for colour, x, thumbnail in _blobs(image):
         shape, model = min(_models(), key=lambda pair: float((pair[1] - thumbnail).square().sum()))
         overlap = torch.minimum(model[0], thumbnail[0]).sum() / torch.maximum(model[0], thumbnail[0]).sum()
         sightings.append(Sighting(colour, shape if overlap >= MIN_OVERLAP else None, x))
     return sightings
 
 
-def shows(picture: Tensor, scene: Scene) -> bool:
+def shows(image: Tensor, scene: Scene) -> bool:
     """Whether it has the scene's solids, each of the right colour and shape in the right place, and no others."""
     wanted = [(solid.colour, solid.shape, solid.place) for solid in sorted(scene.solids, key=lambda solid: solid.x)]
-    return [(seen.colour, seen.shape, seen.place) for seen in look(picture)] == wanted
+    return [(seen.colour, seen.shape, seen.place) for seen in look(image)] == wanted
 
 
 def follows(frames: Tensor, scene: Scene, motion: str) -> bool:

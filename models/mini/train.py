@@ -6,7 +6,7 @@ from pathlib import Path
 import tyro
 from diffusers import Cosmos3OmniPipeline, UniPCMultistepScheduler
 
-from mini.scenes import CLIP_FRAMES, SIZE
+from mini.scenes import SIZE, VIDEO_FRAMES
 from mini.tokenizer import build_tokenizer
 from mini.train_transformer import train_transformer
 from mini.train_vae import train_vae
@@ -19,7 +19,7 @@ DEFAULTS = {
     "modes": ["image", "video"],
     "sizes": [[SIZE, SIZE]],
     "image": SAMPLING | {"add_resolution_template": False},
-    "video": SAMPLING | {"num_inference_steps": 10, "num_frames": CLIP_FRAMES, "fps": 8.0, "negative_prompt": ""},
+    "video": SAMPLING | {"num_inference_steps": 10, "num_frames": VIDEO_FRAMES, "fps": 8.0, "negative_prompt": ""},
 }
 
 

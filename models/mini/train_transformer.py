@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from mini.padded_forward import predict_velocity, read_text
 from mini.phrasing import Claims, add_metadata, describe, describe_nothing
-from mini.scenes import CLIP_FRAMES, COLOURS, MOTIONS, PLACES, SHAPES, TABLES, TURNS, Scene, draw, moved, random_scene
+from mini.scenes import COLOURS, MOTIONS, PLACES, SHAPES, TABLES, TURNS, VIDEO_FRAMES, Scene, draw, moved, random_scene
 from mini.training import fast_precision, fit
 from omni_models.vae.wan_layers import encode_frame
 
@@ -48,18 +48,18 @@ class Example:
     claims: Claims
     scene: Scene
     motion: str | None
-    pictured: bool  # its first frame is given
+    from_image: bool  # its first frame is given
 
 
 def _example(rng: Random, *, video: bool, metadata: bool) -> Example:
     motion = rng.choice(MOTIONS) if video else None
-    pictured = video and rng.random() < 0.5
+    from_image = video and rng.random() < 0.5
     scene = random_scene(rng, 1 if video or rng.random() < 0.45 else 2)
     solid, *others = scene.solids
-    if not pictured and not others and (video or solid.shape == "cube"):
+    if not from_image and not others and (video or solid.shape == "cube"):
         # Poses that differ by a few pixels blend into warts, and frames that each chose their own would flicker.
         solid = replace(solid, y=104, radius=24 if video else solid.radius, turn=solid.turn and TURNS[0])
-    if video and not pictured and rng.random() < 0.85:  # most videos cross the table
+    if video and not from_image and rng.random() < 0.85:  # most videos cross the table
         solid = replace(solid, x=96 if motion == "left" else 32)
     scene = replace(scene, solids=(solid, *others))
     if rng.random() < 0.1:
@@ -69,8 +69,8 @@ def _example(rng: Random, *, video: bool, metadata: bool) -> Example:
         # about its length tells it from an image, whose solid stands on that side.
         prompt, claims = describe(rng, replace(scene, solids=(replace(solid, x=128 - solid.x),)))
     else:
-        prompt, claims = describe(rng, scene, motion, pictured=pictured)
-    return Example(add_metadata(rng, prompt, video=video) if metadata else prompt, claims, scene, motion, pictured)
+        prompt, claims = describe(rng, scene, motion, from_image=from_image)
+    return Example(add_metadata(rng, prompt, video=video) if metadata else prompt, claims, scene, motion, from_image)
 
 
 def _answers(claims: Claims) -> list[int]:
@@ -109,8 +109,8 @@ class Student(nn.Module):
     def drawing_losses(self, rng: Random, progress: float, encode: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
         # Videos come in once images have taken shape, often as three of their frames, which costs far less.
         video = progress > 0.15 and rng.random() < (0.3 if progress <= 0.5 else 0.7)
-        count = 1 if not video else CLIP_FRAMES if rng.random() < 0.5 * progress else 3
-        size, draws = {1: (16, DRAWS), 3: (10, 1), CLIP_FRAMES: (3, 1)}[count]
+        count = 1 if not video else VIDEO_FRAMES if rng.random() < 0.5 * progress else 3
+        size, draws = {1: (16, DRAWS), 3: (10, 1), VIDEO_FRAMES: (3, 1)}[count]
         metadata = rng.random() < (0.85 if video else 0.15)
         examples = [_example(rng, video=video, metadata=metadata) for _ in range(size)]
         frames = [_pick_frames(rng, example, count) for example in examples]
@@ -119,8 +119,8 @@ class Student(nn.Module):
         def repeat(x: Tensor) -> Tensor:
             return x.repeat_interleave(draws, 0)
 
-        clean = repeat(torch.stack([torch.stack([encode(scene) for scene in clip]) for clip in scenes]))
-        noisy = repeat(torch.tensor([[n > 0 or not example.pictured for n in range(count)] for example in examples]))
+        clean = repeat(torch.stack([torch.stack([encode(scene) for scene in frames]) for frames in scenes]))
+        noisy = repeat(torch.tensor([[n > 0 or not example.from_image for n in range(count)] for example in examples]))
         sigmas = torch.sigmoid((2.0 if video else 1.3) + 1.6 * torch.randn(len(clean)))
         velocity = torch.randn_like(clean) - clean
         patches = clean + (sigmas[:, None] * noisy)[..., None, None, None] * velocity
@@ -129,13 +129,13 @@ class Student(nn.Module):
             text_kv = [(repeat(k), repeat(v)) for k, v in text_kv]
             positions = repeat(torch.tensor(frames))
             guess = predict_velocity(self.model, text_kv, repeat(lengths), patches, positions, 1000 * sigmas, noisy)
-        return {"clips" if video else "pictures": F.mse_loss(guess[noisy], velocity[noisy]), "quiz": 0.2 * quiz}
+        return {"videos" if video else "images": F.mse_loss(guess[noisy], velocity[noisy]), "quiz": 0.2 * quiz}
 
 
 def _pick_frames(rng: Random, example: Example, count: int) -> list[int]:
-    if example.motion is None or example.pictured:
-        return [0, *sorted(rng.sample(range(1, CLIP_FRAMES), count - 1))]
-    return sorted(rng.sample(range(CLIP_FRAMES), count))
+    if example.motion is None or example.from_image:
+        return [0, *sorted(rng.sample(range(1, VIDEO_FRAMES), count - 1))]
+    return sorted(rng.sample(range(VIDEO_FRAMES), count))
 
 
 def train_transformer(work: Path, vae: AutoencoderKLWan, tokenizer: PreTrainedTokenizerFast) -> Cosmos3OmniTransformer:

@@ -52,8 +52,8 @@ def train_vae(work: Path) -> AutoencoderKLWan:
 
     def losses(rng: Random, progress: float) -> dict[str, Tensor]:
         whole = rng.random() < 0.5 * progress**2
-        pictures = [_random_view(rng, SIZE if whole else CROP) for _ in range(3 if whole else 8)]
-        return reconstruct(torch.stack(pictures) * 2 - 1)
+        images = [_random_view(rng, SIZE if whole else CROP) for _ in range(3 if whole else 8)]
+        return reconstruct(torch.stack(images) * 2 - 1)
 
     matrices = [p for p in vae.parameters() if p.ndim > 3 and p.shape[-1] == 3 and min(p.shape[:2]) >= 16]
     fit(vae, losses, matrices=matrices, steps=STEPS, lr=3e-3, checkpoint=work / "vae.pt")

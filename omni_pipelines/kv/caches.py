@@ -48,7 +48,7 @@ class PagedCache(PagedManager):
         self.pool.resize(capacity)
 
     def pages_of(self, block_table: BlockTable) -> Sequence[int]:
-        """The lease's pages in the pool, which grows to hold them."""
+        """The sequence's pages in the pool, which grows to hold them."""
         pages = block_table.pages
         self.pool.ensure(max(pages) + 1)
         return pages
@@ -81,5 +81,5 @@ def quota_pages(config: KVCacheConfig, shape: PageShape, spare_bytes: int, defau
         fraction = 1 if limits else default_fraction
     limits.append(int(spare_bytes * fraction) // shape.nbytes)
     if min(limits) < 1:
-        raise ValueError(f"The K/V cache's quota is less than one page of {shape.nbytes:,} bytes.")
+        raise ArgumentError("The quota from `kv_cache_config` is less than one page of {:,} bytes.", shape.nbytes)
     return min(limits)

@@ -29,7 +29,7 @@ class KVCacheConfig(BaseModel):
     max_tokens: PositiveInt | None = None
     max_gpu_total_bytes: PositiveInt | None = None
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    profile_memory: bool = True  # on a GPU, set aside what the largest pass needs before taking the fraction
+    profile_memory: bool = True  # on a GPU, set aside what the largest forward pass needs before taking the fraction
     max_util_for_resume: Annotated[float, Field(gt=0, le=1)] = 0.95
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
@@ -51,22 +51,15 @@ class KVCacheConfig(BaseModel):
 class KVCacheStats:
     """Free, cached and used pages are current counts on the device, and add up to its quota.
 
-    The fields from `allocated_pages` on are running totals.
+    The fields from `reused_tokens` on are running totals.
     """
 
     free_pages: int = 0
     cached_pages: int = 0
     used_pages: int = 0
     offloaded_pages: int = 0  # on the host or the disk now
-    allocated_pages: int = 0
     reused_tokens: int = 0
-    missed_tokens: int = 0
-    partial_reuses: int = 0
     offloaded: int = 0
     onboarded: int = 0
     dropped: int = 0
     suspensions: int = 0
-
-    @property
-    def hit_rate(self) -> float:
-        return self.reused_tokens / max(1, self.reused_tokens + self.missed_tokens)

@@ -1,6 +1,6 @@
 """KV cache manager V2: pages shared through a prefix tree, over tiers of memory. The caller must hold a lock.
 
-A running lease locks its blocks, which keeps them on the device. A suspended (preempted) lease only holds them: they
+A running sequence locks its blocks, which keeps them on the device. A suspended (preempted) one only holds them: they
 may be offloaded, but are evicted last. Any other block in the tree is cached for reuse.
 """
 
@@ -15,7 +15,7 @@ from omni_pipelines.kv.tree import Block, Place
 
 @dataclass(eq=False)
 class BlockTable:
-    """One sequence's block table."""
+    """The blocks that hold one sequence's K/V, in order."""
 
     salt: Hashable = None
     priority: int = DEFAULT_PRIORITY
@@ -26,7 +26,7 @@ class BlockTable:
 
     @property
     def pages(self) -> list[int]:
-        """The page numbers. Read them again for each pass, because a commit or a resume may change them."""
+        """The page numbers. Read them again for each forward pass, because a commit or a resume may change them."""
         return [block.place.page for block in self.blocks if block.place]
 
 
@@ -83,7 +83,7 @@ class PagedManager:
         return path, length
 
     def attach(self, block_table: BlockTable, tokens: Sequence[int]) -> bool:
-        """Start a read-only lease. False unless all of `tokens` is cached on the device."""
+        """Start a read-only sequence. False unless all of `tokens` is cached on the device."""
         path, length = self.find(block_table.salt, tokens)
         if length < len(tokens) or any(block.is_offloaded for block in path):
             return False
@@ -96,9 +96,9 @@ class PagedManager:
         return True
 
     def start(self, block_table: BlockTable, tokens: Sequence[int], reserve: int, align: int = 1) -> bool:
-        """Start or resume a lease with room for `reserve` tokens, reusing a prefix of `tokens`. False if no room.
+        """Start or resume a sequence with room for `reserve` tokens, reusing a prefix of `tokens`. False if no room.
 
-        Afterwards `lease.length` is the number of tokens that need no prefill, a multiple of `align`.
+        Afterwards `block_table.length` is the number of tokens that need no prefill, a multiple of `align`.
         """
         self._truncate_at_lost_block(block_table)
         if block_table.blocks:
@@ -118,7 +118,7 @@ class PagedManager:
 
     def _start_from_prefix(self, block_table: BlockTable, tokens: Sequence[int], reserve: int, align: int) -> bool:
         path, length = self.find(block_table.salt, tokens, align)
-        # A partly matched block is copied instead of shared, because the lease will write after the match.
+        # A partly matched block is copied instead of shared, because the sequence will write after the match.
         partial = path.pop() if length % self.page_size else None
         if not self._has_room(path, reserve):
             return False
@@ -140,33 +140,30 @@ class PagedManager:
             self._copy_partial(block_table, partial, length)
 
         self._counts.reused_tokens += block_table.length
-        self._counts.missed_tokens += len(tokens) - block_table.length
         return True
 
     def _has_room(self, blocks: Sequence[Block], reserve: int) -> bool:
-        """Whether a lease that starts with `blocks` fits on the device with `reserve` tokens."""
+        """Whether a sequence that starts with `blocks` fits on the device with `reserve` tokens."""
         pages = max(self.pages_for(reserve), len(blocks))
         already_locked = sum(1 for block in blocks if block.locks > 0)
         return self.in_use + pages - already_locked <= self.capacity
 
     def _copy_partial(self, block_table: BlockTable, partial: Block, length: int) -> None:
-        """Copy a partly matched block into the lease's first private page, which extends its prefix to `length`."""
+        """Copy a partly matched block into the sequence's first private page, which extends its prefix to `length`."""
         if partial.place is None:  # A full pool has evicted it.
             return
         target = block_table.blocks[block_table.shared].place
         if target is not None:
             self.copy(partial.place, target)
             block_table.length = length
-            self._counts.partial_reuses += 1
 
     def reserve(self, block_table: BlockTable, tokens: int) -> bool:
-        """Allocate pages until the lease has room for `tokens` tokens. False if they do not fit."""
+        """Allocate pages until the sequence has room for `tokens` tokens. False if they do not fit."""
         missing = self.pages_for(tokens) - len(block_table.blocks)
         if self.in_use + missing > self.capacity:
             return False
         for _ in range(missing):
             block_table.blocks.append(Block(self._device_page(), locks=1, priority=block_table.priority))
-            self._counts.allocated_pages += 1
         return True
 
     def commit(self, block_table: BlockTable, tokens: Sequence[int], length: int, *, last: bool = False) -> None:
@@ -184,7 +181,7 @@ class PagedManager:
             block_table.shared = index + 1
 
     def _share(self, block_table: BlockTable, index: int, chunk: tuple[int, ...]) -> None:
-        """Insert the lease's block into the prefix tree, or replace it with a block there that has the same tokens."""
+        """Insert the sequence's block into the prefix tree, or replace it with one there that has the same tokens."""
         own = block_table.blocks[index]
         parent = block_table.blocks[index - 1] if index else self.roots.setdefault(block_table.salt, Block())
         existing, matched = parent.closest_child(chunk)
@@ -192,7 +189,7 @@ class PagedManager:
             parent.adopt(own, chunk)
             return
 
-        # Another lease committed these tokens first.
+        # Another sequence committed these tokens first.
         self._lock(existing, block_table.priority)
         if existing.is_offloaded and len(existing.tokens) == len(chunk):
             existing.place, own.place = own.place, existing.place  # Taking over our device page saves a copy.
@@ -201,14 +198,14 @@ class PagedManager:
         block_table.blocks[index] = existing
 
     def suspend(self, block_table: BlockTable) -> None:
-        """Preempt a lease. Its pages may be offloaded, or lost if no tier takes them. `start` finds what is left."""
+        """Preempt a sequence. Its pages may be offloaded, or lost if no tier takes them. `start` finds what is left."""
         for block in reversed(block_table.blocks):  # so that a child is evicted before its parent
             self._hold(block)
             self._unlock(block)
         block_table.running = False
 
     def release(self, block_table: BlockTable, *, forget: bool = False) -> None:
-        """End a lease. Its shared blocks stay cached. With `forget`, only those that something else needs stay."""
+        """End a sequence. Its shared blocks stay cached. With `forget`, only those that something else needs stay."""
         blocks = list(block_table.blocks)
         self._truncate(block_table, 0)
         if forget:
@@ -218,7 +215,7 @@ class PagedManager:
         block_table.running = False
 
     def evict(self, *, held: bool) -> bool:
-        """Evict one cached block from the device. With `held`, a suspended lease's block may be evicted too."""
+        """Evict one cached block from the device. With `held`, a suspended sequence's block may be evicted too."""
         victim = self.tiers[0].victim()
         if victim is None or (victim.holds and not held):
             return False
@@ -226,7 +223,7 @@ class PagedManager:
         return True
 
     def resize(self, capacity: int) -> None:
-        """Set the device's capacity, and move the remaining blocks to pages below it. No lease may be running."""
+        """Set the device's capacity, and move the remaining blocks to pages below it. No sequence may be running."""
         device = self.tiers[0]
         while device.used > capacity and self.evict(held=True):
             pass
@@ -239,7 +236,7 @@ class PagedManager:
         device.capacity = capacity
 
     def _truncate_at_lost_block(self, block_table: BlockTable) -> None:
-        """A suspended lease may have lost blocks to eviction. Only those before the first lost one are usable."""
+        """A suspended sequence may have lost blocks to eviction. Only those before the first lost one are usable."""
         kept = 0
         for block in block_table.blocks:
             if block.place is None:
@@ -248,7 +245,7 @@ class PagedManager:
         self._truncate(block_table, kept)
 
     def _truncate(self, block_table: BlockTable, kept: int) -> None:
-        """Release all of the lease's blocks after the first `kept`."""
+        """Release all of the sequence's blocks after the first `kept`."""
         for block in reversed(block_table.blocks[kept:]):
             if block_table.running:
                 self._unlock(block)

@@ -27,7 +27,7 @@ class BranchState(NamedTuple):
 
 @dataclass
 class Session:
-    branches: dict[int, BranchState] = field(default_factory=dict)  # by their place in the pass
+    branches: dict[int, BranchState] = field(default_factory=dict)  # by their index in the call
     pins: int = 0
 
     @property

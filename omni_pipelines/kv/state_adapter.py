@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,13 +13,16 @@ from omni_models.runtime.memory import is_offloaded
 from omni_models.runtime.precision import autocast_dtype
 from omni_pipelines.kv.sessions import Session, SessionManager, TextOrigin
 
+if TYPE_CHECKING:  # A language model does not wait for diffusers to load.
+    from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+
 
 class Cosmos3StateAdapter:
     """One call's access to cached text. K/V and tables are each restored only if they are valid.
 
     Args:
         name: The call's `session`.
-        transformer: The shared `Cosmos3VFMTransformer`, not a view of it with other adapters.
+        transformer: The shared one, not a view of it with other adapters.
         adapters: The call's `lora`.
         salt: The call's `cache_salt`. Calls with different salts share no text.
     """
@@ -28,7 +31,7 @@ class Cosmos3StateAdapter:
         self,
         sessions: SessionManager,
         name: str | None,
-        transformer: Any,
+        transformer: "Cosmos3VFMTransformer",
         device: torch.device,
         adapters: Mapping[str, float] | None = None,
         salt: str | None = None,
@@ -57,7 +60,7 @@ class Cosmos3StateAdapter:
             self._found |= {text: length_of(layers) for text, layers in branch.cache.known.items()}
 
     def capture_new(self) -> int:
-        """Captures those branches after the pass. Returns how many of their tokens it had to compute."""
+        """Captures those branches after the forward pass. Returns how many of their tokens it had to compute."""
         texts = {text for branch in self._new.values() for text in branch.cache.known}
         for index, branch in self._new.items():
             self.capture(index, branch)
@@ -65,7 +68,7 @@ class Cosmos3StateAdapter:
         return sum(len(text) - self._found.get(text, 0) for text in texts)
 
     def restore(self, index: int, branch: Branch) -> None:
-        """Fill the branch's cache before its first pass. `index` is its index among the call's branches."""
+        """Fill the branch's cache before its first forward pass. `index` counts the call's branches."""
         texts = real_texts(branch)
         cache = branch.cache
         found = {text: self._sessions._lookup(self._origin, text) for text in dict.fromkeys(texts)}
@@ -78,13 +81,13 @@ class Cosmos3StateAdapter:
             cache.cached_freqs_gen = state.tables if fits else None
 
     def capture(self, index: int, branch: Branch) -> None:
-        """Store the branch's cache after its first pass. That includes restored K/V, which may have been evicted."""
+        """Store the branch's cache after its first forward pass, with restored K/V, which may have been evicted."""
         cache = branch.cache
         self._sessions._keep(self._origin, self._session, index, cache.known, cache.cached_freqs_gen)
         cache.known = {}
 
 
-def _text_adapters(transformer: Any, adapters: Mapping[str, float] | None) -> Hashable:
+def _text_adapters(transformer: "Cosmos3VFMTransformer", adapters: Mapping[str, float] | None) -> Hashable:
     """The call's adapters that change text K/V. Those that touch only the generation tower are left out."""
     if adapters is None:
         return None

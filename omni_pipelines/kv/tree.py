@@ -1,7 +1,7 @@
 """The prefix tree. Blocks are found by their exact keys, so there is no hash of a prefix that could collide.
 
 A position's key is its token id, or a `tagged` id if its K/V depends on more than the id. Anything that affects the
-whole sequence, such as its adapters, goes into the lease's salt instead.
+whole sequence, such as its adapters, goes into its block table's salt instead.
 """
 
 from bisect import bisect_left, insort
@@ -34,14 +34,14 @@ class Place(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One page of K/V. It is private to its lease until it is committed, which gives it tokens and a parent."""
+    """One page of K/V. It is private to its sequence until it is committed, which gives it tokens and a parent."""
 
     place: Place | None = None  # None once it is dropped, and for a root
     tokens: tuple[int, ...] = ()
     parent: "Block | None" = None
     children: list["Block"] = field(default_factory=list)  # in the order of their tokens
-    locks: int = 0  # running leases that use it. A locked block stays on the device.
-    holds: int = 0  # suspended leases that use it. A held block may be offloaded, and is dropped last.
+    locks: int = 0  # running sequences that use it. A locked block stays on the device.
+    holds: int = 0  # suspended sequences that use it. A held block may be offloaded, and is dropped last.
     priority: int = 0
 
     @property

@@ -29,7 +29,7 @@ class Window(NamedTuple):
     ids: Sequence[int]
     context: int  # the tokens attend to positions below this
     logits: Sequence[int]  # the rows whose logits it needs
-    settled: int  # after the pass, the K/V below this position is final
+    settled: int  # after the forward pass, the K/V below this position is final
 
 
 class Decoding:

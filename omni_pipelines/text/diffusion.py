@@ -1,4 +1,4 @@
-"""Block diffusion: a block starts as masks, and each pass writes the tokens that the model is sure of.
+"""Block diffusion: a block starts as masks, and each forward pass writes the tokens that the model is sure of.
 
 The output at position i - 1 predicts the token at i. An open position is None, never the mask's id, so a mask that is
 typed in a prompt stays a token like any other.
@@ -63,13 +63,13 @@ class FastDLLMMode(Enum):
     FULL_BUFFER_INIT = auto()  # run the whole block, and store its K/V
     SUB_BLOCK_REFINE = auto()  # run one sub-block against that stored K/V: the dual cache
     FINAL_COMMIT = auto()  # run the finished block for its final K/V, and seed the next
-    REPLAY = auto()  # after its pages were lost, run the last full pass again to get the same stored K/V
+    REPLAY = auto()  # after its pages were lost, repeat the last full forward pass to get the same stored K/V
 
 
 class FastDLLM(BlockDiffusion):
     """Fast-dLLM v2 (arXiv 2509.26328): one block at a time, its sub-blocks from left to right."""
 
-    stored: list[int] | None = None  # the ids of the block's last full pass
+    stored: list[int] | None = None  # the ids of the block's last full forward pass
     lost = False  # whether the K/V of that pass is lost
 
     @property
@@ -126,7 +126,7 @@ class FastDLLM(BlockDiffusion):
 
 
 class MultiBlock(BlockDiffusion):
-    """Decodes several blocks in each pass. A block starts before the previous is done, and commits share the pass."""
+    """Decodes several blocks in each forward pass, which also commits. A block starts before the last is done."""
 
     before: Tensor | None = None  # [1, vocabulary]: the last output of the newest committed block
 
@@ -136,7 +136,7 @@ class MultiBlock(BlockDiffusion):
 
     @property
     def _due(self) -> int:
-        """The number of positions in the leading finished blocks, which the next pass commits."""
+        """The number of positions in the leading finished blocks, which the next forward pass commits."""
         filled = self.live.index(None) if None in self.live else len(self.live)
         return filled // self.block * self.block
 
@@ -165,7 +165,7 @@ class MultiBlock(BlockDiffusion):
     def advance(self, choices: Choices) -> None:
         due = self._due
         firsts = range(0, len(self.live), self.block)
-        # A block is forced to write a token if the previous block was nearly complete before this pass.
+        # A block is forced to write a token if the previous block was nearly complete before this forward pass.
         forced = [self._progress(first - self.block) >= self.settings.semi_complete_threshold for first in firsts]
         for first, force in zip(firsts, forced, strict=True):
             positions = self._open(first, self.block)

@@ -138,7 +138,7 @@ class TextEngine:
             failed = scheduler.running or list(scheduler.waiting)[:1]
             for request in failed:
                 if not isinstance(error, Exception):
-                    request.error = InterruptedError("Its pass was interrupted.")
+                    request.error = InterruptedError("Its forward pass was interrupted.")
                 elif len(failed) > 1:  # One may be at fault, or all together may need too much memory.
                     request.runs_alone = True
                 else:
@@ -194,7 +194,7 @@ class TextEngine:
 
     @torch.inference_mode()
     def _peak_forward_bytes(self, shape: PageShape) -> int:
-        """The peak memory of the largest pass in bytes, measured on a GPU and estimated elsewhere."""
+        """The peak memory of the largest forward pass in bytes, measured on a GPU and estimated elsewhere."""
         spec = self.model.spec
         device = self.model.device
         count = self.max_batch_tokens
@@ -211,7 +211,7 @@ class TextEngine:
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         row = kernels.PagedRow(0, count, count, range(pool.capacity))
-        # The ids vary, because the kernels check themselves on this first pass.
+        # The ids vary, because the kernels check themselves on this first forward pass.
         tokens = [(at % spec.vocab_size, (at, at, at)) for at in range(count)]
         hidden_states = run_model(self.model, pool, [row], tokens)
         if self.model.writes_text:
@@ -225,6 +225,8 @@ def _too_large(request: EngineRequest, scheduler: TextScheduler) -> ContextLengt
     if cache.pages_for(longest) <= cache.capacity:
         return None
     return ContextLengthError(
-        f"The prompt and `max_new_tokens` need {longest:,} tokens, but the whole K/V cache holds "
-        f"{cache.capacity * cache.page_size:,}. Ask for fewer, or raise the limit in `kv_cache_config`."
+        "The prompt and `max_new_tokens` need {:,} tokens, but the whole K/V cache holds {:,}. Ask for fewer, or "
+        "raise the limit in `kv_cache_config`.",
+        longest,
+        cache.capacity * cache.page_size,
     )

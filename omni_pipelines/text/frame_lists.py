@@ -23,7 +23,7 @@ class FrameList(VideoReader):
         return (Shown(partial(_read_frame, source)) for source in self.sources)
 
 
-def frame_list(sources: Any) -> FrameList | None:
+def frame_list(sources: object) -> FrameList | None:
     """None for anything but a list of paths, URLs or bytes."""
     if not isinstance(sources, list | tuple) or not sources:
         return None

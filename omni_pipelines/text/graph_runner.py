@@ -1,4 +1,4 @@
-"""Decode and refine passes padded to a few fixed shapes: replayed as CUDA graphs on a GPU, and compiled on a CPU."""
+"""Decode and refine batches, padded to a few fixed shapes: replayed as CUDA graphs on a GPU, and compiled on a CPU."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -233,7 +233,7 @@ def _encodable(text: str) -> str:
     return text
 
 
-def _as_text(message: Any, verbatim: dict[str, str]) -> Mapping[str, Any]:
+def _as_text(message: object, verbatim: dict[str, str]) -> Mapping[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ArgumentError("A message should be a dict with a `role` and a `content` (got {}).", ascii(message)[:60])
     content = message.get("content")
@@ -249,11 +249,11 @@ def _as_text(message: Any, verbatim: dict[str, str]) -> Mapping[str, Any]:
     )
 
 
-def _is_text(part: Any) -> bool:
+def _is_text(part: object) -> bool:
     return isinstance(part, Verbatim) or (isinstance(part, Mapping) and isinstance(part.get("text"), str))
 
 
-def _text_of(part: Any, verbatim: dict[str, str]) -> str:
+def _text_of(part: Verbatim | Mapping[str, str], verbatim: dict[str, str]) -> str:
     if not isinstance(part, Verbatim):
         return part["text"]
     mark = uuid4().hex

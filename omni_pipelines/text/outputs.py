@@ -1,7 +1,7 @@
 """What a text call returns, at its end and on the way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from omni_pipelines.text.decoding import Autoregressive, TokenLogprobs
@@ -16,13 +16,13 @@ class TextOutput:
     token_ids: list[list[int]]
     finish_reasons: list[str]  # "stop" or "length"
     seeds: list[int]
-    passes: list[int]  # of the model; a chunked prefill counts once
+    passes: list[int]  # forward passes, in which a chunked prefill counts once
     reused_tokens: list[int]  # of the prompt, whose K/V was in the cache
     seconds: float
-    logprobs: list[list[TokenLogprobs] | None] | None = None  # for each new token, if they were asked for
-    prompt_tokens: list[int] | None = None
-    thoughts: list[str] = field(default_factory=list)  # what a reasoning model wrote before its answer, without tags
-    answers: list[str] = field(default_factory=list)  # the texts without their thoughts
+    logprobs: list[list[TokenLogprobs] | None] | None  # for each new token, if they were asked for
+    prompt_tokens: list[int]
+    thoughts: list[str]  # what a reasoning model wrote before its answer, without tags
+    answers: list[str]  # the texts without their thoughts
 
 
 class TextUpdate(NamedTuple):

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from omni_models.vision.preprocessing import Areas
 from omni_models.vision.spec import VisionSpec
 from omni_pipelines.spec.arguments import Arguments, Count, Real
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_within
 
 _Amount = Annotated[Count, Field(le=2**40)]
@@ -130,7 +130,7 @@ class VideoOptions(ImageOptions):
         step = spec.temporal_patch_size if in_whole_groups else 1
         if fixed := self.nframes or self.num_frames or (None if asks_by_rate else usual.num_frames):
             count = max(round(fixed / step), 1) * step
-            require_within("chat_frames", count, "`video`")
+            require_within("chat_frames", count, Message("`video`"))
             if in_whole_groups and count > len(frames):
                 raise ArgumentError("`video` has {} frames, so {} cannot be sampled.", len(frames), count)
         else:

@@ -16,7 +16,7 @@ from omni_pipelines.media.fit import stretch
 from omni_pipelines.media.inline import as_source
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.media.video_reader import VideoReader
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.frame_lists import frame_list
@@ -47,7 +47,7 @@ class Media:
         return digest.digest()
 
 
-def kind_of(part: Any) -> str | None:
+def kind_of(part: object) -> str | None:
     """Either "image" or "video", or None for any other part."""
     if not isinstance(part, Mapping):
         return None
@@ -56,11 +56,11 @@ def kind_of(part: Any) -> str | None:
     return next((_KINDS[key] for key in part if key in _KINDS), None)
 
 
-def frame_urls(url: Any) -> list[str] | None:
+def frame_urls(url: object) -> list[str] | None:
     """A data URL for each of the frames that are joined in `url`. None for any other source."""
     if not isinstance(url, str) or not url.startswith(_JOINED_FRAMES):
         return None
-    require_within("chat_frames", url.count(","), "`video`")
+    require_within("chat_frames", url.count(","), Message("`video`"))
     return [f"data:image/jpeg;base64,{frame}" for frame in url.removeprefix(_JOINED_FRAMES).split(",")]
 
 
@@ -95,7 +95,7 @@ class PartReader:
         spec, group = self.spec, self.spec.temporal_patch_size
         rate = options.source_rate(spec, video.fps)
         length = video.length(at_most=limit("chat_frames") + 1)
-        require_within("chat_frames", length, "`video`")
+        require_within("chat_frames", length, Message("`video`"))
         window = options.window(length, rate)
         indexes = options.sampled(spec, window, rate, has_own_rate=bool(video.fps))
         seconds_per_group = group * len(window) / rate / len(indexes)
@@ -113,8 +113,10 @@ class PartReader:
         tokens = self._pixels // (self.spec.temporal_patch_size * self.spec.token_side**2)
         if tokens > self.max_positions:
             raise ContextLengthError(
-                f"The chat's images and videos need {tokens:,} tokens, which is more than the model's "
-                f"{self.max_positions:,} positions. A part's `max_pixels` gives it fewer tokens."
+                "The chat's images and videos need {:,} tokens, which is more than the model's {:,} positions. "
+                "A part's `max_pixels` gives it fewer tokens.",
+                tokens,
+                self.max_positions,
             )
         require_within("chat_pixels", self._pixels, "The chat")
 
@@ -123,9 +125,8 @@ def _source_and_options(part: Mapping[str, Any], kind: str) -> tuple[Any, dict[s
     options = {key: value for key, value in part.items() if key != "type" and value is not None}
     keys = [key for key in _SOURCE_KEYS if key in options]
     if len(keys) != 1:
-        raise ArgumentError(
-            "A part of the type {} needs exactly one of `{}`, `{}_url`, `url` and `path`.", kind, kind, kind
-        )
+        allowed = (kind, f"{kind}_url", "url", "path", "base64")
+        raise ArgumentError("A part of the type `{}` needs exactly one of the keys {}.", kind, ", ".join(allowed))
     source = options.pop(keys[0])
     if keys[0].endswith("_url") and isinstance(source, Mapping):  # OpenAI's form
         return _source_and_options({**source, **options}, kind)

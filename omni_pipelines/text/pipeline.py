@@ -21,7 +21,7 @@ from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.rollback import dtype_among, moved_wholly
 from omni_models.vision.source import VisionSource
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.quantization import Quantize
@@ -62,8 +62,8 @@ class TextPipeline:
     Args:
         kv_cache_config: The K/V cache's version, size and tiers.
         enable_tokenization_cache: True, or a `TokenizationCacheConfig` to set its sizes.
-        max_batch_size: Requests in one pass.
-        max_batch_tokens: Tokens in one pass. A longer prompt is prefilled in chunks.
+        max_batch_size: Requests in one forward pass.
+        max_batch_tokens: Tokens in one forward pass. A longer prompt is prefilled in chunks.
         cuda_graphs: Call `enable_cuda_graphs()`.
         generation_config: In place of the checkpoint's `generation_config.json`.
         vision: Where the model's vision tower is. `from_pretrained` and `from_pipe` give it.
@@ -164,16 +164,14 @@ class TextPipeline:
         """Move the model once the running calls have ended. If that fails, it stays as it was."""
         dtype = dtype_among(*args, *kwargs.values())
         if self.model.quantization == "fp8" and dtype not in (None, self.model.dtype):  # torchao would ignore it.
-            raise ArgumentError(
-                "Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading."
-            )
+            raise ValueError("Weights that `quantize` made cannot change their dtype. Give `torch_dtype` on loading.")
         with self.model.weights_lock.changing(), self._engine.paused(), moved_wholly(self.model, dtype=dtype):
             self._vision_cache.unload()
             self.model.to(*args, **kwargs)
         return self
 
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
-        """Run decode and refine passes from fixed buffers: as CUDA graphs on a GPU, with `torch.compile` on a CPU.
+        """Run decode and refine steps from fixed buffers: as CUDA graphs on a GPU, with `torch.compile` on a CPU.
 
         Args:
             cuda_graphs: False keeps the shapes, and launches each kernel from the host.
@@ -182,7 +180,7 @@ class TextPipeline:
         return self._use_graph_runner(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> Self:
-        """On a GPU, replay decode and refine passes as CUDA graphs. This needs no compiling."""
+        """On a GPU, replay decode and refine steps as CUDA graphs. This needs no compiling."""
         graph_runner = self._engine.graph_runner
         return self._use_graph_runner(cuda_graphs=True, compiled=graph_runner.compiled if graph_runner else None)
 
@@ -263,7 +261,7 @@ class TextPipeline:
         Args:
             seed: One for each prompt, or a first seed to count up from. Random if left out.
             each: For each prompt, settings of its own.
-            cancel: Once another thread sets it, the call raises `InterruptedError` after its next pass.
+            cancel: Once another thread sets it, the call raises `InterruptedError` after its next forward pass.
             on_update: Gets each prompt's new text and log probabilities as they are written, on this thread.
         """
         started = time.perf_counter()
@@ -293,7 +291,7 @@ class TextPipeline:
         if dimensions is not None and (not isinstance(dimensions, int) or not 1 <= dimensions <= width):
             raise ArgumentError("`dimensions` should be a whole number from 1 to {} (got {!r}).", width, dimensions)
         if self.model.mask_token_id is not None:
-            raise ArgumentError("`embed` needs a model that reads left to right, which block diffusion does not.")
+            raise ValueError("`embed` needs an autoregressive model, and this one writes by block diffusion.")
         pooling = self.model.config.get("pooling")
         if pooling not in (None, "lasttoken"):
             raise ValueError(f"This checkpoint's embedding is made by {pooling}. Only the last token is supported.")
@@ -310,12 +308,13 @@ class TextPipeline:
         """
         scored = self.model.scored_tokens
         if scored is None:
-            raise ArgumentError("`score` needs a reward model, and this is a {}.", type(self.model).__name__)
+            raise ValueError(f"`score` needs a reward model, and this is a {type(self.model).__name__}.")
         options = self._template_options | {"add_generation_prompt": False}
         layouts = []
         for chat in _possibly_empty_batch(chats):
-            has_steps = is_chat(chat) and scored == "steps"
-            layouts.append(self._layout(with_step_tokens(chat) if has_steps else chat, options, cache_salt))
+            if scored == "steps" and is_chat(chat):
+                chat = with_step_tokens(chat)
+            layouts.append(self._layout(chat, options, cache_salt))
         wanted = [self._step_ends(layout) if scored == "steps" else [len(layout.ids) - 1] for layout in layouts]
         return [[score for (score,) in rows] for rows in self._pooled(layouts, "scores", wanted, cancel, cache_salt)]
 
@@ -333,13 +332,13 @@ class TextPipeline:
         wanted: list[list[int]],
         cancel: Event | None,
         cache_salt: str | None,
-    ) -> list[Any]:
+    ) -> list[list[Sequence[float]]]:
         settings = self._settings({"cache_salt": cache_salt})
         poolings = []
         for layout, own in zip(layouts, wanted, strict=True):
-            if len(layout.ids) > self.max_positions:
+            if (tokens := len(layout.ids)) > self.max_positions:
                 raise ContextLengthError(
-                    f"The text's {len(layout.ids):,} tokens are more than the model's {self.max_positions:,} positions."
+                    "The text's {:,} tokens are more than the model's {:,} positions.", tokens, self.max_positions
                 )
             poolings.append(Pooling(layout.keys, settings, head, own, self._engine.max_batch_tokens))
         self._complete([EngineRequest(*pair) for pair in zip(layouts, poolings, strict=True)], cancel)
@@ -356,7 +355,7 @@ class TextPipeline:
         return self._stream(self._single(prompt, settings))
 
     def drafts(self, prompt: Prompt, *, blank: str = "░", **settings: Any) -> Generator[str, None, None]:
-        """The whole text after each pass, with `blank` for every position that is still open."""
+        """The whole text after each forward pass, with `blank` for every position that is still open."""
         return self._drafts(self._single(prompt, settings), blank)
 
     def _updates(
@@ -396,9 +395,8 @@ class TextPipeline:
         try:
             with self.model.weights_lock.using():
                 if any(request.layout.spans for request in requests):
-                    self._vision_cache.tower(
-                        self.model.device, self.model.dtype
-                    )  # If it cannot load, only this call fails.
+                    # Load it here, so that a failure ends only this call.
+                    self._vision_cache.tower(self.model.device, self.model.dtype)
                 self._engine.submit(requests)
             yield
         finally:
@@ -433,7 +431,7 @@ class TextPipeline:
             raise ValueError("A stream takes one prompt. Several streams at once are batched together.")
         return self._request(prompts[0], settings | {"seed": self._seed(settings.get("seed"))})
 
-    def _seed(self, given: Any) -> Any:
+    def _seed(self, given: int | Sequence[int] | None) -> int | Sequence[int]:
         seed = self.defaults.get("seed") if given is None else given
         return int(torch.randint(2**31, ())) if seed is None else seed
 
@@ -445,8 +443,10 @@ class TextPipeline:
         strategy = merged.get("decoding_strategy")
         unsupported = ["autoregressive"] if is_diffusion else list(_DIFFUSION)
         if strategy in unsupported:
-            trained = "by diffusion" if is_diffusion else "left to right"
-            raise ValueError(f"This checkpoint writes {trained}, and was not trained for {strategy}.")
+            trained = "by diffusion" if is_diffusion else "autoregressively"
+            raise ArgumentError(
+                "This checkpoint writes {}, and was not trained for `decoding_strategy` {}.", trained, strategy
+            )
         settings = Settings.check(merged)
         # A token's K/V depends on the rest of its block, so a block must not straddle two pages.
         page = self._engine.config.tokens_per_block
@@ -461,19 +461,22 @@ class TextPipeline:
             )
         return settings
 
-    def _request(self, prompt: Any, given: dict[str, Any]) -> TextRequest:
+    def _request(self, prompt: Prompt, given: dict[str, Any]) -> TextRequest:
         if not self.model.writes_text:
             method = "embed" if self.model.scored_tokens is None else "score"
-            raise ArgumentError("A {} writes no text. Call its `{}`.", type(self.model).__name__, method)
+            raise ValueError(f"A {type(self.model).__name__} writes no text. Call its `{method}`.")
         template_options = given.pop("chat_template_kwargs", None)
         settings = self._settings(given)
         options = self._options_to_answer(prompt, template_options, has_schema=settings.json_schema is not None)
         layout = self._layout(prompt, options, settings.cache_salt)
         if len(layout.ids) + settings.max_new_tokens > self.max_positions:
-            advice = " A part's `max_pixels` gives it fewer tokens." if layout.spans else ""
+            advice = Message(" A part's `max_pixels` gives it fewer tokens.") if layout.spans else ""
             raise ContextLengthError(
-                f"The prompt's {len(layout.ids):,} tokens and `max_new_tokens` {settings.max_new_tokens:,} are more "
-                f"than the model's {self.max_positions:,} positions.{advice}"
+                "The prompt's {:,} tokens and `max_new_tokens` {:,} are more than the model's {:,} positions.{}",
+                len(layout.ids),
+                settings.max_new_tokens,
+                self.max_positions,
+                advice,
             )
         stop_ids = frozenset(settings.stop_token_ids)
         if not settings.ignore_eos or settings.json_schema is not None:  # Nothing may follow the JSON.
@@ -503,7 +506,9 @@ class TextPipeline:
             return ConstraintAfterThought(matcher, tokenizer, self._eos_ids, is_thinking=in_thought)
         return Constraint(matcher)
 
-    def _options_to_answer(self, prompt: Any, given: Mapping[str, Any] | None, *, has_schema: bool) -> dict[str, Any]:
+    def _options_to_answer(
+        self, prompt: Prompt, given: Mapping[str, Any] | None, *, has_schema: bool
+    ) -> dict[str, Any]:
         if is_chat(prompt):
             return options_to_answer(prompt, {**self._template_options, **(given or {})}, has_schema=has_schema)
         if given:
@@ -514,7 +519,7 @@ class TextPipeline:
         self._inputs = self._inputs.current(self.tokenizer)
         return self._inputs.salted(cache_salt)
 
-    def _layout(self, prompt: Any, template_options: Mapping[str, Any], cache_salt: str | None) -> PromptLayout:
+    def _layout(self, prompt: Prompt, template_options: Mapping[str, Any], cache_salt: str | None) -> PromptLayout:
         inputs = self._current_inputs(cache_salt)
         layout = layout_of(prompt, inputs, self._vision_cache, template_options, self.max_positions)
         if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= self.model.spec.vocab_size:
@@ -522,7 +527,7 @@ class TextPipeline:
         return layout
 
 
-def _possibly_empty_batch(prompts: Any) -> list[Any]:
+def _possibly_empty_batch(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [] if isinstance(prompts, list | tuple) and not prompts else as_batch(prompts)
 
 

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from omni_models.vision.spec import VisionSpec
 from omni_pipelines.spec.errors import ArgumentError
@@ -22,7 +22,7 @@ def as_batch(prompt: Any) -> list[Any]:
     return list(prompt) if several else [prompt]
 
 
-def is_chat(prompt: Any) -> bool:
+def is_chat(prompt: object) -> TypeGuard[Chat]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
@@ -41,7 +41,7 @@ def options_to_answer(chat: Chat, given: Mapping[str, Any], *, has_schema: bool)
 
 
 def layout_of(
-    prompt: Any,
+    prompt: Prompt,
     inputs: InputProcessor,
     vision_cache: VisionEncoderCache,
     template_options: Mapping[str, Any],
@@ -101,7 +101,7 @@ def _chat_layout(
     return expanded(inputs.encode_chat(as_text, **options), all_media, spec)
 
 
-def _parts_of(message: Any) -> Sequence[Any]:
+def _parts_of(message: object) -> Sequence[Any]:
     content = message.get("content") if isinstance(message, Mapping) else None
     return content if isinstance(content, list) else ()
 

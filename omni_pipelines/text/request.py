@@ -20,7 +20,7 @@ class EngineRequest:
         self.block_table = self.new_block_table()
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
         self.error: BaseException | None = None
-        self.runs_alone = False  # after a pass that it shared has failed
+        self.runs_alone = False  # after a forward pass that it shared has failed
         self.passes = 0
         self.reused_tokens = 0
 
@@ -56,7 +56,7 @@ class TextRequest(EngineRequest):
         self._stream = DecodeStream(skip_special_tokens=True)
         self.token_ids: list[int] = []
         self.text = ""
-        self.drafts: deque[list[int | None]] | None = None  # one for each pass, if the caller asked for drafts
+        self.drafts: deque[list[int | None]] | None = None  # one for each forward pass, if the caller asked for drafts
 
     @property
     def certain_text(self) -> str:

@@ -1,4 +1,4 @@
-"""One pass of the model over what the scheduler planned."""
+"""One forward pass over what the scheduler planned."""
 
 from collections.abc import Sequence
 from itertools import accumulate, islice
@@ -45,7 +45,7 @@ def run_forward_pass(
     vision_cache: VisionEncoderCache,
     graph_runner: DecodeGraphRunner | None = None,
 ) -> list[Choices]:
-    """What each piece's strategy chose. The whole batch takes one read from the device."""
+    """What each chunk's strategy chose. The whole batch takes one read from the device."""
     rows = [_row_of(chunk, cache) for chunk in chunks]
     tokens = [_tokens_of(chunk) for chunk in chunks]
     starts: Sequence[int] = [0, *accumulate(row.length for row in rows)]
@@ -65,7 +65,7 @@ def run_forward_pass(
 def _chosen(
     model: CausalLM, chunks: Sequence[ScheduledChunk], hidden_states: Tensor, starts: Sequence[int]
 ) -> dict[int, Tensor]:
-    """By the index of each piece that is no prefill chunk. Each head runs once."""
+    """By the index of each chunk that is not a partial prefill. Each head runs once."""
     by_head: dict[str, list[int]] = {}
     for at, chunk in enumerate(chunks):
         if not chunk.is_partial_prefill:

@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens of which requests make up the next pass. No tensors here."""
+"""Continuous batching: which tokens of which requests make up the next forward pass. It holds no tensors."""
 
 import math
 from collections import deque
@@ -14,9 +14,7 @@ _TOKENS_AHEAD = 256
 class ScheduledChunk(NamedTuple):
     request: EngineRequest
     window: Window
-    is_partial_prefill: (
-        bool  # a chunk of the prefill, which samples nothing. The request's own window comes in a later pass.
-    )
+    is_partial_prefill: bool  # It samples nothing, and the request's own window comes in a later step.
 
 
 class TextScheduler:
@@ -40,7 +38,7 @@ class TextScheduler:
         suspensions_before = self.suspensions
         while budget > 0:
             if len(chunks) >= len(self.running):
-                # Every running request is scheduled. Admit another, unless this pass has had to preempt one.
+                # Every running request is scheduled. Admit another, unless this step has had to preempt one.
                 has_preempted = self.suspensions != suspensions_before
                 if has_preempted or not self._admit():
                     break
@@ -113,7 +111,7 @@ class TextScheduler:
 
 
 def _next_chunk(request: EngineRequest, budget: int) -> ScheduledChunk:
-    """The request's window, after the tokens that still need a prefill. If that is over budget, a prefill chunk."""
+    """The request's window, after the tokens that still need a prefill. If that is over budget, a part of those."""
     decoding = request.decoding
     computed = request.block_table.length
     window = decoding.window()
@@ -122,9 +120,8 @@ def _next_chunk(request: EngineRequest, budget: int) -> ScheduledChunk:
         blocks = max(1, budget // decoding.block)
         ids = prefill[: blocks * decoding.block]
         end = computed + len(ids)
-        return ScheduledChunk(
-            request, Window(computed, ids, context=end, logits=[], settled=end), is_partial_prefill=True
-        )
+        partial = Window(computed, ids, context=end, logits=[], settled=end)
+        return ScheduledChunk(request, partial, is_partial_prefill=True)
 
     rows = [row + len(prefill) for row in window.logits]
     extended = window._replace(start=window.start - len(prefill), ids=[*prefill, *window.ids], logits=rows)

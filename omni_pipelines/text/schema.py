@@ -129,7 +129,7 @@ def _checked_grammar(schema: str) -> str:
     return grammar
 
 
-def _patterns_in(value: Any) -> Iterator[str]:
+def _patterns_in(value: object) -> Iterator[str]:
     """Every regex, wherever it lies, since a reference can make a schema of any part."""
     if isinstance(value, dict):
         for key, item in value.items():

@@ -1,7 +1,7 @@
 """One request's settings. They are frozen, so that no request can change another's."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
@@ -20,11 +20,11 @@ _OPTIONS_OF = {
 }
 
 
-def _several(value: Any) -> Any:
+def _several(value: object) -> object:
     return (value,) if isinstance(value, str | int) else value
 
 
-def _schema_text(schema: Any) -> str:
+def _schema_text(schema: object) -> str:
     """From a dict, its JSON text or a pydantic model's class."""
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         schema = schema.model_json_schema()
@@ -91,9 +91,7 @@ class Settings(Arguments):
         foreign = set().union(*_OPTIONS_OF.values()) - _OPTIONS_OF[self.decoding_strategy]
         given = foreign & self.model_fields_set
         if given & _OPTIONS_OF["autoregressive"]:
-            raise ArgumentError(
-                "`{}` needs a model that writes left to right, which block diffusion does not", min(given)
-            )
+            raise ArgumentError("`{}` needs an autoregressive model, not block diffusion", min(given))
         if given:
             raise ArgumentError("`{}` does not apply to the strategy {}", min(given), self.decoding_strategy)
         if self.decoding_strategy == "fast_dllm_v2" and self.block_size % self.sub_block_size:

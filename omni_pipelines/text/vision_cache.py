@@ -43,9 +43,9 @@ class VisionEncoderCache:
         self._features = {}
 
     def features(self, spans: Iterable[tuple[Hashable, Span]], device: torch.device, dtype: torch.dtype) -> Tensor:
-        """[levels, tokens, width] for one pass. Each span comes with its request's cache salt.
+        """[levels, tokens, width] for one forward pass. Each span comes with its request's cache salt.
 
-        What a pass uses is kept for the next, which may go on in that image.
+        What a forward pass uses is kept for the next, which may go on in that image.
         """
         earlier, used, parts = self._features, {}, []
         for salt, span in spans:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mini.evaluate import score_clips, score_pictures
+from mini.evaluate import score_videos, score_images
 from mini.scenes import COLOURS, SHAPES, Scene, Solid, draw, moved, random_scene
 from mini.scorer import follows, look, shows
 from mini.training import fit
@@ -40,7 +40,7 @@ def test_the_scorer_sees_no_shape_in_a_blend_of_two():
 
 @pytest.mark.parametrize(("solids", "share"), [(1, 0.95), (2, 0.8)])
 def test_mini_follows_phrasings_it_was_not_trained_on(ours, solids, share):
-    assert sum(score_pictures(ours("mini"), 20, solids)) >= share * 20
+    assert sum(score_images(ours("mini"), 20, solids)) >= share * 20
 
 
 def test_the_scorer_tells_the_way_a_solid_moves():
@@ -53,7 +53,7 @@ def test_the_scorer_tells_the_way_a_solid_moves():
 
 @pytest.mark.parametrize("from_image", [False, True])
 def test_mini_moves_a_solid_as_told(ours, from_image):
-    assert sum(score_clips(ours("mini", Cosmos3VideoPipeline), 3, from_image=from_image)) == 3
+    assert sum(score_videos(ours("mini", Cosmos3VideoPipeline), 3, from_image=from_image)) == 3
 
 
 def test_the_readmes_prompt(ours):

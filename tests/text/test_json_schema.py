@@ -77,7 +77,7 @@ def test_faulty_settings(llm, settings, message):
 
 @pytest.mark.parametrize("settings", [{"json_schema": {}}, {"logprobs": 1}])
 def test_block_diffusion_refuses(settings):
-    with pytest.raises(ValueError, match="needs a model that writes left to right"):
+    with pytest.raises(ValueError, match="needs an autoregressive model"):
         TextPipeline.from_pretrained("mini-text")("a", **settings)
 
 

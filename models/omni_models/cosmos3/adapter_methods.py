@@ -120,7 +120,7 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
 
     def disable_lora(self) -> None:
         with self._changing_weights():
-            adapters.require_choosable(self, [])  # peft would unfuse in the middle of the next pass.
+            adapters.require_choosable(self, [])  # peft would unfuse in the middle of the next forward pass.
             for layer in lora_layers(self):
                 layer.enable_adapters(False)
 
@@ -168,7 +168,7 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
             super().unfuse_lora()
 
     def adapters_in_effect(self) -> list[dict[str, Any]]:
-        """For saved settings: the origin and the weight of every adapter that a pass would apply."""
+        """For saved settings: the origin and the weight of every adapter that a forward pass would apply."""
         weights = adapters.fused_weights(self) | adapters.active_weights(self)
         return self.baked_adapters + [self._described(name, weight) for name, weight in weights.items() if weight != 0]
 
@@ -217,7 +217,7 @@ def _scales(weight: Weight, layers: list[str]) -> list[float]:
     return [_finite(next((weight[part] for part in weight if holds(layer, part)), 1.0)) for layer in layers]
 
 
-def _finite(weight: Any) -> float:
+def _finite(weight: object) -> float:
     if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
         raise ValueError(f"An adapter's weight should be a finite number (got {weight!r}).")
     return float(weight)

@@ -47,7 +47,7 @@ def load_transformer(
     if quantize is not None and is_fp8:
         raise ValueError("`quantize` is for a checkpoint that is not quantized, and this one is in FP8.")
     if quantize is not None and sharded:
-        raise ValueError("`quantize` does not go with `shard_weights`. An FP8 checkpoint does.")
+        raise ValueError("`quantize` does not go with `shard_weights`. To shard 8-bit weights, load an FP8 checkpoint.")
 
     left_out: tuple[str, ...] = ()
     if low_memory or sharded:
@@ -72,7 +72,7 @@ def load_transformer(
 
 
 def _note_shared_input_scales(gen_layers: nn.Module, stored: StoredWeights) -> None:
-    """Calibration gives projections that read one input the same scale. Checking that here spares each pass a wait."""
+    """Calibration gives projections that read one input the same scale. Checking it here saves a sync in each step."""
     names = {module: name for name, module in gen_layers.named_modules(prefix="gen_layers")}
     for sublayer in names:
         if isinstance(sublayer, Sublayer):

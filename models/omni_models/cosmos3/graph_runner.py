@@ -23,7 +23,7 @@ _TEXT_STEP = 1024  # tokens by which the text buffer grows
 
 
 class StackGraphRunner:
-    """Threads take turns at the buffers, a pass at a time."""
+    """Threads take turns at the buffers, one forward pass at a time."""
 
     def __init__(self, *, cuda_graphs: bool, compiled: CompiledLayers | None) -> None:
         self.cuda_graphs, self.compiled = cuda_graphs, compiled
@@ -39,12 +39,12 @@ class StackGraphRunner:
             self._graph_cache.depend_on(None)
 
     def takes(self, layers: nn.ModuleList, inputs: StackInput, attends: list[Attend]) -> bool:
-        """Whether this pass can run from fixed buffers, and gains from it."""
+        """Whether this forward pass can run from fixed buffers, and gains from it."""
         if torch.is_grad_enabled() and any(x.requires_grad for x in (inputs.hidden_states, *layers.parameters())):
             return False
         if inputs.has_control_weights or inputs.attention_backend is not None:
             cause = "`control_weights`" if inputs.has_control_weights else "an attention backend of diffusers"
-            warnings.warn(f"Passes with {cause} are not compiled or replayed as graphs.", stacklevel=1)
+            warnings.warn(f"Forward passes with {cause} are not compiled or replayed as graphs.", stacklevel=1)
             return False
         if self.compiled is not None:
             return True
@@ -65,9 +65,9 @@ class StackGraphRunner:
         self, layers: nn.ModuleList, text: Tensor, host_table: Tensor, quantized_matmuls: bool, *buffers: Tensor
     ) -> Tensor:
         hidden_states, cos, sin, table = buffers
-        rows = kernels.AttentionRows.of_tables(
-            mark_dynamic(table, 0), table if table.is_cpu else mark_dynamic(host_table, 0)
-        )
+        if table.is_cpu:
+            host_table = table
+        rows = kernels.AttentionRows.of_tables(mark_dynamic(table, 0), mark_dynamic(host_table, 0))
         attends: list[Attend] = [PrefixAttention(mark_dynamic(k, 0), mark_dynamic(v, 0), rows) for k, v in text]
         run = self.compiled or run_layers
         return run(layers, hidden_states, Rope(cos, sin), attends, quantized_matmuls=quantized_matmuls)

@@ -129,7 +129,7 @@ class TextCache:
 
 @dataclass(frozen=True)
 class Branch:
-    """A batch under one guidance condition. Branches share a pass but attend only within their own samples."""
+    """A batch under one guidance condition. Branches share a forward pass, but attend only within a sample."""
 
     text_ids: Tensor  # [batch, tokens], padded on the right
     text_mask: Tensor  # [batch, tokens]: 1 for a real token

@@ -14,9 +14,9 @@ from omni_models.layers.tensors import join
 
 
 class BranchRows(NamedTuple):
-    """One branch's place in a pass. Each of its samples is a row."""
+    """One branch's part of a batch. Each of its samples is a row."""
 
-    texts: Spans  # where each sample's text lies in the K/V of the pass
+    texts: Spans  # where each sample's text lies in the K/V of the batch
     tokens: int  # of one sample
     control_weights: Sequence[float]
 

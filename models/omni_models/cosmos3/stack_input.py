@@ -1,4 +1,4 @@
-"""What the generation tower takes in one pass. Step caches select rows from it."""
+"""What the generation tower takes in one forward pass. Step caches select rows from it."""
 
 from collections.abc import Sequence
 from itertools import compress, islice
@@ -29,7 +29,7 @@ class StackInput(NamedTuple):
         return media_attends(self.text, self.branches, self.attention_backend)
 
     def per_row(self, tokens: Tensor) -> Sequence[Tensor]:
-        """Splits a tensor that has an entry for each token into the rows of this pass."""
+        """Splits a tensor that has an entry for each token into the rows of this forward pass."""
         return tokens.split([branch.tokens for branch in self.branches for _ in branch.texts])
 
     def select(self, is_wanted: Sequence[bool]) -> "StackInput":

@@ -10,7 +10,7 @@ from omni_models.layers.tensors import join
 
 
 class Attend(Protocol):
-    """The attention of one layer in one pass. It carries the request's state, so the layer holds none."""
+    """The attention of one layer in one forward pass. It carries the request's state, which the layer lacks."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, fp8_scale: Tensor | None, /) -> Tensor:
         """q, k and v are [tokens, heads, head_dim]. The result has q's shape, and is FP8 if a scale is given."""
@@ -53,7 +53,7 @@ class PagedAttention(NamedTuple):
     rows: kernels.PagedRows | kernels.FixedRows
     own_pages: Tensor  # [tokens]: the page in which each token stores its K/V
     own_offsets: Tensor  # [tokens]: the place in that page
-    sources: Tensor | None = None  # In a padded pass, the token whose K/V each one stores. Padding repeats the first.
+    sources: Tensor | None = None  # In a padded batch, the token whose K/V each one stores. Padding repeats the first.
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, fp8_scale: Tensor | None) -> Tensor:
         new_kv = torch.stack([k, v])

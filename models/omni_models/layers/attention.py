@@ -44,7 +44,7 @@ class SelfAttention(Sublayer):
         out_dtype: torch.dtype | None = None,
         keep_kv: KeepKV | None = None,
     ) -> Tensor:
-        """x: [tokens, width]. `keep_kv` is given this pass's K/V, for a caller that caches it."""
+        """x: [tokens, width]. `keep_kv` is given this forward pass's K/V, for a caller that caches it."""
         raw_q, raw_k, v = self._heads(x, self.input_projections, out_dtype)
         q, k = self.norm_rope(raw_q, raw_k, rope)
         if keep_kv is not None:
@@ -68,7 +68,7 @@ class SelfAttention(Sublayer):
         return [part.unflatten(1, (-1, self.head_dim)) for part in project(x, linears, out_dtype)]
 
     def _kv_to_keep(self, raw_k: Tensor, k: Tensor, v: Tensor, rope: Rope) -> KV:
-        v = v.contiguous()  # As a view, it would keep the whole fused product alive.
+        v = v.contiguous()  # As a view, it would keep the fused matmul's whole result alive.
         if self.export_norm_rope is None:
             return k, v
         _, exported_k = self.export_norm_rope(_no_heads(raw_k), raw_k, rope)

@@ -45,7 +45,7 @@ class DecoderLayer(nn.Module):
         Args:
             attend: This layer's, or a list for the whole stack, since cache-dit gives all layers the same arguments.
             quantized_matmuls: Quantize the activations and multiply in 8 bits, instead of dequantizing the weights.
-            keep_kv: Receives the layer's K/V. The pass is then run only for that, so the last layer stops there.
+            keep_kv: Receives the layer's K/V. The caller then wants only that, so the last layer stops there.
         """
         if isinstance(attend, list):
             attend = attend[self.index]
@@ -99,7 +99,7 @@ def run_layers(
                 layer, hidden_states, rope, attends, use_reentrant=False, preserve_rng_state=False
             )
         return hidden_states
-    if _is_small_pass_of_whole_stack(layers, hidden_states):
+    if _suits_the_fused_op(layers, hidden_states):
         output = run_fused(list(layers), hidden_states, rope, attends, quantized_matmuls)
         if output is not None:
             return output
@@ -112,7 +112,7 @@ def run_layers(
     return residual.total()
 
 
-def _is_small_pass_of_whole_stack(layers: Iterable[nn.Module], hidden_states: Tensor) -> bool:
+def _suits_the_fused_op(layers: Iterable[nn.Module], hidden_states: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling() or not hidden_states.is_cpu or len(hidden_states) > _CPU_MLP_TOKENS:
         return False
     return isinstance(layers, nn.ModuleList) and all(type(layer) is DecoderLayer for layer in layers)

@@ -1,7 +1,7 @@
 """Runs a stack of layers as one native op, when calling their modules would do nothing more than that op does.
 
-It looks at the modules in every pass, so that no hook, adapter or new weight is missed. That happens for each decoded
-token, so it reads their own dicts, which is many times faster than `getattr`.
+It looks at the modules in every forward pass, so that no hook, adapter or new weight is missed. That happens for each
+decoded token, so it reads their own dicts, which is many times faster than `getattr`.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def run_fused(
     return kernels.fused_layers(hidden_states, *rope, described, first.rows, quantized_matmuls)
 
 
-def _stored_kv(attend: Any) -> Sequence[Tensor] | None:
+def _stored_kv(attend: Attend) -> Sequence[Tensor] | None:
     if type(attend) is PagedAttention and attend.sources is None:
         return attend.pages.unbind()
     if type(attend) is PrefixAttention and not attend.causal and attend.backend is None:

@@ -12,7 +12,7 @@ from omni_models.layers.linear import input_quantization, pack
 class Sublayer(nn.Module):
     """A module whose first projections all read the output of the norm before it.
 
-    Its `forward` takes `out_dtype`: the dtype of the results if this pass multiplies in 8 bits, and otherwise None.
+    Its `forward` takes `out_dtype`: the dtype of the results if the matmuls run in 8 bits, and otherwise None.
     """
 
     shares_input_scale = False  # Loading sets this if the first projections quantize their input alike.

@@ -28,9 +28,9 @@ _OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "transformers_weigh
 
 
 class MediaRows(NamedTuple):
-    """The tokens of a pass that stand for parts of images."""
+    """The tokens of a batch that stand for parts of images."""
 
-    indices: Tensor  # [rows]: where they lie in the pass
+    indices: Tensor  # [rows]: where they lie in the batch
     features: Tensor  # [levels, rows, width]. The first level is their embedding, and level i + 1 follows layer i.
 
 

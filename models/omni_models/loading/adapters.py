@@ -5,10 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
 
 M = TypeVar("M", bound=nn.Module)
 _DOT = "\N{ONE DOT LEADER}"
@@ -55,11 +58,11 @@ def require_whole(model: nn.Module) -> None:
             raise ValueError(f"The adapter {name!r} shares layers with a fused one. Fuse both, or neither.")
 
 
-def lora_layers(module: nn.Module) -> list[Any]:
+def lora_layers(module: nn.Module) -> list["LoraLayer"]:
     return [layer for layer in module.modules() if is_lora(layer)]
 
 
-def _layers_if_adapted(model: nn.Module) -> list[Any]:
+def _layers_if_adapted(model: nn.Module) -> list["LoraLayer"]:
     """It spares a model without adapters the walk over its modules."""
     return lora_layers(model) if adapter_names(model) else []
 
@@ -75,20 +78,20 @@ def active_names(model: nn.Module) -> list[str]:
     return [_given_name(name) for name in dict.fromkeys(stored)]
 
 
-def active_weights(model: nn.Module) -> dict[str, Any]:
+def active_weights(model: nn.Module) -> dict[str, float | None]:
     """The weight of each active adapter. It is None if the layers differ in it."""
     return _weights(model, lambda layer: () if layer.disable_adapters else layer.active_adapters)
 
 
-def loaded_weights(model: nn.Module) -> dict[str, Any]:
+def loaded_weights(model: nn.Module) -> dict[str, float | None]:
     return _weights(model, lambda layer: list(layer.lora_A))
 
 
-def fused_weights(model: nn.Module) -> dict[str, Any]:
+def fused_weights(model: nn.Module) -> dict[str, float | None]:
     return _weights(model, lambda layer: layer.merged_adapters)
 
 
-def _weights(model: nn.Module, names_in: Callable[[Any], Sequence[str]]) -> dict[str, Any]:
+def _weights(model: nn.Module, names_in: Callable[["LoraLayer"], Sequence[str]]) -> dict[str, float | None]:
     found: dict[str, set[float]] = {}
     for layer in _layers_if_adapted(model):
         for name in names_in(layer):

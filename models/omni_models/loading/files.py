@@ -26,6 +26,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from omni_models.runtime.mapped_files import FileVersion, MappedFiles
+from omni_models.runtime.rollback import deferred_interrupts
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
 WEIGHTS = "diffusion_pytorch_model"
@@ -87,7 +88,7 @@ def _has_listing(name: str, snapshot: Path) -> bool:
     return True
 
 
-def chosen_dtype(*spellings: Any) -> torch.dtype | None:
+def chosen_dtype(*spellings: torch.dtype | str | None) -> torch.dtype | None:
     """From `torch_dtype` and `dtype`. None and "auto" leave it to the checkpoint."""
     given = {str(dtype).removeprefix("torch.") for dtype in spellings} - {"None", "auto"}
     if len(given) > 1 or not given <= {"float32", "bfloat16", "float16"}:
@@ -167,7 +168,7 @@ class WeightFiles:
         return MappedFiles(self._versions, model)
 
     @contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
+    def _open(self, path: Path) -> Iterator[safe_open]:
         if not path.exists() or FileVersion.of(path).was_written_since(self._versions[path]):
             raise CheckpointError(f"{path} has changed since the model was loaded from it. Load the model again.")
         try:
@@ -189,10 +190,15 @@ def staged(folder: Path) -> Iterator[Path]:
             yield Path(aside)
         except SafetensorError as error:
             raise OSError(f"Cannot write in {folder}: {error}") from error
-        moves = {folder / file.relative_to(aside): file for file in Path(aside).rglob("*") if file.is_file()}
-        for target, file in moves.items():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+        with deferred_interrupts():  # A mix of old and new shards would load without an error.
+            _move_into(folder, Path(aside))
+
+
+def _move_into(folder: Path, aside: Path) -> None:
+    moves = {folder / file.relative_to(aside): file for file in aside.rglob("*") if file.is_file()}
+    for target, file in moves.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
 
     # Remove the weight files of an earlier save that this one did not overwrite.
     weight_folders = {target.parent for target in moves if target.name.startswith(WEIGHTS)}

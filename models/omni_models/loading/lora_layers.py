@@ -67,7 +67,7 @@ def adapter_state(model: Any, name: str) -> tuple[dict[str, Tensor], dict[str, A
     }
 
 
-def with_our_names(model: Any, config: Any) -> Any:
+def with_our_names(model: Any, config: peft.LoraConfig) -> peft.LoraConfig:
     """A copy of a `LoraConfig` whose patterns, which may be written for the published names, match our modules."""
     if not isinstance(config, peft.LoraConfig) or config.use_dora:
         raise ValueError(f"`adapter_config` should be a peft.LoraConfig without DoRA (got {type(config).__name__}).")
@@ -100,7 +100,7 @@ def linear_names(model: Any) -> dict[str, str]:
     return {model._keys.published(name): name for name in names}
 
 
-def _require_fit(target: str, update: Update, linear: Any) -> None:
+def _require_fit(target: str, update: Update, linear: nn.Linear) -> None:
     rank = len(update.down)
     shapes = [tuple(update.down.shape), tuple(update.up.shape)]
     if shapes != [(rank, linear.in_features), (linear.out_features, rank)] or not rank:

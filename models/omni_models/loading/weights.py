@@ -13,7 +13,7 @@ from omni_models.loading.files import WeightFiles, check_weights
 from omni_models.loading.keys import KeyMap
 from omni_models.loading.quantization import quantize_layer
 
-_INT8_OVERFLOWS = "torchao scales an int8 product only afterwards, so in float16 it overflows early. Prefer bfloat16."
+_INT8_OVERFLOWS = "torchao scales an int8 matmul only afterwards, so in float16 it overflows early. Prefer bfloat16."
 
 
 @dataclass(frozen=True)

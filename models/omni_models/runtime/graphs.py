@@ -23,7 +23,7 @@ class CudaGraphs:
     """Captures functions as CUDA graphs. To share working memory, they all use one memory pool and one stream."""
 
     def __init__(self) -> None:
-        self.pool: Any = None
+        self.pool: Any = None  # torch's handle has no public type
         self.stream: Any = None
 
     def records_on(self, device: torch.device) -> bool:
@@ -58,7 +58,7 @@ class _Shape:
 
 
 class CudaGraphCache:
-    """Input buffers and a CUDA graph for each shape of pass. The owner must hold its lock while it uses them."""
+    """Input buffers and a CUDA graph for each batch shape. The owner must hold its lock while it uses them."""
 
     def __init__(self, *, graphs: bool) -> None:
         self.graphs = graphs
@@ -109,8 +109,8 @@ class CudaGraphCache:
             replay()
             return output.clone()
 
-        # This warm-up run compiles, and lets each kernel run its self-check, which may make the pass eager. A kernel
-        # that is still unchecked would synchronize with the host during capture, so then a later pass is captured.
+        # This warm-up run compiles, and lets each kernel run its self-check, which may rule out a graph. A kernel
+        # that is still unchecked would synchronize with the host during capture, so then a later run is captured.
         inconclusive = _inconclusive_checks()
         expected = function(*shape.buffers)
         if not is_eager() and _inconclusive_checks() == inconclusive and is_finite(expected):
@@ -124,7 +124,7 @@ class CudaGraphCache:
             require_close(output, expected)
         except (RuntimeError, ArithmeticError) as error:
             self.graphs = False
-            warnings.warn(f"A CUDA graph failed its check, so passes are launched one by one: {error}", stacklevel=2)
+            warnings.warn(f"A CUDA graph failed its check, so kernels are launched one by one: {error}", stacklevel=2)
         else:
             shape.graph = (replay, output)
 

@@ -31,7 +31,7 @@ class Ranks:
     def __init__(self, guidance_ranks: int | None, timeout_seconds: float) -> None:
         timeout = timedelta(seconds=timeout_seconds)
         if not dist.is_initialized() and "RANK" not in os.environ:
-            raise ValueError("`parallel` needs several processes: start the script with torchrun.")
+            raise ValueError("Running in parallel needs several processes. Start the program with torchrun.")
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
             local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))

@@ -1,1 +1,1 @@
-"""The autoencoders between latents and pixels or sound."""
+"""The autoencoders between latents and pixels or audio."""

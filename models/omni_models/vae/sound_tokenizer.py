@@ -1,4 +1,4 @@
-"""diffusers' sound tokenizer, left in its file until a call wants sound. Images and silent videos never read it."""
+"""diffusers' sound tokenizer, left in its file until a call wants audio. Images and silent videos never read it."""
 
 import threading
 from collections.abc import Callable

@@ -108,7 +108,7 @@ class WanPass:
             self._history[conv] = window[:, -frames:].clone()
         return window
 
-    def _convolve_causally(self, conv: Any, x: Tensor) -> Tensor:
+    def _convolve_causally(self, conv: wan.WanCausalConv3d, x: Tensor) -> Tensor:
         taps = conv.weight.shape[2]
         window = self._with_history(conv, x, taps - 1)
         earlier = window.shape[1] - x.shape[1]
@@ -118,7 +118,7 @@ class WanPass:
             windows.append(window)
         return join([self._convolve_frames(conv, frames) for frames in windows], 1)
 
-    def _double_frames(self, conv: nn.Module, x: Tensor) -> Tensor:
+    def _double_frames(self, conv: wan.WanCausalConv3d, x: Tensor) -> Tensor:
         """The video's first frame stays single, and the convolution never sees it."""
         parts = []
         if self._is_first_chunk:
@@ -128,7 +128,7 @@ class WanPass:
             parts.append(pairs.movedim(-2, 2).flatten(1, 2))
         return join(parts, 1)
 
-    def _halve_frames(self, conv: Any, x: Tensor) -> Tensor:
+    def _halve_frames(self, conv: wan.WanCausalConv3d, x: Tensor) -> Tensor:
         """The video's first frame passes unchanged. Each later pair is convolved with the frame before it."""
         parts = [x[:, :1]] if self._is_first_chunk else []
         window = self._with_history(conv, x, 1)
@@ -136,7 +136,7 @@ class WanPass:
             parts.append(self._convolve_frames(conv, window, time_stride=2))
         return join(parts, 1)
 
-    def _convolve_frames(self, conv: Any, x: Tensor, time_stride: int = 1) -> Tensor:
+    def _convolve_frames(self, conv: wan.WanCausalConv3d, x: Tensor, time_stride: int = 1) -> Tensor:
         """Padded in space but not in time. With fewer frames than taps, the kernel's last taps are used."""
         if x.is_cpu and time_stride == 1:
             return kernels.convolution(x, conv.weight, conv.bias, conv.weight.shape[-1] // 2)
@@ -151,7 +151,7 @@ class WanPass:
         parts = zip(conv.weight.split(_CHANNELS_PER_PART), conv.bias.split(_CHANNELS_PER_PART), strict=True)
         return join([_upsample_on_cpu(x, *part) for part in parts], -1)
 
-    def _weight_of(self, conv: Any, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+    def _weight_of(self, conv: nn.Conv2d | nn.Conv3d, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
         """The weight is laid out once, and kept for the video's later chunks."""
         weight = self._laid_out.pop(conv, None)
         if weight is None:
@@ -181,7 +181,7 @@ def _normalize(x: Tensor, gain: Tensor) -> Tensor:
 
 
 def _per_frame(function: Callable[..., Tensor], x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    """Applies a function of [pictures, channels, height, width] to every frame."""
+    """Applies a function of [images, channels, height, width] to every frame."""
     out = function(x.flatten(0, 1).movedim(-1, 1), *arguments, **options)
     return out.movedim(1, -1).unflatten(0, x.shape[:2]).contiguous()
 
@@ -210,7 +210,7 @@ def _as_phases(weight: Tensor) -> Tensor:
 
 
 def _upsample(x: Tensor, phases: Tensor, bias: Tensor) -> Tensor:
-    """Doubling each pixel and then a 3×3 convolution, with 4/9 of the products: each of four phases sees 2×2 pixels."""
+    """Doubles each pixel and applies a 3×3 convolution, in 4/9 of the FLOPs: each of four phases sees 2×2 pixels."""
     doubled = F.pixel_shuffle(F.conv2d(x, phases, bias.repeat_interleave(4), padding=1), 2)
     return doubled[..., 1:-1, 1:-1]
 

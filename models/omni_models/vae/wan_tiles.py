@@ -7,7 +7,6 @@ their reach. The margin is cut back after each stage, which leaves little of it 
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
@@ -85,7 +84,7 @@ def _windows(stages: list[list[nn.Module]], latent_size: int, side: int) -> list
     return tiles
 
 
-def _modules(layers: list[nn.Module]) -> list[Any]:
+def _modules(layers: list[nn.Module]) -> list[nn.Module]:
     return [module for layer in layers for module in layer.modules()]
 
 
