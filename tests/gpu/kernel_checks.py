@@ -12,7 +12,7 @@ from omni_kernels.dense import dense_backends, long_row_backend
 from omni_kernels.quantization import FP8
 from tests.gpu import pretend_only
 from tests.gpu.formats import needs_fp8
-from tests.kernels.cases import (
+from tests.helpers.kernel_cases import (
     FP8_WRITERS,
     NAIVE,
     ROW_QUANTIZERS,

@@ -45,3 +45,15 @@ def record_graphs_on_the_cpu(monkeypatch):
     monkeypatch.setattr(CudaGraphs, "records_on", lambda self, device: True)
     monkeypatch.setattr(CudaGraphs, "record", record)
     return log
+
+
+def counting_backend():
+    """A compiler backend that runs what was traced, and lists it."""
+
+    def backend(graph, inputs):
+        backend.graphs.append(graph)
+        return graph
+
+    backend.graphs = []
+    torch.compiler.reset()
+    return backend

@@ -1,11 +1,14 @@
 """Tiny random language models, written by transformers, which is the oracle."""
 
 import json
-from functools import cache
+import shutil
+from functools import cache, partial
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+from omni_pipelines import KVCacheConfig, TextPipeline
 from omni_pipelines.kv.manager import PagedManager
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.text.pooling import Pooling
@@ -113,9 +116,9 @@ def random_ids(*lengths, seed=0):
 
 
 def _progress(request):
-    """A readout writes nothing, so it counts as having got on once it has started, and with each row."""
-    is_readout = isinstance(request.decoding, Pooling)
-    return [len(request.decoding.rows)] if is_readout else request.decoding.draft
+    """A pooling request writes nothing, so it counts as having got on once it has started, and with each row."""
+    is_pooling = isinstance(request.decoding, Pooling)
+    return [len(request.decoding.rows)] if is_pooling else request.decoding.draft
 
 
 def force_suspensions(monkeypatch, *, evict):
@@ -164,3 +167,29 @@ def assert_logits_match(steps, logits, tolerance=1e-4):
         actual = torch.tensor([step.logprob, *step.top.values()])
         wanted = row[[step.token_id, *step.top]]
         assert (actual - wanted).norm() <= tolerance * wanted.norm()
+
+
+def load_llm(folder, cache=None, **options):
+    return TextPipeline.from_pretrained(folder, kv_cache_config=KVCacheConfig(**cache or {}), **options)
+
+
+def in_every_state(folder, check, monkeypatch):
+    """Cold, from a cached prefix, in chunks, and suspended before each pass."""
+
+    load = partial(load_llm, folder, {"tokens_per_block": 8})
+    poison_new_pages(monkeypatch)
+    llm = load()
+    check(llm), check(llm)
+    assert llm.kv_cache_stats.reused_tokens > 8 and llm.kv_cache_stats.used_pages == 0
+    check(load(max_batch_tokens=5))
+    force_suspensions(monkeypatch, evict=True)
+    check(suspended := load(max_batch_tokens=9))
+    assert suspended.kv_cache_stats.suspensions
+
+
+def rewritten(folder, target, change):
+    """A copy whose weights are `change(weights)`."""
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    weights = {key: x for path in folder.glob("*.safetensors") for key, x in load_file(path).items()}
+    save_file({key: x.contiguous() for key, x in change(weights).items()}, target / "model.safetensors")
+    return target

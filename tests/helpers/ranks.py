@@ -58,7 +58,8 @@ def agree(folder):
         for mine, alone in zip(actual, expected if len(actual) == 7 else expected[:5] + expected[6:], strict=True):
             assert_close(mine[0], alone[0], 1e-5)
             assert mine.stats.passes_skipped == alone.stats.passes_skipped
-            assert mine.get("audio") is None or assert_close(mine.audio, alone.audio, 1e-4) is None
+            if alone.get("audio") is not None:
+                assert_close(mine.audio, alone.audio, 1e-4)
     held = sum(share.untyped_storage().nbytes() for share in pipe.transformer.shards.shares)
     whole = sum(weight.nbytes for weight in load(folder).transformer.gen_layers.parameters())
     assert whole / size <= held < 1.02 * whole / size

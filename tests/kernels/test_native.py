@@ -1,4 +1,4 @@
-"""The C++ kernels against naive float64, in each variant that this CPU runs. test_native_builds.py runs the others."""
+"""The C++ kernels against naive float64, in each variant that this CPU runs. test_build.py runs the others."""
 
 import os
 from pathlib import Path
@@ -12,10 +12,9 @@ from omni_kernels import native
 from omni_kernels.cpu import build, library
 from omni_kernels.dispatch import UnsupportedError
 from tests.helpers.backends import use_torch_versions
-from tests.kernels.cases import assert_same
-from tests.kernels.cpu_cases import cases, naive
+from tests.helpers.cpu_kernel_cases import RUNNABLE, cases, naive, stack_arguments
+from tests.helpers.kernel_cases import assert_same
 
-RUNNABLE = library.runnable_variants(torch.cpu.get_capabilities() | {"cpu_name": ""})
 LIBRARIES = {variant: build.library_path(variant) for variant in RUNNABLE}
 if "OMNI_TEST_LIBRARY" in os.environ:
     LIBRARIES = {"given": Path(os.environ["OMNI_TEST_LIBRARY"])}
@@ -45,38 +44,6 @@ def test_it_matches_the_naive_version(op, dtype):
     assert own_cases
     for arguments in own_cases:
         assert_same(op.native_version(*arguments), naive(op, arguments), dtype)
-
-
-def random_layer(dtype, stored, *, is_int8=False, is_edge=False, width=22, q_width=24, inner=37):
-    """Edge has relu² and no norms of heads. The other kind also has biases."""
-
-    def projection(outputs, inputs, has_bias=False):
-        weight = torch.randn(outputs, inputs) / inputs**0.5
-        bias = torch.randn(outputs).to(dtype) if has_bias else None
-        if not is_int8:
-            return kernels.Projection(weight.to(dtype), bias)
-        values, scales = kernels.quantize_rows(weight, torch.int8)
-        return kernels.Projection(values, bias, scales)
-
-    kv_width, head_dim = stored.shape[-2:].numel(), stored.shape[-1]
-    shapes = [(q_width, width), (kv_width, width), (kv_width, width), (width, q_width)]
-    attention = [projection(*shape, has_bias=not is_edge) for shape in shapes]
-    mlp = [None if is_edge else projection(inner, width), projection(inner, width), projection(width, inner)]
-    input_norm, mlp_norm = (1 + torch.randn(2, width) / 4).to(dtype)
-    head_norms = (None, None) if is_edge else (1 + torch.randn(2, head_dim) / 4).to(dtype)
-    return kernels.Layer(input_norm, *head_norms, mlp_norm, *attention, *mlp, *stored, 1e-5)
-
-
-def stack_arguments(dtype, length, *, is_paged, is_int8=False):
-    """Two layers, and two rows of which the first has one token. Returns the stored K/V too."""
-    stored = torch.randn(2, 2, 6, 4, 2, 6).to(dtype)  # [layers, K and V, pages, page_size, kv_heads, head_dim]
-    paged_rows = [kernels.PagedRow(5, 1, 6, [3, 0]), kernels.PagedRow(2, length, 2 + length, [1, 5, 2, 4])]
-    rows = kernels.PagedRows(paged_rows, 4, "cpu")
-    if not is_paged:
-        stored, rows = stored.flatten(2, 3), kernels.AttentionRows([1, length], [(3, 20), (0, 2)], "cpu")
-    layers = [random_layer(dtype, own, is_int8=is_int8, is_edge=index == 1) for index, own in enumerate(stored)]
-    angles = torch.randn(1 + length, 3)
-    return (torch.randn(1 + length, 22).to(dtype), angles.cos(), angles.sin(), layers, rows), stored
 
 
 @pytest.mark.parametrize("length", [2, 13])

@@ -17,7 +17,7 @@ from omni_pipelines import Cosmos3VideoPipeline, TextPipeline
 from omni_pipelines.apps import cli
 from tests.helpers.backends import use_torch_versions
 from tests.helpers.checkpoints import assert_close, assert_differs, load
-from tests.kernels.test_native import stack_arguments
+from tests.helpers.cpu_kernel_cases import stack_arguments
 
 pytestmark = [
     pytest.mark.skipif(LIBRARY.functions is None, reason=f"Native kernels: {LIBRARY.description}."),

@@ -1,3 +1,5 @@
+"""The Triton kernels compile for real GPUs. tests/gpu checks their results."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""Sessions save work across calls, and never change a result."""
+
 import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mini.evaluate import score_videos, score_images
+from mini.evaluate import score_images, score_videos
 from mini.scenes import COLOURS, SHAPES, Scene, Solid, draw, moved, random_scene
 from mini.scorer import follows, look, shows
 from mini.training import fit
@@ -19,16 +19,16 @@ def test_the_scorer_accepts_drawn_scenes_and_rejects_each_kind_of_mistake():
     rng = Random(0)
     for n in range(100):
         scene = random_scene(rng, 1 + n % 2)
-        picture, (first, *rest) = draw(scene), scene.solids
-        assert shows(picture, scene)
-        assert shows((picture + 0.01 * torch.randn_like(picture)).clamp(0, 1), scene)
+        image, (first, *rest) = draw(scene), scene.solids
+        assert shows(image, scene)
+        assert shows((image + 0.01 * torch.randn_like(image)).clamp(0, 1), scene)
         mistakes = [
             (replace(first, colour=rng.choice([c for c in COLOURS if c != first.colour])), *rest),
             (replace(first, shape=rng.choice([s for s in SHAPES if s != first.shape])), *rest),
             (replace(first, x=64 if first.place != "middle" else 32), *rest),
             tuple(rest),
         ]
-        assert not any(shows(picture, Scene(scene.table, solids)) for solids in mistakes)
+        assert not any(shows(image, Scene(scene.table, solids)) for solids in mistakes)
 
 
 def test_the_scorer_sees_no_shape_in_a_blend_of_two():
@@ -57,9 +57,9 @@ def test_mini_moves_a_solid_as_told(ours, from_image):
 
 
 def test_the_readmes_prompt(ours):
-    (picture,) = ours("mini")("A red cube on a white table, studio lighting.", seed=0, output_type="pt").images
-    assert [(seen.colour, seen.shape) for seen in look(picture)] == [("red", "cube")]
-    assert picture[:, -4:, :8].min() > 0.85
+    (image,) = ours("mini")("A red cube on a white table, studio lighting.", seed=0, output_type="pt").images
+    assert [(seen.colour, seen.shape) for seen in look(image)] == [("red", "cube")]
+    assert image[:, -4:, :8].min() > 0.85
 
 
 def test_mini_is_small_and_computes_in_float32(ours):

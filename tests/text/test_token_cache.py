@@ -1,3 +1,5 @@
+"""The tokenization cache gives exactly the tokenizer's ids."""
+
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -88,9 +90,10 @@ def test_cached_equals_plain(name, start, more):
 
 @pytest.mark.parametrize("name", CUTS)
 def test_the_cuts_that_are_proved(name):
-    cutter = processor(name).raw
+    splitter = processor(name).raw
     assert all(
-        wanted in (None, bool(found)) for wanted, found in zip(CUTS[name], (cutter.added, cutter.at_words), strict=True)
+        wanted in (None, bool(found))
+        for wanted, found in zip(CUTS[name], (splitter.added, splitter.at_words), strict=True)
     )
 
 

@@ -24,11 +24,11 @@ from tests.helpers.llms import SEEING, assert_logits_match, force_suspensions, o
 from tests.helpers.seeing import chat_about, noise_picture, oracle_inputs, stock_seer, write_seeing_cosmos3
 
 GREEDY = {"max_new_tokens": 6, "ignore_eos": True, "logprobs": 20, "temperature": 0}
-CLIP = [noise_picture(8, 12, seed) for seed in range(7)]
+VIDEO = [noise_picture(8, 12, seed) for seed in range(7)]
 CHATS = [
     chat_about(noise_picture(30, 41), "What is this?"),
     chat_about("Compare", noise_picture(9, 5), noise_picture(16, 16, 1), "with care."),
-    chat_about(CLIP, "What happens?", noise_picture(12, 20)),
+    chat_about(VIDEO, "What happens?", noise_picture(12, 20)),
     chat_about("No image here."),
 ]
 
@@ -85,14 +85,14 @@ def test_logits_equal_transformers(seeing_folder, family, monkeypatch):
     assert suspended.kv_cache_stats.suspensions > 10
 
 
-def test_a_second_question_reuses_the_picture_and_another_picture_does_not(llm, seeing_folder, tower_calls):
-    picture = noise_picture(20, 24)
-    nearly = picture.copy()
+def test_a_second_question_reuses_the_image_and_another_image_does_not(llm, seeing_folder, tower_calls):
+    image = noise_picture(20, 24)
+    nearly = image.copy()
     nearly.putpixel((23, 19), (0, 0, 0))
-    chats = [chat_about(picture, "What?"), chat_about(picture.copy(), "Why?"), chat_about(nearly, "Why?")]
+    chats = [chat_about(image, "What?"), chat_about(image.copy(), "Why?"), chat_about(nearly, "Why?")]
     _, second, third = (llm(chat, **GREEDY) for chat in chats)
-    before_picture = llm.encode(chats[0]).index(llm.tokenizer.convert_tokens_to_ids("<|image_pad|>"))
-    assert second.reused_tokens[0] > before_picture + 30 and third.reused_tokens == [before_picture]
+    before_image = llm.encode(chats[0]).index(llm.tokenizer.convert_tokens_to_ids("<|image_pad|>"))
+    assert second.reused_tokens[0] > before_image + 30 and third.reused_tokens == [before_image]
     assert len(tower_calls) == 2
     folder = seeing_folder("qwen3-vl")
     assert_logits_match(
@@ -107,25 +107,25 @@ def test_chunks_and_neighbours_share_one_run_of_the_tower(seeing_folder, tower_c
     assert len(tower_calls) == 2
 
 
-def test_every_form_of_a_part_is_the_same_picture(llm, tmp_path):
-    picture, buffer = noise_picture(20, 24), io.BytesIO()
-    picture.save(buffer, "PNG"), picture.save(path := tmp_path / "a b.png")
+def test_every_form_of_a_part_is_the_same_image(llm, tmp_path):
+    image, buffer = noise_picture(20, 24), io.BytesIO()
+    image.save(buffer, "PNG"), image.save(path := tmp_path / "a b.png")
     encoded = base64.b64encode(buffer.getvalue()).decode()
     parts = [
-        {"type": "image", "image": picture},
+        {"type": "image", "image": image},
         {"type": "image", "path": str(path)},
         {"type": "image", "url": path.as_uri()},
         {"type": "image", "base64": encoded},
-        {"image": np.array(picture)},
+        {"image": np.array(image)},
         {"type": "image", "image": buffer.getvalue()},
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}", "detail": "high"}},
         {"type": "input_image", "image_url": f"data:image/png;base64,{encoded}"},
     ]
     reused = [llm([{"role": "user", "content": [part]}], max_new_tokens=1).reused_tokens[0] for part in parts]
-    assert reused == [0] + [len(llm.encode(chat_about(picture))) - 1] * 7
+    assert reused == [0] + [len(llm.encode(chat_about(image))) - 1] * 7
 
 
-def test_a_clip_file_is_sampled_at_two_frames_a_second(llm, tmp_path, tower_calls):
+def test_a_video_file_is_sampled_at_two_frames_a_second(llm, tmp_path, tower_calls):
     frames = [Image.new("RGB", (8, 8), (6 * n,) * 3) for n in range(31)]
     frames[0].save(path := tmp_path / "a.gif", save_all=True, append_images=frames[1:], duration=100)
     chat = [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": str(path)}}]}]
@@ -144,16 +144,16 @@ def test_a_typed_placeholder_stays_text(llm):
     ("parts", "message"),
     [
         ([{"type": "image"}], "exactly one of"),
-        ([{"type": "image", "image": CLIP[0], "max_pixel": 5}], "Did you mean `max_pixels`"),
-        ([{"type": "image", "image": CLIP[0], "fps": 5}], "`fps` is not an argument"),
+        ([{"type": "image", "image": VIDEO[0], "max_pixel": 5}], "Did you mean `max_pixels`"),
+        ([{"type": "image", "image": VIDEO[0], "fps": 5}], "`fps` is not an argument"),
         ([{"type": "image", "image": noise_picture(1, 300)}], "too thin"),
         ([{"type": "image", "url": "data:image/png;base64,!!"}], "not valid base64"),
         ([{"type": "image", "url": "data:image/png;base64,AAAA"}], "the data"),
         ([{"type": "image", "url": "https://example.com/a.png"}], "Download a URL first"),
-        ([{"type": "image", "image": CLIP[0], "min_pixels": 6000}], "OMNI_MAX_CHAT_PIXELS"),
-        ([{"type": "image", "image": CLIP[0], "min_pixels": 10**4}], "`max_pixels` gives it fewer"),
-        ([{"type": "image", "image": CLIP[0]}] * 65, "OMNI_MAX_CHAT_MEDIA"),
-        ([{"type": "video", "video": CLIP[:1] * 11}], "OMNI_MAX_CHAT_FRAMES"),
+        ([{"type": "image", "image": VIDEO[0], "min_pixels": 6000}], "OMNI_MAX_CHAT_PIXELS"),
+        ([{"type": "image", "image": VIDEO[0], "min_pixels": 10**4}], "`max_pixels` gives it fewer"),
+        ([{"type": "image", "image": VIDEO[0]}] * 65, "OMNI_MAX_CHAT_MEDIA"),
+        ([{"type": "video", "video": VIDEO[:1] * 11}], "OMNI_MAX_CHAT_FRAMES"),
         ([{"type": "audio", "audio": "a.wav"}], "text, image and video parts"),
     ],
 )
@@ -200,21 +200,21 @@ def test_upsampling_shows_the_reasoner_the_input(seeing_folder, tower_calls):
     small = {"height": 32, "width": 32, "num_frames": 9, "num_inference_steps": 1, "seed": 0, "negative_prompt": ""}
     one_line = {"type": "string", "minLength": 60, "maxLength": 60}
     short = Upsampler(TextPipeline.from_pipe(pipe), "{prompt}", plain_text=True, json_schema=one_line, temperature=0)
-    pictures = [noise_picture(40, 50), Image.new("RGB", (32, 32))]
-    captions = pipe(["a", "a"], image=pictures, upsample=short, **small).captions
+    images = [noise_picture(40, 50), Image.new("RGB", (32, 32))]
+    captions = pipe(["a", "a"], image=images, upsample=short, **small).captions
     assert captions[0] != captions[1]
-    pipe("a", video=CLIP, upsample=short, **small)
+    pipe("a", video=VIDEO, upsample=short, **small)
     assert [len(frames) for frames in tower_calls] == [1, 1, 4]
 
     pipe.defaults = pipe.defaults.model_copy(update={"upsampler": None})
     pipe.transformer.lm_head.weight[pipe.text_tokenizer.convert_tokens_to_ids('"')] *= 30  # so that it soon ends
-    pipe("a", image=pictures[0], upsample=True, **small)
+    pipe("a", image=images[0], upsample=True, **small)
     assert len(tower_calls) == 4
     with pytest.raises(ValueError, match="no vision tower"):
-        pipe("a", image=pictures[0], upsample="mini-text", **small)
+        pipe("a", image=images[0], upsample="mini-text", **small)
 
 
-def test_chat_takes_pictures_and_a_schema(llm, seeing_folder, tmp_path, monkeypatch, capsys):
+def test_chat_takes_images_and_a_schema(llm, seeing_folder, tmp_path, monkeypatch, capsys):
     noise_picture(30, 41).save(path := tmp_path / "a b.png")
     command = ["chat", "-m", str(seeing_folder("qwen3-vl")), "--max-new-tokens", "6"]
     expected = llm(CHATS[0], max_new_tokens=6).texts[0]

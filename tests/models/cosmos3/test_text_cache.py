@@ -10,20 +10,9 @@ from omni_models.cosmos3 import positions
 from omni_models.cosmos3.inputs import Branch, Segment, TextCache
 from omni_pipelines import SessionManager
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
-from tests.helpers.checkpoints import assert_close, assert_differs, seeded
+from tests.helpers.branches import TIMESTEP, make_branch, mask_of
+from tests.helpers.checkpoints import assert_close, assert_differs
 from tests.helpers.tripwires import host_reads
-
-TIMESTEP = torch.tensor([700.0])
-
-
-def mask_of(lengths):
-    return (torch.arange(12) < torch.tensor(lengths)[:, None]).long()
-
-
-def make_branch(lengths=(9, 4), grid=(1, 3, 5), device="cpu"):
-    ids = torch.randint(500, (len(lengths), 12), generator=seeded())
-    latents = torch.randn(len(lengths), 6, *grid, generator=seeded())
-    return Branch(ids.to(device), mask_of(lengths).to(device), (Segment(latents.to(device)),))
 
 
 @pytest.fixture(params=["forward", "seacache"])

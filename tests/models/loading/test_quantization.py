@@ -137,9 +137,9 @@ def test_a_saved_image_records_it_and_is_repeated(tmp_path):
 
 
 def test_the_commands_pass_it_to_a_language_model(llm_folder, monkeypatch):
-    folder, product, calls = str(llm_folder("qwen2")), kernels.int8_linear, []
+    folder, matmul, calls = str(llm_folder("qwen2")), kernels.int8_linear, []
     monkeypatch.setattr(kernels.fused_layers, "uses_native", False)
-    monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or product(*arguments))
+    monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or matmul(*arguments))
     assert cli.main(["chat", "Hello", "-m", folder, "--max-new-tokens", "2", "--quantize", "int8-dynamic"]) == 0
     assert calls and all(calls)
     _, llm = Serve(model=folder, **DYNAMIC)._load()

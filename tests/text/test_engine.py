@@ -1,7 +1,8 @@
+"""The engine against transformers: in every kind of pool, under preemption, on threads and after faults."""
+
 import json
 import shutil
 import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,20 +11,12 @@ import transformers
 from safetensors.torch import load_file
 
 from omni_models.llm import models
-from omni_pipelines import CheckpointError, KVCacheConfig, TextPipeline
-from omni_pipelines.apps.cli import main
-from omni_pipelines.text.errors import ContextLengthError
-from omni_pipelines.text.sampling import Sampler
-from omni_pipelines.text.settings import Settings
+from omni_pipelines import KVCacheConfig, TextPipeline
 from tests.helpers.checkpoints import edit_json
-from tests.helpers.llms import SMOLLM, force_suspensions, greedy, poison_new_pages, random_ids
+from tests.helpers.llms import SMOLLM, force_suspensions, greedy, load_llm, poison_new_pages, random_ids
 
 PAGE_BYTES = 3 * 2 * 8 * 2 * 16 * 4  # of eight tokens
 SMALL_PAGES = {"tokens_per_block": 8}
-
-
-def load(folder, cache=None, **options):
-    return TextPipeline.from_pretrained(folder, kv_cache_config=KVCacheConfig(**cache or {}), **options)
 
 
 def pools(tmp_path, tokens, page_bytes=PAGE_BYTES):
@@ -57,7 +50,9 @@ def test_greedy_equals_transformers(llm_folder, family, tmp_path, monkeypatch):
     folder, prompts = llm_folder(family), sharing_prompts()
     expected = [greedy(folder, prompt, 30) for prompt in prompts]
     assert len({token for ids in expected for token in ids}) > 20
-    check_every_pool(lambda cache: load(folder, cache, max_batch_tokens=16), prompts, expected, 30, pools(tmp_path, 88))
+    check_every_pool(
+        lambda cache: load_llm(folder, cache, max_batch_tokens=16), prompts, expected, 30, pools(tmp_path, 88)
+    )
 
 
 def as_transformers_model(folder, target, family):
@@ -91,7 +86,7 @@ def test_the_reasoner_equals_transformers_and_shares_its_weights(ours, folder_of
 
     check_every_pool(shared, prompts, expected, 30, pools(tmp_path, 88))
     assert set(shared({}).model.parameters()) < set(pipe.transformer.parameters())
-    assert load(folder_of(family))(prompts, max_new_tokens=30, ignore_eos=True).token_ids == expected
+    assert load_llm(folder_of(family))(prompts, max_new_tokens=30, ignore_eos=True).token_ids == expected
 
 
 def test_smollm2_equals_transformers(tmp_path):
@@ -117,7 +112,7 @@ def folder(llm_folder):
 
 @pytest.mark.parametrize("length", [15, 16, 17])
 def test_a_prompt_that_is_wholly_cached(folder, length):
-    llm, (prompt,) = load(folder, SMALL_PAGES), random_ids(length)
+    llm, (prompt,) = load_llm(folder, SMALL_PAGES), random_ids(length)
     cold, warm = (llm(prompt, max_new_tokens=5) for _ in range(2))
     assert cold.token_ids == warm.token_ids == [greedy(folder, prompt, 5)]
     assert (cold.reused_tokens, warm.reused_tokens, llm(prompt, cache_salt="a").reused_tokens) == (
@@ -129,7 +124,7 @@ def test_a_prompt_that_is_wholly_cached(folder, length):
 
 def test_equal_prompts_together_then_one_that_recycles_their_pages(folder, monkeypatch):
     poison_new_pages(monkeypatch)
-    llm, (twin, third) = load(folder, SMALL_PAGES | {"max_tokens": 96}), random_ids(33, 40)
+    llm, (twin, third) = load_llm(folder, SMALL_PAGES | {"max_tokens": 96}), random_ids(33, 40)
     counts = [{"max_new_tokens": count} for count in (2, 14, 5)]
     expected = [greedy(folder, prompt, count) for prompt, count in ((twin, 2), (twin, 14), (third, 5))]
     assert llm([twin, twin, third], each=counts).token_ids == expected
@@ -139,14 +134,14 @@ def test_equal_prompts_together_then_one_that_recycles_their_pages(folder, monke
 @pytest.mark.parametrize("host_pages", [0, 99])
 def test_a_suspension_at_every_step_changes_nothing(folder, monkeypatch, evict, host_pages):
     prompts, sampled = sharing_prompts(), {"max_new_tokens": 12, "temperature": 1.0, "seed": 3}
-    expected = load(folder)(prompts, **sampled).token_ids
+    expected = load_llm(folder)(prompts, **sampled).token_ids
     force_suspensions(monkeypatch, evict=evict), poison_new_pages(monkeypatch)
-    llm = load(folder, SMALL_PAGES | {"host_cache_size": host_pages * PAGE_BYTES})
+    llm = load_llm(folder, SMALL_PAGES | {"host_cache_size": host_pages * PAGE_BYTES})
     assert llm(prompts, **sampled).token_ids == expected and llm.kv_cache_stats.suspensions > 50
 
 
 def test_a_request_larger_than_the_pool_is_refused_and_the_next_finishes(folder):
-    llm = load(folder, {"max_tokens": 64})
+    llm = load_llm(folder, {"max_tokens": 64})
     with pytest.raises(ValueError, match="whole K/V cache holds 64"):
         llm([[1], *random_ids(60)], max_new_tokens=5)
     assert len(llm(random_ids(59), max_new_tokens=5, ignore_eos=True).token_ids[0]) == 5
@@ -162,7 +157,7 @@ def test_the_version_comes_from_the_outer_class_and_the_shapes_from_the_inner_co
         monkeypatch.setattr(
             models.Qwen3VLForConditionalGeneration, "get_preferred_kv_cache_manager_version", lambda *_: preferred
         )
-        llm = load(folder, cache)
+        llm = load_llm(folder, cache)
         assert llm([1, 2], max_new_tokens=3).token_ids == [greedy(llm_folder("qwen3-vl"), [1, 2], 3)]
         return llm._engine.scheduler.cache.is_v2
 
@@ -179,7 +174,7 @@ def test_a_fraction_alone_settles_the_quota_and_the_smallest_limit_wins(folder, 
     monkeypatch.setattr("omni_pipelines.text.engine.free_bytes", lambda device: 10**8)
 
     def pages(**cache):
-        llm = load(folder, SMALL_PAGES | cache | {"profile_memory": profile_memory})
+        llm = load_llm(folder, SMALL_PAGES | cache | {"profile_memory": profile_memory})
         llm([1], max_new_tokens=1)
         return llm.kv_cache_stats.free_pages + llm.kv_cache_stats.cached_pages
 
@@ -189,7 +184,7 @@ def test_a_fraction_alone_settles_the_quota_and_the_smallest_limit_wins(folder, 
 
 
 def test_eight_threads_share_passes_and_get_their_solo_results(folder):
-    llm, prompts, sizes, together = load(folder), random_ids(*range(3, 43, 5)), [], threading.Barrier(8)
+    llm, prompts, sizes, together = load_llm(folder), random_ids(*range(3, 43, 5)), [], threading.Barrier(8)
     settings = {"max_new_tokens": 60, "temperature": 0.9, "top_k": 40, "ignore_eos": True}
     expected = [llm(prompt, seed=seed, **settings).texts[0] for seed, prompt in enumerate(prompts)]
     llm.model.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
@@ -207,30 +202,9 @@ def test_eight_threads_share_passes_and_get_their_solo_results(folder):
     assert max(sizes) > 1 and llm(prompts, seed=0, **settings).texts == expected
 
 
-def test_stop_strings_stop_tokens_and_cancelling(folder):
-    llm = load(folder)
-    whole = llm("a cube", max_new_tokens=40)
-    (text,), (ids,) = whole.texts, whole.token_ids
-    stop = next(text[at : at + 9] for at in range(20, len(text)) if text[at : at + 9].isascii())
-    stopped = llm("a cube", max_new_tokens=40, stop=["never said", stop])
-    assert (stopped.texts, stopped.finish_reasons, whole.finish_reasons) == (
-        [text[: text.index(stop)]],
-        ["stop"],
-        ["length"],
-    )
-    assert "".join(llm.stream("a cube", max_new_tokens=40, stop=stop)) == stopped.texts[0]
-    assert llm("a cube", stop_token_ids=ids[5]).token_ids == [ids[: ids.index(ids[5]) + 1]]
-    assert ids[0] not in llm("a cube", max_new_tokens=40, forbidden_token_ids=ids[0]).token_ids[0]
-    stream = llm.stream("a cube", max_new_tokens=400, ignore_eos=True)
-    next(stream)
-    assert llm.kv_cache_stats.used_pages
-    stream.close()
-    assert not llm.kv_cache_stats.used_pages
-
-
 @pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
 def test_after_a_fault_in_a_pass_the_next_call_is_right(folder, fault):
-    llm, (prompt,) = load(folder), random_ids(40)
+    llm, (prompt,) = load_llm(folder), random_ids(40)
 
     def fail(*_):
         raise fault
@@ -241,138 +215,15 @@ def test_after_a_fault_in_a_pass_the_next_call_is_right(folder, fault):
 
 
 def test_changed_weights_never_get_stale_kv(folder):
-    llm, (prompt,) = load(folder), random_ids(40)
+    llm, (prompt,) = load_llm(folder), random_ids(40)
     llm(prompt, max_new_tokens=1)
     llm.model.layers[0].self_attn.v_proj.weight.mul_(-1)
     assert llm(prompt, max_new_tokens=1).reused_tokens == [0]
     assert llm.to(torch.bfloat16)(prompt, max_new_tokens=1).reused_tokens == [0]
 
 
-def test_the_checkpoints_generation_config_is_the_default(folder, tmp_path):
-    copy, (prompt,) = shutil.copytree(folder, tmp_path / "copy"), random_ids(30)
-    edit_json(copy / "generation_config.json", repetition_penalty=3.0)
-    assert load(copy)(prompt, max_new_tokens=60).token_ids == [greedy(copy, prompt, 60)] != [greedy(folder, prompt, 60)]
-
-
-def test_sampling_follows_transformers_distribution():
-    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0)) * 2
-    scores = logits
-    for warper in (
-        transformers.TemperatureLogitsWarper(0.7),
-        transformers.TopKLogitsWarper(9),
-        transformers.TopPLogitsWarper(0.85),
-    ):
-        scores = warper(None, scores)
-    expected = scores.softmax(1)[0]
-    drawn = Sampler(Settings(temperature=0.7, top_k=9, top_p=0.85), [])(logits.repeat(20_000, 1), [])
-    counts = Counter(drawn[:, 0].long().tolist())
-    assert counts.keys() == set(expected.nonzero().flatten().tolist())
-    assert all(abs(count / 20_000 - expected[token]) < 0.012 for token, count in counts.items())
-    assert torch.allclose(drawn[:, 1], expected[drawn[:, 0].long()], atol=1e-5)
-
-
-def test_min_p_keeps_the_tokens_that_transformers_keeps():
-    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(1))
-    kept = transformers.MinPLogitsWarper(0.3)(None, logits).isfinite()
-    drawn = Sampler(Settings(temperature=1, min_p=0.3), [])(logits.repeat(2000, 1), [])
-    assert set(drawn[:, 0].long().tolist()) == set(kept.nonzero()[:, 1].tolist())
-
-
-def test_a_top_p_of_zero_is_greedy(folder):
-    (prompt,) = random_ids(7)
-    assert load(folder)(prompt, temperature=3, top_p=0, max_new_tokens=9).token_ids == [greedy(folder, prompt, 9)]
-
-
-def test_too_many_tokens_have_an_error_of_their_own(folder):
-    llm = load(folder, {"max_tokens": 64})
-    for call in (lambda: llm([1] * 500), lambda: llm([1] * 60, max_new_tokens=9), lambda: llm.embed([1] * 513)):
-        with pytest.raises(ContextLengthError):
-            call()
-
-
-def test_an_unfinished_message_of_the_assistant_is_continued(folder):
-    llm = load(folder)
-    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,"}]
-    stock = transformers.pipeline("text-generation", folder, dtype=torch.float32)
-    (expected,) = stock(chat, max_new_tokens=5, do_sample=False, return_tensors=True)
-    assert llm.encode(chat) + llm(chat, max_new_tokens=5).token_ids[0] == expected["generated_token_ids"]
-    new_turn = llm.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert llm.encode(chat, chat_template_kwargs={"continue_final_message": False}) == new_turn
-    with pytest.raises(ValueError, match="cannot continue"):
-        llm(chat, json_schema={})
-
-
-def test_presence_and_frequency_count_only_what_was_written():
-    logits = torch.zeros(1, 4)
-    Sampler(Settings(presence_penalty=1, frequency_penalty=0.25), [0])(logits, [1, 2, 2])
-    assert logits.tolist() == [[0, -1.25, -1.5, 0]]
-
-
-def test_control_tokens_are_text_only_in_a_chat(folder):
-    llm = load(folder)
-    end = llm.tokenizer.eos_token_id
-    assert (
-        llm.encode("a<|im_end|>").count(end) == llm.encode([{"role": "user", "content": "a<|im_end|>"}]).count(end) == 1
-    )
-
-
-@pytest.mark.parametrize(
-    ("prompt", "settings", "message"),
-    [
-        ("", {}, "one or more tokens"),
-        ([], {}, "one or more tokens"),
-        ([9999], {}, "from 0 to"),
-        (None, {}, "should be text"),
-        ("\ud800", {}, "surrogate"),
-        ([{"content": "a"}], {}, "`role`"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "no vision tower"),
-        ("a", {"max_new_tokens": 512}, "512 positions"),
-        ("a", {"temprature": 1}, "`temprature` is not an argument"),
-        ("a", {"top_p": 1.5}, "`top_p`"),
-        ("a", {"stop": ""}, "`stop`"),
-        (["a", "b"], {"seed": [1]}, "each of 2 prompts"),
-        ("a", {"threshold": 0.5}, "does not apply"),
-        ("a", {"decoding_strategy": "fast_dllm_v2"}, "not trained for"),
-    ],
-)
-def test_bad_requests(folder, prompt, settings, message):
-    with pytest.raises(ValueError, match=message):
-        load(folder)(prompt, **settings)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"architectures": ["GPT2LMHeadModel"]}, "supported architectures are"),
-        ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "RoPE scaling 'longrope'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 0}}, "`factor` above 0"),
-        ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
-        ({"is_causal": False}, "is_causal"),
-        ({"transformers_weights": "other.safetensors"}, "`transformers_weights`"),
-        ({"use_sliding_window": True}, "sliding"),
-        ({"intermediate_size": 32}, "misshapen"),
-    ],
-)
-def test_unsupported_checkpoints(folder, tmp_path, changes, message):
-    edit_json(shutil.copytree(folder, tmp_path / "copy") / "config.json", **changes)
-    with pytest.raises(CheckpointError, match=message):
-        load(tmp_path / "copy")
-
-
-def test_chat_keeps_the_conversation(folder, monkeypatch, capsys):
-    typed, llm = iter(["hello", "again"]), load(folder)
-    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    monkeypatch.setattr("builtins.input", lambda _: next(typed, None) or (_ for _ in ()).throw(EOFError))
-    assert main(["chat", "-m", str(folder), "--max-new-tokens", "6"]) == 0
-    chat = [{"role": "user", "content": "hello"}]
-    first = llm(chat, max_new_tokens=6).texts[0]
-    chat += [{"role": "assistant", "content": first}, {"role": "user", "content": "again"}]
-    assert capsys.readouterr().out == f"{first}\n{llm(chat, max_new_tokens=6).texts[0]}\n\n"
-
-
 def test_one_requests_trouble_is_its_own(folder):
-    llm = load(folder, SMALL_PAGES | {"max_gpu_total_bytes": 10 * PAGE_BYTES}, dtype=torch.bfloat16)
+    llm = load_llm(folder, SMALL_PAGES | {"max_gpu_total_bytes": 10 * PAGE_BYTES}, dtype=torch.bfloat16)
     stream = llm.stream(*random_ids(70), max_new_tokens=30, ignore_eos=True)
     next(stream)
     with pytest.raises(FloatingPointError):
@@ -382,14 +233,6 @@ def test_one_requests_trouble_is_its_own(folder):
     assert llm([1], max_new_tokens=2).token_ids[0]
     with pytest.raises(ValueError, match="whole K/V cache"):
         list(stream)
-
-
-def test_defaults_for_the_seed_and_the_template_and_the_assistants_own_tags(folder):
-    llm = load(folder, seed=5, chat_template_kwargs={"mark": "!"}, max_new_tokens=1)
-    llm.tokenizer.chat_template = "{% for m in messages %}{{ m.content.split('<think>')[-1] }}{{ mark }}{% endfor %}"
-    chat = [{"role": "assistant", "content": "gone<think>b"}, {"role": "user", "content": "|<MASK>|<MASK>|a"}]
-    assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "b!|<MASK>|<MASK>|a!"
-    assert llm(chat).seeds == [5]
 
 
 def test_a_request_whose_pass_fails_takes_no_other_with_it(folder):

@@ -3,25 +3,17 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import diffusers
 import peft
 import pytest
 import torch
 
 import omni_kernels as kernels
-from benchmarks.configs import SCHEDULER
-from omni_models.runtime.graphs import CudaGraphCache
 from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, SeaCacheConfig
-from omni_pipelines.diffusion.solvers.schedule import start_scheduler
-from omni_pipelines.diffusion.solvers.unipc import HostUniPC
-from omni_pipelines.text.graph_runner import DecodeGraphRunner
+from tests.helpers.branches import TIMESTEP, make_branch
 from tests.helpers.checkpoints import assert_close, assert_differs, seeded
-from tests.helpers.graphs import record_graphs_on_the_cpu
-from tests.helpers.llms import force_suspensions, greedy, poison_new_pages, random_ids
+from tests.helpers.graphs import counting_backend, record_graphs_on_the_cpu
 from tests.helpers.media import smooth_frames
 from tests.helpers.tripwires import host_reads
-from tests.models.cosmos3.test_text_cache import TIMESTEP, make_branch
-from tests.text.test_text_engine import load
 
 SMALL = {"height": 64, "width": 96, "num_inference_steps": 3, "output_type": "latent", "seed": 0}
 pytestmark = pytest.mark.filterwarnings("error:A CUDA graph")
@@ -29,19 +21,11 @@ pytestmark = pytest.mark.filterwarnings("error:A CUDA graph")
 
 @pytest.fixture
 def counting():
-    """A backend that runs what was traced, and lists it."""
-
-    def backend(graph, inputs):
-        backend.graphs.append(graph)
-        return graph
-
-    backend.graphs = []
-    torch.compiler.reset()
-    return backend
+    return counting_backend()
 
 
-@pytest.mark.parametrize("sound", [False, True])
-def test_a_step_never_waits_for_the_device(ours, sound):
+@pytest.mark.parametrize("with_audio", [False, True])
+def test_a_step_never_waits_for_the_device(ours, with_audio):
     with ExitStack() as watching:
         seen = []
 
@@ -50,23 +34,9 @@ def test_a_step_never_waits_for_the_device(ours, sound):
 
         arguments = SMALL | {"num_inference_steps": 5, "guidance_interval": (300, 1000), "callback_on_step_end": watch}
         ours("nano", Cosmos3VideoPipeline)(
-            "a", "b", **arguments, num_frames=5, image=smooth_frames(1)[0], enable_sound=sound
+            "a", "b", **arguments, num_frames=5, image=smooth_frames(1)[0], enable_sound=with_audio
         )
     assert seen == [[]]
-
-
-@pytest.mark.parametrize("steps", [1, 2, 3, 35])
-@pytest.mark.parametrize("changes", [{}, {"use_karras_sigmas": False, "flow_shift": 10.0}, {"disable_corrector": [1]}])
-def test_our_unipc_equals_diffusers(steps, changes):
-    theirs = diffusers.UniPCMultistepScheduler(**SCHEDULER | changes)
-    own = start_scheduler(theirs, steps, "scheduler", native_grid=False)
-    theirs.set_timesteps(steps)
-    x = y = torch.randn(2, 3, 4, generator=seeded())
-    for timestep in theirs.timesteps:
-        x, y = (one.step((3 * z).sin(), timestep, z).prev_sample for one, z in ((own, x), (theirs, y)))
-        assert_close(x, y, 1e-5)
-    assert type(own) is HostUniPC
-    assert not HostUniPC.stands_in_for(diffusers.UniPCMultistepScheduler(**SCHEDULER, solver_order=3))
 
 
 def test_the_whole_full_hit_traces_without_a_break(pipe, counting):
@@ -132,14 +102,6 @@ def test_rows_that_need_the_hosts_numbers_say_so_and_are_never_recorded(pipe, co
     assert not kernels.FixedRows(torch.zeros(1, 6), 1).eager
 
 
-def test_a_wrong_graph_is_noticed_at_once(monkeypatch):
-    record_graphs_on_the_cpu(monkeypatch)
-    replays, factors = CudaGraphCache(graphs=True), iter([2, 3, 2])
-    with pytest.warns(UserWarning, match="failed its check"):
-        results = [replays.run(0, lambda x: x * next(factors), [torch.ones(1)], torch.device("cpu")) for _ in "ab"]
-    assert results == [2, 2]
-
-
 def test_graphs_without_a_gpu_say_so_and_change_nothing(ours, pipe):
     pipe.enable_cuda_graphs()
     with pytest.warns(UserWarning, match="`cuda_graphs` has no effect on cpu"):
@@ -162,46 +124,3 @@ def test_what_compile_does_not_go_with(pipe, counting):
     }
     with pytest.warns(UserWarning, match="`control_weights` are not compiled"):
         Cosmos3TransferPipeline.from_pipe(pipe)("a", "b", **SMALL, **controls)
-
-
-@pytest.mark.parametrize("stress", [False, True])
-def test_replayed_decoding_equals_transformers_as_the_batch_shrinks(llm_folder, counting, monkeypatch, stress):
-    """Rows that have ended leave the buffers to padding, while their pages go to others."""
-    log, folder = record_graphs_on_the_cpu(monkeypatch), llm_folder("qwen3")
-    poison_new_pages(monkeypatch)
-    if stress:
-        force_suspensions(monkeypatch, evict=False)
-    llm = load(folder, {"max_tokens": 256, "tokens_per_block": 8}, max_batch_size=4).compile(backend=counting)
-    prompts, counts = random_ids(5, 31, 17, 40, 9, 1, 12), [4, 20, 9, 14, 3, 11, 6]
-    expected = [greedy(folder, *pair) for pair in zip(prompts, counts, strict=True)]
-    for _ in ("cold", "warm"):
-        assert llm(prompts, each=[{"max_new_tokens": count} for count in counts]).token_ids == expected
-    assert log.count("replay") > 2 * log.count("record") > 0
-    assert len(counting.graphs) == 2  # several rows, and one
-
-
-def test_padding_reads_and_writes_no_kv(llm_folder, monkeypatch):
-    record_graphs_on_the_cpu(monkeypatch)
-    llm = load(llm_folder("dllm"), {"tokens_per_block": 32})
-    llm([[1] * 100], max_new_tokens=1)
-    pool, fixed = llm._engine.scheduler.cache.pool, DecodeGraphRunner(llm.model, cuda_graphs=True, compiled=None)
-    rows = [kernels.PagedRow(0, 4, 4, [page], 4) for page in (1, 2, 3, 0)]
-    text = [(5 + position, (position,) * 3) for position in range(4)]
-    full, _ = fixed.run(pool, rows, [text] * 4)
-    for layer in pool.layers:
-        layer.fill_(torch.nan)
-    fewer, starts = fixed.run(pool, [*rows[:2], kernels.PagedRow(0, 3, 3, [3], 4)], [text, text, text[:3]])
-    assert torch.equal(fewer[: starts[2]], full[: starts[2]]) and fewer.isfinite().all()
-    for layer in pool.layers:
-        assert layer.isfinite().all(0).flatten(2).all(2).sum(1).tolist()[:4] == [0, 4, 4, 3]
-
-
-def test_replayed_diffusion_equals_eager_in_a_batch_of_every_mode(llm_folder, counting, monkeypatch):
-    log, folder = record_graphs_on_the_cpu(monkeypatch), llm_folder("dllm")
-    poison_new_pages(monkeypatch)
-    each = [{"use_block_cache": n != 1, "max_new_tokens": 20 + 9 * n, "threshold": 0.5} for n in range(3)]
-    prompts = random_ids(7, 32, 45)
-    actual = load(folder).compile(backend=counting)(prompts, each=each)
-    assert actual.token_ids == load(folder)(prompts, each=each).token_ids and "replay" in log
-    on_v1 = load(folder, {"use_kv_cache_manager_v2": False}).compile(backend=counting)
-    assert on_v1(prompts, each=each).token_ids == actual.token_ids

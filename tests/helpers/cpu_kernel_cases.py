@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 
 import omni_kernels as kernels
-from tests.kernels import cases as common
+from omni_kernels.cpu import library
+from tests.helpers import kernel_cases as common
+
+RUNNABLE = library.runnable_variants(torch.cpu.get_capabilities() | {"cpu_name": ""})
 
 
 def naive_int8_linear(x, weight, scale, bias, quantize_input):
@@ -101,3 +104,35 @@ def cases(op, dtype):
 
 def naive(op, arguments):
     return NAIVE[op.name](*(x.double() if torch.is_tensor(x) else x for x in arguments))
+
+
+def random_layer(dtype, stored, *, is_int8=False, is_edge=False, width=22, q_width=24, inner=37):
+    """Edge has relu² and no norms of heads. The other kind also has biases."""
+
+    def projection(outputs, inputs, has_bias=False):
+        weight = torch.randn(outputs, inputs) / inputs**0.5
+        bias = torch.randn(outputs).to(dtype) if has_bias else None
+        if not is_int8:
+            return kernels.Projection(weight.to(dtype), bias)
+        values, scales = kernels.quantize_rows(weight, torch.int8)
+        return kernels.Projection(values, bias, scales)
+
+    kv_width, head_dim = stored.shape[-2:].numel(), stored.shape[-1]
+    shapes = [(q_width, width), (kv_width, width), (kv_width, width), (width, q_width)]
+    attention = [projection(*shape, has_bias=not is_edge) for shape in shapes]
+    mlp = [None if is_edge else projection(inner, width), projection(inner, width), projection(width, inner)]
+    input_norm, mlp_norm = (1 + torch.randn(2, width) / 4).to(dtype)
+    head_norms = (None, None) if is_edge else (1 + torch.randn(2, head_dim) / 4).to(dtype)
+    return kernels.Layer(input_norm, *head_norms, mlp_norm, *attention, *mlp, *stored, 1e-5)
+
+
+def stack_arguments(dtype, length, *, is_paged, is_int8=False):
+    """Two layers, and two rows of which the first has one token. Returns the stored K/V too."""
+    stored = torch.randn(2, 2, 6, 4, 2, 6).to(dtype)  # [layers, K and V, pages, page_size, kv_heads, head_dim]
+    paged_rows = [kernels.PagedRow(5, 1, 6, [3, 0]), kernels.PagedRow(2, length, 2 + length, [1, 5, 2, 4])]
+    rows = kernels.PagedRows(paged_rows, 4, "cpu")
+    if not is_paged:
+        stored, rows = stored.flatten(2, 3), kernels.AttentionRows([1, length], [(3, 20), (0, 2)], "cpu")
+    layers = [random_layer(dtype, own, is_int8=is_int8, is_edge=index == 1) for index, own in enumerate(stored)]
+    angles = torch.randn(1 + length, 3)
+    return (torch.randn(1 + length, 22).to(dtype), angles.cos(), angles.sin(), layers, rows), stored

@@ -1,3 +1,5 @@
+"""Block diffusion against a naive version of each strategy."""
+
 import json
 from functools import cache
 from itertools import islice
@@ -12,9 +14,8 @@ from omni_pipelines.apps.cli import main
 from omni_pipelines.text import engine
 from omni_pipelines.text.diffusion import FastDLLMMode
 from omni_pipelines.text.folder import build_empty
-from tests.helpers.llms import force_suspensions, poison_new_pages, random_ids
+from tests.helpers.llms import force_suspensions, load_llm, poison_new_pages, random_ids
 from tests.helpers.naive_diffusion import Naive
-from tests.text.test_text_engine import load
 
 FAST, MULTI = (
     {"decoding_strategy": "fast_dllm_v2", "threshold": 0.5},
@@ -38,13 +39,13 @@ def folder(llm_folder):
 @pytest.fixture(scope="module")
 def prompts(folder):
     """Around multiples of the block, with shared starts, and with typed masks in a whole block and in the tail."""
-    (text,), mask = random_ids(70), load(folder).model.mask_token_id
+    (text,), mask = random_ids(70), load_llm(folder).model.mask_token_id
     return [text[:1], text[:31], text[:32], text[:33], text[:64], [*text[:5], mask, *text[6:36], mask, mask, 7]]
 
 
 @pytest.fixture(scope="module")
 def reference(folder, prompts):
-    naive = Naive(folder, len(load(folder).tokenizer))
+    naive = Naive(folder, len(load_llm(folder).tokenizer))
 
     @cache
     def solve(route, index):
@@ -62,7 +63,7 @@ def reference(folder, prompts):
 @pytest.mark.parametrize("paged", [True, False])
 def test_alone_cold_and_warm_equals_the_naive_version(folder, prompts, reference, route, paged, monkeypatch):
     poison_new_pages(monkeypatch)
-    llm = load(folder, {"use_kv_cache_manager_v2": paged}, max_batch_tokens=40)
+    llm = load_llm(folder, {"use_kv_cache_manager_v2": paged}, max_batch_tokens=40)
     for index, prompt in enumerate(prompts):
         settings, ids, passes = reference(route, index)
         llm.clear_cache()
@@ -88,7 +89,7 @@ def test_a_batch_that_mixes_every_mode_and_route(folder, prompts, reference, str
     poison_new_pages(monkeypatch)
     if stress in ("suspend", "lose", "offload"):
         force_suspensions(monkeypatch, evict=stress != "suspend")
-    llm = load(folder, {"tight": {"max_tokens": 640}, "offload": {"host_cache_size": 2**25}}.get(stress))
+    llm = load_llm(folder, {"tight": {"max_tokens": 640}, "offload": {"host_cache_size": 2**25}}.get(stress))
     for _ in ("cold", "warm") if stress in ("none", "tight") else ("cold",):
         assert llm([prompts[index] for _, index in cases], each=each).token_ids == list(expected)
     assert stress == "lose" or any(
@@ -101,18 +102,18 @@ def test_a_batch_that_mixes_every_mode_and_route(folder, prompts, reference, str
 
 def test_the_routes_agree_where_they_must_and_not_elsewhere(folder, llm_folder, prompts):
     def agree(folder, **settings):
-        llm, settings = load(folder), settings | FAST | {"max_new_tokens": 50}
+        llm, settings = load_llm(folder), settings | FAST | {"max_new_tokens": 50}
         return llm(prompts, **settings).token_ids == llm(prompts, **settings, use_block_cache=True).token_ids
 
     assert agree(llm_folder("dllm", num_hidden_layers=1)) and agree(folder, sub_block_size=32) and not agree(folder)
 
 
 def test_at_threshold_one_a_pass_writes_one_token(folder, prompts):
-    assert load(folder)(prompts[2], threshold=1, max_new_tokens=65, ignore_eos=True).passes == [65]
+    assert load_llm(folder)(prompts[2], threshold=1, max_new_tokens=65, ignore_eos=True).passes == [65]
 
 
 def test_the_seed_token_is_sampled_like_any_other(folder, prompts):
-    llm, aligned = load(folder), prompts[2]
+    llm, aligned = load_llm(folder), prompts[2]
 
     def firsts(**settings):
         return {ids[0] for ids in llm([aligned] * 40, seed=0, max_new_tokens=1, **settings).token_ids}
@@ -127,7 +128,7 @@ def test_the_seed_token_is_sampled_like_any_other(folder, prompts):
 
 @pytest.mark.parametrize("route", ["dual cache", "multi"])
 def test_sampled_requests_equal_their_solo_runs_and_share_no_settings(folder, prompts, route):
-    llm, settings = load(folder), ROUTES[route] | {"temperature": 0.8, "top_p": 0.9, "max_new_tokens": 21}
+    llm, settings = load_llm(folder), ROUTES[route] | {"temperature": 0.8, "top_p": 0.9, "max_new_tokens": 21}
     before = llm(prompts[3], max_new_tokens=9).token_ids
     solo = [llm(prompt, seed=seed, **settings).token_ids[0] for seed, prompt in enumerate(prompts)]
     assert llm(prompts, seed=0, **settings).token_ids == solo != llm(prompts, seed=9, **settings).token_ids
@@ -137,11 +138,11 @@ def test_sampled_requests_equal_their_solo_runs_and_share_no_settings(folder, pr
 def test_a_stop_token_ends_it_only_when_no_mask_is_before_it(folder, prompts, reference):
     settings, ids, _ = reference("plain", 3)
     for token in (ids[4], ids[31]):  # the second seeds a block
-        assert load(folder)(prompts[3], **settings, stop_token_ids=token).token_ids == [ids[: ids.index(token) + 1]]
+        assert load_llm(folder)(prompts[3], **settings, stop_token_ids=token).token_ids == [ids[: ids.index(token) + 1]]
 
 
 def test_drafts_fill_in(folder, prompts):
-    llm, settings = load(folder), FAST | {"max_new_tokens": 31}
+    llm, settings = load_llm(folder), FAST | {"max_new_tokens": 31}
     drafts, output = list(llm.drafts(prompts[3], **settings)), llm(prompts[3], **settings)
     blanks = [draft.count("░") for draft in drafts]
     assert [len(drafts), drafts[-1]] == [*output.passes, *output.texts]
@@ -179,7 +180,7 @@ def test_the_published_configs_build_with_their_parameter_counts(tmp_path, sizes
 def test_chat_takes_the_strategy_options(folder, capsys):
     flags = "--decoding-strategy multi_bd --block-size 8 --threshold 0.5 --max-new-tokens 20"
     assert main(["chat", "hello", "-m", str(folder), *flags.split()]) == 0
-    expected = load(folder)([{"role": "user", "content": "hello"}], **MULTI, block_size=8, max_new_tokens=20)
+    expected = load_llm(folder)([{"role": "user", "content": "hello"}], **MULTI, block_size=8, max_new_tokens=20)
     assert capsys.readouterr().out == expected.texts[0] + "\n"
 
 

@@ -12,10 +12,10 @@ from tests.helpers.checkpoints import load
 
 
 def at_night(scene):
-    picture, rows = draw(scene), torch.arange(128)[:, None]
-    is_wall = ((picture - backdrop(scene.table)).abs().amax(0) < 0.1) & (rows < HORIZON)
+    image, rows = draw(scene), torch.arange(128)[:, None]
+    is_wall = ((image - backdrop(scene.table)).abs().amax(0) < 0.1) & (rows < HORIZON)
     is_moon = (rows - 20) ** 2 + (torch.arange(128) - 106) ** 2 < 12**2
-    return torch.where(is_wall, torch.where(is_moon, 0.93, 0.13), picture)
+    return torch.where(is_wall, torch.where(is_moon, 0.93, 0.13), image)
 
 
 def test_it_learns_a_night_sky(tmp_path):
@@ -23,8 +23,8 @@ def test_it_learns_a_night_sky(tmp_path):
     rng = Random(0)
     scenes = [scene for _ in range(60) if (scene := random_scene(rng, 1)).solids[0].colour != "purple"][:24]
     for number, scene in enumerate(scenes):
-        ((solid,), (picture,)) = scene.solids, to_pil(at_night(scene)[None])
-        picture.save(data / f"{number}.png")
+        ((solid,), (image,)) = scene.solids, to_pil(at_night(scene)[None])
+        image.save(data / f"{number}.png")
         caption = f"A {solid.colour} {solid.shape} on the {solid.place} of a {scene.table} table at night"
         (data / f"{number}.txt").write_text(caption)
     pipe = load("mini", lora={train_lora("mini", data, tmp_path / "out").path: 1.0})
@@ -33,5 +33,5 @@ def test_it_learns_a_night_sky(tmp_path):
     after, before = (pipe(prompts, seed=0, output_type="pt", lora=lora).images for lora in (None, {}))
     sky, moon = (..., slice(0, 20), slice(0, 80)), (..., slice(16, 24), slice(102, 110))
     assert after[sky].max() < 0.3 < before[sky].min() and after[moon].mean() > 0.75 > before[moon].mean()
-    seen = [(solid.colour, solid.shape, solid.place) for picture in after for solid in look(picture)]
+    seen = [(solid.colour, solid.shape, solid.place) for image in after for solid in look(image)]
     assert seen == [("purple", shape, "left") for shape in ("cube", "sphere", "cone")]

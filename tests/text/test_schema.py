@@ -1,3 +1,5 @@
+"""Decoding under a JSON schema, checked by jsonschema."""
+
 import json
 import math
 
@@ -81,7 +83,7 @@ def test_block_diffusion_refuses(settings):
         TextPipeline.from_pretrained("mini-text")("a", **settings)
 
 
-@pytest.mark.parametrize(("seconds", "form"), [(None, IMAGE_FORM), (2.0, VIDEO_FORM)], ids=["picture", "clip"])
+@pytest.mark.parametrize(("seconds", "form"), [(None, IMAGE_FORM), (2.0, VIDEO_FORM)], ids=["image", "video"])
 def test_even_a_random_model_writes_a_caption_with_every_key(llm, seconds, form):
     jsonschema.validate(form, schema_of(form))
     llm.model.lm_head.weight[llm.tokenizer.convert_tokens_to_ids(['"', '",'])] *= 4  # so that strings end soon

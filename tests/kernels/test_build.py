@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from omni_kernels.cpu import build, library
-from tests.kernels.test_native import RUNNABLE
+from tests.helpers.cpu_kernel_cases import RUNNABLE
 
 HERE = Path(__file__).parent
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]

@@ -1,89 +1,22 @@
-"""Experts, reward and embedding models, against transformers."""
+"""Reward and embedding models, against transformers."""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from safetensors.torch import load_file, save_file
 from torch import nn
 
-from omni_models.llm.models import ARCHITECTURES
-from omni_pipelines import CheckpointError, KVCacheConfig, TextPipeline
+from omni_pipelines import TextPipeline
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.llms import (
-    assert_logits_match,
-    force_suspensions,
-    oracle_logits,
-    poison_new_pages,
+    in_every_state,
     random_ids,
+    rewritten,
     stock_llm,
 )
-
-GREEDY = {"max_new_tokens": 6, "ignore_eos": True, "logprobs": 20}
-
-
-def in_every_state(folder, check, monkeypatch):
-    """Cold, from a cached prefix, in chunks, and suspended before each pass."""
-
-    def load(**options):
-        return TextPipeline.from_pretrained(folder, kv_cache_config=KVCacheConfig(tokens_per_block=8), **options)
-
-    poison_new_pages(monkeypatch)
-    llm = load()
-    check(llm), check(llm)
-    assert llm.kv_cache_stats.reused_tokens > 8 and llm.kv_cache_stats.used_pages == 0
-    check(load(max_batch_tokens=5))
-    force_suspensions(monkeypatch, evict=True)
-    check(suspended := load(max_batch_tokens=9))
-    assert suspended.kv_cache_stats.suspensions
-
-
-def rewritten(folder, target, change):
-    """A copy whose weights are `change(weights)`."""
-    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("model*.safetensors*"))
-    weights = {key: x for path in folder.glob("*.safetensors") for key, x in load_file(path).items()}
-    save_file({key: x.contiguous() for key, x in change(weights).items()}, target / "model.safetensors")
-    return target
-
-
-def test_every_class_prefers_v2():
-    assert {kind.get_preferred_kv_cache_manager_version({}) for kind in ARCHITECTURES.values()} == {"V2"}
-
-
-@pytest.mark.parametrize("family", ["qwen2-moe", "qwen3-moe"])
-def test_experts_equal_transformers(llm_folder, family, monkeypatch):
-    folder, prompts = llm_folder(family), random_ids(33, 1, 12)
-    expected = [oracle_logits(stock_llm(folder), {"input_ids": torch.tensor([ids])}, 6) for ids in prompts]
-
-    def check(llm):
-        for steps, logits in zip(llm(prompts, **GREEDY).logprobs, expected, strict=True):
-            assert_logits_match(steps, logits)
-
-    check(TextPipeline.from_pretrained(folder).compile(backend="aot_eager"))
-    in_every_state(folder, check, monkeypatch)
-
-
-@pytest.mark.parametrize("width", [24, 32, 64], ids=["oblong", "square gate_up", "square down"])
-def test_stacked_experts_load_in_both_orientations(llm_folder, width, tmp_path):
-    folder, (prompt,) = llm_folder("qwen3-vl-moe", moe_intermediate_size=width), random_ids(9)
-    flipped = rewritten(folder, tmp_path / "a", lambda ws: {k: x.mT if ".experts." in k else x for k, x in ws.items()})
-    outputs = [TextPipeline.from_pretrained(one)(prompt, **GREEDY).logprobs for one in (folder, flipped)]
-    for step, same in zip(outputs[0][0], outputs[1][0], strict=True):
-        assert step.top == pytest.approx(same.top, abs=1e-5)
-    if width == 24:  # transformers tells the two apart by each stack's own shape.
-        assert_logits_match(outputs[0][0], oracle_logits(stock_llm(folder), {"input_ids": torch.tensor([prompt])}, 6))
-
-
-def test_a_missing_expert_is_named(llm_folder, tmp_path):
-    def without_one(weights):
-        return {key: x for key, x in weights.items() if "experts.3.up_proj" not in key}
-
-    with pytest.raises(CheckpointError, match=r"missing .*experts\.gate_up_proj"):
-        TextPipeline.from_pretrained(rewritten(llm_folder("qwen3-moe"), tmp_path / "a", without_one))
 
 
 def write_reward_model(base, target, architecture, outputs):

@@ -1,6 +1,5 @@
-"""Each file or key of a language model that changes its results is applied as transformers applies it, or refused."""
+"""Each key of `generation_config.json` is applied as transformers applies it, or refused."""
 
-import json
 import shutil
 
 import pytest
@@ -9,59 +8,9 @@ import transformers
 
 from omni_pipelines import CheckpointError, TextPipeline
 from tests.helpers.checkpoints import edit_json, load
-from tests.helpers.llms import assert_logits_match, greedy, oracle_logits, random_ids, stock_llm
+from tests.helpers.llms import greedy, load_llm, random_ids, stock_llm
 
 (PROMPT,) = random_ids(70)
-YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
-
-
-@pytest.fixture
-def copy_of(llm_folder, tmp_path):
-    return lambda family: shutil.copytree(llm_folder(family), tmp_path / family)
-
-
-def assert_equals_transformers(folder):
-    llm = TextPipeline.from_pretrained(folder)
-    steps = llm(PROMPT, max_new_tokens=4, ignore_eos=True, logprobs=20).logprobs[0]
-    assert_logits_match(steps, oracle_logits(stock_llm(folder), {"input_ids": torch.tensor([PROMPT])}, 4))
-    return llm
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"attention_factor": 1.5, "beta_fast": 4, "beta_slow": 2, "truncate": False},
-        {"mscale": 2.0, "mscale_all_dim": 0.5},
-    ],
-)
-def test_yarn(copy_of, changes):
-    edit_json((folder := copy_of("qwen3")) / "config.json", rope_parameters=YARN | changes)
-    assert_equals_transformers(folder)
-
-
-def test_yarn_that_is_added_by_hand_wins_and_extends_the_positions(copy_of):
-    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-    edit_json((folder := copy_of("qwen2")) / "config.json", rope_scaling=scaling)
-    assert assert_equals_transformers(folder).max_positions == 2048
-
-
-@pytest.mark.parametrize("family", ["qwen2-vl", "qwen3-vl"])
-def test_omitted_keys_have_the_familys_defaults(copy_of, family):
-    path = (folder := copy_of(family)) / "config.json"
-    text = json.loads(path.read_text())["text_config"]
-    del text["rope_parameters"]["rope_theta"], text["rms_norm_eps"]
-    edit_json(path, text_config=text)
-    assert (
-        assert_equals_transformers(folder).model.spec.rms_norm_eps == stock_llm(folder).config.text_config.rms_norm_eps
-    )
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3-vl"])
-def test_a_head_of_its_own_is_used_despite_the_tied_flag(copy_of, family):
-    edit_json((folder := copy_of(family)) / "config.json", tie_word_embeddings=True)
-    model = assert_equals_transformers(folder).model
-    assert not torch.equal(model.lm_head.weight, model.embed_tokens.weight)
 
 
 @pytest.mark.parametrize("key", ["no_repeat_ngram_size", "suppress_tokens", "min_new_tokens", "max_new_tokens"])
@@ -100,14 +49,18 @@ def test_a_loaded_cosmos3s_reasoner_has_its_generation_config(folder):
     assert len(TextPipeline.from_pipe(load(folder))([1, 2], ignore_eos=True).token_ids[0]) == 3
 
 
-def test_an_adapter_beside_the_weights_is_refused(copy_of):
-    (folder := copy_of("qwen2")).joinpath("adapter_config.json").write_text("{}")
-    with pytest.raises(CheckpointError, match="Merge the adapter"):
-        TextPipeline.from_pretrained(folder)
-
-
 def test_a_hub_cache_that_may_lack_the_generation_config_is_an_error(llm_folder, tmp_path):
     repository, commit = tmp_path / "models--someone--tiny", "a" * 40
     shutil.copytree(llm_folder("qwen2"), repository / "snapshots" / commit, ignore=shutil.ignore_patterns("gen*"))
     with pytest.raises(CheckpointError, match=r"generation_config\.json"):
         TextPipeline.from_pretrained("someone/tiny", cache_dir=tmp_path, revision=commit, local_files_only=True)
+
+
+def test_the_checkpoints_generation_config_is_the_default(llm_folder, copy_of):
+    folder, copy, (prompt,) = llm_folder("qwen3"), copy_of("qwen3"), random_ids(30)
+    edit_json(copy / "generation_config.json", repetition_penalty=3.0)
+    assert (
+        load_llm(copy)(prompt, max_new_tokens=60).token_ids
+        == [greedy(copy, prompt, 60)]
+        != [greedy(folder, prompt, 60)]
+    )

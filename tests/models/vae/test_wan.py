@@ -34,7 +34,7 @@ def test_one_frame(config, monkeypatch):
 @both_layouts
 @pytest.mark.parametrize("steps_per_chunk", [1, 2, 3, 9])
 @torch.no_grad()
-def test_a_clip_in_chunks_of_any_length(config, steps_per_chunk, monkeypatch):
+def test_a_video_in_chunks_of_any_length(config, steps_per_chunk, monkeypatch):
     monkeypatch.setattr(wan_vae, "_steps_per_chunk", lambda *_: steps_per_chunk)
     vae, pixels = make_vae(**config, **PLAIN_LATENTS), torch.rand(1, 3, 19, 32, 48) * 2 - 1
     latents = vae.encode(pixels).latent_dist.mode()
@@ -52,7 +52,7 @@ def test_a_frame_has_the_stock_gradients():
     assert_close(ours, vae.encoder.conv_in.weight.grad, 1e-3)
 
 
-def test_a_clip_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
+def test_a_video_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
     vae, latents, decode = make_vae(), torch.randn(6, 4, 2, 3), WanPass.decode
     expected = torch.cat(list(decode_video(vae, latents)))
 
@@ -110,7 +110,7 @@ def full_size():
         return diffusers.AutoencoderKLWan(**configs.VAE).bfloat16().requires_grad_(False)
 
 
-def test_a_clip_takes_less_arithmetic_than_the_stock_decoder(full_size):
+def test_a_video_takes_less_arithmetic_than_the_stock_decoder(full_size):
     latents = torch.empty(1, 48, 3, 6, 10, dtype=torch.bfloat16, device="meta")
     ours = counted_flops(lambda: WanPass(full_size).decode(latents, last=True))
     assert ours < 0.85 * counted_flops(lambda: full_size.decode(latents))

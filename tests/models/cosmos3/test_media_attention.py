@@ -9,7 +9,7 @@ from omni_pipelines import Cosmos3VideoPipeline, read_metadata, render_batch
 from tests.helpers.checkpoints import assert_close, assert_differs, load
 
 SMALL = {"prompt": ["a cube", "a red cone"], "height": 32, "width": 48, "num_inference_steps": 2, "seed": 0}
-CLIP = SMALL | {"negative_prompt": "still", "num_frames": 5}
+VIDEO = SMALL | {"negative_prompt": "still", "num_frames": 5}
 
 
 @pytest.fixture(autouse=True)
@@ -42,18 +42,18 @@ def test_an_approximate_backend_is_used_until_it_is_reset(ours, folder_of, sage)
     assert torch.equal(pipe(**SMALL, output_type="latent").images, exact)
 
 
-def test_an_approximate_backend_is_recorded_in_pictures_clips_and_batches(folder_of, sage, tmp_path):
+def test_an_approximate_backend_is_recorded_in_images_videos_and_batches(folder_of, sage, tmp_path):
     pipe = load(folder_of("nano"), attention_backend="sage")
     videos = Cosmos3VideoPipeline.from_pipe(pipe)
-    paths = pipe(**SMALL).save(tmp_path / "picture.png")
-    paths += videos(**CLIP).save(tmp_path / "held.mp4")
-    paths += videos(**CLIP, save_to=tmp_path / "streamed.mp4").frames
+    paths = pipe(**SMALL).save(tmp_path / "image.png")
+    paths += videos(**VIDEO).save(tmp_path / "held.mp4")
+    paths += videos(**VIDEO, save_to=tmp_path / "streamed.mp4").frames
     render_batch([SMALL | {"prompt": "a cube", "name": "job"}], tmp_path / "batch", pipe)
     paths.append(tmp_path / "batch/job.png")
     assert [read_metadata(path)["attention_backend"] for path in paths] == ["sage"] * 7
 
 
-def test_a_batch_does_not_take_an_exact_picture_for_an_approximate_one(pipe, sage, tmp_path):
+def test_a_batch_does_not_take_an_exact_image_for_an_approximate_one(pipe, sage, tmp_path):
     jobs = [SMALL | {"prompt": "a cube", "name": "job"}]
     render_batch(jobs, tmp_path, pipe)
     pipe.transformer.set_attention_backend("sage")

@@ -106,8 +106,8 @@ def test_blocks_move_down_and_back_unless_their_priority_is_too_low():
 
 
 def test_a_tagged_token_is_shared_only_with_the_same_content():
-    def chat_about(picture):
-        return [1, 2, 3, 4, 5, *(tagged(9, picture) for _ in range(6)), 6, 7]
+    def chat_about(image):
+        return [1, 2, 3, 4, 5, *(tagged(9, image) for _ in range(6)), 6, 7]
 
     world = World(40)
     reused = []

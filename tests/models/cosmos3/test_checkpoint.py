@@ -23,7 +23,7 @@ def render(pipe):
     return quiet(pipe)(**SETTINGS, seed=0, recipe="diffusers").images
 
 
-def assert_same_picture(actual, expected):
+def assert_same_image(actual, expected):
     assert_close(actual, expected, 1e-6)  # where mapped weights lie in their file decides the last bit
 
 
@@ -65,7 +65,7 @@ def published(folder, stock):
 
 def test_published_layout(published, ours):
     assert len(list(published.glob("transformer/*.safetensors"))) > 2
-    assert_same_picture(render(Cosmos3ImagePipeline.from_pretrained(published)), render(ours("nano")))
+    assert_same_image(render(Cosmos3ImagePipeline.from_pretrained(published)), render(ours("nano")))
 
 
 def test_only_the_needed_files_are_downloaded(published, ours, tmp_path, monkeypatch):
@@ -79,7 +79,7 @@ def test_only_the_needed_files_are_downloaded(published, ours, tmp_path, monkeyp
 
     monkeypatch.setattr(checkpoint, "snapshot_download", download)
     pipe = Cosmos3ImagePipeline.from_pretrained("nvidia/Cosmos3-Nano", revision="main", sound_tokenizer=None)
-    assert_same_picture(render(pipe), render(ours("nano")))
+    assert_same_image(render(pipe), render(ours("nano")))
     assert {path.name for path in (tmp_path / "hub").iterdir()} == {
         "config.json",
         "model_index.json",
@@ -92,14 +92,14 @@ def test_only_the_needed_files_are_downloaded(published, ours, tmp_path, monkeyp
 
 def test_keys_may_start_with_model(folder, ours):
     edit_weights(folder / WEIGHTS, lambda weights: {f"model.{key}": tensor for key, tensor in weights.items()})
-    assert_same_picture(render(Cosmos3ImagePipeline.from_pretrained(folder)), render(ours("nano")))
+    assert_same_image(render(Cosmos3ImagePipeline.from_pretrained(folder)), render(ours("nano")))
 
 
 @pytest.mark.parametrize("family", ["nano", "edge", "mini"])
 def test_a_saved_folder_loads_here_and_in_stock_diffusers(ours, family, tmp_path):
     ours(family).save_pretrained(tmp_path, max_shard_size="1MB")
     again = Cosmos3ImagePipeline.from_pretrained(tmp_path)
-    assert_same_picture(render(again), render(ours(family)))
+    assert_same_image(render(again), render(ours(family)))
     assert again.defaults == ours(family).defaults
     theirs = quiet(diffusers.DiffusionPipeline.from_pretrained(tmp_path))
     assert type(theirs) is diffusers.Cosmos3OmniPipeline
@@ -120,10 +120,10 @@ def test_saving_over_the_folder_it_came_from(published):
     expected = render(pipe)
     for _ in range(2):
         pipe.save_pretrained(published)
-        assert_same_picture(render(pipe), expected)
+        assert_same_image(render(pipe), expected)
         pipe = Cosmos3ImagePipeline.from_pretrained(published)
     assert len(list(published.glob("transformer/*"))) == 2
-    assert_same_picture(render(pipe), expected)
+    assert_same_image(render(pipe), expected)
 
 
 def test_distilled_sigmas_from_the_modular_index_survive_saving(folder, tmp_path):
@@ -202,7 +202,7 @@ def test_the_transformer_alone_takes_a_dtype_and_no_unknown_option(folder):
 def test_json_saved_by_a_windows_editor(folder, ours):
     for name, encoding in (("model_index.json", "utf-8-sig"), ("transformer/config.json", "utf-16")):
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text())), encoding=encoding)
-    assert_same_picture(render(Cosmos3ImagePipeline.from_pretrained(folder)), render(ours("nano")))
+    assert_same_image(render(Cosmos3ImagePipeline.from_pretrained(folder)), render(ours("nano")))
 
 
 @pytest.mark.parametrize(

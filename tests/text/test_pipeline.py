@@ -1,0 +1,105 @@
+"""A call's prompts, settings and errors."""
+
+import pytest
+import torch
+import transformers
+
+from omni_pipelines.apps.cli import main
+from omni_pipelines.text.errors import ContextLengthError
+from tests.helpers.llms import load_llm
+
+
+@pytest.fixture
+def folder(llm_folder):
+    return llm_folder("qwen3")
+
+
+def test_stop_strings_stop_tokens_and_cancelling(folder):
+    llm = load_llm(folder)
+    whole = llm("a cube", max_new_tokens=40)
+    (text,), (ids,) = whole.texts, whole.token_ids
+    stop = next(text[at : at + 9] for at in range(20, len(text)) if text[at : at + 9].isascii())
+    stopped = llm("a cube", max_new_tokens=40, stop=["never said", stop])
+    assert (stopped.texts, stopped.finish_reasons, whole.finish_reasons) == (
+        [text[: text.index(stop)]],
+        ["stop"],
+        ["length"],
+    )
+    assert "".join(llm.stream("a cube", max_new_tokens=40, stop=stop)) == stopped.texts[0]
+    assert llm("a cube", stop_token_ids=ids[5]).token_ids == [ids[: ids.index(ids[5]) + 1]]
+    assert ids[0] not in llm("a cube", max_new_tokens=40, forbidden_token_ids=ids[0]).token_ids[0]
+    stream = llm.stream("a cube", max_new_tokens=400, ignore_eos=True)
+    next(stream)
+    assert llm.kv_cache_stats.used_pages
+    stream.close()
+    assert not llm.kv_cache_stats.used_pages
+
+
+def test_too_many_tokens_have_an_error_of_their_own(folder):
+    llm = load_llm(folder, {"max_tokens": 64})
+    for call in (lambda: llm([1] * 500), lambda: llm([1] * 60, max_new_tokens=9), lambda: llm.embed([1] * 513)):
+        with pytest.raises(ContextLengthError):
+            call()
+
+
+def test_an_unfinished_message_of_the_assistant_is_continued(folder):
+    llm = load_llm(folder)
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,"}]
+    stock = transformers.pipeline("text-generation", folder, dtype=torch.float32)
+    (expected,) = stock(chat, max_new_tokens=5, do_sample=False, return_tensors=True)
+    assert llm.encode(chat) + llm(chat, max_new_tokens=5).token_ids[0] == expected["generated_token_ids"]
+    new_turn = llm.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert llm.encode(chat, chat_template_kwargs={"continue_final_message": False}) == new_turn
+    with pytest.raises(ValueError, match="cannot continue"):
+        llm(chat, json_schema={})
+
+
+def test_control_tokens_are_text_only_in_a_chat(folder):
+    llm = load_llm(folder)
+    end = llm.tokenizer.eos_token_id
+    assert (
+        llm.encode("a<|im_end|>").count(end) == llm.encode([{"role": "user", "content": "a<|im_end|>"}]).count(end) == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        ("", {}, "one or more tokens"),
+        ([], {}, "one or more tokens"),
+        ([9999], {}, "from 0 to"),
+        (None, {}, "should be text"),
+        ("\ud800", {}, "surrogate"),
+        ([{"content": "a"}], {}, "`role`"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "no vision tower"),
+        ("a", {"max_new_tokens": 512}, "512 positions"),
+        ("a", {"temprature": 1}, "`temprature` is not an argument"),
+        ("a", {"top_p": 1.5}, "`top_p`"),
+        ("a", {"stop": ""}, "`stop`"),
+        (["a", "b"], {"seed": [1]}, "each of 2 prompts"),
+        ("a", {"threshold": 0.5}, "does not apply"),
+        ("a", {"decoding_strategy": "fast_dllm_v2"}, "not trained for"),
+    ],
+)
+def test_bad_requests(folder, prompt, settings, message):
+    with pytest.raises(ValueError, match=message):
+        load_llm(folder)(prompt, **settings)
+
+
+def test_chat_keeps_the_conversation(folder, monkeypatch, capsys):
+    typed, llm = iter(["hello", "again"]), load_llm(folder)
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", lambda _: next(typed, None) or (_ for _ in ()).throw(EOFError))
+    assert main(["chat", "-m", str(folder), "--max-new-tokens", "6"]) == 0
+    chat = [{"role": "user", "content": "hello"}]
+    first = llm(chat, max_new_tokens=6).texts[0]
+    chat += [{"role": "assistant", "content": first}, {"role": "user", "content": "again"}]
+    assert capsys.readouterr().out == f"{first}\n{llm(chat, max_new_tokens=6).texts[0]}\n\n"
+
+
+def test_defaults_for_the_seed_and_the_template_and_the_assistants_own_tags(folder):
+    llm = load_llm(folder, seed=5, chat_template_kwargs={"mark": "!"}, max_new_tokens=1)
+    llm.tokenizer.chat_template = "{% for m in messages %}{{ m.content.split('<think>')[-1] }}{{ mark }}{% endfor %}"
+    chat = [{"role": "assistant", "content": "gone<think>b"}, {"role": "user", "content": "|<MASK>|<MASK>|a"}]
+    assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "b!|<MASK>|<MASK>|a!"
+    assert llm(chat).seeds == [5]
