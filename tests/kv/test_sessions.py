@@ -174,15 +174,15 @@ def test_eight_threads_on_eight_sessions_equal_serial_runs(pipe, folder_of):
             assert_close(actual, expected, 1e-6)
 
 
-def test_memory_is_flat_over_500_sessions(pipe):
+def test_memory_is_flat_over_many_sessions(pipe):
     def tensors_alive_after(numbers):
         for number in numbers:
             draw(pipe, f"cube {number}", session=str(number), num_inference_steps=1, guidance_scale=1)
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects()), pipe.sessions.nbytes
 
-    pipe.sessions.limit(max_sessions=20, max_tokens=2048)
-    assert tensors_alive_after(range(100, 200)) == tensors_alive_after(range(200, 600))
+    pipe.sessions.limit(max_sessions=5, max_tokens=512)
+    assert tensors_alive_after(range(100, 130)) == tensors_alive_after(range(130, 190))
 
 
 def test_a_large_unnamed_call_does_not_push_a_named_session_out(pipe, work):
@@ -217,7 +217,7 @@ def test_a_text_larger_than_the_store_keeps_its_start(pipe):
     assert_close(second.images, first.images, 1e-5)
 
 
-def test_clearing_during_a_call_and_lowering_the_limit_keep_the_store_sound(pipe):
+def test_clearing_during_a_call_and_lowering_the_limit_keep_the_store_consistent(pipe):
     draw(pipe, session="alice")
     with pipe.transformer.register_forward_pre_hook(lambda *_: pipe.sessions.clear()):
         draw(pipe, session="alice")

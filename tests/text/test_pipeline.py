@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from omni_pipelines import ArgumentError
 from omni_pipelines.apps.cli import main
 from omni_pipelines.text.errors import ContextLengthError
 from tests.helpers.llms import load_llm
@@ -40,6 +41,21 @@ def test_too_many_tokens_have_an_error_of_their_own(folder):
     for call in (lambda: llm([1] * 500), lambda: llm([1] * 60, max_new_tokens=9), lambda: llm.embed([1] * 513)):
         with pytest.raises(ContextLengthError):
             call()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "name"),
+    [
+        ([1] * 500, {}, "max_new_tokens"),
+        ([1] * 60, {"max_new_tokens": 9}, "max_new_tokens"),
+        ("a", {"decoding_strategy": "multi_bd"}, "decoding_strategy"),
+    ],
+)
+def test_an_app_can_name_the_argument_at_fault_in_its_own_way(folder, prompt, settings, name):
+    with pytest.raises(ArgumentError) as caught:
+        load_llm(folder, {"max_tokens": 64})(prompt, **settings)
+    assert caught.value.argument == name
+    assert "--flag" in caught.value.render({name: "--flag"})
 
 
 def test_an_unfinished_message_of_the_assistant_is_continued(folder):

@@ -167,3 +167,15 @@ def test_what_cannot_run_is_refused_by_name(folder, llm_folder, tmp_path):
     for read in (load, TextPipeline.from_pretrained):
         with pytest.raises(ValueError, match="this one is in FP8"):
             read(folder, **DYNAMIC)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--quantize fp8-dynamic --device cpu", "FP8 matmuls need an NVIDIA GPU"),
+        ("--revision fp8", "selects a version on the Hub, but 'mini' is on this machine"),
+    ],
+)
+def test_the_command_says_why_it_cannot_load_the_model(flags, message, capsys):
+    assert cli.main(["generate", "a cube", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
