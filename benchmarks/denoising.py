@@ -139,7 +139,7 @@ def _configure(pair: Pair, row: Row) -> None:
             model.disable_cache()
         if row.sea_cache:
             model.enable_cache(SeaCacheConfig())
-    pair.ours.transformer.fixed = None
+    pair.ours.transformer.graph_runner = None
     if row.compiler:
         pair.ours.compile(backend=row.compiler)
     if row.cuda_graphs:

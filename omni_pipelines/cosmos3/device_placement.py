@@ -110,7 +110,7 @@ class DevicePlacement(DiffusionPipeline):
             super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
 
     def _require_movable(self) -> None:
-        if self.transformer.fixed or self.transformer.ranks:
+        if self.transformer.graph_runner or self.transformer.ranks:
             raise ArgumentError(
                 "An offload does not go with `compile`, `cuda_graphs` or `parallel`. `low_memory` does."
             )

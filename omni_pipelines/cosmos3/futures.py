@@ -73,7 +73,6 @@ class CallFuture(Future[Any]):
         return estimate() if estimate else None
 
     def _outcome(self) -> tuple[Any, BaseException | None]:
-        self._has_started = True
         try:
             with ExitStack() as modes:
                 modes.enter_context(torch.inference_mode(self._is_inference))
@@ -129,6 +128,7 @@ class CallQueue:
             admitted = self._scheduler.admit(self._waiting, self._running.values())
             for future in admitted:
                 self._running[future] = self._waiting.pop(future)
+                future._has_started = True
         for future in admitted:
             threading.Thread(target=self._run, args=[future], name="omni-call", daemon=False).start()
 

@@ -162,7 +162,7 @@ def transformer_for_call(shared: Cosmos3VFMTransformer, lora: Mapping[str, float
     if is_offloaded(shared):
         raise ArgumentError("`lora` does not go with an offload. Use `set_adapters`, or `low_memory`.")
     view = adapters.with_adapters(shared, dict(sorted(lora.items())))
-    if view.fixed is not None:
+    if view.graph_runner is not None:
         warnings.warn("Calls with `lora` are not compiled or replayed as graphs. `set_adapters` is.", stacklevel=1)
-        view.fixed = None
+        view.graph_runner = None
     return view

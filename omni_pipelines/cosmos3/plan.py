@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from omni_pipelines.diffusion.step_caches.config import StepCacheConfig
+from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, to_json
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
 
@@ -51,6 +51,11 @@ class Plan(Generic[R]):
     def settings(self) -> dict[str, Any]:
         """The resolved arguments that all samples share."""
         return self.request.shared_settings()
+
+    @property
+    def cache(self) -> dict[str, Any] | None:
+        """The step cache that will be on, in the form of its settings file."""
+        return to_json(self.step_cache) if self.step_cache else None
 
     @property
     def tokens(self) -> int:

@@ -65,11 +65,11 @@ class SweepOutput:
         *outer, columns = ([_label(name, *item) for item in enumerate(values)] for name, values in self.axes.items())
         draw = partial(labelled_grid, columns=columns, rows=["\n".join(labels) for labels in product(*outer)])
         are_images = isinstance(self.outputs[0], ImageOutput)
-        clips = [[image] for image in self.images] if are_images else self.frames
-        length = max(map(len, clips))
-        cell_pixels = max(clip[0].width for clip in clips) * max(clip[0].height for clip in clips)
-        require_within("call_pixels", len(clips) * length * cell_pixels, "The grid")
-        frames = [draw([clip[min(at, len(clip) - 1)] for clip in clips]) for at in range(length)]
+        videos = [[image] for image in self.images] if are_images else self.frames
+        length = max(map(len, videos))
+        cell_pixels = max(video[0].width for video in videos) * max(video[0].height for video in videos)
+        require_within("call_pixels", len(videos) * length * cell_pixels, "The grid")
+        frames = [draw([video[min(at, len(video) - 1)] for video in videos]) for at in range(length)]
         if are_images:
             return ImageOutput(frames)
         return VideoOutput([frames], fps=self.outputs[0].fps, output_type="pil")

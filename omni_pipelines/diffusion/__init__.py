@@ -1,1 +1,1 @@
-"""From noise to latents: a `Run` holds one request's state, and the `Engine` steps runs in shared passes."""
+"""From noise to latents: a `DenoiseState` holds one request, and the `Engine` steps several in one forward pass."""

@@ -17,8 +17,7 @@ def require_same_request(ranks: Ranks, state: DenoiseState) -> None:
     texts = [(branch.text_ids.tolist(), branch.layout) for branch in branches]
     step_cache = state.step_cache and state.step_cache.config
     digest = _checksum((state.request.shared_settings(), texts, state.times, step_cache))
-    largest, negated_smallest = ranks.all_reduce_max([digest, -digest])
-    if largest != -negated_smallest:
+    if not ranks.all_equal(digest):
         raise ValueError("Every process has to make the same call, but their prompts or settings differ.")
 
     # Two devices may round an encoded input differently, so the latents are compared loosely.
@@ -34,14 +33,13 @@ def call_back_together(ranks: Ranks, state: DenoiseState) -> None:
     try:
         state.call_back()
     except BaseException:
-        ranks.all_reduce_max([1, 0, 0, 0])
+        ranks.all_reduce_max([1, 0])
         raise
     steering = state.steering
-    scale = _checksum(float(steering.guidance_scale or 0))
-    failed, interrupted, largest, negated_smallest = ranks.all_reduce_max([0, int(steering.interrupt), scale, -scale])
+    failed, interrupted = ranks.all_reduce_max([0, int(steering.interrupt)])
     if failed:
         raise InterruptedError("`callback_on_step_end` failed on another process.")
-    if largest != -negated_smallest:
+    if not ranks.all_equal(_checksum(float(steering.guidance_scale or 0))):
         raise ArgumentError("`callback_on_step_end` has to set the same `_guidance_scale` on every process.")
     steering.interrupt = bool(interrupted)
 

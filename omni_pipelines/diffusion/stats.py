@@ -17,7 +17,7 @@ class Stats:
     text_tokens_reused: int = 0  # read from the cache by passes that would otherwise have computed them
     seconds: dict[str, float] = field(default_factory=dict)
     approximate_attention: str | None = None  # the attention backend, if it is one that changes the result
-    steps_shared: int = 0  # in which the generation tower ran together with another call's rows
+    steps_shared: int = 0  # whose forward pass also had the rows of another call
     changes: dict[str, Any] = field(default_factory=dict)  # what else shaped the result, as saved files record it
     input_digests: dict[str, str] = field(default_factory=dict)  # of the input files, by path
     weights: LoadedWeights | None = field(default=None, repr=False, compare=False)  # hashed only for a saved file

@@ -44,7 +44,7 @@ def test_a_guided_step_of_nano(side, cuda_graphs, quantize, most, record_propert
 
     pipe, totals = narrow_nano(quantize), []
     assert len(pipe.transformer.gen_layers) == 36
-    monkeypatch.setattr(pipe.transformer, "fixed", None)
+    monkeypatch.setattr(pipe.transformer, "graph_runner", None)
     if cuda_graphs:
         pipe.enable_cuda_graphs()
 

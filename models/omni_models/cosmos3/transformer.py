@@ -56,7 +56,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
         self.step_cache: Any = None  # Pipelines read this setting. Each run keeps its own history.
         self.text_source: WeightStream | None = None  # with `low_memory`
-        self.fixed: StackGraphRunner | None = None  # with `compile` or CUDA graphs
+        self.graph_runner: StackGraphRunner | None = None  # with `compile` or CUDA graphs
         self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
         self.shards: ShardedLayers | None = None
@@ -150,8 +150,8 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         return self.norm_moe_gen(hidden_states)
 
     def _run_layers(self, inputs: StackInput, attends: list[Attend]) -> Tensor:
-        if self.fixed is not None and self.fixed.takes(self.gen_layers, inputs, attends):
-            return self.fixed(self.gen_layers, inputs, attends)
+        if self.graph_runner is not None and self.graph_runner.takes(self.gen_layers, inputs, attends):
+            return self.graph_runner(self.gen_layers, inputs, attends)
         layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         return run_layers(
@@ -220,21 +220,21 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> None:
         """Compile the generation tower, and on a GPU replay it as a graph. `options` are `torch.compile`'s."""
         self._require_whole_layers("`compile`")
-        self.fixed = StackGraphRunner(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
+        self.graph_runner = StackGraphRunner(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> None:
         """On a GPU, replay the generation tower as a graph. This needs no compiling."""
         self._require_whole_layers("`cuda_graphs`")
-        self.fixed = StackGraphRunner(cuda_graphs=True, compiled=self.compiled)
+        self.graph_runner = StackGraphRunner(cuda_graphs=True, compiled=self.compiled)
 
     @property
     def compiled(self) -> CompiledLayers | None:
-        return self.fixed.compiled if self.fixed else None
+        return self.graph_runner.compiled if self.graph_runner else None
 
     def release_graphs(self) -> None:
         """Free the CUDA graphs and their buffers. The next call records them again."""
-        if self.fixed is not None:
-            self.fixed.release()
+        if self.graph_runner is not None:
+            self.graph_runner.release()
 
     def _require_whole_layers(self, feature: str) -> None:
         if self.ranks and (self.ranks.group_size > 1 or self.shards):

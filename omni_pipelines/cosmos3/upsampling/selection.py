@@ -103,7 +103,7 @@ def _build(name: Any, context: CallContext) -> TextPipeline:
 
 
 def _uses_graphs(context: CallContext) -> bool:
-    fixed = context.transformer.fixed
+    fixed = context.transformer.graph_runner
     return fixed is not None and fixed.cuda_graphs and context.device.type == "cuda"
 
 

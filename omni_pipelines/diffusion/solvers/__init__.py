@@ -1,1 +1,1 @@
-"""diffusers' schedulers, set up for one run and made free of host waits."""
+"""diffusers' schedulers, which are ODE solvers, set up for one request and made free of host waits."""

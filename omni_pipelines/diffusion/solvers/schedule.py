@@ -1,4 +1,4 @@
-"""Gives each run a scheduler of its own, set to the recipe's noise levels."""
+"""Gives each segment a solver of its own, set to the recipe's noise levels."""
 
 import copy
 import inspect

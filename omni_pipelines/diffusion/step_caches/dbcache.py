@@ -71,7 +71,7 @@ class CacheDit(LayerStepCache):
     def __init__(self, model: Cosmos3VFMTransformer, cache_config: Any, calibrator_config: Any) -> None:
         self.model = model
         self.config = (cache_config, calibrator_config)
-        if model.fixed or model.shards:
+        if model.graph_runner or model.shards:
             raise ArgumentError(
                 "cache-dit runs the layers itself, so not with `compile`, `cuda_graphs` or `shard_weights`. SeaCache "
                 "does."

@@ -87,9 +87,13 @@ def test_a_replay_follows_new_prompts_threads_and_adapters(ours, pipe, counting,
     pipe.transformer.add_adapter(peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False), "style")
     for weight in (1.0, 0.4):
         pipe.set_adapters("style", weight)
-        replayed, compiled, pipe.transformer.fixed = pipe("a cube", **SMALL).images, pipe.transformer.fixed, None
+        replayed, compiled, pipe.transformer.graph_runner = (
+            pipe("a cube", **SMALL).images,
+            pipe.transformer.graph_runner,
+            None,
+        )
         assert_close(replayed, pipe("a cube", **SMALL).images, 1e-5), assert_differs(replayed, before)
-        before, pipe.transformer.fixed = replayed, compiled
+        before, pipe.transformer.graph_runner = replayed, compiled
 
 
 def test_rows_that_need_the_hosts_numbers_say_so_and_are_never_recorded(pipe, counting, monkeypatch):

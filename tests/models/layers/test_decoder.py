@@ -40,7 +40,7 @@ def test_cosmos3s_gradients_equal_finite_differences(folder_of, family, compiled
         return velocity.double().square().mean()
 
     loss().backward()
-    model.fixed = None
+    model.graph_runner = None
     for name in ("text_layers.0.mlp.up_proj", "text_layers.2.self_attn.k_proj", "gen_layers.1.self_attn.q_proj"):
         weight = model.get_submodule(name).weight
         step = 0.01 * weight.grad / weight.grad.norm()
