@@ -10,7 +10,7 @@ from omni_pipelines.spec.files import PathLike
 def unrepeatable(record: Mapping[str, Any]) -> list[str]:
     """What shaped the result and cannot be set again by anybody, as phrases that follow "It was made with"."""
     settings = record["settings"]
-    causes = [f"`{cause}` in Python" for cause in record.get("not_recorded") or ()]
+    causes = [f"{cause} in Python" for cause in record.get("not_recorded") or ()]
     if settings.get("seed") is None:
         causes.append("noise from a generator or from latents")
     if any(adapter.get("weight") is None for adapter in record.get("adapters") or ()):

@@ -15,7 +15,15 @@ from omni_models.cosmos3.community import NVFP4_MARK
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.cosmos3.variants import fault_of_pipeline_class
-from omni_models.loading.files import CheckpointError, WeightFiles, chosen_dtype, locate, read_json, staged, write_json
+from omni_models.loading.files import (
+    CheckpointError,
+    WeightFiles,
+    chosen_dtype,
+    locate,
+    read_json,
+    staged_weights,
+    write_json,
+)
 from omni_models.runtime.mapped_files import MappedFiles
 from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler
@@ -187,7 +195,7 @@ def write_folder(
     vision_files: Mapping[str, Path],
     shard_size: int | str,
 ) -> None:
-    with staged(folder) as aside:
+    with staged_weights(folder) as aside:
         _write_components(aside, components, config, shard_size)
         _write_defaults(aside, defaults, video_negative_prompt)
         for name, source in vision_files.items():

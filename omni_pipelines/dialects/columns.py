@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from omni_pipelines.dialects import cells, framework
-from omni_pipelines.dialects.tables import is_note, spelling_of
+from omni_pipelines.dialects.tables import is_note, joined, spelling_of
 from omni_pipelines.spec.arguments import shown
-from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.modes import MODES, SETTINGS, parameters_of
+from omni_pipelines.spec.errors import ArgumentError, LimitError, Message
+from omni_pipelines.spec.modes import ALIASES, MODES, SETTINGS, SHORT_NAMES, parameters_of
 from omni_pipelines.spec.values import Prompt
 
 # How a cell is read, for each form that a setting may have.
@@ -57,7 +57,7 @@ COLUMNS = {
     **framework.COLUMNS,
 }
 _ALIASES = {
-    **{setting.short_name: name for name, setting in SETTINGS.items() if setting.short_name},
+    **SHORT_NAMES,
     **framework.ALIASES,
     "num_images_per_prompt": "count",
     "num_videos_per_prompt": "count",
@@ -68,29 +68,10 @@ PROMPT_STAND_INS = ("prompts", "prompt_en", "caption", "text")
 LABEL_PREFIX = "label:"  # makes a label of any header
 # Other programs' names for our settings. As labels they would leave the setting at its default.
 _OTHER_NAMES = {
-    **dict.fromkeys(("cfg", "cfg_scale", "true_cfg_scale"), "guidance"),
-    **dict.fromkeys(("sampling_steps", "sample_steps", "inference_steps", "n_steps"), "steps"),
-    **dict.fromkeys(("random_seed", "noise_seed", "base_seed", "manual_seed"), "seed"),
-    **dict.fromkeys(("negative", "neg", "neg_prompt", "n_prompt", "negative_text"), "negative_prompt"),
-    **dict.fromkeys(("init_image", "input_image", "image_path", "image_file", "first_frame"), "image"),
-    **dict.fromkeys(("start_image", "input_reference", "image_reference", "reference_image"), "image"),
-    **dict.fromkeys(("input_video", "video_path", "video_reference"), "video"),
+    **{alias: SETTINGS[name].short_name or name for alias, name in ALIASES.items()},
     **dict.fromkeys(("batch_size", "batch_count", "n_iter", "num_images", "num_videos"), "count"),
     **dict.fromkeys(("num_samples", "n_samples", "num_outputs_per_prompt"), "count"),
-    **dict.fromkeys(("mask_path", "mask_file"), "mask_image"),
-    **dict.fromkeys(("denoise", "denoising_strength"), "strength"),
-    **dict.fromkeys(("last_frame", "end_image"), "last_image"),
-    **dict.fromkeys(("frame_count", "frame_num", "n_frames", "video_length"), "frames"),
-    **dict.fromkeys(("generate_sound", "generate_audio"), "sound"),
-    **dict.fromkeys(("frame_rate", "framerate", "frames_per_second"), "fps"),
-    **dict.fromkeys(("image_width", "video_width"), "width"),
-    **dict.fromkeys(("image_height", "video_height"), "height"),
-    **dict.fromkeys(("ar", "aspect"), "aspect_ratio"),
-    "audio_path": "audio",
     "action_mode": "mode",
-    "condition_frame_indexes": "condition_frame_indexes_vision",
-    "use_resolution_template": "add_resolution_template",
-    "use_duration_template": "add_duration_template",
 }
 # More such names, which are as likely to be what a template fills in.
 _EVERYDAY_NAMES = {"n": "count", "w": "width", "h": "height", "seconds": "frames", "duration": "frames"}
@@ -156,17 +137,17 @@ def columns_of(headers: tuple[Any, ...], fields: TemplateFields = NO_FIELDS) -> 
     faults = {}
     for header, name in zip(headers, names, strict=True):
         if name in COLUMNS and names.count(name) > 1:
-            faults[name] = f"`{name}` is given twice."
+            faults[name] = Message("`{}` is given twice.", name)
         elif name is None or name in COLUMNS or fields.vouch_for(name):
             continue
         elif name in _NOT_FOR_JOBS:
-            faults[name] = f"{str(header)[:60]!r} is not a column: a job cannot set that."
+            faults[name] = Message("{!r} is not a column: a job cannot set that.", str(header)[:60])
         elif meant := near_miss(name):
-            faults[name] = f"{str(header)[:60]!r} is not a column. Did you mean `{meant}`?"
+            faults[name] = Message("{!r} is not a column. Did you mean `{}`?", str(header)[:60], meant)
     if faults.keys() - COLUMNS.keys():
-        faults["advice"] = f"To keep such a column as a label, start its name with `{LABEL_PREFIX}`."
+        faults["advice"] = Message("To keep such a column as a label, start its name with `{}`.", LABEL_PREFIX)
     if faults:
-        raise ValueError(" ".join(faults.values()))
+        raise ArgumentError("{}", joined(" ", list(faults.values())))
     return [name if name in COLUMNS else None for name in names]
 
 
@@ -209,10 +190,12 @@ def read_cells(given: Mapping[Any, Any], fields: TemplateFields = NO_FIELDS) -> 
                 labels[label_name(header) or str(header)] = cells.label(value)
             else:
                 values[name] = COLUMNS[name](value)
+        except LimitError as error:  # This one is a whole sentence.
+            faults.append(Message("`{}` {}", name or header, error))
         except ValueError as error:
-            faults.append(f"`{name or header}` {str(error).rstrip('.')} (got {shown(value)}).")
+            faults.append(Message("`{}` {} (got {}).", name or header, error, shown(value)))
     if faults:
-        raise ValueError(" ".join(faults))
+        raise ArgumentError("{}", joined(" ", faults))
     return Cells(_with_width_and_height(values), labels)
 
 

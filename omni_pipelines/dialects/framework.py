@@ -1,24 +1,22 @@
 """Translates cosmos-framework's job files to pipeline arguments. What we cannot do as it does is refused by name."""
 
+import json
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from omni_pipelines.dialects import cells, common
+from omni_pipelines.dialects.tables import joined
 from omni_pipelines.spec.embodiments import find_embodiment
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
+from omni_pipelines.spec.modes import accepted_aliases
 from omni_pipelines.spec.video_requests import CONTROLS
 
 ALIASES = {
-    "num_steps": "num_inference_steps",
-    "shift": "flow_shift",
-    "prompt_upsampling": "upsample",
-    "prompt_upsampler_seed": "upsample_seed",
+    **accepted_aliases("num_steps shift prompt_upsampling prompt_upsampler_seed"),
+    **accepted_aliases("action_path action_chunk_size image_size"),
     "num_outputs": "count",
     "prompt_path": "prompt_file",
-    "action_path": "actions",
-    "action_chunk_size": "chunk_size",
-    "image_size": "resolution_tier",
 }
 _MODES = {
     "text2image": {"pipeline": "image"},
@@ -164,9 +162,9 @@ def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
     faults = []
     for name, only in fixed.items():
         if values.get(name, only) != only:
-            faults.append(f"`{name}` can only be {str(only).lower() if isinstance(only, bool) else repr(only)} here.")
+            faults.append(Message("`{}` can only be {} here.", name, json.dumps(only)))
     if faults:
-        raise ValueError(" ".join(faults))
+        raise ArgumentError("{}", joined(" ", faults))
 
 
 def _set_input(job: FrameworkJob, values: dict[str, Any], files: Files) -> None:

@@ -6,14 +6,14 @@ import json
 import re
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omni_pipelines.media.text_files import read_text
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.limits import parse_json, require_within
 
@@ -74,12 +74,16 @@ def read_table_text(path: Path) -> str:
     return fenced[1] + fenced[2] if fenced else text
 
 
-def fault_report(faults: Iterable[str]) -> str:
-    """The first faults, one on each line. It reads no further, and is empty if there are none."""
+def fault_report(faults: Iterable[object]) -> Message | None:
+    """The first faults, one on each line, if there are any. It reads no further."""
     lines = list(islice(faults, _SHOWN_FAULTS + 1))
     if len(lines) > _SHOWN_FAULTS:
         lines[-1] = "... and more."
-    return "\n".join(lines)
+    return joined("\n", lines) if lines else None
+
+
+def joined(separator: str, parts: Sequence[object]) -> Message:
+    return Message(separator.join(["{}"] * len(parts)), *parts)
 
 
 def _json_lines(text: str, path: Path) -> Iterator[Row]:

@@ -1,19 +1,21 @@
-"""Helpers for all output files: atomic writes, numbered names and digests."""
+"""What all readers and writers of files share: atomic writes, numbered names and digests."""
 
 import errno
 import hashlib
 import io
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
-from uuid import uuid4
 
 from huggingface_hub import constants
 
+from omni_models.runtime.files import FileVersion, staged
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
@@ -21,12 +23,20 @@ Destination = PathLike | IO[bytes]
 _REMEMBERED_BYTES = 2**28  # A smaller file is hashed in a fraction of a second.
 
 
-def numbered(path: PathLike, count: int) -> list[Path]:
+def numbered(path: PathLike, total: int) -> list[Path]:
     """`a.png` alone, or `a-1.png`, `a-2.png` and so on."""
     path = Path(path).expanduser()
-    if count == 1:
+    if total == 1:
         return [path]
-    return [path.with_stem(f"{path.stem}-{number}") for number in range(1, count + 1)]
+    return [path.with_stem(f"{path.stem}-{number}") for number in range(1, total + 1)]
+
+
+def unused_kept_path(folder: Path, name: PathLike) -> Path:
+    """Where a batch or a training run moves a user's file that it would replace: `kept/a-1.png`, `kept/a-2.png`..."""
+    wanted = folder / "kept" / name
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    paths = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def require_writable(path: Path) -> None:
@@ -65,6 +75,17 @@ def saved(write: Callable[[Path], list[Path]], samples: int, destination: Destin
     return []
 
 
+def digest_of(content: bytes | str) -> str:
+    """The SHA-256 of what is in memory."""
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()
+
+
+def json_digest(value: object) -> str:
+    """The short digest of plain data that stored keys are made of."""
+    return digest_of(json.dumps(value, sort_keys=True))[:32]
+
+
 def file_digest(path: PathLike) -> str:
     """The SHA-256 of a whole file, as `sha256sum` prints it.
 
@@ -73,7 +94,7 @@ def file_digest(path: PathLike) -> str:
     file = Path(path).expanduser()
     if file.stat().st_size < _REMEMBERED_BYTES:
         return _sha256(file)
-    key = hashlib.sha256(repr((file.resolve(), file_version(file))).encode()).hexdigest()
+    key = json_digest([str(file.resolve()), file_version(file)])
     note = Path(constants.HF_ASSETS_CACHE, "omni-pipelines", "digests", key)
     with suppress(OSError):
         return note.read_text()
@@ -88,27 +109,22 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def file_version(path: PathLike) -> tuple[int, ...] | None:
-    """A value that changes whenever the file is written to or replaced. It is None if there is no such file."""
+def file_version(path: PathLike) -> FileVersion | None:
+    """It changes whenever the file is written to or replaced. It is None if there is no such file."""
     try:
-        status = Path(path).stat()
+        return FileVersion.of(Path(path))
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path beside `path`. That file replaces `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid4().hex}{path.suffix}")
+    """Yields a temporary path. That file replaces `path` only if the block succeeds."""
     try:
-        yield partial
-        partial.replace(path)
+        with staged(path.parent) as aside:
+            yield aside / path.name
     except OSError as error:
         # The original message of these errors names the temporary file, or no file at all.
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(f"Cannot write {path}: {error.strerror}.") from error
         raise
-    finally:
-        partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import av
 from PIL import ExifTags, Image
 
 from omni_pipelines.media.public_names import public_adapter, public_settings, source_name
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Detail
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.limits import parse_json, require_within
 
@@ -65,14 +65,17 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     try:
         text = _stored_text(file)
     except (OSError, ValueError, SyntaxError, av.FFmpegError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{file} is damaged, or is no PNG, JPEG, WebP, GIF or MP4 ({error}).") from None
+        cause = Detail(f" ({error})")
+        raise ArgumentError("{} is damaged, or is no PNG, JPEG, WebP, GIF or MP4{}.", file, cause) from None
     try:
         record = parse_json(text)
         version = record["omni_pipelines"]
     except (ValueError, TypeError, KeyError):
-        raise ValueError(f"{file} holds no settings. It was saved without metadata, or by another program.") from None
+        raise ArgumentError(
+            "{} holds no settings. It was saved without metadata, or by another program.", file
+        ) from None
     if version not in range(1, METADATA_VERSION + 1):
-        raise ValueError(f"{file} has settings of version {version!r}. Upgrade omni-pipelines to read them.")
+        raise ArgumentError("{} has settings of version {!r}. Upgrade omni-pipelines to read them.", file, version)
     kinds: dict[str, Any] = {
         "pipeline": str,
         "settings": dict,
@@ -100,5 +103,5 @@ def _stored_text(file: Path) -> Any:
             info = image.info
             return info.get("omni") or image.getexif().get(ExifTags.Base.ImageDescription) or info.get("comment")
     except Image.UnidentifiedImageError:
-        with av.open(file.resolve(), format="mp4", metadata_errors="replace") as clip:
-            return clip.metadata.get("comment")
+        with av.open(file.resolve(), format="mp4", metadata_errors="replace") as video:
+            return video.metadata.get("comment")

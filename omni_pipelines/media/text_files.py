@@ -7,6 +7,7 @@ from typing import Any
 
 import chardet
 
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_within
 
 _ASCII = bytes(range(128))
@@ -27,9 +28,9 @@ def read_text(path: Path) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not a text file, or its encoding is not known. Save it as UTF-8.") from None
+        raise ArgumentError("{} is not a text file, or its encoding is not known. Save it as UTF-8.", path) from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file, or has a NUL character in it. Save it as UTF-8.")
+        raise ArgumentError("{} is not a text file, or has a NUL character in it. Save it as UTF-8.", path)
     if encoding not in _UNICODE and not text.isascii():
         word = next(word for word in text.split(" ") if not word.isascii())
         warnings.warn(
@@ -55,11 +56,11 @@ def read_json_file(path: Path) -> Any:
     try:
         return parse_json(text)
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise ArgumentError("{} is not valid JSON: {}", path, error) from None
 
 
 def read_prompt_file(path: Path) -> str | dict[str, Any]:
     content = read_json_file(path) if path.suffix.lower() == ".json" else read_text(path).strip()
     if not content or not isinstance(content, str | dict):
-        raise ValueError(f"{path} should hold one prompt: text, or a caption as a JSON object.")
+        raise ArgumentError("{} should hold one prompt: text, or a caption as a JSON object.", path)
     return content

@@ -1,6 +1,5 @@
 """Identifies a checkpoint by the content of its weights, without reading 30 GB more often than it has to."""
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -8,9 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-from omni_pipelines.media.files import file_digest, file_version
+from omni_models.loading.files import BUILTIN
+from omni_pipelines.media.files import digest_of, file_digest, file_version
 
 WEIGHTED = ("transformer", "vae", "sound_tokenizer")
+
+
+def is_built_in(name: str) -> bool:
+    return name in (folder.name for folder in BUILTIN.iterdir())
 
 
 def weights_digest(folder: Path, parts: Sequence[str] = WEIGHTED) -> str:
@@ -19,7 +23,7 @@ def weights_digest(folder: Path, parts: Sequence[str] = WEIGHTED) -> str:
     names = [path.relative_to(folder).as_posix() for path in shards]
     with ThreadPoolExecutor() as pool:
         digests = dict(zip(names, pool.map(_shard_digest, shards), strict=True))
-    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+    return digest_of(json.dumps(digests, sort_keys=True))
 
 
 class LoadedWeights:

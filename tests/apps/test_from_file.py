@@ -135,7 +135,7 @@ def test_a_component_that_is_assigned_later_is_not_repeated(refusal):
     assert "not_recorded" not in pipe(**SMALL).stats.changes
     pipe.vae = copy.deepcopy(pipe.vae)
     pipe(**SMALL).save("first.png")
-    assert "`vae` in Python" in refusal("first.png")
+    assert "vae in Python" in refusal("first.png")
 
 
 @pytest.mark.parametrize(("opaque", "status"), [("black", 0), ("yellow", 1)])

@@ -107,7 +107,7 @@ def test_a_single_column_keeps_its_commas(load, name, content):
         ("a.txt", "#a cube\n// a cone", "(?s)line 1: This may be a comment.*line 2: This may be a comment"),
         ("a.txt", "Negative prompt: fog", "no prompt above it"),
         ("a.txt", "a cube,\nat dusk\nNegative prompt: fog", "line 2: The line above may be part of this prompt"),
-        ("a.txt", "a cube\nSteps: 9, Sampler: DDIM, Video skip: 2", "cannot set Sampler, Video skip"),
+        ("a.txt", "a cube\nSteps: 9, Sampler: DDIM, Clip skip: 2", "cannot set Sampler, Clip skip"),
         ("a.txt", "a cube --seed 1\nSteps: 9, Seed: 2", "`seed` a second time"),
         ("a.csv", 'prompt\n"a cube\nNegative prompt: fog"', "holds a web UI's image info"),
         ("a.csv", "prompt,size\na,512", "should be WIDTHxHEIGHT"),

@@ -300,7 +300,7 @@ def test_what_the_user_edited_or_added_in_a_run_is_kept(folder_of, data, tmp_pat
     train(max_train_steps=5)
     train(max_train_steps=6)
     kept = {path.relative_to(out / "kept").as_posix(): path.read_text() for path in out.glob("kept/**/*.*")}
-    assert kept == {name: name for name in mine}
+    assert kept == {"-1.".join(name.rsplit(".", 1)): name for name in mine}
     assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-6"]
 
 

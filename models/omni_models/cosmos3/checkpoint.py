@@ -16,7 +16,7 @@ from omni_models.loading.files import (
     WeightFiles,
     causes_of,
     read_json,
-    staged,
+    staged_weights,
     write_json,
     write_weights,
 )
@@ -97,6 +97,6 @@ def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> Non
     config = model.spec.model_dump()
     if not config["quantization_config"]:
         del config["quantization_config"]
-    with staged(folder) as aside:
+    with staged_weights(folder) as aside:
         write_weights(aside, {COSMOS3_KEYS.published(name): x for name, x in weights.items()}, max_shard_size)
         write_json(aside / model.config_name, {"_class_name": PUBLISHED_CLASS, **config})

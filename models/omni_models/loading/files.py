@@ -4,10 +4,9 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -25,7 +24,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from omni_models.runtime.mapped_files import FileVersion, MappedFiles
+from omni_models.runtime.files import FileVersion, staged
+from omni_models.runtime.mapped_files import MappedFiles
 from omni_models.runtime.rollback import deferred_interrupts
 
 BUILTIN = Path(__file__).parent.parent / "builtin"
@@ -179,32 +179,24 @@ class WeightFiles:
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder for a checkpoint. Its files move into `folder` once all of them are complete.
-
-    The old files stay readable until then, which matters when the weights are memory-mapped from them.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=folder) as aside:
-        try:
-            yield Path(aside)
-        except SafetensorError as error:
-            raise OSError(f"Cannot write in {folder}: {error}") from error
-        with deferred_interrupts():  # A mix of old and new shards would load without an error.
-            _move_into(folder, Path(aside))
+def staged_weights(folder: Path) -> Iterator[Path]:
+    """`staged` for a checkpoint. A mix of old and new shards would load without an error, so none is left."""
+    with ExitStack() as uninterrupted:
+        with staged(folder) as aside:
+            try:
+                yield aside
+            except SafetensorError as error:
+                raise OSError(f"Cannot write in {folder}: {error}") from error
+            uninterrupted.enter_context(deferred_interrupts())
+            written = {folder / file.relative_to(aside) for file in aside.rglob(f"{WEIGHTS}*")}
+        _remove_stale_weights(written)
 
 
-def _move_into(folder: Path, aside: Path) -> None:
-    moves = {folder / file.relative_to(aside): file for file in aside.rglob("*") if file.is_file()}
-    for target, file in moves.items():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file.replace(target)
-
-    # Remove the weight files of an earlier save that this one did not overwrite.
-    weight_folders = {target.parent for target in moves if target.name.startswith(WEIGHTS)}
-    for home in weight_folders:
+def _remove_stale_weights(written: set[Path]) -> None:
+    """Those of an earlier save that this one did not overwrite."""
+    for home in {file.parent for file in written}:
         present = {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")}
-        for stale in present - moves.keys():
+        for stale in present - written:
             stale.unlink()
 
 

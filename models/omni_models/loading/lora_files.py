@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from omni_models.loading.files import HUB_OPTIONS, CheckpointError, locate, read_json, staged
+from omni_models.loading.files import HUB_OPTIONS, CheckpointError, locate, read_json, staged_weights
 
 USUAL_NAME = "pytorch_lora_weights.safetensors"
 _METADATA_KEY = "lora_adapter_metadata"
@@ -77,5 +77,5 @@ def write_adapter(
     if config:
         metadata[_METADATA_KEY] = json.dumps(dict(config), default=sorted)  # A `LoraConfig` holds sets.
     on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    with staged(Path(folder).expanduser()) as aside:
+    with staged_weights(Path(folder).expanduser()) as aside:
         save_file(on_host, aside / (weight_name or USUAL_NAME), metadata)

@@ -2,24 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
 from weakref import WeakSet
 
 from torch import nn
 
-
-class FileVersion(NamedTuple):
-    inode: int
-    size: int
-    modified: int  # in nanoseconds
-
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        stat = path.stat()
-        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns)
-
-    def was_written_since(self, earlier: Self) -> bool:
-        return (self.size, self.modified) != (earlier.size, earlier.modified)
+from omni_models.runtime.files import FileVersion
 
 
 class MappedFiles:

@@ -1,16 +1,13 @@
 """File names that stay inside their folder on every system."""
 
-import hashlib
 import re
 import unicodedata
+
+from omni_pipelines.media.files import digest_of
 
 _LONGEST = 150  # bytes, which leaves room for a number and a suffix
 _MOST_PARTS = 6
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def safe_stem(name: str) -> str:
@@ -20,7 +17,7 @@ def safe_stem(name: str) -> str:
     stem = re.sub(r"^[.\s-]+|[.\s]+$", "_", stem) or "_"
     if len(stem.encode()) > _LONGEST:
         start = stem.encode()[: _LONGEST - 9].decode(errors="ignore")  # 9 bytes for the hyphen and the hash
-        return f"{start}-{digest(name)[:8]}"
+        return f"{start}-{digest_of(name)[:8]}"
     return f"_{stem}" if _DEVICES.match(stem) else stem
 
 
@@ -42,4 +39,4 @@ def stem_for(prompt: str, identity: str) -> str:
     opening = unicodedata.normalize("NFC", prompt[:80]).lower()
     words = re.findall(r"[^\W_]+", opening)
     slug = "-".join(words)[:32].rstrip("-")
-    return f"{slug or 'job'}-{digest(identity)[:10]}"
+    return f"{slug or 'job'}-{digest_of(identity)[:10]}"

@@ -108,8 +108,9 @@ def render_batch(
     version_1 = Version1.of(setup.model, load_options, keyed)
     origin = Origin(keyed, weights, model_names(setup.model, load_options), version_1)
 
-    with Folder.locked(target, part) as locked:
-        manifest = Manifest(locked, origin, checked, overwrite=overwrite)
+    store = Folder(target, part)
+    with store.locked():
+        manifest = Manifest(store, origin, checked, overwrite=overwrite)
         own_jobs = part.select(manifest.jobs) if part else manifest.jobs
         pending = manifest.plan(own_jobs)
         # Group before removing the finished jobs, so that a resumed run forms the same batches.

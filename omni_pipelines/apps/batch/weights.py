@@ -1,7 +1,6 @@
 """Describes a batch's model by its content, in the same terms whether it is named or loaded."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +11,12 @@ from torch import nn
 
 from omni_models.loading.files import HUB_OPTIONS, WeightFiles, locate
 from omni_models.runtime.memory import is_offloaded
-from omni_pipelines.apps.batch import names
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.cosmos3.checkpoint import dtypes_for
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler, model_changes
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
-from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.files import file_digest, json_digest
 from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.public_names import source_name
 from omni_pipelines.media.weights import WEIGHTED, weights_digest
@@ -127,7 +125,7 @@ def _adapter_digest(source: Any) -> str:
 
 
 def _digest_of(paths: Iterable[Path]) -> str:
-    return names.digest(json.dumps([file_digest(path) for path in paths if path.is_file()]))[:32]
+    return json_digest([file_digest(path) for path in paths if path.is_file()])
 
 
 def _checksum(modules: Sequence[nn.Module]) -> str | None:

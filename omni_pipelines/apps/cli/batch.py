@@ -10,6 +10,7 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.sampling import Sampling
+from omni_pipelines.apps.cli.setting_flags import naming_flags
 
 _SHOWN_FAILURES = 20
 _TEMPLATES = ("prompt_template", "name_template")
@@ -59,10 +60,8 @@ class Batch(Sampling):
         with self.naming_flags():
             shard = None if self.shard is None else Shard.parse(self.shard)
         defaults = self.arguments() | {name: getattr(self, name) for name in ("count", *_TEMPLATES)}
-        try:
+        with naming_flags({"allow_urls": "allow_urls"}):  # Other names in these errors are those of columns.
             jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **defaults)
-        except omni_pipelines.JobFileError as error:  # Other names in it are those of columns, not of flags.
-            raise ValueError(str(error).replace("`allow_urls`", "--allow-urls")) from None
         if labels := dict.fromkeys(name for job in jobs for name in job.labels):
             print(f"omni: these columns are labels, which change no render: {', '.join(labels)}", file=sys.stderr)
         if self.output is None or self.dry_run:

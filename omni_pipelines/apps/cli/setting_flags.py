@@ -1,6 +1,5 @@
 """A flag for each setting that the requests declare."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import field, make_dataclass
@@ -8,6 +7,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import tyro
 
+from omni_pipelines.spec.errors import Message
 from omni_pipelines.spec.modes import MODES, SETTINGS
 
 # The setting that each flag stands for.
@@ -59,15 +59,15 @@ def as_flag(name: str) -> str:
 
 @contextmanager
 def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
-    """Rewrites the names of arguments in error messages as the flags that the user typed."""
-
-    def renamed(quoted: re.Match[str]) -> str:
-        return as_flag(flags[quoted[1]]) if quoted[1] in flags else quoted[0]
-
+    """Words an error with the flags that the user typed. `flags` has each argument's flag, as a field's name."""
     try:
         yield
-    except (ValueError, FileExistsError, FloatingPointError) as error:
-        raise ValueError(re.sub(r"`(\w+)`", renamed, str(error))) from error
+    except (ValueError, OSError, FloatingPointError) as error:
+        # An `ArgumentError` is a message, and an error of a built-in class may hold one.
+        message = next((part for part in (error, *error.args) if isinstance(part, Message)), None)
+        if message is None:
+            raise
+        raise ValueError(message.render({name: as_flag(flag) for name, flag in flags.items()})) from error
 
 
 def _pairs(flag: str, items: tuple[str, ...], value_type: type) -> dict[str, Any]:

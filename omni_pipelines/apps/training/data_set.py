@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -13,15 +14,15 @@ from omni_models.vae.wan import encode_video
 from omni_pipelines.apps.training.buckets import bucket_of
 from omni_pipelines.apps.training.examples import Found, find_examples
 from omni_pipelines.apps.training.indexes import Example
-from omni_pipelines.apps.training.run_folder import digest
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import fault_report
 from omni_pipelines.media.file_kinds import is_still
-from omni_pipelines.media.files import file_digest, file_version, replacing
+from omni_pipelines.media.files import file_digest, file_version, json_digest, replacing
 from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.modes import MODES
 from omni_pipelines.spec.resolve import resolve
 
@@ -63,19 +64,19 @@ def checked_samples(
     samples: dict[Example, Sample] = {}
     cut: list[Example] = []
 
-    def faults() -> Iterator[str]:
-        yield from dict.fromkeys(found.faults)
+    def faults() -> Iterator[object]:
+        yield from {str(fault): fault for fault in found.faults}.values()  # A folder's fault comes with each file.
         for example in dict.fromkeys(found.examples):
             try:
                 samples[example], was_cut = _checked(example, checkpoint, settings)
             except (ValueError, OSError) as error:
-                message = str(error).removeprefix("`data`: ")
-                yield message if str(example.path) in message else f"{example.path}: {message}"
+                names_its_file = isinstance(error, OSError) or example.path in getattr(error, "parts", ())
+                yield error if names_its_file else Message("{}: {}", example.path, error)
             else:
                 cut.extend([example] * was_cut)
 
     if report := fault_report(faults()):
-        raise ValueError(report)
+        raise ArgumentError("{}", report)
     if not samples:
         raise ValueError(f"{data} has no images or videos to train on. {found.summary()}")
     return [samples[example] for example in found.examples], len(cut)
@@ -99,7 +100,7 @@ def _checked(example: Example, checkpoint: Checkpoint, settings: TrainingSetting
     return sample, was_cut
 
 
-def _frames_to_use(video: Any, window: range | None, settings: TrainingSettings) -> tuple[range, bool]:
+def _frames_to_use(video: VideoReader, window: range | None, settings: TrainingSettings) -> tuple[range, bool]:
     """As in cosmos-framework, a window ends with its video. Also returns whether `max_frames` cuts it."""
     wanted = (window or range(settings.max_frames + 1))[: settings.max_frames + 1]
     length = video.length(at_most=wanted[-1] + 1)
@@ -117,7 +118,7 @@ def _frames_to_use(video: Any, window: range | None, settings: TrainingSettings)
 
 
 def _pixels_key(path: Path, height: int, width: int, frames: range | None) -> str:
-    return digest([_content_of(path, file_version(path)), height, width, str(frames)])
+    return json_digest([_content_of(path, file_version(path)), height, width, str(frames)])
 
 
 @lru_cache(1024)
@@ -129,8 +130,9 @@ def _content_of(path: Path, version: object) -> str:
 class LatentsCache:
     """A file for each sample, which is written at its first use. So memory does not grow with the data set."""
 
-    def __init__(self, vae: Any, folder: Path) -> None:
-        self.vae, self.folder = vae, folder
+    def __init__(self, vae: AutoencoderKLWan, folder: Path) -> None:
+        self.vae = vae
+        self.folder = folder
 
     def latents_of(self, sample: Sample) -> Tensor:
         """Float32 [1, channels, frames, height, width] on the CPU."""

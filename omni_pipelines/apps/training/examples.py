@@ -21,29 +21,15 @@ from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import TABLE_SUFFIXES, Row
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.text_files import read_prompt_file
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_within
 
 _CAPTIONS = (".txt", ".caption", ".json")  # best first
 # A file with one of these suffixes has to be readable. One with another suffix is an example if it turns out to be.
 _MEDIA = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff", ".gif"),
-    *(
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".mkv",
-        ".webm",
-        ".avi",
-        ".mts",
-        ".m2ts",
-        ".mpg",
-        ".mpeg",
-        ".wmv",
-        ".flv",
-        ".3gp",
-        ".mxf",
-    ),
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".m2ts"),
+    *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".mxf"),
 }
 _NEVER_MEDIA = {*_CAPTIONS, *TABLE_SUFFIXES, ".bin", ".ico", ".m3u", ".m3u8"}  # FFmpeg or Pillow would open the last.
 
@@ -51,7 +37,7 @@ _NEVER_MEDIA = {*_CAPTIONS, *TABLE_SUFFIXES, ".bin", ".ico", ".m3u", ".m3u8"}  #
 @dataclass
 class Found:
     examples: list[Example] = field(default_factory=list)  # each as often as it is repeated
-    faults: list[str] = field(default_factory=list)
+    faults: list[Message] = field(default_factory=list)
     repeats: Counter[int] = field(default_factory=Counter)  # how many examples are repeated how often
     left_out: Counter[str] = field(default_factory=Counter)  # by the reason
 
@@ -104,7 +90,7 @@ class _Finder:
                 try:
                     self._add_row(row, index)
                 except ValueError as error:
-                    self.found.faults.append(f"{row.place}: {error}")
+                    self.found.faults.append(Message("{}: {}", row.place, error))
                 require_within("examples", len(self.found.examples) + len(self.found.faults), index)
 
     def add_unlisted(self, files: list[Path]) -> None:
@@ -123,7 +109,7 @@ class _Finder:
             try:
                 self._add_file(path, caption_file)
             except (ValueError, OSError) as error:
-                self.found.faults.append(str(error))
+                self.found.faults.append(Message("{}", error))
             require_within("examples", len(self.found.examples), self.folders.root)
 
     def _add_row(self, row: Row, index: Path) -> None:
@@ -193,7 +179,7 @@ class _Finder:
         try:
             return caption_of(content, self.settings)
         except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
+            raise ArgumentError("{}: {}", file, error) from None
 
 
 class _CaptionFiles:

@@ -9,17 +9,8 @@ from pathlib import Path
 # The names of splits are those of Hugging Face's `datasets`, and a few more.
 _TRAINING = {"train", "training"}
 _HELD_OUT = {
-    "test",
-    "tests",
-    "testing",
-    "eval",
-    "evaluation",
-    "validation",
-    "valid",
-    "val",
-    "dev",
-    "heldout",
-    "holdout",
+    *("test", "tests", "testing", "eval", "evaluation"),
+    *("validation", "valid", "val", "dev", "heldout", "holdout"),
 }
 _CONTENTS = {"set", "split", "data", "dataset", "images", "imgs", "photos", "videos", "clips"}
 # kohya's `10_cat`. A leading zero or four digits, as in `01_intro` and `2024_trip`, only number or date a folder.

@@ -18,8 +18,9 @@ from omni_models.loading.lora_files import USUAL_NAME
 from omni_pipelines.apps.training.data_set import Sample, checked_samples
 from omni_pipelines.apps.training.examples import Found
 from omni_pipelines.apps.training.indexes import Example, caption_of, columns_in, examples_in
-from omni_pipelines.apps.training.run_folder import LATENTS, RECORD, VERSION, RunFolder, digest, read_record
+from omni_pipelines.apps.training.run_folder import LATENTS, RECORD, VERSION, RunFolder, read_record
 from omni_pipelines.apps.training.settings import TrainingSettings
+from omni_pipelines.media.files import json_digest
 from omni_pipelines.media.migrate import two_ends_digest
 from omni_pipelines.media.text_files import read_text
 from omni_pipelines.spec.checkpoint import Checkpoint
@@ -57,7 +58,7 @@ def upgraded(record: dict[str, Any], folder: RunFolder, model: Path, samples: li
     keys = _pixels_keys(samples)
     old = {
         "model_files": _model_digest(model),
-        "data": digest([(key, sample.caption, sample.fps) for key, sample in zip(keys, samples, strict=True)]),
+        "data": json_digest([(key, sample.caption, sample.fps) for key, sample in zip(keys, samples, strict=True)]),
     }
     confirmed = [name for name, value in old.items() if record.get(name) == value]
     return record | {name: folder.identity[name] for name in (*confirmed, "dtype", "example_rules")}
@@ -89,7 +90,7 @@ def _is_a_checkpoints_adapter(path: Path, checkpoints: list[Path]) -> bool:
 def _adopt_latents(record: dict[str, Any], folder: RunFolder, samples: list[Sample]) -> None:
     """Files that differ only in the middle shared a key, and so the latents of one. Those are encoded anew."""
     encoder = [record.get(name) for name in ("model", "revision", "model_files", "mixed_precision")]
-    old_folder = folder.path / LATENTS / digest(encoder)
+    old_folder = folder.path / LATENTS / json_digest(encoder)
     if not old_folder.is_dir():
         return
     renamings = set(zip(_pixels_keys(samples), (sample.pixels_key for sample in samples), strict=True))
@@ -102,13 +103,15 @@ def _adopt_latents(record: dict[str, Any], folder: RunFolder, samples: list[Samp
 
 def _pixels_keys(samples: list[Sample]) -> list[str]:
     content_of = cache(two_ends_digest)
-    return [digest([content_of(sample.path), sample.height, sample.width, str(sample.frames)]) for sample in samples]
+    return [
+        json_digest([content_of(sample.path), sample.height, sample.width, str(sample.frames)]) for sample in samples
+    ]
 
 
 def _model_digest(model: Path) -> str | None:
     """None for a built-in name or a Hub id, whose weights version 1 did not hash."""
     weights = sorted([*model.glob("transformer/*.safetensors"), *model.glob("vae/*.safetensors")])
-    return digest([two_ends_digest(path) for path in weights]) if weights else None
+    return json_digest([two_ends_digest(path) for path in weights]) if weights else None
 
 
 def _examples(data: Path, settings: TrainingSettings, output: Path) -> Iterator[Example]:

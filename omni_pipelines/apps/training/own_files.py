@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
-from omni_pipelines.media.files import file_digest, replacing
+from omni_pipelines.media.files import file_digest, replacing, unused_kept_path
 
 _WRITTEN = ".written"  # the digest of each file that a run wrote here, one on a line
-_KEPT = "kept"
 
 
 class OwnFiles:
@@ -30,11 +28,7 @@ class OwnFiles:
             written.write(f"{file_digest(path)}\n")
 
     def keep(self, path: Path) -> None:
-        """Moves a file to `kept/`, under an unused name."""
-        first = self.folder / _KEPT / path.relative_to(self.folder)
-        names = (first if number == 1 else first.with_stem(f"{first.stem}-{number}") for number in count(1))
-        first.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(next(name for name in names if not name.exists()))
+        path.rename(unused_kept_path(self.folder, path.relative_to(self.folder)))
 
     def _is_ours(self, path: Path) -> bool:
         return path.is_file() and file_digest(path) in (self.folder / _WRITTEN).read_text(errors="replace")

@@ -1,6 +1,5 @@
 """A run's folder: its record, its checkpoints and its result. docs/training.md has the format."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -18,7 +17,9 @@ from omni_models.loading.files import CheckpointError
 from omni_models.loading.lora_files import USUAL_NAME, read_adapter
 from omni_pipelines.apps.training.adapter import Adapter
 from omni_pipelines.apps.training.own_files import OwnFiles
-from omni_pipelines.media.files import replacing, require_writable
+from omni_pipelines.dialects.tables import joined
+from omni_pipelines.media.files import json_digest, replacing, require_writable
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import parse_json
 
 VERSION = 2
@@ -92,7 +93,7 @@ class RunFolder:
     @property
     def latents(self) -> Path:
         """A run that reached no checkpoint may have left latents here, so each model and dtype has its own."""
-        return self.path / LATENTS / digest([self.identity["model_files"], self.identity["dtype"]])
+        return self.path / LATENTS / json_digest([self.identity["model_files"], self.identity["dtype"]])
 
     def checkpoints(self) -> list[Path]:
         return checkpoints_in(self.path)
@@ -100,8 +101,8 @@ class RunFolder:
     def require_same_run(self, record: dict[str, Any]) -> None:
         differing = [name for name, value in self.identity.items() if record.get(name) != value]
         if differing:
-            listed = ", ".join(f"`{name}` ({record.get(name)!r} then)" for name in differing)
-            raise ValueError(f"{self.path} holds a run that differs in {listed}. Choose another folder.")
+            listed = joined(", ", [Message("`{}` ({!r} then)", name, record.get(name)) for name in differing])
+            raise ArgumentError("{} holds a run that differs in {}. Choose another folder.", self.path, listed)
 
     def save_record(self, losses: list[float]) -> None:
         with self.files.writing(RECORD) as partial:
@@ -158,7 +159,3 @@ class RunFolder:
 
     def _record(self, losses: list[float]) -> dict[str, Any]:
         return {"omni_training": VERSION, **self.identity, "steps": len(losses), "losses": losses}
-
-
-def digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]

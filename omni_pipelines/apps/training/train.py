@@ -20,12 +20,13 @@ from omni_models.loading.lora_files import USUAL_NAME
 from omni_pipelines.apps.training import migrate
 from omni_pipelines.apps.training.adapter import targets_of
 from omni_pipelines.apps.training.data_set import Sample, read_data_set
-from omni_pipelines.apps.training.run_folder import RunFolder, digest, latest_record
+from omni_pipelines.apps.training.run_folder import RunFolder, latest_record
 from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
 from omni_pipelines.apps.training.trainer import Trainer
 from omni_pipelines.cosmos3.memory import Estimator
 from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
 from omni_pipelines.media.defaults_file import default_dtype
+from omni_pipelines.media.files import json_digest
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
@@ -83,7 +84,7 @@ def train_lora(
         **_model_identity(model, revision, estimator.checkpoint, chosen),
         "example_rules": 1 if is_from_version_1 else 2,
         "examples": len(samples),
-        "data": digest([(sample.pixels_key, sample.caption, sample.fps) for sample in samples]),
+        "data": json_digest([(sample.pixels_key, sample.caption, sample.fps) for sample in samples]),
         "samples_per_step": batch,
         **chosen.that_shape_the_weights(),
     }

@@ -17,6 +17,7 @@ from omni_pipelines.apps.training.reports import validation_grid, write_loss_plo
 from omni_pipelines.apps.training.run_folder import LOSS_PLOT, RunFolder
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.write_image import write_image
+from omni_pipelines.spec.errors import Message
 
 
 class Trainer:
@@ -87,9 +88,8 @@ class Trainer:
         if not math.isfinite(mean_loss + gradient_norm):
             kept = self.folder.checkpoints()
             last = f"The last good weights are in {kept[-1]}." if kept else "No checkpoint had been reached."
-            raise FloatingPointError(
-                f"The loss or its gradient is NaN or infinite after {step} steps. {last} Try a lower `learning_rate`."
-            )
+            fault = f"The loss or its gradient is NaN or infinite after {step} steps."
+            raise FloatingPointError(Message("{} {} Try a lower `learning_rate`.", fault, last))
         return mean_loss
 
     def _item(self, number: int) -> Item:

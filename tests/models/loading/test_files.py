@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from omni_models.loading.files import WeightFiles, staged, write_weights
+from omni_models.loading.files import WeightFiles, staged_weights, write_weights
 
 
 def save(folder, value):
-    with staged(folder) as aside:
+    with staged_weights(folder) as aside:
         write_weights(aside, {name: torch.full((100,), value) for name in "abc"}, max_shard_size=400)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from omni_pipelines.dialects import cells
 from omni_pipelines.dialects.columns import column_of, header_of
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import limit, parse_json, require_within
 
 _ADVICE = '`grid` should give a list of values for each column, as in {"colour": ["red", "blue"], "seed": [1, 2]}.'
@@ -42,7 +42,7 @@ def _axes(grid: Any) -> dict[str, list[Any]]:
     for name, axis in grid.items():
         axes[str(name)] = _values_of(axis)
         points *= len(axes[str(name)])
-        require_within("jobs", points, "The `grid`")
+        require_within("jobs", points, Message("The `grid`"))
     return axes
 
 

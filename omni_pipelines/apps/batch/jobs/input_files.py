@@ -12,7 +12,7 @@ from omni_pipelines.dialects import cells
 from omni_pipelines.dialects.columns import PROMPT_FILES
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.file_kinds import is_still
-from omni_pipelines.media.files import replacing
+from omni_pipelines.media.files import digest_of, replacing
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import SETTINGS
@@ -77,7 +77,7 @@ def _downloaded(url: str) -> Path:
     from huggingface_hub import cached_assets_path
 
     file_name = names.safe_stem(unquote(PurePosixPath(urlsplit(url).path).name))
-    path = cached_assets_path("omni-pipelines", "downloads") / names.digest(url)[:32] / file_name
+    path = cached_assets_path("omni-pipelines", "downloads") / digest_of(url)[:32] / file_name
     if not path.is_file():
         with replacing(path) as partial:
             download(url, partial)

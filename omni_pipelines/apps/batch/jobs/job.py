@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_pipelines.apps.batch import names
 from omni_pipelines.dialects.columns import header_for_label
+from omni_pipelines.media.files import digest_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,4 +25,4 @@ class Job:
 
 
 def first_seed_of(prompt: str) -> int:
-    return int(names.digest(prompt)[:7], 16)
+    return int(digest_of(prompt)[:7], 16)

@@ -31,9 +31,9 @@ from omni_pipelines.dialects.columns import (
     read_cells,
 )
 from omni_pipelines.dialects.tables import Row, fault_report
-from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.files import digest_of, file_digest
 from omni_pipelines.spec.arguments import suggestion
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
@@ -46,7 +46,7 @@ _STILL = {"num_frames": 1, "enable_sound": False}
 _WEB_UI_INFO = re.compile(r"\bNegative prompt:|\nSteps: \d+, ")
 
 
-class JobFileError(ValueError):
+class JobFileError(ArgumentError):
     """Lists what is wrong with the jobs, each fault with its file and line."""
 
 
@@ -63,11 +63,11 @@ def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False,
     all_sources: Any = [sources] if is_single else sources
     faults = (fault for source in _expand(all_sources) for fault in resolver.add_all(source))
     if report := fault_report(faults):
-        raise JobFileError(report)
+        raise JobFileError("{}", report)
     if not resolver.jobs:
         raise JobFileError("There are no jobs.")
     if resolver.unused:
-        raise JobFileError(f"The default `{min(resolver.unused)}` applies to none of these jobs' pipelines.")
+        raise JobFileError("The default `{}` applies to none of these jobs' pipelines.", min(resolver.unused))
     for name, place in resolver.ignored.items():
         warnings.warn(f"{place}: As in cosmos-framework, `{name}` has no effect on a job of this kind.", stacklevel=2)
     return list(resolver.jobs.values())
@@ -106,7 +106,7 @@ def _expand(sources: Iterable[Any]) -> Iterator[Job | list[Row] | Path]:
 def _data_frame_rows(frame: Any) -> Iterator[Row]:
     columns = list(frame.columns)
     if len(set(columns)) < len(columns):
-        raise JobFileError(f"The DataFrame has the column {Counter(columns).most_common(1)[0][0]!r} twice.")
+        raise JobFileError("The DataFrame has the column {!r} twice.", Counter(columns).most_common(1)[0][0])
     for label, *values in frame.itertuples(name=None):  # Unlike `iterrows`, this keeps each column's type.
         yield Row(f"row {label}", dict(zip(columns, values, strict=True)), header_place="The DataFrame")
 
@@ -125,7 +125,7 @@ class _Resolver:
         self.ignored: dict[str, str] = {}  # the place where each of cosmos-framework's idle keys first came up
         self.filled_characters = 0
 
-    def add_all(self, source: Job | list[Row] | Path) -> Iterator[str]:
+    def add_all(self, source: Job | list[Row] | Path) -> Iterator[Message]:
         """Adds the source's jobs, and yields its faults."""
         if isinstance(source, Job):
             yield from self._add_job(source)
@@ -134,7 +134,7 @@ class _Resolver:
             rows = self._rows_in(source) if isinstance(source, Path) else source
             fields = self._template_fields(rows)
         except ValueError as error:
-            yield str(error)
+            yield Message("{}", error)
             return
         if fault := _header_fault(rows, fields):
             yield fault
@@ -144,7 +144,7 @@ class _Resolver:
             try:
                 self._add_row(row, files, fields)
             except ValueError as error:
-                yield f"{row.place}: {error}"
+                yield Message("{}: {}", row.place, error)
 
     def _rows_in(self, file: Path) -> list[Row]:
         rows = list(islice(read_rows(file, needs_prompt="prompt_template" not in self.templates), limit("jobs") + 1))
@@ -159,19 +159,19 @@ class _Resolver:
                 fields = fields.union(templates.fields_in(templates.own_templates(cells_of(row))))
         return fields
 
-    def _add_job(self, job: Job) -> Iterator[str]:
+    def _add_job(self, job: Job) -> Iterator[Message]:
         row = Row(job.place, replace(job, labels={}).as_row())
         try:
-            written = read_row(row, InputFiles(Path(), self.allow_urls), {}, NO_FIELDS, has_default_pipeline=True)
-            self._add(written._replace(labels=job.labels), job.place, has_default_seed=job.has_default_seed)
+            parsed = read_row(row, InputFiles(Path(), self.allow_urls), {}, NO_FIELDS, has_default_pipeline=True)
+            self._add(parsed._replace(labels=job.labels), job.place, has_default_seed=job.has_default_seed)
         except ValueError as error:
-            yield f"{job.place}: {error}"
+            yield Message("{}: {}", job.place, error)
 
     def _add_row(self, row: Row, files: InputFiles, fields: TemplateFields) -> None:
         given = cells_of(row)
         for cells in grids.grid_rows(given):
             own_templates = templates.own_templates(cells)  # They may be an axis of the grid.
-            written = read_row(
+            parsed = read_row(
                 row._replace(cells=cells),
                 files,
                 self.templates,
@@ -179,32 +179,32 @@ class _Resolver:
                 has_default_pipeline="pipeline" in self.defaults,
             )
             if own_templates or self.templates or cells is not given:
-                self._count_filled(written)
-            for name in written.ignored:
+                self._count_filled(parsed)
+            for name in parsed.ignored:
                 self.ignored.setdefault(name, row.place)
-            self._add(written, row.place)
+            self._add(parsed, row.place)
 
-    def _count_filled(self, written: ParsedRow) -> None:
+    def _count_filled(self, parsed: ParsedRow) -> None:
         """A small file can make a long text for each of many jobs."""
-        texts = [written.own.get("prompt", ""), written.own.get("negative_prompt", ""), *written.labels.values()]
+        texts = [parsed.own.get("prompt", ""), parsed.own.get("negative_prompt", ""), *parsed.labels.values()]
         self.filled_characters += sum(len(str(text)) for text in texts)
         require_within("filled_characters", self.filled_characters, "The batch")
 
-    def _add(self, written: ParsedRow, place: str, *, has_default_seed: bool = False) -> None:
-        own = written.own
+    def _add(self, parsed: ParsedRow, place: str, *, has_default_seed: bool = False) -> None:
+        own = parsed.own
         stem, suffix = _split(own.pop("name", ""))
         stated_mode = own.pop("pipeline", None)
         mode = stated_mode or self.defaults.get("pipeline") or self._mode(own, suffix)
         count = own.pop("count", self.defaults.get("count", 1))
-        for name in written.inherited - parameters_of(mode):
+        for name in parsed.inherited - parameters_of(mode):
             own.pop(name, None)
         usual_shape = "image" if stated_mode == "image" else "video"  # for a `resolution` without an `aspect_ratio`
-        arguments = self._arguments(mode, written, usual_shape)
+        arguments = self._arguments(mode, parsed, usual_shape)
         self._check(mode, arguments, suffix, count)
 
         # Identical rows ask for several samples, so their seeds count up. Rows that differ in a setting share a seed.
         by_content = map_inputs(with_size_in_pixels(usual_shape, own), lambda _, path: self.content_of(path))
-        identity = names.digest(json.dumps([mode, by_content], sort_keys=True))
+        identity = digest_of(json.dumps([mode, by_content], sort_keys=True))
         earlier = self.repeats[identity]
         self.repeats[identity] += count
         seed = arguments.pop("seed", -1)
@@ -215,7 +215,7 @@ class _Resolver:
             seed += earlier
 
         for copy in range(count):
-            if written.name_awaits_seed:
+            if parsed.name_awaits_seed:
                 name = names.safe_path(templates.with_seed(stem, seed + copy))
             elif stem:
                 name = names.safe_path(stem)
@@ -229,7 +229,7 @@ class _Resolver:
             self._require_free(name, place)
             settings = {"prompt": arguments["prompt"], "seed": seed + copy} | dict(sorted(arguments.items()))
             file_name = name + (suffix or suffixes_of(mode)[0])
-            self.jobs[name.casefold()] = Job(file_name, mode, settings, place, written.labels, has_default_seed)
+            self.jobs[name.casefold()] = Job(file_name, mode, settings, place, parsed.labels, has_default_seed)
 
     def _require_free(self, name: str, place: str) -> None:
         if other := self.jobs.get(name.casefold()):
@@ -242,20 +242,20 @@ class _Resolver:
                     "The folder {!r} in `name` could be taken for a file. Leave its suffix out.", folder
                 )
 
-    def _arguments(self, mode: str, written: ParsedRow, usual_shape: str) -> dict[str, Any]:
+    def _arguments(self, mode: str, parsed: ParsedRow, usual_shape: str) -> dict[str, Any]:
         defaults = {name: value for name, value in self.defaults.items() if name in parameters_of(mode)}
-        if mode == "image" and not self._works_on_default_image(written.own):
+        if mode == "image" and not self._works_on_default_image(parsed.own):
             defaults.pop("image", None)
         self.unused -= defaults.keys()
-        if mode == "action" and "resolution" in written.own:
-            written.own.setdefault("resolution_tier", tier(written.own.pop("resolution")))
-        arguments = layered(written.implied, defaults, written.own)
+        if mode == "action" and "resolution" in parsed.own:
+            parsed.own.setdefault("resolution_tier", tier(parsed.own.pop("resolution")))
+        arguments = layered(parsed.implied, defaults, parsed.own)
         if mode == "image":  # Drop `num_frames=1` and `enable_sound=False`, which only say that it is an image.
             arguments = {name: value for name, value in arguments.items() if _STILL.get(name) != value}
 
         # Without a `resolution` the size depends on the checkpoint, and the shape may be that of an input.
         if "resolution" in arguments and not _takes_shape_from_input(mode, arguments):
-            return with_size_in_pixels(usual_shape if "resolution" in written.own else mode, arguments)
+            return with_size_in_pixels(usual_shape if "resolution" in parsed.own else mode, arguments)
         return arguments
 
     def _works_on_default_image(self, own: dict[str, Any]) -> bool:
@@ -278,7 +278,7 @@ class _Resolver:
             )
         if count < 1:
             raise ArgumentError("`count` should be at least 1 (got {}).", count)
-        require_within("jobs", len(self.jobs) + count, "With this `count`, the batch")
+        require_within("jobs", len(self.jobs) + count, Message("With this `count`, the batch"))
         if not -1 <= arguments.get("seed", 0) <= 2**63 - count:
             raise ArgumentError("`seed` should be from 0 to 2**63 - 1 (got {}).", arguments["seed"])
         if suffix and suffix not in suffixes_of(mode):
@@ -293,7 +293,7 @@ class _Resolver:
             self.checked.add(key)
 
 
-def _header_fault(rows: list[Row], fields: TemplateFields) -> str | None:
+def _header_fault(rows: list[Row], fields: TemplateFields) -> Message | None:
     """A table's header is at fault once, and not again for each of its rows."""
     first = next((row for row in rows if row.header_place), None)
     if first is None:
@@ -301,7 +301,7 @@ def _header_fault(rows: list[Row], fields: TemplateFields) -> str | None:
     try:
         columns_of(tuple(first.cells), fields)
     except ValueError as error:
-        return f"{first.header_place}: {error}"
+        return Message("{}: {}", first.header_place, error)
     return None
 
 

@@ -103,5 +103,5 @@ def _deduced_mode(row: Row, keys: set[str], values: dict[str, Any]) -> dict[str,
         return {"model_mode": framework.deduced_mode(values)}
     may_be_theirs = (is_surely_theirs or has_alias) and row.file_type in (None, *DOCUMENT_SUFFIXES)
     if may_be_theirs and values.keys().isdisjoint(_SAYS_WHICH_MEDIUM):
-        raise ValueError(_NO_MODEL_MODE)
+        raise ArgumentError(_NO_MODEL_MODE)
     return {}

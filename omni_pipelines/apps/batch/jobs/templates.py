@@ -9,7 +9,7 @@ from omni_pipelines.dialects import cells
 from omni_pipelines.dialects.columns import TEMPLATES, TemplateFields, column_of, header_of, label_name
 from omni_pipelines.dialects.tables import is_note
 from omni_pipelines.spec.arguments import shown
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_shallow, require_within
 from omni_pipelines.spec.prompts import json_object
 
@@ -66,9 +66,9 @@ def with_seed(name: str, seed: int) -> str:
 
 
 def _columns_in(template: Any, template_name: str) -> set[str]:
-    require_shallow(template, f"`{template_name}`")
+    require_shallow(template, Message("`{}`", template_name))
     text = str(template)
-    require_within("prompt_characters", len(text), f"`{template_name}`")
+    require_within("prompt_characters", len(text), Message("`{}`", template_name))
     return {column_of(field[1]) for field in _FIELD.finditer(text)}
 
 
@@ -147,7 +147,7 @@ class _Filler:
         except ValueError as error:
             raise ArgumentError("In `{}`, {} {} (got {}).", self.template_name, field[0], error, shown(value)) from None
         self.characters += len(text)
-        require_within("prompt_characters", self.characters, f"`{self.template_name}`, filled,")
+        require_within("prompt_characters", self.characters, Message("`{}`, filled,", self.template_name))
         return text
 
 

@@ -1,60 +1,51 @@
 """A batch's folder, in which one whole run, or the shards of one, may write at a time."""
 
-import hashlib
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from omni_pipelines.apps.batch.shards import Shard
 from omni_pipelines.apps.batch.store.log import MANIFEST
-from omni_pipelines.media.files import file_digest, require_writable
+from omni_pipelines.media.files import digest_of, file_digest, require_writable, staged, unused_kept_path
 
-KEPT = "kept"
 _HASH_LENGTH = 16
 _RUN_LOCK = ".lock"
 _STAGING = ".omni-partial-"
 
 
 class Folder:
-    def __init__(self, path: Path, shard: Shard | None, staging: Path) -> None:
+    def __init__(self, path: Path, shard: Shard | None) -> None:
         self.path = path
         self.shard = shard
-        self._staging = staging  # Files are written here first, so a killed run leaves no partial result.
-        self.shared_files = _lock_of_shared_files(path)
+        self.shared_files = FileLock(path / ".omni-shared.lock")  # held to start a run or to rewrite a shared file
+        self._staging_prefix = f"{_STAGING}{shard.tag}." if shard else _STAGING
 
-    @classmethod
     @contextmanager
-    def locked(cls, path: Path, shard: Shard | None) -> Iterator["Folder"]:
-        require_writable(path / MANIFEST)
-        tag = f"{shard.tag}." if shard else ""
-        with _lock_of_shared_files(path):
-            own_lock = _take_run_lock(path, shard)
-        with own_lock:
-            for left_by_a_kill in path.glob(f"{_STAGING}{tag}*"):
+    def locked(self) -> Iterator[None]:
+        require_writable(self.path / MANIFEST)
+        with self.shared_files:
+            run_lock = _take_run_lock(self.path, self.shard)
+        with run_lock:
+            for left_by_a_kill in self.path.glob(f"{self._staging_prefix}*"):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
-            with TemporaryDirectory(prefix=_STAGING + tag, dir=path) as staging:
-                yield cls(path, shard, Path(staging))
+            yield
 
-    def stage(self, name: str, chunks: Iterable[bytes]) -> Path:
-        """Writes what is to become the file `name`."""
-        staged = self._staging / name.replace("/", "_")
-        with explained(self.path / name), staged.open("wb") as file:
-            file.writelines(chunks)
-        return staged
+    @contextmanager
+    def writing(self, name: str, chunks: Iterable[bytes]) -> Iterator[None]:
+        """Writes the file aside. It gets its name only if the block succeeds."""
+        with explained(self.path / name), staged(self.path, self._staging_prefix) as aside:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            with (aside / name).open("wb") as file:
+                file.writelines(chunks)
+            yield
 
-    def place(self, staged: Path, name: str) -> None:
-        with explained(self.path / name):
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            staged.replace(self.path / name)
-
-    def write(self, name: str, lines: Iterable[str]) -> None:
-        self.place(self.stage(name, (line.encode(errors="replace") for line in lines)), name)
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        with self.writing(name, chunks):
+            pass
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -80,17 +71,10 @@ class Folder:
         return "/" in name and not (self.path / name).parent.resolve().is_relative_to(self.path.resolve())
 
     def keep(self, name: str, as_name: str | None = None) -> None:
-        """Moves a file to `kept/`, under an unused name."""
-        (self.path / name).replace(self._unused_in_kept(as_name or name))
+        (self.path / name).replace(unused_kept_path(self.path, as_name or name))
 
     def keep_lines(self, name: str, lines: Iterable[bytes]) -> None:
-        self.stage(name, lines).replace(self._unused_in_kept(name))
-
-    def _unused_in_kept(self, name: str) -> Path:
-        wanted = self.path / KEPT / name
-        wanted.parent.mkdir(parents=True, exist_ok=True)
-        targets = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(1))
-        return next(target for target in targets if not target.exists())
+        self.write(unused_kept_path(self.path, name).relative_to(self.path).as_posix(), lines)
 
     def remove(self, name: str) -> None:
         """Removes a file, and the class folders that this leaves empty."""
@@ -101,7 +85,7 @@ class Folder:
 
 
 def hash_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:_HASH_LENGTH]
+    return digest_of(data)[:_HASH_LENGTH]
 
 
 @contextmanager
@@ -109,16 +93,13 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno is None:  # An inner block has explained it.
+            raise
         advice = "What is finished is kept: mend that, and run the same batch again."
         raise OSError(f"Cannot write {path}: {error.strerror}. {advice}") from error
 
 
-def _lock_of_shared_files(path: Path) -> FileLock:
-    """It is held for a moment, to start a run or to rewrite a file that all shards share."""
-    return FileLock(path / ".omni-shared.lock")
-
-
-def _take_run_lock(path: Path, shard: Shard | None) -> Any:
+def _take_run_lock(path: Path, shard: Shard | None) -> AcquireReturnProxy:
     """Only the other shards of the same split may be running."""
     own = path / (f"{_RUN_LOCK}.{shard.tag}" if shard else _RUN_LOCK)
     others = {path / _RUN_LOCK, *path.glob(f"{_RUN_LOCK}.shard-*")} - {own}

@@ -1,16 +1,14 @@
 """Tells whether a finished file is still what its job asks for."""
 
-import json
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch import names
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
 from omni_pipelines.apps.batch.store.migrate import Version1
-from omni_pipelines.media.files import file_digest, file_version
+from omni_pipelines.media.files import file_digest, file_version, json_digest
 from omni_pipelines.media.weights import weights_digest
 from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.limits import limit
@@ -55,7 +53,7 @@ class JobKeys:
         by_content = self._by_content(arguments or job.arguments)
         if isinstance(by_content.get("upsample"), str):
             by_content["upsample"] = self._upsampler(by_content["upsample"])
-        return names.digest(json.dumps([self.origin.keyed, job.pipeline, by_content], sort_keys=True))[:32]
+        return json_digest([self.origin.keyed, job.pipeline, by_content])
 
     def of_finished(self, entry: Mapping[str, Any], job: Job) -> str:
         """The key that this entry has if it is current."""

@@ -4,18 +4,20 @@ import json
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.replica import Outcome
-from omni_pipelines.apps.batch.store import sheet
+from omni_pipelines.apps.batch.store import migrate, sheet
 from omni_pipelines.apps.batch.store.folder import Folder, explained, hash_of
 from omni_pipelines.apps.batch.store.index import METADATA, OUTDATED_CORRECTIONS, Index
 from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
 from omni_pipelines.apps.batch.store.log import LISTED, MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
 from omni_pipelines.media.public_names import public_settings, without_folders
+from omni_pipelines.spec.errors import Message
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
 
 _PUBLISHING_SHARE = 0.02  # of a run's time, at most
@@ -30,13 +32,16 @@ class Manifest:
     """`jobs` is the whole batch, of which a shard renders only a part."""
 
     def __init__(self, folder: Folder, origin: Origin, jobs: Sequence[Job], *, overwrite: bool) -> None:
-        self.folder, self.origin, self.overwrite = folder, origin, overwrite
+        self.folder = folder
+        self.origin = origin
+        self.overwrite = overwrite
         self._log_name = f"manifest.{folder.shard.tag}.jsonl" if folder.shard else MANIFEST
         self._keys = JobKeys(origin)
         self._planned: dict[str, _Planned] = {}
         self._next_publishing = 0.0
+        names = {job.name for job in jobs}
         with folder.shared_files, Entries(folder.path) as entries:
-            self.jobs = self._under_existing_names(jobs, entries)
+            self.jobs = [self._under_existing_name(job, names, entries) for job in jobs]
         self._names = dict.fromkeys(job.name for job in self.jobs)  # in the jobs' order
 
     def plan(self, own_jobs: Sequence[Job]) -> set[str]:
@@ -68,12 +73,12 @@ class Manifest:
             paths = [*input_paths(job.arguments).values(), str(job.arguments.get("upsample"))]
             entry = pending | {"status": "failed", "error": without_folders(outcome.error, paths)}
 
-        staged = {name: self.folder.stage(name, [data]) for name, data in outcome.files.items()}
-        for name in staged:
-            self._keep_if_edited(name, pending)
-        self._append([entry])
-        for name, file in staged.items():
-            self.folder.place(file, name)
+        with ExitStack() as staging:
+            for name, data in outcome.files.items():
+                staging.enter_context(self.folder.writing(name, [data]))
+            for name in outcome.files:
+                self._keep_if_edited(name, pending)
+            self._append([entry])
         del self._planned[job.name]
         return outcome
 
@@ -99,7 +104,8 @@ class Manifest:
                 listed = self._write_index(entries)
                 if compact:
                     self._compact(entries, listed)
-                self.folder.write(sheet.SHEET, sheet.contact_sheet(self._shown(entries)))
+                page = sheet.contact_sheet(self._shown(entries))
+                self.folder.write(sheet.SHEET, (piece.encode(errors="replace") for piece in page))
         self._next_publishing = started + (time.monotonic() - started) / _PUBLISHING_SHARE
 
     def publish_if_due(self) -> None:
@@ -146,7 +152,7 @@ class Manifest:
         done = [entry["file"] for entry in self._shown(entries) if entry["status"] == "done"]
         if outdated := index.take_outdated(set(done)):
             self.folder.keep_lines(OUTDATED_CORRECTIONS, outdated)
-        self.folder.place(self.folder.stage(METADATA, index.lines(done)), METADATA)
+        self.folder.write(METADATA, index.lines(done))
         return set(done)
 
     def _updates(self, jobs: Sequence[Job], entries: Entries) -> Iterator[Entry]:
@@ -190,7 +196,7 @@ class Manifest:
                 log.seek(-1, 2)
                 if log.read(1) != b"\n":  # A kill cut the last line short.
                     log.write(b"\n")
-            log.writelines(_line(entry).encode() for entry in entries)
+            log.writelines(map(_line, entries))
 
     def _current(self, entries: Entries) -> Iterator[Entry]:
         """The entries of other job files, for as long as their files exist, and then those of these jobs."""
@@ -215,19 +221,14 @@ class Manifest:
             own = (entries.get(job.name) for job in self.folder.shard.select(self.jobs))
             self.folder.write(self._log_name, map(_line, filter(None, own)))
 
-    def _under_existing_names(self, jobs: Sequence[Job], entries: Entries) -> list[Job]:
-        """Before names could have folders, `cats/a` became `cats_a`. Such a file keeps its name."""
-        names = {job.name for job in jobs}
-
-        def existing(job: Job) -> Job:
-            flat = job.name.replace("/", "_")
-            if flat in names or job.name in entries or flat not in entries:
-                return job
-            entry = entries.get(flat)
-            predates_folders = "version_1" in entry and "weights" not in entry["version_1"]
-            return replace(job, name=flat) if predates_folders or self._keys.is_current(entry, job) else job
-
-        return [existing(job) for job in jobs]
+    def _under_existing_name(self, job: Job, names: set[str], entries: Entries) -> Job:
+        """A file that an earlier version wrote under another name keeps that name."""
+        old_name = migrate.name_without_folders(job.name)
+        if old_name in names or job.name in entries or old_name not in entries:
+            return job
+        entry = entries.get(old_name)
+        is_same_job = migrate.predates_folders(entry) or self._keys.is_current(entry, job)
+        return replace(job, name=old_name) if is_same_job else job
 
     def _inputs(self) -> set[str]:
         """The jobs' inputs that lie in the folder, by their names in it."""
@@ -241,8 +242,8 @@ class Manifest:
             model = entry.get("model") or "another model"
             if model == self.origin.names.get("model"):
                 model = f"other weights than those that are now given as {model}"
-            made_by = f"{self.folder.path / job.name} was made by {model}."
-            raise FileExistsError(f"{made_by} Name that model, use another folder, or `overwrite`.")
+            advice = Message("Name that model, use another folder, or `overwrite`.")
+            raise FileExistsError(Message("{} was made by {}. {}", self.folder.path / job.name, model, advice))
         for name in _files_of(job):
             if not entry and self.folder.has(name):
                 raise FileExistsError(_in_the_way(self.folder.path / name))
@@ -276,9 +277,11 @@ def _files_of(job: Job) -> list[str]:
     return [job.name, actions] if actions else [job.name]
 
 
-def _line(entry: Entry) -> str:
-    return json.dumps(entry) + "\n"
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
 
 
-def _in_the_way(path: Path) -> str:
-    return f"{path} exists, and no batch wrote it. Move it, choose another folder, or allow it with `overwrite`."
+def _in_the_way(path: Path) -> Message:
+    return Message(
+        "{} exists, and no batch wrote it. Move it, choose another folder, or allow it with `overwrite`.", path
+    )

@@ -4,15 +4,13 @@ An entry loses its paths when it is read. Its old key moves to `version_1`, unti
 replaces it.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch import names
 from omni_pipelines.cosmos3.provenance import UNRECORDABLE, model_changes
-from omni_pipelines.media.files import file_digest
+from omni_pipelines.media.files import digest_of, file_digest, json_digest
 from omni_pipelines.media.public_names import public_settings, source_name, without_folders
 from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.resolve import layered, with_size_in_pixels
@@ -22,13 +20,22 @@ def upgraded(entry: Mapping[str, Any]) -> dict[str, Any]:
     new = {**entry, "omni_batch": 2, "settings": public_settings(entry["settings"])}
     new["version_1"] = {name: new.pop(name) for name in ("key", "weights") if name in entry}
     if "model" in entry:
-        new["version_1"]["model"] = names.digest(entry["model"])[:32]
+        new["version_1"]["model"] = digest_of(entry["model"])[:32]
         new["model"] = source_name(entry["model"])
     if "lora" in entry:
         new["lora"] = {source_name(source): weight for source, weight in entry["lora"].items()}
     if "error" in entry:
         new["error"] = without_folders(entry["error"], input_paths(entry["settings"]).values())
     return new
+
+
+def name_without_folders(name: str) -> str:
+    """Before names could have folders, `cats/a` became `cats_a`."""
+    return name.replace("/", "_")
+
+
+def predates_folders(entry: Mapping[str, Any]) -> bool:
+    return "version_1" in entry and "weights" not in entry["version_1"]
 
 
 class Version1(NamedTuple):
@@ -56,7 +63,7 @@ class Version1(NamedTuple):
         return cls({"model": model.rstrip("/"), **options}, {name: value for name, value in weights.items() if value})
 
     def has_model_of(self, entry: Mapping[str, Any]) -> bool:
-        return entry["version_1"].get("model") in (None, names.digest(self.keyed["model"])[:32])
+        return entry["version_1"].get("model") in (None, digest_of(self.keyed["model"])[:32])
 
     def is_current(self, entry: Mapping[str, Any], mode: str, arguments: dict[str, Any]) -> bool:
         """`arguments` has the inputs by content."""
@@ -64,7 +71,7 @@ class Version1(NamedTuple):
         if _comparable(old.get("weights", self.weights)) != _comparable(self.weights):
             return False
         readings = [arguments] if "weights" in old else _first_releases_readings(mode, arguments, entry["settings"])
-        keys = (names.digest(json.dumps([self.keyed, mode, reading], sort_keys=True))[:32] for reading in readings)
+        keys = (json_digest([self.keyed, mode, reading]) for reading in readings)
         return old.get("key") in keys
 
 
