@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.server.app import build_app
     from omni_pipelines.apps.server.limits import ServerLimits
     from omni_pipelines.apps.training.train import TrainingOutput, train_lora
+    from omni_pipelines.cosmos3.checkpoint import read_model_index
     from omni_pipelines.cosmos3.futures import CallFuture
     from omni_pipelines.cosmos3.memory import Estimator, Loading
     from omni_pipelines.cosmos3.modes.action import Cosmos3ActionPipeline
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.modes.transfer import Cosmos3TransferPipeline
     from omni_pipelines.cosmos3.modes.video import Cosmos3VideoPipeline
     from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, VideoOutput
+    from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
     from omni_pipelines.cosmos3.plan import Plan, Workload
     from omni_pipelines.cosmos3.safety import UnsafeContentError
     from omni_pipelines.cosmos3.sweep import SweepOutput
@@ -52,6 +54,7 @@ __all__ = [
     "Cosmos3ActionPipeline",
     "Cosmos3ImagePipeline",
     "Cosmos3OmniPipeline",
+    "Cosmos3Pipeline",
     "Cosmos3TransferPipeline",
     "Cosmos3VFMTransformer",
     "Cosmos3VideoPipeline",
@@ -88,6 +91,7 @@ __all__ = [
     "is_out_of_memory",
     "load_jobs",
     "read_metadata",
+    "read_model_index",
     "render_batch",
     "train_lora",
 ]
@@ -122,6 +126,8 @@ _NAMES_BY_MODULE = {
     ".spec.errors": ["ArgumentError", "LimitError"],
     ".text.errors": ["ContextLengthError"],
     ".text.inputs": ["InputProcessor"],
+    ".cosmos3.checkpoint": ["read_model_index"],
+    ".cosmos3.pipeline": ["Cosmos3Pipeline"],
     ".cosmos3.futures": ["CallFuture"],
     ".cosmos3.plan": ["Plan", "Workload"],
     ".cosmos3.memory": ["Estimator", "Loading"],

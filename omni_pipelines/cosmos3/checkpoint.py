@@ -86,8 +86,8 @@ def read_folder(
     dtype_of = {part: dtypes[part] or default_dtype(defaults) for part in WEIGHTED}
     if "vae" in own_parts:
         arguments["vae"] = _read_model(AutoencoderKLWan, folder / "vae", dtype_of["vae"])
-    sound_library, *_ = index.get("sound_tokenizer") or [None]
-    if "sound_tokenizer" in own_parts and sound_library is not None:
+    audio_library, *_ = index.get("sound_tokenizer") or [None]
+    if "sound_tokenizer" in own_parts and audio_library is not None:
         arguments["sound_tokenizer"] = _read_sound_tokenizer(folder / "sound_tokenizer", dtype_of["sound_tokenizer"])
     if "transformer" in own_parts:
         arguments["transformer"] = Cosmos3VFMTransformer.from_pretrained(
@@ -122,6 +122,12 @@ def read_index(folder: Path) -> dict[str, Any]:
     if fault := fault_of_pipeline_class(str(index.get("_class_name"))):
         raise CheckpointError(f"{folder} {fault}")
     return index
+
+
+def read_model_index(name: PathLike, revision: str | None = None) -> dict[str, Any] | None:
+    """A checkpoint's `model_index.json`, or None for a language model. No weights are fetched."""
+    path = locate(name, ["config.json", INDEX], revision=revision) / INDEX
+    return read_json(path) if path.exists() else None
 
 
 def read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:

@@ -36,9 +36,9 @@ class Rendered(NamedTuple):
 
     frames: Any
     num_frames: int
-    audio: Tensor | None = None  # It fills its last latent, and so is a little longer than the image.
+    audio: Tensor | None = None  # It fills its last latent, and so is a little longer than the video.
     actions: Tensor | None = None
-    sample_rate: int | None = None  # If left out, the sound tokenizer's.
+    sample_rate: int | None = None  # If left out, the audio tokenizer's.
 
 
 class FrameSink(ExitStack):
@@ -51,7 +51,7 @@ class FrameSink(ExitStack):
         audio: Tensor | None = None,
         sample_rate: int | None = None,
     ) -> None:
-        """A file's sound is read only when that is closed, so `audio` on the CPU may be filled until then."""
+        """A file's audio is read only when that is closed, so `audio` on the CPU may be filled until then."""
         super().__init__()
         self.sample_rate = sample_rate or _sample_rate(context, audio)
         self.request, self.context, self.audio = request, context, audio
@@ -73,9 +73,9 @@ class FrameSink(ExitStack):
     def add_chunk(self, latents: Tensor, wanted: range, overlap: int) -> list[Tensor]:
         """Decodes and adds each sample's `wanted` frames. Returns its last ones, with which its next chunk starts."""
         next_pixels = []
-        for sample, clip in enumerate(latents):
+        for sample, video in enumerate(latents):
             last_frames: deque[Tensor] = deque(maxlen=overlap)
-            frames = _remembering(last_frames, chain.from_iterable(decode_video(self.context.vae, clip)))
+            frames = _remembering(last_frames, chain.from_iterable(decode_video(self.context.vae, video)))
             self.add(sample, (frame[None] for frame in islice(frames, wanted.start, wanted.stop)))
             if last_frames:
                 next_pixels.append(torch.stack(list(last_frames), 1)[None])
@@ -118,9 +118,9 @@ class FrameSink(ExitStack):
 
     def _writer(self, sample: int) -> AddFrames:
         if sample not in self.writers:
-            sound = audio_of(self.audio, sample, self.sample_rate)
+            audio = audio_of(self.audio, sample, self.sample_rate)
             metadata = self._metadata(sample) if self.request.save_metadata else None
-            writer = video_writer(self.paths[sample], self.request.fps, sound, metadata)
+            writer = video_writer(self.paths[sample], self.request.fps, audio, metadata)
             self.writers[sample] = self.enter_context(writer)
         return self.writers[sample]
 
@@ -139,8 +139,8 @@ def decode_frames(request: FramesRequest, context: CallContext, denoised: Render
     if request.output_type == "latent":
         return denoised
     with FrameSink(request, context, denoised.audio, denoised.sample_rate) as sink:
-        for sample, clip in enumerate(denoised.frames):
-            sink.add(sample, _first_frames(decode_video(context.vae, clip), denoised.num_frames))
+        for sample, video in enumerate(denoised.frames):
+            sink.add(sample, _first_frames(decode_video(context.vae, video), denoised.num_frames))
     return denoised._replace(frames=sink.frames)
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -59,6 +60,17 @@ class LoraMethods:
     def get_list_adapters(self) -> dict[str, list[str]]:
         names = adapters.adapter_names(self.transformer)
         return {"transformer": names} if names else {}
+
+    def choosable_adapters(self) -> dict[str, str]:
+        """A label for each name that a call's `lora` may hold. An adapter without a name is called after its file."""
+        if adapters.fused_weights(self.transformer) or is_offloaded(self.transformer):
+            return {}
+        labels = {}
+        for name in adapters.adapter_names(self.transformer):
+            source = self.transformer.adapter_origins.get(name, {}).get("source")
+            is_unnamed = source and name.startswith("default")
+            labels[name] = Path(source).name.removesuffix(".safetensors") if is_unnamed else name
+        return labels
 
     def disable_lora(self) -> None:
         self.transformer.disable_lora()

@@ -130,8 +130,8 @@ class VideoOutput(_Output):
         paths = numbered(path, len(self.frames))
         for index, target in enumerate(paths):
             record = saved_record(self.pipeline, self, index) if metadata else None
-            sound = audio_of(self.audio, index, self.sample_rate)
-            with video_writer(target, self.fps or 24, sound, record) as add:
+            audio = audio_of(self.audio, index, self.sample_rate)
+            with video_writer(target, self.fps or 24, audio, record) as add:
                 for image in to_pil(self.frames[index]):
                     add(np.asarray(image)[None])
         return paths
@@ -144,12 +144,12 @@ class VideoOutput(_Output):
             return None
         with TemporaryDirectory() as folder:
             paths = VideoOutput._save(self, Path(folder, "video.mp4"), metadata=False)
-            clips = [path.read_bytes() for path in paths]
+            videos = [path.read_bytes() for path in paths]
         playing = "controls loop" if self.audio is not None else "controls loop autoplay muted"
         tags = []
-        all_settings = self.settings or [{}] * len(clips)
-        for clip, settings in zip(clips, all_settings, strict=True):
-            tags.append(f"<video {playing} {_attributes('video/mp4', clip, settings)}></video>")
+        all_settings = self.settings or [{}] * len(videos)
+        for video, settings in zip(videos, all_settings, strict=True):
+            tags.append(f"<video {playing} {_attributes('video/mp4', video, settings)}></video>")
         return "".join(tags)
 
 
@@ -177,7 +177,7 @@ class ActionOutput(VideoOutput):
 
 def require_finite_audio(audio: Tensor) -> None:
     if not audio.isfinite().all():
-        raise FloatingPointError("The sound is NaN or infinite. If the dtype is float16, try bfloat16 or float32.")
+        raise FloatingPointError("The audio is NaN or infinite. If the dtype is float16, try bfloat16 or float32.")
 
 
 def audio_of(audio: Tensor | None, sample: int, rate: int | None) -> Audio | None:

@@ -1,1 +1,1 @@
-"""Reading and writing images, videos and sound."""
+"""Reading and writing images, videos and audio."""

@@ -41,7 +41,7 @@ def read_normalizer(source: Any, method: str, width: int) -> Normalizer:
         lists = content[block] if block in content or block == "global_raw" else content
         first, second = torch.tensor(np.array([lists[key] for key in _KEYS[method]], np.float32))
     except (KeyError, TypeError, ValueError):
-        where = f"in `{block}`" if block == "global_raw" else f"at its top or in `{block}`"
+        where = f"in {block!r}" if block == "global_raw" else f"at its top or in {block!r}"
         raise ArgumentError(
             "With `action_normalization` {}, `action_statistics` needs the lists {} {}.",
             method,

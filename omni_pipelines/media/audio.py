@@ -1,4 +1,4 @@
-"""Reads sound from files, arrays and outputs, as stereo at the rate that the caller needs."""
+"""Reads audio from files, arrays and outputs, as stereo at the rate that the caller needs."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ from omni_pipelines.spec.inputs import TimedFrames
 def read_audio(source: Any, rate: int, length: int, name: str = "audio") -> Tensor:
     """Float32 [2, length], cut or padded with silence. No more of a file than that is decoded.
 
-    `source` is a file with sound, a video's output, `(samples, rate)`, or samples that are at `rate` already.
+    `source` is a file with audio, a video's output, `(samples, rate)`, or samples that are at `rate` already.
     """
     read = _from_file if is_path(source) else _from_samples
     samples = torch.from_numpy(read(source, rate, length, name))
@@ -30,9 +30,9 @@ def read_audio(source: Any, rate: int, length: int, name: str = "audio") -> Tens
 
 
 def carries_audio(source: Any) -> bool:
-    """Whether a video, as `videos_in` gives it, has a sound track."""
+    """Whether a video, as `videos_in` gives it, has an audio track."""
     if isinstance(source, TimedFrames):
-        return source.sound is not None
+        return source.audio is not None
     if not is_path(source):
         return False
     path = Path(source).expanduser()
@@ -45,10 +45,10 @@ def _from_file(source: Any, rate: int, length: int, name: str) -> np.ndarray:
 
 def _from_samples(source: Any, rate: int, length: int, name: str) -> np.ndarray:
     if isinstance(source, TimedFrames):
-        source = source.sound
+        source = source.audio
     if isinstance(source, Mapping):
         if source.get("audio") is None or len(source["audio"]) != 1:
-            raise ArgumentError("`{}` should be an output of one video that has sound.", name)
+            raise ArgumentError("`{}` should be an output of one video that has audio.", name)
         source = (source["audio"][0], source["sample_rate"])
     values, own_rate = source if isinstance(source, tuple) else (source, rate)
     given = _channels_first(values, name)[:, : length * own_rate // rate + own_rate]

@@ -7,6 +7,7 @@ from http.client import HTTPException
 from pathlib import Path
 from threading import Event
 
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit, require_within
 
 
@@ -22,13 +23,13 @@ def download(
     def require_small(size: int) -> None:
         require_within("download_bytes", size, url)
         if most_bytes is not None and size > most_bytes:
-            raise ValueError(f"{url} has more than the limit of {most_bytes:,} bytes.")
+            raise ArgumentError("{} has more than the limit of {:,} bytes.", url, most_bytes)
 
     def require_in_time() -> None:
         elapsed = time.monotonic() - started
         require_within("download_seconds", int(elapsed), url)
         if seconds is not None and elapsed > seconds:
-            raise ValueError(f"{url} takes more than the limit of {seconds:g} seconds.")
+            raise ArgumentError("{} takes more than the limit of {:g} seconds.", url, seconds)
         if cancel is not None and cancel.is_set():
             raise InterruptedError("The download was cancelled.")
 
@@ -46,4 +47,4 @@ def download(
     except InterruptedError:
         raise
     except (OSError, HTTPException) as error:
-        raise ValueError(f"Cannot download {url}: {error}") from None
+        raise ArgumentError("Cannot download {}: {}", url, error) from None

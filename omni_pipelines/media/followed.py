@@ -14,25 +14,25 @@ T = TypeVar("T")
 class FollowedInputs:
     """A call has one value of each for all its samples, so asking for one in which the inputs differ is an error."""
 
-    clips: Sequence[VideoReader]
+    videos: Sequence[VideoReader]
     name: str  # of the argument
 
     @property
     def fps(self) -> float | None:
-        return self._common((clip.fps for clip in self.clips), "frame rate", Message("`fps`"))
+        return self._common((video.fps for video in self.videos), "frame rate", Message("`fps`"))
 
     @property
     def size(self) -> tuple[int, int]:
-        return self._common((clip.size for clip in self.clips), "size", Message("`height` and `width`"))
+        return self._common((video.size for video in self.videos), "size", Message("`height` and `width`"))
 
     @property
     def aspect_ratio(self) -> float:
-        ratios = [clip.aspect_ratio for clip in self.clips]
+        ratios = [video.aspect_ratio for video in self.videos]
         self._common((round(ratio, 2) for ratio in ratios), "shape", Message("`aspect_ratio`"))
         return ratios[0]
 
     def length(self, at_most: int | None = None) -> int:
-        return self._common((clip.length(at_most) for clip in self.clips), "length", Message("`num_frames`"))
+        return self._common((video.length(at_most) for video in self.videos), "length", Message("`num_frames`"))
 
     def _common(self, values: Iterable[T], aspect: str, arguments: Message) -> T:
         first, *others = dict.fromkeys(values)

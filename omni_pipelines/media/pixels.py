@@ -16,7 +16,7 @@ def to_bytes(pixels: Tensor) -> np.ndarray:
 def to_output(pixels: Tensor, output_type: str) -> Any:
     """[count, 3, height, width] in 0..1 as diffusers returns it for "pil", "np" or "pt"."""
     if output_type == "pil":
-        return [Image.fromarray(picture) for picture in to_bytes(pixels)]
+        return [Image.fromarray(image) for image in to_bytes(pixels)]
     if output_type == "pt":
         return pixels.contiguous()
     return pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy()

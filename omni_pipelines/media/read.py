@@ -35,7 +35,7 @@ def read_image_with_alpha(source: Any, name: str) -> Tensor:
     if isinstance(source, Image.Image):
         return read_opened_image(source, name)
     if isinstance(source, dict):
-        frames = [read_image_with_alpha(picture, name) for picture in parsed(name, images_in, source)]
+        frames = [read_image_with_alpha(image, name) for image in parsed(name, images_in, source)]
     else:
         frames = list(frames_of_array(source, name, one_frame=getattr(source, "ndim", 0) != 4))
     if len(frames) != 1:
@@ -45,16 +45,16 @@ def read_image_with_alpha(source: Any, name: str) -> Tensor:
 
 def read_video(source: Any, name: str = "video") -> VideoReader:
     """A path, a list of images, an array or tensor of frames, or a pipeline's output."""
-    clips = parsed(name, videos_in, group_frame_files(source))
-    if len(clips) != 1:
-        raise ArgumentError("`{}` should be one video (got {}).", name, len(clips))
-    (clip,) = clips
-    if is_path(clip):
-        path = existing_file(clip, name)
+    videos = parsed(name, videos_in, group_frame_files(source))
+    if len(videos) != 1:
+        raise ArgumentError("`{}` should be one video (got {}).", name, len(videos))
+    (video,) = videos
+    if is_path(video):
+        path = existing_file(video, name)
         return Animation(path, name) if is_for_pillow(path) else VideoFile(path, name)
-    if isinstance(clip, TimedFrames):
-        return FramesInMemory(_frames_in_memory(clip.frames, name), clip.fps)
-    return FramesInMemory(_frames_in_memory(clip, name))
+    if isinstance(video, TimedFrames):
+        return FramesInMemory(_frames_in_memory(video.frames, name), video.fps)
+    return FramesInMemory(_frames_in_memory(video, name))
 
 
 def read_videos(value: Any, name: str = "video") -> list[VideoReader]:

@@ -25,7 +25,7 @@ class Shown(NamedTuple):
 
 
 class VideoReader(ABC):
-    """A file is decoded anew on each pass, so a long video never has to fit in memory."""
+    """A file is decoded anew each time it is read, so a long video never has to fit in memory."""
 
     fps: float | None
 

@@ -40,13 +40,13 @@ def frame_rate(fps: float) -> Fraction:
 
 
 @contextmanager
-def video_writer(path: Path, fps: float, sound: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
+def video_writer(path: Path, fps: float, audio: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
     """`metadata` goes in the comment of an MP4 or GIF, and in the EXIF image description of a WebP."""
     suffix = check_video_format(path, fps)
-    if sound is not None and not holds_audio(path):
-        warnings.warn(f"{path.name} cannot hold the video's sound. Save it as .mp4 to keep that.", stacklevel=2)
+    if audio is not None and not holds_audio(path):
+        warnings.warn(f"{path.name} cannot hold the video's audio. Save it as .mp4 to keep that.", stacklevel=2)
     with replacing(path) as partial:
-        writer = _mp4(partial, fps, sound, metadata) if suffix == ".mp4" else _animation(partial, fps, metadata)
+        writer = _mp4(partial, fps, audio, metadata) if suffix == ".mp4" else _animation(partial, fps, metadata)
         with writer as add:
             sizes: list[str] = []  # of the frames so far
 
@@ -78,7 +78,7 @@ def _with_even_sides(frames: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def _mp4(path: Path, fps: float, sound: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
+def _mp4(path: Path, fps: float, audio: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
     reformatter = VideoReformatter()  # PyAV's shared one has threads, for which a forked child would wait for ever.
     # FFmpeg takes a relative path with a colon for a URL.
     with av.open(path.resolve(), "w", "mp4", options={"movflags": "+faststart"}) as file:
@@ -93,12 +93,12 @@ def _mp4(path: Path, fps: float, sound: Audio | None, metadata: str | None) -> I
         video.codec_context.colorspace = _BT709
         video.codec_context.color_primaries = _BT709
         video.codec_context.color_trc = _SRGB_TRANSFER
-        layout = "mono" if sound and len(sound.samples) == 1 else "stereo"
-        audio = None
-        if sound:
-            is_known_rate = sound.rate in (av.Codec("aac", "w").audio_rates or ())
-            rate = sound.rate if is_known_rate else USUAL_SAMPLE_RATE  # The encoder resamples.
-            audio = file.add_stream("aac", rate=rate, layout=layout, bit_rate=256_000)
+        layout = "mono" if audio and len(audio.samples) == 1 else "stereo"
+        stream = None
+        if audio:
+            is_known_rate = audio.rate in (av.Codec("aac", "w").audio_rates or ())
+            rate = audio.rate if is_known_rate else USUAL_SAMPLE_RATE  # The encoder resamples.
+            stream = file.add_stream("aac", rate=rate, layout=layout, bit_rate=256_000)
         written = 0
 
         def add(frames: np.ndarray) -> None:
@@ -117,15 +117,15 @@ def _mp4(path: Path, fps: float, sound: Audio | None, metadata: str | None) -> I
 
         yield add
         file.mux(video.encode())
-        if sound and audio:
-            # Cut or pad the sound to the length of the video.
-            length = round(written / frame_rate(fps) * sound.rate)
-            padding = max(0, length - sound.samples.shape[1])
-            samples = np.pad(sound.samples[:, :length], [(0, 0), (0, padding)])
+        if audio and stream:
+            # Cut or pad the audio to the length of the video.
+            length = round(written / frame_rate(fps) * audio.rate)
+            padding = max(0, length - audio.samples.shape[1])
+            samples = np.pad(audio.samples[:, :length], [(0, 0), (0, padding)])
             track = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), "fltp", layout)
-            track.sample_rate = sound.rate
+            track.sample_rate = audio.rate
             track.pts = 0
-            file.mux([*audio.encode(track), *audio.encode()])
+            file.mux([*stream.encode(track), *stream.encode()])
 
 
 @contextmanager

@@ -17,11 +17,11 @@ _LATENTS = "holds latents, not pixels; make it with another `output_type`"
 
 @dataclass(frozen=True)
 class TimedFrames:
-    """A video of a `VideoOutput`, which knows its frame rate and its sound as a file does."""
+    """A video of a `VideoOutput`, which knows its frame rate and its audio as a file does."""
 
     frames: Any
     fps: float | None
-    sound: tuple[Any, int] | None = None  # the samples and their rate
+    audio: tuple[Any, int] | None = None  # the samples and their rate
 
 
 def recorded(source: Any) -> str:
@@ -36,7 +36,7 @@ def is_image_in_memory(source: Any) -> bool:
 
 def images_in(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
-        return [picture for item in value for picture in (images_in(item) if isinstance(item, Mapping) else [item])]
+        return [image for item in value for image in (images_in(item) if isinstance(item, Mapping) else [item])]
     if not isinstance(value, Mapping):
         return [value]
     if "images" not in value:
@@ -55,28 +55,28 @@ def videos_in(value: Any) -> list[Any]:
         return list(value) if is_batch else [value]
     if not value or is_image_in_memory(value[0]):
         return [value]
-    return [clip for item in value for clip in (_videos_of_output(item) if isinstance(item, Mapping) else [item])]
+    return [video for item in value for video in (_videos_of_output(item) if isinstance(item, Mapping) else [item])]
 
 
 def _videos_of_output(output: Mapping[str, Any]) -> list[Any]:
     if "video" in output:  # diffusers' output, which has one video
-        sound = (output["sound"], USUAL_SAMPLE_RATE) if "sound" in output else None
-        return [TimedFrames(output["video"], None, sound)]
+        audio = (output["sound"], USUAL_SAMPLE_RATE) if "sound" in output else None
+        return [TimedFrames(output["video"], None, audio)]
     if "frames" not in output:
         raise ArgumentError("should be a path, frames or a video pipeline's output; an image goes in `image`")
     if output.get("output_type") == "latent":
         raise ArgumentError(_LATENTS)
-    sounds = [(samples, output["sample_rate"]) for samples in output.get("audio", ())]
-    pairs = zip_longest(output["frames"], sounds)
-    return [clip if is_path(clip) else TimedFrames(clip, output.get("fps"), sound) for clip, sound in pairs]
+    tracks = [(samples, output["sample_rate"]) for samples in output.get("audio", ())]
+    pairs = zip_longest(output["frames"], tracks)
+    return [video if is_path(video) else TimedFrames(video, output.get("fps"), audio) for video, audio in pairs]
 
 
 def audios_in(value: Any) -> list[Any]:
     """A list has one for each prompt, and a tuple is samples with their rate."""
-    sounds = value if isinstance(value, list) else [value]
-    for sound in sounds:
-        if isinstance(sound, tuple) and not (
-            len(sound) == 2 and isinstance(sound[1], Integral) and 0 < int(sound[1]) < 2**20
+    tracks = value if isinstance(value, list) else [value]
+    for audio in tracks:
+        if isinstance(audio, tuple) and not (
+            len(audio) == 2 and isinstance(audio[1], Integral) and 0 < int(audio[1]) < 2**20
         ):
             raise ValueError("should be a file, samples, or (samples, their rate in Hz)")
-    return sounds
+    return tracks

@@ -89,47 +89,47 @@ class PromptMetadata:
         return caption
 
 
-def format_prompt(prompt: str, shot: PromptMetadata, recipe: Recipe) -> str:
+def format_prompt(prompt: str, metadata: PromptMetadata, recipe: Recipe) -> str:
     caption = json_object(prompt) if recipe.rewrites_json else None
     if caption is None:
-        text = _append(prompt, shot.sentences(negated=False), recipe)
+        text = _append(prompt, metadata.sentences(negated=False), recipe)
     else:
-        text = json.dumps(shot.stamp(caption))
-    if shot.named_controls:
-        return f"{text} {FOLLOW_CONTROLS.format(names=', '.join(shot.named_controls))}"
+        text = json.dumps(metadata.stamp(caption))
+    if metadata.named_controls:
+        return f"{text} {FOLLOW_CONTROLS.format(names=', '.join(metadata.named_controls))}"
     return text
 
 
-def action_caption(instruction: str, shot: PromptMetadata, view_point: str, recipe: Recipe) -> str:
+def action_caption(instruction: str, metadata: PromptMetadata, view_point: str, recipe: Recipe) -> str:
     """The instruction inside the JSON caption that the model was trained on, unless it is such a caption already."""
     instruction = instruction.strip()
     ready = json_object(instruction)
     if recipe.rewrites_json and not instruction:
         return ""
     if recipe.rewrites_json and ready is not None:
-        return json.dumps(_stamp_action(ready, shot, recipe))
+        return json.dumps(_stamp_action(ready, metadata, recipe))
     if ready is not None:
         warnings.warn("As in diffusers, a JSON caption is taken for an instruction and wrapped again.", stacklevel=2)
 
     if instruction and instruction[-1] not in ".!?":
         instruction += "."
-    minutes, seconds = divmod(round(shot.seconds), 60)
+    minutes, seconds = divmod(round(metadata.seconds), 60)
     span = f"0:00-{minutes}:{seconds:02d}"
     caption = {
         "cinematography": {"framing": FRAMINGS[view_point]},
         "actions": [{"time": span, "description": instruction}],
     }
-    return json.dumps(_stamp_action(caption, shot, recipe))
+    return json.dumps(_stamp_action(caption, metadata, recipe))
 
 
-def _stamp_action(caption: dict[str, Any], shot: PromptMetadata, recipe: Recipe) -> dict[str, Any]:
-    stamped = shot.stamp(caption)
-    is_two_by_three = recipe.has_two_by_three and 3 * shot.width == 2 * shot.height
+def _stamp_action(caption: dict[str, Any], metadata: PromptMetadata, recipe: Recipe) -> dict[str, Any]:
+    stamped = metadata.stamp(caption)
+    is_two_by_three = recipe.has_two_by_three and 3 * metadata.width == 2 * metadata.height
     return stamped | {"aspect_ratio": "2,3"} if is_two_by_three else stamped
 
 
-def format_negative(prompt: str, shot: PromptMetadata, recipe: Recipe) -> str:
-    text = _append(prompt, shot.sentences(negated=recipe.negates_metadata), recipe)
+def format_negative(prompt: str, metadata: PromptMetadata, recipe: Recipe) -> str:
+    text = _append(prompt, metadata.sentences(negated=recipe.negates_metadata), recipe)
     return text.lstrip(".").strip() if recipe.strips_prompt else text
 
 

@@ -45,7 +45,7 @@ InputImage = Annotated[
         "A video's first frame. For an image, the one to work on.",
         per_sample=True,
         aliases="init_image input_image image_path image_file first_frame start_image input_reference image_reference "
-        "reference_image",
+        "reference_image url images image_url",
     ),
 ]
 RedrawStrength = Annotated[

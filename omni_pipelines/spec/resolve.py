@@ -186,37 +186,37 @@ def _policy_defaults(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[s
     return own if is_its_domain and action_mode_for(given) == "policy" else {}
 
 
-def _like_the_input(mode: str, clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def _like_the_input(mode: str, video: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """For a call that redraws, edits or extends its input. The input is asked only for what was left out."""
-    liked = _size_like_the_input(mode, clip, given, checkpoint)
-    if "fps" not in given and clip.fps:
-        liked["fps"] = clip.fps
+    liked = _size_like_the_input(mode, video, given, checkpoint)
+    if "fps" not in given and video.fps:
+        liked["fps"] = video.fps
     if mode == "video" and "strength" in given and "num_frames" not in given:
-        liked["num_frames"] = clip.length(at_most=limit("frames") + 1)
+        liked["num_frames"] = video.length(at_most=limit("frames") + 1)
     return liked
 
 
 def _size_like_the_input(
-    mode: str, clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint
+    mode: str, video: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint
 ) -> dict[str, Any]:
     """If one side is given, the other keeps the shape."""
     stride = checkpoint.spatial_stride
     if {"height", "width"} <= given.keys() or not given.keys().isdisjoint(Shape.model_fields):
         return {}
     if isinstance(given.get("height"), Real):
-        return {"width": max(1, round(given["height"] * clip.aspect_ratio / stride)) * stride}
+        return {"width": max(1, round(given["height"] * video.aspect_ratio / stride)) * stride}
     if isinstance(given.get("width"), Real):
-        return {"height": max(1, round(given["width"] / clip.aspect_ratio / stride)) * stride}
+        return {"height": max(1, round(given["width"] / video.aspect_ratio / stride)) * stride}
     if mode == "image" and _is_instruction(given):
-        height, width = edit_size(*clip.size)
+        height, width = edit_size(*video.size)
         return {"height": height, "width": width}
 
-    height, width = size_like(checkpoint, *clip.size, is_video=mode == "video")
-    keeps_size = "mask_image" in given or (mode == "video" and (height, width) != clip.size)
-    return {"height": height, "width": width, "output_size": clip.size if keeps_size else None}
+    height, width = size_like(checkpoint, *video.size, is_video=mode == "video")
+    keeps_size = "mask_image" in given or (mode == "video" and (height, width) != video.size)
+    return {"height": height, "width": width, "output_size": video.size if keeps_size else None}
 
 
-def _suited_to(clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def _suited_to(video: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if "controls" in given:
         first, *others = control_sources(given["controls"])
@@ -224,9 +224,9 @@ def _suited_to(clip: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoin
             suited |= find_recipe(given["recipe"]).control_defaults[first]
         if "height" not in given and "width" not in given:
             tier = usual_tier(checkpoint, is_video=True)
-            suited["height"], suited["width"] = tier_size(tier, *clip.size)
-    if "fps" not in given and clip.fps:
-        suited["fps"] = clip.fps
+            suited["height"], suited["width"] = tier_size(tier, *video.size)
+    if "fps" not in given and video.fps:
+        suited["fps"] = video.fps
     return suited
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -36,6 +36,12 @@ def _text(value: Any) -> str:
 
 def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def broadcast(*lists: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """Like `zip`, but a list of one item stands for as many as the longest has."""
+    count = max(map(len, lists))
+    return zip(*(list(items) * (count // len(items)) for items in lists), strict=True)
 
 
 def _texts(value: Any) -> list[str]:

@@ -243,7 +243,7 @@ def test_a_sample_rate_that_aac_lacks_is_converted(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.gif", "a.webp"])
 def test_animations_keep_their_length_and_say_that_they_lose_sound(tmp_path, name):
-    with pytest.warns(UserWarning, match="sound"):
+    with pytest.warns(UserWarning, match="audio"):
         path = write(tmp_path / name, 24, Audio(np.zeros((2, 9)), 48000), "settings")
     with Image.open(path) as image:
         assert (

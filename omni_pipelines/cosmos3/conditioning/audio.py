@@ -34,11 +34,6 @@ def require_audio(request: AudioRequest, context: CallContext) -> None:
     raise ArgumentError("`{}` cannot work: this pipeline has no {}.", "audio" if has_audio else "enable_sound", missing)
 
 
-def audio_segments(request: AudioRequest, context: CallContext, num_frames: int) -> list[Segment]:
-    """Noise that lasts as long as the video, if sound was asked for."""
-    return [audio_segment(request, context, num_frames)] if request.enable_sound else []
-
-
 def sample_rate_of(context: CallContext) -> int:
     """A model without audio still passes that of its input on."""
     tokenizer = context.sound_tokenizer
@@ -72,15 +67,15 @@ def audio_segment(
     return Segment(latents, "audio", rate=spec.sound_latent_fps, stride=1, clean_frames=frozenset(range(clean)))
 
 
-def encode_audio(context: CallContext, sounds: Sequence[Tensor]) -> Tensor:
-    """From each [2, samples] to [sounds, channels, latents, 1, 1]. The encoder scales its whole input to one peak."""
-    encoded = [_encode_audio(context.sound_tokenizer, sound[None]) for sound in sounds]
+def encode_audio(context: CallContext, tracks: Sequence[Tensor]) -> Tensor:
+    """From each [2, samples] to [tracks, channels, latents, 1, 1]. The encoder scales its whole input to one peak."""
+    encoded = [_encode_audio(context.sound_tokenizer, samples[None]) for samples in tracks]
     return torch.cat(encoded).to(context.device, torch.float32)[..., None, None]
 
 
 @apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
-def _encode_audio(tokenizer: Any, sound: Tensor) -> Tensor:
-    return tokenizer.encode(sound.to(tokenizer.device), force_pad=True).latent_dist.mode()
+def _encode_audio(tokenizer: Any, samples: Tensor) -> Tensor:
+    return tokenizer.encode(samples.to(tokenizer.device), force_pad=True).latent_dist.mode()
 
 
 def source_audio(request: VideoRequest, source: Any, rate: int, num_frames: int) -> Tensor:

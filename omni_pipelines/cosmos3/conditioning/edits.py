@@ -1,6 +1,6 @@
-"""The images that a call works on: their masks, their latents, and the way back into them."""
+"""Loads and encodes the images that a call edits, and pastes the redrawn pixels back into them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from omni_pipelines.media.mask import read_mask
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.requests import ImageRequest
 from omni_pipelines.spec.tiers import edit_size
+from omni_pipelines.spec.values import broadcast
 
 
 class EditInput(NamedTuple):
@@ -26,10 +27,10 @@ class EditInput(NamedTuple):
 
 def edit_inputs(request: ImageRequest, images: list[Tensor]) -> list[EditInput]:
     """One for all prompts, or one for each."""
-    masks: list[Any] = [read_mask(source) for source in request.mask_image or ()] or [None]
-    count = max(len(images), len(masks))
-    pairs = zip(images * (count // len(images)), masks * (count // len(masks)), strict=True)
-    return [_edit_input(request, image, mask) for image, mask in pairs]
+    if request.mask_image is None:
+        return [_edit_input(request, image, None) for image in images]
+    masks = [read_mask(source) for source in request.mask_image]
+    return [_edit_input(request, image, mask) for image, mask in broadcast(images, masks)]
 
 
 def _edit_input(request: ImageRequest, image: Tensor, mask: Tensor | None) -> EditInput:
@@ -53,7 +54,7 @@ def _size_of(frame: Tensor) -> str:
     return f"{frame.shape[2]}x{frame.shape[1]}"
 
 
-def source_of(request: ImageRequest, context: CallContext, edits: list[EditInput]) -> Source:
+def encode_edits(request: ImageRequest, context: CallContext, edits: list[EditInput]) -> Source:
     """Each sample's latents. A latent is redrawn if the mask touches any of its pixels."""
     size = (request.height, request.width)
     frames = [image if image.shape[1:] == size else stretch(image, *size) for image, _ in edits]
@@ -63,7 +64,7 @@ def source_of(request: ImageRequest, context: CallContext, edits: list[EditInput
     return Source(latents.to(context.device), is_redrawn)
 
 
-def pasted(pixels: Tensor, edit: EditInput) -> Tensor:
+def paste(pixels: Tensor, edit: EditInput) -> Tensor:
     """The input with the new pixels, which are [3, height, width] in 0..1, where its mask is."""
     if edit.mask is None:
         return pixels

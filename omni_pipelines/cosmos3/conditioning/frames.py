@@ -14,6 +14,7 @@ from omni_pipelines.media.read import read_image, read_videos
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.values import broadcast
 from omni_pipelines.spec.video_requests import VideoRequest
 
 _LAST_IMAGE_FRAMES = 9  # The VAE is causal, so the last latent is still only if the frames before its own are too.
@@ -50,14 +51,11 @@ def opening_frames(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
 
 def with_endings(openings: list[list[Tensor]], endings: Sequence[Tensor], num_frames: int) -> list[list[Tensor]]:
     """Whole videos that hold their opening's last frame, and then cut to their ending."""
-    count = max(len(openings), len(endings))
-    clips = []
-    for index in range(count):
-        ending = endings[index % len(endings)]
-        opening = openings[index % len(openings)] if openings else [ending]
+    videos = []
+    for opening, ending in broadcast(openings or [[ending] for ending in endings], endings):
         held = opening + opening[-1:] * (num_frames - _LAST_IMAGE_FRAMES - len(opening))
-        clips.append(held + [ending] * (num_frames - len(held)))
-    return clips
+        videos.append(held + [ending] * (num_frames - len(held)))
+    return videos
 
 
 def _for_the_model(request: VideoRequest, frame: Tensor) -> Tensor:
@@ -66,9 +64,9 @@ def _for_the_model(request: VideoRequest, frame: Tensor) -> Tensor:
     return fit_video_frame(frame, request.height, request.width, request.rules)
 
 
-def _frames_of(request: VideoRequest, clip: VideoReader, count: int, cause: str) -> list[Tensor]:
+def _frames_of(request: VideoRequest, video: VideoReader, count: int, cause: str) -> list[Tensor]:
     from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
-    frames = clip.last(count) if from_the_end else islice(clip.frames(), count)
+    frames = video.last(count) if from_the_end else islice(video.frames(), count)
     fitted = [_for_the_model(request, frame) for frame in frames]
     if len(fitted) < count:
         raise ArgumentError("`video` has {} frames, but `{}` needs {}.", len(fitted), cause, count)

@@ -30,7 +30,7 @@ def prompt_branches(
 
 
 def text_guidance(request: Request, checker: SafetyChecker | None, negative: Branch) -> GuidanceBranch:
-    """Steers away from the negative prompts. A callback may lower the scale, so the run says when to check them."""
+    """Steers away from the negative prompts. The engine asks for their safety check once the scale is below 1."""
     check_once = cache(lambda: check_negative_prompts(checker, request.negative_prompt))
     return GuidanceBranch(negative, request.guidance_interval, require_safe=check_once)
 

@@ -3,18 +3,22 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from threading import Event
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
-from omni_models.vae.wan import encode_video
-from omni_pipelines.cosmos3.conditioning.audio import audio_segments, require_audio
+from omni_pipelines.cosmos3.conditioning.audio import audio_segment, require_audio
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, open_videos, vision_segment
+from omni_pipelines.cosmos3.conditioning.observations import (
+    ObservationSizes,
+    camera_images,
+    encode_observations,
+    observation_sizes,
+)
 from omni_pipelines.cosmos3.conditioning.prompts import text_branch, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.decoding import Rendered, decode_audio, decode_frames, video_output
@@ -23,24 +27,25 @@ from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.media.action_statistics import Normalizer, read_normalizer
 from omni_pipelines.media.actions import read_actions
-from omni_pipelines.media.fit import as_vae_input, fit, interpolated, stretch_as_diffusers_video
 from omni_pipelines.media.followed import FollowedInputs
-from omni_pipelines.media.read import read_image
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.action_request import ActionMode, ActionRequest
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.embodiments import find_embodiment
+from omni_pipelines.spec.embodiments import Embodiment, find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import PromptMetadata, action_caption
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
-from omni_pipelines.spec.tiers import tier_size, warn_if_untrained
+from omni_pipelines.spec.tiers import warn_if_untrained
 from omni_pipelines.spec.values import Prompt
 
 POLICY_CHUNK = 16
-_THREE_CAMERA_SIZE = (540, 640)
+_POLICY_SEES_ONE_FRAME = (
+    "A policy starts from the first frame of `video` and sees no other, as in cosmos-framework and diffusers. "
+    "To start from the newest frame, pass that one as `image`."
+)
 
 
 class Cosmos3ActionPipeline(ModePipeline):
@@ -126,154 +131,86 @@ class Cosmos3ActionPipeline(ModePipeline):
         return self._call(self._mode(), call_arguments(locals()))
 
 
+class ActionSpace(NamedTuple):
+    """Converts between the robot's actions and the model's."""
+
+    embodiment: Embodiment
+    width: int  # values in one action
+    normalizer: Normalizer | None
+
+    def to_model(self, actions: Tensor) -> Tensor:
+        values = self._flip_gripper(actions)
+        return self.normalizer.to_model(values) if self.normalizer else values
+
+    def from_model(self, values: Tensor) -> Tensor:
+        return self._flip_gripper(self.normalizer.from_model(values) if self.normalizer else values)
+
+    def _flip_gripper(self, values: Tensor) -> Tensor:
+        """In joint space the last value is the gripper, which the model knows as one minus what the robot reports."""
+        if self.width != self.embodiment.joint_width:
+            return values
+        return torch.cat([values[..., :-1], 1 - values[..., -1:]], -1)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ActionPlan(Plan[ActionRequest]):
-    """Sizes are (height, width)."""
-
-    domain: int
-    width: int  # of an action
-    clips: list[VideoReader]
-    actions: Tensor | None  # those that were given, as the model reads them
-    states: Tensor | None  # [1 or prompts, width], likewise
-    normalizer: Normalizer | None
+    videos: list[VideoReader]  # An image is a video of one frame.
+    sizes: ObservationSizes
+    space: ActionSpace
+    actions: Tensor | None  # [1 or prompts, steps, width]: those that were given
+    states: Tensor | None  # [1 or prompts, width]
     chunk_size: int  # actions in the chunk
     kept_steps: int  # of those, in the result. The rest only fill the last latent frame.
-    trimmed: tuple[int, int]  # the input, without the few pixels past a multiple of the VAE's stride
-    content: tuple[int, int]  # the same, scaled down to fit on the canvas
-    canvas: tuple[int, int]  # the size of the resolution tier
 
 
 def plan_action(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ActionPlan:
     # The videos are opened before `resolve`, because the frame rate follows them.
-    arguments, clips = open_videos(arguments)
-    followed = FollowedInputs(clips, "video") if clips and arguments.get("fps") is None else None
+    arguments, videos = open_videos(arguments)
+    followed = FollowedInputs(videos, "video") if videos else None
     request = resolve(ActionRequest, arguments, checkpoint, followed)
+    videos += [FramesInMemory([image]) for image in camera_images(request)]
 
-    widths = request.action_widths()
-    actions = None if request.actions is None else read_actions(request.actions, widths, len(request.prompt))
-    action_width = widths[0] if actions is None else actions.shape[-1]
-    clips += [FramesInMemory([picture]) for picture in _pictures(request)]
-    steps = kept_steps = _chunk_size(request, actions, clips)
+    actions = None
+    if request.actions is not None:
+        actions = read_actions(request.actions, request.action_widths(), len(request.prompt))
+    space = _action_space(request, actions)
+    states = _states(request, space.width)
+
+    steps = kept_steps = _chunk_size(request, actions, videos)
     if request.chunk_size is None and request.rules.rounds_frames_up:  # so that the end of the input counts too
         steps = checkpoint.whole_frames(steps + 1, round_up=True) - 1
-
-    normalizer = None
-    if request.action_statistics is not None:
-        normalizer = read_normalizer(
-            request.action_statistics, request.action_normalization or "quantile", action_width
-        )
-
-    def for_the_model(values: Tensor | None) -> Tensor | None:
-        if values is None:
-            return None
-        flipped = _with_gripper_flipped(request, values)
-        return normalizer.to_model(flipped) if normalizer else flipped
-
-    actions, states = for_the_model(actions), for_the_model(_states(request, action_width))
-    has_three_cameras = request.view_point == "three_camera_view"
-    height, width = _THREE_CAMERA_SIZE if has_three_cameras else _trimmed_size(clips, checkpoint.spatial_stride)
-    canvas = tier_size(request.resolution_tier, height, width, with_two_by_three=request.rules.has_two_by_three)
-    request.require_room(*canvas, steps + 1)
-    scale = min(canvas[0] / height, canvas[1] / width, 1.0)
-    content = (max(1, int(scale * height + 0.5)), max(1, int(scale * width + 0.5)))
-
+    sizes = observation_sizes(request, checkpoint, videos)
+    request.require_room(*sizes.canvas, steps + 1)
     # The count is rounded down, since no frame can follow the last action.
     num_frames = frames_on_grid(checkpoint, steps + 1, f"A chunk of {steps} actions", round_up=False)
     if num_frames == 1 and actions is not None:
         raise ArgumentError("{} `actions` are too few to make a frame after the first. Give at least four.", steps)
-    warn_if_untrained(request, checkpoint, *canvas, num_frames)
+    warn_if_untrained(request, checkpoint, *sizes.canvas, num_frames)
+    if request.mode == "policy" and any(video.length(at_most=2) > 1 for video in videos):
+        warnings.warn(_POLICY_SEES_ONE_FRAME, stacklevel=2)
+
+    height, width = sizes.content
     return ActionPlan(
         request=request,
         checkpoint=checkpoint,
-        workload=Workload(content[1], content[0], num_frames, request.batch),
+        workload=Workload(width, height, num_frames, request.batch),
         total_frames=min(num_frames, kept_steps + 1),
-        domain=find_embodiment(request.domain_name).domain,
-        width=action_width,
-        clips=clips,
+        videos=videos,
+        sizes=sizes,
+        space=space,
         actions=actions,
         states=states,
-        normalizer=normalizer,
         chunk_size=steps,
         kept_steps=kept_steps,
-        trimmed=(height, width),
-        content=content,
-        canvas=canvas,
     )
 
 
-def generate_action(plan: ActionPlan, context: CallContext) -> Any:
-    return video_output(plan.request, context, render_action(plan, context))
-
-
-def render_action(plan: ActionPlan, context: CallContext) -> Rendered:
-    request = plan.request
-    with context.timed("prepare"):
-        require_audio(request, context)
-        _require_action_head(request, context, plan)
-        _warn_of_unseen_frames(request, plan)
-        given = _encode_observation(request, context, plan)
-        channels, latent_frames, *_ = context.latent_shape(plan.workload.frames, *plan.canvas)
-        noise = context.noise.draw((channels, latent_frames, *given.shape[-2:]), request.latents)
-        segments = [vision_segment(context.checkpoint, request.model_fps, noise, given)]
-        segments += audio_segments(request, context, plan.workload.frames)
-        segments.append(_action_segment(request, context, plan))
-
-        metadata = PromptMetadata(*plan.canvas, plan.chunk_size + 1, request.model_fps)
-        captions = [action_caption(text, metadata, request.view_point, request.rules) for text in request.prompt]
-        positive = text_branch(request, context.tokenizer, captions, metadata.system_prompt, segments)
-        negative = text_branch(request, context.tokenizer, request.negative_prompt, metadata.system_prompt, segments)
-        guidance = [text_guidance(request, context.safety_checker, negative)]
-    latents, *sound, action_latents = context.denoise(request, positive, guidance)
-
-    audio = decode_audio(context, *sound) if sound else None
-    predicted = None
-    if plan.actions is None:
-        rows = action_latents[:, : plan.width, -plan.chunk_size :, 0, 0].mT  # [batch, steps, width]
-        predicted = rows[:, : plan.kept_steps].contiguous().cpu()
-        predicted = plan.normalizer.from_model(predicted) if plan.normalizer else predicted
-        predicted = _with_gripper_flipped(request, predicted)
-    if request.output_type == "actions":
-        return Rendered([None] * request.batch, plan.total_frames, audio, predicted)
-    return decode_frames(request, context, Rendered(latents, plan.total_frames, audio, predicted))
-
-
-def _require_action_head(request: ActionRequest, context: CallContext, plan: ActionPlan) -> None:
-    spec = context.transformer.spec
-    if spec.action_gen and plan.width > (spec.action_dim or 0):
-        raise ValueError(f"This checkpoint has no action head for {plan.width} values; {spec.action_dim} is the most.")
-    if not spec.action_gen or plan.domain >= spec.num_embodiment_domains:
-        raise ArgumentError(
-            "This checkpoint has no action head for `domain_name` {!r}. Cosmos3-Nano has.", request.domain_name
-        )
-
-
-def _warn_of_unseen_frames(request: ActionRequest, plan: ActionPlan) -> None:
-    if request.mode == "policy" and any(clip.length(at_most=2) > 1 for clip in plan.clips):
-        warnings.warn(
-            "A policy starts from the first frame of `video` and sees no other, as in cosmos-framework and diffusers. "
-            "To start from the newest frame, pass that one as `image`.",
-            stacklevel=2,
-        )
-
-
-def _pictures(request: ActionRequest) -> list[Tensor]:
-    """With three cameras, the wrist's view lies above the two others at half its size."""
-    wrists = [read_image(source) for source in request.image or ()]
-    if request.left_image is None:
-        return wrists
-    lefts = [read_image(source, "left_image") for source in request.left_image]
-    rights = [read_image(source, "right_image") for source in request.right_image]
-    count = max(map(len, (wrists, lefts, rights)))
-    pictures = []
-    for wrist, left, right in zip(*(views * (count // len(views)) for views in (wrists, lefts, rights)), strict=True):
-        height, width = max(1, wrist.shape[1] // 2), max(2, wrist.shape[2])
-        below = [_bilinear(left, height, width // 2), _bilinear(right, height, width - width // 2)]
-        pictures.append(torch.cat([_bilinear(wrist, wrist.shape[1], width), torch.cat(below, 2)], 1))
-    return pictures
-
-
-def _bilinear(frame: Tensor, height: int, width: int) -> Tensor:
-    return F.interpolate(frame[None].float(), (height, width), mode="bilinear")[0]
+def _action_space(request: ActionRequest, actions: Tensor | None) -> ActionSpace:
+    width = request.action_widths()[0] if actions is None else actions.shape[-1]
+    normalizer = None
+    if request.action_statistics is not None:
+        normalizer = read_normalizer(request.action_statistics, request.action_normalization or "quantile", width)
+    return ActionSpace(find_embodiment(request.domain_name), width, normalizer)
 
 
 def _states(request: ActionRequest, width: int) -> Tensor | None:
@@ -286,14 +223,7 @@ def _states(request: ActionRequest, width: int) -> Tensor | None:
     return torch.tensor(request.state)
 
 
-def _with_gripper_flipped(request: ActionRequest, values: Tensor) -> Tensor:
-    """In joint space the last value is the gripper, which the model knows as one minus what the robot reports."""
-    if values.shape[-1] != find_embodiment(request.domain_name).joint_width:
-        return values
-    return torch.cat([values[..., :-1], 1 - values[..., -1:]], -1)
-
-
-def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[VideoReader]) -> int:
+def _chunk_size(request: ActionRequest, actions: Tensor | None, videos: list[VideoReader]) -> int:
     if actions is not None:
         name, spans = "actions", {actions.shape[1]}
     elif request.mode == "policy":
@@ -301,7 +231,7 @@ def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Vide
     else:
         # One frame past the chunk shows that a video is longer, and the rest of it need not be decoded.
         most = request.chunk_size + 2 if request.chunk_size else limit("frames") + 1
-        name, spans = "video", {clip.length(at_most=most) - 1 for clip in clips}
+        name, spans = "video", {video.length(at_most=most) - 1 for video in videos}
     if request.chunk_size is None and len(spans) > 1:
         raise ArgumentError("The inputs in `video` differ in length. Give `chunk_size`, or make a call for each.")
     steps = request.chunk_size or min(spans)
@@ -315,65 +245,78 @@ def _chunk_size(request: ActionRequest, actions: Tensor | None, clips: list[Vide
     return steps
 
 
-def _trimmed_size(clips: list[VideoReader], stride: int) -> tuple[int, ...]:
-    sizes = {tuple(max(stride, side - side % stride) for side in clip.size) for clip in clips}
-    if len(sizes) > 1:
-        raise ValueError(f"The images or videos of one batch should have one size (got {sorted(sizes)}).")
-    return sizes.pop()
+def generate_action(plan: ActionPlan, context: CallContext) -> Any:
+    return video_output(plan.request, context, render_action(plan, context))
 
 
-def _encode_observation(request: ActionRequest, context: CallContext, plan: ActionPlan) -> Tensor:
-    """The latents of the frames that the model is shown: all of them for inverse dynamics, and otherwise the first.
+def render_action(plan: ActionPlan, context: CallContext) -> Rendered:
+    request = plan.request
+    with context.timed("prepare"):
+        require_audio(request, context)
+        _require_action_head(plan, context)
+        segments = [_observation_segment(plan, context)]
+        if request.enable_sound:
+            segments.append(audio_segment(request, context, plan.workload.frames))
+        segments.append(_action_segment(plan, context))
 
-    As in training, frames lie in the corner of their tier's canvas and are mirrored to fill it. The filling is cut
-    from the latents again.
-    """
+        metadata = PromptMetadata(*plan.sizes.canvas, plan.chunk_size + 1, request.model_fps)
+        captions = [action_caption(text, metadata, request.view_point, request.rules) for text in request.prompt]
+        positive = text_branch(request, context.tokenizer, captions, metadata.system_prompt, segments)
+        negative = text_branch(request, context.tokenizer, request.negative_prompt, metadata.system_prompt, segments)
+        guidance = [text_guidance(request, context.safety_checker, negative)]
+    latents, *audio_latents, action_latents = context.denoise(request, positive, guidance)
+
+    audio = decode_audio(context, *audio_latents) if audio_latents else None
+    predicted = None
+    if plan.actions is None:
+        rows = action_latents[:, : plan.space.width, -plan.chunk_size :, 0, 0].mT  # [batch, steps, width]
+        predicted = plan.space.from_model(rows[:, : plan.kept_steps].contiguous().cpu())
+    if request.output_type == "actions":
+        return Rendered([None] * request.batch, plan.total_frames, audio, predicted)
+    return decode_frames(request, context, Rendered(latents, plan.total_frames, audio, predicted))
+
+
+def _require_action_head(plan: ActionPlan, context: CallContext) -> None:
+    spec, width = context.transformer.spec, plan.space.width
+    if spec.action_gen and width > (spec.action_dim or 0):
+        raise ValueError(f"This checkpoint has no action head for {width} values; {spec.action_dim} is the most.")
+    if not spec.action_gen or plan.space.embodiment.domain >= spec.num_embodiment_domains:
+        name = plan.request.domain_name
+        raise ArgumentError("This checkpoint has no action head for `domain_name` {!r}. Cosmos3-Nano has.", name)
+
+
+def _observation_segment(plan: ActionPlan, context: CallContext) -> Segment:
+    """Inverse dynamics sees every frame. The other modes see the first, and the rest is noise."""
+    request = plan.request
     count = plan.chunk_size + 1 if request.mode == "inverse_dynamics" else 1
-    (height, width), stride = plan.content, context.checkpoint.spatial_stride
-    below, right = plan.canvas[0] - height, plan.canvas[1] - width
-    can_mirror = below < height and right < width
-
-    encoded = []
-    for clip in plan.clips:
-        frames = [_shrink(request, plan, frame) for frame in islice(clip.frames(), count)]
-        frames += frames[-1:] * (count - len(frames))
-        pixels = F.pad(torch.cat(frames, 1), (0, right, 0, below), "reflect" if can_mirror else "replicate")
-        latents = encode_video(context.vae, pixels[None])
-        encoded.append(latents[..., : max(1, height // stride), : max(1, width // stride)])
-    return torch.cat(request.per_sample(encoded))
+    observed = encode_observations(request, context, plan.videos, plan.sizes, count)
+    channels, latent_frames, *_ = context.latent_shape(plan.workload.frames, *plan.sizes.canvas)
+    noise = context.noise.draw((channels, latent_frames, *observed.shape[-2:]), request.latents)
+    return vision_segment(context.checkpoint, request.model_fps, noise, observed)
 
 
-def _shrink(request: ActionRequest, plan: ActionPlan, frame: Tensor) -> Tensor:
-    """One frame to [3, 1, height, width] in -1..1, at the size that it has on the canvas."""
-    trim = stretch_as_diffusers_video if request.rules.resizes_as_diffusers else fit
-    if request.view_point == "three_camera_view":
-        trim = _bilinear
-    pixels = as_vae_input([trim(frame, *plan.trimmed)])[0]
-    if plan.content == plan.trimmed:
-        return pixels
-    return interpolated(pixels, *plan.content)
-
-
-def _action_segment(request: ActionRequest, context: CallContext, plan: ActionPlan) -> Segment:
-    padded_width, width = context.transformer.spec.action_dim or 0, plan.width
+def _action_segment(plan: ActionPlan, context: CallContext) -> Segment:
+    request, space = plan.request, plan.space
+    padded_width = context.transformer.spec.action_dim or 0
     # Noise is drawn even if the actions are given, so that a generator ends in the same state as in diffusers.
-    values = context.noise.draw((plan.chunk_size, padded_width), request.action_latents, "action_latents")[..., :width]
+    noise = context.noise.draw((plan.chunk_size, padded_width), request.action_latents, "action_latents")
+    values = noise[..., : space.width]
     clean_frames: frozenset[int] = frozenset()
     if plan.actions is not None:
         rows = torch.arange(plan.chunk_size).clamp(max=plan.actions.shape[1] - 1)  # The last action is repeated.
-        values = torch.stack(request.per_sample(list(plan.actions[:, rows]))).to(context.device)
+        values = torch.stack(request.per_sample(list(space.to_model(plan.actions[:, rows])))).to(context.device)
         clean_frames = frozenset(range(plan.chunk_size))
     if plan.states is not None:  # The state is a clean row at the first frame, before the first action.
-        states = torch.stack(request.per_sample(list(plan.states))).to(context.device)
+        states = torch.stack(request.per_sample(list(space.to_model(plan.states)))).to(context.device)
         values = torch.cat([states[:, None], values], 1)
         clean_frames = frozenset({0})
     return Segment(
-        F.pad(values, (0, padded_width - width)).mT[..., None, None],
+        F.pad(values, (0, padded_width - space.width)).mT[..., None, None],
         "action",
         rate=request.model_fps,
         stride=context.checkpoint.temporal_stride,
         clean_frames=clean_frames,
-        domain=plan.domain,
-        used_channels=width,
+        domain=space.embodiment.domain,
+        used_channels=space.width,
         first_frame=1 if plan.states is None else 0,
     )

@@ -34,8 +34,8 @@ from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.tiers import warn_if_untrained
 from omni_pipelines.spec.video_requests import VideoRequest
 
-_ENCODED_PEAK = 0.95  # The sound encoder scales its input to this.
-_LEVEL_SECONDS = 8  # A video of the usual length is scaled as a whole, so this much sound sets a chunk's level.
+_ENCODED_PEAK = 0.95  # The audio encoder scales its input to this.
+_LEVEL_SECONDS = 8  # A video of the usual length is scaled as a whole, so this much audio sets a chunk's level.
 _SILENT_PEAK = 1e-3
 
 
@@ -55,7 +55,11 @@ def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
 
     old_frames = video.length(at_most=limit("clip_frames") + 1)
     total = old_frames + request.extend_by
-    _check_lengths(request, old_frames, total, overlap)
+    if old_frames < overlap:
+        raise ArgumentError(
+            "`video` has {} frames, but `condition_frame_indexes_vision` needs {}.", old_frames, overlap
+        )
+    require_within("clip_frames", total, Message("With `extend_by`, the video"))
     return VideoPlan(
         request=request,
         checkpoint=checkpoint,
@@ -68,56 +72,50 @@ def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
 
 
 def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
-    request, (clip,) = plan.request, plan.videos
+    request, (video,) = plan.request, plan.videos
     length, overlap, total = plan.workload.frames, plan.overlap, plan.total_frames
     done = total - (request.extend_by or 0)
     with context.timed("prepare"):
         require_audio(request, context)
         if request.save_to is None:
             require_within("call_pixels", plan.output_pixels, Message("Without `save_to`, the result"))
-        sound = _AudioTrack(request, context, done, total)
+        audio = _AudioTrack(request, context, done, total)
         templates = (request.add_resolution_template, request.add_duration_template)
         metadata = PromptMetadata(request.height, request.width, length, request.model_fps, *templates)
         branches = prompt_branches(request, context.tokenizer, metadata, segments=())
 
-    with FrameSink(request, context, sound.samples, sound.rate) as sink:
-        tails = [_deliver_original(sink, sample, clip, overlap) for sample in range(request.batch)]
+    with FrameSink(request, context, audio.samples, audio.rate) as sink:
+        tails = [_copy_original(sink, sample, video, overlap) for sample in range(request.batch)]
         while done < total and not context.steering.interrupt:
             start = done - overlap
             with context.timed("prepare"):
                 given = torch.cat([encode_video(context.vae, tail) for tail in tails])
                 noise = context.noise.draw(context.latent_shape(length, request.height, request.width))
-                picture = vision_segment(context.checkpoint, request.model_fps, noise, given)
-                segments = (picture, *sound.segments(start, done, length))
+                vision = vision_segment(context.checkpoint, request.model_fps, noise, given)
+                segments = (vision, *audio.segments(start, done, length))
                 positive, negative = (replace(branch, segments=segments) for branch in branches)
                 guidance = [text_guidance(request, context.safety_checker, negative)]
-            latents, *sound_latents = context.denoise(request, positive, guidance)
+            latents, *audio_latents = context.denoise(request, positive, guidance)
 
             end = min(total, start + length)
             tails = sink.add_chunk(latents, range(overlap, end - start), overlap)
-            if sound_latents:
-                sound.write(decode_audio(context, *sound_latents), start, done, end)
+            if audio_latents:
+                audio.write(decode_audio(context, *audio_latents), start, done, end)
             done = end
             if context.steering.interrupt and done < total:
                 context.stats.changes["stopped_after"] = context.stats.steps
-    return Rendered(sink.frames, done, sound.samples, sample_rate=sound.rate)
+    return Rendered(sink.frames, done, audio.samples, sample_rate=audio.rate)
 
 
-def _check_lengths(request: VideoRequest, length: int, total: int, overlap: int) -> None:
-    if length < overlap:
-        raise ArgumentError("`video` has {} frames, but `condition_frame_indexes_vision` needs {}.", length, overlap)
-    require_within("clip_frames", total, Message("With `extend_by`, the video"))
-
-
-def _deliver_original(sink: FrameSink, sample: int, clip: VideoReader, overlap: int) -> Tensor:
-    """Passes the video on as it is, and returns its last frames as the VAE takes them."""
+def _copy_original(sink: FrameSink, sample: int, video: VideoReader, overlap: int) -> Tensor:
+    """Adds the input video to the result, and returns its last frames as the VAE takes them."""
     request, last_frames = sink.request, deque[Tensor](maxlen=overlap)
     assert isinstance(request, VideoRequest)
     model_size = (request.height, request.width)
     output_size = request.output_size or model_size
 
     def frames() -> Iterator[Tensor]:
-        for frame in clip.frames():
+        for frame in video.frames():
             last_frames.append(fit(frame, *output_size))
             yield last_frames[-1][None] / 127.5 - 1
 
@@ -126,7 +124,7 @@ def _deliver_original(sink: FrameSink, sample: int, clip: VideoReader, overlap: 
 
 
 class _AudioTrack:
-    """The whole result's sound, which is filled in place. Each place follows from a frame's number, so none drifts."""
+    """The result's audio, filled in place. Positions are computed from frame numbers, so that they cannot drift."""
 
     def __init__(self, request: VideoRequest, context: CallContext, length: int, total: int) -> None:
         self.request, self.context = request, context
@@ -143,7 +141,7 @@ class _AudioTrack:
         return round(frame / self.request.fps * self.rate)
 
     def segments(self, start: int, seam: int, length: int) -> list[Segment]:
-        """For the chunk from frame `start`. It goes on from the sound before `seam`, if there is an encoder."""
+        """For the chunk from frame `start`. It goes on from the audio before `seam`, if there is an encoder."""
         if self.samples is None or not self.request.enable_sound:
             return []
         hop = samples_per_latent(self.context)

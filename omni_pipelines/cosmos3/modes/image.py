@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
 from omni_models.vae.wan import decode_images
-from omni_pipelines.cosmos3.conditioning.edits import EditInput, edit_inputs, pasted, source_of
+from omni_pipelines.cosmos3.conditioning.edits import EditInput, edit_inputs, encode_edits, paste
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.outputs import ImageOutput, common_fields
@@ -91,7 +91,7 @@ class Cosmos3ImagePipeline(ModePipeline):
                 size follows the image unless it is given.
             mask_image: With `image`, redraw only where this is transparent or, if it is all opaque, where it is white.
                 The prompt describes the whole result.
-            strength: With `image`, redraw it from part of the way down: the share of the steps that run, up to 1.
+            strength: With `image`, add noise to it and redraw it: the share of the steps that run, up to 1.
             resolution: In place of `height` and `width`, one of the trained tiers: 256, 480, 704, 720 or 768.
             aspect_ratio: "1:1", "4:3", "3:4", "16:9" or "9:16", at `resolution` or else the checkpoint's own tier.
             guidance_scale: 1 turns guidance off, which halves the work.
@@ -173,7 +173,7 @@ def _segments(plan: ImagePlan, context: CallContext) -> tuple[list[Segment], lis
     noise = context.noise.draw(context.latent_shape(1, request.height, request.width), request.latents)
     if not plan.edits:
         return [Segment(noise)], []
-    source = source_of(request, context, plan.edits)
+    source = encode_edits(request, context, plan.edits)
     if not request.follows_instruction:
         return [Segment(noise)], [source]
     # The model sees the clean image, and draws the next one in time.
@@ -186,6 +186,7 @@ def _decode(plan: ImagePlan, context: CallContext, latents: Tensor) -> Any:
     with context.timed("decode"):
         pixels = decode_images(context.vae, latents).mul_(0.5).add_(0.5)
         if request.mask_image is not None:
-            pixels = torch.stack([pasted(*pair) for pair in zip(pixels, request.per_sample(plan.edits), strict=True)])
+            edits = request.per_sample(plan.edits)
+            pixels = torch.stack([paste(image, edit) for image, edit in zip(pixels, edits, strict=True)])
         pixels = torch.cat([check_frames(context.safety_checker, image) for image in pixels.split(1)])
         return to_output(pixels, request.output_type)

@@ -87,11 +87,11 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         rendered = self._call(mode, arguments, safety_check=enable_safety_check)
 
         frames = rendered.frames if output_type == "latent" else rendered.frames[0]
-        sound = None if rendered.audio is None else rendered.audio[0]
+        audio = None if rendered.audio is None else rendered.audio[0]
         actions = None if rendered.actions is None else list(rendered.actions)
         if return_dict:
-            return Cosmos3OmniPipelineOutput(frames, sound, actions)
-        return (frames, sound) if action is None else (frames, sound, actions)
+            return Cosmos3OmniPipelineOutput(frames, audio, actions)
+        return (frames, audio) if action is None else (frames, audio, actions)
 
 
 def _shared_arguments(given: dict[str, Any]) -> dict[str, Any]:

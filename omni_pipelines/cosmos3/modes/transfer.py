@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Branch, Segment, TextCache
 from omni_models.vae.wan import encode_video
-from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, vision_segment
+from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, open_videos, vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, video_output
@@ -22,7 +22,6 @@ from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.diffusion.guidance import GuidanceBranch
 from omni_pipelines.media.controls import derive_control, opencv
-from omni_pipelines.media.file_kinds import group_frame_files
 from omni_pipelines.media.fit import as_vae_input, fit_video_frame
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.video_reader import VideoReader
@@ -35,16 +34,11 @@ from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
 from omni_pipelines.spec.values import Prompt
-from omni_pipelines.spec.video_requests import (
-    BlurStrength,
-    Strength,
-    TransferRequest,
-    control_sources,
-)
+from omni_pipelines.spec.video_requests import BlurStrength, Strength, TransferRequest, control_sources
 
 
 class Cosmos3TransferPipeline(ModePipeline):
-    """Cosmos3 under controls: `pipe(prompt, controls={"depth": "depth.mp4"}).save("clip.mp4")`."""
+    """Cosmos3 under controls: `pipe(prompt, controls={"depth": "depth.mp4"}).save("video.mp4")`."""
 
     @classmethod
     def _mode(cls) -> Mode:
@@ -124,95 +118,83 @@ class Cosmos3TransferPipeline(ModePipeline):
         return self._call(self._mode(), call_arguments(locals()))
 
 
-class _Inputs(NamedTuple):
-    controls: dict[str, VideoReader]  # A control that is to be derived has the source video here.
-    source: VideoReader | None
-
-    @property
-    def first_control(self) -> VideoReader | None:
-        return next(iter(self.controls.values()), None)
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class TransferPlan(Plan[TransferRequest]):
-    inputs: _Inputs
+    controls: dict[str, VideoReader]  # A control that is to be derived has the source video here.
+    source: VideoReader | None
     overlap: int  # the frames that two chunks share
 
 
 def plan_transfer(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> TransferPlan:
-    arguments = {**arguments, "video": group_frame_files(arguments.get("video"))}
-    inputs = _open_inputs(arguments)
-    request = resolve(TransferRequest, arguments, checkpoint, inputs.first_control)
-    total, length, overlap = _plan_chunks(request, inputs, checkpoint)
-    workload = Workload(request.width, request.height, length, request.batch, len(inputs.controls) + 1)
+    # The videos are opened before `resolve`, because some defaults follow the first control.
+    arguments, videos = open_videos(arguments)
+    source = videos[0] if videos else None
+    controls = _open_controls(arguments.get("controls"), source)
+    if arguments.get("fps") is None:
+        _require_one_rate(controls)
+    request = resolve(TransferRequest, arguments, checkpoint, next(iter(controls.values()), None))
+
+    total = _total_frames(request, controls)
+    length, overlap = _chunk_length(request, checkpoint, total)
+    workload = Workload(
+        request.width,
+        request.height,
+        length,
+        request.batch,
+        vision_segments=len(controls) + 1,
+        has_uncontrolled_branch=request.control_guidance != 1,
+    )
     return TransferPlan(
         request=request,
         checkpoint=checkpoint,
-        workload=workload._replace(has_uncontrolled_branch=request.control_guidance != 1),
+        workload=workload,
         total_frames=total,
         chunks=math.ceil((total - overlap) / (length - overlap)),
-        inputs=inputs,
+        controls=controls,
+        source=source,
         overlap=overlap,
     )
 
 
-def _open_inputs(arguments: Mapping[str, Any]) -> _Inputs:
-    """The inputs are opened before `resolve`, because some defaults follow them. That reports a missing video."""
-    sources = parsed("controls", control_sources, arguments.get("controls"))
-    source = None if arguments.get("video") is None else read_video(arguments["video"])
+def _open_controls(value: Any, source: VideoReader | None) -> dict[str, VideoReader]:
+    """One that has no video is left out, for `resolve` to report."""
     controls = {}
-    for name, given in sources.items():
+    for name, given in parsed("controls", control_sources, value).items():
         if given is not None:
             controls[name] = read_video(given, f"controls[{name!r}]")
         elif source is not None:
             controls[name] = source
-    if arguments.get("fps") is None:
-        _require_one_rate(controls)
-    return _Inputs(controls, source)
+    return controls
 
 
 def _require_one_rate(controls: Mapping[str, VideoReader]) -> None:
-    rates = {name: clip.fps for name, clip in controls.items() if clip.fps}
+    rates = {name: video.fps for name, video in controls.items() if video.fps}
     if rates and not math.isclose(min(rates.values()), max(rates.values()), rel_tol=0.01):
         raise ArgumentError(
             "`controls` differ in frame rate: {}. To pair them frame by frame anyway, give `fps`.", rates
         )
 
 
-def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
-    request, inputs = plan.request, plan.inputs
-    total, length, overlap = plan.total_frames, plan.workload.frames, plan.overlap
-    with context.timed("prepare"):
-        control_frames = [_control_frames(request, name, clip, total) for name, clip in inputs.controls.items()]
-        control_chunks = [_overlapping_chunks(frames, length, overlap) for frames in control_frames]
-        first_pixels = _first_pixels(request, inputs.source, length)
-        branches = _branches(request, context, length)
-
-    done = 0
-    with FrameSink(request, context) as sink:
-        for controls in zip(*control_chunks, strict=True):
-            with context.timed("prepare"):
-                segments = _segments(request, context, controls, first_pixels)
-                main, guidance = _chunk_branches(request, context, branches, segments)
-            *_, latents = context.denoise(request, main, guidance)
-            if context.steering.interrupt and done + length - (overlap if done else 0) < total:
-                context.stats.changes["stopped_after"] = context.stats.steps
-            if request.output_type == "latent":  # There is only one chunk.
-                latent_frames = math.ceil((total - 1) / context.checkpoint.temporal_stride) + 1
-                return video_output(request, context, Rendered(latents[:, :, :latent_frames], total))
-
-            repeated = overlap if done else 0
-            fresh = min(length - repeated, total - done)
-            first_pixels = sink.add_chunk(latents, range(repeated, repeated + fresh), overlap)
-            done += fresh
-            if context.steering.interrupt:
-                break
-    return video_output(request, context, Rendered(sink.frames, done))
+def _total_frames(request: TransferRequest, controls: Mapping[str, VideoReader]) -> int:
+    most = request.num_frames
+    if request.max_frames:
+        most = next(iter(controls.values())).length(at_most=request.max_frames)
+    lengths = {name: video.length(at_most=most) for name, video in controls.items()}
+    total = min(lengths.values())
+    if total != max(lengths.values()):
+        argument = "max_frames" if request.max_frames else "num_frames"
+        raise ArgumentError("`controls` differ in length: {}. Pass {}={} to cut them.", lengths, argument, total)
+    if total < (request.num_frames or 0):
+        raise ArgumentError(
+            "`num_frames` is {}, but the controls end after {}. Leave it out, or give `max_frames` in its place.",
+            request.num_frames,
+            total,
+        )
+    return total
 
 
-def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoint) -> tuple[int, int, int]:
-    """The frames in all, in a chunk, and in the overlap of two chunks."""
-    total = _total_frames(request, inputs)
+def _chunk_length(request: TransferRequest, checkpoint: Checkpoint, total: int) -> tuple[int, int]:
+    """The frames in a chunk, and in the overlap of two chunks."""
     _require_whole_latents(request, checkpoint)
     if request.num_video_frames_per_chunk and total > 1:
         asked = request.num_video_frames_per_chunk
@@ -228,7 +210,7 @@ def _plan_chunks(request: TransferRequest, inputs: _Inputs, checkpoint: Checkpoi
         )
     request.require_room(request.height, request.width, length)
     warn_if_untrained(request, checkpoint, request.height, request.width, length)
-    return total, length, request.num_conditional_frames if has_several else 0
+    return length, request.num_conditional_frames if has_several else 0
 
 
 def _require_whole_latents(request: TransferRequest, checkpoint: Checkpoint) -> None:
@@ -238,37 +220,45 @@ def _require_whole_latents(request: TransferRequest, checkpoint: Checkpoint) -> 
         usable = checkpoint.whole_frames(count, round_up=False)
         if count in (0, usable):
             continue
-        message = f"`{name}` should be {checkpoint.temporal_stride}k+1: only {usable} of {count} take effect."
+        stride = checkpoint.temporal_stride
+        error = ArgumentError("`{}` should be {}k+1: only {} of {} take effect.", name, stride, usable, count)
         if request.rules.rounds_frames_up:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
+            raise error
+        warnings.warn(str(error), stacklevel=2)
 
 
-def _total_frames(request: TransferRequest, inputs: _Inputs) -> int:
-    most = request.num_frames
-    if request.max_frames and inputs.first_control:
-        most = inputs.first_control.length(at_most=request.max_frames)
-    lengths = {name: clip.length(at_most=most) for name, clip in inputs.controls.items()}
-    total = min(lengths.values())
-    if total != max(lengths.values()):
-        argument = "max_frames" if request.max_frames else "num_frames"
-        raise ArgumentError("`controls` differ in length: {}. Pass {}={} to cut them.", lengths, argument, total)
-    if total < (request.num_frames or 0):
-        raise ArgumentError(
-            "`num_frames` is {}, but the controls end after {}. Leave it out, or give `max_frames` in its place.",
-            request.num_frames,
-            total,
-        )
-    return total
+def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
+    request = plan.request
+    total, length, overlap = plan.total_frames, plan.workload.frames, plan.overlap
+    with context.timed("prepare"):
+        control_frames = [_control_frames(request, name, video, total) for name, video in plan.controls.items()]
+        control_chunks = [_overlapping_chunks(frames, length, overlap) for frames in control_frames]
+        first_pixels = _first_pixels(request, plan.source, length)
+        branches = _branches(request, context, length)
+
+    done = 0
+    with FrameSink(request, context) as sink:
+        for controls in zip(*control_chunks, strict=True):
+            with context.timed("prepare"):
+                segments = _segments(request, context, controls, first_pixels)
+                main, guidance = _chunk_branches(request, context, branches, segments)
+            *_, latents = context.denoise(request, main, guidance)
+            if request.output_type == "latent":  # There is only one chunk.
+                latent_frames = math.ceil((total - 1) / context.checkpoint.temporal_stride) + 1
+                return video_output(request, context, Rendered(latents[:, :, :latent_frames], total))
+
+            repeated = overlap if done else 0
+            fresh = min(length - repeated, total - done)
+            first_pixels = sink.add_chunk(latents, range(repeated, repeated + fresh), overlap)
+            done += fresh
+            if context.steering.interrupt and done < total:
+                context.stats.changes["stopped_after"] = context.stats.steps
+                break
+    return video_output(request, context, Rendered(sink.frames, done))
 
 
-def _fitted_frames(request: TransferRequest, clip: VideoReader, count: int) -> Iterator[Tensor]:
-    frames = islice(clip.frames(), count)
-    return (fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames)
-
-
-def _control_frames(request: TransferRequest, name: str, clip: VideoReader, total: int) -> Iterator[Tensor]:
-    frames = _fitted_frames(request, clip, total)
+def _control_frames(request: TransferRequest, name: str, video: VideoReader, total: int) -> Iterator[Tensor]:
+    frames = _fitted_frames(request, video, total)
     if request.controls[name] is not None:
         return frames
     opencv()  # If it is missing, say so before any work.
@@ -297,6 +287,11 @@ def _first_pixels(request: TransferRequest, source: VideoReader | None, length: 
     if count > most:
         raise ArgumentError("`num_first_chunk_conditional_frames` should be at most {} here.", most)
     return [as_vae_input(_fitted_frames(request, source, count))]
+
+
+def _fitted_frames(request: TransferRequest, video: VideoReader, count: int) -> Iterator[Tensor]:
+    frames = islice(video.frames(), count)
+    return (fit_video_frame(frame, request.height, request.width, request.rules) for frame in frames)
 
 
 def _branches(request: TransferRequest, context: CallContext, length: int) -> tuple[Branch, Branch, Branch]:

@@ -1,4 +1,4 @@
-"""Video from text, and from whatever is given of it: first and last frames, a video to redraw, or its sound."""
+"""Video from text, and from any of these: a first and a last frame, a video to continue or redraw, and audio."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +50,7 @@ from omni_pipelines.spec.video_requests import VideoRequest
 
 
 class Cosmos3VideoPipeline(ModePipeline):
-    """Cosmos3 for videos: `pipe("a blue sphere moving left").save("clip.mp4")`."""
+    """Cosmos3 for videos: `pipe("a blue sphere moving left").save("video.mp4")`."""
 
     @classmethod
     def _mode(cls) -> Mode:
@@ -114,16 +114,16 @@ class Cosmos3VideoPipeline(ModePipeline):
             last_image: The last frame, in the same forms.
             video: A video whose first frames the result starts with, or one for each prompt: a path, a list of frames,
                 an array or a tensor.
-            strength: Redraw the whole `video` from part of the way down. The result keeps its size, length, rate
+            strength: Add noise to the whole `video` and redraw it. The result keeps its size, length, rate
                 and audio.
             extend_by: Add so many frames to `video`, in chunks of at most `num_frames`. See `extend`.
-            audio: Sound for the video to follow: a file, `(samples, rate)`, or samples at the model's rate. It is
+            audio: Audio for the video to follow: a file, `(samples, rate)`, or samples at the model's rate. It is
                 the result's audio too.
             condition_frame_indexes_vision: The latent frames kept from `video`. (0, 1), the default, is five frames.
             condition_video_keep: Whether those come from the "first" (default) or "last" frames of `video`.
             enable_sound: Make audio too. If left out, it is on only to extend a `video` that has audio.
             num_frames: 4k+1. Another count is rounded as the recipe says, with a warning.
-            sound_latents: The sound's starting noise, [batch, channels, latent length].
+            sound_latents: The audio's starting noise, [batch, channels, latent length].
             add_duration_template: State the length and the frame rate in the prompt, as in training.
             save_to: An .mp4, .gif or .webp file to write while decoding. `.frames` then holds the paths.
             save_metadata: Keep the prompt and settings inside the file of `save_to`.
@@ -150,7 +150,7 @@ class Cosmos3VideoPipeline(ModePipeline):
             video: One video, in any form, or an earlier result. The size and the frame rate follow it.
             num_frames: How many frames to add. If left out, what one chunk adds.
             chunk_frames: The most frames to denoise at once. If left out, the model's usual length.
-            enable_sound: Make sound for the new frames. If left out, on if both the video and the model have sound.
+            enable_sound: Make audio for the new frames. If left out, on if both the video and the model have audio.
         """
         if num_frames is None:
             length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
@@ -182,6 +182,7 @@ def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPla
         workload=Workload(request.width, request.height, frames, request.batch),
         total_frames=frames,
         videos=videos,
+        kept_frames=_kept_frames(request, checkpoint, frames),
         images=fitted_images(request, "image"),
         last_images=fitted_images(request, "last_image"),
     )
@@ -196,44 +197,6 @@ def _continues_audio(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> bo
     return checkpoint.makes_audio
 
 
-def generate_video(plan: VideoPlan, context: CallContext) -> Any:
-    render = render_video if plan.request.extend_by is None else render_extended
-    return video_output(plan.request, context, render(plan, context))
-
-
-def render_video(plan: VideoPlan, context: CallContext) -> Rendered:
-    request, num_frames = plan.request, plan.workload.frames
-    with context.timed("prepare"):
-        require_audio(request, context)
-        shape = context.latent_shape(num_frames, request.height, request.width)
-        noise = context.noise.draw(shape, request.latents)
-        given, kept_frames = _given_latents(plan, context, latent_frames=shape[1])
-        segments = [vision_segment(context.checkpoint, request.model_fps, noise, given, kept_frames)]
-        audio, audio_latents = _given_audio(request, context, num_frames)
-        if request.enable_sound:
-            given_samples = 0 if audio is None else audio.shape[-1]
-            segments.append(audio_segment(request, context, num_frames, audio_latents, given_samples))
-        sources = [Source(x.to(noise)) for x in (given, audio_latents) if x is not None and request.skipped_steps]
-        metadata = PromptMetadata(
-            request.height,
-            request.width,
-            max(num_frames, request.num_frames),  # diffusers rounds down, yet states the count that was asked for.
-            request.model_fps,
-            request.add_resolution_template,
-            request.add_duration_template,
-        )
-        positive, negative = prompt_branches(request, context.tokenizer, metadata, segments)
-        guidance = [text_guidance(request, context.safety_checker, negative)]
-    latents, *sound = context.denoise(request, positive, guidance, sources)
-
-    if sound and audio is None:
-        audio = decode_audio(context, *sound)
-    if request.strength is not None:
-        num_frames = min(num_frames, request.num_frames)
-    denoised = Rendered(latents, num_frames, audio, sample_rate=sample_rate_of(context))
-    return decode_frames(request, context, denoised)
-
-
 def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
     """The frames to denoise. A redrawn video is cut back to its own length afterwards."""
     round_up = request.rules.rounds_frames_up
@@ -245,40 +208,80 @@ def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
     return count
 
 
-def _given_latents(plan: VideoPlan, context: CallContext, latent_frames: int) -> tuple[Tensor | None, list[int]]:
-    """The video's first latents, or all of them, and which to keep. No more frames than needed are encoded."""
-    request = plan.request
+def _kept_frames(request: VideoRequest, checkpoint: Checkpoint, num_frames: int) -> list[int]:
+    """The latent frames that come from the inputs, and are not denoised."""
+    latent_frames, _, _ = checkpoint.latent_grid(num_frames, request.height, request.width)
     kept = kept_latent_frames(request)
     if request.last_image is not None:
         kept.append(latent_frames - 1)
-    if not kept and request.strength is None:
-        return None, []
-    if max(kept, default=0) >= latent_frames or len(kept) >= latent_frames or len(set(kept)) < len(kept):
-        raise ArgumentError(
-            "`num_frames` {} is too few: nothing would be left to make after {}.", request.num_frames, _given(request)
-        )
+    if len(kept) < latent_frames and len(set(kept)) == len(kept) and max(kept, default=0) < latent_frames:
+        return kept
 
-    checkpoint = context.checkpoint
-    num_frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
-    clips = plan.opening_frames()
-    if request.last_image is not None:
-        clips = with_endings(clips, plan.last_images, num_frames)
-    elif request.strength is not None:  # If the count was rounded up, the last frame is held.
-        clips = [(clip + clip[-1:] * checkpoint.temporal_stride)[:num_frames] for clip in clips]
-    encoded = [encode_video(context.vae, as_vae_input(clip)) for clip in clips]
-    return torch.cat(request.per_sample(encoded)), kept
-
-
-def _given(request: VideoRequest) -> Message:
-    opening = Message("`image`")
+    names = [name for name in ("image", "video", "last_image") if getattr(request, name) is not None]
+    inputs = Message.join(" and ", [Message("`{}`", name) for name in names])
     if request.video is not None:
-        opening = Message("`video` (`condition_frame_indexes_vision` {})", kept_latent_frames(request))
-    if request.last_image is None:
-        return opening
-    return Message("{} and `last_image`", opening) if request.image or request.video else Message("`last_image`")
+        inputs = Message("{} (`condition_frame_indexes_vision` {})", inputs, kept_latent_frames(request))
+    raise ArgumentError(
+        "`num_frames` {} is too few: nothing would be left to make after {}.", request.num_frames, inputs
+    )
 
 
-def _given_audio(request: VideoRequest, context: CallContext, num_frames: int) -> tuple[Tensor | None, Tensor | None]:
+def generate_video(plan: VideoPlan, context: CallContext) -> Any:
+    render = render_video if plan.request.extend_by is None else render_extended
+    return video_output(plan.request, context, render(plan, context))
+
+
+def render_video(plan: VideoPlan, context: CallContext) -> Rendered:
+    request, num_frames = plan.request, plan.workload.frames
+    with context.timed("prepare"):
+        require_audio(request, context)
+        shape = context.latent_shape(num_frames, request.height, request.width)
+        noise = context.noise.draw(shape, request.latents)
+        given = _encode_inputs(plan, context)
+        segments = [vision_segment(context.checkpoint, request.model_fps, noise, given, plan.kept_frames)]
+        audio, audio_latents = _input_audio(request, context, num_frames)
+        if request.enable_sound:
+            given_samples = 0 if audio is None else audio.shape[-1]
+            segments.append(audio_segment(request, context, num_frames, audio_latents, given_samples))
+        sources = []
+        if request.skipped_steps:  # Denoising starts from the noised inputs.
+            sources = [Source(latents.to(noise)) for latents in (given, audio_latents) if latents is not None]
+
+        metadata = PromptMetadata(
+            request.height,
+            request.width,
+            max(num_frames, request.num_frames),  # diffusers rounds down, yet states the count that was asked for.
+            request.model_fps,
+            request.add_resolution_template,
+            request.add_duration_template,
+        )
+        positive, negative = prompt_branches(request, context.tokenizer, metadata, segments)
+        guidance = [text_guidance(request, context.safety_checker, negative)]
+    latents, *new_audio = context.denoise(request, positive, guidance, sources)
+
+    if new_audio and audio is None:
+        audio = decode_audio(context, *new_audio)
+    if request.strength is not None:
+        num_frames = min(num_frames, request.num_frames)
+    denoised = Rendered(latents, num_frames, audio, sample_rate=sample_rate_of(context))
+    return decode_frames(request, context, denoised)
+
+
+def _encode_inputs(plan: VideoPlan, context: CallContext) -> Tensor | None:
+    """The video's first latents, or all of them. No more frames than needed are encoded."""
+    request, num_frames = plan.request, plan.workload.frames
+    if not plan.kept_frames and request.strength is None:
+        return None
+    videos = plan.opening_frames()
+    if request.last_image is not None:
+        videos = with_endings(videos, plan.last_images, num_frames)
+    elif request.strength is not None:  # If the count was rounded up, the last frame is held.
+        videos = [(frames + frames[-1:] * plan.checkpoint.temporal_stride)[:num_frames] for frames in videos]
+    encoded = [encode_video(context.vae, as_vae_input(frames)) for frames in videos]
+    return torch.cat(request.per_sample(encoded))
+
+
+def _input_audio(request: VideoRequest, context: CallContext, num_frames: int) -> tuple[Tensor | None, Tensor | None]:
     """The [batch, 2, samples] that go into the result as they are, and their latents if the model is to hear them."""
     rate = sample_rate_of(context)
     if request.audio is not None:

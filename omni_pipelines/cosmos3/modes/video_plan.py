@@ -16,6 +16,7 @@ class VideoPlan(Plan[VideoRequest]):
     videos: Sequence[VideoReader]  # They are open, and their frames are decoded when they are needed.
     images: Sequence[Tensor] = ()
     last_images: Sequence[Tensor] = ()
+    kept_frames: Sequence[int] = ()  # the latent frames that come from those
     overlap: int = 0  # the frames that a chunk of an extension takes from what came before
 
     def opening_frames(self) -> list[list[Tensor]]:
