@@ -7,7 +7,6 @@ import tyro
 
 from omni_pipelines.apps.cli.placement import Loading
 from omni_pipelines.apps.sites import Sites, is_loopback
-from omni_pipelines.spec.errors import ArgumentError
 
 
 @dataclass(kw_only=True)
@@ -49,10 +48,9 @@ class Listening(Loading):
         folder = locate(model, ["model_index.json"], revision=self.revision)
         asks_for_it = read_json(folder / "model_index.json").get("enable_safety_checker", True)
         if asks_for_it and find_spec("cosmos_guardrail") is None:
-            raise ArgumentError(
-                "{} asks for NVIDIA's guardrail, which is not installed, so nothing that others make would be "
-                "checked. Run `pip install cosmos_guardrail`, or pass --no-safety-checker.",
-                model,
+            raise ValueError(
+                f"{model} asks for NVIDIA's guardrail, which is not installed, so nothing that others make would be "
+                "checked. Run `pip install cosmos_guardrail`, or pass --no-safety-checker."
             )
 
 

@@ -1,38 +1,36 @@
 """Puts the routes together."""
 
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 from omni_pipelines.spec.extras import require
 
 for _module in ("fastapi", "fastapi_offline", "msgpack", "prometheus_client", "python_multipart"):
     require(_module, "serve")  # before the other modules of the server import them
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from omni_pipelines import TextPipeline
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
-from omni_pipelines.apps.server.images import image_routes
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.middleware import AuthMiddleware
 from omni_pipelines.apps.server.robots import robot_routes
+from omni_pipelines.apps.server.routes.images import image_routes
+from omni_pipelines.apps.server.routes.status import status_routes
+from omni_pipelines.apps.server.routes.text import text_routes
+from omni_pipelines.apps.server.routes.videos import video_routes
 from omni_pipelines.apps.server.service import Service
-from omni_pipelines.apps.server.text import text_routes
 from omni_pipelines.apps.server.video_jobs import VideoJobs
-from omni_pipelines.apps.server.videos import video_routes
 from omni_pipelines.apps.site_guard import SiteGuard
 from omni_pipelines.apps.sites import Sites, as_list
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
-from omni_pipelines.text.pipeline import TextPipeline
 
 
 def build_app(
@@ -86,7 +84,7 @@ def build_app(
     app = FastAPIOffline(redoc_url=None, title="omni-pipelines", version="1", lifespan=lifespan)
     app.state.service = service
     routers = [image_routes(service), video_routes(service, jobs), text_routes(service), robot_routes(service)]
-    for router in (*routers, _status_routes(service)):
+    for router in (*routers, status_routes(service)):
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
         app.add_exception_handler(kind, _refuse)
@@ -97,41 +95,9 @@ def build_app(
 
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        error = ValueError(" ".join(f"`{fault['loc'][-1]}`: {fault['msg']}." for fault in error.errors()))
+        fault = error.errors()[0]
+        error = ArgumentError("`{}`: {}.", fault["loc"][-1], fault["msg"])
     response = ApiError.of(error).response()
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})  # such as the Allow of a 405
     return response
-
-
-def _status_routes(service: Service) -> APIRouter:
-    router, created = APIRouter(tags=["Status"]), int(time.time())
-
-    def described(name: str) -> dict[str, Any]:
-        adapters = list(service.adapters) if name == service.model_names[0] else []
-        return {"id": name, "object": "model", "created": created, "owned_by": "omni-pipelines", "adapters": adapters}
-
-    @router.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [described(name) for name in service.model_names]}
-
-    @router.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> dict[str, Any]:
-        if model not in service.model_names:
-            raise ApiError(404, "not_found", "This server has no such model.")
-        return described(model)
-
-    @router.get("/health")
-    @router.get("/v1/health/ready", include_in_schema=False)
-    async def health() -> dict[str, str]:
-        return {"status": "healthy"}
-
-    @router.get("/healthz", include_in_schema=False)
-    async def openpi_health() -> Response:
-        return Response("OK\n", media_type="text/plain")
-
-    @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    return router

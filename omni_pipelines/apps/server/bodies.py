@@ -1,4 +1,4 @@
-"""Reads a request, in any of its three encodings, as a list of names and values. An upload's value is its bytes."""
+"""Reads a request, in any of its three encodings, as a list of names and values."""
 
 import codecs
 import re
@@ -7,19 +7,17 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
-from pydantic_core import from_json
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import FormParser, parse_options_header
 from starlette.requests import Request
 
 from omni_pipelines.apps.server.work_queue import in_thread
+from omni_pipelines.dialects.http_fields import NESTS, Pair
+from omni_pipelines.dialects.http_values import json_object
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 
-Pair = tuple[str, Any]
-NESTS = ("extra_body", "extra_params", "extra_args", "video_params")  # Their keys count as fields.
 _MOST_FORM_FIELDS = 1000
-_MOST_JSON_VALUES = 2**21  # Parsed, each takes many times the bytes that it has in the text.
 
 
 async def read_body(request: Request) -> list[Pair]:
@@ -27,31 +25,6 @@ async def read_body(request: Request) -> list[Pair]:
     body, content_type = await request.body(), request.headers.get("content-type", "")
     pairs = await in_thread(partial(_parse, body, content_type))
     return [*pairs, *request.query_params.multi_items()]
-
-
-def json_object(value: Any, subject: str) -> dict[str, Any]:
-    """An object, which may still be JSON text."""
-    parsed = json_value(value, subject)
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{subject} should be a JSON object.")
-    return parsed
-
-
-def json_value(value: Any, subject: str) -> Any:
-    if not isinstance(value, str | bytes):
-        return value
-    text = value.encode() if isinstance(value, str) else value
-    if sum(map(text.count, (b",", b"[", b"{"))) > _MOST_JSON_VALUES:
-        raise ValueError(f"{subject} has more than {_MOST_JSON_VALUES:,} commas and opening brackets.")
-    try:
-        return from_json(text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise ValueError(f"{subject} is not valid JSON: {error}.") from None
-
-
-def is_json(value: Any) -> bool:
-    """Whether it is a list or an object, parsed or still as text."""
-    return isinstance(value, list | dict) or (isinstance(value, str) and value.lstrip().startswith(("[", "{")))
 
 
 def _parse(body: bytes, content_type: str) -> list[Pair]:
@@ -64,7 +37,7 @@ def _parse(body: bytes, content_type: str) -> list[Pair]:
         elif media_type.lower() == b"application/x-www-form-urlencoded" and not looks_like_json:
             fields = _nested(_url_encoded_fields(body))
         else:
-            fields = json_object(body, "The body")
+            fields = json_object(body)
     except UnicodeDecodeError:
         raise ValueError("The form's text is not UTF-8.") from None
     return list(_flattened(fields, depth=1))
@@ -137,4 +110,4 @@ def _flattened(fields: Mapping[str, Any], depth: int) -> Iterator[Pair]:
         if name not in NESTS:
             yield name, value
         elif value:
-            yield from _flattened(json_object(value, f"`{name}`"), depth + 1)
+            yield from _flattened(json_object(value, name), depth + 1)

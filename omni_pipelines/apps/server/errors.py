@@ -1,7 +1,7 @@
 """Turns every failure into an HTTP status and an error in OpenAI's shape."""
 
 import logging
-import re
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,18 +11,18 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from omni_models.runtime.memory import is_out_of_memory
-from omni_pipelines.cosmos3.safety import UnsafeContentError
-from omni_pipelines.text.errors import ContextLengthError
+from omni_pipelines import ArgumentError, ContextLengthError, UnsafeContentError
 
 LOG = logging.getLogger("omni_pipelines.server")
 CLIENT_LEFT = 499  # as nginx logs it. Nobody receives this status.
+_CODES = {UnsafeContentError: "content_policy_violation", ContextLengthError: "context_length_exceeded"}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        message = message.encode(errors="backslashreplace").decode()  # It may quote half of a surrogate pair.
-        super().__init__(status, code, message)
-        self.status, self.code, self.message = status, code, message
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+        self.message, self.param = _encodable(message), param and _encodable(param)
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
@@ -34,22 +34,21 @@ class ApiError(Exception):
             return cls(CLIENT_LEFT, "client_left", "The client left.")
         if isinstance(error, InterruptedError):
             return cls(503, "shutting_down", "The server is shutting down.")
-        if isinstance(error, UnsafeContentError):
-            return cls(400, "content_policy_violation", str(error))
-        if isinstance(error, ContextLengthError):
-            return cls(400, "context_length_exceeded", str(error))
+        if isinstance(error, ArgumentError):
+            message = error.render(show_path=lambda _: "the file", details=False)
+            return cls(400, _CODES.get(type(error), "invalid_request"), message, error.argument)
         if isinstance(error, ValueError | FloatingPointError | ImportError):
-            return cls(400, "invalid_request", re.sub(r" The environment variable \w+ changes it\.", "", str(error)))
+            return cls(400, "invalid_request", str(error))
         if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold the call's tensors.
             return cls(507, "out_of_memory", "The request does not fit in memory. Ask for less.")
         LOG.error("A request failed.", exc_info=error)
         return cls(500, "server_error", "The request failed. The server's log has the cause.")
 
     @property
     def body(self) -> dict[str, Any]:
-        named = re.search(r"`([^`]+)`", self.message)
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": self.message, "type": kind, "param": named and named[1], "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         # OpenAI's client would otherwise send a request twice more after any 5xx.
@@ -59,14 +58,15 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, headers)
 
 
+def _encodable(text: str) -> str:
+    """A message may quote half of a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 @contextmanager
-def in_clients_words(names: Mapping[str, str], paths: Mapping[str, str]) -> Iterator[None]:
-    """Rewrites an error with the client's names for our arguments, and without the paths of its files."""
+def in_clients_words(names: Mapping[str, str]) -> Iterator[None]:
+    """`names` has the client's name for each of our arguments."""
     try:
         yield
-    except Exception as error:
-        refusal = ApiError.of(error)
-        message = re.sub(r"`(\w+)`", lambda name: f"`{names.get(name[1], name[1])}`", refusal.message)
-        for path, shown in paths.items():
-            message = message.replace(path, shown)
-        raise ApiError(refusal.status, refusal.code, message) from None
+    except ArgumentError as error:
+        raise error.renamed(names) from None

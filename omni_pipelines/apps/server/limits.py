@@ -1,12 +1,16 @@
 """What one request may ask for, and how much the server holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_positive
 
 if TYPE_CHECKING:  # `omni --help` reads this module, and should not wait for torch.
     from omni_pipelines import Plan
+
+_AREA = Message("The area of a frame of this `width`")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,23 +44,25 @@ class ServerLimits:
     def __post_init__(self) -> None:
         require_positive({name: value for name, value in vars(self).items() if value is not None})
 
-    def require(self, limit: str, amount: int, subject: str) -> None:
+    def require(self, limit: str, amount: int, subject: str | Message) -> None:
         most = getattr(self, limit)
         if most is not None and amount > most:
-            raise ValueError(f"{subject} comes to {amount:,}, and this server allows {most:,} ({limit}).")
+            raise ArgumentError("{} comes to {:,}, and this server allows {:,} ({}).", subject, amount, most, limit)
 
-    def require_area(self, width: int, height: int) -> None:
-        self.require("max_pixels", width * height, "The area of a frame of this `width`")
+    def require_plannable(self, arguments: Mapping[str, Any]) -> None:
+        """Planning fits the inputs to the stated size, so that is checked before it."""
+        self.require("max_pixels", arguments.get("width", 1) * arguments.get("height", 1), _AREA)
+        for name in ("num_images_per_prompt", "num_videos_per_prompt"):
+            self.require("max_samples", arguments.get(name, 1), Message("`{}`", name))
 
     def require_room_for(self, plan: "Plan[Any]") -> None:
         request, workload = plan.request, plan.workload
-        self.require_area(workload.width, workload.height)
-        self.require("max_frames", max(workload.frames, plan.total_frames), "`num_frames`")
-        self.require("max_steps", request.num_inference_steps, "`num_inference_steps`")
-        self.require("max_samples", workload.samples, "`count`")
+        self.require("max_pixels", workload.width * workload.height, _AREA)
+        self.require("max_frames", max(workload.frames, plan.total_frames), Message("`num_frames`"))
+        self.require("max_steps", request.num_inference_steps, Message("`num_inference_steps`"))
         self.require("max_media_tokens", plan.tokens, "The number of tokens in all frames and samples")
         if request.keeps_size and request.kind == "image":
-            self.require("max_input_pixels", plan.output_pixels, "`count` times the image's area")
+            self.require("max_input_pixels", plan.output_pixels, Message("`count` times the image's area"))
         elif request.keeps_size:
-            subject = "Without `size` the result is as large as the input. The area of its frames"
+            subject = Message("Without `size` the result is as large as the input. The area of its frames")
             self.require("max_pixels", request.output_pixels, subject)

@@ -16,7 +16,7 @@ from omni_pipelines.apps.server.errors import ApiError, in_clients_words
 from omni_pipelines.apps.server.robot_messages import holds_only_numbers, pack, unpack
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.work_queue import in_thread, until
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.recipes import DROID_POLICY
 
 _POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011  # a websocket's close codes
@@ -117,8 +117,7 @@ async def _converse(
 
 
 async def _act(service: Service, observation: dict[Any, Any], caller: str) -> np.ndarray:
-    client_names = {"image": "observation/image"} if "observation/image" in observation else _CAMERAS
-    with service.queue.place(), in_clients_words(client_names | {"state": _JOINTS}, {}):
+    with service.queue.place(), in_clients_words(_cameras(observation) | {"state": _JOINTS}):
         plan = await in_thread(
             lambda: service.plan("action", _arguments(service, observation) | {"cache_salt": caller})
         )
@@ -126,13 +125,17 @@ async def _act(service: Service, observation: dict[Any, Any], caller: str) -> np
     return output.actions[0].numpy()
 
 
+def _cameras(observation: dict[Any, Any]) -> dict[str, str]:
+    """The observation's key for each of our image arguments."""
+    return {"image": "observation/image"} if "observation/image" in observation else _CAMERAS
+
+
 def _arguments(service: Service, observation: dict[Any, Any]) -> dict[str, Any]:
     """A checkpoint that is no policy itself is run as a DROID policy would be."""
-    cameras = {"image": "observation/image"} if "observation/image" in observation else _CAMERAS
-    images = {name: _array(observation, key) for name, key in cameras.items()}  # never text, which would be a path
+    images = {name: _array(observation, key) for name, key in _cameras(observation).items()}  # never a path
     for name, image in images.items():
         channels = min(3, *image.shape) if image.ndim > 2 else 1
-        service.limits.require("max_input_pixels", image.size // channels, f"The size of `{name}`")
+        service.limits.require("max_input_pixels", image.size // channels, Message("The size of `{}`", name))
     joints, gripper = _array(observation, _JOINTS), _array(observation, _GRIPPER)
     if joints.size > _MOST_STATE_VALUES:
         raise ArgumentError("`{}` has {:,} values, and the limit is {:,}.", _JOINTS, joints.size, _MOST_STATE_VALUES)

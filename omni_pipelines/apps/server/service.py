@@ -74,8 +74,7 @@ class Service:
 
     def plan(self, mode: str, arguments: dict[str, Any]) -> Plan[Any]:
         """A call within the server's limits. It opens the request's files, so it blocks."""
-        # Planning fits the inputs to the stated size, so that is checked first.
-        self.limits.require_area(arguments.get("width", 1), arguments.get("height", 1))
+        self.limits.require_plannable(arguments)
         plan = self.pipeline(mode).plan(**arguments, cancel=self.queue.closed)
         self.limits.require_room_for(plan)
         return plan

@@ -12,10 +12,9 @@ from typing import Any
 from uuid import uuid4
 
 from omni_pipelines import CallFuture, Plan
-from omni_pipelines.apps.server.errors import ApiError
-from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.apps.server.errors import ApiError, in_clients_words
+from omni_pipelines.apps.server.files import RequestFiles
 from omni_pipelines.apps.server.service import Service
-from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.spec.embodiments import find_embodiment
 
 _DENOISING_PERCENT = 95  # The rest is for decoding.
@@ -36,13 +35,13 @@ class VideoJob:
         self._future: CallFuture | None = None
         self._ended_at: int | None = None
 
-    async def run(self, plan: Plan[Any], translation: Translation) -> None:
+    async def run(self, plan: Plan[Any], client_names: dict[str, str]) -> None:
         try:
-            with translation.in_clients_words():
+            with in_clients_words(client_names):
                 self._future = self.service.submit(plan)
                 output = await self.service.queue.result_of(self._future)
-        except ApiError as error:
-            self.error = ApiError(*error.args)  # A copy has no traceback, which would keep the call's tensors.
+        except Exception as error:
+            self.error = ApiError.of(error)
         else:
             self.videos = output.frames
             self.facts |= {"seed": output.seeds[0], "inference_time_s": sum(output.stats.seconds.values())}

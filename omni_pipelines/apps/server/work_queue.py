@@ -101,9 +101,13 @@ async def until(left: Awaitable[object], work: Awaitable[T]) -> T:
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
-        leaving.cancel()
-        await asyncio.gather(working, leaving, return_exceptions=True)
+        await cancel_and_wait(working, leaving)
     if working.cancelled():
         raise ClientDisconnect
     return working.result()
+
+
+async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

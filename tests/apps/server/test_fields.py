@@ -12,11 +12,11 @@ from openai.types import (
     chat,
 )
 
-from omni_pipelines.apps.server import dialects, translation
-from omni_pipelines.apps.server.fields import WARNING_HEADER, Fields
-from omni_pipelines.apps.server.text_requests import ChatBody, CompletionBody, EmbeddingBody
+from omni_pipelines.dialects.http_fields import WARNING_HEADER, Fields
+from omni_pipelines.dialects.openai import ChatBody, CompletionBody, EmbeddingBody
+from omni_pipelines.dialects.vllm_omni_fields import FIELDS, MEDIA
 
-ROUTES = {"media": (translation.FIELDS, dialects.MEDIA)}
+ROUTES = {"media": (FIELDS, MEDIA)}
 ROUTES |= {"chat": (ChatBody.names(), ChatBody.dialect), "completion": (CompletionBody.names(), CompletionBody.dialect)}
 ROUTES |= {"embedding": (EmbeddingBody.names(), EmbeddingBody.dialect)}
 

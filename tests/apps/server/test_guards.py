@@ -22,7 +22,7 @@ from websockets.exceptions import InvalidStatus
 from omni_pipelines import Cosmos3ImagePipeline, ServerLimits, TextPipeline
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.middleware import AuthMiddleware
-from omni_pipelines.apps.server.translation import Translation
+from omni_pipelines.dialects.http_fields import Fields
 from tests.helpers.browser import chromium
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import status_of
@@ -179,7 +179,7 @@ def test_a_list_goes_on_after_a_deleted_job_and_no_job_keeps_an_unused_field(our
         fields = CLIP | {"notes": "x" * 2**20}
         ids = [client.finished(client.post("/v1/videos", data=fields))["id"] for _ in range(3)]
         gc.collect()
-        assert not any(type(kept) is Translation for kept in gc.get_objects())
+        assert not any(type(kept) is Fields and "notes" in kept._ignored for kept in gc.get_objects())
         deleted = [client.openai.videos.delete(job.id).id for job in client.openai.videos.list(limit=2)]
     assert deleted == ids[::-1]
 

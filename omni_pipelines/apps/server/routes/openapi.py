@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from omni_pipelines.apps.server.dialects import MEDIA
+from omni_pipelines.dialects.vllm_omni_fields import MEDIA
 from omni_pipelines.spec.modes import MODES
 
 _TYPES: dict[Any, dict[str, str]] = {

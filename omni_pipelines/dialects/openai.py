@@ -5,24 +5,26 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from omni_pipelines.apps.server import dialects
-from omni_pipelines.apps.server.bodies import Pair
-from omni_pipelines.apps.server.fields import Fields, take_salt
-from omni_pipelines.dialects import cells
+from omni_pipelines.dialects import openai_fields
+from omni_pipelines.dialects.http_dialect import Dialect
+from omni_pipelines.dialects.http_fields import Fields, Pair, take_salt
+from omni_pipelines.dialects.http_values import BOOL, plain
 from omni_pipelines.spec.arguments import Arguments, Count, Index
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text.errors import ContextLengthError
+from omni_pipelines.text.prompts import as_batch
 from omni_pipelines.text.settings import Settings
 
 _FIRST_FAULT = Field(fail_fast=True)  # Or a long list would get an error for each of its items.
 _Stop = Annotated[str, Field(max_length=256)]
 _TokenIds = Annotated[list[int], _FIRST_FAULT]
 _Texts = str | _TokenIds | Annotated[list[str], _FIRST_FAULT] | Annotated[list[_TokenIds], _FIRST_FAULT]
+_TEXT_FIELDS = ("model", "cache_salt", "prompt", "input", "stop")  # In these, "7" is no number.
 _CHARACTERS_PER_TOKEN = 32  # A text that is longer than this allows is refused without being tokenized.
 
 
 class Body(Arguments):
-    dialect: ClassVar[dialects.Dialect]
+    dialect: ClassVar[Dialect]
 
     model: str | None = None
     cache_salt: str | None = None
@@ -35,7 +37,8 @@ class Body(Arguments):
     def read(cls, given: Iterable[Pair], caller: str) -> tuple[Self, Fields]:
         fields = Fields(given, cls.names(), cls.dialect)
         fields["cache_salt"] = take_salt(fields, caller)
-        return cls.check(fields), fields
+        values = {name: value if name in _TEXT_FIELDS else plain(value) for name, value in fields.items()}
+        return cls.check(values), fields
 
 
 class GenerationBody(Body):
@@ -76,8 +79,8 @@ class GenerationBody(Body):
         }
 
     def includes_usage(self, fields: Fields) -> bool:
-        options = fields.nested("stream_options", self.stream_options, ("include_usage",), dialects.STREAM_OPTIONS)
-        return options.take("include_usage", cells.truth, False)
+        options = fields.nested("stream_options", self.stream_options, ("include_usage",), openai_fields.STREAM_OPTIONS)
+        return options.take("include_usage", BOOL, False)
 
     def _schema(self, fields: Fields) -> Any:
         wanted = fields.nested("response_format", self.response_format, ("type", "json_schema"))
@@ -93,11 +96,11 @@ class GenerationBody(Body):
             raise ArgumentError(
                 "`response_format` should be of the type text, json_object, or json_schema with a schema."
             )
-        return fields.nested("response_format", described, ("schema",), dialects.JSON_SCHEMA)["schema"]
+        return fields.nested("response_format", described, ("schema",), openai_fields.JSON_SCHEMA)["schema"]
 
 
 class ChatBody(GenerationBody):
-    dialect = dialects.CHAT
+    dialect = openai_fields.CHAT
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=4096), _FIRST_FAULT]
     logprobs: bool = False
@@ -124,7 +127,7 @@ class ChatBody(GenerationBody):
             options.add("enable_thinking", self.enable_thinking, "enable_thinking")
         if self.reasoning_effort is not None:
             options.add("enable_thinking", self.reasoning_effort != "none", "reasoning_effort")
-        return {name: options.take(name, cells.truth) for name in list(options)}
+        return {name: options.take(name, BOOL) for name in list(options)}
 
     def _continuation(self) -> dict[str, bool]:
         """As at OpenAI, a last message of the assistant is followed by a new one unless the request says otherwise."""
@@ -136,11 +139,14 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    dialect = dialects.COMPLETION
+    dialect = openai_fields.COMPLETION
 
     prompt: _Texts
     logprobs: Index | None = None
     echo: bool = False
+
+    def texts(self) -> list[Any]:
+        return as_batch(self.prompt)
 
     def settings(self, fields: Fields) -> dict[str, Any]:
         if self.echo and self.logprobs is not None:
@@ -149,11 +155,14 @@ class CompletionBody(GenerationBody):
 
 
 class EmbeddingBody(Body):
-    dialect = dialects.EMBEDDING
+    dialect = openai_fields.EMBEDDING
 
     input: _Texts
     dimensions: Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
+
+    def texts(self) -> list[Any]:
+        return as_batch(self.input)
 
 
 def require_short(prompt: Any, positions: int) -> None:

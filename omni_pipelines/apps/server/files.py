@@ -1,5 +1,6 @@
 """Turns what a request gives for a file into a path, as far as the operator allows."""
 
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,15 +10,13 @@ from urllib.request import url2pathname
 import av
 from PIL import Image
 
-from omni_pipelines.apps.server import dialects
-from omni_pipelines.apps.server.bodies import is_json, json_object
-from omni_pipelines.apps.server.fields import Fields
 from omni_pipelines.apps.server.service import Service
+from omni_pipelines.dialects.http_fields import file_source
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.file_kinds import PILLOW_ERRORS, is_for_pillow, open_image
 from omni_pipelines.media.inline import data_of
 from omni_pipelines.media.read_ffmpeg import open_file, video_streams
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 
 _PLAYLISTS = (b"ffconcat", b"#EXTM3U", b"<MPD")  # FFmpeg would open the files that these name.
 _IDLE_PERIODS_FOR_A_DOWNLOAD = 2  # The request holds its place in the queue meanwhile.
@@ -28,14 +27,12 @@ class RequestFiles:
 
     def __init__(self, service: Service) -> None:
         self.service = service
-        self.shown: dict[str, str] = {}  # what messages say in place of each path
+        self._numbers = count()
         self._folder: TemporaryDirectory[str] | None = None
 
     def new_path(self, suffix: str = "") -> Path:
         self._folder = self._folder or TemporaryDirectory(prefix="omni-request-")
-        path = Path(self._folder.name, f"{len(self.shown):04}{suffix}")
-        self.shown[str(path)] = "the file"
-        return path
+        return Path(self._folder.name, f"{next(self._numbers):04}{suffix}")
 
     def close(self) -> None:
         if self._folder is not None:
@@ -43,7 +40,7 @@ class RequestFiles:
 
     def path_of(self, name: str, source: Any) -> Path:
         """`source` is an upload's bytes, a URL or a path on the server, or an object with one. It may block."""
-        source = _unwrapped(name, source)
+        source = file_source(name, source)
         if isinstance(source, str) and source.startswith("data:"):
             source = data_of(source, name)
         if isinstance(source, bytes):
@@ -83,7 +80,6 @@ class RequestFiles:
             except (OSError, RuntimeError, ValueError):  # RuntimeError is for a loop of links.
                 continue
             if path.is_relative_to(folder) and path.is_file():
-                self.shown[str(path)] = "the file"
                 return path
         raise ArgumentError("`{}` is no file in the folder that this server may read.", name)
 
@@ -94,19 +90,7 @@ class RequestFiles:
         else:
             _refuse_playlist(name, path)
             pixels = _frame_pixels(path)
-        self.service.limits.require("max_input_pixels", pixels, f"The size of `{name}`")
-
-
-def _unwrapped(name: str, source: Any) -> Any:
-    """Clients put a file in a list of one, and its URL in an object such as `{"image_url": ...}`."""
-    if isinstance(source, list) and len(source) == 1:
-        (source,) = source
-    if isinstance(source, list) or not is_json(source):
-        return source
-    reference = json_object(source, f"`{name}`")
-    if "file_id" in reference:
-        raise ArgumentError("`{}` has a file_id, and this server stores no files. Upload it, or use a data: URL.", name)
-    return Fields(reference.items(), ("url",), dialects.FILE).get("url")
+        self.service.limits.require("max_input_pixels", pixels, Message("The size of `{}`", name))
 
 
 def _refuse_playlist(name: str, path: Path) -> None:

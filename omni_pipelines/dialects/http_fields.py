@@ -1,17 +1,22 @@
 """Decides, for every route, whether a field of a request is used, refused or ignored."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from omni_pipelines.apps.server.bodies import NESTS, Pair, json_object, json_value
-from omni_pipelines.apps.server.dialects import STRICT, Dialect
+from pydantic import TypeAdapter
+
 from omni_pipelines.dialects.columns import misspelling_of, near_miss
+from omni_pipelines.dialects.http_dialect import FILE, STRICT, Dialect
+from omni_pipelines.dialects.http_values import coerced, is_json, json_object, plain
 from omni_pipelines.dialects.tables import spelling_of
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
 
+Pair = tuple[str, Any]  # a field's name and its value, which for an upload is its bytes
+PathOf = Callable[[str, Any], Path]  # stores or finds the file that a field of this name gives
+NESTS = ("extra_body", "extra_params", "extra_args", "video_params")  # Their keys count as fields.
 WARNING_HEADER = "X-Omni-Warning"
 _MAY_BE_EMPTY = ("prompt", "negative_prompt", "input", "content", "text")  # Elsewhere "" is a form's unfilled field.
 _MOST_IGNORED = 64
@@ -23,7 +28,7 @@ _LONGEST_NAME = 60  # A longer one is cut, for messages and for the search for a
 class Fields(dict[str, Any]):
     """The fields that a route uses, under our names.
 
-    Any other field is a `ValueError` if it may have been meant to change the result. The rest are ignored, and named in
+    Any other field is an error if it may have been meant to change the result. The rest are ignored, and named in
     the reply's warning header unless the dialect knows them to be harmless.
     """
 
@@ -41,7 +46,7 @@ class Fields(dict[str, Any]):
 
     def nested(self, name: str, value: Any, known: Collection[str], dialect: Dialect = STRICT) -> "Fields":
         """The keys of an object in the field `name`, by the same rules."""
-        return Fields(json_object(value, f"`{name}`").items(), known, dialect, self._ignored)
+        return Fields(json_object(value, name).items(), known, dialect, self._ignored)
 
     def add(self, name: str, value: Any, client_name: str) -> None:
         """A setting may come twice, or under two names, if the values agree."""
@@ -53,16 +58,8 @@ class Fields(dict[str, Any]):
                 raise ArgumentError("`{}` is given twice, with different values.", client_name)
             raise ArgumentError("`{}` and `{}` disagree. Give one of them.", client_name, earlier)
 
-    def take(self, name: str, read: Callable[[Any], Any], default: Any = None) -> Any:
-        if name not in self:
-            return default
-        value = self.pop(name)
-        try:
-            return read(value)
-        except ValueError as error:
-            raise ArgumentError(
-                "`{}` {} (got {}).", self.client_names[name], str(error).rstrip("."), shown(value)
-            ) from None
+    def take(self, name: str, kind: TypeAdapter[Any], default: Any = None) -> Any:
+        return coerced(self.client_names[name], kind, self.pop(name)) if name in self else default
 
     @property
     def headers(self) -> dict[str, str]:
@@ -123,15 +120,16 @@ def take_salt(fields: Fields, caller: str) -> str:
     return f"{caller}:{own}"
 
 
-def plain(value: Any) -> Any:
-    """The number, truth value, list or object that a form's text stands for. Other values stay as they are."""
-    if not isinstance(value, str):
-        return value
-    if value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    with suppress(ValueError):
-        return json_value(value, "It")
-    return value
+def file_source(name: str, source: Any) -> Any:
+    """Clients put a file in a list of one, and its URL in an object such as `{"image_url": ...}`."""
+    if isinstance(source, list) and len(source) == 1:
+        (source,) = source
+    if isinstance(source, list) or not is_json(source):
+        return source
+    reference = json_object(source, name)
+    if "file_id" in reference:
+        raise ArgumentError("`{}` has a file_id, and this server stores no files. Upload it, or use a data: URL.", name)
+    return Fields(reference.items(), ("url",), FILE).get("url")
 
 
 def _require_one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import base64
 import json
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from threading import Event
@@ -12,36 +12,30 @@ from typing import Any, NamedTuple, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
-from starlette.datastructures import Headers
-from starlette.types import Receive, Scope, Send
 
+from omni_pipelines import TextOutput, TextPipeline, TextUpdate
 from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
-from omni_pipelines.apps.server.chats import ChatReader
 from omni_pipelines.apps.server.errors import ApiError, in_clients_words
-from omni_pipelines.apps.server.fields import Fields
-from omni_pipelines.apps.server.openapi import model_body
-from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.apps.server.files import RequestFiles
+from omni_pipelines.apps.server.routes.openapi import model_body
+from omni_pipelines.apps.server.routes.streams import HeldStream
 from omni_pipelines.apps.server.service import Service
-from omni_pipelines.apps.server.text_replies import ChatReply, CompletionReply, Json, Reply
-from omni_pipelines.apps.server.text_requests import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    EmbeddingBody,
-    require_short,
-)
-from omni_pipelines.apps.server.work_queue import in_thread, while_connected
-from omni_pipelines.text.outputs import TextOutput, TextUpdate
-from omni_pipelines.text.prompts import as_batch
+from omni_pipelines.apps.server.work_queue import cancel_and_wait, in_thread, while_connected
+from omni_pipelines.dialects.http_fields import Fields
+from omni_pipelines.dialects.openai import Body, ChatBody, CompletionBody, EmbeddingBody, require_short
+from omni_pipelines.dialects.openai_chat import ChatReader
+from omni_pipelines.dialects.openai_replies import ChatReply, CompletionReply, Json, Reply
+from omni_pipelines.spec.errors import Message
 
 B = TypeVar("B", bound=Body)
 _CLIENT_NAMES = {"json_schema": "response_format", "image": "image_url", "video": "video_url"}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _USUAL_COMPLETION_TOKENS = 16  # as at OpenAI
 
 
-class _Plan(NamedTuple):
-    prompts: list[Any]  # one for each choice
+class _Choices(NamedTuple):
+    prompts: list[Any]  # one for each
     reply: Reply
     usual_tokens: int  # the most to write if the request does not say
 
@@ -51,12 +45,12 @@ def text_routes(service: Service) -> APIRouter:
     chat_example = {"messages": [{"role": "user", "content": "Name a planet."}], "max_tokens": 32}
 
     @router.post("/v1/chat/completions", openapi_extra=model_body(ChatBody, chat_example))
-    async def chat() -> Response:
-        return _Answer(service, ChatBody)
+    async def chat(request: Request) -> Response:
+        return await _answer(service, ChatBody, request)
 
     @router.post("/v1/completions", openapi_extra=model_body(CompletionBody, {"prompt": "Once upon a time"}))
-    async def complete() -> Response:
-        return _Answer(service, CompletionBody)
+    async def complete(request: Request) -> Response:
+        return await _answer(service, CompletionBody, request)
 
     @router.post("/v1/embeddings", openapi_extra=model_body(EmbeddingBody, {"input": "A red cube"}))
     async def embed(request: Request) -> Response:
@@ -75,8 +69,7 @@ async def _read(service: Service, kind: type[B], request: Request) -> tuple[B, F
     return body, fields
 
 
-def _texts(service: Service, given: Any, copies: int = 1) -> list[Any]:
-    texts = as_batch(given)
+def _texts(service: Service, texts: list[Any], copies: int = 1) -> list[Any]:
     service.limits.require("max_texts", len(texts) * copies, "The number of texts")
     for text in texts:
         require_short(text, service.llm.max_positions)
@@ -85,7 +78,7 @@ def _texts(service: Service, given: Any, copies: int = 1) -> list[Any]:
 
 def _embeddings(service: Service, body: EmbeddingBody, cancel: Event) -> Response:
     llm = service.llm
-    texts = _texts(service, body.input)
+    texts = _texts(service, body.texts())
     ids = [llm.encode(text, cache_salt=body.cache_salt) if isinstance(text, str) else text for text in texts]
     data = []
     rows = llm.embed(ids, dimensions=body.dimensions, cache_salt=body.cache_salt, cancel=cancel)
@@ -99,29 +92,41 @@ def _embeddings(service: Service, body: EmbeddingBody, cancel: Event) -> Respons
     return JSONResponse({"object": "list", "model": service.model_names[-1], "data": data, "usage": usage})
 
 
-class _Answer(Response):
-    """A reply that does its work while it is sent, so that a stream holds its place in the queue to its end.
+async def _answer(service: Service, kind: type[ChatBody | CompletionBody], request: Request) -> Response:
+    async with AsyncExitStack() as held:
+        held.enter_context(service.queue.place())
+        files = held.enter_context(closing(RequestFiles(service)))
+        body, fields = await _read(service, kind, request)
+        call = _TextCall(service, body, fields, files)
+        if not body.stream:
+            reply = await while_connected(request, call.run(None))
+            return JSONResponse(reply, headers=fields.headers)
 
-    Nothing is sent before the first token, so a request that is refused gets an HTTP error even as a stream.
-    """
+        chunks: asyncio.Queue[Json | None] = asyncio.Queue()  # None ends them.
+        on_chunk = partial(asyncio.get_running_loop().call_soon_threadsafe, chunks.put_nowait)
+        writing = asyncio.create_task(call.run(on_chunk))
+        writing.add_done_callback(lambda _: chunks.put_nowait(None))
+        held.push_async_callback(cancel_and_wait, writing)
+        # Nothing is sent before the first token, so a refused request gets an HTTP error even as a stream.
+        first = await while_connected(request, chunks.get())
+        if first is None:
+            writing.result()
+        return HeldStream(_events(first, chunks, writing), held.pop_all(), _STREAM_HEADERS | fields.headers)
 
-    def __init__(self, service: Service, kind: type[ChatBody | CompletionBody]) -> None:
-        super().__init__()
-        self.service, self.kind = service, kind
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        with self.service.queue.place(), closing(RequestFiles(self.service)) as files:
-            call = _Call(self.service, *await _read(self.service, self.kind, request), files)
-            if call.body.stream:
-                await while_connected(request, call.stream(send))
-            else:
-                reply = await while_connected(request, call.run(None))
-                await JSONResponse(reply, headers=call.fields.headers)(scope, receive, send)
+async def _events(
+    chunk: Json | None, later_chunks: asyncio.Queue[Json | None], writing: asyncio.Task[Any]
+) -> AsyncIterator[str]:
+    while chunk is not None:
+        yield f"data: {json.dumps(chunk)}\n\n"
+        chunk = await later_chunks.get()
+    error = writing.exception()
+    last = "[DONE]" if error is None else json.dumps(ApiError.of(error).body)
+    yield f"data: {last}\n\n"
 
 
 @dataclass(frozen=True)
-class _Call:
+class _TextCall:
     """One request for a chat or a completion."""
 
     service: Service
@@ -132,39 +137,19 @@ class _Call:
     async def run(self, on_chunk: Callable[[Json], Any] | None) -> Json | None:
         names = _CLIENT_NAMES | self.fields.client_names
         names["max_new_tokens"] = names.get("max_tokens", "max_tokens")
-        with in_clients_words(names, self.files.shown):
+        with in_clients_words(names):
             return await self.service.queue.run_text(partial(self._write, on_chunk))
-
-    async def stream(self, send: Send) -> None:
-        chunks: asyncio.Queue[Json | None] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-        writing = asyncio.create_task(self.run(lambda x: loop.call_soon_threadsafe(chunks.put_nowait, x)))
-        writing.add_done_callback(lambda _: chunks.put_nowait(None))
-        try:
-            chunk = await chunks.get()
-            if chunk is None:
-                writing.result()
-            headers = Headers({"content-type": "text/event-stream", "cache-control": "no-cache"} | self.fields.headers)
-            await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-            while chunk is not None:
-                await send({"type": "http.response.body", "body": _event(json.dumps(chunk)), "more_body": True})
-                chunk = await chunks.get()
-            error = writing.exception()
-            last = "[DONE]" if error is None else json.dumps(ApiError.of(error).body)
-            await send({"type": "http.response.body", "body": _event(last)})
-        finally:
-            writing.cancel()
-            await asyncio.gather(writing, return_exceptions=True)
 
     def _write(self, on_chunk: Callable[[Json], Any] | None, cancel: Event) -> Json | None:
         """The whole reply, or None after a stream's last chunk. It blocks."""
-        body = self.body
-        self.service.limits.require("max_samples", body.n, "`n`")
-        self.service.limits.require("max_new_tokens", body.max_tokens or 0, "`max_tokens`")
-        settings, includes_usage = body.settings(self.fields), body.includes_usage(self.fields)
-        plan = self._chat(body, settings) if isinstance(body, ChatBody) else self._completion(body)
-        prompts, reply, usual_tokens = plan
-        settings["max_new_tokens"] = body.max_tokens or min(usual_tokens, self.service.limits.max_new_tokens)
+        body, limits = self.body, self.service.limits
+        limits.require("max_samples", body.n, Message("`n`"))
+        limits.require("max_new_tokens", body.max_tokens or 0, Message("`max_tokens`"))
+        settings = body.settings(self.fields)
+        includes_usage = body.includes_usage(self.fields)
+        choices = self._chat(body, settings) if isinstance(body, ChatBody) else self._completion(body)
+        prompts, reply, usual_tokens = choices
+        settings["max_new_tokens"] = body.max_tokens or min(usual_tokens, limits.max_new_tokens)
 
         def on_update(update: TextUpdate, finish_reason: str | None = None) -> None:
             assert on_chunk is not None
@@ -183,30 +168,27 @@ class _Call:
             on_chunk(reply.usage_chunk(output))
         return None
 
-    def _chat(self, body: ChatBody, settings: Json) -> _Plan:
+    def _chat(self, body: ChatBody, settings: Json) -> _Choices:
         llm = self.service.llm
-        chat = ChatReader(self.fields, self.files, body.mm_processor_kwargs, body.media_io_kwargs).read(body.messages)
+        reader = ChatReader(self.fields, self.files.path_of, body.mm_processor_kwargs, body.media_io_kwargs)
+        chat = reader.read(body.messages)
         require_short(chat, llm.max_positions)
         room = body.max_tokens
         if room is None:
             options = {name: settings[name] for name in ("chat_template_kwargs", "json_schema", "cache_salt")}
             room = max(1, llm.max_sequence_tokens - len(llm.encode(chat, **options)))
-        return _Plan([chat] * body.n, ChatReply(llm, self.service.model_names[-1], body.n), room)
+        return _Choices([chat] * body.n, ChatReply(llm, self.service.model_names[-1], body.n), room)
 
-    def _completion(self, body: CompletionBody) -> _Plan:
+    def _completion(self, body: CompletionBody) -> _Choices:
         llm = self.service.llm
-        prompts = _texts(self.service, body.prompt, body.n)
+        prompts = _texts(self.service, body.texts(), body.n)
         echoes = [_as_text(prompt, llm) for prompt in prompts] if body.echo else []
         reply = CompletionReply(llm, self.service.model_names[-1], body.n, echoes)
-        return _Plan(prompts, reply, _USUAL_COMPLETION_TOKENS)
+        return _Choices(prompts, reply, _USUAL_COMPLETION_TOKENS)
 
 
-def _as_text(prompt: Any, llm: Any) -> str:
+def _as_text(prompt: str | list[int], llm: TextPipeline) -> str:
     """Ids that the model lacks are left out here, and the call refuses them."""
     if isinstance(prompt, str):
         return prompt
     return llm.tokenizer.decode([token for token in prompt if 0 <= token < llm.model.spec.vocab_size])
-
-
-def _event(data: str) -> bytes:
-    return f"data: {data}\n\n".encode()

@@ -1,28 +1,27 @@
 """/v1/videos: jobs, and /v1/videos/sync."""
 
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from fastapi.responses import JSONResponse
 
 from omni_pipelines import Plan
-from omni_pipelines.apps.server import dialects
 from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
-from omni_pipelines.apps.server.clip_fields import translate_video
-from omni_pipelines.apps.server.errors import ApiError
-from omni_pipelines.apps.server.fields import Fields
-from omni_pipelines.apps.server.openapi import settings_body
-from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.apps.server.errors import ApiError, in_clients_words
+from omni_pipelines.apps.server.files import RequestFiles
+from omni_pipelines.apps.server.routes.media import MediaRequest
+from omni_pipelines.apps.server.routes.openapi import settings_body
+from omni_pipelines.apps.server.routes.streams import HeldStream
 from omni_pipelines.apps.server.service import Service
-from omni_pipelines.apps.server.translation import Translation
 from omni_pipelines.apps.server.video_jobs import VideoJob, VideoJobs
 from omni_pipelines.apps.server.work_queue import in_thread, while_connected
+from omni_pipelines.dialects.http_dialect import QUERY
+from omni_pipelines.dialects.http_fields import Fields
 from omni_pipelines.spec.errors import ArgumentError
 
 _POLLING = {"OpenAI-Poll-After-Ms": "250"}
@@ -33,38 +32,31 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
     router = APIRouter(prefix="/v1/videos", tags=["Videos"])
     body = settings_body(["video", "transfer", "action"], "multipart/form-data")
 
-    async def read_job(request: Request, held: ExitStack, kept: ExitStack) -> tuple[VideoJob, Plan[Any], Translation]:
-        """`held` gets what the job needs until it ends, and `kept` the folder of its results."""
-        held.enter_context(service.queue.place())
-        translation = Translation(service, await read_body(request), caller_of(request))
-        held.enter_context(closing(translation.files))
-        results = kept.enter_context(closing(RequestFiles(service)))
-        with translation.in_clients_words():
-            plan = await in_thread(partial(translate_video, translation, results.new_path(".mp4")))
-        return VideoJob(service, plan, caller_of(request), results), plan, translation
-
     @router.post("", openapi_extra=body)
     async def create(request: Request) -> Response:
         """Starts a job: a video, a transfer or actions."""
         with ExitStack() as held, ExitStack() as kept:
-            job, plan, translation = await read_job(request, held, kept)
-            jobs.start(job, job.run(plan, translation), held.pop_all())
-            kept.pop_all()
-        return JSONResponse(job.described(), headers=translation.fields.headers)
+            results = kept.enter_context(closing(RequestFiles(service)))
+            plan, fields = await _plan(service, request, held, results)
+            job = VideoJob(service, plan, caller_of(request), results)
+            jobs.start(job, job.run(plan, fields.client_names), held.pop_all())
+            kept.pop_all()  # The job's results are now deleted with the job.
+        return JSONResponse(job.described(), headers=fields.headers)
 
     @router.post("/sync", openapi_extra=body)
     async def make(request: Request) -> Response:
         """Makes one video, and answers with its MP4."""
-        with ExitStack() as held, ExitStack() as kept:
-            job, plan, translation = await read_job(request, held, kept)
-            with translation.in_clients_words():
+        with ExitStack() as held, closing(RequestFiles(service)) as results:
+            plan, fields = await _plan(service, request, held, results)
+            with in_clients_words(fields.client_names):
                 _require_one_video(plan)
-            await while_connected(request, job.run(plan, translation))
+            job = VideoJob(service, plan, caller_of(request), results)
+            await while_connected(request, job.run(plan, fields.client_names))
             if job.error:
                 raise job.error
             facts = {"X-Request-Id": job.id, "X-Model": quote(service.model_names[0]), "X-Seed": str(job.facts["seed"])}
             facts["X-Inference-Time-S"] = f"{job.facts['inference_time_s']:.3f}"
-            return _VideoReply(job.videos[0], facts | translation.fields.headers, kept.pop_all())
+            return _video_reply(job.videos[0], facts | fields.headers)
 
     @router.get("")
     async def list_jobs(
@@ -73,7 +65,7 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
         limit: Annotated[int, Query(ge=0, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        query = Fields(request.query_params.multi_items(), ("after", "limit", "order"), dialects.QUERY)
+        query = Fields(request.query_params.multi_items(), ("after", "limit", "order"), QUERY)
         caller = caller_of(request)
         ids = sorted(jobs.ids_of(caller), reverse=order == "desc")
         if after is not None:
@@ -93,13 +85,15 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
         request: Request, video_id: str, index: Annotated[int, Query(ge=0)] = 0, variant: Literal["video"] = "video"
     ) -> Response:
         """The MP4. `index` chooses among several samples."""
-        query = Fields(request.query_params.multi_items(), ("index", "variant"), dialects.QUERY)
+        query = Fields(request.query_params.multi_items(), ("index", "variant"), QUERY)
         job = jobs.find(video_id, caller_of(request))
         if job.error:
-            raise ApiError(422, job.error.code, job.error.message)
+            raise ApiError(422, job.error.code, job.error.message, job.error.param)
         if job.status != "completed" or index >= len(job.videos):
-            raise ApiError(404, "not_found", f"The job is {job.status}, and has no video with `index` {index}.")
-        return _VideoReply(job.videos[index], query.headers, ExitStack())
+            raise ApiError(
+                404, "not_found", f"The job is {job.status}, and has no video with `index` {index}.", "index"
+            )
+        return _video_reply(job.videos[index], query.headers)
 
     @router.delete("/{video_id}")
     async def delete(request: Request, video_id: str) -> dict[str, Any]:
@@ -110,6 +104,14 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
     return router
 
 
+async def _plan(service: Service, request: Request, held: ExitStack, results: RequestFiles) -> tuple[Plan[Any], Fields]:
+    """`held` gets what a job needs until it ends: its place in the queue, and its input files."""
+    held.enter_context(service.queue.place())
+    asked = held.enter_context(closing(MediaRequest(service, await read_body(request), caller_of(request))))
+    with in_clients_words(asked.fields.client_names):
+        return await in_thread(partial(asked.plan_video, results.new_path(".mp4"))), asked.fields
+
+
 def _require_one_video(plan: Plan[Any]) -> None:
     if plan.workload.samples > 1:
         raise ArgumentError("This route answers with one video. For `count` above 1, start a job.")
@@ -117,16 +119,9 @@ def _require_one_video(plan: Plan[Any]) -> None:
         raise ArgumentError("This route cannot answer with actions. For this `mode`, start a job.")
 
 
-class _VideoReply(StreamingResponse):
-    """Sends an MP4 in pieces, so that a slow reader holds little memory. `held` is closed afterwards."""
-
-    def __init__(self, path: Path, headers: dict[str, str], held: ExitStack) -> None:
-        self._held = held
-        file = held.enter_context(path.open("rb"))  # It is opened at once, since the job may expire while it is read.
-        pieces = iter(partial(file.read, _PIECE_BYTES), b"")
-        length = {"Content-Length": str(path.stat().st_size)}
-        super().__init__(pieces, headers=headers | length, media_type="video/mp4")
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._held:
-            await super().__call__(scope, receive, send)
+def _video_reply(path: Path, headers: dict[str, str]) -> Response:
+    """It is sent in pieces, so that a slow reader holds little memory."""
+    held = AsyncExitStack()
+    file = held.enter_context(path.open("rb"))  # It is opened at once, since it may be deleted while it is sent.
+    pieces = iter(partial(file.read, _PIECE_BYTES), b"")
+    return HeldStream(pieces, held, headers | {"Content-Type": "video/mp4", "Content-Length": str(path.stat().st_size)})

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omni_pipelines.apps.server import dialects
-from omni_pipelines.apps.server.fields import Fields
-from omni_pipelines.apps.server.request_files import RequestFiles
+from omni_pipelines.dialects.http_dialect import Dialect
+from omni_pipelines.dialects.http_fields import Fields, PathOf
+from omni_pipelines.dialects.openai_fields import MEDIA_PART, MESSAGE, TEXT_PART
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.text.parts import IMAGE_OPTIONS, VIDEO_OPTIONS, frame_urls, kind_of
@@ -19,9 +19,10 @@ _FRAME_COUNTS = ({"fps", "min_frames", "max_frames"}, {"nframes"}, {"num_frames"
 
 
 class ChatReader:
-    def __init__(self, fields: Fields, files: RequestFiles, processor_options: Json, io_options: Json) -> None:
+    def __init__(self, fields: Fields, path_of: PathOf, processor_options: Json, io_options: Json) -> None:
         """The options are vLLM's `mm_processor_kwargs` and `media_io_kwargs`. They apply to every part."""
-        self._fields, self._files = fields, files
+        self._fields = fields
+        self._path_of = path_of
         self._media_count = 0
         self._shared = fields.nested("mm_processor_kwargs", processor_options, VIDEO_OPTIONS)
         video = fields.nested("media_io_kwargs", io_options, ("video",)).get("video", {})
@@ -34,9 +35,7 @@ class ChatReader:
         return [self._message(message) for message in messages]
 
     def _message(self, given: Json) -> Json:
-        message = self._fields.nested(
-            "messages", given, ("role", "content", "name", "reasoning_content"), dialects.MESSAGE
-        )
+        message = self._fields.nested("messages", given, ("role", "content", "name", "reasoning_content"), MESSAGE)
         content = message.pop("content", None)
         has_texts = "role" in message and all(isinstance(value, str) for value in message.values())
         if not has_texts or not isinstance(content, str | list):
@@ -53,14 +52,14 @@ class ChatReader:
         is_text = isinstance(given, dict) and given.get("type", "text") in _TEXT_TYPES
         if not is_text or not isinstance(given.get("text"), str):
             raise ArgumentError("A part of `messages` should be of the type text, image_url or video_url.")
-        return {**self._fields.nested("messages", given, ("type", "text"), dialects.TEXT_PART), "type": "text"}
+        return {**self._fields.nested("messages", given, ("type", "text"), TEXT_PART), "type": "text"}
 
     def _media_part(self, kind: str, given: Json) -> Json:
         self._media_count += 1
         require_within("chat_media", self._media_count, "The chat")
         field = f"{kind}_url"
         known = {"url", *_OPTIONS[kind]}
-        dialect = dialects.MEDIA_PART | dialects.Dialect(aliases={kind: "url", field: "url"})
+        dialect = MEDIA_PART | Dialect(aliases={kind: "url", field: "url"})
         own = self._fields.nested("messages", given, known, dialect)
         if isinstance(own.get("url"), Mapping):  # OpenAI's form, in which the options may lie beside the URL
             for name, value in self._fields.nested(field, own.pop("url"), known, dialect).items():
@@ -69,9 +68,9 @@ class ChatReader:
         url = own.pop("url", None)
         source: Any
         if kind == "video" and (frames := frame_urls(url)):
-            source = [self._files.path_of(field, frame) for frame in frames]
+            source = [self._path_of(field, frame) for frame in frames]
         else:
-            source = self._files.path_of(field, url)
+            source = self._path_of(field, url)
         return {"type": kind, kind: source, **self._shared_options(kind, own), **own}
 
     def _shared_options(self, kind: str, own: Json) -> Json:
