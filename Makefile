@@ -25,7 +25,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/kernels/test_torch.py \
 	tests/kernels/test_native.py \
 	$(wildcard tests/cosmos3/test_*_parity.py tests/cosmos3/test_*_pipeline.py) tests/cosmos3/test_editing.py \
-	tests/text/test_vision.py tests/apps/test_cli.py tests/apps/test_batch.py tests/apps/server/test_text_routes.py
+	tests/text/test_vision.py tests/apps/test_cli.py tests/apps/test_batch.py tests/apps/server/routes/test_text.py
 
 .PHONY: run test test-quick lint wheel bench bench-vllm-omni gpu gpu-dry gpu-wheels
 

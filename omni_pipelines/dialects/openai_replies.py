@@ -38,7 +38,8 @@ class Reply:
         return self.identity | {"object": self.chunk_kind, "choices": [], "usage": self.usage(output)}
 
     def usage(self, output: TextOutput) -> Json:
-        read, written = sum((output.prompt_tokens or [])[:: self.copies]), sum(map(len, output.token_ids))
+        read = sum(output.prompt_tokens[:: self.copies])
+        written = sum(map(len, output.token_ids))
         cached = {"cached_tokens": sum(output.reused_tokens[:: self.copies])}
         return {
             "prompt_tokens": read,

@@ -43,10 +43,8 @@ MEDIA = EVERY_ROUTE | Dialect(
     | each("progressive_mode progressive_levels progressive_delta perf_dump_path", LEFT_OUT)
     | each("enable_teacache enable_cache_dit enable_upscaling", OFF)
     | {"output_quality": ("default",)},
-    harmless=names_in(
-        "moderation true_cfg_scale generator_device vae_use_slicing vae_use_tiling allow_dynamic_batching"
-    )
-    | names_in("return_stage_metrics profile profile_all_stages num_profiled_timesteps")
+    harmless=names_in("moderation true_cfg_scale generator_device vae_use_slicing vae_use_tiling")
+    | names_in("allow_dynamic_batching return_stage_metrics profile profile_all_stages num_profiled_timesteps")
     # These only tune what `enable_frame_interpolation` and `enable_upscaling` would turn on.
     | names_in("frame_interpolation_exp frame_interpolation_scale frame_interpolation_model_path")
     | names_in("upscaling_scale upscaling_model_path"),

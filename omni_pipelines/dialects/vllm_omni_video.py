@@ -16,9 +16,9 @@ from omni_pipelines.dialects.common import (
 from omni_pipelines.dialects.http_fields import Fields, PathOf
 from omni_pipelines.dialects.http_values import BOOL, NUMBER, WHOLE, coerced, is_json, json_value, one_of, plain
 from omni_pipelines.dialects.vllm_omni import Adapters, for_mode, take_settings
+from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.file_kinds import is_still
 from omni_pipelines.spec.modes import mode_for, parameters_of
 from omni_pipelines.spec.tiers import LANDSCAPE
 from omni_pipelines.spec.values import as_list
@@ -180,7 +180,7 @@ def _take_repeated_sizes(arguments: dict[str, Any]) -> dict[str, int]:
 
 def _confirm_action_size(repeated: dict[str, int], plan: Any) -> None:
     """Clients state the size of the input, or that of its tier."""
-    height, width = plan.videos[0].size
+    height, width = plan.clips[0].size
     canvases = [size[::order] for size in LANDSCAPE[plan.request.resolution_tier] for order in (1, -1)]
     allowed = [(height, width), (plan.workload.height, plan.workload.width), *canvases]
     if (repeated.get("height"), repeated.get("width")) not in allowed:

@@ -7,11 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from omni_models.runtime import memory
+from omni_pipelines import Estimator, Loading, Workload
 from omni_pipelines.apps.cli.placement import Loading as LoadingFlags
 from omni_pipelines.apps.server.limits import ServerLimits
-from omni_pipelines.cosmos3.memory import Estimator, Loading
-from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.spec.limits import limit
 
 Call = tuple[str, dict[str, Any]]  # a mode and its arguments
@@ -51,7 +49,7 @@ class MemoryPlan:
         probe = Workload(1024, 1024, samples=2**20)  # so large that only the cost of a token counts
         probe_bytes = estimator.footprint(probe, Loading(pipeline.transformer.dtype)).working
         probe_tokens = probe.tokens(estimator.checkpoint)
-        free_bytes = memory.free_bytes(pipeline.device)
+        free_bytes = estimator.free_bytes(pipeline.device)
         return replace(self._limits, max_media_tokens=free_bytes * probe_tokens // probe_bytes)
 
     def _in_the_same_precision(self, calls: list[Call]) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from omni_models.runtime.memory import is_out_of_memory
-from omni_pipelines import ArgumentError, ContextLengthError, UnsafeContentError
+from omni_pipelines import ArgumentError, ContextLengthError, UnsafeContentError, is_out_of_memory
 
 LOG = logging.getLogger("omni_pipelines.server")
 CLIENT_LEFT = 499  # as nginx logs it. Nobody receives this status.

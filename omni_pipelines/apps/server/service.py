@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from omni_models.runtime.memory import is_offloaded
 from omni_pipelines import CallFuture, Plan, TextPipeline
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.apps.server.limits import ServerLimits
@@ -28,7 +27,9 @@ class Service:
         media_folder: Path | None,
         allow_urls: bool,
     ) -> None:
-        self.limits, self.media_folder, self.allow_urls = limits, media_folder, allow_urls
+        self.limits = limits
+        self.media_folder = media_folder
+        self.allow_urls = allow_urls
         self._pipelines: dict[str, Any] = {}
         self._llm = llm
         self.why_no_llm: str | None = None
@@ -47,7 +48,7 @@ class Service:
             self._pipelines[mode].set_progress_bar_config(disable=True)
         if llm is not None:
             return
-        self.why_no_llm = _why_the_reasoner_is_unusable(pipeline.transformer)
+        self.why_no_llm = _why_the_reasoner_is_unusable(pipeline)
         if self.why_no_llm is None:
             self._llm = TextPipeline.from_pipe(pipeline, enable_tokenization_cache=True)
 
@@ -86,8 +87,9 @@ class Service:
         return await self.queue.result_of(self.submit(plan))
 
 
-def _why_the_reasoner_is_unusable(transformer: Any) -> str | None:
-    if is_offloaded(transformer) or transformer.text_source is not None:
+def _why_the_reasoner_is_unusable(pipeline: Cosmos3Pipeline) -> str | None:
+    transformer = pipeline.transformer
+    if pipeline.is_offloaded or transformer.text_source is not None:
         return f"This server keeps its text tower out of memory. {_LLM_ADVICE}"
     # A model that was never trained on text, such as mini, has an LM head of zeros. A corner of it shows that.
     if not transformer.lm_head.weight[:64, :64].float().any():

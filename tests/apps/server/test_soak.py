@@ -17,12 +17,12 @@ from tests.helpers.serving import picture_of, png, served_by_the_command, until
 
 COUNT = int(os.environ.get("SOAK_REQUESTS", 160))
 CLIENTS, VARIANTS = 16, 7
-(PICTURE,) = smooth_frames(1, 32, 32)
+(IMAGE,) = smooth_frames(1, 32, 32)
 
 
 def test_no_wrong_result_no_5xx_and_no_growth(ours, llm_folder, tmp_path):
-    pictures, llm = ours("mini"), TextPipeline.from_pretrained(llm_folder("qwen2"))
-    clips = ours("mini", Cosmos3VideoPipeline)
+    images, llm = ours("mini"), TextPipeline.from_pretrained(llm_folder("qwen2"))
+    videos = ours("mini", Cosmos3VideoPipeline)
 
     def call(n):
         colour = ("red", "green", "blue")[n % VARIANTS % 3]
@@ -30,17 +30,17 @@ def test_no_wrong_result_no_5xx_and_no_growth(ours, llm_folder, tmp_path):
 
     @cache
     def expected(kind, n):
-        if kind == "clip":
-            return np.int16(read_clip(*clips(**call(n), num_frames=3).save(tmp_path / "expected.mp4")))
+        if kind == "video":
+            return np.int16(read_clip(*videos(**call(n), num_frames=3).save(tmp_path / "expected.mp4")))
         if kind == "text":
             return llm(call(n)["prompt"], max_new_tokens=6).texts[0], llm.embed(call(n)["prompt"])[0]
-        return np.int16(
-            pictures(**call(n), **({"image": PICTURE, "strength": 0.7} if kind == "edit" else {})).images[0]
-        )
+        return np.int16(images(**call(n), **({"image": IMAGE, "strength": 0.7} if kind == "edit" else {})).images[0])
 
-    def assert_clip(reply, n):
-        """Rounding in a shared pass may change what H.264 keeps, by much less than another seed would."""
-        distances = [np.abs(read_clip(io.BytesIO(reply.content)) - expected("clip", x)).mean() for x in range(VARIANTS)]
+    def assert_video(reply, n):
+        """Rounding in a shared forward pass may change what H.264 keeps, by much less than another seed would."""
+        distances = [
+            np.abs(read_clip(io.BytesIO(reply.content)) - expected("video", x)).mean() for x in range(VARIANTS)
+        ]
         assert np.argmin(distances) == n % VARIANTS
 
     def ask(n):
@@ -53,10 +53,10 @@ def test_no_wrong_result_no_5xx_and_no_growth(ours, llm_folder, tmp_path):
                 path = ("images/generations", "videos/sync")[n // 20 % 2]
                 assert client.post(f"/v1/{path}", json=call(n) | {"num_inference_steps": 200}, timeout=0.05).ok
         elif kind == 2:
-            assert_clip(client.post("/v1/videos/sync", data=call(n) | {"num_frames": 3}), n)
+            assert_video(client.post("/v1/videos/sync", data=call(n) | {"num_frames": 3}), n)
         elif kind == 3:
             job = client.finished(client.post("/v1/videos", json=call(n) | {"num_frames": 3}))
-            assert_clip(client.get(f"/v1/videos/{job['id']}/content"), n)
+            assert_video(client.get(f"/v1/videos/{job['id']}/content"), n)
         elif kind < 8:
             reply = client.post("/v1/completions", json={"prompt": call(n)["prompt"], "max_tokens": 6})
             assert reply.json()["choices"][0]["text"] == expected("text", variant)[0]
@@ -64,12 +64,12 @@ def test_no_wrong_result_no_5xx_and_no_growth(ours, llm_folder, tmp_path):
             (row,) = client.post("/v1/embeddings", json={"input": call(n)["prompt"]}).json()["data"]
             assert torch.allclose(torch.tensor(row["embedding"]), expected("text", variant)[1], atol=1e-4)
         else:
-            edit = {"data": call(n) | {"strength": 0.7}, "files": {"image": png(PICTURE)}}
+            edit = {"data": call(n) | {"strength": 0.7}, "files": {"image": png(IMAGE)}}
             reply = client.post("/v1/images/edits", **edit) if kind < 12 else client.draw(**call(n))
             served = np.int16(picture_of(reply.json()["data"][0]["b64_json"]))
-            assert np.abs(served - expected("edit" if kind < 12 else "picture", variant)).max() <= 1
+            assert np.abs(served - expected("edit" if kind < 12 else "image", variant)).max() <= 1
 
-    for kind in ("clip", "text", "edit", "picture"):
+    for kind in ("video", "text", "edit", "image"):
         for variant in range(VARIANTS):
             expected(kind, variant)
     memory, folders = [], []

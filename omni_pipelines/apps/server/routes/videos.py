@@ -46,7 +46,8 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
     @router.post("/sync", openapi_extra=body)
     async def make(request: Request) -> Response:
         """Makes one video, and answers with its MP4."""
-        with ExitStack() as held, closing(RequestFiles(service)) as results:
+        with ExitStack() as held, ExitStack() as kept:
+            results = kept.enter_context(closing(RequestFiles(service)))
             plan, fields = await _plan(service, request, held, results)
             with in_clients_words(fields.client_names):
                 _require_one_video(plan)
@@ -56,7 +57,7 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
                 raise job.error
             facts = {"X-Request-Id": job.id, "X-Model": quote(service.model_names[0]), "X-Seed": str(job.facts["seed"])}
             facts["X-Inference-Time-S"] = f"{job.facts['inference_time_s']:.3f}"
-            return _video_reply(job.videos[0], facts | fields.headers)
+            return _video_reply(job.videos[0], facts | fields.headers, kept.pop_all())
 
     @router.get("")
     async def list_jobs(
@@ -93,7 +94,7 @@ def video_routes(service: Service, jobs: VideoJobs) -> APIRouter:
             raise ApiError(
                 404, "not_found", f"The job is {job.status}, and has no video with `index` {index}.", "index"
             )
-        return _video_reply(job.videos[index], query.headers)
+        return _video_reply(job.videos[index], query.headers, ExitStack())
 
     @router.delete("/{video_id}")
     async def delete(request: Request, video_id: str) -> dict[str, Any]:
@@ -119,9 +120,10 @@ def _require_one_video(plan: Plan[Any]) -> None:
         raise ArgumentError("This route cannot answer with actions. For this `mode`, start a job.")
 
 
-def _video_reply(path: Path, headers: dict[str, str]) -> Response:
-    """It is sent in pieces, so that a slow reader holds little memory."""
+def _video_reply(path: Path, headers: dict[str, str], kept: ExitStack) -> Response:
+    """It is sent in pieces, so that a slow reader holds little memory. `kept` is closed afterwards."""
     held = AsyncExitStack()
-    file = held.enter_context(path.open("rb"))  # It is opened at once, since it may be deleted while it is sent.
+    held.push(kept)
+    file = held.enter_context(path.open("rb"))  # It is opened at once, since its job may expire meanwhile.
     pieces = iter(partial(file.read, _PIECE_BYTES), b"")
     return HeldStream(pieces, held, headers | {"Content-Type": "video/mp4", "Content-Length": str(path.stat().st_size)})

@@ -74,7 +74,7 @@ def test_an_answer_keeps_to_its_response_format(client):
     assert isinstance(reply.choices[0].message.parsed.is_round, bool)
 
 
-def test_the_cookbooks_questions_on_a_picture_and_a_clip(client, llm, media):
+def test_the_cookbooks_questions_on_a_image_and_a_video(client, llm, media):
     (picture,), clip = smooth_frames(1, 16, 16), write_clip(media / "clip.mp4", smooth_frames(16, 16, 16), fps=4)
     text = {"type": "text", "text": "What is this?"}
     parts = [{"type": "image_url", "image_url": {"url": data_url(png(picture))}}]
@@ -136,6 +136,12 @@ def test_embeddings(client, llm, encoding):
 def test_a_refusal_names_its_field(client, fields, param, stream):
     reply = client.post("/v1/chat/completions", data=json.dumps({"messages": CHAT, "stream": stream} | fields))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_a_forms_numbers_are_coerced_but_its_texts_are_not(client, llm):
+    fields = {"prompt": "7", "max_tokens": "3", "temperature": "0.5", "seed": "1", "ignore_eos": "true"}
+    (choice,) = client.post("/v1/completions", data=fields).json()["choices"]
+    assert choice["text"] == llm("7", max_new_tokens=3, temperature=0.5, seed=1, ignore_eos=True).texts[0]
 
 
 def test_the_pipelines_own_names_are_fields(client):
