@@ -18,10 +18,9 @@ MEDIA = EVERY_ROUTE | Dialect(
     aliases=SHORT_NAMES
     | framework.ALIASES
     | accepted_aliases("generate_sound sound_gen frame_rate audio_reference enhance_prompt condition_frame_indexes")
-    | accepted_aliases("use_resolution_template use_duration_template")
+    | accepted_aliases("url images image_url use_resolution_template use_duration_template")
     | accepted_aliases("action action_fps action_view_point action_stats_path")
     | each("n num_outputs_per_prompt num_images_per_prompt num_videos_per_prompt", "count")
-    | each("url images image_url", "image")
     | each("image_reference video_reference input_references reference_url video_url video_path", "input_reference")
     | {"duration": "seconds", "audio_duration": "sound_duration"},
     fixed=dict.fromkeys(_NOT_FOR_CLIENTS, LEFT_OUT)  # Those that a route takes never come to this table.

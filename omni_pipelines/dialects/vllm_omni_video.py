@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from omni_pipelines.cosmos3.modes.action import ActionPlan
 from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.dialects.common import (
     PRESETS,
@@ -45,7 +46,7 @@ class VideoCall:
         fps = plan.request.fps
         if self.audio_seconds and abs(self.audio_seconds * fps - plan.total_frames) > _LENGTH_TOLERANCE:
             raise ArgumentError("`sound_duration` can only be the video's own {:g} seconds.", plan.total_frames / fps)
-        if self.repeated_sizes.keys() & {"width", "height"}:
+        if isinstance(plan, ActionPlan) and self.repeated_sizes.keys() & {"width", "height"}:
             _confirm_action_size(self.repeated_sizes, plan)
 
 
@@ -178,9 +179,9 @@ def _take_repeated_sizes(arguments: dict[str, Any]) -> dict[str, int]:
     return repeated
 
 
-def _confirm_action_size(repeated: dict[str, int], plan: Any) -> None:
+def _confirm_action_size(repeated: dict[str, int], plan: ActionPlan) -> None:
     """Clients state the size of the input, or that of its tier."""
-    height, width = plan.clips[0].size
+    height, width = plan.videos[0].size
     canvases = [size[::order] for size in LANDSCAPE[plan.request.resolution_tier] for order in (1, -1)]
     allowed = [(height, width), (plan.workload.height, plan.workload.width), *canvases]
     if (repeated.get("height"), repeated.get("width")) not in allowed:

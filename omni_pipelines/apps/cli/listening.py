@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import tyro
 
+import omni_pipelines
 from omni_pipelines.apps.cli.placement import Loading
 from omni_pipelines.apps.sites import Sites, is_loopback
 
@@ -40,13 +41,11 @@ class Listening(Loading):
 
     def require_guardrail(self, model: str, *, share: bool = False) -> None:
         """Refuses to offer others a Cosmos3 checkpoint without the guardrail that it asks for. It reads no weights."""
-        from omni_models.loading.files import locate, read_json
-
         is_for_others = share or self.no_auth or self.allow_host or not is_loopback(self.host)
         if not is_for_others or not self.safety_checker:
             return
-        folder = locate(model, ["model_index.json"], revision=self.revision)
-        asks_for_it = read_json(folder / "model_index.json").get("enable_safety_checker", True)
+        index = omni_pipelines.read_model_index(model, self.revision) or {}
+        asks_for_it = index.get("enable_safety_checker", True)
         if asks_for_it and find_spec("cosmos_guardrail") is None:
             raise ValueError(
                 f"{model} asks for NVIDIA's guardrail, which is not installed, so nothing that others make would be "

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import tyro
 
@@ -19,10 +19,13 @@ from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.quantization import Quantize
 
+if TYPE_CHECKING:
+    from omni_pipelines import Cosmos3Pipeline, TextPipeline
+
 
 class _Loaded(NamedTuple):
-    pipeline: Any  # This or the language model may be None.
-    llm: Any
+    pipeline: "Cosmos3Pipeline | None"
+    llm: "TextPipeline | None"
     limits: ServerLimits
 
 
@@ -114,11 +117,8 @@ class Serve(Listening):
         return loaded.result()
 
     def _load(self) -> _Loaded:
-        from omni_models.loading.files import locate
-
         model = self.model_name()
-        folder = locate(model, ["config.json", "transformer/config.json"], revision=self.revision)
-        if (folder / "transformer/config.json").exists():
+        if omni_pipelines.read_model_index(model, self.revision) is not None:
             return self._load_cosmos3(model)
         for flag in ("llm", "cache", "lora", "low_memory", "attention_backend"):
             if getattr(self, flag):
@@ -137,7 +137,7 @@ class Serve(Listening):
             pipeline.enable_cache(self.cache)
         return _Loaded(pipeline, llm, plan.limits_for(pipeline))
 
-    def _load_llm(self, name: str, revision: str | None, quantize: Quantize | None) -> Any:
+    def _load_llm(self, name: str, revision: str | None, quantize: Quantize | None) -> "TextPipeline":
         options = Placement(device=self.device, dtype=self.dtype, revision=revision).llm_options()
         llm = omni_pipelines.TextPipeline.from_pretrained(
             name, quantize=quantize, cuda_graphs=self.cuda_graphs, **options

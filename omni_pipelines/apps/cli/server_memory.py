@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from omni_pipelines import Estimator, Loading, Workload
+from omni_pipelines import Cosmos3Pipeline, Estimator, Loading, Workload
 from omni_pipelines.apps.cli.placement import Loading as LoadingFlags
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.limits import limit
@@ -41,7 +41,7 @@ class MemoryPlan:
         print(_ONLY_USUAL_SIZES, file=sys.stderr)
         return options
 
-    def limits_for(self, pipeline: Any) -> ServerLimits:
+    def limits_for(self, pipeline: Cosmos3Pipeline) -> ServerLimits:
         """A GPU that runs out of memory fails one request. A host kills the process, so no such request may start."""
         if pipeline.device.type == "cuda" or self._limits.max_media_tokens is not None:
             return self._limits

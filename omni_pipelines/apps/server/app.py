@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from omni_pipelines import TextPipeline
+from omni_pipelines import Cosmos3Pipeline, TextPipeline
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.limits import ServerLimits
@@ -28,7 +28,6 @@ from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.video_jobs import VideoJobs
 from omni_pipelines.apps.site_guard import SiteGuard
 from omni_pipelines.apps.sites import Sites, as_list
-from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from omni_pipelines import CallFuture, Plan, TextPipeline
+from omni_pipelines import CallFuture, Cosmos3Pipeline, Plan, TextPipeline
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.metrics import Metrics
 from omni_pipelines.apps.server.work_queue import WorkQueue
-from omni_pipelines.apps.visitors import choosable_adapters, public_name
-from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
+from omni_pipelines.apps.visitors import public_name
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES
 
@@ -66,7 +65,7 @@ class Service:
     @property
     def adapters(self) -> dict[str, str]:
         """The transformer's name of each adapter, by the name that clients use."""
-        labels = choosable_adapters(self._pipelines["image"].transformer) if self._pipelines else {}
+        labels = self._pipelines["image"].choosable_adapters() if self._pipelines else {}
         return {label: name for name, label in labels.items()}
 
     def require_model(self, name: Any) -> None:
@@ -93,5 +92,5 @@ def _why_the_reasoner_is_unusable(pipeline: Cosmos3Pipeline) -> str | None:
         return f"This server keeps its text tower out of memory. {_LLM_ADVICE}"
     # A model that was never trained on text, such as mini, has an LM head of zeros. A corner of it shows that.
     if not transformer.lm_head.weight[:64, :64].float().any():
-        return f"This model has not learnt to write. {_LLM_ADVICE}"
+        return f"This model was not trained to write text. {_LLM_ADVICE}"
     return None

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from torch import Tensor
+
 from omni_pipelines import CallFuture, Plan
 from omni_pipelines.apps.server.errors import ApiError, in_clients_words
 from omni_pipelines.apps.server.files import RequestFiles
 from omni_pipelines.apps.server.service import Service
+from omni_pipelines.spec.action_request import ActionRequest
 from omni_pipelines.spec.embodiments import find_embodiment
 
 _DENOISING_PERCENT = 95  # The rest is for decoding.
@@ -93,7 +96,7 @@ def _described_plan(plan: Plan[Any]) -> dict[str, Any]:
     }
 
 
-def _described_actions(actions: Any, request: Any) -> dict[str, Any]:
+def _described_actions(actions: Tensor, request: ActionRequest) -> dict[str, Any]:
     """[steps, width] for one sample, and [samples, steps, width] for several."""
     rows = actions[0] if len(actions) == 1 else actions
     return {

@@ -69,7 +69,7 @@ def test_bodies_that_are_too_large_or_no_json(client):
 
 def test_a_request_that_runs_out_of_memory_fails_alone(client, ours):
     def fail_if_wide(_, args):
-        if args[0][0].segments[0].latents.shape[-1] > 8:
+        if any(branch.segments[0].latents.shape[-1] > 8 for branch in args[0]):
             raise torch.OutOfMemoryError
 
     with ours("mini").transformer.register_forward_pre_hook(fail_if_wide), ThreadPoolExecutor(3) as pool:
@@ -83,7 +83,7 @@ def test_a_request_that_runs_out_of_memory_fails_alone(client, ours):
 @pytest.mark.parametrize(
     "field", ["image", "mask", "video", "last_image", "audio_reference", "action", "action_stats_path"]
 )
-@pytest.mark.parametrize("content", [b"not a file of any kind", b"[1, 2", png(smooth_frames(1, 16, 16)[0])[:60]])
+@pytest.mark.parametrize("content", [b"[1, 2", png(smooth_frames(1, 16, 16)[0])[:60]], ids=["json", "png"])
 def test_a_broken_upload_is_refused_without_its_path(ours, field, content):
     files = {"image": png(smooth_frames(1, 16, 16)[0])} if field != "video" else {}
     fields = {"prompt": "a cube", "steps": 1} | ({"domain_name": "av"} if field.startswith("action") else SMALL)

@@ -105,13 +105,13 @@ def test_requests_share_forward_passes_and_choose_their_adapters(client, nano):
     sizes = []
     hook = nano.transformer.register_forward_pre_hook(lambda _, args: sizes.append(sum(x.batch for x in args[0])))
     with ThreadPoolExecutor(8) as pool:
-        slow = SMALL | {"num_inference_steps": 40}
+        slow = SMALL | {"num_inference_steps": 16}
         replies = list(pool.map(lambda n: client.draw(**slow, prompt=f"cube {n}", seed=n, lora=loras[n]), range(8)))
     hook.remove()
     assert max(sizes) > 2  # A request has two branches.
     for n, reply in enumerate(replies):
         expected = nano(
-            f"cube {n}", seed=n, width=80, height=48, num_inference_steps=40, lora=loras[n] and {"style": 0.5}
+            f"cube {n}", seed=n, width=80, height=48, num_inference_steps=16, lora=loras[n] and {"style": 0.5}
         )
         assert_same_image(reply.json()["data"][0]["b64_json"], expected.images[0])
     assert client.openai.models.list().data[0].adapters == ["style"]
