@@ -24,8 +24,8 @@ from mini.evaluate import held_out
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import compare
 
-_PICTURES, _CLIENTS = 64, 8
-_PROMPTS = [prompt for prompt, _ in held_out(_PICTURES, solids=1)]
+_IMAGES, _CLIENTS = 64, 8
+_PROMPTS = [prompt for prompt, _ in held_out(_IMAGES, solids=1)]
 
 
 def serve_row(repeats: int) -> bool:
@@ -41,7 +41,7 @@ def serve_row(repeats: int) -> bool:
 
     with _server() as address:
 
-        def all_pictures(clients: int) -> Tensor:
+        def all_images(clients: int) -> Tensor:
             def timed_request(number: int) -> Tensor:
                 started = time.perf_counter()
                 file = _request(address, number)
@@ -49,11 +49,11 @@ def serve_row(repeats: int) -> bool:
                 return _pixels(file)
 
             with ThreadPoolExecutor(clients) as pool:
-                return torch.stack(list(pool.map(timed_request, range(_PICTURES))))
+                return torch.stack(list(pool.map(timed_request, range(_IMAGES))))
 
-        all_pictures(_CLIENTS), call_itself(0)
+        all_images(_CLIENTS), call_itself(0)
         latencies[_CLIENTS].clear()
-        many = compare(partial(all_pictures, _CLIENTS), partial(all_pictures, 1), repeats)
+        many = compare(partial(all_images, _CLIENTS), partial(all_images, 1), repeats)
         lone = compare(lambda: _pixels(_request(address, 0)), lambda: _pixels(call_itself(0)), 10 * repeats)
 
     print(replace(many, peer="one client"))
