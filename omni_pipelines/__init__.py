@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.training.train import TrainingOutput, train_lora
     from omni_pipelines.cosmos3.checkpoint import read_model_index
     from omni_pipelines.cosmos3.futures import CallFuture
+    from omni_pipelines.cosmos3.identity import identify_model, step_cache_settings
     from omni_pipelines.cosmos3.memory import Estimator, Loading
     from omni_pipelines.cosmos3.modes.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
     from omni_pipelines.cosmos3.plan import Plan, Workload
     from omni_pipelines.cosmos3.safety import UnsafeContentError
+    from omni_pipelines.cosmos3.saved_scheduler import saved_scheduler
     from omni_pipelines.cosmos3.sweep import SweepOutput
     from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
     from omni_pipelines.diffusion.stats import Stats
@@ -88,11 +90,14 @@ __all__ = [
     "Workload",
     "build_app",
     "build_demo",
+    "identify_model",
     "is_out_of_memory",
     "load_jobs",
     "read_metadata",
     "read_model_index",
     "render_batch",
+    "saved_scheduler",
+    "step_cache_settings",
     "train_lora",
 ]
 
@@ -128,6 +133,8 @@ _NAMES_BY_MODULE = {
     ".text.inputs": ["InputProcessor"],
     ".cosmos3.checkpoint": ["read_model_index"],
     ".cosmos3.pipeline": ["Cosmos3Pipeline"],
+    ".cosmos3.identity": ["identify_model", "step_cache_settings"],
+    ".cosmos3.saved_scheduler": ["saved_scheduler"],
     ".cosmos3.futures": ["CallFuture"],
     ".cosmos3.plan": ["Plan", "Workload"],
     ".cosmos3.memory": ["Estimator", "Loading"],

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from omni_pipelines.dialects import cells, framework
-from omni_pipelines.dialects.tables import is_note, joined, spelling_of
+from omni_pipelines.dialects.tables import is_note, spelling_of
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError, LimitError, Message
 from omni_pipelines.spec.modes import ALIASES, MODES, SETTINGS, SHORT_NAMES, parameters_of
@@ -147,7 +147,7 @@ def columns_of(headers: tuple[Any, ...], fields: TemplateFields = NO_FIELDS) -> 
     if faults.keys() - COLUMNS.keys():
         faults["advice"] = Message("To keep such a column as a label, start its name with `{}`.", LABEL_PREFIX)
     if faults:
-        raise ArgumentError("{}", joined(" ", list(faults.values())))
+        raise ArgumentError.join(" ", list(faults.values()))
     return [name if name in COLUMNS else None for name in names]
 
 
@@ -195,7 +195,7 @@ def read_cells(given: Mapping[Any, Any], fields: TemplateFields = NO_FIELDS) -> 
         except ValueError as error:
             faults.append(Message("`{}` {} (got {}).", name or header, error, shown(value)))
     if faults:
-        raise ArgumentError("{}", joined(" ", faults))
+        raise ArgumentError.join(" ", faults)
     return Cells(_with_width_and_height(values), labels)
 
 

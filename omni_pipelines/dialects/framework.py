@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from omni_pipelines.dialects import cells, common
-from omni_pipelines.dialects.tables import joined
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.modes import accepted_aliases
@@ -164,7 +163,7 @@ def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
         if values.get(name, only) != only:
             faults.append(Message("`{}` can only be {} here.", name, json.dumps(only)))
     if faults:
-        raise ArgumentError("{}", joined(" ", faults))
+        raise ArgumentError.join(" ", faults)
 
 
 def _set_input(job: FrameworkJob, values: dict[str, Any], files: Files) -> None:

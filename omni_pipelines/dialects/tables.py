@@ -6,7 +6,7 @@ import json
 import re
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -79,11 +79,7 @@ def fault_report(faults: Iterable[object]) -> Message | None:
     lines = list(islice(faults, _SHOWN_FAULTS + 1))
     if len(lines) > _SHOWN_FAULTS:
         lines[-1] = "... and more."
-    return joined("\n", lines) if lines else None
-
-
-def joined(separator: str, parts: Sequence[object]) -> Message:
-    return Message(separator.join(["{}"] * len(parts)), *parts)
+    return Message.join("\n", lines) if lines else None
 
 
 def _json_lines(text: str, path: Path) -> Iterator[Row]:

@@ -7,7 +7,6 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 from omni_models.layers.decoder import DecoderLayer
-from omni_pipelines import SeaCacheConfig
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.tuner import search as tuner
 from tests.helpers.media import smooth_frames
@@ -77,11 +76,11 @@ def test_with_no_winner_there_is_only_a_plot(folder_of, tmp_path, fair_clock):
 
 
 def test_a_choice_that_fails_on_the_other_prompts_gives_way_to_the_next(pipe, monkeypatch):
-    fast, slow, poor = (tuner.Candidate("SeaCache", str(n), SeaCacheConfig(n)) for n in (1, 2, 3))
+    fast, slow, poor = (tuner.Candidate("SeaCache", str(n), {"threshold": n}) for n in (1, 2, 3))
     scores = {"choose": {1: (3, 40), 2: (2, 40), 3: (9, 10)}, "check": {1: (3, 20), 2: (2, 35), 3: (9, 50)}}
     monkeypatch.setattr(tuner, "candidates", lambda *_: [poor, slow, fast])
     monkeypatch.setattr(
-        tuner.Bench, "score", lambda bench, choice: tuner.Score(*scores[bench.prompts[0]][choice.threshold], 1, [])
+        tuner.Bench, "score", lambda bench, choice: tuner.Score(*scores[bench.prompts[0]][choice["threshold"]], 1, [])
     )
     arguments = {"height": 16, "width": 16, "num_inference_steps": 1}
     tuning = tuner.tune(pipe, ["choose", "check"], arguments, tuner.Floor(30, 0), print)

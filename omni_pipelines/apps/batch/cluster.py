@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from omni_pipelines.apps.batch.jobs.job import Job
-from omni_pipelines.apps.batch.replica import DEPTH, Outcome, Replica, Setup
+from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import input_paths
 
 T = TypeVar("T")
 ATTEMPTS = 3
+DEPTH = 2  # groups in a worker at once: one renders while the other's files are encoded
 # The environment of a cluster that we start. Even with usage stats off, Ray queries the cloud metadata addresses to
 # learn where it runs. A proxy without a host makes those requests fail before they open a socket.
 LOCAL_ENVIRONMENT = {
@@ -56,12 +57,12 @@ def render_on_ray(
                 ray.kill(actor)
 
 
-def on_cluster(address: str, function: Callable[..., T], *arguments: Any) -> T:
+def on_cluster(address: str, function: Callable[[], T]) -> T:
     """Calls the function on one of the cluster's machines, which have the model whereas this one may not."""
     with _connected(address) as (ray, _):
         _replicas(ray, None, on_cpu=True)  # Ray itself would wait for ever if no machine takes work.
         try:
-            result: T = ray.get(ray.remote(function).remote(*arguments))
+            result: T = ray.get(ray.remote(lambda: function()).remote())  # Ray takes no `partial`.
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
     return result

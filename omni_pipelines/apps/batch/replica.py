@@ -3,23 +3,25 @@
 import dataclasses
 import gc
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from itertools import islice
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from omni_models.runtime.memory import is_out_of_memory
+from omni_pipelines import is_out_of_memory
 from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.public_names import bare_name
 
-DEPTH = 2  # groups in a replica at once: one renders while the other's files are encoded
+_NO_COPIES: Mapping[str, Path] = MappingProxyType({})
 
 
 class Outcome(NamedTuple):
@@ -48,83 +50,109 @@ class Replica:
             device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
             options = {**device, **setup.load_options}
             self.loaded = pipeline_class("image").from_pretrained(setup.model, **options)
-            if setup.weights_digest not in (None, self.loaded._published.weights.digest):
+            if setup.weights_digest not in (None, self.loaded.weights_digest):
                 raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
         self.pipelines: dict[str, Any] = {}
         self.fits: dict[str, int] = {}  # by shape, the largest batch still worth trying
-        self.rendering = threading.Lock()
-        self.stopped = threading.Event()
+        # Two groups at once would share forward passes by chance, and a resumed batch could then round differently.
+        self.one_at_a_time = threading.Lock()
 
-    def render_all(self, groups: Iterable[list[Job]]) -> Iterator[list[Outcome]]:
-        waiting = iter(groups)
-        with ThreadPoolExecutor(DEPTH) as pool:
-            try:
-                running = {pool.submit(self.render, group) for group in islice(waiting, DEPTH)}
-                while running:
-                    done, running = wait(running, return_when=FIRST_COMPLETED)
-                    running |= {pool.submit(self.render, group) for group in islice(waiting, len(done))}
-                    yield from (future.result() for future in done)
-            finally:
-                self.stopped.set()
+    def render_all(
+        self, groups: Iterable[list[Job]], copies: Mapping[str, Path] = _NO_COPIES
+    ) -> Iterator[list[Outcome]]:
+        """A group is encoded while the next renders. A group that fails is halved, down to the job at fault."""
+        waiting = deque(groups)
+        finished: list[tuple[Job, Any]] = []  # each with its output, or the reason why it has none
+        while waiting:
+            group = waiting.popleft()
+            if len(group) > self.fits.get(shape_of(group[0]), len(group)):
+                waiting.extendleft(reversed(_halves(group)))
+                continue
+            with self._rendering(group, copies) as future:
+                yield [self._encode(*pair) for pair in finished]
+                error = future.exception()
 
-    def render(self, group: list[Job], inputs: Mapping[str, bytes] | None = None) -> list[Outcome]:
-        """`inputs` holds the input files by path, for a machine that does not have them."""
+            if error is None:
+                finished = [(job, future.result().select(index)) for index, job in enumerate(group)]
+                continue
+            self._recover(group, error)
+            if len(group) == 1:
+                finished = [(group[0], _describe(error))]
+            else:
+                finished = []
+                waiting.extendleft(reversed(_halves(group)))
+        yield [self._encode(*pair) for pair in finished]
+
+    def render(self, group: list[Job], inputs: Mapping[str, bytes]) -> list[Outcome]:
+        """For a machine that does not have the input files. `inputs` holds them, by path."""
         with TemporaryDirectory() as folder:
             copies = {}
-            for number, (path, data) in enumerate((inputs or {}).items()):
-                copies[path] = Path(folder, f".{number}", bare_name(path))  # The saved settings hold this name.
+            for number, (path, data) in enumerate(inputs.items()):
+                copies[path] = Path(folder, str(number), bare_name(path))  # The saved settings hold this name.
                 copies[path].parent.mkdir()
                 copies[path].write_bytes(data)
-            with self.rendering:
-                results = self._isolating(group, copies)
-            return [self._encode(job, result, Path(folder)) for job, result in zip(group, results, strict=True)]
+            return [outcome for outcomes in self.render_all([group], copies) for outcome in outcomes]
 
-    def _isolating(self, group: list[Job], copies: Mapping[str, Path]) -> list[Any]:
-        """An output or an error message for each job. A group that fails is bisected to find the job at fault."""
-        shape = shape_of(group[0])
-        if self.stopped.is_set():
-            return ["Stopped."] * len(group)
-        if len(group) <= self.fits.get(shape, len(group)):
+    @contextmanager
+    def _rendering(self, group: list[Job], copies: Mapping[str, Path]) -> Iterator[Future[Any]]:
+        """If the block is left early, as by Ctrl-C, the call is cancelled."""
+        with self.one_at_a_time:
+            future = self._submit(group, copies)
             try:
-                output = self._call(group, copies)
-                return [output.select(index) for index in range(len(group))]
-            except Exception as error:
-                message = _describe(error)
-                too_large = is_out_of_memory(error)
-            # Free memory outside the handler, because inside it the traceback still holds the call's tensors.
-            if too_large:
-                gc.collect()
-                torch.cuda.empty_cache()
-                self.fits[shape] = (len(group) + 1) // 2
-            if len(group) == 1:
-                return [message]
-        half = (len(group) + 1) // 2
-        return self._isolating(group[:half], copies) + self._isolating(group[half:], copies)
+                yield future
+            finally:
+                future.cancel()
+                wait([future])
 
-    def _call(self, group: list[Job], copies: Mapping[str, Path]) -> Any:
-        mode = group[0].pipeline
+    def _submit(self, group: list[Job], copies: Mapping[str, Path]) -> Future[Any]:
+        per_job = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
+        arguments = per_job[0] | {"step_cache": self.setup.step_cache}
+        for name in varying_arguments(group[0]):
+            arguments[name] = [job_arguments[name] for job_arguments in per_job]
+
+        ended: Future[Any] = Future()
+        try:
+            pipeline = self._pipeline_for(group[0].pipeline)
+            if pipeline.transformer.ranks is None:
+                return pipeline.submit(**arguments)
+            ended.set_result(pipeline(**arguments))  # With `parallel`, nothing runs in the background.
+        except Exception as error:
+            ended.set_exception(error)
+        return ended
+
+    def _pipeline_for(self, mode: str) -> Any:
         if mode not in self.pipelines:
             self.pipelines[mode] = pipeline_class(mode).from_pipe(self.loaded)
             self.pipelines[mode].set_progress_bar_config(disable=True)
-        per_job = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
-        arguments = dict(per_job[0])
-        for name in varying_arguments(group[0]):
-            arguments[name] = [job_arguments[name] for job_arguments in per_job]
-        cancel = None if self.loaded.transformer.ranks else self.stopped  # Parallel processes cannot stop alone.
-        return self.pipelines[mode](**arguments, step_cache=self.setup.step_cache, cancel=cancel)
+        return self.pipelines[mode]
 
-    def _encode(self, job: Job, result: Any, folder: Path) -> Outcome:
+    def _recover(self, group: list[Job], error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            raise error
+        if is_out_of_memory(error):
+            self.fits[shape_of(group[0])] = len(_halves(group)[0])
+            error.__traceback__ = error.__context__ = error.__cause__ = None  # They hold the call's tensors.
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _encode(self, job: Job, result: Any) -> Outcome:
         if isinstance(result, str):
             return Outcome(job, error=result)
-        try:
-            paths = result.save(folder / job.name, metadata=self.setup.metadata)
-        except (ValueError, OSError) as error:
-            return Outcome(job, error=_describe(error))
-        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        with TemporaryDirectory() as folder:
+            try:
+                paths = result.save(Path(folder, job.name), metadata=self.setup.metadata)
+            except (ValueError, OSError) as error:
+                return Outcome(job, error=_describe(error))
+            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return Outcome(job, files, result.settings[0])
 
 
-def _describe(error: Exception) -> str:
+def _halves(group: list[Job]) -> list[list[Job]]:
+    middle = (len(group) + 1) // 2
+    return [group[:middle], group[middle:]]
+
+
+def _describe(error: BaseException) -> str:
     if isinstance(error, ValueError | OSError):
         return str(error)
     return f"{type(error).__name__}: {error}"

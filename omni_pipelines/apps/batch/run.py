@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from omni_models.cosmos3.media_attention import if_approximate
+from omni_pipelines import identify_model, step_cache_settings
+from omni_pipelines.apps.batch import cluster
 from omni_pipelines.apps.batch.groups import group_jobs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.jobs.load import Source, load_jobs
@@ -17,17 +19,10 @@ from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
 from omni_pipelines.apps.batch.shards import Shard
 from omni_pipelines.apps.batch.store.folder import Folder
 from omni_pipelines.apps.batch.store.keys import Origin
+from omni_pipelines.apps.batch.store.log import recorded_dtypes
 from omni_pipelines.apps.batch.store.manifest import Manifest
 from omni_pipelines.apps.batch.store.migrate import Version1
 from omni_pipelines.apps.batch.store.sheet import SHEET
-from omni_pipelines.apps.batch.weights import (
-    leaves_dtype_open,
-    loaded_weights,
-    model_names,
-    named_weights,
-    recorded_dtype,
-)
-from omni_pipelines.diffusion.step_caches.config import active_step_cache, read_step_cache, to_json
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
@@ -99,15 +94,17 @@ def render_batch(
         if value is not None and (not isinstance(value, int) or value < 1):
             raise ArgumentError("`{}` should be at least 1 (got {!r}).", name, value)
     part = None if shard is None else Shard.parse(shard)
-    on_ray = workers is not None or ray_address is not None
-    setup, keyed = _setup(model, load_options, step_cache, metadata, on_ray=on_ray)
+    is_named = isinstance(model, str | os.PathLike)
+    if not is_named and (workers is not None or ray_address is not None or load_options):
+        raise ArgumentError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
+    cache = step_cache_settings(step_cache, None if is_named else model)  # as data, since a worker may lack its file
     # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
     checked = load_jobs(jobs, allow_urls=allow_urls)
     target = Path(folder).expanduser()
-    setup, weights = _with_weights(setup, ray_address, None if overwrite else recorded_dtype(target, checked))
-    version_1 = Version1.of(setup.model, load_options, keyed)
-    origin = Origin(keyed, weights, model_names(setup.model, load_options), version_1)
 
+    setup = Setup(os.fspath(model) if is_named else model, load_options, step_cache and cache, metadata)
+    resumed_dtypes = None if overwrite else recorded_dtypes(target, (job.name for job in checked))
+    setup, origin = _identified(setup, {"cache": cache, "metadata": metadata}, ray_address, resumed_dtypes)
     store = Folder(target, part)
     with store.locked():
         manifest = Manifest(store, origin, checked, overwrite=overwrite)
@@ -125,44 +122,24 @@ def render_batch(
     return BatchReport(target, rendered, skipped, failed, pruned or [], pruning_waits=pruned is None)
 
 
-def _setup(
-    model: Any, load_options: dict[str, Any], step_cache: Any, metadata: bool, *, on_ray: bool
-) -> tuple[Setup, dict[str, Any]]:
-    """What a replica needs, and the options that are part of each job's key."""
-    if isinstance(model, str | os.PathLike):
-        model = os.fspath(model)
-        choice = read_step_cache(step_cache) if step_cache else None
-        attention = if_approximate(load_options.get("attention_backend"))
-        quantize = load_options.get("quantize")
-    elif on_ray or load_options:
-        raise ArgumentError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
-    else:
-        choice = active_step_cache(model.transformer, step_cache)
-        attention = model.transformer.approximate_attention
-        quantize = model.transformer.quantization
-    cache = to_json(choice) if choice else None  # Sent as data, since a worker may not have the file.
-    approximations = {"quantize": quantize, "attention_backend": attention}
-    keyed = {"cache": cache, "metadata": metadata} | {key: value for key, value in approximations.items() if value}
-    return Setup(model, load_options, step_cache and cache, metadata), keyed
+def _identified(
+    setup: Setup, options: dict[str, Any], ray_address: str | None, resumed_dtypes: dict[str, str] | None
+) -> tuple[Setup, Origin]:
+    """Identifies the model, and binds the setup to its weights. Unless a dtype is asked for, a batch keeps its own."""
+    identify = partial(identify_model, setup.model, **setup.load_options)
+    identity = identify() if ray_address is None else cluster.on_cluster(ray_address, identify)
+    keyed = options | identity.approximations
+    weights = identity.weights
+    if not isinstance(setup.model, str):
+        version_1 = Version1.of_loaded(setup.model.name_or_path or "", keyed, identity.names | weights | keyed)
+        return setup, Origin(keyed, weights, identity.names, version_1)
 
-
-def _with_weights(
-    setup: Setup, ray_address: str | None, resumed_dtype: dict[str, str] | None
-) -> tuple[Setup, dict[str, Any]]:
-    """Describes the weights, and binds the setup to them. Unless a dtype is asked for, a batch keeps its own."""
-    model, options = setup.model, setup.load_options
-    if not isinstance(model, str):
-        return setup, loaded_weights(model)
-    if ray_address is None:
-        weights = named_weights(model, options)
-    else:
-        from omni_pipelines.apps.batch.cluster import on_cluster
-
-        weights = on_cluster(ray_address, named_weights, model, options)
-    if resumed_dtype and resumed_dtype != weights["dtype"] and leaves_dtype_open(options):
-        weights["dtype"] = resumed_dtype
-        options = {**options, "torch_dtype": {"default": resumed_dtype["transformer"], "vae": resumed_dtype["vae"]}}
-    return replace(setup, load_options=options, weights_digest=weights["digest"]), weights
+    version_1 = Version1.of_named(setup.model, keyed, setup.load_options)
+    if identity.has_default_dtype and resumed_dtypes and resumed_dtypes != weights["dtype"]:
+        weights = weights | {"dtype": resumed_dtypes}
+        torch_dtype = {"default": resumed_dtypes["transformer"], "vae": resumed_dtypes["vae"]}
+        setup = replace(setup, load_options={**setup.load_options, "torch_dtype": torch_dtype})
+    return replace(setup, weights_digest=weights["digest"]), Origin(keyed, weights, identity.names, version_1)
 
 
 def _outcomes(
@@ -173,9 +150,7 @@ def _outcomes(
     if workers is None and ray_address is None:
         yield from Replica(setup).render_all(groups)
     else:
-        from omni_pipelines.apps.batch.cluster import render_on_ray
-
-        yield from render_on_ray(setup, groups, workers, ray_address)
+        yield from cluster.render_on_ray(setup, groups, workers, ray_address)
 
 
 @contextmanager
@@ -201,7 +176,9 @@ def _recorded(manifest: Manifest, outcomes: Iterable[list[Outcome]], done: int, 
             yield JobResult(outcome.job, files, outcome.error, done, total)
 
 
-def _reported(results: Iterable[JobResult], progress: Any, done: int, total: int) -> dict[str, str]:
+def _reported(
+    results: Iterable[JobResult], progress: bool | Callable[[JobResult], object], done: int, total: int
+) -> dict[str, str]:
     """Returns the failures."""
     failed = {}
     shows_bar = bool(progress) and not callable(progress)

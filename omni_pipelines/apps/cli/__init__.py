@@ -4,10 +4,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
-from importlib import import_module
 
 import tyro
 
+import omni_pipelines
 from omni_pipelines.apps.cli.batch import Batch
 from omni_pipelines.apps.cli.chat import Chat
 from omni_pipelines.apps.cli.check import Check
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("omni: stopped", file=sys.stderr)
         return 130
     except (ValueError, OSError, FloatingPointError, ImportError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not import_module("omni_models.runtime.memory").is_out_of_memory(error):
+        if isinstance(error, RuntimeError) and not omni_pipelines.is_out_of_memory(error):
             raise
         print("omni:", *getattr(error, "__notes__", ()), error, file=sys.stderr)
         return 1

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.sampling import Sampling
+from omni_pipelines.apps.cli.sampling import SamplingFlags
 from omni_pipelines.apps.cli.setting_flags import naming_flags
 
 _SHOWN_FAILURES = 20
@@ -18,14 +18,14 @@ _RUN_OPTIONS = ("batch_size", "overwrite", "workers", "ray_address", "shard", "p
 
 
 @dataclass
-class Batch(Sampling):
+class Batch(SamplingFlags):
     """Render a file of jobs to a folder. Run it again to do only what is missing or has changed.
 
     The sampling flags are defaults for what a job leaves out.
     """
 
     jobs: tyro.conf.Positional[tuple[str, ...]]
-    """Files or globs: .txt with a prompt on each line, .csv, .tsv, .json, .jsonl or .yaml."""
+    """Files or globs: .txt with a prompt on each line, .csv, .tsv, .json, .jsonl, .yaml or .parquet."""
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
     """The folder for the results, manifest.jsonl, metadata.jsonl and index.html."""
     dry_run: bool = False
@@ -79,13 +79,13 @@ class Batch(Sampling):
         print(report)
         return 1 if report.failed else 0
 
-    def _load_options(self, model: str, jobs: list[Any], folder: Path) -> dict[str, Any]:
-        from omni_pipelines.apps.batch.weights import recorded_dtype
+    def _load_options(self, model: str, jobs: "list[omni_pipelines.Job]", folder: Path) -> dict[str, Any]:
+        from omni_pipelines.apps.batch.store.log import recorded_dtypes
 
         if self.ray_address:  # The workers' devices are not known here.
             return self.given_options()
         calls = ((job.pipeline, job.arguments) for job in jobs)
-        resumed: Any = None if self.dtype or self.overwrite else recorded_dtype(folder, jobs)
+        resumed: Any = None if self.dtype or self.overwrite else recorded_dtypes(folder, (job.name for job in jobs))
         if resumed is None:
             return self.fitted_options(model, calls)
         # The plan may not choose another dtype. `render_batch` then sets the recorded one of each component.

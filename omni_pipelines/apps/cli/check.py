@@ -7,6 +7,7 @@ from typing import Any
 
 import tyro
 
+import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
 
 
@@ -72,13 +73,10 @@ class Check(Placement):
         return 0 if agrees else 1
 
     def _transformer_folder(self) -> Path:
-        from omni_models.cosmos3.checkpoint import read_config
-        from omni_models.loading.files import locate
-
-        folder = locate(self.model, ["transformer/*.json"], revision=self.revision) / "transformer"
-        if read_config(folder).quantization_config:
+        estimator = omni_pipelines.Estimator.of(self.model, self.revision)
+        if estimator.model.spec.quantization_config:
             raise ValueError(
                 f"{self.model} is an FP8 checkpoint, which diffusers runs only through NVIDIA's ModelOpt, so there is "
                 "nothing here to compare it with. Check the same model's bfloat16 checkpoint."
             )
-        return folder
+        return estimator.folder / "transformer"

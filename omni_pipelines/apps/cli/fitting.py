@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from omni_models.runtime import memory
-from omni_pipelines.cosmos3.memory import Estimator, Loading
-from omni_pipelines.cosmos3.plan import Workload
+from omni_pipelines import Estimator, Loading, Workload
 from omni_pipelines.spec.limits import gib
 
 
@@ -29,7 +27,7 @@ def fitted(
         return max(footprint.total for footprint in footprints)
 
     device = torch.device(options["device_map"])
-    free = memory.free_bytes(device)
+    free = Estimator.free_bytes(device)
     dtype = options.get("torch_dtype", estimator.dtype)
     asked = Loading(dtype, low_memory=bool(options.get("low_memory")), quantize=options.get("quantize"))
     ways = estimator.ways_to_load(asked, may_change_dtype="torch_dtype" not in options)
@@ -77,13 +75,13 @@ def _distinct(calls: Iterable[tuple[str, dict[str, Any]]]) -> Iterable[tuple[str
 def _advice(estimator: Estimator, need: Callable[[Loading], int], asked: Loading, device: torch.device) -> str:
     lean = Loading(torch.bfloat16, low_memory=True, quantize=asked.quantize)
     quantized = Loading(torch.bfloat16, low_memory=True, quantize="int8")
-    free = memory.free_bytes(device)
+    free = Estimator.free_bytes(device)
     remedies = []
     if need(lean) <= free:
         remedies.append(f"--dtype bfloat16 ({gib(need(lean))})")
     elif need(quantized) <= free and not estimator.model.spec.quantization_config:
         remedies.append(f"--low-memory --quantize int8 ({gib(need(quantized))})")
-    if device.type != "cpu" and need(lean) <= memory.free_bytes(torch.device("cpu")):
+    if device.type != "cpu" and need(lean) <= Estimator.free_bytes(torch.device("cpu")):
         remedies += ["--device cpu", "enable_group_offload in Python"]
     if not remedies:
         return "Try a smaller size, or Cosmos3-Edge."

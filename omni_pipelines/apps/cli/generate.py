@@ -12,7 +12,7 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
-from omni_pipelines.apps.cli.sampling import Sampling, text_or_file
+from omni_pipelines.apps.cli.sampling import SamplingFlags, text_or_file
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.files import require_writable
 from omni_pipelines.spec.errors import ArgumentError
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Generate(Sampling):
+class Generate(SamplingFlags):
     """Make an image or a video. Settings that you leave out take the recipe's values for the model.
 
     --control selects transfer, and --domain or --state selects actions. It is a video if the output is .mp4 or .gif,
-    or if you give --video, --frames, --fps or a flag for sound. --image is a video's first frame, unless --strength,
+    or if you give --video, --frames, --fps or a flag for audio. --image is a video's first frame, unless --strength,
     --mask or an output in .png or .jpg makes it the image to work on.
     """
 

@@ -4,10 +4,10 @@ import platform
 import warnings
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 import tyro
 
+import omni_pipelines
 from omni_pipelines.apps.cli.placement import pick_device
 
 
@@ -38,14 +38,14 @@ class Info:
     def _memory(self, model: str, given: dict[str, int]) -> int:
         import torch
 
-        from omni_models.runtime.memory import free_bytes
-        from omni_pipelines.cosmos3.memory import Estimator, Loading
+        from omni_pipelines import Estimator, Loading
         from omni_pipelines.spec.limits import gib
 
         estimator = Estimator.of(model, self.revision)
         device = torch.device(pick_device(self.device))
         dtype = estimator.dtype
-        print(f"{model} in {str(dtype).removeprefix('torch.')}, computed; {device} has {gib(free_bytes(device))} free")
+        free = estimator.free_bytes(device)
+        print(f"{model} in {str(dtype).removeprefix('torch.')}, computed; {device} has {gib(free)} free")
         ways = {"as it is": Loading(dtype), "--low-memory": Loading(dtype, low_memory=True)}
         if not estimator.model.spec.quantization_config:
             ways["--quantize int8"] = Loading(dtype, quantize="int8")
@@ -72,14 +72,14 @@ class Info:
             self._training_memory(estimator)
         return 0
 
-    def _training_memory(self, estimator: Any) -> None:
+    def _training_memory(self, estimator: "omni_pipelines.Estimator") -> None:
+        from omni_pipelines import Loading, Workload
         from omni_pipelines.apps.training.buckets import bucket_of
         from omni_pipelines.apps.training.settings import settings_for
-        from omni_pipelines.cosmos3.memory import Loading
-        from omni_pipelines.cosmos3.plan import Workload
         from omni_pipelines.spec.limits import gib
 
-        settings, frames = settings_for(estimator.checkpoint, {}), self.frames or 1
+        settings = settings_for(estimator.checkpoint, {})
+        frames = self.frames or 1
         height, width = bucket_of(estimator.checkpoint, settings, 9, 16, is_video=frames > 1)
         workload = Workload(self.width or width, self.height or height, frames, settings.train_batch_size, branches=1)
         loading = Loading(estimator.dtype, low_memory=settings.low_memory)

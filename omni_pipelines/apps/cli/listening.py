@@ -6,12 +6,12 @@ from importlib.util import find_spec
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import Loading
+from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.sites import Sites, is_loopback
 
 
 @dataclass(kw_only=True)
-class Listening(Loading):
+class Listening(LoadingFlags):
     host: str = "127.0.0.1"
     """The address to listen on. Only this machine can reach the default."""
     no_auth: tyro.conf.FlagCreatePairsOff[bool] = False

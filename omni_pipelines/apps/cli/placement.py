@@ -43,7 +43,7 @@ class Placement:
 
 
 @dataclass(kw_only=True)
-class Loading(Placement):
+class LoadingFlags(Placement):
     model: Annotated[str | None, tyro.conf.arg(aliases=["-m"])] = None
     """A Hub id, a folder, or mini (the default): a miniature that knows only coloured solids on a table."""
     safety_checker: bool = True

@@ -10,16 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from omni_models.loading.files import BUILTIN
+from omni_pipelines import saved_scheduler, step_cache_settings
 from omni_pipelines.apps.cli.nearby import candidates
-from omni_pipelines.apps.cli.placement import Loading
-from omni_pipelines.apps.cli.saved_scheduler import saved_scheduler
+from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.records import is_recorded_input, unrepeatable
-from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, read_step_cache
 from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.migrate import implied_arguments, mask_has_changed_meaning, upgraded_settings
 from omni_pipelines.media.public_names import bare_name, source_name
-from omni_pipelines.media.weights import weights_digest
+from omni_pipelines.media.weights import is_built_in, weights_digest
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.inputs import recorded
 from omni_pipelines.spec.modes import SETTINGS, request_class
@@ -52,9 +50,7 @@ class Replay:
         self._differences: list[str] = []
         self._check_record()
         self._chose_adapters = bool(self.settings.pop("lora", None))  # The record's `adapters` has their files.
-        self._scheduler = None
-        if self.record.get("scheduler"):
-            self._scheduler = saved_scheduler(self.record["scheduler"], self.settings.get("flow_shift", 1), source)
+        self._scheduler = saved_scheduler(self.record, source)
 
     def arguments(self, typed: dict[str, Any]) -> dict[str, Any]:
         """The file's settings under the typed ones, with each input that was found in place of its name."""
@@ -81,7 +77,7 @@ class Replay:
             arguments.pop("control_weights", None)
         return arguments | implied_arguments(self.record, arguments)
 
-    def loading_flags(self, given: Loading) -> dict[str, Any]:
+    def loading_flags(self, given: LoadingFlags) -> dict[str, Any]:
         """The record's values for the flags that the user left out."""
         names = ("attention_backend", "quantize", "dtype")
         flags = {name: self.record[name] for name in names if self.record.get(name) and not getattr(given, name)}
@@ -109,12 +105,12 @@ class Replay:
     def check_weights(self, pipeline: Any) -> None:
         """Another model is the user's choice, but other weights under the recorded name may be a surprise."""
         name, digest = self.record.get("model"), self.record.get("model_digest")
-        if digest and source_name(pipeline.name_or_path) == name and pipeline._published.weights.digest != digest:
+        if digest and source_name(pipeline.name_or_path) == name and pipeline.weights_digest != digest:
             self._cannot_repeat(f"other weights of {name}")
 
-    def step_cache(self) -> StepCacheConfig:
+    def step_cache(self) -> dict[str, Any] | None:
         try:
-            return read_step_cache(self.record["cache"])
+            return step_cache_settings(self.record["cache"])
         except ValueError as error:
             raise ValueError(f"The step cache in {self.source} cannot be used. {error}") from None
 
@@ -179,7 +175,7 @@ class Replay:
         name, digest = self.record.get("model"), self.record.get("model_digest")
         if not name:
             raise ArgumentError("{} does not say which model made it. Give `model`.", self.source)
-        if name in (folder.name for folder in BUILTIN.iterdir()):
+        if is_built_in(name):
             return name
         folders = filter(Path.is_dir, candidates(name, self.source) if digest else ())
         found = next((str(folder) for folder in folders if weights_digest(folder) == digest), None)

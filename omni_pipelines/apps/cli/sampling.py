@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from omni_pipelines.apps.cli.placement import Loading
+from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, given_settings, naming_flags
 from omni_pipelines.media.text_files import read_prompt_file
 
@@ -17,7 +17,7 @@ _FLAG_OF = {name: flag for flag, name in SETTING_OF.items()} | {
 
 
 @dataclass(kw_only=True)
-class Sampling(SettingFlags, Loading):
+class SamplingFlags(SettingFlags, LoadingFlags):
     negative_prompt: str | None = None
     negative_prompt_file: Path | None = None
     count: int = 1

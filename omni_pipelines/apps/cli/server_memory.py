@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from omni_pipelines import Cosmos3Pipeline, Estimator, Loading, Workload
-from omni_pipelines.apps.cli.placement import Loading as LoadingFlags
+from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.limits import limit
 

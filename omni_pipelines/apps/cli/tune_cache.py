@@ -77,7 +77,7 @@ class TuneCache(Placement):
             arguments["num_frames"] = self.frames
         kind.check_arguments(prompt=prompts, **arguments)
         pipeline = kind.from_pretrained(self.model, **self.load_options())
-        if "fixed_step_sampler_config" in pipeline.scheduler.config:
+        if pipeline.checkpoint.distilled_steps:
             raise ValueError("A distilled checkpoint takes a few fixed steps, which leaves nothing to tune.")
         pipeline.set_progress_bar_config(disable=True)
         pipeline.sessions.limit(max_bytes=0)  # With a prefix cache, only the first run would pay for the prefill.

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_models.loading.lora_files import read_adapter, write_adapter
+from omni_models.loading.lora_files import USUAL_NAME, read_adapter, write_adapter
 from omni_models.loading.lora_layers import adapter_state, linear_names
+from omni_pipelines import Cosmos3VFMTransformer
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.spec.errors import ArgumentError
 
+ADAPTER_FILE = USUAL_NAME
 _NAME = "trained"
 _GENERATION_TOWER = ("gen_layers.", "proj_in", "proj_out")
 
 
-def targets_of(transformer: Any, settings: TrainingSettings) -> dict[str, Any]:
+def targets_of(transformer: Cosmos3VFMTransformer, settings: TrainingSettings) -> dict[str, Any]:
     """The layers that `lora_layers` names, by their published names. The transformer may be on the meta device."""
     names = linear_names(transformer)
     targets: dict[str, str] = {}
@@ -35,8 +37,9 @@ def targets_of(transformer: Any, settings: TrainingSettings) -> dict[str, Any]:
 class Adapter:
     """Its weights are float32, whatever the model's are. It starts as peft's does: A uniform, and B zero."""
 
-    def __init__(self, transformer: Any, settings: TrainingSettings) -> None:
-        generator, rank = torch.Generator().manual_seed(settings.seed), settings.rank
+    def __init__(self, transformer: Cosmos3VFMTransformer, settings: TrainingSettings) -> None:
+        generator = torch.Generator().manual_seed(settings.seed)
+        rank = settings.rank
         start = {}
         for name, linear in targets_of(transformer, settings).items():
             down = torch.empty(rank, linear.in_features)
@@ -59,5 +62,9 @@ class Adapter:
         write_adapter(folder, None, tensors, config, {"omni_training": json.dumps(record)})
 
     def load(self, file: Path) -> None:
-        tensors, _ = read_adapter(file)
-        self.assign({name.removeprefix("transformer."): tensor for name, tensor in tensors.items()})
+        self.assign(read_weights(file))
+
+
+def read_weights(file: Path) -> dict[str, Tensor]:
+    tensors, _ = read_adapter(file)
+    return {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}

@@ -14,7 +14,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from omni_models.loading.lora_files import USUAL_NAME
+from omni_pipelines.apps.training.adapter import ADAPTER_FILE
 from omni_pipelines.apps.training.data_set import Sample, checked_samples
 from omni_pipelines.apps.training.examples import Found
 from omni_pipelines.apps.training.indexes import Example, caption_of, columns_in, examples_in
@@ -71,8 +71,8 @@ def adopt_files(record: dict[str, Any], folder: RunFolder, samples: list[Sample]
     own = read_record(folder.path)
     if own is not None and own.keys() == record.keys():  # Version 1 noted no digests, so added keys are the only sign.
         folder.files.adopt(folder.path / RECORD)
-    if _is_a_checkpoints_adapter(folder.path / USUAL_NAME, folder.checkpoints()):
-        folder.files.adopt(folder.path / USUAL_NAME)
+    if _is_a_checkpoints_adapter(folder.path / ADAPTER_FILE, folder.checkpoints()):
+        folder.files.adopt(folder.path / ADAPTER_FILE)
     _adopt_latents(record, folder, samples)
 
 
@@ -84,7 +84,7 @@ def _is_a_checkpoints_adapter(path: Path, checkpoints: list[Path]) -> bool:
         return data[8 + int.from_bytes(data[:8], "little") :]
 
     result = tensor_bytes(path)
-    return bool(result) and any(tensor_bytes(folder / USUAL_NAME) == result for folder in reversed(checkpoints))
+    return bool(result) and any(tensor_bytes(folder / ADAPTER_FILE) == result for folder in reversed(checkpoints))
 
 
 def _adopt_latents(record: dict[str, Any], folder: RunFolder, samples: list[Sample]) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from omni_kernels.transfer import send
 from omni_models.cosmos3.inputs import Branch
+from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.training.data_set import Sample
 from omni_pipelines.apps.training.draws import Draw
 from omni_pipelines.cosmos3.conditioning.frames import vision_segment
@@ -28,14 +29,15 @@ class Item(NamedTuple):
 class Objective:
     """The text tower has no adapter, so a caption's K/V needs no gradient and stays valid for the whole run."""
 
-    def __init__(self, pipeline: Any) -> None:
-        self.transformer, self.device = pipeline.transformer, pipeline.device
+    def __init__(self, pipeline: Cosmos3ImagePipeline) -> None:
+        self.transformer = pipeline.transformer
+        self.device = pipeline.device
         self.checkpoint = pipeline.checkpoint
         self.tokenizer = pipeline._current_tokenizer()
         self.cached_text = Cosmos3StateAdapter(pipeline.sessions, None, self.transformer, self.device)
 
     def loss(self, items: Sequence[Item]) -> Tensor:
-        """The mean of the samples' losses. They share one ragged pass, each with its own size and timestep."""
+        """The mean of the samples' losses. They share one ragged forward pass, each with its own size and timestep."""
         branches, targets = zip(*map(self._noised, items), strict=True)
         timesteps = send(torch.tensor([1000 * item.draw.sigma for item in items]), self.device)
         with self.cached_text.pinned():
@@ -55,15 +57,15 @@ class Objective:
         target[:, :, : draw.clean_frames] = 0
 
         request = sample.request(self.checkpoint)
-        shot = PromptMetadata(sample.height, sample.width, states_resolution=request.add_resolution_template)
+        metadata = PromptMetadata(sample.height, sample.width, states_resolution=request.add_resolution_template)
         if sample.frames is not None:
-            shot = replace(
-                shot,
+            metadata = replace(
+                metadata,
                 num_frames=len(sample.frames),
                 fps=request.model_fps,
                 states_duration=request.add_duration_template,
             )
         noisy = torch.lerp(latents, noise, draw.sigma)
-        segment = vision_segment(self.checkpoint, shot.fps, noisy, latents, range(draw.clean_frames))
-        text = "" if draw.drops_caption else format_prompt(sample.caption, shot, request.rules)
-        return text_branch(request, self.tokenizer, [text], shot.system_prompt, [segment]), target
+        segment = vision_segment(self.checkpoint, metadata.fps, noisy, latents, range(draw.clean_frames))
+        text = "" if draw.drops_caption else format_prompt(sample.caption, metadata, request.rules)
+        return text_branch(request, self.tokenizer, [text], metadata.system_prompt, [segment]), target

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.training.data_set import Sample
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.media.grid import labelled_grid
 
 
-def validation_grid(pipeline: Any, settings: TrainingSettings, first: Sample) -> Image.Image:
+def validation_grid(pipeline: Cosmos3ImagePipeline, settings: TrainingSettings, first: Sample) -> Image.Image:
     """A row for each prompt and a column for each seed, at the size of the first sample."""
     prompts, seeds = settings.validation_prompt or [first.caption], range(settings.num_validation_images)
     size = {"height": first.height, "width": first.width}

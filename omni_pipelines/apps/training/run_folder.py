@@ -13,11 +13,9 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from omni_models.loading.files import CheckpointError
-from omni_models.loading.lora_files import USUAL_NAME, read_adapter
-from omni_pipelines.apps.training.adapter import Adapter
+from omni_pipelines import CheckpointError
+from omni_pipelines.apps.training.adapter import ADAPTER_FILE, Adapter, read_weights
 from omni_pipelines.apps.training.own_files import OwnFiles
-from omni_pipelines.dialects.tables import joined
 from omni_pipelines.media.files import json_digest, replacing, require_writable
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import parse_json
@@ -63,7 +61,8 @@ class RunFolder:
     """`identity` is all that has to be equal for a run to go on from a checkpoint."""
 
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        self.path, self.identity = path, json.loads(json.dumps(identity))
+        self.path = path
+        self.identity = json.loads(json.dumps(identity))
         self.files = OwnFiles(path)
 
     @contextmanager
@@ -80,7 +79,7 @@ class RunFolder:
             yield
 
     def _require_unused(self) -> None:
-        if (self.path / USUAL_NAME).exists():
+        if (self.path / ADAPTER_FILE).exists():
             raise FileExistsError(
                 f"{self.path} has an adapter, and no checkpoint to go on from. Choose another folder."
             )
@@ -101,7 +100,7 @@ class RunFolder:
     def require_same_run(self, record: dict[str, Any]) -> None:
         differing = [name for name, value in self.identity.items() if record.get(name) != value]
         if differing:
-            listed = joined(", ", [Message("`{}` ({!r} then)", name, record.get(name)) for name in differing])
+            listed = Message.join(", ", [Message("`{}` ({!r} then)", name, record.get(name)) for name in differing])
             raise ArgumentError("{} holds a run that differs in {}. Choose another folder.", self.path, listed)
 
     def save_record(self, losses: list[float]) -> None:
@@ -112,7 +111,8 @@ class RunFolder:
         self, adapter: Adapter, optimizer: torch.optim.Optimizer, losses: list[float], keep: int | None
     ) -> None:
         """The folder gets its name only once it is whole, and loses it before it is deleted."""
-        partial, record = self.path / _PARTIAL, self._record(losses)
+        partial = self.path / _PARTIAL
+        record = self._record(losses)
         shutil.rmtree(partial, ignore_errors=True)
         adapter.save(partial, {name: value for name, value in record.items() if name != "losses"})
         state = optimizer.state_dict()["state"]
@@ -128,13 +128,13 @@ class RunFolder:
         if checkpoint.is_symlink() or not holds_a_run(checkpoint):
             return
         for path in list(checkpoint.iterdir()):
-            if path.name not in (USUAL_NAME, _OPTIMIZER, RECORD):
+            if path.name not in (ADAPTER_FILE, _OPTIMIZER, RECORD):
                 self.files.keep(path)
         shutil.rmtree(checkpoint.rename(self.path / _PARTIAL))
 
     def restore(self, adapter: Adapter, optimizer: torch.optim.Optimizer) -> None:
         latest = self.checkpoints()[-1]
-        adapter.load(latest / USUAL_NAME)
+        adapter.load(latest / ADAPTER_FILE)
         try:
             tensors = load_file(latest / _OPTIMIZER)
         except (SafetensorError, OSError) as error:
@@ -147,9 +147,9 @@ class RunFolder:
 
     def finish(self, losses: list[float]) -> None:
         """The last checkpoint's adapter becomes the result. The latents go, since a VAE turns them back into photos."""
-        last = self.checkpoints()[-1] / USUAL_NAME
-        read_adapter(last)  # A damaged one must not replace a good result.
-        with self.files.writing(USUAL_NAME) as partial:
+        last = self.checkpoints()[-1] / ADAPTER_FILE
+        read_weights(last)  # A damaged one must not replace a good result.
+        with self.files.writing(ADAPTER_FILE) as partial:
             shutil.copyfile(last, partial)
         self.save_record(losses)
         for folder in (self.path / LATENTS).glob("[0-9a-f]" * 32):

@@ -41,7 +41,7 @@ class TrainingSettings(Arguments):
     seed: Seed = 42
     max_train_steps: Count = 500
     num_train_epochs: Count | None = _about("In place of the steps.")
-    train_batch_size: Annotated[Count, Field(le=1024)] = _about("Samples in a pass, in each process.", 4)
+    train_batch_size: Annotated[Count, Field(le=1024)] = _about("Samples in a forward pass, in each process.", 4)
     gradient_accumulation_steps: Count = 2
     learning_rate: Positive = 5e-4
     lr_scheduler: Schedule = _about("A cosine or a line would reach 0 after twice the steps.", "cosine")

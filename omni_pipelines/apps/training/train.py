@@ -16,15 +16,13 @@ import torch
 from accelerate import Accelerator
 
 from omni_models.loading.files import locate
-from omni_models.loading.lora_files import USUAL_NAME
+from omni_pipelines import Cosmos3ImagePipeline, Estimator
 from omni_pipelines.apps.training import migrate
-from omni_pipelines.apps.training.adapter import targets_of
+from omni_pipelines.apps.training.adapter import ADAPTER_FILE, targets_of
 from omni_pipelines.apps.training.data_set import Sample, read_data_set
 from omni_pipelines.apps.training.run_folder import RunFolder, latest_record
 from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
 from omni_pipelines.apps.training.trainer import Trainer
-from omni_pipelines.cosmos3.memory import Estimator
-from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
 from omni_pipelines.media.defaults_file import default_dtype
 from omni_pipelines.media.files import json_digest
 from omni_pipelines.media.weights import weights_digest
@@ -64,7 +62,8 @@ def train_lora(
     """
     if not isinstance(model, str | os.PathLike):
         raise TypeError("`model` should be a Hub id or a folder, such as a loaded pipeline's `name_or_path`.")
-    estimator, output = Estimator.of(model, revision), Path(output_dir).expanduser()
+    estimator = Estimator.of(model, revision)
+    output = Path(output_dir).expanduser()
     chosen = settings_for(estimator.checkpoint, settings)
     _require_trainable(estimator, chosen)
     accelerator = _accelerator(chosen, output, device)
@@ -106,7 +105,7 @@ def train_lora(
         if accelerator.is_main_process:
             folder.finish(losses)
         accelerator.wait_for_everyone()
-    return TrainingOutput(output / USUAL_NAME, losses)
+    return TrainingOutput(output / ADAPTER_FILE, losses)
 
 
 def _resume(folder: RunFolder, model: PathLike, samples: list[Sample], steps: int, *, is_writer: bool) -> list[float]:
@@ -132,7 +131,7 @@ def _require_trainable(estimator: Estimator, settings: TrainingSettings) -> None
     targets_of(estimator.model, settings)
 
 
-def _accelerator(settings: TrainingSettings, output: Path, device: Any) -> Accelerator:
+def _accelerator(settings: TrainingSettings, output: Path, device: str | torch.device | None) -> Accelerator:
     # Unless it is told that they are on CPUs, accelerate takes each of several processes for the only one.
     is_on_cpus = str(device) == "cpu" or not torch.cuda.is_available()
     is_distributed_on_cpus = is_on_cpus and int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -157,7 +156,9 @@ def _model_identity(
     }
 
 
-def _load(model: PathLike, revision: str | None, settings: TrainingSettings, device: Any) -> Cosmos3ImagePipeline:
+def _load(
+    model: PathLike, revision: str | None, settings: TrainingSettings, device: str | torch.device | None
+) -> Cosmos3ImagePipeline:
     pipeline = Cosmos3ImagePipeline.from_pretrained(
         model,
         revision=revision,

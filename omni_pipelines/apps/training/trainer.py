@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from diffusers.optimization import get_scheduler
 from tqdm.auto import tqdm
 
+from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.training.adapter import Adapter
 from omni_pipelines.apps.training.data_set import LatentsCache, Sample
 from omni_pipelines.apps.training.draws import draw_for, sample_at
@@ -25,14 +26,17 @@ class Trainer:
 
     def __init__(
         self,
-        pipeline: Any,
+        pipeline: Cosmos3ImagePipeline,
         samples: Sequence[Sample],
         settings: TrainingSettings,
         folder: RunFolder,
         accelerator: Accelerator,
     ) -> None:
-        self.pipeline, self.samples, self.settings = pipeline, samples, settings
-        self.folder, self.accelerator = folder, accelerator
+        self.pipeline = pipeline
+        self.samples = samples
+        self.settings = settings
+        self.folder = folder
+        self.accelerator = accelerator
         self.adapter = Adapter(pipeline.transformer, settings)
         self.weights = list(self.adapter.weights.values())
         self.objective = Objective(pipeline)
@@ -47,7 +51,8 @@ class Trainer:
 
     def train(self, total_steps: int, losses: list[float]) -> None:
         """Goes on from the latest checkpoint, whose `losses` it adds to."""
-        settings, first_step = self.settings, len(losses)
+        settings = self.settings
+        first_step = len(losses)
         schedule = get_scheduler(settings.lr_scheduler, self.optimizer, None, settings.lr_warmup_steps, 2 * total_steps)
         (rate_share,) = schedule.lr_lambdas
         if first_step:
@@ -57,7 +62,7 @@ class Trainer:
         title = f"Training on {len(self.samples):,} examples"
         with tqdm(total=total_steps, initial=first_step, desc=title, unit="step", disable=is_quiet) as progress:
             for step in range(first_step, total_steps + 1):
-                # Weights are saved only once they have given a finite loss, so the last ones get a pass too.
+                # Weights are saved only once they have given a finite loss, so the last ones get a forward pass too.
                 loss = self._loss_and_gradients(step)
                 if step > first_step or step == 0:
                     self._report(losses, is_last=step == total_steps)
@@ -72,12 +77,13 @@ class Trainer:
 
     def _loss_and_gradients(self, step: int) -> float:
         """The mean over all of the step's samples, in every process. The gradients are clipped."""
-        size, passes = self.settings.train_batch_size, self.settings.gradient_accumulation_steps
-        first = (step * self.accelerator.num_processes + self.accelerator.process_index) * passes * size
+        size = self.settings.train_batch_size
+        micro_batches = self.settings.gradient_accumulation_steps
+        first = (step * self.accelerator.num_processes + self.accelerator.process_index) * micro_batches * size
         self.optimizer.zero_grad()
         total = torch.zeros(1, device=self.pipeline.device)
-        for start in range(first, first + passes * size, size):
-            loss = self.objective.loss([self._item(number) for number in range(start, start + size)]) / passes
+        for start in range(first, first + micro_batches * size, size):
+            loss = self.objective.loss([self._item(number) for number in range(start, start + size)]) / micro_batches
             loss.backward()
             total += loss.detach()
         if self.accelerator.num_processes > 1:
@@ -98,13 +104,14 @@ class Trainer:
         return Item(sample, latents, draw_for(sample, latents.shape, self.settings, number))
 
     def _average_over_processes(self, tensors: list[Any]) -> None:
-        """One exchange for each step. DistributedDataParallel would refuse the streamed text tower's empty weights."""
+        """One all-reduce a step. DistributedDataParallel would refuse the streamed text tower's empty weights."""
         averaged = self.accelerator.reduce(torch.cat([tensor.flatten() for tensor in tensors]), "mean")
         for tensor, part in zip(tensors, averaged.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(part.view_as(tensor))
 
     def _report(self, losses: list[float], *, is_last: bool) -> None:
-        settings, step = self.settings, len(losses)
+        settings = self.settings
+        step = len(losses)
         if not self.accelerator.is_main_process:
             return
         if step and (is_last or step % settings.checkpointing_steps == 0):

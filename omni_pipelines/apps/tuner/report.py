@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from omni_pipelines.apps.tuner.search import Floor, Score, Tuning
-from omni_pipelines.diffusion.step_caches.config import to_json
 from omni_pipelines.media.files import replacing
 
 SETTINGS, PLOT, SHEET = "cache.json", "plot.png", "sheet.png"
@@ -32,7 +31,7 @@ def write_report(folder: Path, tuning: Tuning, floor: Floor, title: str) -> list
         "choosing": _figures(chosen),
         "checking": _figures(tuning.checks[-1][1]),
     }
-    settings = to_json(tuning.winner.choice) | {"measured": measured}
+    settings = tuning.winner.step_cache | {"measured": measured}
     with replacing(folder / SETTINGS) as partial:
         partial.write_text(json.dumps(settings, indent=2) + "\n")
     return [folder / name for name in (*figures, SETTINGS)]

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from time import perf_counter
 from typing import Any
 
 import numpy as np
-from diffusers import SeaCacheConfig
 from skimage.metrics import structural_similarity
 
-from omni_pipelines.diffusion.step_caches.config import CacheDitConfig, FewerSteps, StepCacheConfig, load_cache_dit
-from omni_pipelines.diffusion.step_caches.registration import has_cache_dit
+from omni_pipelines import step_cache_settings
 
 IDENTICAL = 100.0  # dB: stands for infinity, which neither JSON nor a plot can hold
 
@@ -19,7 +18,7 @@ IDENTICAL = 100.0  # dB: stands for infinity, which neither JSON nor a plot can 
 class Candidate:
     method: str
     label: str
-    choice: StepCacheConfig
+    step_cache: dict[str, Any]  # as a step-cache file holds it
 
 
 @dataclass(frozen=True)
@@ -54,22 +53,32 @@ class Tuning:
     references: list[np.ndarray]  # their last frames without a cache
 
 
+def has_cache_dit() -> bool:
+    return find_spec("cache_dit") is not None
+
+
 def candidates(steps: int, layers: int) -> list[Candidate]:
-    found = [
-        Candidate("SeaCache", f"{threshold:g}/{most}", SeaCacheConfig(threshold, max_consecutive_cached=most))
-        for threshold, most in ((0.1, 2), (0.25, 2), (0.25, 4), (0.5, 2), (0.5, 4), (1.0, 4))
-    ]
+    found = []
+    for threshold, most in ((0.1, 2), (0.25, 2), (0.25, 4), (0.5, 2), (0.5, 4), (1.0, 4)):
+        sea_cache = _step_cache("seacache", {"threshold": threshold, "max_consecutive_cached": most})
+        found.append(Candidate("SeaCache", f"{threshold:g}/{most}", sea_cache))
     if has_cache_dit() and layers > 1:
-        library = load_cache_dit()
         shared = {"Fn_compute_blocks": max(1, layers // 8), "max_warmup_steps": max(2, steps // 8)}
         for threshold in (0.08, 0.16, 0.32):
-            config = library.DBCacheConfig(**shared, residual_diff_threshold=threshold, max_continuous_cached_steps=3)
-            taylor = CacheDitConfig(config, library.TaylorSeerCalibratorConfig())
-            found.append(Candidate("cache-dit", f"{threshold:g}", CacheDitConfig(config)))
+            settings = shared | {"residual_diff_threshold": threshold, "max_continuous_cached_steps": 3}
+            plain = _step_cache("cache-dit", settings)
+            taylor = _step_cache("cache-dit", settings, calibrator={"calibrator_type": "taylorseer"})
+            found.append(Candidate("cache-dit", f"{threshold:g}", plain))
             found.append(Candidate("cache-dit + TaylorSeer", f"{threshold:g}", taylor))
     step_counts = {round(steps * share) for share in (0.8, 0.65, 0.5, 0.4, 0.3)}
-    fewer = sorted(step_counts - {0, steps}, reverse=True)
-    return found + [Candidate("fewer steps", str(count), FewerSteps(count)) for count in fewer]
+    for count in sorted(step_counts - {0, steps}, reverse=True):
+        found.append(Candidate("fewer steps", str(count), _step_cache("steps", {"num_inference_steps": count})))
+    return found
+
+
+def _step_cache(method: str, settings: Mapping[str, float], **others: Any) -> Any:
+    """With its defaults filled in. That also imports cache-dit, which must not count in a candidate's time."""
+    return step_cache_settings({"omni_cache": 1, "method": method, "settings": settings, **others})
 
 
 class Bench:
@@ -80,41 +89,38 @@ class Bench:
         self.prompts = prompts
         self.arguments = dict(arguments)
         self.first_seed = first_seed
-        self.clips, self.seconds = self._render(self.arguments)
+        self.videos, self.seconds = self._render(self.arguments)
 
-    def score(self, choice: StepCacheConfig) -> Score:
-        overrides = vars(choice) if isinstance(choice, FewerSteps) else {}
-        self.pipeline.enable_cache(choice)
-        try:
-            clips, seconds = self._render(self.arguments | overrides)
-        finally:
-            self.pipeline.disable_cache()
-        pairs = list(zip(clips, self.clips, strict=True))
-        worst_psnr = min(psnr(clip, reference) for clip, reference in pairs)
-        worst_ssim = min(ssim(clip, reference) for clip, reference in pairs)
-        stills = [clip[-1].copy() for clip in clips]
+    def score(self, step_cache: dict[str, Any]) -> Score:
+        # The method `steps` only lowers the default, which a given number of steps would override.
+        overrides = step_cache["settings"] if step_cache["method"] == "steps" else {"step_cache": step_cache}
+        videos, seconds = self._render(self.arguments | overrides)
+        pairs = list(zip(videos, self.videos, strict=True))
+        worst_psnr = min(psnr(video, reference) for video, reference in pairs)
+        worst_ssim = min(ssim(video, reference) for video, reference in pairs)
+        stills = [video[-1].copy() for video in videos]
         return Score(self.seconds / seconds, worst_psnr, worst_ssim, stills)
 
     def _render(self, arguments: Mapping[str, Any]) -> tuple[list[np.ndarray], float]:
-        clips = []
+        videos = []
         seconds = 0.0
         for seed, prompt in enumerate(self.prompts, self.first_seed):
             started = perf_counter()
             pixels = self.pipeline(prompt, **arguments, seed=seed, output_type="np")[0]
             seconds += perf_counter() - started
             pixels = (255 * pixels).round().astype(np.uint8)
-            clips.append(pixels.reshape(-1, *pixels.shape[-3:]))  # [frames, height, width, 3]
-        return clips, seconds
+            videos.append(pixels.reshape(-1, *pixels.shape[-3:]))  # [frames, height, width, 3]
+        return videos, seconds
 
 
-def psnr(clip: np.ndarray, reference: np.ndarray) -> float:
+def psnr(video: np.ndarray, reference: np.ndarray) -> float:
     """Both are uint8 [frames, height, width, 3]."""
-    error = np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in zip(clip, reference, strict=True)])
+    error = np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in zip(video, reference, strict=True)])
     return float(10 * np.log10(255**2 / error)) if error else IDENTICAL
 
 
-def ssim(clip: np.ndarray, reference: np.ndarray) -> float:
-    frames = zip(clip, reference, strict=True)
+def ssim(video: np.ndarray, reference: np.ndarray) -> float:
+    frames = zip(video, reference, strict=True)
     return float(np.mean([structural_similarity(a, b, channel_axis=-1, data_range=255) for a, b in frames]))
 
 
@@ -128,7 +134,7 @@ def tune(
     choosing = Bench(pipeline, prompts[::2], arguments, 0)
     trials = []
     for candidate in candidates(steps, layers):
-        score = choosing.score(candidate.choice)
+        score = choosing.score(candidate.step_cache)
         trials.append((candidate, score))
         say(f"{candidate.method} {candidate.label}: {score}")
 
@@ -137,7 +143,7 @@ def tune(
     winner = None
     for candidate, score in sorted(trials, key=lambda trial: -trial[1].speedup):
         if floor.admits(score) and score.speedup > 1.05:  # A smaller speedup is within timing noise.
-            check = checking.score(candidate.choice)
+            check = checking.score(candidate.step_cache)
             checks.append((candidate, check))
             passed = floor.admits(check)
             verdict = "passes" if passed else "fails"
@@ -145,5 +151,5 @@ def tune(
             if passed:
                 winner = candidate
                 break
-    references = [clip[-1] for clip in checking.clips]
+    references = [video[-1] for video in checking.videos]
     return Tuning(trials, checks, winner, steps, checking.prompts, references)

@@ -9,11 +9,11 @@ import torch
 from benchmarks import configs
 from omni_models.runtime import memory
 from omni_pipelines import ServerLimits
-from omni_pipelines.apps.cli.placement import Loading
+from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.cli.server_memory import MemoryPlan
 from tests.helpers.serving import serving
 
-ON_THE_CPU = Loading(device="cpu")
+ON_THE_CPU = LoadingFlags(device="cpu")
 
 
 @pytest.fixture

@@ -4,19 +4,21 @@ docs/batch.md has the format. An entry is written before its file. So a file wit
 and is replaced only with `overwrite`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from omni_pipelines.apps.batch.names import stays_inside
-from omni_pipelines.apps.batch.store.migrate import upgraded
+from omni_pipelines.apps.batch.store import migrate
 from omni_pipelines.spec.limits import parse_json
 
 MANIFEST_VERSION = 2
 LISTED = "listed"  # marks the lines of the manifest whose files `metadata.jsonl` was given a row for
 MANIFEST = "manifest.jsonl"
 SHARD_LOGS = "manifest.shard-*.jsonl"
+_PARTS = ("transformer", "vae")
+_DTYPES = ("float32", "bfloat16", "float16")
 _ENTRY_START = b'{"omni_batch"'
 _REQUIRED_FIELDS = {"file": str, "status": str, "settings": dict}
 _OPTIONAL_FIELDS: dict[str, Any] = {
@@ -92,11 +94,23 @@ class Entries(ExitStack):
             self._superseded.setdefault(name, []).append(older)
 
 
+def recorded_dtypes(folder: Path, names: Iterable[str]) -> dict[str, str] | None:
+    """The dtypes of the transformer and the VAE that made the newest of these files."""
+    with Entries(folder) as entries:
+        done = (entry for entry in map(entries.get, names) if entry.get("status") == "done")
+        newest: Entry = max(done, key=lambda entry: entry.get("time", 0), default={})
+    dtypes = newest.get("weights", {}).get("dtype")
+    if "version_1" in newest:
+        dtypes = dict.fromkeys(_PARTS, migrate.dtype_of(folder / newest["file"]))
+    is_known = isinstance(dtypes, dict) and all(dtypes.get(part) in _DTYPES for part in _PARTS)
+    return dtypes if is_known else None
+
+
 def _read(place: _Place) -> Entry:
     place.log.seek(place.offset)
     entry: Entry = parse_json(place.log.readline())
     entry.pop(LISTED, None)
-    return upgraded(entry) if entry["omni_batch"] == 1 else entry
+    return migrate.upgraded(entry) if entry["omni_batch"] == 1 else entry
 
 
 def _parsed(line: bytes, path: Path, number: int) -> Entry | None:

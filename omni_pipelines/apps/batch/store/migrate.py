@@ -9,11 +9,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.cosmos3.provenance import UNRECORDABLE, model_changes
 from omni_pipelines.media.files import digest_of, file_digest, json_digest
+from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.public_names import public_settings, source_name, without_folders
 from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.resolve import layered, with_size_in_pixels
+
+_CHANGES = {"adapters", "quantize", "revision", "not_recorded", "scheduler"}  # that it noted of a loaded pipeline
+_REPLACEABLE = ("transformer", "vae", "text_tokenizer", "use_native_flow_schedule")
 
 
 def upgraded(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,6 +30,14 @@ def upgraded(entry: Mapping[str, Any]) -> dict[str, Any]:
     if "error" in entry:
         new["error"] = without_folders(entry["error"], input_paths(entry["settings"]).values())
     return new
+
+
+def dtype_of(file: Path) -> str | None:
+    """Only the file itself says, and only if the dtype was not the checkpoint's own."""
+    try:
+        return read_metadata(file).get("dtype")
+    except (ValueError, OSError):
+        return None
 
 
 def name_without_folders(name: str) -> str:
@@ -45,15 +56,14 @@ class Version1(NamedTuple):
     weights: Mapping[str, Any]
 
     @classmethod
-    def of(cls, model: Any, load_options: Mapping[str, Any], keyed: Mapping[str, Any]) -> "Version1":
-        if not isinstance(model, str):
-            changes = model_changes(model._published, model.transformer, model.vae, model.scheduler)
-            changes.pop("dtype", None)
-            if "adapters" in changes:
-                changes["adapters"] = [[adapter.get("digest"), adapter["weight"]] for adapter in changes["adapters"]]
-            options = {name: value for name, value in keyed.items() if name != "quantize"}
-            return cls({"model": (model.name_or_path or "").rstrip("/"), **options}, changes)
+    def of_loaded(cls, name: str, keyed: Mapping[str, Any], facts: Mapping[str, Any]) -> "Version1":
+        """`facts` has the pipeline's `names`, `weights` and `approximations` of today."""
+        options = {option: value for option, value in keyed.items() if option != "quantize"}
+        changes = {key: facts[key] for key in facts.keys() & _CHANGES}
+        return cls({"model": name.rstrip("/"), **options}, changes)
 
+    @classmethod
+    def of_named(cls, model: str, keyed: Mapping[str, Any], load_options: Mapping[str, Any]) -> "Version1":
         adapters = {str(source): float(weight) for source, weight in (load_options.get("lora") or {}).items()}
         sources = [Path(source).expanduser() for source in adapters]
         paths = [path for source in sources for path in (source, *sorted(source.glob("*.safetensors")))]
@@ -79,7 +89,7 @@ def _comparable(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 noticed only some of the ways to replace a component."""
     return {
         **weights,
-        "not_recorded": [cause for cause in weights.get("not_recorded", ()) if cause not in UNRECORDABLE],
+        "not_recorded": [cause for cause in weights.get("not_recorded", ()) if cause not in _REPLACEABLE],
     }
 
 

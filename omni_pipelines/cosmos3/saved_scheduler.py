@@ -15,14 +15,17 @@ _LARGEST_OTHER = 1_000
 _TRIAL_STEPS = 4
 
 
-def saved_scheduler(config: Mapping[str, Any], flow_shift: Any, source: Path) -> SchedulerMixin:
+def saved_scheduler(record: Mapping[str, Any], source: Path) -> SchedulerMixin | None:
+    """From what `read_metadata(source)` returned. It is None if the file was made with the checkpoint's own."""
+    if not (config := record.get("scheduler")):
+        return None
     for name, value in config.items():
         largest = _LARGEST.get(name, _LARGEST_OTHER)
         if any(number > largest for number in _numbers_in(value)):
             raise ValueError(f"The scheduler in {source} has a {name} above {largest:,}, which is the limit.")
     try:
         scheduler = build_scheduler(config, {}, source)
-        _try_out(scheduler, flow_shift)
+        _try_out(scheduler, record["settings"].get("flow_shift", 1))
     except Exception as error:  # A value of the wrong kind raises anything, anywhere in diffusers.
         raise ValueError(f"The scheduler in {source} cannot be used: {error}") from error
     return scheduler

@@ -1,31 +1,31 @@
-"""Describes a batch's model by its content, in the same terms whether it is named or loaded."""
+"""Identifies a model by its content, in the same terms whether it is named or loaded. Batches resume by it."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from omni_models.cosmos3.media_attention import if_approximate
 from omni_models.loading.files import HUB_OPTIONS, WeightFiles, locate
 from omni_models.runtime.memory import is_offloaded
-from omni_pipelines.apps.batch.jobs.job import Job
-from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.cosmos3.checkpoint import dtypes_for
+from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler, model_changes
+from omni_pipelines.diffusion.step_caches.config import active_step_cache, read_step_cache, to_json
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.media.files import file_digest, json_digest
-from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.public_names import source_name
 from omni_pipelines.media.weights import WEIGHTED, weights_digest
+from omni_pipelines.spec.files import PathLike
 
 _RENDERING_PARTS = ("transformer", "vae")  # The audio tokenizer is optional, so it counts only by its files.
-_DTYPES = ("float32", "bfloat16", "float16")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 _RESULT_FLAGS = ("default_use_system_prompt", "use_native_flow_schedule")
-# The manifest holds a digest of these files. So to add one here would render every finished batch again.
+# A batch's manifest holds a digest of these files. So to add one here would render every finished batch again.
 _CONFIG_FILES = (
     *("model_index.json", "modular_model_index.json", "omni_defaults.json", "checkpoint.json"),
     *("assets/negative_prompt.json", "scheduler/*.json", "text_tokenizer/*"),
@@ -33,14 +33,52 @@ _CONFIG_FILES = (
 )
 
 
-def named_weights(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What `from_pretrained(name, **options)` would load. A model on the Hub is downloaded for this."""
+class ModelIdentity(NamedTuple):
+    """All that a model's results depend on, as plain data that names no folder."""
+
+    names: dict[str, Any]  # of the model, its revision and its adapters, for people to read
+    weights: dict[str, Any]  # the weights, configs and adapters by content, and the dtypes
+    approximations: dict[str, str]  # `quantize`, and an `attention_backend` that is not exact
+    has_default_dtype: bool  # Nothing asks for a dtype, so it may be loaded in another.
+
+
+def identify_model(model: PathLike | Cosmos3Pipeline, **load_options: Any) -> ModelIdentity:
+    """Of a loaded pipeline, or of what `from_pretrained(model, **load_options)` would load, which is downloaded."""
+    if not isinstance(model, Cosmos3Pipeline):
+        return _identify_named(os.fspath(model), load_options)
+    if load_options:
+        raise TypeError(f"A loaded pipeline takes no options for loading (got {min(load_options)}).")
+    names = {"model": source_name(model.name_or_path or "")} | _given(revision=model._published.revision)
+    transformer = model.transformer
+    approximations = _given(quantize=transformer.quantization, attention_backend=transformer.approximate_attention)
+    return ModelIdentity(names, _loaded_weights(model), approximations, has_default_dtype=False)
+
+
+def step_cache_settings(step_cache: Any, pipeline: Cosmos3Pipeline | None = None) -> dict[str, Any] | None:
+    """A call's `step_cache`, checked, as a step-cache file holds it. If it is None, the one enabled on `pipeline`."""
+    if pipeline is not None:
+        config = active_step_cache(pipeline.transformer, step_cache)
+    else:
+        config = read_step_cache(step_cache) if step_cache else None
+    return to_json(config) if config else None
+
+
+def _identify_named(name: str, options: Mapping[str, Any]) -> ModelIdentity:
+    adapters = {source_name(source): float(weight) for source, weight in (options.get("lora") or {}).items()}
+    names = {"model": source_name(name)} | _given(revision=options.get("revision"), lora=adapters)
+    attention_backend = if_approximate(options.get("attention_backend"))
+    approximations = _given(quantize=options.get("quantize"), attention_backend=attention_backend)
+    asked = dtypes_for(options.get("torch_dtype"), options.get("dtype"))
+    has_default_dtype = not any(asked.values()) and options.keys().isdisjoint(_RENDERING_PARTS)
+    return ModelIdentity(names, _named_weights(name, options, asked), approximations, has_default_dtype)
+
+
+def _named_weights(name: str, options: Mapping[str, Any], asked: Mapping[str, torch.dtype | None]) -> dict[str, Any]:
     given = {part: options[part] for part in _RENDERING_PARTS if part in options}
     shards = [f"{part}/*.safetensors*" for part in WEIGHTED if part not in options]
     hub_options = {option: options[option] for option in HUB_OPTIONS if option in options}
     folder = locate(name, [*_CONFIG_FILES, *shards], **hub_options)
 
-    asked = dtypes_for(options.get("torch_dtype"), options.get("dtype"))
     default = default_dtype(read_defaults(folder))
     dtypes = {part: module.dtype for part, module in given.items()}
     for part in _RENDERING_PARTS - given.keys():
@@ -57,8 +95,9 @@ def named_weights(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return _described(weights_digest(folder), dtypes, details)
 
 
-def loaded_weights(pipeline: Any) -> dict[str, Any]:
-    transformer, vae, files = pipeline.transformer, pipeline.vae, pipeline._published.weights
+def _loaded_weights(pipeline: Cosmos3Pipeline) -> dict[str, Any]:
+    transformer, vae = pipeline.transformer, pipeline.vae
+    files = pipeline._published.weights
     with transformer.weights_lock.using():
         changes = model_changes(pipeline._published, transformer, vae, pipeline.scheduler)
         checksum = _checksum([transformer, vae])
@@ -69,40 +108,16 @@ def loaded_weights(pipeline: Any) -> dict[str, Any]:
         "not_recorded": changes.get("not_recorded"),
         "checksum": checksum,
     }
-    return _described(files and files.digest, {"transformer": transformer.dtype, "vae": vae.dtype}, details)
-
-
-def model_names(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    is_named = isinstance(model, str)
-    others = {
-        "revision": options.get("revision") if is_named else model._published.revision,
-        "lora": {source_name(source): float(weight) for source, weight in (options.get("lora") or {}).items()},
-    }
-    name = model if is_named else model.name_or_path or ""
-    return {"model": source_name(name)} | {key: value for key, value in others.items() if value}
-
-
-def leaves_dtype_open(options: Mapping[str, Any]) -> bool:
-    asked = dtypes_for(options.get("torch_dtype"), options.get("dtype"))
-    return not any(asked.values()) and options.keys().isdisjoint(_RENDERING_PARTS)
-
-
-def recorded_dtype(folder: Path, jobs: Sequence[Job]) -> dict[str, str] | None:
-    """The dtypes of the transformer and the VAE that made the newest finished file of these jobs."""
-    with Entries(folder) as entries:
-        done = (entry for job in jobs if (entry := entries.get(job.name)).get("status") == "done")
-        newest: Entry = max(done, key=lambda entry: entry.get("time", 0), default={})
-    dtypes = newest.get("weights", {}).get("dtype")
-    if "version_1" in newest:  # Only the file itself says, and only if the dtype was not the checkpoint's own.
-        with suppress(ValueError, OSError):
-            dtypes = dict.fromkeys(_RENDERING_PARTS, read_metadata(folder / newest["file"]).get("dtype"))
-    is_known = isinstance(dtypes, dict) and all(dtypes.get(part) in _DTYPES for part in _RENDERING_PARTS)
-    return dtypes if is_known else None
+    return _described(pipeline.weights_digest, {"transformer": transformer.dtype, "vae": vae.dtype}, details)
 
 
 def _described(digest: str | None, dtypes: Mapping[str, torch.dtype], details: Mapping[str, Any]) -> dict[str, Any]:
     dtype = {part: str(dtypes[part]).removeprefix("torch.") for part in _RENDERING_PARTS}
-    return {"digest": digest, "dtype": dtype} | {name: value for name, value in details.items() if value}
+    return {"digest": digest, "dtype": dtype} | _given(**details)
+
+
+def _given(**facts: Any) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if value}
 
 
 def _stored_dtype(folder: Path, part: str) -> torch.dtype:
