@@ -13,7 +13,6 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from benchmarks import configs
 from omni_models.cosmos3.prefill import TextTower
 from omni_models.loading.files import CheckpointError
 from omni_pipelines import load_jobs, render_batch, train_lora
@@ -243,7 +242,7 @@ def test_bad_settings_are_named_before_anything_is_written(folder_of, data, tmp_
     assert not (tmp_path / "out").exists()
 
 
-def test_sizes_are_bucketed_and_clips_cut_to_the_grid(data):
+def test_sizes_are_bucketed_and_videos_cut_to_the_grid(data):
     described = [(x.caption, x.width, x.height, x.frames, x.fps) for x in samples_in(data)]
     assert described == [
         ("A cube", 832, 480, None, None),
@@ -371,13 +370,3 @@ def test_faults_are_reported_together_before_weights_load(folder, data, tmp_path
     ) as raised:
         train_lora(folder, data, tmp_path / "out")
     assert len(str(raised.value).splitlines()) == 3
-
-
-def test_nano_fits_24_gib_by_the_estimate(tmp_path, capsys):
-    for part, config in (("transformer", configs.NANO), ("vae", configs.VAE)):
-        (tmp_path / part).mkdir()
-        (tmp_path / part / "config.json").write_text(json.dumps(config))
-    assert main(["info", str(tmp_path)]) == 0
-    said = capsys.readouterr().out
-    heading, figures = said.splitlines()[-2:]
-    assert "computed" in said and heading == "omni train, 832x480" and 16 < float(figures.split()[2]) <= 24

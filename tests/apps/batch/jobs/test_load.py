@@ -1,17 +1,14 @@
 import json
 from itertools import pairwise
 
-import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
 
 from omni_pipelines import Job, JobFileError, load_jobs
 from omni_pipelines.apps.cli import main
 from omni_pipelines.dialects.columns import COLUMNS, column_of
 from omni_pipelines.spec.modes import MODES, parameters_of
-from tests.helpers.caps import memory_capped, on_linux
 
 PROMPT = 'a café, "red" cube;\nleft'
 EXPECTED = [
@@ -39,15 +36,6 @@ FORMS = {
     "table.parquet": pd.DataFrame(ROWS).to_parquet(),
     "pasted.csv": f"```csv\n{TABLE}```\n".encode(),
 }
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(name, content, **defaults):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_jobs(tmp_path / name, **defaults)
-
-    return load
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -238,7 +226,7 @@ def test_every_plain_argument_of_a_pipeline_is_a_column():
     assert {column_of(name) for name in settings} <= COLUMNS.keys()
 
 
-def test_what_says_that_a_job_is_a_picture(load):
+def test_what_says_that_a_job_is_an_image(load):
     jobs = load("a.csv", "Prompt\nname,prompt,sound,frames\na,a,no,1\nb.png,b,,\nc,c,,\n", frames=9)
     assert [job.name for job in jobs] == ["a.png", "b.png", "c.mp4"]
 
@@ -317,66 +305,12 @@ def test_size_is_in_pixels_unless_it_describes_the_subject(load):
     assert load_jobs([job.as_row() for job in jobs]) == jobs
 
 
-def test_columns_that_templates_use_are_labels_and_stay_so_in_a_dry_run(load):
-    table = "prompt,prompt_template,weight,model,sheed,label:count\n,{count} {model} cars {sheed},1,T,x,3\nb,,2,S,y,4\n"
-    jobs = load("a.csv", table)
-    assert [job.arguments["prompt"] for job in jobs] == ["3 T cars x", "b"]
-    assert jobs[1].labels == {"weight": "2", "model": "S", "sheed": "y", "count": "4"}
-    assert load_jobs([job.as_row() for job in jobs]) == jobs
-    (job,) = load("b.csv", "prompt,step\na,2\n", name_template="stage-{step}")
-    assert (job.name, job.labels) == ("stage-2.png", {"step": "2"})
-
-
-@pytest.mark.parametrize("column", ["prompt_template", "negative_prompt_template", "name_template"])
-@pytest.mark.parametrize(
-    "field", ["{}", "{0}", "{hue!r}", "{hue:>9}", "{hue[0]}", "{ hue }", "{{hue}}", "{hue", "{a|b}"]
-)
-def test_braces_that_cannot_be_filled_are_refused(column, field):
-    prompt = {} if column == "prompt_template" else {"prompt": "a"}
-    with pytest.raises(JobFileError, match="braces that cannot be filled"):
-        load_jobs({column: f"a {field} wall", "hue": "red", **prompt})
-
-
-def test_a_json_template_is_filled_in_its_keys_and_numbers_and_checked_in_its_strings():
-    def caption(template):
-        return json.loads(load_jobs({"prompt_template": template, "kind": "cat", "k": 2})[0].arguments["prompt"])
-
-    assert caption({"{kind}": ["{k}"]}) == {"cat": ["2"]}
-    assert caption('{"number": {k}, "of": "{kind}"}') == {"number": 2, "of": "cat"}
-    with pytest.raises(JobFileError, match="braces that cannot be filled"):
-        caption('{"of": "{kind.title}"}')
-
-
-@on_linux
-@pytest.mark.parametrize(
-    ("job", "variable"),
-    [
-        ({"prompt_template": {"parts": ["{x}"] * 9000}}, "PROMPT_CHARACTERS"),
-        ({"prompt": "a", "negative_prompt_template": "{x}" * 9000}, "PROMPT_CHARACTERS"),
-        ({"prompt_template": "{x} {i}", "grid": {"i": range(10**5)}}, "FILLED_CHARACTERS"),
-        ({"prompt": "a", "grid": {"i": range(10**30)}}, "JOBS"),
-    ],
-)
-def test_templates_and_grids_are_bounded_before_they_take_memory(job, variable, monkeypatch):
-    monkeypatch.setenv("OMNI_MAX_FILLED_CHARACTERS", str(10**7))
-    monkeypatch.setenv("OMNI_MAX_JOBS", str(10**5))
-    with memory_capped(), pytest.raises(JobFileError, match=f"OMNI_MAX_{variable}"):
-        load_jobs(job | {"x": "y" * 80_000})
-
-
 def test_a_parquet_file_is_bounded_by_what_it_unpacks_to(load, monkeypatch):
     content = pd.DataFrame({"prompt": ["y" * 5000] * 100}).to_parquet()
     monkeypatch.setenv("OMNI_MAX_FILE_BYTES", "100000")
     assert len(content) < 100_000
     with pytest.raises(JobFileError, match=r"unpacked.*OMNI_MAX_FILE_BYTES"):
         load("a.parquet", content)
-
-
-@pytest.mark.parametrize("kind", [np.array, torch.tensor, pd.Series, pd.Index, iter, tuple])
-def test_a_grid_takes_any_sequence(kind):
-    jobs = load_jobs({"prompt_template": "{k} cats", "grid": {"k": kind([2, 3]), "steps": kind([4, 5])}})
-    described = [(job.arguments["prompt"], job.arguments["num_inference_steps"], job.labels["k"]) for job in jobs]
-    assert described == [("2 cats", 4, 2), ("2 cats", 5, 2), ("3 cats", 4, 3), ("3 cats", 5, 3)]
 
 
 def test_a_defaults_file_gives_its_labels_too(load, tmp_path):
@@ -418,3 +352,9 @@ def test_a_code_page_is_detected_and_named(load, encoding, text):
     with pytest.warns(UserWarning, match="is not Unicode, so it was read as") as caught:
         assert load("a.txt", text.encode(encoding))[0].arguments["prompt"] == text
     assert len(caught) == 1
+
+
+def test_a_data_frame_and_a_generator():
+    frame = pd.DataFrame({"prompt": ["a", "b"], "seed": [2**60 + 1, 2], "steps": [3, None], "class": ["x", None]})
+    rows = [{"prompt": "a", "seed": 2**60 + 1, "steps": 3, "class": "x"}, {"prompt": "b", "seed": 2}]
+    assert load_jobs(frame) == load_jobs(frame.convert_dtypes()) == load_jobs(iter(rows))

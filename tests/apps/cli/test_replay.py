@@ -18,7 +18,6 @@ from safetensors.torch import load_file, save_file
 
 from omni_pipelines import Cosmos3TransferPipeline, Cosmos3VideoPipeline, read_metadata
 from omni_pipelines.apps.cli import main
-from omni_pipelines.apps.cli.output_names import move_to_unused_names
 from omni_pipelines.apps.cli.replay import Replay
 from omni_pipelines.media.files import file_digest
 from omni_pipelines.media.migrate import two_ends_digest
@@ -30,8 +29,7 @@ SMALL = {"prompt": "a", "seed": 1, "height": 32, "width": 32, "num_inference_ste
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_with_adapters(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def adapters_in_the_folder(in_empty_folder):
     for seed, name in enumerate("ab"):
         save_file(random_adapter(seed), f"{name}.safetensors")
 
@@ -292,24 +290,32 @@ def test_fuzzed_records(mini):
         assert main(["generate", "--from", saved_with(record), "-o", "out/a.png"]) in (0, 1), record
 
 
-def test_a_name_that_is_taken_during_the_render_is_left_alone(folder_of, tmp_path):
-    def another_command_ends(*_):
-        (tmp_path / "same.mp4").write_text("theirs")
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "clip.mp4", "clip.gif"])
+def test_generate_from_a_file_makes_it_again(tmp_path, monkeypatch, folder_of, name):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder_of("nano"), "models/nano")
+    flags = ["-m", "models/nano", "--width", "32", "--height", "48", "--cache", "seacache", "--steps", "9"]
+    assert main(["generate", "a café", *flags, *["--frames", "5"] * name.startswith("clip"), "-o", name]) == 0
+    assert main(["generate", "--from", name, "-o", f"again-{name}"]) == 0
+    assert (tmp_path / f"again-{name}").read_bytes() == (tmp_path / name).read_bytes()
+    assert main(["generate", "--from", name, "--seed", "5", "--cache", "none", "-o", f"other-{name}"]) == 0
+    first, other = read_metadata(name), read_metadata(f"other-{name}")
+    assert other["settings"] == first["settings"] | {"seed": 5} and "cache" in first and "cache" not in other
 
-    flags = ["-m", str(folder_of("nano")), "--width", "32", "--height", "32", "--frames", "5", "--steps", "1"]
-    with torch.nn.modules.module.register_module_forward_pre_hook(another_command_ends):
-        assert main(["generate", "a", *flags, "-o", "same.mp4"]) == 0
-    assert (tmp_path / "same.mp4").read_text() == "theirs"
-    assert read_metadata("same_2.mp4")["settings"]["prompt"] == "a"
 
-
-def test_the_samples_of_one_command_move_on_together(tmp_path):
-    for name in ("x.mp4", "x.actions.json", "y.mp4", "out-2.mp4"):
-        (tmp_path / name).write_text(name)
-    move_to_unused_names([tmp_path / "x.mp4", tmp_path / "y.mp4"], tmp_path / "out.mp4")
-    assert {path.name: path.read_text() for path in tmp_path.glob("out*")} == {
-        "out-2.mp4": "out-2.mp4",
-        "out_2-1.mp4": "x.mp4",
-        "out_2-1.actions.json": "x.actions.json",
-        "out_2-2.mp4": "y.mp4",
-    }
+def test_generate_from_refuses_what_it_cannot_make_again(ours, tmp_path, capsys):
+    result = ours("nano")("a", width=32, height=32, num_inference_steps=1, generator=torch.Generator())
+    result.save(tmp_path / "no-seed.png")
+    result.save(tmp_path / "bare.png", metadata=False)
+    result.settings[0] |= {"seed": 1, "session": "x"}
+    result.save(tmp_path / "foreign.png")
+    (tmp_path / "junk.png").write_text("junk")
+    assert Image.open(tmp_path / "bare.png").text == {}
+    for name, message in {
+        "no-seed": "Give --seed",
+        "bare": "no settings",
+        "foreign": "'session'",
+        "junk": "damaged",
+    }.items():
+        assert main(["generate", "--from", str(tmp_path / f"{name}.png"), "-o", str(tmp_path / "out.png")]) == 1
+        assert message in capsys.readouterr().err

@@ -7,16 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omni_models.cosmos3 import positions
 from omni_pipelines.apps.cli import main
 from tests.helpers.media import smooth_frames, write_clip
-
-QUICK = ["--height", "32", "--width", "32", "--steps", "4", "--repeats", "1"]
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def settings_of(path):
@@ -84,23 +76,6 @@ def test_an_untrained_size_is_said_before_the_weights_load(folder, capsys):
     command = ["generate", "a", "-m", str(folder), "--width", "1920", "--height", "1088", "--steps", "1"]
     next(folder.glob("vae/*.safetensors")).unlink()
     assert main(command) == 1 and capsys.readouterr().err.count("not made for more pixels") == 1
-
-
-def test_info(capsys):
-    assert main(["info", "--device", "cpu"]) == 0
-    assert {"gated_silu: torch", "to_fp8: torch"} <= {line.strip() for line in capsys.readouterr().out.splitlines()}
-
-
-@pytest.mark.parametrize("family", ["mini", "edge", "distilled"])
-def test_check_agrees(folder_of, capsys, family):
-    assert main(["check", str(folder_of(family)), *QUICK]) == 0
-    assert "Agrees" in capsys.readouterr().out
-
-
-def test_check_notices_a_fault(folder_of, capsys, monkeypatch):
-    monkeypatch.setattr(positions, "_offsets", lambda *args, right=positions._offsets: right(*args) + 1)
-    assert main(["check", str(folder_of("nano")), *QUICK]) == 1
-    assert "DIFFERS" in capsys.readouterr().out
 
 
 def test_help_does_not_import_torch():

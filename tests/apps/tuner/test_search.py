@@ -13,9 +13,9 @@ from tests.helpers.media import smooth_frames
 
 
 def test_psnr():
-    clip, other = (np.stack(smooth_frames(3, seed=seed)) for seed in (0, 1))
-    assert tuner.psnr(clip, other) == pytest.approx(peak_signal_noise_ratio(other, clip), abs=1e-4)
-    assert (tuner.psnr(clip, clip), tuner.ssim(clip, clip)) == (tuner.IDENTICAL, 1)
+    video, other = (np.stack(smooth_frames(3, seed=seed)) for seed in (0, 1))
+    assert tuner.psnr(video, other) == pytest.approx(peak_signal_noise_ratio(other, video), abs=1e-4)
+    assert (tuner.psnr(video, video), tuner.ssim(video, video)) == (tuner.IDENTICAL, 1)
 
 
 @pytest.fixture
@@ -47,25 +47,8 @@ def test_the_files_are_written_and_generate_takes_the_settings(folder_of, tmp_pa
     assert all(Image.open(tmp_path / name).width > 500 for name in ("plot.png", "sheet.png"))
     for cache, method in ((str(tmp_path / "cache.json"), file["method"]), ("seacache", "seacache")):
         output = tmp_path / f"{len(cache)}.png"
-        assert (
-            main(
-                [
-                    "generate",
-                    "a",
-                    "-m",
-                    str(folder_of("nano")),
-                    "--width",
-                    "32",
-                    "--height",
-                    "32",
-                    "--cache",
-                    cache,
-                    "-o",
-                    str(output),
-                ]
-            )
-            == 0
-        )
+        flags = ["-m", str(folder_of("nano")), "--width", "32", "--height", "32", "--cache", cache]
+        assert main(["generate", "a", *flags, "-o", str(output)]) == 0
         assert json.loads(Image.open(output).info["omni"])["cache"]["method"] == method
     assert tune(folder_of("nano"), tmp_path) == 1 and "exists" in capsys.readouterr().err
 

@@ -1,38 +1,22 @@
 import json
-import shutil
 import time
-from html.parser import HTMLParser
 
-import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 from PIL import Image
 from safetensors.torch import save_file
 
-from omni_pipelines import Cosmos3ImagePipeline, SeaCacheConfig, load_jobs, read_metadata, render_batch
+from omni_pipelines import SeaCacheConfig, load_jobs, read_metadata, render_batch
 from omni_pipelines.apps.cli import main
 from tests.helpers.adapters import random_adapter
+from tests.helpers.batches import assert_same_images, manifest, pixels
 from tests.helpers.caps import files_capped
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import omni
 
 SMALL = {"width": 32, "height": 32, "steps": 3}
 JOBS = [{"name": f"n{n}", "prompt": "a red cube" + " and more" * n, "seed": n, **SMALL} for n in range(6)]
-
-
-def manifest(folder):
-    return {entry["file"]: entry for entry in map(json.loads, (folder / "manifest.jsonl").read_text().splitlines())}
-
-
-def pixels(source):
-    return np.asarray(source if isinstance(source, Image.Image) else Image.open(source)).astype(int)
-
-
-def assert_same_pictures(folder, other):
-    names = sorted(path.name for path in other.glob("*.png"))
-    assert names and sorted(path.name for path in folder.glob("*.png")) == names
-    assert max(abs(pixels(folder / name) - pixels(other / name)).max() for name in names) <= 1
 
 
 def batch_sizes(pipe, fail_above=None):
@@ -102,7 +86,7 @@ def test_the_batch_is_halved_when_memory_runs_out_and_stays_so(pipe, tmp_path):
     sizes = batch_sizes(pipe, fail_above=2)
     assert not render_batch(jobs, tmp_path / "halved", pipe, batch_size=8).failed
     assert [size for size in sizes if size > 2] == [8, 4]
-    assert_same_pictures(tmp_path / "halved", tmp_path / "whole")
+    assert_same_images(tmp_path / "halved", tmp_path / "whole")
 
 
 def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
@@ -116,7 +100,7 @@ def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
     early = {path: path.stat().st_mtime_ns for path in killed.glob("*.png")}
     assert 5 <= len(early) < 40
     assert main(["batch", *flags, str(killed)]) == main(["batch", *flags, str(tmp_path / "whole")]) == 0
-    assert_same_pictures(killed, tmp_path / "whole")
+    assert_same_images(killed, tmp_path / "whole")
     assert all(path.stat().st_mtime_ns == written for path, written in early.items())
     assert not list(killed.glob(".*partial*"))
 
@@ -128,7 +112,7 @@ def test_a_write_that_fails_stops_the_run_and_loses_nothing(pipe, tmp_path):
         render_batch(jobs, tmp_path / "full", pipe, progress=False)
     assert 0 < len(render_batch(jobs, tmp_path / "full", pipe).skipped) < len(jobs)
     render_batch(jobs, tmp_path / "whole", pipe)
-    assert_same_pictures(tmp_path / "full", tmp_path / "whole")
+    assert_same_images(tmp_path / "full", tmp_path / "whole")
 
 
 @pytest.mark.parametrize("name", ["n0.png", "index.html", "manifest.jsonl"])
@@ -143,73 +127,6 @@ def test_a_second_run_on_the_folder_is_refused(pipe, tmp_path):
     with FileLock(tmp_path / ".lock"), pytest.raises(OSError, match="Another run"):
         render_batch(JOBS, tmp_path, pipe)
     assert not list(tmp_path.glob("*.jsonl"))
-
-
-def test_a_manifest_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
-    line = '{"omni_batch": 1, "file": "a.png", "status": "done", "key": "b00a882c58a16e8c39fcf2df14826290", '
-    line += '"settings": {}, "bytes": {"a.png": 3}}'
-    (tmp_path / "manifest.jsonl").write_text(line)
-    (tmp_path / "a.png").write_text("png")
-    job = {"name": "a", "prompt": "a cube", "seed": 1, "steps": 2}
-    assert render_batch(job, tmp_path, "mini").skipped == [tmp_path / "a.png"]
-    (tmp_path / "manifest.jsonl").write_text(line.replace(": 1", ": 3"))
-    with pytest.raises(ValueError, match="Upgrade"):
-        render_batch(job, tmp_path, "mini")
-    (tmp_path / "manifest.jsonl").write_text(line.replace('{"a.png": 3}', "3"))
-    with pytest.raises(ValueError, match="line 1 is not from a batch"):
-        render_batch(job, tmp_path, "mini")
-
-
-def test_the_contact_sheet_keeps_prompts_as_text(pipe, tmp_path):
-    prompt = '"><script>alert(1)</script> & co'
-    render_batch([{"name": "a#b '%", "prompt": prompt, **SMALL}], tmp_path, pipe)
-    tags, texts, parser = {}, [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = (
-        lambda tag, attributes: tags.update({tag: dict(attributes)}),
-        texts.append,
-    )
-    parser.feed((tmp_path / "index.html").read_text())
-    assert "alert(1)" not in texts and prompt in texts and tags["img"]["src"] == "a%23b%20%27%25.png"
-
-
-@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "clip.mp4", "clip.gif"])
-def test_generate_from_a_file_makes_it_again(tmp_path, monkeypatch, folder_of, name):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(folder_of("nano"), "models/nano")
-    flags = ["-m", "models/nano", "--width", "32", "--height", "48", "--cache", "seacache", "--steps", "9"]
-    assert main(["generate", "a café", *flags, *["--frames", "5"] * name.startswith("clip"), "-o", name]) == 0
-    assert main(["generate", "--from", name, "-o", f"again-{name}"]) == 0
-    assert (tmp_path / f"again-{name}").read_bytes() == (tmp_path / name).read_bytes()
-    assert main(["generate", "--from", name, "--seed", "5", "--cache", "none", "-o", f"other-{name}"]) == 0
-    first, other = read_metadata(name), read_metadata(f"other-{name}")
-    assert other["settings"] == first["settings"] | {"seed": 5} and "cache" in first and "cache" not in other
-
-
-def test_generate_from_refuses_what_it_cannot_make_again(ours, tmp_path, capsys):
-    result = ours("nano")("a", width=32, height=32, num_inference_steps=1, generator=torch.Generator())
-    result.save(tmp_path / "no-seed.png")
-    result.save(tmp_path / "bare.png", metadata=False)
-    result.settings[0] |= {"seed": 1, "session": "x"}
-    result.save(tmp_path / "foreign.png")
-    (tmp_path / "junk.png").write_text("junk")
-    assert Image.open(tmp_path / "bare.png").text == {}
-    for name, message in {
-        "no-seed": "Give --seed",
-        "bare": "no settings",
-        "foreign": "'session'",
-        "junk": "damaged",
-    }.items():
-        assert main(["generate", "--from", str(tmp_path / f"{name}.png"), "-o", str(tmp_path / "out.png")]) == 1
-        assert message in capsys.readouterr().err
-
-
-def test_pngs_carry_the_usual_parameters(tmp_path):
-    result = Cosmos3ImagePipeline.from_pretrained("mini")(
-        "ein Würfel 立", "blur", seed=3, num_inference_steps=2, guidance_scale=2
-    )
-    (path,) = result.save(tmp_path / "a.png")
-    expected = "ein Würfel 立\nNegative prompt: blur\nSteps: 2, CFG scale: 2.0, Seed: 3, Size: 128x128, Model: mini"
-    assert Image.open(path).text["parameters"] == expected
 
 
 def test_a_mistyped_rerun_and_an_edited_file_lose_nothing(folder_of, tmp_path):

@@ -11,7 +11,7 @@ from PIL import Image
 from omni_pipelines import read_metadata, render_batch
 from omni_pipelines.apps.batch.cluster import LOCAL_ENVIRONMENT
 from omni_pipelines.media.files import file_digest
-from tests.apps.test_batch import assert_same_pictures, manifest
+from tests.helpers.batches import assert_same_images, manifest
 from tests.helpers.processes import omni, status_of
 
 
@@ -38,7 +38,7 @@ def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
     assert record["settings"]["image"] == "first.png"
     assert record["input_digests"] == {"image": file_digest(tmp_path / "first.png")}
     render_batch(tmp_path / "jobs.csv", tmp_path / "here", model)
-    assert_same_pictures(out, tmp_path / "here")
+    assert_same_images(out, tmp_path / "here")
 
 
 def _title(process):

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+from omni_pipelines.apps.cli import main
+
+
+def test_errors_name_flags_but_leave_columns_and_the_users_text_alone(capsys):
+    Path("jobs.csv").write_text("prompt,image,steps\na,https://example.invalid/a.png,\nb,`allow_urls`.png,\nc,,0\n")
+    assert main(["batch", "jobs.csv", "--dry-run"]) == 1
+    url, missing, steps = capsys.readouterr().err.splitlines()
+    assert url.endswith("with --allow-urls.")
+    assert missing.endswith("'`allow_urls`.png'.")
+    assert "`num_inference_steps`" in steps
+
+
+def test_a_file_in_the_way_names_the_flag(capsys):
+    Path("jobs.txt").write_text("a cube")
+    Path("`prune`").mkdir()
+    Path("`prune`/index.html").write_text("mine")
+    assert main(["batch", "jobs.txt", "-o", "`prune`"]) == 1
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert last_line.startswith("omni: `prune`/index.html exists")
+    assert last_line.endswith("with --overwrite.")
