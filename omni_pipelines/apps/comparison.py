@@ -11,15 +11,15 @@ import diffusers
 import torch
 from torch import Tensor
 
+from omni_pipelines import Cosmos3Pipeline
+
 # In half precision the two sides round in different places, and guidance widens the gap step by step.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 Job = Callable[[], Tensor]
 
 
-def diffusers_twin(
-    ours: diffusers.DiffusionPipeline, transformer: diffusers.Cosmos3OmniTransformer
-) -> Callable[..., Any]:
+def diffusers_twin(ours: Cosmos3Pipeline, transformer: diffusers.Cosmos3OmniTransformer) -> Callable[..., Any]:
     """diffusers' pipeline for this checkpoint, on its own transformer and our other components. Returns the video."""
     parts = {
         "transformer": transformer,
@@ -28,8 +28,8 @@ def diffusers_twin(
         "scheduler": ours.scheduler,
     }
     flags = {flag: ours.config[flag] for flag in ("default_use_system_prompt", "use_native_flow_schedule")}
-    if ours.checkpoint.distilled_steps:  # Only the modular pipeline has this sampler.
-        sigmas = ours.scheduler.config["fixed_step_sampler_config"]["t_list"]
+    if sampler := ours.scheduler.config.get("fixed_step_sampler_config"):  # Only the modular pipeline has this one.
+        sigmas = sampler["t_list"]
         modular = diffusers.Cosmos3DistilledBlocks().init_pipeline()
         modular.update_components(
             **parts, distilled_sigmas=sigmas, default_use_system_prompt=ours.config.default_use_system_prompt

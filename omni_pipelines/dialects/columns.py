@@ -71,7 +71,6 @@ _OTHER_NAMES = {
     **{alias: SETTINGS[name].short_name or name for alias, name in ALIASES.items()},
     **dict.fromkeys(("batch_size", "batch_count", "n_iter", "num_images", "num_videos"), "count"),
     **dict.fromkeys(("num_samples", "n_samples", "num_outputs_per_prompt"), "count"),
-    "action_mode": "mode",
 }
 # More such names, which are as likely to be what a template fills in.
 _EVERYDAY_NAMES = {"n": "count", "w": "width", "h": "height", "seconds": "frames", "duration": "frames"}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from omni_pipelines import is_out_of_memory
+from omni_pipelines import Cosmos3Pipeline, is_out_of_memory
 from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 class Setup:
     """What a replica needs besides its jobs."""
 
-    model: Any  # a name or a loaded pipeline
+    model: str | Cosmos3Pipeline
     load_options: Mapping[str, Any]
     step_cache: Any
     metadata: bool
@@ -45,7 +45,7 @@ class Setup:
 class Replica:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.loaded = setup.model
+        self.loaded: Any = setup.model
         if isinstance(setup.model, str):
             device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
             options = {**device, **setup.load_options}

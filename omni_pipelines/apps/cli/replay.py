@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from omni_pipelines import saved_scheduler, step_cache_settings
+from omni_pipelines import Cosmos3Pipeline, saved_scheduler, step_cache_settings
 from omni_pipelines.apps.cli.nearby import candidates
 from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.records import is_recorded_input, unrepeatable
@@ -102,7 +102,7 @@ class Replay:
         for cause in self._differences:
             self._cannot_repeat(cause)
 
-    def check_weights(self, pipeline: Any) -> None:
+    def check_weights(self, pipeline: Cosmos3Pipeline) -> None:
         """Another model is the user's choice, but other weights under the recorded name may be a surprise."""
         name, digest = self.record.get("model"), self.record.get("model_digest")
         if digest and source_name(pipeline.name_or_path) == name and pipeline.weights_digest != digest:
@@ -114,11 +114,11 @@ class Replay:
         except ValueError as error:
             raise ValueError(f"The step cache in {self.source} cannot be used. {error}") from None
 
-    def restore_scheduler(self, pipeline: Any) -> None:
+    def restore_scheduler(self, pipeline: Cosmos3Pipeline) -> None:
         if self._scheduler is not None:
             pipeline.scheduler = self._scheduler
 
-    def restore_adapters(self, pipeline: Any) -> None:
+    def restore_adapters(self, pipeline: Cosmos3Pipeline) -> None:
         weights: dict[str, float] = {}
         for adapter in self._adapters:
             name = str(adapter.get("name"))
@@ -136,7 +136,7 @@ class Replay:
         if not remaining:
             return {}
 
-        def count_down(pipeline: Any, *_: Any) -> None:
+        def count_down(pipeline: Cosmos3Pipeline, *_: Any) -> None:
             nonlocal remaining
             remaining -= 1
             pipeline._interrupt = remaining <= 0
@@ -214,7 +214,7 @@ def _of_wrong_kind(values: dict[str, Any], kinds: dict[str, Any]) -> list[str]:
     return [name for name, kind in kinds.items() if not isinstance(values.get(name), kind | None)]
 
 
-def _load_if_same(pipeline: Any, name: str, path: Path, adapter: dict[str, Any]) -> bool:
+def _load_if_same(pipeline: Cosmos3Pipeline, name: str, path: Path, adapter: dict[str, Any]) -> bool:
     try:
         pipeline.load_lora_weights(path, name)
     except (ValueError, OSError):  # It is another model's adapter, under the same name.

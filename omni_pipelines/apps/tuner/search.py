@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from skimage.metrics import structural_similarity
 
-from omni_pipelines import step_cache_settings
+from omni_pipelines import Cosmos3Pipeline, step_cache_settings
 
 IDENTICAL = 100.0  # dB: stands for infinity, which neither JSON nor a plot can hold
 
@@ -84,7 +84,9 @@ def _step_cache(method: str, settings: Mapping[str, float], **others: Any) -> An
 class Bench:
     """Renders prompts one at a time from fixed seeds, first without a cache and then with each one to score."""
 
-    def __init__(self, pipeline: Any, prompts: Sequence[Any], arguments: Mapping[str, Any], first_seed: int) -> None:
+    def __init__(
+        self, pipeline: Cosmos3Pipeline, prompts: Sequence[Any], arguments: Mapping[str, Any], first_seed: int
+    ) -> None:
         self.pipeline = pipeline
         self.prompts = prompts
         self.arguments = dict(arguments)
@@ -125,7 +127,11 @@ def ssim(video: np.ndarray, reference: np.ndarray) -> float:
 
 
 def tune(
-    pipeline: Any, prompts: Sequence[Any], arguments: Mapping[str, Any], floor: Floor, say: Callable[[str], None]
+    pipeline: Cosmos3Pipeline,
+    prompts: Sequence[Any],
+    arguments: Mapping[str, Any],
+    floor: Floor,
+    say: Callable[[str], None],
 ) -> Tuning:
     """Ranks the candidates on every other prompt, and checks the fastest on the held-out ones."""
     warm_up = pipeline(prompts[0], **arguments)

@@ -100,7 +100,7 @@ SMALL = "--width 80 --height 48"
         ),
         (
             f"{SMALL} --video in.mp4 --control depth=in.mp4 --control edge --control-weight edge=1 "
-            "--control-weight depth=3 --control-guidance 2 --chunk-frames 5 --overlap 2 --start-frames 1 "
+            "--control-weight depth=3 --control-guidance 2 --chunk-frames 5 --overlap 1 --start-frames 1 "
             "--edge-threshold low",
             "transfer",
             9,
