@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks import configs, decoding, denoising, qwen, text
 from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
+from benchmarks.comparison import compare
 from benchmarks.floor import Measured, Rate
 from benchmarks.machine import describe_machine
 from benchmarks.models import TOKENIZER, Pair, build_vae, load_pair, quarter_checkpoint
@@ -21,7 +22,7 @@ from benchmarks.serving import serve_row
 from benchmarks.sharing import mixed_row, threads_row
 from benchmarks.training import train_row
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.apps.comparison import TOLERANCES, compare
+from omni_pipelines.apps.comparison import TOLERANCES
 
 ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", "serve", "train", *text.ROWS, *qwen.ROWS)
 

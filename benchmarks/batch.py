@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.comparison import compare
 from mini.evaluate import held_out
 from omni_models.loading.files import BUILTIN
 from omni_pipelines import Cosmos3ImagePipeline, render_batch
-from omni_pipelines.apps.comparison import compare
 
 COUNT = 200
 

@@ -6,9 +6,9 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
+from benchmarks.comparison import compare
 from benchmarks.floor import Measured, Rate, counted_flops
 from omni_models.vae.wan import decode_video
-from omni_pipelines.apps.comparison import compare
 
 
 @dataclass(frozen=True)

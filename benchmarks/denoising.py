@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from benchmarks.captions import caption_of_length
+from benchmarks.comparison import compare
 from benchmarks.floor import Measured, Rate, denoising_flops
 from benchmarks.models import Pair
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, SeaCacheConfig
-from omni_pipelines.apps.comparison import compare
 from omni_pipelines.media.text_files import read_text
 
 CUBE, FLAWS = "A red cube on a white table, studio lighting.", "blurry, distorted"

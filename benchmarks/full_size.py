@@ -18,10 +18,11 @@ import tyro
 from torch import Tensor
 
 from benchmarks import configs
+from benchmarks.comparison import compare
 from benchmarks.denoising import ROWS, Row, diffusers_call, our_call
 from benchmarks.machine import describe_machine
 from benchmarks.models import TOKENIZER, load_diffusers, load_ours, write_checkpoint
-from omni_pipelines.apps.comparison import TOLERANCES, Comparison, compare, relative_error, timed
+from omni_pipelines.apps.comparison import TOLERANCES, Comparison, relative_error, timed
 
 COLD = replace(ROWS["short"], steps=2)
 WARM = replace(ROWS["short"], steps=10)

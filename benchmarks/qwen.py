@@ -13,10 +13,11 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from benchmarks.comparison import compare
 from benchmarks.models import TOKENIZER
 from benchmarks.text import GREEDY, our_tokens, padded_tokens
 from omni_pipelines import TextPipeline
-from omni_pipelines.apps.comparison import Comparison, compare, timed
+from omni_pipelines.apps.comparison import Comparison, timed
 
 _DECODER: dict[str, Any] = {"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 3072}
 _DECODER |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "vocab_size": 49_160}

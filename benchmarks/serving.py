@@ -20,9 +20,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from benchmarks.comparison import compare
 from mini.evaluate import held_out
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.apps.comparison import compare
 
 _IMAGES, _CLIENTS = 64, 8
 _PROMPTS = [prompt for prompt, _ in held_out(_IMAGES, solids=1)]

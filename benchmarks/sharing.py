@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.comparison import compare
 from benchmarks.denoising import CUBE, FLAWS, ROWS
 from mini.evaluate import held_out
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline
-from omni_pipelines.apps.comparison import TOLERANCES, compare, relative_error, timed
+from omni_pipelines.apps.comparison import TOLERANCES, relative_error, timed
 
 _THREADS = 8
 

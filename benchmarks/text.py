@@ -17,10 +17,11 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 from benchmarks import llama_cpp
 from benchmarks.captions import caption_of_length
+from benchmarks.comparison import compare
 from benchmarks.models import TOKENIZER as SMOLLM
 from mini.evaluate_text import held_out_prompts
 from omni_pipelines import TextPipeline
-from omni_pipelines.apps.comparison import Comparison, compare, timed
+from omni_pipelines.apps.comparison import Comparison, timed
 
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.captions import caption_of_length
+from benchmarks.comparison import compare
 from benchmarks.denoising import ROWS
 from benchmarks.models import Pair
-from omni_pipelines.apps.comparison import TOLERANCES, compare
+from omni_pipelines.apps.comparison import TOLERANCES
 from omni_pipelines.apps.training.adapter import Adapter
 from omni_pipelines.apps.training.data_set import Sample
 from omni_pipelines.apps.training.draws import Draw

@@ -7,11 +7,12 @@ import torch
 
 import omni_kernels as kernels
 from benchmarks import denoising
+from benchmarks.comparison import compare
 from benchmarks.gpu import nano
 from benchmarks.gpu.sizes import Finding, Findings, Size
 from omni_models.cosmos3.transformer import FULL_PRECISION_STEPS
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.apps.comparison import TOLERANCES, compare
+from omni_pipelines.apps.comparison import TOLERANCES
 
 _IMAGES = {
     "image 832x480": denoising.Row(832, 480, decoded=True),

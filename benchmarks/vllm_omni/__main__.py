@@ -11,13 +11,14 @@ import tyro
 from torch import Tensor
 
 from benchmarks import denoising
+from benchmarks.comparison import compare_all
 from benchmarks.denoising import Row
 from benchmarks.machine import describe_machine
 from benchmarks.models import TOKENIZER, load_ours, quarter_checkpoint
 from benchmarks.vllm_omni.cpu_port import import_for_cpu
 from benchmarks.vllm_omni.peer import Peer
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.apps.comparison import TOLERANCES, Comparison, compare_all
+from omni_pipelines.apps.comparison import TOLERANCES, Comparison
 
 RowName = Literal["short", "caption", "clip", "long"]
 Dtype = Literal["float32", "bfloat16"]

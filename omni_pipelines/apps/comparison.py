@@ -2,9 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import diffusers
@@ -16,7 +15,7 @@ from omni_pipelines import Cosmos3Pipeline
 # In half precision the two sides round in different places, and guidance widens the gap step by step.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
 
-Job = Callable[[], Tensor]
+Work = Callable[[], Tensor]
 
 
 def diffusers_twin(ours: Cosmos3Pipeline, transformer: diffusers.Cosmos3OmniTransformer) -> Callable[..., Any]:
@@ -50,7 +49,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def timed(job: Job) -> tuple[Tensor, float]:
+def timed(job: Work) -> tuple[Tensor, float]:
     """The job's result and its time in seconds. Copying the result to the host waits for the GPU to finish."""
     started = time.perf_counter()
     with torch.no_grad():
@@ -75,31 +74,3 @@ class Comparison:
             f"{statistics.median(self.speedups):.2f}x ({min(self.speedups):.2f} to {max(self.speedups):.2f} "
             f"in {len(self.ours)} runs), relative error {self.error:.1e}"
         )
-
-
-def compare_all(
-    ours: Mapping[str, Job], peers: Mapping[str, Job], repeats: int, before: Callable[[], None] = lambda: None
-) -> dict[tuple[str, str], Comparison]:
-    """Each of our jobs against each peer's, by their two names. Warm all of them up first.
-
-    Every job runs once in each round, so that drift in the machine's speed affects all alike.
-    """
-    jobs = {**ours, **peers}
-    seconds: dict[str, list[float]] = {name: [] for name in jobs}
-    errors: dict[tuple[str, str], list[float]] = {pair: [] for pair in product(ours, peers)}
-    for _ in range(repeats):
-        outputs = {}
-        for name, job in jobs.items():
-            before()
-            outputs[name], elapsed = timed(job)
-            seconds[name].append(elapsed)
-        for name, peer in errors:
-            errors[name, peer].append(relative_error(outputs[name], outputs[peer]))
-
-    worst = {pair: float(torch.tensor(values).max()) for pair, values in errors.items()}  # This keeps a NaN.
-    return {(name, peer): Comparison(seconds[name], seconds[peer], worst[name, peer], peer) for name, peer in worst}
-
-
-def compare(ours: Job, theirs: Job, repeats: int, before: Callable[[], None] = lambda: None) -> Comparison:
-    """`compare_all` for one job on each side."""
-    return compare_all({"ours": ours}, {"diffusers": theirs}, repeats, before)["ours", "diffusers"]
