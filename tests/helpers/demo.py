@@ -1,8 +1,31 @@
-"""What a visitor does on the demo's page."""
+"""Launches the demo, and does what its visitors and API clients do."""
 
 import re
+from contextlib import closing, contextmanager
 
+import numpy as np
+from gradio_client import Client
 from playwright.sync_api import expect
+
+from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
+
+
+@contextmanager
+def launched(app, **options):
+    """Yields the address."""
+    _, address, _ = app.launch(
+        server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, **LAUNCH_OPTIONS, **options
+    )
+    with closing(app):
+        yield address
+
+
+def client_of(address, **options):
+    return closing(Client(address, verbose=False, analytics_enabled=False, **options))
+
+
+def assert_same(image, other):
+    assert abs(np.asarray(image).astype(int) - np.asarray(other)).max() <= 1
 
 
 class Visitor:

@@ -56,13 +56,13 @@ class Demo(Listening):
             upsample=self.upsampler or True,
             allow_hosts=sites.hosts,
             allow_origins=sites.origins,
+            no_auth=self.no_auth,
         )
         app.launch(
             server_name=self.host,
             server_port=self.port,
             share=self.share,
             auth=credentials,
-            max_file_size="30mb",
             app_kwargs={"lifespan": self._with_request_log},
             **page.LAUNCH_OPTIONS,
         )

@@ -2,20 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from omni_models.loading.adapters import active_weights
+from omni_pipelines import Cosmos3VFMTransformer
 from omni_pipelines.apps.visitors import choosable_adapters
 
 
 class Adapters:
-    def __init__(self, transformer: Any) -> None:
+    def __init__(self, transformer: Cosmos3VFMTransformer) -> None:
         labels = choosable_adapters(transformer)
         uses = Counter(labels.values())
         self.names: dict[str, str] = {}  # by label
         for name, label in labels.items():
             self.names[label if uses[label] == 1 else f"{label} ({name})"] = name
-        self._active_weights = active_weights(transformer)
+        loaded = [adapter for adapter in transformer.adapters_in_effect() if adapter not in transformer.baked_adapters]
+        self._active_weights = {adapter["name"]: adapter["weight"] for adapter in loaded}
         self.active = [label for label, name in self.names.items() if name in self._active_weights]
 
     def usual_weight(self, label: str) -> float:

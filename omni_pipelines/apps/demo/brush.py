@@ -6,8 +6,8 @@ Gradio's own editor treats the image as one more layer, which its Undo and its b
 import base64
 import io
 import json
-from typing import Any
 
+import gradio as gr
 from PIL import Image
 
 from omni_pipelines.apps.demo.widgets import data_url, message, widget
@@ -15,7 +15,7 @@ from omni_pipelines.apps.demo.widgets import data_url, message, widget
 _LONGEST_SIDE = 1024  # of the canvas, in pixels
 
 
-def brush_component() -> Any:
+def brush_component() -> gr.HTML:
     return widget("brush", {"longestSide": _LONGEST_SIDE}, elem_id="edit-brush")
 
 

@@ -8,8 +8,8 @@ import gradio as gr
 from torch import Tensor
 
 from omni_pipelines.apps.demo.adapters import Adapters
+from omni_pipelines.apps.demo.backend import DemoBackend
 from omni_pipelines.apps.demo.brush import brush_component, painted_mask
-from omni_pipelines.apps.demo.studio import DemoBackend
 from omni_pipelines.apps.demo.uploads import Upload, first_frame, read_upload, upload_component
 from omni_pipelines.media.fit import fit
 from omni_pipelines.spec.errors import ArgumentError
@@ -40,31 +40,24 @@ LABELS = {  # by the pipelines' names
     "lora": "Adapters",
     "upsample": "Expand the prompt",
 }
-# The order of the API's parameters. New ones go last.
-_ORDER = (
-    *("prompt", "image", "seed", "width", "height", "num_images_per_prompt", "num_frames", "num_inference_steps"),
-    *("guidance_scale", "upsample", "cached", "enable_sound", "negative_prompt", "adapters", "adapter_strength"),
-    *("mask_image", "strength", "is_instruction"),
-)
 
 
 class Form:
-    def __init__(self, studio: DemoBackend, mode: str) -> None:
-        self.studio, self.mode = studio, mode
-        self._inputs: dict[str, Any] = {}
-        self.adapters = Adapters(studio.transformer)
-
-    @property
-    def inputs(self) -> dict[str, Any]:
-        return {name: self._inputs[name] for name in _ORDER if name in self._inputs}
+    def __init__(self, backend: DemoBackend, mode: str) -> None:
+        self.backend = backend
+        self.mode = mode
+        self.inputs: dict[str, Any] = {}  # the components, by their arguments' names
+        self.adapters = Adapters(backend.transformer)
 
     def add_prompt(self) -> None:
-        self._inputs["prompt"] = gr.Textbox(
+        self.inputs["prompt"] = gr.Textbox(
             label="Prompt", placeholder=EXAMPLES[self.mode][0], max_lines=8, elem_id=f"{self.mode}-prompt", scale=5
         )
 
     def add_settings(self) -> None:
-        inputs, defaults, limits = self._inputs, self.studio.defaults[self.mode], self.studio.limits
+        inputs = self.inputs
+        defaults = self.backend.defaults[self.mode]
+        limits = self.backend.limits
         whole = partial(gr.Number, precision=0, min_width=100)
         if self.mode == "video":
             inputs["image"] = upload_component("First frame (optional)")
@@ -93,7 +86,7 @@ class Form:
         )
         inputs["upsample"] = gr.Checkbox(label="Expand the prompt into a full caption first")
         inputs["cached"] = gr.Checkbox(label="Step cache: faster, and a little less exact")
-        if self.mode == "video" and self.studio.pipelines["video"].sound_tokenizer is not None:
+        if self.mode == "video" and self.backend.pipelines["video"].sound_tokenizer is not None:
             inputs["enable_sound"] = gr.Checkbox(label="Audio")
         inputs["negative_prompt"] = gr.Textbox("", label="Negative prompt", placeholder="The model's own", max_lines=6)
         if self.adapters.names:
@@ -104,11 +97,11 @@ class Form:
         gr.Examples(EXAMPLES[self.mode], inputs["prompt"])
 
     def _add_editing(self) -> None:
-        inputs = self._inputs
+        inputs = self.inputs
         inputs["image"] = upload_component("Image")
         self.frame = inputs["mask_image"] = brush_component()
         inputs["strength"] = gr.Slider(0.05, 1, 1.0, step=0.05, label="Strength: lower keeps more of the image")
-        if self.studio.checkpoint.supports("edit"):
+        if self.backend.checkpoint.supports("edit"):
             inputs["is_instruction"] = gr.Checkbox(label="The prompt is an instruction, such as: make the cube blue")
 
     @staticmethod
@@ -123,7 +116,7 @@ class Form:
         return given
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The checked arguments for the inputs' values."""
+        """The call's arguments for the inputs' values."""
         given = {**given, "seed": _parsed_seed(given["seed"])}
         cached = bool(given.pop("cached"))
         if self.mode == "edit":
@@ -132,11 +125,11 @@ class Form:
             given["image"] = first_frame(given["image"])
         if self.adapters.names:
             given["lora"] = self.adapters.lora_argument(given.pop("adapters"), given.pop("adapter_strength"))
-        return self.studio.checked(self.mode, given, cached=cached)
+        return self.backend.arguments(self.mode, given, cached=cached)
 
     def image_to_edit(self, upload: Upload) -> Tensor:
         frame = read_upload(upload)
-        return fit(frame, *self.studio.size_within_limit(*frame.shape[1:]))
+        return fit(frame, *self.backend.size_within_limit(*frame.shape[1:]))
 
     def _editing(self, given: dict[str, Any]) -> dict[str, Any]:
         if given["image"] is None:
@@ -149,10 +142,8 @@ class Form:
             if mask is not None or strength != 1:
                 raise ValueError("An instruction works on the whole image. Clear the paint, and set Strength to 1.")
             strength = None
-            height, width = self.studio.instruction_size(height, width)
-        elif mask is not None:
-            height, width = self.studio.inpainting_size(height, width)
-        elif strength == 1:
+            height, width = self.backend.instruction_size(height, width)
+        elif mask is None and strength == 1:
             raise ValueError("That would keep nothing of the image. Paint over a part of it, or lower Strength.")
         return given | {"image": image, "mask_image": mask, "strength": strength, "height": height, "width": width}
 

@@ -1,11 +1,15 @@
 """What one visitor may ask for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.limits import require_positive
 from omni_pipelines.spec.tiers import most_frames, most_pixels
+
+if TYPE_CHECKING:
+    from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, Plan
 
 _EXTENDED_LENGTHS = 4  # An extended video may have this many times `max_frames`.
 
@@ -25,9 +29,9 @@ class DemoLimits:
         require_positive(vars(self))
 
     @classmethod
-    def suited_to(cls, pipeline: Any) -> "DemoLimits":
+    def suited_to(cls, pipeline: "Cosmos3ImagePipeline | Cosmos3VideoPipeline") -> "DemoLimits":
         """On a GPU, what the checkpoint was trained for. On a CPU, a published model gets its smallest tier."""
-        return cls.for_checkpoint(pipeline.checkpoint, pipeline._execution_device.type)
+        return cls.for_checkpoint(pipeline.checkpoint, pipeline.execution_device.type)
 
     @classmethod
     def for_checkpoint(cls, checkpoint: Checkpoint, device_type: str) -> "DemoLimits":
@@ -41,7 +45,8 @@ class DemoLimits:
         is_edge = checkpoint.family == "edge"
         return cls(max_pixels=most_pixels(480 if is_edge else 768), max_frames=most_frames(checkpoint))
 
-    def check(self, arguments: dict[str, Any]) -> None:
+    def check_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """This comes before planning, which resizes images and would name the package's own, looser limits."""
         width, height = arguments["width"], arguments["height"]
         if width * height > self.max_pixels:
             side = self.largest_square
@@ -49,23 +54,17 @@ class DemoLimits:
                 f"{width}×{height} is {width * height:,} pixels, and this demo allows {self.max_pixels:,}, "
                 f"such as {side}×{side}."
             )
-        asked = {
-            "frames": (arguments.get("num_frames", 1), self.max_frames),
-            "steps": (arguments["num_inference_steps"], self.max_steps),
-            "images": (arguments.get("num_images_per_prompt", 1), self.max_images),
-            "characters in the prompt": (len(arguments["prompt"]), self.max_prompt_characters),
-            "characters in the negative prompt": (
-                len(arguments.get("negative_prompt", "")),
-                self.max_prompt_characters,
-            ),
-        }
-        for name, (amount, limit) in asked.items():
-            if amount > limit:
-                raise ValueError(f"That is {amount:,} {name}, and this demo allows {limit:,}.")
+        _require("frames", arguments.get("num_frames", 1), self.max_frames)
+        _require("steps", arguments["num_inference_steps"], self.max_steps)
+        _require("images", arguments.get("num_images_per_prompt", 1), self.max_images)
+        most = self.max_prompt_characters
+        _require("characters in the prompt", len(arguments["prompt"]), most)
+        _require("characters in the negative prompt", len(arguments.get("negative_prompt", "")), most)
 
-    def check_extended(self, frames: int) -> None:
-        if frames > (most := _EXTENDED_LENGTHS * self.max_frames):
-            raise ValueError(f"That would make {frames:,} frames, and this demo extends a video up to {most:,}.")
+    def check_plan(self, plan: "Plan[Any]") -> None:
+        """Only a plan knows how the frames are rounded for the VAE, and how long an extended video gets."""
+        _require("frames after rounding", plan.workload.frames, self.max_frames)
+        _require("frames in an extended video", plan.total_frames, _EXTENDED_LENGTHS * self.max_frames)
 
     def largest_calls(self, checkpoint: Checkpoint) -> list[tuple[str, dict[str, Any]]]:
         """The mode and arguments of the image call and the video call that need the most memory."""
@@ -76,9 +75,13 @@ class DemoLimits:
 
     def most_frames(self, checkpoint: Checkpoint) -> int:
         """The longest video within `max_frames` that the VAE can decode."""
-        stride = checkpoint.temporal_stride
-        return (self.max_frames - 1) // stride * stride + 1
+        return checkpoint.whole_frames(self.max_frames, round_up=False)
 
     @property
     def largest_square(self) -> int:
         return int(self.max_pixels**0.5) // 16 * 16
+
+
+def _require(what: str, amount: int, most: int) -> None:
+    if amount > most:
+        raise ValueError(f"That is {amount:,} {what}, and this demo allows {most:,}.")

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 else:
     gr = require("gradio", "demo")  # before the other modules of the page import it
 
+from omni_pipelines import read_metadata
+from omni_pipelines.apps.demo.backend import DemoBackend, Pipeline
 from omni_pipelines.apps.demo.hosting import GuardedBlocks
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.restoring import Restored
-from omni_pipelines.apps.demo.studio import DemoBackend
 from omni_pipelines.apps.demo.tab import BROWSER_EVENT, SERVER_EVENT, Tab, tell
-from omni_pipelines.apps.demo.uploads import Upload, saved_record, uploaded_path
+from omni_pipelines.apps.demo.uploads import Upload, uploaded_path
 from omni_pipelines.apps.pipelines import ABOUT_MINI
 from omni_pipelines.apps.sites import Sites
 from omni_pipelines.apps.visitors import public_name
@@ -49,13 +50,14 @@ _SHOW_OPEN_TAB = """async () => {
 
 
 def build_demo(
-    pipeline: Any,
+    pipeline: Pipeline,
     *,
     limits: DemoLimits | None = None,
     step_cache: Any = "seacache",
     upsample: Any = True,
     allow_hosts: Sequence[str] = (),
     allow_origins: Sequence[str] = (),
+    no_auth: bool = False,
 ) -> "gr.Blocks":
     """A Gradio app on a loaded pipeline's weights. Launch it, or call this inside your own `with gr.Blocks()`.
 
@@ -65,29 +67,37 @@ def build_demo(
         upsample: Who expands a prompt if the visitor asks, as the pipelines' argument takes it.
         allow_hosts: Names under which a reverse proxy serves the app that you launch.
         allow_origins: Other sites whose pages may send it requests, such as "http://localhost:3000".
+        no_auth: Let `launch` open up to others without a password, because your own gateway checks who gets in.
     """
     sites = Sites(allow_hosts, allow_origins)
-    if (sites.hosts or sites.origins) and gr.context.Context.root_block is not None:
-        raise ArgumentError("`allow_hosts` and `allow_origins` do not apply inside your own Blocks, which you launch.")
-    studio = DemoBackend(pipeline, limits or DemoLimits.suited_to(pipeline), step_cache, upsample)
-    cleanup = (_CLEANUP_INTERVAL, _FILE_LIFETIME)
-    with GuardedBlocks(sites, title="Cosmos3", analytics_enabled=False, delete_cache=cleanup) as blocks:
-        _Page(studio, public_name(pipeline))
+    if (sites.hosts or sites.origins or no_auth) and gr.context.Context.root_block is not None:
+        raise ArgumentError("`allow_hosts`, `allow_origins` and `no_auth` do not apply inside your own Blocks.")
+    backend = DemoBackend(pipeline, limits or DemoLimits.suited_to(pipeline), step_cache, upsample)
+    blocks = GuardedBlocks(
+        sites,
+        no_auth=no_auth,
+        lacks_guardrail=pipeline.config.enable_safety_checker and pipeline.safety_checker is None,
+        title="Cosmos3",
+        analytics_enabled=False,
+        delete_cache=(_CLEANUP_INTERVAL, _FILE_LIFETIME),
+    )
+    with blocks:
+        _Page(backend, public_name(pipeline))
     return blocks
 
 
 class _Page:
-    def __init__(self, studio: DemoBackend, model_name: str) -> None:
-        self.studio = studio
+    def __init__(self, backend: DemoBackend, model_name: str) -> None:
+        self.backend = backend
         self.tabs: dict[str, Tab] = {}
         about = html.escape(ABOUT_MINI if model_name == "mini" else model_name)
         with gr.Column(elem_classes="omni-page"):
             style = f"<style>{_STYLE.read_text(encoding='utf-8')}</style>"
             gr.HTML(f'{style}<h1>Cosmos3</h1><p class="omni-about">{about}</p>', js_on_load=None)
             with gr.Tabs() as self.switch:
-                for mode in studio.pipelines:
+                for mode in backend.pipelines:
                     with gr.Tab(mode.title(), id=mode):
-                        self.tabs[mode] = Tab(studio, mode)
+                        self.tabs[mode] = Tab(backend, mode)
         root = gr.context.Context.root_block  # Inside a caller's own Blocks, that is theirs.
         for tab in self.tabs.values():
             self._wire(tab)
@@ -138,7 +148,7 @@ class _Page:
 
     def _restored(self, file: Path) -> dict[Any, Any]:
         """New values, by component, for the tab of the mode that made the file."""
-        record = saved_record(file)
+        record = read_metadata(file)
         mode = record["pipeline"]
         if mode not in self.tabs:
             raise ValueError(f"That file is from the {mode[:20]} pipeline, which this page does not have.")
@@ -148,7 +158,7 @@ class _Page:
         updates = {tab.form.inputs[name]: value for name, value in restored.values.items()}
         return updates | {self.switch: gr.Tabs(selected=tab.mode), tab.status: restored.status()}
 
-    def _remember_inputs(self, root: Any) -> None:
+    def _remember_inputs(self, root: gr.Blocks) -> None:
         named = [pair for tab in self.tabs.values() for pair in tab.form.inputs.items()]
         inputs = [component for name, component in named if name != "mask_image"]  # Paint is too large to keep.
         changes = [component.change for component in inputs]
@@ -156,4 +166,4 @@ class _Page:
         root.load(inputs=inputs, outputs=inputs, js=_RECALL, **BROWSER_EVENT)
 
     def _leave(self, request: gr.Request) -> None:
-        self.studio.leave(request.session_hash)
+        self.backend.leave(request.session_hash)

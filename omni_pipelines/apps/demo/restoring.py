@@ -6,7 +6,6 @@ from typing import Any
 from omni_pipelines.apps.demo import brush
 from omni_pipelines.apps.demo.form import LABELS, Form
 from omni_pipelines.apps.records import unrepeatable
-from omni_pipelines.diffusion.step_caches.config import to_json
 from omni_pipelines.media.public_names import source_name
 
 Record = Mapping[str, Any]
@@ -31,7 +30,8 @@ class Restored:
     """`values` has the inputs' new values by name, and `differences` says what the page cannot set."""
 
     def __init__(self, form: Form, record: Record) -> None:
-        self.form, self.studio = form, form.studio
+        self.form = form
+        self.backend = form.backend
         self.values: dict[str, Any] = {}
         self.differences: list[str] = []
         self._reset(record["settings"])
@@ -39,7 +39,7 @@ class Restored:
         self._restore_step_cache(record.get("cache"))
         self._restore_adapters(record.get("adapters") or [])
         self._compare_model(record)
-        self.differences += [cause.replace("`", "") for cause in unrepeatable(record)]
+        self.differences += unrepeatable(record)
         if record.get("stopped_after"):
             self.differences.append("an early stop")
 
@@ -62,7 +62,7 @@ class Restored:
         self.values |= initial | {name: value for name, value in others.items() if name in self.form.inputs}
 
     def _restore_settings(self, settings: Record) -> None:
-        usual = _ALWAYS | self.studio.defaults[self.form.mode]
+        usual = _ALWAYS | self.backend.defaults[self.form.mode]
         left_out = {"lora"}  # The record's `adapters` has them.
         if self.form.mode == "edit":
             left_out |= {"height", "width"}  # They follow the image.
@@ -74,8 +74,8 @@ class Restored:
         self.values["seed"] = str(self.values["seed"])
 
         # An empty box stands for the model's own negative prompt, so the page cannot ask for none.
-        negative, models_own = settings.get("negative_prompt"), usual.get("negative_prompt", "")
-        if negative == models_own:
+        negative = settings.get("negative_prompt")
+        if negative == usual.get("negative_prompt", ""):
             self.values["negative_prompt"] = ""
         elif isinstance(negative, str) and not negative.strip():
             self.differences.append("an empty negative prompt")
@@ -84,14 +84,14 @@ class Restored:
         if saved is None or saved.get("method") == "steps":  # That method sets only the steps, which are restored.
             self.values["cached"] = False
             return
-        self.values["cached"] = saved == to_json(self.studio.step_cache)
+        self.values["cached"] = saved == self.backend.cache_record
         if not self.values["cached"]:
             self.differences.append("step cache")
 
     def _restore_adapters(self, saved: list[Any]) -> None:
         """Adapters are recognised by their content."""
         wanted = {str(adapter.get("digest")): adapter.get("weight") for adapter in saved}
-        in_effect = self.studio.transformer.adapters_in_effect()
+        in_effect = self.backend.transformer.adapters_in_effect()
         given = {adapter.get("digest"): adapter["weight"] for adapter in in_effect}
         if self.form.adapters.names:
             given = self._choose_adapters(wanted)
@@ -100,7 +100,8 @@ class Restored:
 
     def _choose_adapters(self, wanted: Record) -> dict[str, Any]:
         """Sets the inputs as near to these weights as they go. Returns the weights that they then give, by digest."""
-        adapters, origins = self.form.adapters, self.studio.transformer.adapter_origins
+        adapters = self.form.adapters
+        origins = self.backend.transformer.adapter_origins
         digests = {label: origins.get(name, {}).get("digest") for label, name in adapters.names.items()}
         labels = {digest: label for label, digest in digests.items() if isinstance(wanted.get(digest), int | float)}
         strengths = [wanted[digest] / adapters.usual_weight(label) for digest, label in labels.items()]
@@ -108,11 +109,11 @@ class Restored:
         strength = min(slider.maximum, max(slider.minimum, min(strengths, default=1)))
         self.values |= {"adapters": list(labels.values()), "adapter_strength": strength}
 
-        baked = {adapter.get("digest"): adapter["weight"] for adapter in self.studio.transformer.baked_adapters}
+        baked = {adapter.get("digest"): adapter["weight"] for adapter in self.backend.transformer.baked_adapters}
         return baked | {digest: strength * adapters.usual_weight(label) for digest, label in labels.items()}
 
     def _compare_model(self, record: Record) -> None:
-        own = self.studio.model_record(self.form.mode)
+        own = self.backend.pipelines[self.form.mode].model_record()
         if not _is_same_model(record, own):
             self.differences.append("model")
         self.differences += [name.replace("_", " ") for name in _MODEL_OPTIONS if record.get(name) != own.get(name)]

@@ -1,29 +1,29 @@
 """What a finished render is turned into, for the page and for the API: files, a summary, or a readable error."""
 
 import logging
-import re
 from pathlib import Path
-from typing import Any
 
 from av import FFmpegError
 
-from omni_models.runtime.memory import is_out_of_memory
+from omni_pipelines import is_out_of_memory
+from omni_pipelines.apps.demo.backend import Output
 from omni_pipelines.apps.demo.form import LABELS
-from omni_pipelines.media.public_names import without_folders
+from omni_pipelines.spec.errors import ArgumentError
 
 _LOG = logging.getLogger(__name__)
 
 
-def save_samples(mode: str, output: Any, folder: Path) -> list[Path]:
+def save_samples(mode: str, output: Output, folder: Path) -> list[Path]:
     """A file for each sample, with its settings inside and its own seed in its name."""
     suffix = ".mp4" if mode == "video" else ".png"
-    return [output.select(index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)]
+    files = output.save(folder / f"sample{suffix}")
+    return [file.rename(file.with_stem(f"seed-{seed}")) for file, seed in zip(files, output.seeds, strict=True)]
 
 
-def summary(output: Any) -> str:
+def summary(output: Output) -> str:
     stats = output.stats
     phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in stats.seconds.items())
-    skipped = f"{stats.passes_skipped} of {stats.passes_run + stats.passes_skipped} passes skipped"
+    skipped = f"{stats.passes_skipped} of {stats.passes_run + stats.passes_skipped} forward passes skipped"
     seeds = ", ".join(map(str, output.seeds))
     return f"Seed {seeds}\n{sum(stats.seconds.values()):.2f} s ({phases}); {skipped}"
 
@@ -34,8 +34,7 @@ def readable(error: Exception) -> str:
         _LOG.error("A file could not be read or written", exc_info=error)
         return "The server could not read or write a file. Try again, or tell whoever runs it: its log has the cause."
     if isinstance(error, ValueError | FloatingPointError):
-        message = re.sub(r"`(\w+)`", lambda name: LABELS.get(name[1], name[1]), without_folders(str(error)))
-        message = re.sub(r" The environment variable \w+ changes it\.", "", message)  # Visitors cannot set it.
+        message = error.render(LABELS, file="that file") if isinstance(error, ArgumentError) else str(error)
         return message[:1].upper() + message[1:]
     if is_out_of_memory(error):
         return "That does not fit in memory. Try a smaller size, or fewer frames."

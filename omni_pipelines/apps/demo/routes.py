@@ -9,9 +9,9 @@ from typing import Any
 
 import gradio as gr
 
+from omni_pipelines.apps.demo.backend import Progress
 from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.results import readable, save_samples, summary
-from omni_pipelines.apps.demo.studio import Progress
 
 
 def add_route(form: Form) -> None:
@@ -21,7 +21,11 @@ def add_route(form: Form) -> None:
     else:
         media = [gr.Video(label="Video", visible=False), gr.Image(label="Preview", format="jpeg", visible=False)]
     status = gr.Textbox(label="Seed and timings", visible=False)
-    inputs = form.inputs | {"seed": gr.Number(-1, precision=0, label="Seed (-1: any)", visible=False)}
+    inputs = form.inputs | {
+        "seed": gr.Number(-1, precision=0, label="Seed (-1: any)", visible=False),
+        # A client sends a component's value for what its caller leaves out, and the usual steps depend on `cached`.
+        "num_inference_steps": gr.Number(None, precision=0, label="Steps", visible=False),
+    }
 
     def generate(request: gr.Request, *values: Any) -> Iterator[list[Any]]:
         try:
@@ -43,7 +47,8 @@ def add_route(form: Form) -> None:
 
 def _updates(form: Form, visitor: str, arguments: dict[str, Any]) -> Iterator[list[Any]]:
     is_image = form.mode == "image"
-    for update in form.studio.render(visitor, form.mode, arguments):
+    plan = form.backend.plan(form.mode, arguments, visitor)
+    for update in form.backend.render(form.mode, plan):
         if isinstance(update, Progress):
             first_preview = update.previews[0] if update.previews else None
             yield [update.previews, update.status] if is_image else [None, first_preview, update.status]

@@ -9,18 +9,19 @@ from typing import Any
 import gradio as gr
 from PIL import Image
 
+from omni_pipelines import read_metadata
 from omni_pipelines.apps.demo import brush
+from omni_pipelines.apps.demo.backend import DemoBackend, Progress, cautions
 from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.results import readable, save_samples, summary
 from omni_pipelines.apps.demo.routes import add_route
-from omni_pipelines.apps.demo.studio import DemoBackend, Progress
-from omni_pipelines.apps.demo.uploads import Upload, first_frame, saved_record, upload_component
+from omni_pipelines.apps.demo.uploads import Upload, first_frame, upload_component
 from omni_pipelines.apps.demo.viewer import Viewer
 from omni_pipelines.media.pixels import to_pil
 
 BROWSER_EVENT: dict[str, Any] = {"fn": None, "api_visibility": "private"}  # It runs only its `js`.
 SERVER_EVENT: dict[str, Any] = {
-    "concurrency_limit": None,  # The studio queues renders in place of Gradio, so that Stop and errors never wait.
+    "concurrency_limit": None,  # The engine queues renders in place of Gradio, so that Stop and errors never wait.
     "show_progress": "hidden",
     "api_visibility": "private",
 }
@@ -29,11 +30,12 @@ _UNUSED_BY_EXTEND = ("image", "width", "height")
 
 
 class Tab:
-    def __init__(self, studio: DemoBackend, mode: str) -> None:
-        self.studio, self.mode = studio, mode
-        self.form = Form(studio, mode)
+    def __init__(self, backend: DemoBackend, mode: str) -> None:
+        self.backend = backend
+        self.mode = mode
+        self.form = Form(backend, mode)
         self.actions = ["reuse", "extend" if mode == "video" else "rework"]  # the buttons under a result
-        if mode != "video" and "video" in studio.pipelines:
+        if mode != "video" and "video" in backend.pipelines:
             self.actions.append("animate")
         with gr.Row(equal_height=True):
             self.form.add_prompt()
@@ -55,7 +57,8 @@ class Tab:
         self._wire_settings()
 
     def _wire_renders(self) -> None:
-        viewer, inputs = self.viewer, self.form.inputs
+        viewer = self.viewer
+        inputs = self.form.inputs
         gr.on([self.start.click, inputs["prompt"].submit], js=viewer.script_to("generate"), **BROWSER_EVENT)
         viewer.component.say(outputs=self.status, js=viewer.script_for_status(), **BROWSER_EVENT)
         self.stop.click(self._halt, concurrency_limit=None, api_name=f"stop_{self.mode}")
@@ -87,38 +90,49 @@ class Tab:
         if upload := inputs.get("image"):
             upload.change(self._show_upload, upload, [self.form.frame, self.status], preprocess=False, **SERVER_EVENT)
             upload.clear(outputs=self.status, js="() => ''", **BROWSER_EVENT)  # It may be about that file.
+        switches = [inputs[name] for name in ("cached", "is_instruction") if name in inputs]
+        steps = inputs["num_inference_steps"]
+        if self.backend.tuned_steps:
+            inputs["cached"].input(self._usual_steps, switches, steps, **SERVER_EVENT)
         if switch := inputs.get("is_instruction"):
-            sampling = [inputs["num_inference_steps"], inputs["guidance_scale"]]
-            switch.input(self.studio.edit_sampling, switch, sampling, **SERVER_EVENT)
+            switch.input(self._usual_steps, switches, steps, **SERVER_EVENT)
+            switch.input(self._usual_guidance, switch, inputs["guidance_scale"], **SERVER_EVENT)
+
+    def _usual_steps(self, cached: bool, is_instruction: bool = False) -> int:
+        return self.backend.usual_steps(self.mode, cached=cached, is_instruction=is_instruction)
+
+    def _usual_guidance(self, is_instruction: bool) -> float:
+        return self.backend.usual_guidance(self.mode, is_instruction)
 
     def _extending(self, given: dict[str, Any], event: gr.EventData) -> dict[str, Any]:
         video = self.viewer.chosen_file(event)
-        return self.studio.extending(video, saved_record(video)["settings"], self.form.arguments(given))
+        return self.backend.extending(video, read_metadata(video)["settings"], self.form.arguments(given))
 
     def _updates(self, visitor: str, arguments: dict[str, Any]) -> Iterator[list[Any]]:
         """The viewer's and the status box's values, from the start of a render to its result."""
-        for update in self.studio.render(visitor, self.mode, arguments):
+        plan = self.backend.plan(self.mode, arguments, visitor)
+        for update in self.backend.render(self.mode, plan):
             if isinstance(update, Progress):
                 yield [self.viewer.progress(update.previews), update.status]
             else:
                 output = update
-        status = "\n".join([summary(output), *self.studio.cautions(self.mode, arguments)])
+        status = "\n".join([summary(output), *cautions(plan)])
         with TemporaryDirectory() as folder:
             shown = self.viewer.finished(save_samples(self.mode, output, Path(folder)), output, status)
         yield [shown, status]
 
     async def _halt(self, request: gr.Request) -> None:
         """It is async so that it runs even when renders hold all of Gradio's threads."""
-        self.studio.stop(request.session_hash, self.mode)
+        self.backend.stop(request.session_hash, self.mode)
 
     def _notice(self, *numbers: int | None) -> str:
         """What is wrong with the size or the counts, as they are typed."""
         given = dict(zip((name for name in _LIMITED if name in self.form.inputs), numbers, strict=True))
         try:
-            arguments = self.studio.checked(self.mode, given | {"prompt": "any"})
+            plan = self.backend.plan_of_numbers(self.mode, given)
         except ValueError as error:
             return readable(error)
-        return " ".join(self.studio.cautions(self.mode, arguments))
+        return " ".join(cautions(plan))
 
     def _show_upload(self, upload: Upload | None) -> list[Any]:
         if upload is None:

@@ -1,21 +1,18 @@
-"""Reads visitors' files with the package's own readers. Messages name no path of the server."""
+"""Reads visitors' files with the package's own readers."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from torch import Tensor
 
-from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.read import read_image
 
 Upload = Mapping[str, Any]  # a file input's value, whose "path" Gradio has checked to be an upload's
 
 
-def upload_component(label: str) -> Any:
+def upload_component(label: str) -> gr.File:
     """Gradio's own image input fails silently on HEIC and damaged files, and turns 16 bits white.
 
     Listen with `preprocess=False`. Otherwise Gradio opens the file first, and fails without a word if it has expired.
@@ -32,28 +29,10 @@ def uploaded_path(upload: Upload) -> Path:
 
 def read_upload(upload: Upload) -> Tensor:
     """[3, height, width], from 0 to 255."""
-    path = uploaded_path(upload)
-    with _plain_errors(path):
-        return read_image(path)
+    return read_image(uploaded_path(upload))
 
 
 def first_frame(upload: Upload) -> Tensor:
     """[3, height, width], as uint8 or from 0 to 1."""
     frame = read_upload(upload)
     return frame / 255 if frame.is_floating_point() else frame
-
-
-def saved_record(path: Path) -> dict[str, Any]:
-    with _plain_errors(path):
-        return read_metadata(path)
-
-
-@contextmanager
-def _plain_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        message = str(error).replace(str(path), "that file")
-        if error.__context__ is not None:  # The readers end with the decoder's own words, in brackets.
-            message = re.sub(r" \(.*\)\.$", ".", message)
-        raise ValueError(message) from None

@@ -6,11 +6,11 @@ The browser keeps the results, so they outlast the reload with which Gradio reco
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
 from PIL import Image
 
+from omni_pipelines.apps.demo.backend import Output
 from omni_pipelines.apps.demo.widgets import data_url, message, widget
 
 
@@ -40,7 +40,7 @@ class Viewer:
         """The render gave no result, so the last one is shown again."""
         return message(isDone=True)
 
-    def finished(self, files: Sequence[Path], output: Any, status: str) -> str:
+    def finished(self, files: Sequence[Path], output: Output, status: str) -> str:
         width, height = (output.frames[0] if self.mode == "video" else output.images)[0].size
         captions = output.captions or [None] * len(files)
         results = [

@@ -14,7 +14,7 @@ from PIL import Image
 _HERE = Path(__file__).parent
 
 
-def widget(name: str, options: Mapping[str, Any], **settings: Any) -> Any:
+def widget(name: str, options: Mapping[str, Any], **settings: Any) -> gr.HTML:
     """A component that runs NAME.js, after widgets.js and with `options` defined."""
     scripts = [(_HERE / file).read_text(encoding="utf-8") for file in ("widgets.js", f"{name}.js")]
     script = "\n".join([f"const options = {json.dumps(options)};", *scripts])

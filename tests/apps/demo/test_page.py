@@ -9,19 +9,16 @@ import pillow_heif
 import pytest
 import torch
 from diffusers import SeaCacheConfig
-from gradio_client import Client
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import save_file
 
 from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, DemoLimits, build_demo, read_metadata
-from omni_pipelines.apps.batch.store.sheet import contact_sheet
-from omni_pipelines.apps.demo.page import LAUNCH_OPTIONS
-from tests.apps.test_demo import CLIENT, assert_same, until
 from tests.helpers.browser import chromium
 from tests.helpers.checkpoints import quiet
-from tests.helpers.demo import Visitor
+from tests.helpers.demo import Visitor, assert_same, client_of, launched
 from tests.helpers.media import read_clip
+from tests.helpers.serving import until
 
 ENDLESS = 5000  # steps
 PHONE = (390, 760)
@@ -60,50 +57,43 @@ def mini(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cache_folder(tmp_path_factory):
-    """Where Gradio keeps uploads and results."""
-    folder = tmp_path_factory.mktemp("gradio")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRADIO_TEMP_DIR", str(folder))
-        yield folder
-
-
-@pytest.fixture(scope="module")
-def demo(mini, cache_folder):
+def demo(mini):
+    """The address."""
     app = build_demo(mini, limits=DemoLimits(max_pixels=192 * 192, max_frames=17, max_steps=ENDLESS))
-    options = {"auth": tuple(SIGN_IN.values()), "prevent_thread_lock": True, "quiet": True}
-    app.launch(server_name="127.0.0.1", **options, **LAUNCH_OPTIONS)
-    yield app
-    app.close()
+    with launched(app, auth=tuple(SIGN_IN.values())) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")
 def browser():
+    """One profile, whose cache keeps Gradio's scripts. What the demo remembers belongs to one page of it."""
     expect.set_options(timeout=60_000)
-    with chromium() as launched:
-        yield launched
+    with chromium() as program:
+        yield program.new_context()
 
 
 @pytest.fixture
 def visit(browser, demo):
-    contexts, faults = [], []
+    foreign_requests = []
 
-    def open_page(width=1280, height=720, address=demo.local_url, **options):
-        contexts.append(browser.new_context(viewport={"width": width, "height": height}, **options))
-        contexts[-1].request.post(f"{demo.local_url}login", form=SIGN_IN)
-        page = contexts[-1].new_page()
-        page.on(
-            "request", lambda request: request.url.startswith((address, "data:", "blob:")) or faults.append(request)
-        )
+    def open_page(width=1280, height=720, address=demo, **media):
+        def note(request):
+            if not request.url.startswith((address, "data:", "blob:")):
+                foreign_requests.append(request)
+
+        browser.request.post(f"{demo}login", form=SIGN_IN)
+        page = browser.new_page()
+        page.set_viewport_size({"width": width, "height": height})
+        page.emulate_media(**media)
+        page.on("request", note)
         page.goto(address)
         return Visitor(page)
 
     yield open_page
-    for context in contexts:
-        for page in context.pages:
-            page.close()
-        context.close()
-    assert not faults  # The page asks no other host.
+    browser.set_offline(False)
+    for page in browser.pages:
+        page.close()
+    assert not foreign_requests
 
 
 def expire(cache_folder, name):
@@ -440,9 +430,8 @@ def test_an_expired_first_frame_or_sign_in_says_what_to_do(visit, cache_folder):
 
 def test_the_api_takes_an_adapter_by_the_name_on_the_page(visit, demo):
     label = visit().tab.get_by_test_id("checkbox-group").inner_text().strip()
-    client = Client(demo.local_url, auth=tuple(SIGN_IN.values()), **CLIENT)
-    video, *_ = client.predict(prompt="a", adapters=[label], num_frames=2, num_inference_steps=1, api_name="/video")
-    client.close()
+    with client_of(demo, auth=tuple(SIGN_IN.values())) as client:
+        video, *_ = client.predict(prompt="a", adapters=[label], num_frames=2, num_inference_steps=1, api_name="/video")
     assert label == "style" and [adapter["weight"] for adapter in read_metadata(video)["adapters"]] == [1]
 
 
@@ -526,9 +515,7 @@ def test_a_file_error_is_a_sentence_without_a_path(visit, monkeypatch, tmp_path)
 
 def test_a_guardrail_that_refuses_lets_nothing_be_seen(visit, mini, cache_folder):
     guardrail = Guardrail()
-    app = build_demo(Cosmos3ImagePipeline.from_pipe(mini, safety_checker=guardrail))
-    _, address, _ = app.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True, **LAUNCH_OPTIONS)
-    try:
+    with launched(build_demo(Cosmos3ImagePipeline.from_pipe(mini, safety_checker=guardrail))) as address:
         visitor = visit(address=address)
         visitor.page.evaluate(COUNT_SHOWN_IMAGES)
         guardrail.refused_word = "cone"
@@ -542,26 +529,14 @@ def test_a_guardrail_that_refuses_lets_nothing_be_seen(visit, mini, cache_folder
         visitor.draw("a red cube", Seed=52)
         visitor.page.wait_for_function("shownImages > 0")
         visitor.page.close()
-    finally:
-        app.close()
 
 
-def test_the_contact_sheet_is_filtered_by_whole_words_and_exact_labels(browser, tmp_path):
-    jobs = {
-        "a": ("A red cube", {"size": 1, "style": "oil"}),
-        "b": ("A tired cat, (C++)", {"size": 10, "style": "oil paint"}),
-        "c": ("Un café rouge, size=1", {"fontsize": 1}),
-        "d": ("红色的立方体", {}),
-    }
-    entries = [
-        {"file": f"{name}.png", "status": "done", "seed": 0, "settings": {"prompt": prompt}, "labels": labels}
-        for name, (prompt, labels) in jobs.items()
-    ]
-    (tmp_path / "index.html").write_text("".join(contact_sheet(entries)), encoding="utf-8")
-    found = {"RED": "a", "re": "", "caf": "", "café": "c", "(c++)": "b", "立方体": "d", '"red cube"': "a"}
-    found |= {"size=1": "a", "style=oil": "a", 'style="oil paint"': "b", "oil": "ab", "done b.png": "b"}
-    with browser.new_page() as page:
-        page.goto((tmp_path / "index.html").as_uri())
-        for query, names in found.items():
-            page.get_by_label("Filter").fill(query)
-            assert "".join(text[0] for text in page.locator("figure small").all_text_contents()) == names, query
+def test_the_switch_of_tuned_steps_fills_in_the_steps_and_typed_ones_count(visit, mini):
+    tuned = {"omni_cache": 1, "method": "steps", "settings": {"num_inference_steps": 3}}
+    with launched(build_demo(mini, step_cache=tuned)) as address:
+        visitor = visit(address=address)
+        visitor.tab.get_by_role("checkbox", name="Step cache").check()
+        expect(visitor.field("Steps")).to_have_value("3")
+        visitor.draw(Steps=2)
+        expect(visitor.status).to_have_value(re.compile("0 of 4 forward passes"))
+        visitor.page.close()
