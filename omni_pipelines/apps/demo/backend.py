@@ -65,9 +65,8 @@ class DemoBackend:
         filled = {name: value for name, value in given.items() if not _is_blank(value)}
         if "prompt" not in filled:
             raise ValueError("Type a prompt first.")
-        usual = {
-            name: value for name, value in self.defaults[mode].items() if name in ("width", "height", "num_frames")
-        }
+        defaults = self.defaults[mode]
+        usual = {name: defaults[name] for name in ("width", "height", "num_frames") if name in defaults}
         usual["num_inference_steps"] = self.usual_steps(mode, cached=cached)
         arguments = usual | filled
         # The visitor can only switch upsampling on or off, and never names the model that does it.

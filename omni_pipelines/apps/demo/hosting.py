@@ -60,8 +60,8 @@ class GuardedBlocks(gr.Blocks):
         is_behind_proxy = self._no_auth or not all(map(is_loopback, self.sites.hosts))
         if self._lacks_guardrail and (is_open or is_behind_proxy):
             raise ValueError(
-                "This checkpoint asks for NVIDIA's guardrail, which is not installed, so nothing that others make would "
-                "be checked. Run `pip install cosmos_guardrail`, or load it with enable_safety_checker=False."
+                "This checkpoint asks for NVIDIA's guardrail, which is not installed, so nothing that others make "
+                "would be checked. Run `pip install cosmos_guardrail`, or load it with enable_safety_checker=False."
             )
 
     def _opens_up(self, options: Mapping[str, Any]) -> bool:

@@ -16,8 +16,7 @@ _LOG = logging.getLogger(__name__)
 def save_samples(mode: str, output: Output, folder: Path) -> list[Path]:
     """A file for each sample, with its settings inside and its own seed in its name."""
     suffix = ".mp4" if mode == "video" else ".png"
-    files = output.save(folder / f"sample{suffix}")
-    return [file.rename(file.with_stem(f"seed-{seed}")) for file, seed in zip(files, output.seeds, strict=True)]
+    return [output.select(index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)]
 
 
 def summary(output: Output) -> str:
@@ -29,12 +28,14 @@ def summary(output: Output) -> str:
 
 
 def readable(error: Exception) -> str:
-    """The error in the page's words."""
+    """The error in the page's words, and without any path of the server."""
     if isinstance(error, OSError | FFmpegError):
         _LOG.error("A file could not be read or written", exc_info=error)
         return "The server could not read or write a file. Try again, or tell whoever runs it: its log has the cause."
     if isinstance(error, ValueError | FloatingPointError):
-        message = error.render(LABELS, file="that file") if isinstance(error, ArgumentError) else str(error)
+        message = str(error)
+        if isinstance(error, ArgumentError):  # Its details are for whoever runs the server.
+            message = error.render(LABELS, show_path=lambda _: "that file", details=False)
         return message[:1].upper() + message[1:]
     if is_out_of_memory(error):
         return "That does not fit in memory. Try a smaller size, or fewer frames."

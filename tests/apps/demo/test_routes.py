@@ -94,3 +94,11 @@ def test_tuned_steps_are_a_default_that_given_steps_override(mini, tmp_path):
         for given, steps in [({}, 3), ({"num_inference_steps": 2}, 2)]:
             gallery, _ = client.predict(prompt="a", cached=True, **given, api_name="/image")
             assert read_metadata(gallery[0]["image"])["settings"]["num_inference_steps"] == steps
+
+
+def test_a_damaged_upsampler_is_logged_and_its_folder_is_not_shown(mini, tmp_path, caplog):
+    (tmp_path / "config.json").write_text("{")
+    with launched(build_demo(mini, upsample=str(tmp_path))) as address, client_of(address) as client:
+        with pytest.raises(AppError, match=r"^The server could not read or write a file[^/]+$"):
+            client.predict(prompt="a", upsample=True, api_name="/image")
+        assert str(tmp_path) in caplog.text
