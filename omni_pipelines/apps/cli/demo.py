@@ -85,8 +85,7 @@ class Demo(Listening):
         """The pipeline, loaded so that the largest render within the limits fits in memory, and those limits."""
         import torch
 
-        from omni_pipelines import Cosmos3ImagePipeline
-        from omni_pipelines.cosmos3.memory import Estimator
+        from omni_pipelines import Cosmos3ImagePipeline, Estimator
 
         checkpoint = Estimator.of(model, self.revision).checkpoint
         device = torch.device(self.load_options()["device_map"])

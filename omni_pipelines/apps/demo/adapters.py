@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from omni_pipelines import Cosmos3VFMTransformer
-from omni_pipelines.apps.visitors import choosable_adapters
+from omni_pipelines import Cosmos3Pipeline
 
 
 class Adapters:
-    def __init__(self, transformer: Cosmos3VFMTransformer) -> None:
-        labels = choosable_adapters(transformer)
+    def __init__(self, pipeline: Cosmos3Pipeline) -> None:
+        transformer = pipeline.transformer
+        labels = pipeline.choosable_adapters()
         uses = Counter(labels.values())
         self.names: dict[str, str] = {}  # by label
         for name, label in labels.items():

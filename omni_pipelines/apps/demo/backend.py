@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from omni_pipelines import CallFuture, Cosmos3ImagePipeline, Cosmos3VideoPipeline, ImageOutput, Plan, VideoOutput
+from omni_pipelines import (
+    CallFuture,
+    Cosmos3ImagePipeline,
+    Cosmos3Pipeline,
+    Cosmos3VideoPipeline,
+    ImageOutput,
+    Plan,
+    VideoOutput,
+)
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.preview import INTERVAL, Previewer
 from omni_pipelines.spec.errors import ArgumentError
@@ -41,7 +49,7 @@ class _Render(NamedTuple):
 class DemoBackend:
     """A mode is a tab of the page: "image", "video" or "edit". The engine decides which renders run together."""
 
-    def __init__(self, pipeline: Pipeline, limits: DemoLimits, step_cache: Any, upsample: Any = True) -> None:
+    def __init__(self, pipeline: Cosmos3Pipeline, limits: DemoLimits, step_cache: Any, upsample: Any = True) -> None:
         self.upsample = upsample
         self.limits = limits
         self.sessions = pipeline.sessions
@@ -203,7 +211,7 @@ def cautions(plan: Plan[Any]) -> list[str]:
     return [f"This model is not made for {aspect}. Expect a poor result." for aspect in aspects]
 
 
-def _pipelines_by_mode(source: Pipeline) -> dict[str, Pipeline]:
+def _pipelines_by_mode(source: Cosmos3Pipeline) -> dict[str, Pipeline]:
     """A checkpoint gets no tab for a mode that it lacks."""
     pipelines = {mode: kind.from_pipe(source) for mode, kind in _PIPELINES.items() if source.checkpoint.supports(mode)}
     if not pipelines:

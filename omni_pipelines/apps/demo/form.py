@@ -47,7 +47,7 @@ class Form:
         self.backend = backend
         self.mode = mode
         self.inputs: dict[str, Any] = {}  # the components, by their arguments' names
-        self.adapters = Adapters(backend.transformer)
+        self.adapters = Adapters(backend.pipelines[mode])
 
     def add_prompt(self) -> None:
         self.inputs["prompt"] = gr.Textbox(

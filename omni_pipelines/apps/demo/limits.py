@@ -9,7 +9,7 @@ from omni_pipelines.spec.limits import require_positive
 from omni_pipelines.spec.tiers import most_frames, most_pixels
 
 if TYPE_CHECKING:
-    from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, Plan
+    from omni_pipelines import Cosmos3Pipeline, Plan
 
 _EXTENDED_LENGTHS = 4  # An extended video may have this many times `max_frames`.
 
@@ -29,7 +29,7 @@ class DemoLimits:
         require_positive(vars(self))
 
     @classmethod
-    def suited_to(cls, pipeline: "Cosmos3ImagePipeline | Cosmos3VideoPipeline") -> "DemoLimits":
+    def suited_to(cls, pipeline: "Cosmos3Pipeline") -> "DemoLimits":
         """On a GPU, what the checkpoint was trained for. On a CPU, a published model gets its smallest tier."""
         return cls.for_checkpoint(pipeline.checkpoint, pipeline.execution_device.type)
 

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 else:
     gr = require("gradio", "demo")  # before the other modules of the page import it
 
-from omni_pipelines import read_metadata
-from omni_pipelines.apps.demo.backend import DemoBackend, Pipeline
+from omni_pipelines import Cosmos3Pipeline, read_metadata
+from omni_pipelines.apps.demo.backend import DemoBackend
 from omni_pipelines.apps.demo.hosting import GuardedBlocks
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.restoring import Restored
@@ -50,7 +50,7 @@ _SHOW_OPEN_TAB = """async () => {
 
 
 def build_demo(
-    pipeline: Pipeline,
+    pipeline: Cosmos3Pipeline,
     *,
     limits: DemoLimits | None = None,
     step_cache: Any = "seacache",

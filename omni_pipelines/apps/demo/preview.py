@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline
+from omni_pipelines import Cosmos3Pipeline
 
 INTERVAL = 0.15  # seconds between previews, at least
 _SHARE = 0.1  # of the render's time, at most
@@ -16,7 +16,7 @@ _LONGEST_SIDE = 20  # latents
 class Previewer:
     """Decodes one frame of downscaled latents, which works for any VAE and any size."""
 
-    def __init__(self, pipeline: Cosmos3ImagePipeline | Cosmos3VideoPipeline) -> None:
+    def __init__(self, pipeline: Cosmos3Pipeline) -> None:
         self.pipeline = pipeline
         self.due = time.monotonic() + INTERVAL
         # A safety checker has to see a result before the visitor does. Under an offload, the VAE would take the
