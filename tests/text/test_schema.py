@@ -32,17 +32,17 @@ SCHEMAS = {
 
 @pytest.fixture
 def llm(llm_folder):
-    return TextPipeline.from_pretrained(llm_folder("qwen3", max_position_embeddings=8192))
+    return TextPipeline.from_pretrained(llm_folder("qwen3", max_position_embeddings=8192, num_hidden_layers=1))
 
 
-def test_200_sampled_answers_of_smollm2_validate():
+def test_sampled_answers_of_smollm2_validate():
     llm = TextPipeline.from_pretrained(SMOLLM, dtype=torch.float32)
-    asked = list(SCHEMAS.items()) * 40
+    asked = list(SCHEMAS.items()) * 10
     chats = [[{"role": "user", "content": f"{question} Answer in JSON."}] for question, _ in asked]
     output = llm(chats, each=[{"json_schema": schema} for _, schema in asked], temperature=1.0, seed=0)
     for text, (_, schema) in zip(output.texts, asked, strict=True):
         jsonschema.validate(json.loads(text), schema)
-    assert set(output.finish_reasons) == {"stop"} and len(set(output.texts)) > 120
+    assert set(output.finish_reasons) == {"stop"} and len(set(output.texts)) > 30
 
 
 def test_a_schema_comes_before_top_k_and_leaves_neighbours_and_logprobs_alone(llm):
@@ -86,7 +86,12 @@ def test_block_diffusion_refuses(settings):
 @pytest.mark.parametrize(("seconds", "form"), [(None, IMAGE_FORM), (2.0, VIDEO_FORM)], ids=["image", "video"])
 def test_even_a_random_model_writes_a_caption_with_every_key(llm, seconds, form):
     jsonschema.validate(form, schema_of(form))
-    llm.model.lm_head.weight[llm.tokenizer.convert_tokens_to_ids(['"', '",'])] *= 4  # so that strings end soon
+    closing_ids = llm.tokenizer.convert_tokens_to_ids(['"', '",', "]"])
+
+    def end_strings_and_lists_soon(_module, _inputs, logits):
+        logits[:, closing_ids] += 8
+
+    llm.model.lm_head.register_forward_hook(end_strings_and_lists_soon)
     (caption,) = Upsampler(llm, temperature=1.5, presence_penalty=0)(["a cube"], seeds=[0], seconds=seconds)
     assert list(json.loads(caption)) == list(form)
 

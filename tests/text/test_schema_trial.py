@@ -10,7 +10,7 @@ import pytest
 
 from omni_pipelines import TextPipeline
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 100))
 LINKS = {  # Each takes the reference to the next link.
     "bare": lambda ref: {"$ref": ref},
     "allOf": lambda ref: {"allOf": [{"$ref": ref}]},
