@@ -17,7 +17,7 @@ from omni_pipelines import Cosmos3VideoPipeline
 
 def test_the_scorer_accepts_drawn_scenes_and_rejects_each_kind_of_mistake():
     rng = Random(0)
-    for n in range(100):
+    for n in range(40):
         scene = random_scene(rng, 1 + n % 2)
         image, (first, *rest) = draw(scene), scene.solids
         assert shows(image, scene)

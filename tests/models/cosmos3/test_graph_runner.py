@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import peft
 import pytest
@@ -30,7 +31,10 @@ def test_a_step_never_waits_for_the_device(ours, with_audio):
         seen = []
 
         def watch(pipe, step, *_):
-            seen.append(watching.enter_context(host_reads())) if step == 0 else step == 4 and watching.close()
+            if step == 0:
+                seen.append(watching.enter_context(host_reads()))
+            if step == 4:
+                watching.close()
 
         arguments = SMALL | {"num_inference_steps": 5, "guidance_interval": (300, 1000), "callback_on_step_end": watch}
         ours("nano", Cosmos3VideoPipeline)(
@@ -87,13 +91,11 @@ def test_a_replay_follows_new_prompts_threads_and_adapters(ours, pipe, counting,
     pipe.transformer.add_adapter(peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False), "style")
     for weight in (1.0, 0.4):
         pipe.set_adapters("style", weight)
-        replayed, compiled, pipe.transformer.graph_runner = (
-            pipe("a cube", **SMALL).images,
-            pipe.transformer.graph_runner,
-            None,
-        )
-        assert_close(replayed, pipe("a cube", **SMALL).images, 1e-5), assert_differs(replayed, before)
-        before, pipe.transformer.graph_runner = replayed, compiled
+        replayed = pipe("a cube", **SMALL).images
+        with mock.patch.object(pipe.transformer, "graph_runner", None):
+            assert_close(replayed, pipe("a cube", **SMALL).images, 1e-5)
+        assert_differs(replayed, before)
+        before = replayed
 
 
 def test_rows_that_need_the_hosts_numbers_say_so_and_are_never_recorded(pipe, counting, monkeypatch):

@@ -142,7 +142,7 @@ def test_the_commands_pass_it_to_a_language_model(llm_folder, monkeypatch):
     monkeypatch.setattr(kernels, "int8_linear", lambda *arguments: calls.append(arguments[-1]) or matmul(*arguments))
     assert cli.main(["chat", "Hello", "-m", folder, "--max-new-tokens", "2", "--quantize", "int8-dynamic"]) == 0
     assert calls and all(calls)
-    _, llm = Serve(model=folder, **DYNAMIC)._load()
+    llm = Serve(model=folder, **DYNAMIC)._load().llm
     assert llm.model.quantization == "int8-dynamic"
 
 
