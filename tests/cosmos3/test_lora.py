@@ -6,7 +6,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from omni_pipelines.apps.cli import main
-from tests.helpers.adapters import GENERATION_TOWER, random_adapter
+from tests.helpers.adapters import GENERATION_TOWER, TEXT_TOWER, random_adapter
 from tests.helpers.checkpoints import assert_close, assert_differs, load, quiet, seeded
 
 SMALL = {"prompt": "a cube", "height": 32, "width": 48, "num_inference_steps": 3, "output_type": "latent"}
@@ -19,6 +19,7 @@ CONFIGS = {
     | {"rank_pattern": {"to_v": 2}, "alpha_pattern": {"mlp.down_proj": 7}},
     "text": {"target_modules": ["to_k", "to_v"], "r": 3, "lora_alpha": 3, "use_rslora": True},
 }
+FRAMEWORK = {"to_k": "k_proj", "to_v": "v_proj", "add_q_proj": "q_proj_moe_gen"}
 
 
 def draw(pipe, **arguments):
@@ -168,3 +169,164 @@ def test_the_flag(folder_of, adapted, tmp_path):
         Image.open(tmp_path / "a.png").tobytes()
         == pipe("a", width=32, height=32, num_inference_steps=2, seed=0).images[0].tobytes()
     )
+
+
+@pytest.fixture
+def stock_pipe(folder_of):
+    return quiet(diffusers.Cosmos3OmniPipeline.from_pretrained(folder_of("nano")))
+
+
+def draw_with(folder_of, tensors, weight=1.0):
+    pipe = load(folder_of("nano"))
+    pipe.load_lora_weights(tensors, "only")
+    pipe.set_adapters("only", weight)
+    return draw(pipe)
+
+
+def test_kohyas_and_cosmos_frameworks_keys(folder_of):
+    kohya, framework = {}, {}
+    for key, tensor in random_adapter(0).items():
+        layer, role, _ = key.rsplit(".", 2)
+        flat = "lora_unet_" + layer.replace(".", "_")
+        kohya[f"{flat}.{'lora_down' if role == 'lora_A' else 'lora_up'}.weight"] = tensor
+        kohya[f"{flat}.alpha"] = torch.tensor(4.0)
+        parent, _, last = layer.rpartition(".")
+        framework[f"net.language_model.model.{parent}.{FRAMEWORK.get(last, last)}.{role}.weight"] = tensor
+    expected = draw_with(folder_of, random_adapter(0), 2.0)
+    assert_close(draw_with(folder_of, kohya), expected)
+    with pytest.warns(UserWarning, match="twice the rank"):
+        assert_close(draw_with(folder_of, framework), expected)
+
+
+@pytest.mark.parametrize("options", [{"r": 2}, {"r": 1, "decompose_both": True}, {"r": 16}])
+def test_lokr_matches_pefts(pipe, stock_pipe, options):
+    torch.manual_seed(0)
+    config = peft.LoKrConfig(target_modules=["add_q_proj", "to_v"], alpha=3, init_weights=False, **options)
+    peft.inject_adapter_in_model(config, stock_pipe.transformer)
+    expected = stock_pipe(**SMALL, num_frames=1, generator=seeded()).video
+    tensors = peft.get_peft_model_state_dict(stock_pipe.transformer)
+    assert_differs(draw(pipe), expected)
+    pipe.load_lora_weights(tensors, "peft", metadata=config.to_dict())
+    assert_close(draw(pipe), expected)
+
+    lycoris = {f"lycoris_{key.rpartition('.')[0].replace('.', '_')}.alpha": torch.tensor(3.0) for key in tensors}
+    lycoris |= {"lycoris_" + key.replace(".", "_", key.count(".") - 1): tensor for key, tensor in tensors.items()}
+    pipe.load_lora_weights(lycoris, "lycoris")
+    is_split = any(key.endswith("_b") for key in tensors)
+    pipe.set_adapters("lycoris", 1.0 if is_split else 3 / options["r"])  # Unsplit, LyCORIS ignores alpha.
+    assert_close(draw(pipe), expected)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("layers.0.self_attn.to_q.hada_w1_a", "LoHa"),
+        ("layers.0.self_attn.to_k.dora_scale", "DoRA"),
+        ("layers.0.self_attn.to_q.lokr_w1", "LoKr adapter's .* do not fit together"),
+        ("layers.0.self_attn.to_k.lora_A.other.weight", "there twice"),
+        ("text_encoder.layers.0.self_attn.to_k.lora_A.weight", "matches no weight"),
+    ],
+)
+def test_never_a_part_of_an_adapter(pipe, extra, message):
+    with pytest.raises(ValueError, match=message):
+        pipe.transformer.load_lora_adapter(random_adapter(0) | {extra: torch.ones(2, 64)})
+    assert pipe.get_list_adapters() == {}
+
+
+def test_listing_disabling_swapping_and_deleting(pipe, folder_of):
+    plain = draw(pipe)
+    text, media, other = random_adapter(0, TEXT_TOWER), random_adapter(1, GENERATION_TOWER), random_adapter(2)
+    pipe.load_lora_weights(text, "text_v1.5")
+    pipe.disable_lora()
+    assert_close(draw(pipe), plain, 1e-6)
+    pipe.enable_lora()
+    assert_close(draw(pipe), draw_with(folder_of, text))
+    assert_close(draw(pipe, lora={"text_v1.5": 0.3}), draw_with(folder_of, text, 0.3))
+
+    pipe.load_lora_weights(media, "media")
+    pipe.set_adapters(["text_v1.5", "media"], [{"transformer": 0.0}, 0.5])
+    pipe.load_lora_weights(other, "media", hotswap=True)
+    assert pipe.get_list_adapters() == {"transformer": ["text_v1.5", "media"]}
+    assert_close(draw(pipe), draw_with(folder_of, other, 0.5))
+
+    pipe.set_adapters("media")
+    pipe.delete_adapters("media")
+    assert pipe.get_active_adapters() == []
+    assert_close(draw(pipe), plain, 1e-6)
+    pipe.delete_adapters(["text_v1.5"])
+    assert pipe.get_list_adapters() == {}
+
+
+def test_a_weight_for_some_layers(pipe, folder_of):
+    tensors = random_adapter(0)
+    pipe.load_lora_weights(tensors, "a")
+    pipe.set_adapters("a", {"transformer": {"to_k": 0.0, "to_v": 0.0}})
+    assert_close(draw(pipe), draw_with(folder_of, {key: x for key, x in tensors.items() if ".to_" not in key}))
+    for wrong, message in [({"unet": 1}, "Only the component"), ({"transformer": {"down": 1}}, "no layer")]:
+        with pytest.raises(ValueError, match=message):
+            pipe.set_adapters("a", wrong)
+
+
+def test_an_adapter_beside_a_fused_one_is_refused_until_it_is_fused_too(pipe):
+    for seed, name in enumerate("ab"):
+        pipe.load_lora_weights(random_adapter(seed), name)
+    pipe.set_adapters(["a", "b"])
+    expected = draw(pipe)
+    pipe.fuse_lora(adapter_names=["a"], components=["transformer"], safe_fusing=True)
+    with pytest.raises(ValueError, match="'b' shares layers with a fused one"):
+        draw(pipe)
+    pipe.fuse_lora(adapter_names=["b"])
+    assert (pipe.fused_loras, pipe.num_fused_loras) == ({"a", "b"}, 2)
+    assert_close(draw(pipe), expected)
+
+
+def test_an_adapter_made_and_saved_here_loads_in_diffusers(pipe, stock_pipe, folder_of, tmp_path):
+    plain = draw(pipe)
+    targets = {"target_modules": ["to_v", "add_q_proj", "proj_out"], "rank_pattern": {"to_v": 2}}
+    pipe.transformer.add_adapter(peft.LoraConfig(r=4, lora_alpha=8, init_lora_weights=False, **targets))
+    expected = draw(pipe)
+    pipe.transformer.save_lora_adapter(tmp_path / "model")
+    stock_pipe.transformer.load_lora_adapter(
+        tmp_path / "model", prefix=None, weight_name="pytorch_lora_weights.safetensors"
+    )
+    assert_close(stock_pipe(**SMALL, num_frames=1, generator=seeded()).video, expected)
+    assert_differs(expected, plain)
+
+    tensors, config = pipe.lora_state_dict(tmp_path / "model", return_lora_metadata=True)
+    assert len(tensors) == 2 * (3 + 3 + 1)
+    inner = peft.get_peft_model_state_dict(pipe.transformer)
+    pipe.save_lora_weights(tmp_path / "pipeline", inner, transformer_lora_adapter_metadata=config)
+    assert_close(draw_with(folder_of, tmp_path / "pipeline"), expected)
+
+
+@pytest.mark.parametrize("options", [{"lora_alpha": 9}, {"use_rslora": True, "alpha_pattern": {"to_v": 1}}])
+def test_a_bare_state_dict_has_the_strength_of_its_file(pipe, folder_of, tmp_path, options):
+    config = peft.LoraConfig(r=3, target_modules=["add_q_proj", "to_v"], init_lora_weights=False, **options)
+    pipe.transformer.add_adapter(config)
+    pipe.transformer.save_lora_adapter(tmp_path)
+    assert_close(draw_with(folder_of, pipe.lora_state_dict(tmp_path)), draw(pipe))
+
+
+@pytest.mark.filterwarnings("error:Already found")
+def test_a_second_adapter_loads_without_a_warning(pipe):
+    pipe.load_lora_weights(random_adapter(0), "first")
+    pipe.load_lora_weights(random_adapter(1), "second")
+    assert pipe.get_active_adapters() == ["second"]
+
+
+def test_fusing_twice_and_changes_while_disabled(pipe, folder_of):
+    plain = draw(pipe)
+    pipe.load_lora_weights(random_adapter(0), "a")
+    pipe.fuse_lora()
+    with pytest.raises(ValueError, match="fused already"):
+        pipe.fuse_lora(0.5)
+    pipe.fuse_lora()
+    pipe.unfuse_lora()
+    pipe.disable_lora()
+    pipe.set_adapters("a", 0.5)
+    pipe.load_lora_weights(random_adapter(1), "a", hotswap=True)
+    assert_close(draw(pipe), plain, 1e-5)
+    pipe.enable_lora()
+    assert_close(draw(pipe), draw_with(folder_of, random_adapter(1), 0.5))
+    with pytest.raises(TypeError, match="`scale` is not an option"):
+        pipe.load_lora_weights(random_adapter(1), scale=0.3)

@@ -175,7 +175,7 @@ def test_emulated_bfloat16_is_computed_in_float32(folder_of, monkeypatch):
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "c10::BFloat16"), (64, "float")])
-def test_slow_bfloat16_instructions_serve_only_products_with_few_rows(rows, dtype, monkeypatch):
+def test_slow_bfloat16_instructions_serve_only_matmuls_with_few_rows(rows, dtype, monkeypatch):
     use_torch_versions(monkeypatch)
     monkeypatch.setitem(kernels.precision._CPU_HAS, torch.bfloat16, True)
     monkeypatch.setattr(kernels.precision, "_HAS_SLOW_BFLOAT16", True)
@@ -208,7 +208,7 @@ def test_an_fp8_checkpoint_equals_its_dequantized_twin(fp8, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("cache", [None, SeaCacheConfig(threshold=0)])
-def test_native_fp8_products_follow_the_checkpoints_policy(fp8, monkeypatch, cache):
+def test_native_fp8_matmuls_follow_the_checkpoints_policy(fp8, monkeypatch, cache):
     """On the CPU's own version of the product."""
     pipe, products, by_step = load(fp8[0]), [], []
     dequantized, product = draw(pipe), kernels.fp8_linear

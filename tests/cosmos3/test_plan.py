@@ -47,3 +47,12 @@ def test_a_submitted_plan_does_not_open_its_image_again(ours, tmp_path):
     plan = pipe.plan("a cube", "dark", image=tmp_path / "first.png", num_frames=5, **QUICK, **SIZE)
     with mock.patch("PIL.Image.open", side_effect=AssertionError):
         assert len(pipe.submit(plan).result(60).frames[0]) == 5
+
+
+def test_a_list_of_image_files_is_one_video(ours, tmp_path):
+    files = [tmp_path / f"{index}.png" for index in range(5)]
+    for frame, file in zip(FRAMES, files, strict=False):
+        frame.save(file)
+    arguments = {"prompt": "a", "negative_prompt": "", "video": files, "extend_by": 4}
+    Cosmos3VideoPipeline.check_arguments(**arguments)
+    assert ours("nano", Cosmos3VideoPipeline).plan(**arguments).total_frames == 9

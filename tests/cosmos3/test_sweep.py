@@ -63,3 +63,27 @@ def test_a_grids_labels_name_no_folder(ours, tmp_path, monkeypatch):
     monkeypatch.setattr(sweep_module, "labelled_grid", lambda _, columns, rows: labels.extend(columns))
     ours("nano").sweep("a", image=[str(tmp_path / "in.png")], strength=1, **QUICK).grid()
     assert labels == ["image in.png"]
+
+
+def test_a_sweep_equals_its_calls_and_shares_passes(ours, tmp_path):
+    pipe, fixed = ours("nano"), {"height": 48, "width": 80, "num_inference_steps": 20}
+    sweep = pipe.sweep("a cube", seed=[1, 2], guidance_scale=[2, 4, 6], **fixed)
+    assert [(own["seed"], own["guidance_scale"]) for own in sweep.settings] == [
+        (s, g) for s in (1, 2) for g in (2, 4, 6)
+    ]
+    alone = pipe("a cube", seed=2, guidance_scale=4, **fixed).images[0]
+    assert np.abs(np.int16(sweep.images[4]) - np.int16(alone)).max() <= 1
+    assert any(output.stats.steps_shared for output in sweep.outputs)
+
+    grid = Image.open(*sweep.save(tmp_path / "grid.png"))
+    assert grid.crop((grid.width - 86, grid.height - 54, grid.width - 6, grid.height - 6)).tobytes() == (
+        sweep.images[5].tobytes()
+    )
+    assert sweep._repr_html_().startswith("<img")
+
+
+def test_a_sweep_without_a_seed_compares_on_one_and_fails_before_any_work(ours):
+    pipe, fixed = ours("nano"), {"height": 32, "width": 32, "num_inference_steps": 1}
+    assert len({own["seed"] for own in pipe.sweep(["a", "b"], **fixed).settings}) == 1
+    with pytest.raises(ValueError, match="`flow_shift`"):
+        pipe.sweep("a", flow_shift=[3, -1], callback_on_step_end=lambda *_: pytest.fail("It ran."), **fixed)

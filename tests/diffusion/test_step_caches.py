@@ -12,7 +12,7 @@ from omni_pipelines import Cosmos3ImagePipeline, Cosmos3OmniPipeline, Cosmos3Tra
 from omni_pipelines.diffusion.step_caches.base import Step
 from omni_pipelines.diffusion.step_caches.config import CacheDitConfig, from_json, to_json
 from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
-from tests.cosmos3.test_omni_parity import FRAMES, condition
+from tests.helpers.actions import FRAMES, condition
 from tests.helpers.checkpoints import assert_close, assert_differs, quiet, seeded
 from tests.helpers.media import smooth_frames
 from tests.helpers.tripwires import host_reads

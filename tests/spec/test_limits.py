@@ -63,7 +63,7 @@ def test_a_call_past_a_limit(ours, name, arguments):
 
 @on_linux
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_a_picture_that_would_unpack_to_too_much_and_a_strip(ours, tmp_path):
+def test_an_image_that_would_unpack_to_too_much_and_a_strip(ours, tmp_path):
     pipe = ours("nano", Cosmos3VideoPipeline)
     with memory_capped():
         with pytest.raises(ValueError, match="OMNI_MAX_INPUT_PIXELS"):

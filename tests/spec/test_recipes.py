@@ -5,24 +5,9 @@ import pytest
 
 from omni_pipelines.text.inputs import InputProcessor
 from tests.helpers.checkpoints import assert_differs, make_tokenizer
+from tests.helpers.prompts import framed, observe
 
 SIZE = "This image is of 48x80 resolution."
-
-
-def framed(text):
-    return f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n<|im_end|><|vision_start|>"
-
-
-def observe(pipe, prompt="a", **arguments):
-    """The texts and timesteps that reach the transformer, and how many branches ran on each step."""
-    seen = []
-    hook = pipe.transformer.register_forward_pre_hook(lambda _, args: seen.append(args))
-    try:
-        pipe(prompt, **{"height": 48, "width": 80, "num_inference_steps": 1, "output_type": "latent"} | arguments)
-    finally:
-        hook.remove()
-    texts = [pipe.text_tokenizer.decode(branch.text_ids[0]) for branch in seen[0][0]]
-    return texts, [int(timestep) for _, timestep in seen], [len(branches) for branches, _ in seen]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +56,7 @@ def test_a_swapped_scheduler_gets_the_recipes_timesteps_or_says_why_not(pipe):
         observe(pipe)
 
 
-def test_flow_shift_changes_the_picture_though_the_config_says_karras(ours):
+def test_flow_shift_changes_the_image_though_the_config_says_karras(ours):
     low, high = (
         ours("nano")("a", height=32, width=32, num_inference_steps=4, seed=0, flow_shift=shift, output_type="pt")
         for shift in (3, 10)

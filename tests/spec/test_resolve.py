@@ -63,7 +63,7 @@ def test_each_source_of_defaults_overrides_the_one_before():
     assert size_and_steps({"recipe": "diffusers"}, defaults=own) == (1280, 720, 35)
 
 
-def test_defaults_follow_the_input_clip_unless_the_argument_is_given():
+def test_defaults_follow_the_input_video_unless_the_argument_is_given():
     clip, arguments = SimpleNamespace(fps=12.0, size=(900, 500)), {"prompt": "a", "controls": {"seg": "a.mp4"}}
     followed = resolve(MODES["transfer"], arguments, input_video=clip)
     assert (followed.fps, followed.width, followed.height, followed.control_guidance) == (12, 720, 1280, 2)

@@ -111,9 +111,9 @@ class Upsampler:
         return captions
 
     def _schema(self, seconds: float | None) -> dict[str, Any]:
-        """Block diffusion writes out of order, so it cannot keep to a schema."""
-        can_keep_to_one = isinstance(self.llm, TextPipeline) and self.llm.model.mask_token_id is None
-        if self.plain_text or "{form}" not in self.instruction or not can_keep_to_one:
+        """Block diffusion writes out of order, so its decoding cannot be constrained."""
+        is_autoregressive = self.llm.model.mask_token_id is None
+        if self.plain_text or "{form}" not in self.instruction or not is_autoregressive:
             return {}
         return {"json_schema": schema_of(IMAGE_FORM if seconds is None else VIDEO_FORM)}
 

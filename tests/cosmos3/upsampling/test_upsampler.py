@@ -19,13 +19,14 @@ SMALL = {"height": 32, "width": 32, "num_inference_steps": 2}
 CAPTION = {"subjects": [{"description": "a cube"}], "context": "a test"}
 
 
-class Scripted:
-    """No model here can write a real caption, so this one gives a fixed answer."""
+class Scripted(TextPipeline):
+    """No model here can write a real caption, so this reasoner gives a fixed answer."""
 
-    upsampling, defaults, max_positions = {}, {}, 9000
-
-    def __init__(self, answer):
-        self.answer, self.asked = answer, []
+    @classmethod
+    def answering(cls, pipe, answer):
+        llm = cls.from_pipe(pipe)
+        llm.answer, llm.asked = answer, []
+        return llm
 
     def __call__(self, chats, **settings):
         self.asked += [chat[0]["content"] for chat in chats]
@@ -35,7 +36,7 @@ class Scripted:
 
 
 def test_a_json_caption_is_used_returned_and_saved(pipe, tmp_path):
-    llm = Scripted(f"<think>{{hm}}</think>\n```json\n{json.dumps(CAPTION, indent=1)}\n```")
+    llm = Scripted.answering(pipe, f"<think>{{hm}}</think>\n```json\n{json.dumps(CAPTION, indent=1)}\n```")
     result = pipe(["a {form} cube", {"context": "given"}], upsample=Upsampler(llm), seed=0, **SMALL)
     assert result.captions == [json.dumps(CAPTION), '{"context": "given"}']
     assert result.images == pipe([CAPTION, {"context": "given"}], seed=0, **SMALL).images
@@ -43,20 +44,22 @@ def test_a_json_caption_is_used_returned_and_saved(pipe, tmp_path):
     assert (
         len(llm.asked) == 1 and llm.asked[0].endswith("a picture:\na {form} cube") and "quadrant_scan" in llm.asked[0]
     )
+    assert "quadrant_scan" in llm.settings["json_schema"]["properties"]
     Cosmos3VideoPipeline.from_pipe(pipe)(
         "a", "", upsample=Upsampler(llm, "{medium}: {prompt}"), num_frames=5, fps=10, **SMALL
     )
     assert llm.asked[1] == "a clip of 0.5 seconds: a"
+    assert "json_schema" not in llm.settings
 
 
 @pytest.mark.parametrize("answer", ["", "A nice cube.", '{"subjects": [', '{"context": null}'])
 def test_no_caption_is_an_error(pipe, answer):
     with pytest.raises(ValueError, match="no caption"):
-        pipe("a cube", upsample=Upsampler(Scripted(answer)), **SMALL)
+        pipe("a cube", upsample=Upsampler(Scripted.answering(pipe, answer)), **SMALL)
 
 
 def test_the_language_model_gets_the_calls_cache_salt(pipe):
-    llm = Scripted(json.dumps(CAPTION))
+    llm = Scripted.answering(pipe, json.dumps(CAPTION))
     pipe("a cube", upsample=Upsampler(llm), cache_salt="ann", **SMALL)
     assert llm.settings["cache_salt"] == "ann"
 
@@ -80,7 +83,7 @@ def test_each_sample_gets_the_caption_of_its_own_seed(pipe):
 def test_the_safety_checker_sees_the_caption(pipe):
     pipe.safety_checker = SimpleNamespace(check_text_safety=lambda text: "blood" not in text)
     with pytest.raises(UnsafeContentError):
-        pipe("a cube", upsample=Upsampler(Scripted("blood"), plain_text=True), **SMALL)
+        pipe("a cube", upsample=Upsampler(Scripted.answering(pipe, "blood"), plain_text=True), **SMALL)
 
 
 def test_mini_text_from_the_command_line_and_in_a_batch(ours, tmp_path):

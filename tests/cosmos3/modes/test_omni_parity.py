@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from omni_pipelines import Cosmos3OmniPipeline, Cosmos3VideoPipeline, CosmosActionCondition
+from omni_pipelines import Cosmos3OmniPipeline, Cosmos3VideoPipeline
 from omni_pipelines.apps.comparison import diffusers_twin
-from tests.cosmos3.test_image_pipeline import Checker
+from tests.helpers.actions import condition
 from tests.helpers.checkpoints import assert_close, quiet, seeded
 from tests.helpers.media import smooth_frames
+from tests.helpers.safety import Checker
 
 SIZE = {"height": 48, "width": 80, "num_frames": 13}
 FRAMES = smooth_frames(14)
@@ -70,7 +71,7 @@ def test_frames_off_the_grid_round_down_with_a_warning(ours, stock):
 
 
 @pytest.mark.parametrize("mode", ["text", "image"])
-def test_mini_clips(ours, stock, mode):
+def test_mini_videos(ours, stock, mode):
     assert_same_result(ours, stock, "mini", **SIZE | {"num_frames": 5}, **VIDEO[mode])
 
 
@@ -80,15 +81,6 @@ def test_distilled_video_matches_the_modular_pipeline(ours, stock, mode):
     pipe = ours("distilled", Cosmos3VideoPipeline)
     expected = diffusers_twin(pipe, stock("distilled").transformer)(**arguments, generator=seeded(2))
     assert_close(pipe(**arguments, seed=2, recipe="diffusers").frames[0], expected)
-
-
-def condition(mode, **changes):
-    inputs = {"video": FRAMES[:5]} if mode == "inverse_dynamics" else {"image": FRAMES[0]}
-    if mode == "forward_dynamics":
-        inputs["raw_actions"] = torch.randn(4, 10, generator=seeded())
-    return CosmosActionCondition(
-        **{"mode": mode, "chunk_size": 4, "domain_name": "umi", "resolution_tier": 256} | inputs | changes
-    )
 
 
 @pytest.mark.parametrize("family", ["nano", "super", "edge"])

@@ -61,7 +61,7 @@ def test_an_export_states_its_policy_and_the_command_writes_actions_alone(folder
     assert np.shape(json.loads(written.read_text())) == (8, 2)
 
 
-def test_three_cameras_make_one_picture(robot):
+def test_three_cameras_make_one_image(robot):
     wrist, left, right = (Image.new("RGB", (64, 36), colour) for colour in ("red", "green", "blue"))
     joined = Image.new("RGB", (64, 54), "red")
     joined.paste(left.resize((32, 18)), (0, 36))

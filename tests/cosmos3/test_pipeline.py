@@ -84,11 +84,3 @@ def test_a_session_stands_in_for_prompt_embeds(folder_of):
         run(pipe, prompt_embeds=torch.zeros(1, 4, 64))
     first, again = (run(pipe, session="mine") for _ in range(2))
     assert again.stats.text_tokens_computed == 0 and torch.equal(first.images, again.images)
-
-
-def test_what_only_other_pipelines_have_is_a_clear_error(folder_of):
-    with pytest.raises(ValueError, match="can't find a pipeline"):
-        diffusers.AutoPipelineForText2Image.from_pretrained(folder_of("nano"))
-    for name in ("attention_kwargs", "eta", "video"):
-        with pytest.raises(TypeError, match=name):
-            run(Cosmos3ImagePipeline.from_pretrained(folder_of("nano")), **{name: 1})

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-import omni_pipelines
 from omni_models.vae.wan_layers import WanPass
 from omni_pipelines import (
     Cosmos3ActionPipeline,
@@ -18,15 +17,18 @@ from omni_pipelines import (
     Cosmos3TransferPipeline,
     Cosmos3VideoPipeline,
     UnsafeContentError,
+    VideoOutput,
 )
-from tests.cosmos3.test_image_pipeline import Checker
 from tests.helpers.checkpoints import assert_close, assert_differs, quiet, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
-from tests.spec.test_recipes import framed, observe
+from tests.helpers.prompts import framed, observe
+from tests.helpers.safety import Checker
 
 FRAMES = smooth_frames(9)
 COMMON = {"negative_prompt": "still", "num_inference_steps": 3, "output_type": "pt", "seed": 0}
 SMALL = COMMON | {"height": 48, "width": 80, "num_frames": 9}
+SEVEN_FRAMES = smooth_frames(7)
+QUICK = {"negative_prompt": "", "num_inference_steps": 2, "seed": 0}
 
 
 @pytest.fixture
@@ -90,7 +92,7 @@ def test_an_image_and_a_video_are_fitted_alike(video):
     assert torch.equal(video(image=tall[0]).frames, as_video)
 
 
-def test_frames_round_up_and_sound_is_as_long_as_the_picture(video):
+def test_frames_round_up_and_audio_is_as_long_as_the_image(video):
     with pytest.warns(UserWarning, match="asks for 90 frames.*93 are made"):
         result = video(num_frames=90, height=16, width=16, enable_sound=True)
     assert result.frames.shape[1] == 93 and result.audio.shape == (1, 2, 93 * 48000 // 24)
@@ -160,7 +162,7 @@ def test_a_chunk_is_encoded_while_the_next_is_decoded(video, tmp_path, monkeypat
     assert overlapped == [True] * 3
 
 
-def test_a_refused_clip_leaves_no_file(pipe, tmp_path, monkeypatch):
+def test_a_refused_video_leaves_no_file(pipe, tmp_path, monkeypatch):
     monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)  # The first chunk passes, and is written.
     checker = Checker()
     checker.check_video_safety = lambda frames: frames if len(frames) == 1 else None
@@ -228,7 +230,7 @@ def test_what_a_checkpoint_was_not_trained_on_is_a_warning(ours, family, argumen
 
 
 @pytest.mark.parametrize("family", ["edge", "distilled", "mini"])
-def test_sound_needs_a_sound_head(ours, family):
+def test_audio_needs_an_audio_head(ours, family):
     with pytest.raises(ValueError, match=r"`enable_sound`.*no audio head"):
         ours(family, Cosmos3VideoPipeline)("a", negative_prompt="", enable_sound=True)
 
@@ -265,5 +267,35 @@ def test_a_video_may_be_a_file(video, tmp_path):
     assert torch.equal(video(video=path, condition_video_keep="last").frames, video(video=read_clip(path)[4:]).frames)
 
 
-def test_every_public_name_resolves():
-    assert [getattr(omni_pipelines, name).__name__ for name in omni_pipelines.__all__] == omni_pipelines.__all__
+@pytest.fixture
+def videos(ours):
+    return ours("hearing-nano", Cosmos3VideoPipeline)
+
+
+@pytest.mark.parametrize(
+    ("other", "aspect", "remedy"),
+    [
+        (VideoOutput([SEVEN_FRAMES[:5]], fps=12), "frame rate", {"fps": 6}),
+        (VideoOutput([smooth_frames(9)], fps=10), "length", {"num_frames": 5}),
+        (VideoOutput([smooth_frames(5, 32, 32)], fps=10), "size", {"height": 32, "width": 32}),
+    ],
+)
+def test_no_video_of_a_call_takes_its_neighbours_defaults(videos, other, aspect, remedy):
+    both = {
+        "video": [VideoOutput([SEVEN_FRAMES[:5]], fps=10), other],
+        "strength": 0.5,
+        "output_type": "latent",
+        **QUICK,
+    }
+    with pytest.raises(ValueError, match=f"`video` differ in {aspect}.*Give `{next(iter(remedy))}`"):
+        videos(["a", "b"], **both)
+    assert videos(["a", "b"], **both, **remedy).settings[1].items() >= remedy.items()
+
+
+def test_a_redrawn_video_follows_its_source(videos, tmp_path):
+    source = write_clip(tmp_path / "in.mp4", smooth_frames(9), fps=10)
+    steps = QUICK | {"num_inference_steps": 10, "flow_shift": 1, "output_type": "latent"}
+    light, heavy = (videos("a", video=source, strength=strength, **steps) for strength in (0.1, 0.9))
+    assert (light.fps, light.stats.steps, light.settings[0]["num_frames"]) == (10, 1, 9)
+    own = videos.encode(source)
+    assert (light.frames - own).norm() < 0.3 * (heavy.frames - own).norm()

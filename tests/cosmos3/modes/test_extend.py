@@ -11,8 +11,7 @@ from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import Cosmos3OmniPipeline
 from omni_pipelines import Cosmos3VideoPipeline, VideoOutput, load_jobs
 from omni_pipelines.apps.cli import main
 from omni_pipelines.cosmos3 import decoding
-from omni_pipelines.media.audio import read_audio
-from tests.helpers.checkpoints import assert_close, assert_differs, seeded
+from tests.helpers.checkpoints import assert_close, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
 
 FRAMES = smooth_frames(7)
@@ -58,7 +57,7 @@ def test_with_save_to_each_chunk_is_written_before_the_next_is_made(videos, tmp_
     assert result.fps == 10 and len(read_clip(*result.frames)) == 19
 
 
-def test_the_sound_stays_in_step(videos, tmp_path):
+def test_the_audio_stays_in_step(videos, tmp_path):
     first = videos("a", num_frames=9, height=48, width=80, fps=29.97, enable_sound=True, **QUICK)
     longer = videos.extend(first, "a", num_frames=10, chunk_frames=9, **QUICK)
     old, new = longer.audio[..., : first.audio.shape[-1]], longer.audio[..., first.audio.shape[-1] :]
@@ -73,7 +72,7 @@ def test_the_sound_stays_in_step(videos, tmp_path):
     assert quiet.audio[..., :1000].any() and not quiet.audio[..., -6000:].any()
 
 
-def test_a_quiet_last_moment_does_not_set_the_new_sounds_level(videos, tmp_path):
+def test_a_quiet_last_moment_does_not_set_the_new_audios_level(videos, tmp_path):
     clip = videos("a", num_frames=17, height=48, width=80, enable_sound=True, **QUICK)
     clip.audio[:] = torch.tensor(tone(48_000, 1)[: clip.audio.shape[-1]])
     levels = []
@@ -128,42 +127,10 @@ def test_a_size_that_the_model_cannot_take_is_kept(videos):
     assert np.shape(videos("a", video=frames, strength=0.5, **QUICK).frames) == (1, 7, 50, 85, 3)
 
 
-@pytest.mark.parametrize(
-    ("other", "aspect", "remedy"),
-    [
-        (VideoOutput([FRAMES[:5]], fps=12), "frame rate", {"fps": 6}),
-        (VideoOutput([smooth_frames(9)], fps=10), "length", {"num_frames": 5}),
-        (VideoOutput([smooth_frames(5, 32, 32)], fps=10), "size", {"height": 32, "width": 32}),
-    ],
-)
-def test_no_video_of_a_call_takes_its_neighbours_defaults(videos, other, aspect, remedy):
-    both = {"video": [VideoOutput([FRAMES[:5]], fps=10), other], "strength": 0.5, "output_type": "latent", **QUICK}
-    with pytest.raises(ValueError, match=f"`video` differ in {aspect}.*Give `{next(iter(remedy))}`"):
-        videos(["a", "b"], **both)
-    assert videos(["a", "b"], **both, **remedy).settings[1].items() >= remedy.items()
-
-
 def test_a_jobs_resolution_keeps_the_shape_of_what_it_edits(tmp_path):
     FRAMES[0].save(tmp_path / "in.png")
     (job,) = load_jobs([{"prompt": "a", "image": tmp_path / "in.png", "strength": 0.5, "resolution": 256}])
     assert "resolution" in job.arguments and "width" not in job.arguments
-
-
-def test_a_redrawn_clip_follows_its_source(videos, tmp_path):
-    source = write_clip(tmp_path / "in.mp4", smooth_frames(9), fps=10)
-    steps = QUICK | {"num_inference_steps": 10, "flow_shift": 1, "output_type": "latent"}
-    light, heavy = (videos("a", video=source, strength=strength, **steps) for strength in (0.1, 0.9))
-    assert (light.fps, light.stats.steps, light.settings[0]["num_frames"]) == (10, 1, 9)
-    own = videos.encode(source)
-    assert (light.frames - own).norm() < 0.3 * (heavy.frames - own).norm()
-
-
-@pytest.mark.parametrize(("rate", "channels"), [(48_000, 2), (44_100, 1), (8_000, 2)])
-def test_sound_is_resampled_to_stereo_and_padded(tmp_path, rate, channels):
-    for source in (write_wav(tmp_path / "a.wav", tone(rate), rate, channels), (tone(rate), rate)):
-        samples = read_audio(source, 48_000, 30_000)
-        assert samples.shape == (2, 30_000) and not samples[:, 24_100:].any()
-        assert_close(samples[:, 500:23_500], torch.tensor(tone(48_000)[500:23_500]).float().expand(2, -1), 0.01)
 
 
 @pytest.mark.parametrize(
@@ -180,11 +147,6 @@ def test_sound_is_resampled_to_stereo_and_padded(tmp_path, rate, channels):
 def test_bad_combinations_are_named(videos, arguments, named):
     with pytest.raises(ValueError, match=named):
         videos("a", **QUICK | {"num_frames": 5, "height": 48, "width": 80} | arguments)
-
-
-def test_sound_needs_an_encoder(ours):
-    with pytest.raises(ValueError, match=r"`audio` cannot work.*no audio encoder.*`sound_tokenizer`"):
-        ours("nano", Cosmos3VideoPipeline)("a", audio=tone(48_000), num_frames=5, height=48, width=80, **QUICK)
 
 
 def test_extend_names_its_own_arguments(videos):
@@ -215,11 +177,3 @@ def test_flags_and_nvidias_job_files(folder_of, tmp_path, monkeypatch):
     )
     assert (edit.pipeline, edit.arguments.keys()) == ("image", {"prompt", "seed", "image"})
     assert (heard.pipeline, heard.arguments["audio"]) == ("video", str(tmp_path / "a.wav"))
-
-
-def test_other_sound_gives_another_clip(videos):
-    clip = {"num_frames": 5, "height": 48, "width": 80, "output_type": "latent", **QUICK}
-    both = videos(["a", "a"], audio=[tone(48_000), tone(9_000, 3)], **clip | {"seed": [0, 0]}).frames
-    assert_close(both[0], videos("a", audio=tone(48_000), **clip).frames[0], 1e-5)
-    assert not torch.equal(both[0], both[1])
-    assert_differs(both[0], videos("a", enable_sound=True, **clip).frames[0])

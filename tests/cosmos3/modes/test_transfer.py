@@ -13,7 +13,7 @@ from omni_pipelines import Cosmos3TransferPipeline
 from omni_pipelines.media.controls import derive_control
 from tests.helpers.checkpoints import assert_close, assert_differs, quiet, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
-from tests.spec.test_recipes import observe
+from tests.helpers.prompts import observe
 
 SMALL = {"negative_prompt": "dull", "height": 48, "width": 80, "num_inference_steps": 3, "output_type": "pt"}
 DEPTH, EDGE, SEG = (smooth_frames(12, seed=seed) for seed in range(3))

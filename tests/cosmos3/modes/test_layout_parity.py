@@ -15,7 +15,7 @@ from tests.helpers.media import smooth_frames
 pytestmark = pytest.mark.filterwarnings("ignore:This checkpoint is not made for")
 SIGMAS = [1.0, 0.5, 0.25]
 EULER = {"sigmas": SIGMAS, "flow_shift": 1, "guidance_scale": 3, "negative_prompt": "", "output_type": "latent"}
-(PICTURE,) = smooth_frames(1)
+(IMAGE,) = smooth_frames(1)
 
 
 @pytest.fixture
@@ -32,28 +32,28 @@ def noise(*shape, seed=0):
 def test_editing_by_instruction(with_euler, stock, family):
     peer, start = stock(family), noise(6, 1, 3, 5)
     actual = with_euler(family, Cosmos3ImagePipeline)(
-        "Make it blue", image=PICTURE, height=48, width=80, latents=start[None], **EULER
+        "Make it blue", image=IMAGE, height=48, width=80, latents=start[None], **EULER
     )
     system = "You are a helpful assistant who will edit images based on the user's instructions."
     size = "This image is of 48x80 resolution."
     texts = [token_ids(peer.text_tokenizer, text, system) for text in (f"Make it blue. {size}", size)]
-    items = [Item("vision", encoded(peer.vae, [PICTURE]), [0], []), Item("vision", start, [1], [0])]
+    items = [Item("vision", encoded(peer.vae, [IMAGE]), [0], []), Item("vision", start, [1], [0])]
     assert_close(actual.images[0], denoised(peer.transformer, *texts, items, SIGMAS, 3)[1])
 
 
 @pytest.mark.parametrize("family", ["hearing-nano", "hearing-edge"])
-def test_sound_as_a_condition(with_euler, stock, family):
+def test_audio_as_a_condition(with_euler, stock, family):
     """Nine frames at 12 fps are 36,000 samples. They fill 18 latents, and the 19th is generated."""
     peer, start, sound_noise, sound = stock(family), noise(6, 3, 3, 5), noise(4, 19, seed=1), noise(2, 36_000, seed=2)
     bare = {"add_resolution_template": False, "add_duration_template": False}
-    clip = {"num_frames": 9, "fps": 12, "height": 48, "width": 80, "image": PICTURE, "audio": sound / 9}
+    clip = {"num_frames": 9, "fps": 12, "height": 48, "width": 80, "image": IMAGE, "audio": sound / 9}
     starts = {"latents": start[None], "sound_latents": sound_noise[None]}
     actual = with_euler(family, Cosmos3VideoPipeline)("Rain", **clip, **bare, **starts, **EULER)
 
     with torch.no_grad():
         heard = peer.sound_tokenizer.encode(sound[None] / 9, force_pad=True).latent_dist.mode()[0]
     items = [
-        Item("vision", torch.cat([encoded(peer.vae, [PICTURE]), start[:, 1:]], 1), [0, 2, 4], [1, 2]),
+        Item("vision", torch.cat([encoded(peer.vae, [IMAGE]), start[:, 1:]], 1), [0, 2, 4], [1, 2]),
         Item("sound", torch.cat([heard[:, :18], sound_noise[:, 18:]], 1), [n * 24 / 25 for n in range(19)], [18]),
     ]
     texts = [token_ids(peer.text_tokenizer, text) for text in ("Rain", "")]
@@ -94,17 +94,15 @@ def test_the_state_row(with_euler, stock, family):
 
 
 @pytest.mark.parametrize("family", ["nano", "edge"])
-def test_a_last_image_equals_the_built_clip(ours, stock, family):
-    last = PICTURE.transpose(Image.Transpose.ROTATE_180)
+def test_a_last_image_equals_the_built_video(ours, stock, family):
+    last = IMAGE.transpose(Image.Transpose.ROTATE_180)
     shared = {"num_frames": 17, "height": 48, "width": 80, "num_inference_steps": 3, "output_type": "pt"}
-    actual = ours(family, Cosmos3VideoPipeline)(
-        "a", image=PICTURE, last_image=last, seed=0, recipe="diffusers", **shared
-    )
-    built = {"video": [PICTURE] * 8 + [last] * 9, "condition_frame_indexes_vision": [0, 4]}
+    actual = ours(family, Cosmos3VideoPipeline)("a", image=IMAGE, last_image=last, seed=0, recipe="diffusers", **shared)
+    built = {"video": [IMAGE] * 8 + [last] * 9, "condition_frame_indexes_vision": [0, 4]}
     assert_close(actual.frames[0], stock(family)("a", generator=seeded(), **built, **shared).video)
 
 
-def test_normalize_cfg_takes_one_length_over_picture_and_sound(with_euler):
+def test_normalize_cfg_takes_one_length_over_image_and_audio(with_euler):
     """One step from 1 to 0 subtracts the velocity, so each velocity can be read from a result."""
     pipe, start = with_euler("nano", Cosmos3VideoPipeline), noise(1, 6, 2, 3, 5)
     seen = []

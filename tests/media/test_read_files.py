@@ -15,7 +15,7 @@ from omni_pipelines.media import read_ffmpeg
 from omni_pipelines.media.read import read_image, read_video, read_videos
 
 QUARTERS = np.array([[(200, 40, 40), (40, 170, 60)], [(40, 60, 200), (220, 200, 50)]], np.uint8)
-PICTURE = QUARTERS.repeat(24, 0).repeat(32, 1)
+IMAGE = QUARTERS.repeat(24, 0).repeat(32, 1)
 
 
 def assert_shows(frame, expected, levels=3):
@@ -62,18 +62,18 @@ def animate(path, frames, **options):
 
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
-def test_a_clips_eight_orientations(tmp_path, turns, mirrored):
+def test_a_videos_eight_orientations(tmp_path, turns, mirrored):
     """PyAV documents the matrix as a turn counter-clockwise, and then the mirror."""
-    path = write(tmp_path / "a.mp4", [PICTURE], prepare=lambda s: s.set_display_rotation(90 * turns, hflip=mirrored))
-    turned = np.rot90(PICTURE, turns)
+    path = write(tmp_path / "a.mp4", [IMAGE], prepare=lambda s: s.set_display_rotation(90 * turns, hflip=mirrored))
+    turned = np.rot90(IMAGE, turns)
     assert_shows(read_image(path), turned[:, ::-1] if mirrored else turned)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_pictures_eight_orientations_whatever_its_suffix(tmp_path, orientation, kind):
+def test_an_images_eight_orientations_whatever_its_suffix(tmp_path, orientation, kind):
     pillow_heif.register_heif_opener()
-    image = Image.fromarray(PICTURE)
+    image = Image.fromarray(IMAGE)
     exif = image.getexif()
     exif[ExifTags.Base.Orientation] = orientation
     image.save(tmp_path / "a.mp4", kind, exif=exif.tobytes(), **{} if kind == "TIFF" else {"quality": 95})
@@ -83,12 +83,12 @@ def test_a_pictures_eight_orientations_whatever_its_suffix(tmp_path, orientation
 def test_a_malformed_exif_tag_does_not_hide_the_orientation(tmp_path):
     tags = struct.pack("<HHII", 0x112, 3, 1, 3) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
-    Image.fromarray(PICTURE).save(tmp_path / "a.jpg", exif=exif, quality=95)
-    assert_shows(read_image(tmp_path / "a.jpg"), PICTURE[::-1, ::-1], 5)
+    Image.fromarray(IMAGE).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    assert_shows(read_image(tmp_path / "a.jpg"), IMAGE[::-1, ::-1], 5)
 
 
 def test_a_tiled_heic_is_read_whole(tmp_path):
-    large = PICTURE.repeat(8, 0).repeat(8, 1)
+    large = IMAGE.repeat(8, 0).repeat(8, 1)
     pillow_heif.from_pillow(Image.fromarray(large)).save(tmp_path / "a.heic", quality=90, tile_size=128)
     assert b"grid" in (tmp_path / "a.heic").read_bytes()
     assert_shows(read_image(tmp_path / "a.heic"), large)
@@ -97,14 +97,14 @@ def test_a_tiled_heic_is_read_whole(tmp_path):
 @pytest.mark.parametrize(
     ("name", "codec", "pix_fmt"), [("a.mov", "qtrle", "argb"), ("a.webm", "libvpx-vp9", "yuva420p")]
 )
-def test_a_clips_transparency_lies_on_white(tmp_path, name, codec, pix_fmt):
+def test_a_videos_transparency_lies_on_white(tmp_path, name, codec, pix_fmt):
     clip = read_video(write(tmp_path / name, [flat((0, 0, 0, 51))] * 3, codec, pix_fmt))
     assert clip.length() == 3
     assert_shows(clip.last(1)[0], flat((204, 204, 204)))
 
 
 @pytest.mark.parametrize(("height", "red", "blue"), [(720, 0.2126, 0.0722), (480, 0.299, 0.114)])
-def test_an_untagged_clip_takes_the_matrix_of_its_size(tmp_path, height, red, blue):
+def test_an_untagged_video_takes_the_matrix_of_its_size(tmp_path, height, red, blue):
     r, g, b = colour = np.array([40, 200, 60]) / 255
     luma = red * r + (1 - red - blue) * g + blue * b
     values = [16 + 219 * luma, 128 + 112 * (b - luma) / (1 - blue), 128 + 112 * (r - luma) / (1 - red)]
@@ -124,7 +124,7 @@ def test_hdr_is_tone_mapped(tmp_path, curve, grey, white):
     assert 225 < paper < highlight - 10 <= 245
 
 
-def test_an_hdr_picture_is_tone_mapped_as_a_clip_is(tmp_path):
+def test_an_hdr_image_is_tone_mapped_as_a_video_is(tmp_path):
     tags = {"color_primaries": 9, "transfer_characteristics": 16, "matrix_coefficients": 9, "full_range_flag": 1}
     pillow_heif.from_pillow(Image.fromarray(flat((148,) * 3))).save(tmp_path / "a.heic", save_nclx_profile=True, **tags)
     assert 225 < read_image(tmp_path / "a.heic").mean() < 235
@@ -135,16 +135,16 @@ def test_an_icc_profile_is_applied(tmp_path):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
     swapped = swapped.replace("sRGB".encode("utf-16-be"), "swap".encode("utf-16-be"))
-    for profile, expected in ((srgb, PICTURE), (swapped, PICTURE[..., ::-1])):
-        Image.fromarray(PICTURE).save(tmp_path / "a.png", icc_profile=profile)
+    for profile, expected in ((srgb, IMAGE), (swapped, IMAGE[..., ::-1])):
+        Image.fromarray(IMAGE).save(tmp_path / "a.png", icc_profile=profile)
         assert_shows(read_image(tmp_path / "a.png"), expected, 1)
 
 
 def test_32_bit_integers(tmp_path):
     for scale in (1, 257):
-        Image.fromarray(PICTURE[..., 0].astype(np.int32) * scale).save(tmp_path / "a.tif")
-        assert_shows(read_image(tmp_path / "a.tif"), PICTURE[..., :1], 0.01)
-    Image.fromarray(PICTURE[..., 0].astype(np.int32) << 20).save(tmp_path / "a.tif")
+        Image.fromarray(IMAGE[..., 0].astype(np.int32) * scale).save(tmp_path / "a.tif")
+        assert_shows(read_image(tmp_path / "a.tif"), IMAGE[..., :1], 0.01)
+    Image.fromarray(IMAGE[..., 0].astype(np.int32) << 20).save(tmp_path / "a.tif")
     with pytest.raises(ValueError, match="32-bit"):
         read_image(tmp_path / "a.tif")
 
@@ -212,7 +212,7 @@ def test_a_gif_may_have_data_after_its_end_but_may_not_lack_it(tmp_path):
         read_video(path).length()
 
 
-def test_the_content_tells_pictures_from_clips(tmp_path):
+def test_the_content_tells_images_from_videos(tmp_path):
     clip = write(tmp_path / "clip.gif", numbered(3), container="mp4")
     assert numbers_of(read_video(clip).frames()) == [0, 1, 2]
     stills = [tmp_path / "0.mp4", tmp_path / "1.webp"]
@@ -224,14 +224,14 @@ def test_the_content_tells_pictures_from_clips(tmp_path):
 
 def test_a_title_in_another_encoding_and_a_colon_in_the_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (path,) = VideoOutput([[Image.fromarray(PICTURE)] * 2], settings=[{"prompt": "Cafe"}]).save("run-12:30/a.mp4")
+    (path,) = VideoOutput([[Image.fromarray(IMAGE)] * 2], settings=[{"prompt": "Cafe"}]).save("run-12:30/a.mp4")
     path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("cp1252")))
     assert read_video(path).length() == 2
 
 
-def test_a_damaged_picture_that_pillow_has_not_loaded_yet():
+def test_a_damaged_image_that_pillow_has_not_loaded_yet():
     whole = io.BytesIO()
-    Image.fromarray(PICTURE).save(whole, "BMP")
+    Image.fromarray(IMAGE).save(whole, "BMP")
     with pytest.raises(ValueError, match="`image` is damaged"):
         read_image(Image.open(io.BytesIO(whole.getvalue()[:-200])))
 

@@ -1,7 +1,4 @@
-"""What strangers pass to the drop-in class gives the result of its clean form, or an error that names the cause.
-
-Damaged checkpoints are in test_checkpoints.py.
-"""
+"""What strangers pass to the drop-in class gives the result of its clean form, or an error that names the cause."""
 
 import io
 import json
@@ -17,8 +14,8 @@ from tests.helpers.checkpoints import assert_close, assert_differs, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
 
 FRAMES = smooth_frames(5)
-PICTURE = FRAMES[0]
-RGB, GREY = np.array(PICTURE), PICTURE.convert("L")
+IMAGE = FRAMES[0]
+RGB, GREY = np.array(IMAGE), IMAGE.convert("L")
 DEEP = np.array(GREY).astype(np.uint16) * 257
 MOVES = [[0.5, -1.0]] * 4
 UNSIZED = {"height": None, "width": None, "num_frames": None}
@@ -39,7 +36,7 @@ def saved(image, name, **options):
 def from_a_phone():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    return saved(PICTURE.rotate(90, expand=True), "phone.jpg", exif=exif)
+    return saved(IMAGE.rotate(90, expand=True), "phone.jpg", exif=exif)
 
 
 def upright():
@@ -47,7 +44,7 @@ def upright():
 
 
 def cut_jpeg():
-    PICTURE.save(data := io.BytesIO(), "JPEG")
+    IMAGE.save(data := io.BytesIO(), "JPEG")
     return Image.open(io.BytesIO(data.getvalue()[:-200]))
 
 
@@ -58,7 +55,7 @@ def overshoot(value):
 
 
 def acting(**changes):
-    usual = {"mode": "forward_dynamics", "chunk_size": 4, "domain_name": "pusht", "image": PICTURE}
+    usual = {"mode": "forward_dynamics", "chunk_size": 4, "domain_name": "pusht", "image": IMAGE}
     usual |= {"raw_actions": torch.tensor(MOVES), "resolution_tier": 256}
     return UNSIZED | {"action": CosmosActionCondition(**usual | changes)}
 
@@ -68,25 +65,25 @@ def both(name, awkward, clean):
 
 
 SAME = {  # the awkward arguments, and the clean ones
-    "path as text": lambda tmp: both("image", saved(PICTURE, "a.png"), PICTURE),
-    "Path": lambda tmp: both("image", saved(PICTURE, tmp / "a.png"), PICTURE),
-    "list of one image": lambda tmp: both("image", [PICTURE], PICTURE),
-    "opaque RGBA": lambda tmp: both("image", PICTURE.convert("RGBA"), PICTURE),
+    "path as text": lambda tmp: both("image", saved(IMAGE, "a.png"), IMAGE),
+    "Path": lambda tmp: both("image", saved(IMAGE, tmp / "a.png"), IMAGE),
+    "list of one image": lambda tmp: both("image", [IMAGE], IMAGE),
+    "opaque RGBA": lambda tmp: both("image", IMAGE.convert("RGBA"), IMAGE),
     "transparent RGBA": lambda tmp: both("image", Image.new("RGBA", (80, 48)), Image.new("RGB", (80, 48), "white")),
-    "palette": lambda tmp: both("image", PICTURE.quantize(), PICTURE.quantize().convert("RGB")),
-    "CMYK": lambda tmp: both("image", PICTURE.convert("CMYK"), PICTURE),
+    "palette": lambda tmp: both("image", IMAGE.quantize(), IMAGE.quantize().convert("RGB")),
+    "CMYK": lambda tmp: both("image", IMAGE.convert("CMYK"), IMAGE),
     "grey": lambda tmp: both("image", GREY, GREY.convert("RGB")),
     "16-bit PNG": lambda tmp: both("image", Image.open(saved(Image.fromarray(DEEP), "a.png")), GREY.convert("RGB")),
     "EXIF through Image.open": lambda tmp: both("image", Image.open(from_a_phone()), upright()),
     "EXIF through load_image": lambda tmp: both("image", load_image(from_a_phone()), upright()),
     "one pixel": lambda tmp: both("image", Image.new("RGB", (1, 1), "red"), Image.new("RGB", (80, 48), "red")),
-    "uint8 array": lambda tmp: both("image", RGB, PICTURE),
-    "uint16 array": lambda tmp: both("image", RGB.astype(np.uint16) * 257, PICTURE),
-    "array from 0 to 1": lambda tmp: both("image", RGB / 255, PICTURE),
+    "uint8 array": lambda tmp: both("image", RGB, IMAGE),
+    "uint16 array": lambda tmp: both("image", RGB.astype(np.uint16) * 257, IMAGE),
+    "array from 0 to 1": lambda tmp: both("image", RGB / 255, IMAGE),
     "one value at 1.001": lambda tmp: both("image", overshoot(1.001), overshoot(1)),
     "2-D array": lambda tmp: both("image", np.array(GREY), GREY.convert("RGB")),
-    "RGBA array": lambda tmp: both("image", np.array(PICTURE.convert("RGBA")), PICTURE),
-    "reversed view": lambda tmp: both("image", RGB[..., ::-1].copy()[..., ::-1], PICTURE),
+    "RGBA array": lambda tmp: both("image", np.array(IMAGE.convert("RGBA")), IMAGE),
+    "reversed view": lambda tmp: both("image", RGB[..., ::-1].copy()[..., ::-1], IMAGE),
     "uint8 video": lambda tmp: both("video", np.stack(FRAMES), FRAMES),
     "RGBA frames": lambda tmp: both("video", [frame.convert("RGBA") for frame in FRAMES], FRAMES),
     "video path": lambda tmp: both("video", str(write_clip(tmp / "a.mp4", FRAMES)), read_clip(tmp / "a.mp4")),
@@ -122,7 +119,7 @@ REFUSED = [
         for shape in [(1, 6, 3, 8, 8), (1, 4, 3, 3, 5), (6, 3, 3, 5), (2, 6, 3, 3, 5)]
     ),
     ("`image`.*truncated", {"image": cut_jpeg()}),
-    ("`image` or `video`", {"image": PICTURE, "video": FRAMES}),
+    ("`image` or `video`", {"image": IMAGE, "video": FRAMES}),
     ("`video` should have at least one", {"video": []}),
     ("`video` has 2 frames", {"video": FRAMES[:2]}),
     ("`condition_video_keep`", {"video": FRAMES, "condition_video_keep": "First"}),
@@ -169,7 +166,7 @@ def test_it_is_odd_but_right(call, stock, arguments):
 
 
 @pytest.mark.parametrize(("asked", "made"), [(2, 1), (8, 5), (24, 21)])
-def test_frames_off_the_grid_are_a_warning_and_the_sound_follows(call, asked, made):
+def test_frames_off_the_grid_are_a_warning_and_the_audio_follows(call, asked, made):
     with pytest.warns(UserWarning, match=f"so {made} are made"):
         result = call(num_frames=asked, enable_sound=True)
     assert len(result.video) == made and 0 <= result.sound.shape[-1] - made * 48000 // 24 < 1920  # whole latents

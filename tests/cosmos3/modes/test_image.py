@@ -1,18 +1,15 @@
-import json
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
 
 from benchmarks.captions import caption
-from omni_pipelines import Cosmos3ImagePipeline, UnsafeContentError
-from tests.helpers.checkpoints import assert_close, assert_differs, edit_json, quiet, seeded
+from tests.helpers.checkpoints import assert_close, seeded
 
 SMALL = {"height": 48, "width": 32, "num_inference_steps": 4, "output_type": "pt"}
+TINY = {"prompt": "a", "seed": 0, "height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt"}
 
 
 def draw(pipe, prompt="a cube", **arguments):
@@ -150,71 +147,17 @@ def test_a_distilled_checkpoint_refuses_what_it_would_ignore(ours, change):
         draw(ours("distilled"), **change)
 
 
-class Checker:
-    def __init__(self, verdict=lambda frames: frames // 2):
-        self.verdict = verdict
-
-    def check_text_safety(self, prompt):
-        return "bleeding" not in prompt
-
-    def check_video_safety(self, frames):
-        assert (frames.dtype, frames.shape) == (np.uint8, (1, 48, 32, 3))
-        return self.verdict(frames)
+def test_whole_floats_and_sizes_by_tier(ours):
+    pipe = ours("nano")
+    assert pipe(**TINY | {"height": np.float64(32), "num_inference_steps": 2.0}).images.equal(pipe(**TINY).images)
+    result = pipe("a", resolution="256p", aspect_ratio="9:16", num_inference_steps=1)
+    assert result.images[0].size == (192, 320) and "resolution" not in result.settings[0]
+    with pytest.raises(ValueError, match="not both"):
+        pipe(**TINY, aspect_ratio="1:1")
 
 
-def test_safety_checker_sees_prompts_and_frames_but_not_the_negative(pipe):
-    guarded = Cosmos3ImagePipeline.from_pipe(pipe, safety_checker=Checker())
-    checked, plain = (draw(p, negative_prompt="bleeding", seed=0, output_type="pil").images[0] for p in (guarded, pipe))
-    assert np.array_equal(checked, np.array(plain) // 2)
-    with pytest.raises(UnsafeContentError, match="bleeding"):
-        draw(guarded, ["fine", "bleeding"])
-    with pytest.raises(UnsafeContentError, match="result"):
-        draw(Cosmos3ImagePipeline.from_pipe(pipe, safety_checker=Checker(lambda frames: None)))
-
-
-def test_safety_checker_gets_the_prompt_as_it_was_typed(pipe):
-    pipe.safety_checker, seen = Checker(), []
-    pipe.safety_checker.check_text_safety = lambda prompt: not seen.append(prompt)
-    draw(pipe, "a **bold** cube")
-    assert seen == ["a **bold** cube"]
-
-
-def test_from_pipe_keeps_a_checker_that_was_assigned_later(pipe):
-    pipe.safety_checker = Checker()
-    assert Cosmos3ImagePipeline.from_pipe(pipe).safety_checker is pipe.safety_checker
-
-
-def test_a_missing_guardrail_is_one_warning(folder):
-    edit_json(folder / "model_index.json", enable_safety_checker=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        Cosmos3ImagePipeline.from_pretrained(folder, safety_checker=None)
-        assert not [w for w in caught if "guardrail" in str(w.message)]
-        draw(quiet(Cosmos3ImagePipeline.from_pipe(Cosmos3ImagePipeline.from_pretrained(folder))))
-    assert len([w for w in caught if "pip install cosmos_guardrail" in str(w.message)]) == 1
-
-
-@pytest.mark.parametrize("suffix", [".png", ".JPG", ".webp"])
-def test_saved_files_hold_the_settings_that_draw_them_again(pipe, tmp_path, suffix):
-    result = draw(pipe, ["a", {"subject": "赤い"}], negative_prompt="dark", guidance_interval=(400, 1000))
-    paths = result.save(tmp_path / "new" / f"out{suffix}")
-    assert [path.name for path in paths] == [f"out-1{suffix}", f"out-2{suffix}"]
-    with Image.open(paths[1]) as image:
-        record = json.loads(image.info.get("omni") or image.getexif()[ExifTags.Base.ImageDescription])
-    assert (record["omni_pipelines"], record["pipeline"]) == (2, "image")
-    assert_close(pipe(**record["settings"], output_type="pt").images[0], result.images[1], 1e-5)
-    assert_differs(result.images[0], result.images[1])
-    assert b"dark" not in result.save(tmp_path / f"private{suffix}", metadata=False)[0].read_bytes()
-
-
-def test_what_cannot_be_saved_says_so(pipe, tmp_path):
-    with pytest.raises(ValueError, match=r"\.png"):
-        draw(pipe).save(tmp_path / "out.txt")
-    with pytest.raises(ValueError, match="Latents"):
-        draw(pipe, output_type="latent").save(tmp_path / "out.png")
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_a_notebook_shows_pictures_and_keeps_prompts_as_text(pipe):
-    page = draw(pipe, ['"><script>', "b"])._repr_html_()
-    assert page.count("<img") == 2 and "<script>" not in page
+def test_no_guidance_and_an_untrained_size_are_explained(ours):
+    with pytest.warns(UserWarning, match="at 0 the prompt has no effect"):
+        ours("nano")(**TINY, guidance_scale=0)
+    with pytest.warns(UserWarning, match="other sizes than 128x128"):
+        ours("mini")(**TINY)

@@ -8,7 +8,7 @@ from omni_pipelines import Cosmos3ActionPipeline, Cosmos3VFMTransformer
 from omni_pipelines.spec.embodiments import EMBODIMENTS
 from tests.helpers.checkpoints import TINY, assert_close, assert_differs, seeded
 from tests.helpers.media import read_clip, smooth_frames, write_clip
-from tests.spec.test_recipes import framed
+from tests.helpers.prompts import framed
 
 FRAMES = smooth_frames(5)
 ACTIONS = torch.randn(4, 10, generator=seeded())
@@ -158,7 +158,7 @@ def test_a_domain_with_several_widths(act):
         act(image=FRAMES[0], domain_name="libero")
 
 
-def test_a_policy_says_which_frame_of_a_clip_it_sees(act, tmp_path):
+def test_a_policy_says_which_frame_of_a_video_it_sees(act, tmp_path):
     with pytest.warns(UserWarning, match="first frame of `video`"):
         result = act(video=[write_clip(tmp_path / "seen.mp4", FRAMES, fps=20)], mode="policy")
     assert result.fps == 20
