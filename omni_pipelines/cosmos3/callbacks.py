@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_pipelines.diffusion.state import OnStep
 from omni_pipelines.diffusion.steering import Steering
 
@@ -27,7 +28,7 @@ class CallbackAttributes:
     The pipeline itself answers for that call too, but only on the callback's thread and while the callback runs.
     """
 
-    transformer: Any
+    transformer: Cosmos3VFMTransformer
     _own_steering: Steering | None = None  # set on the copies
 
     def __init__(self) -> None:

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
+from diffusers import Cosmos3AVAEAudioTokenizer
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
@@ -160,7 +161,7 @@ def decode_audio(context: CallContext, latents: Tensor) -> Tensor:
 
 
 @apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
-def _decode_audio(tokenizer: Any, latents: Tensor) -> Tensor:
+def _decode_audio(tokenizer: Cosmos3AVAEAudioTokenizer, latents: Tensor) -> Tensor:
     return tokenizer.decode(latents.to(tokenizer.device, tokenizer.dtype))
 
 

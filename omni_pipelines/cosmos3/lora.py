@@ -25,7 +25,7 @@ class LoraMethods:
     Each method waits for the running calls to end, and then takes effect wholly or not at all.
     """
 
-    transformer: Any
+    transformer: Cosmos3VFMTransformer
 
     def load_lora_weights(
         self,

@@ -397,6 +397,7 @@ class ModePipeline(Cosmos3Pipeline):
 
     @classmethod
     def _mode(cls) -> Mode:
+        """The mode's request class, and its `plan` and `generate` functions."""
         raise NotImplementedError
 
     @property

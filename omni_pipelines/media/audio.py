@@ -13,7 +13,7 @@ from omni_pipelines.media.audio_track import has_audio_track, read_audio_track, 
 from omni_pipelines.media.file_kinds import is_for_pillow
 from omni_pipelines.media.read import existing_file
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.files import PathLike, is_path
 from omni_pipelines.spec.inputs import TimedFrames
 
 
@@ -39,7 +39,7 @@ def carries_audio(source: Any) -> bool:
     return not is_for_pillow(path) and has_audio_track(path, "video")
 
 
-def _from_file(source: Any, rate: int, length: int, name: str) -> np.ndarray:
+def _from_file(source: PathLike, rate: int, length: int, name: str) -> np.ndarray:
     return read_audio_track(existing_file(source, name), rate, length, name)
 
 

@@ -19,7 +19,7 @@ from omni_pipelines.media.read_pillow import Animation, read_image_file, read_op
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.errors import ArgumentError, Message
-from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.files import PathLike, is_path
 from omni_pipelines.spec.inputs import TimedFrames, images_in, videos_in
 
 
@@ -62,7 +62,7 @@ def read_videos(value: Any, name: str = "video") -> list[VideoReader]:
     return [read_video(video, name) for video in parsed(name, videos_in, group_frame_files(value))]
 
 
-def existing_file(source: Any, name: str) -> Path:
+def existing_file(source: PathLike, name: str) -> Path:
     path = Path(source).expanduser()
     if not path.is_file():
         hint = " Download a URL first, with diffusers' load_image or load_video." if "://" in str(source) else ""

@@ -9,6 +9,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.video.reformatter import Colorspace, VideoReformatter
 from torch import Tensor
 
@@ -127,7 +128,7 @@ class VideoFile(VideoReader):
             cause = Detail(f" ({error.strerror or error})")
             raise ArgumentError("{} is damaged, cut short or in an unknown format{}.", self._subject, cause) from error
 
-    def _video_stream(self, file: Any) -> Any:
+    def _video_stream(self, file: InputContainer) -> av.VideoStream:
         streams = video_streams(file)
         if not streams or file.format.name == "tty":  # FFmpeg would draw a text file as a terminal does.
             raise ArgumentError("{} has no image.", self._subject)
@@ -139,17 +140,17 @@ class VideoFile(VideoReader):
         return stream
 
 
-def open_file(path: Path) -> Any:
+def open_file(path: Path) -> InputContainer:
     # FFmpeg takes a relative path with a colon for a URL. The whitelist keeps a playlist off the network.
     return av.open(path.resolve(), options={"protocol_whitelist": "file"}, metadata_errors="replace")
 
 
-def video_streams(file: Any) -> list[Any]:
+def video_streams(file: InputContainer) -> list[av.VideoStream]:
     """Cover art is left out."""
     return [stream for stream in file.streams.video if av.stream.Disposition.attached_pic not in stream.disposition]
 
 
-def _is_indexed(file: Any) -> bool:
+def _is_indexed(file: InputContainer) -> bool:
     return bool(file.duration) and file.format.name.startswith(_INDEXED_FORMATS)
 
 

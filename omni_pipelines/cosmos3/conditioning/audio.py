@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from diffusers import Cosmos3AVAEAudioTokenizer
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
@@ -74,7 +75,7 @@ def encode_audio(context: CallContext, tracks: Sequence[Tensor]) -> Tensor:
 
 
 @apply_forward_hook  # Under model offload, the tokenizer's device is right only after this hook has fetched it.
-def _encode_audio(tokenizer: Any, samples: Tensor) -> Tensor:
+def _encode_audio(tokenizer: Cosmos3AVAEAudioTokenizer, samples: Tensor) -> Tensor:
     return tokenizer.encode(samples.to(tokenizer.device), force_pad=True).latent_dist.mode()
 
 

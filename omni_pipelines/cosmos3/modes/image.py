@@ -106,7 +106,7 @@ class Cosmos3ImagePipeline(ModePipeline):
             upsample_seed: The seed of every caption. If left out, each sample's own.
             recipe: "nvidia" follows cosmos-framework; "diffusers" gives the numbers of diffusers' pipeline.
             lora: For this call alone: a weight for each loaded adapter that is to be active. `{}` turns all off.
-            session: Any call reuses cached text K/V. A name also keeps it from eviction, and keeps the RoPE tables.
+            session: Every call reuses cached text K/V. A name also keeps it from eviction, and keeps the RoPE tables.
             cache_salt: Calls with different salts share no cached text K/V.
             step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.
             use_system_prompt: Put Cosmos3's system prompt first.

@@ -11,11 +11,13 @@ from typing import Any
 
 from diffusers.utils.accelerate_utils import apply_forward_hook
 
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.llm.models import Cosmos3Reasoner
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.pipeline import TextPipeline
 
 
@@ -92,7 +94,7 @@ def _shown_inputs(plan: Plan[Any]) -> list[dict[str, Any]] | None:
     return request.per_sample(parts) if parts else None
 
 
-def _build(name: Any, context: CallContext) -> TextPipeline:
+def _build(name: PathLike | None, context: CallContext) -> TextPipeline:
     """The model of this name, or without a name the checkpoint's own reasoner."""
     if name:
         llm = TextPipeline.from_pretrained(name, device_map=context.device)
@@ -108,7 +110,7 @@ def _uses_graphs(context: CallContext) -> bool:
 
 
 @contextmanager
-def _generation_tower_on_the_host(transformer: Any) -> Iterator[None]:
+def _generation_tower_on_the_host(transformer: Cosmos3VFMTransformer) -> Iterator[None]:
     """Makes room on a GPU for a streamed text tower, which is read in whole to write captions."""
     if transformer.shards is not None:  # Sharded weights already leave enough room.
         yield
