@@ -92,7 +92,7 @@ def test_an_image_and_a_video_are_fitted_alike(video):
     assert torch.equal(video(image=tall[0]).frames, as_video)
 
 
-def test_frames_round_up_and_audio_is_as_long_as_the_image(video):
+def test_frames_round_up_and_audio_is_as_long_as_the_video(video):
     with pytest.warns(UserWarning, match="asks for 90 frames.*93 are made"):
         result = video(num_frames=90, height=16, width=16, enable_sound=True)
     assert result.frames.shape[1] == 93 and result.audio.shape == (1, 2, 93 * 48000 // 24)
@@ -108,7 +108,8 @@ def test_output_types(video):
     assert video(['"><script>', "b"])._repr_html_().count("<") == 4
 
 
-def test_a_streamed_file_equals_a_saved_one_and_can_be_made_again(ours, video, tmp_path):
+def test_a_streamed_file_equals_a_saved_one_and_can_be_made_again(ours, video, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A saved file names its inputs without their folders.
     FRAMES[0].save(tmp_path / "start.png")
     arguments = {
         "prompt": ["a", "b"],
@@ -221,7 +222,7 @@ def test_defaults_follow_the_config(ours, family, expected):
         ("edge", {"num_frames": 189}, "more than 150 frames"),
         ("nano", {"height": 1088, "width": 1920}, "more pixels than 1280x720"),
         ("nano", {"num_frames": 405}, "more than 400 frames"),
-        ("distilled", {"num_inference_steps": 4, "negative_prompt": None}, "without a first `image`"),
+        ("distilled", {"num_inference_steps": 4, "negative_prompt": None}, "without a first image"),
     ],
 )
 def test_what_a_checkpoint_was_not_trained_on_is_a_warning(ours, family, arguments, message):
