@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -153,7 +153,12 @@ def alike_branches(branches: Sequence[Branch]) -> list[list[Branch]]:
     def form(branch: Branch) -> list[Hashable]:
         return [(one.kind, one.latents.shape[1:], one.clean_frames, one.domain) for one in branch.segments]
 
-    return [list(group) for _, group in groupby(branches, form)]
+    groups: list[list[Branch]] = []  # `torch.compile` cannot trace `itertools.groupby` here.
+    for branch in branches:
+        if not groups or form(branch) != form(groups[-1][0]):
+            groups.append([])
+        groups[-1].append(branch)
+    return groups
 
 
 def length_of(layers: Layers | None) -> int:
