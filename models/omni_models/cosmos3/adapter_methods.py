@@ -58,7 +58,8 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
 
         with self._changing_layers(), self._changing_weights():
             name = adapter_name or next(f"default_{n}" for n in count() if f"default_{n}" not in adapter_names(self))
-            active, weight, is_enabled = [name], 1.0, True
+            weight: Weight = 1.0
+            active, is_enabled = [name], True
             if hotswap:
                 require_loaded(self, [name])
                 active, weight = self.active_adapters(), adapters.loaded_weights(self)[name]
