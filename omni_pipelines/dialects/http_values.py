@@ -80,7 +80,8 @@ def _items(value: Any) -> list[Any]:
 
 
 def one_of(*choices: str) -> TypeAdapter[Any]:
-    return TypeAdapter(Annotated[Literal[choices], BeforeValidator(_lower_case)])
+    form: Any = Annotated[Literal[choices], BeforeValidator(_lower_case)]
+    return TypeAdapter(form)
 
 
 _Whole = Annotated[int, BeforeValidator(_not_bool)]

@@ -103,8 +103,8 @@ async def _answer(service: Service, kind: type[ChatBody | CompletionBody], reque
             return JSONResponse(reply, headers=fields.headers)
 
         chunks: asyncio.Queue[Json | None] = asyncio.Queue()  # None ends them.
-        on_chunk = partial(asyncio.get_running_loop().call_soon_threadsafe, chunks.put_nowait)
-        writing = asyncio.create_task(call.run(on_chunk))
+        loop = asyncio.get_running_loop()
+        writing = asyncio.create_task(call.run(lambda chunk: loop.call_soon_threadsafe(chunks.put_nowait, chunk)))
         writing.add_done_callback(lambda _: chunks.put_nowait(None))
         held.push_async_callback(cancel_and_wait, writing)
         # Nothing is sent before the first token, so a refused request gets an HTTP error even as a stream.
