@@ -1,5 +1,6 @@
 """What the apps say about the models, and how they find a mode's pipeline."""
 
+from pathlib import Path
 from typing import Any
 
 import omni_pipelines
@@ -13,3 +14,10 @@ table. In a video, one solid moves left or right."""
 
 def pipeline_class(mode: str) -> Any:
     return getattr(omni_pipelines, f"Cosmos3{request_class(mode).kind.title()}Pipeline")
+
+
+def public_name(pipeline: "omni_pipelines.Cosmos3Pipeline | omni_pipelines.TextPipeline") -> str:
+    """The model's name, without the path to its folder."""
+    name = pipeline.name_or_path or "Cosmos3"
+    is_folder = name != "mini" and Path(name).expanduser().is_dir()
+    return f"./{Path(name).resolve().name}" if is_folder else name

@@ -19,9 +19,8 @@ from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.restoring import Restored
 from omni_pipelines.apps.demo.tab import BROWSER_EVENT, SERVER_EVENT, Tab, tell
 from omni_pipelines.apps.demo.uploads import Upload, uploaded_path
-from omni_pipelines.apps.pipelines import ABOUT_MINI
+from omni_pipelines.apps.pipelines import ABOUT_MINI, public_name
 from omni_pipelines.apps.sites import Sites
-from omni_pipelines.apps.visitors import public_name
 from omni_pipelines.spec.errors import ArgumentError
 
 _SYSTEM_FONTS = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # nothing to fetch

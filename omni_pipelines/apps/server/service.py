@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from omni_pipelines import CallFuture, Cosmos3Pipeline, Plan, TextPipeline
-from omni_pipelines.apps.pipelines import pipeline_class
+from omni_pipelines.apps.pipelines import pipeline_class, public_name
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.metrics import Metrics
 from omni_pipelines.apps.server.work_queue import WorkQueue
-from omni_pipelines.apps.visitors import public_name
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES
 
