@@ -74,7 +74,7 @@ class DemoBackend:
         if "prompt" not in filled:
             raise ValueError("Type a prompt first.")
         defaults = self.defaults[mode]
-        usual = {name: defaults[name] for name in ("width", "height", "num_frames") if name in defaults}
+        usual: dict[str, Any] = {name: defaults[name] for name in ("width", "height", "num_frames") if name in defaults}
         usual["num_inference_steps"] = self.usual_steps(mode, cached=cached)
         arguments = usual | filled
         # The visitor can only switch upsampling on or off, and never names the model that does it.
@@ -131,7 +131,7 @@ class DemoBackend:
 
     def _usual(self, mode: str, is_instruction: bool) -> dict[str, Any]:
         if is_instruction:
-            return self.defaults[mode] | find_recipe(DEFAULT_RECIPE).defaults["edit"]
+            return {**self.defaults[mode], **find_recipe(DEFAULT_RECIPE).defaults["edit"]}
         return self.defaults[mode]
 
     def _within_limits(self, defaults: dict[str, Any]) -> dict[str, Any]:

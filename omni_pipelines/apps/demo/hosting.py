@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import gradio as gr
 from gradio.http_server import LOCALHOST_NAME
 from gradio.routes import App, ORJSONResponse
-from gradio_client.utils import is_file_obj_with_meta, is_http_url_like, traverse
+from gradio_client.utils import is_file_obj_with_meta, is_http_url_like, traverse  # type: ignore[import-untyped]
 from starlette.types import ASGIApp
 
 from omni_pipelines.apps.site_guard import SiteGuard
@@ -35,7 +35,7 @@ class GuardedBlocks(gr.Blocks):
         if url is not None:
             self.sites.allow_host(urlsplit(url).netloc)
 
-    def launch(self, **options: Any) -> Any:  # type: ignore[override]
+    def launch(self, **options: Any) -> Any:
         """Gradio's `launch`, with the same keyword arguments."""
         self._require_protection(options)
         app = _GuardedApp(self.sites, **(options.get("app_kwargs") or {}))

@@ -15,11 +15,13 @@ _LOG = logging.getLogger(__name__)
 
 def save_samples(mode: str, output: Output, folder: Path) -> list[Path]:
     """A file for each sample, with its settings inside and its own seed in its name."""
+    assert output.seeds is not None
     suffix = ".mp4" if mode == "video" else ".png"
     return [output.select(index).save(folder / f"seed-{seed}{suffix}")[0] for index, seed in enumerate(output.seeds)]
 
 
 def summary(output: Output) -> str:
+    assert output.stats is not None and output.seeds is not None
     stats = output.stats
     phases = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in stats.seconds.items())
     skipped = f"{stats.passes_skipped} of {stats.passes_run + stats.passes_skipped} forward passes skipped"

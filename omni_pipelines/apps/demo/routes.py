@@ -53,6 +53,7 @@ def _updates(form: Form, visitor: str, arguments: dict[str, Any]) -> Iterator[li
             first_preview = update.previews[0] if update.previews else None
             yield [update.previews, update.status] if is_image else [None, first_preview, update.status]
             continue
+        assert update.seeds is not None
         text = "\n".join([summary(update), *(update.captions or ())])
         with TemporaryDirectory() as folder:  # Gradio copies the files to its own cache.
             files = [str(path) for path in save_samples(form.mode, update, Path(folder))]

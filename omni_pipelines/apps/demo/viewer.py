@@ -41,8 +41,9 @@ class Viewer:
         return message(isDone=True)
 
     def finished(self, files: Sequence[Path], output: Output, status: str) -> str:
+        assert output.settings is not None
         width, height = (output.frames[0] if self.mode == "video" else output.images)[0].size
-        captions = output.captions or [None] * len(files)
+        captions: Sequence[str | None] = output.captions or [None] * len(files)
         results = [
             {
                 "path": self.component.move_resource_to_block_cache(file),
