@@ -23,10 +23,11 @@ PEER_SITE ?= build/vllm-omni
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/kernels/test_torch.py \
-	tests/kernels/test_native.py \
+	tests/kernels/test_dispatch.py tests/kernels/test_native.py \
 	$(wildcard tests/cosmos3/modes/test_*_parity.py) tests/cosmos3/conditioning/test_edits.py \
 	tests/cosmos3/modes/test_image.py tests/cosmos3/modes/test_video.py tests/cosmos3/modes/test_action.py \
-	tests/text/test_vision.py tests/apps/test_cli.py tests/apps/test_batch.py tests/apps/server/routes/test_text.py
+	tests/text/test_vision.py tests/apps/cli/test_generate.py tests/apps/batch/test_run.py \
+	tests/apps/server/routes/test_text.py
 
 .PHONY: run test test-quick lint wheel bench bench-vllm-omni gpu gpu-dry gpu-wheels
 

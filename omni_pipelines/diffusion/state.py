@@ -17,6 +17,7 @@ from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
 from omni_pipelines.diffusion.step_caches.base import LayerStepCache, Step, StepCache
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
+from omni_pipelines.spec.errors import Message
 from omni_pipelines.spec.requests import Request
 
 OnStep = Callable[[int, Tensor, dict[str, Tensor]], Any]  # takes the step's number, its timestep and the tensors
@@ -177,10 +178,11 @@ class DenoiseState:
 
     def require_finite(self) -> None:
         if not all(latents.isfinite().all() for latents in self.latents):
-            raise FloatingPointError(
+            message = Message(
                 "Denoising gave NaN or infinite latents. If the dtype is float16, try bfloat16 or float32; "
                 "otherwise check `latents`, `guidance_scale` and the checkpoint."
             )
+            raise FloatingPointError(message)
 
 
 def _thread_state(device: torch.device) -> Hashable:

@@ -31,11 +31,11 @@ class StopError(Exception):
 @pytest.mark.parametrize(
     ("side", "cuda_graphs", "quantize", "most"),
     [
-        (256, False, None, 370),
+        (256, False, None, 360),
         (1024, False, None, 450),
         (256, True, None, 60),
-        (256, False, "fp8-dynamic", 406),
-        (256, False, "int8-dynamic", 406),
+        (256, False, "fp8-dynamic", 396),
+        (256, False, "int8-dynamic", 396),
     ],
     ids=["64 tokens", "1,024 tokens", "64 tokens, graphs", "64 tokens, fp8-dynamic", "64 tokens, int8-dynamic"],
 )
