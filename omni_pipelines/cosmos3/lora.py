@@ -68,8 +68,9 @@ class LoraMethods:
         labels = {}
         for name in adapters.adapter_names(self.transformer):
             source = self.transformer.adapter_origins.get(name, {}).get("source")
-            is_unnamed = source and name.startswith("default")
-            labels[name] = Path(source).name.removesuffix(".safetensors") if is_unnamed else name
+            labels[name] = name
+            if source and name.startswith("default"):
+                labels[name] = Path(source).name.removesuffix(".safetensors")
         return labels
 
     def disable_lora(self) -> None:

@@ -197,7 +197,7 @@ class Cosmos3Pipeline(LoraMethods, CallbackAttributes, DevicePlacement):
             settings = {key: value for key, value in loaded.arguments.items() if key not in _COMPONENTS}
             pipeline.transformer.checkpoint_settings = settings | {"vision": pipeline._vision}
         pipeline.register_to_config(_name_or_path=str(name))
-        if parallel is not None:
+        if parallel is not None and pipeline.transformer.ranks is not None:
             devices = devices_for(pipeline.transformer.ranks.device)
         pipeline._place(devices)
         if lora:

@@ -259,7 +259,7 @@ def test_the_estimate_counts_the_real_weights(ours, folder_of, tmp_path):
         ("edge", "video", {"num_frames": 7, "height": 32}),
         ("nano", "video", {"num_frames": 7, "height": 32, "recipe": "diffusers"}),
         ("nano", "action", {"image": smooth_frames(1, 64, 96)[0], "domain_name": "umi"}),
-        ("nano", "transfer", {"controls": {"seg": smooth_frames(9)}, "num_frames": 9999, "height": 32, "width": 64}),
+        ("nano", "transfer", {"controls": {"seg": smooth_frames(9)}, "max_frames": 9999, "height": 32, "width": 64}),
     ],
 )
 def test_the_estimate_is_for_the_size_that_the_call_runs_at(ours, folder_of, family, mode, arguments):
