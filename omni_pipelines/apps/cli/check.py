@@ -41,7 +41,7 @@ class Check(Placement):
         if self.steps is not None:
             arguments["num_inference_steps"] = self.steps
 
-        pipeline = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
+        pipeline: Any = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
         pipeline.set_progress_bar_config(disable=True)
         pipeline.sessions.limit(max_bytes=0)  # No prefix cache, so every run prefills its text.
         print(f"Comparing {self.model} at {self.width}x{self.height} in {pipeline.dtype} on {pipeline.device}")

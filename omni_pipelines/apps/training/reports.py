@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -16,7 +17,7 @@ from omni_pipelines.media.grid import labelled_grid
 def validation_grid(pipeline: Cosmos3ImagePipeline, settings: TrainingSettings, first: Sample) -> Image.Image:
     """A row for each prompt and a column for each seed, at the size of the first sample."""
     prompts, seeds = settings.validation_prompt or [first.caption], range(settings.num_validation_images)
-    size = {"height": first.height, "width": first.width}
+    size: dict[str, Any] = {"height": first.height, "width": first.width}
     cells = [pipeline(prompt, seed=seed, **size).images[0] for prompt in prompts for seed in seeds]
     return labelled_grid(cells, [f"seed {seed}" for seed in seeds], prompts)
 
