@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import diffusers
 import peft
 import pytest
@@ -330,3 +333,16 @@ def test_fusing_twice_and_changes_while_disabled(pipe, folder_of):
     assert_close(draw(pipe), draw_with(folder_of, random_adapter(1), 0.5))
     with pytest.raises(TypeError, match="`scale` is not an option"):
         pipe.load_lora_weights(random_adapter(1), scale=0.3)
+
+
+def test_loading_an_adapter_does_not_empty_the_modules_of_another_thread(pipe):
+    adapter, loader, devices = random_adapter(0), threading.current_thread(), []
+
+    def build_elsewhere(*_):
+        if threading.current_thread() is loader:
+            devices.append(pool.submit(torch.nn.Linear, 1, 1).result().weight.device.type)
+
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook
+    with ThreadPoolExecutor(1) as pool, hook(build_elsewhere):
+        pipe.load_lora_weights(adapter)
+    assert set(devices) == {"cpu"}

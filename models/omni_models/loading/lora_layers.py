@@ -31,9 +31,10 @@ def add_adapter(model: Any, name: str, tensors: Mapping[str, Tensor], config: Ma
         rank_pattern={f"^{patterns[target]}": len(update.down) for target, update in updates.items()},
         alpha_pattern={f"^{patterns[target]}": update.alpha for target, update in updates.items()},
     )
-    with warnings.catch_warnings():
+    # peft's `low_cpu_mem_usage` would patch `nn.Module` for all threads, and so empty a model that another one builds.
+    with warnings.catch_warnings(), torch.device("meta"):
         warnings.filterwarnings("ignore", "Already found a `peft_config`")  # peft says so of every second adapter.
-        peft.inject_adapter_in_model(settings, model, peft_name(name), low_cpu_mem_usage=True)
+        peft.inject_adapter_in_model(settings, model, peft_name(name))
     model._hf_peft_config_loaded = True  # diffusers' loader sets this, and the methods that we inherit check it.
 
     for target, update in updates.items():
