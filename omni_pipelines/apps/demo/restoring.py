@@ -92,7 +92,7 @@ class Restored:
         """Adapters are recognised by their content."""
         wanted = {str(adapter.get("digest")): adapter.get("weight") for adapter in saved}
         in_effect = self.backend.transformer.adapters_in_effect()
-        given = {adapter.get("digest"): adapter["weight"] for adapter in in_effect}
+        given = {str(adapter.get("digest")): adapter["weight"] for adapter in in_effect}
         if self.form.adapters.names:
             given = self._choose_adapters(wanted)
         if len(wanted) != len(saved) or _rounded(wanted) != _rounded(given):
@@ -102,14 +102,14 @@ class Restored:
         """Sets the inputs as near to these weights as they go. Returns the weights that they then give, by digest."""
         adapters = self.form.adapters
         origins = self.backend.transformer.adapter_origins
-        digests = {label: origins.get(name, {}).get("digest") for label, name in adapters.names.items()}
+        digests = {label: origins.get(name, {}).get("digest", "") for label, name in adapters.names.items()}
         labels = {digest: label for label, digest in digests.items() if isinstance(wanted.get(digest), int | float)}
         strengths = [wanted[digest] / adapters.usual_weight(label) for digest, label in labels.items()]
         slider = self.form.inputs["adapter_strength"]
         strength = min(slider.maximum, max(slider.minimum, min(strengths, default=1)))
         self.values |= {"adapters": list(labels.values()), "adapter_strength": strength}
 
-        baked = {adapter.get("digest"): adapter["weight"] for adapter in self.backend.transformer.baked_adapters}
+        baked = {str(adapter.get("digest")): adapter["weight"] for adapter in self.backend.transformer.baked_adapters}
         return baked | {digest: strength * adapters.usual_weight(label) for digest, label in labels.items()}
 
     def _compare_model(self, record: Record) -> None:

@@ -1,7 +1,7 @@
 """What one request may ask for, and how much the server holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from omni_pipelines.spec.errors import ArgumentError, Message
@@ -10,6 +10,7 @@ from omni_pipelines.spec.limits import require_positive
 if TYPE_CHECKING:  # `omni --help` reads this module, and should not wait for torch.
     from omni_pipelines import Plan
 
+_OPENAI_EMBEDDINGS = 2048  # Clients count on it: LangChain sends 1,000 texts at once.
 _AREA = Message("The area of a frame of this `width`")
 
 
@@ -30,8 +31,10 @@ class ServerLimits:
     max_media_tokens: int | None = None
     """In one request's forward pass, over all samples. On a CPU, `omni serve` sets it to what fits in memory."""
     max_new_tokens: int = 8192
-    max_texts: int = 2048
-    """In a request for completions or embeddings."""
+    max_texts: int = 256
+    """In a request for completions."""
+    max_embeddings: int | None = None
+    """Texts in a request for embeddings. OpenAI's 2,048, unless `max_texts` is changed, which then holds here too."""
     queue_size: int = 64
     """Requests that are running or waiting."""
     idle_seconds: int = 30
@@ -43,6 +46,12 @@ class ServerLimits:
 
     def __post_init__(self) -> None:
         require_positive({name: value for name, value in vars(self).items() if value is not None})
+
+    def require_texts(self, count: int, *, to_embed: bool) -> None:
+        limits, limit = self, "max_texts"
+        if to_embed and (self.max_embeddings or self.max_texts == ServerLimits.max_texts):
+            limits, limit = replace(self, max_embeddings=self.max_embeddings or _OPENAI_EMBEDDINGS), "max_embeddings"
+        limits.require(limit, count, "The number of texts")
 
     def require(self, limit: str, amount: int, subject: str | Message) -> None:
         most = getattr(self, limit)

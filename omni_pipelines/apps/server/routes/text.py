@@ -69,8 +69,8 @@ async def _read(service: Service, kind: type[B], request: Request) -> tuple[B, F
     return body, fields
 
 
-def _texts(service: Service, texts: list[Any], copies: int = 1) -> list[Any]:
-    service.limits.require("max_texts", len(texts) * copies, "The number of texts")
+def _texts(service: Service, texts: list[Any], copies: int = 1, *, to_embed: bool = False) -> list[Any]:
+    service.limits.require_texts(len(texts) * copies, to_embed=to_embed)
     for text in texts:
         require_short(text, service.llm.max_positions)
     return [text for text in texts for _ in range(copies)]
@@ -78,7 +78,7 @@ def _texts(service: Service, texts: list[Any], copies: int = 1) -> list[Any]:
 
 def _embeddings(service: Service, body: EmbeddingBody, cancel: Event) -> Response:
     llm = service.llm
-    texts = _texts(service, body.texts())
+    texts = _texts(service, body.texts(), to_embed=True)
     ids = [llm.encode(text, cache_salt=body.cache_salt) if isinstance(text, str) else text for text in texts]
     data = []
     rows = llm.embed(ids, dimensions=body.dimensions, cache_salt=body.cache_salt, cancel=cancel)
