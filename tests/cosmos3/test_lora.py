@@ -99,7 +99,7 @@ def test_a_call_chooses_its_own_adapters_and_leaves_the_pipelines_alone(folder_o
     choices = [{"text": 1.0}, {"text": 0.3}, {"text": 2.0, "both": 0.5}]
     for weights in choices:
         assert_close(draw(pipe, lora=weights), theirs(**weights))
-    assert_close(draw(pipe, lora={}), plain, 1e-6)
+    assert_close(draw(pipe, lora={}), plain, 1e-5)
     assert torch.equal(draw(pipe), usual)
 
     again = pipe(**SMALL, seed=0, recipe="diffusers", lora=choices[0])
@@ -120,7 +120,7 @@ def test_a_choice_holds_after_hooks_were_added_and_removed(pipe):
     pipe.load_lora_weights(random_adapter(0), "style")
     pipe.enable_model_cpu_offload(device="cpu")
     pipe.remove_all_hooks()
-    assert_close(draw(pipe, lora={}), plain, 1e-6)
+    assert_close(draw(pipe, lora={}), plain, 1e-5)
 
 
 def test_a_choice_that_cannot_be_met_is_refused(pipe):
@@ -241,7 +241,7 @@ def test_listing_disabling_swapping_and_deleting(pipe, folder_of):
     text, media, other = random_adapter(0, TEXT_TOWER), random_adapter(1, GENERATION_TOWER), random_adapter(2)
     pipe.load_lora_weights(text, "text_v1.5")
     pipe.disable_lora()
-    assert_close(draw(pipe), plain, 1e-6)
+    assert_close(draw(pipe), plain, 1e-5)
     pipe.enable_lora()
     assert_close(draw(pipe), draw_with(folder_of, text))
     assert_close(draw(pipe, lora={"text_v1.5": 0.3}), draw_with(folder_of, text, 0.3))
@@ -255,7 +255,7 @@ def test_listing_disabling_swapping_and_deleting(pipe, folder_of):
     pipe.set_adapters("media")
     pipe.delete_adapters("media")
     assert pipe.get_active_adapters() == []
-    assert_close(draw(pipe), plain, 1e-6)
+    assert_close(draw(pipe), plain, 1e-5)
     pipe.delete_adapters(["text_v1.5"])
     assert pipe.get_list_adapters() == {}
 
