@@ -20,7 +20,7 @@ from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.guidance import GuidanceBranch
 from omni_pipelines.diffusion.noise import Noise
 from omni_pipelines.diffusion.segment_state import SegmentState, Source
-from omni_pipelines.diffusion.solvers.schedule import scheduler_for
+from omni_pipelines.diffusion.solvers.schedule import solver_for
 from omni_pipelines.diffusion.state import DenoiseState, OnStep
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
@@ -66,7 +66,7 @@ class CallContext:
             sources: For a call that redraws, what each segment starts from.
         """
         segments = [
-            SegmentState(segment, scheduler_for(request, self.checkpoint, self.scheduler), self.noise.generator, source)
+            SegmentState(segment, solver_for(request, self.checkpoint, self.scheduler), self.noise.generator, source)
             for segment, source in zip_longest(main.segments, sources)
         ]
         state = DenoiseState(

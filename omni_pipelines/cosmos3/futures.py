@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,12 +14,16 @@ import torch
 from torch import Tensor
 
 from omni_models.runtime.precision import autocast_dtype
+from omni_models.runtime.rollback import deferred_interrupts
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.scheduler import Scheduler
+from omni_pipelines.spec.errors import ArgumentError
 
 Work = Callable[[Plan[Any], Callable[[CallContext], None]], Any]  # It reports its context when it starts.
+_NOISE = ("latents", "sound_latents", "action_latents")
+_IS_INSIDE_A_CALL = ContextVar("is_inside_a_submitted_call", default=False)
 _QUEUES: WeakKeyDictionary[Engine, "CallQueue"] = WeakKeyDictionary()
 
 
@@ -30,6 +36,15 @@ class _EitherEvent:
         return self.ours.is_set() or (self.callers is not None and self.callers.is_set())
 
 
+def _for_later(plan: Plan[Any], stop: threading.Event) -> Plan[Any]:
+    """The plan with its own copies of the caller's noise, which may be overwritten before the call starts."""
+    request = plan.request
+    if request.generator is not None:
+        raise ArgumentError("`generator` would be drawn from later, on another thread. Submit a `seed` or `latents`.")
+    noise = {name: value.clone() for name in _NOISE if (value := getattr(request, name, None)) is not None}
+    return replace(plan, request=request.model_copy(update=noise | {"cancel": _EitherEvent(stop, request.cancel)}))
+
+
 class CallFuture(Future[Any]):
     """What `pipe.submit(...)` returns.
 
@@ -39,10 +54,9 @@ class CallFuture(Future[Any]):
 
     def __init__(self, plan: Plan[Any], work: Work, device: torch.device) -> None:
         super().__init__()
+        self.plan = plan
         self._stop = threading.Event()
-        request = plan.request.model_copy(update={"cancel": _EitherEvent(self._stop, plan.request.cancel)})
-        self.plan = replace(plan, request=request)
-        self._work = work
+        self._call: Callable[[], Any] | None = partial(work, _for_later(plan, self._stop), self._note_context)
         self._context: CallContext | None = None
         self._has_started = False
         # The call computes as it would on the thread that submits it.
@@ -73,23 +87,24 @@ class CallFuture(Future[Any]):
         return estimate() if estimate else None
 
     def _outcome(self) -> tuple[Any, BaseException | None]:
+        assert self._call is not None
         try:
             with ExitStack() as modes:
+                modes.callback(_IS_INSIDE_A_CALL.reset, _IS_INSIDE_A_CALL.set(True))
                 modes.enter_context(torch.inference_mode(self._is_inference))
                 if self._autocast is not None:
                     modes.enter_context(torch.autocast(self._device.type, self._autocast))
                 if self._stream is not None:
                     modes.enter_context(torch.cuda.stream(self._stream))
-                return self._work(self.plan, self._note_context), None
+                return self._call(), None
         except BaseException as error:
             return None, error
-        finally:
-            self._context = None  # It holds the models.
 
     def _note_context(self, context: CallContext) -> None:
         self._context = context
 
     def _settle(self, result: Any, error: BaseException | None) -> None:
+        self._call = self._context = None  # They hold the models.
         if not self.set_running_or_notify_cancel():
             return
         if error is None:
@@ -112,6 +127,11 @@ class CallQueue:
         return _QUEUES.setdefault(engine, cls(engine.scheduler))
 
     def add(self, future: CallFuture, tokens: float) -> None:
+        """A submitted call's callback may wait for this one while it holds a place, so then no place is needed."""
+        if _IS_INSIDE_A_CALL.get():
+            future._has_started = True
+            self._start(future)
+            return
         with self._lock:
             self._waiting[future] = tokens
         future.add_done_callback(self._drop_if_waiting)
@@ -121,20 +141,27 @@ class CallQueue:
         with self._lock:
             was_waiting = self._waiting.pop(future, None) is not None
         if was_waiting:
-            future.set_running_or_notify_cancel()
+            future._settle(None, None)
 
     def _start_admitted(self) -> None:
-        with self._lock:
-            admitted = self._scheduler.admit(self._waiting, self._running.values())
+        with deferred_interrupts():  # A call that has a place but no thread would keep that place for ever.
+            with self._lock:
+                admitted = self._scheduler.admit(self._waiting, self._running.values())
+                for future in admitted:
+                    self._running[future] = self._waiting.pop(future)
+                    future._has_started = True
             for future in admitted:
-                self._running[future] = self._waiting.pop(future)
-                future._has_started = True
-        for future in admitted:
-            threading.Thread(target=self._run, args=[future], name="omni-call", daemon=False).start()
+                self._start(future)
 
-    def _run(self, future: CallFuture) -> None:
-        outcome = future._outcome()
+    def _start(self, future: CallFuture) -> None:
+        thread = threading.Thread(target=lambda: self._end(future, *future._outcome()), name="omni-call", daemon=False)
+        try:
+            thread.start()
+        except RuntimeError as error:  # The system has no thread left.
+            self._end(future, None, error)
+
+    def _end(self, future: CallFuture, result: Any, error: BaseException | None) -> None:
         with self._lock:
-            del self._running[future]
+            self._running.pop(future, None)
         self._start_admitted()
-        future._settle(*outcome)
+        future._settle(result, error)

@@ -38,7 +38,7 @@ class Engine:
             require_same_request(ranks, state)
         try:
             self.add(state)
-            while not state.done:
+            while not state.done:  # This turns once for each callback. Without one, the first wait takes all steps.
                 state.prepare_step()
                 self._queue(state)
                 self._wait_or_drive(state)
@@ -60,19 +60,23 @@ class Engine:
             batch = self.scheduler.schedule()
         if driver not in batch:  # A newcomer has changed the batch since this thread woke.
             return
+        if cancelled := [state for state in batch if state.notice_cancel()]:
+            with self._lock.mutex:
+                self.scheduler.unqueue(cancelled)
+            return
         batch.sort(key=lambda state: state.tokens)  # Equal shapes are embedded together, and find their CUDA graph.
 
         try:
             # The forward pass can be repeated, so an error or Ctrl-C in it costs the other requests nothing.
             for state, velocities in zip(batch, forward(batch), strict=True):
                 state.guide(velocities)
-            with deferred_interrupts():
-                solve_together([segment for state in batch for segment in state.segments])
-                self._finish(batch)
         except Exception:
             with self._lock.mutex:
                 if not self.scheduler.retry_alone(batch):
                     raise
+        else:
+            with deferred_interrupts():
+                self._advance(batch)
 
     def paused(self) -> AbstractContextManager[None]:
         """No forward pass runs during the block."""
@@ -89,13 +93,24 @@ class Engine:
             until=lambda: not account.is_queued,
             may_drive=lambda: state in self.scheduler.schedule(),
         )
-        if state.error is not None:
-            raise state.error
+        try:
+            if state.error is not None:
+                raise state.error
+        finally:
+            state.error = None  # Its traceback holds the whole batch, which must not wait for the garbage collector.
 
-    def _finish(self, batch: Sequence[DenoiseState]) -> None:
+    def _advance(self, batch: Sequence[DenoiseState]) -> None:
         """A request that needs nothing from its caller is queued again at once, so that caller never wakes."""
+        present = [state for state in batch if state in self.scheduler.accounts]  # Ctrl-C may have withdrawn one.
+        try:
+            solve_together([segment for state in present for segment in state.segments])
+        except Exception as error:
+            for state in present:
+                state.error = error
+            present = []
+
         continuing = []
-        for state in batch:
+        for state in present:
             try:
                 state.finish_step(was_shared=len(batch) > 1)
                 if not state.done and not state.has_callback:

@@ -1,4 +1,4 @@
-"""Decides which requests make up the next forward pass. It holds only integers, and has no threads or clocks."""
+"""Decides which requests make up the next forward pass. It counts tokens, and never looks inside a request."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ C = TypeVar("C")
 
 @dataclass
 class Account:
-    served_tokens: int  # virtual time, as in fair queuing: it starts at the clock, and each step adds its tokens
+    served_tokens: int  # virtual time, as in fair queuing: each step adds its tokens
     is_queued: bool = False
     tokens: int = 0  # of the queued step
     batch_key: Hashable = None  # Steps can share a batch if their keys are equal. None shares with nothing.
@@ -27,7 +27,9 @@ class Scheduler(Generic[R]):
     def __init__(self) -> None:
         self.max_tokens = DEFAULT_MAX_TOKENS  # in a batch. A larger step runs alone, and 0 turns batching off.
         self.accounts: dict[R, Account] = {}
-        self._clock = 0  # the `served_tokens` at which the last batch started. Nobody gets credit for earlier time.
+        # The least `served_tokens` in the last batch, before its step and after. Nobody gets credit for earlier time.
+        self._last_start = 0
+        self._last_end = 0
 
     def admit(self, waiting: Mapping[C, float], running: Iterable[float]) -> list[C]:
         """The submitted calls that may start, by their tokens. A large one that waits does not hold small ones up."""
@@ -42,15 +44,15 @@ class Scheduler(Generic[R]):
         return admitted
 
     def _size_of(self, tokens: float) -> str:
-        return "small" if tokens <= self.max_tokens else "large"
+        return "small" if tokens <= (self.max_tokens or DEFAULT_MAX_TOKENS) else "large"
 
     def add(self, request: R) -> None:
-        self.accounts[request] = Account(self._clock)
+        self.accounts[request] = Account(self._last_end)  # So time moves on even if every batch has a newcomer.
 
     def queue(self, request: R, tokens: int, batch_key: Hashable) -> None:
         """Queues the request's next step, unless its caller has withdrawn it."""
         if account := self.accounts.get(request):
-            account.served_tokens = max(account.served_tokens, self._clock)
+            account.served_tokens = max(account.served_tokens, self._last_start)
             account.tokens, account.batch_key = tokens, batch_key
             account.is_queued = True
 
@@ -61,7 +63,7 @@ class Scheduler(Generic[R]):
             return []
         (first_request, first), *others = sorted(queued, key=lambda pair: pair[1].served_tokens)
         batch = [first_request]
-        if first.batch_key is None or first.runs_alone:
+        if first.batch_key is None or first.runs_alone or not self.max_tokens:
             return batch
 
         room = self.max_tokens - first.tokens
@@ -75,9 +77,14 @@ class Scheduler(Generic[R]):
 
     def finish(self, batch: Sequence[R]) -> None:
         accounts = self._accounts_of(batch)
-        self._clock = min((account.served_tokens for account in accounts), default=self._clock)
+        self._last_start = min((account.served_tokens for account in accounts), default=self._last_start)
         for account in accounts:
             account.served_tokens += account.tokens
+            account.is_queued = False
+        self._last_end = min((account.served_tokens for account in accounts), default=self._last_end)
+
+    def unqueue(self, requests: Sequence[R]) -> None:
+        for account in self._accounts_of(requests):
             account.is_queued = False
 
     def retry_alone(self, batch: Sequence[R]) -> bool:

@@ -93,6 +93,14 @@ class DenoiseState:
         adapters = None if self.request.lora is None else frozenset(self.request.lora.items())
         return adapters, self.step.quantized_matmuls, self._thread_state
 
+    def notice_cancel(self) -> bool:
+        """Whether the call was cancelled while its step was queued. That becomes its error."""
+        try:
+            self.request.stop_if_cancelled()
+        except InterruptedError as error:
+            self.error = error
+        return self.error is not None
+
     def prepare_step(self) -> None:
         self.request.stop_if_cancelled()
         number, total = self.steps_taken, len(self.times)

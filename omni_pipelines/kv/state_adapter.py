@@ -71,6 +71,7 @@ class Cosmos3StateAdapter:
         """Fill the branch's cache before its first forward pass. `index` counts the call's branches."""
         texts = real_texts(branch)
         cache = branch.cache
+        cache.salt = self._origin.salt
         found = {text: self._sessions._lookup(self._origin, text) for text in dict.fromkeys(texts)}
         cache.known = {text: layers for text, layers in found.items() if layers is not None}
         if all(length_of(layers) == len(text) for text, layers in found.items()):

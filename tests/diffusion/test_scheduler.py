@@ -55,7 +55,24 @@ def test_a_newcomer_gets_no_credit_for_the_time_before_it():
     scheduler = Scheduler()
     batches_of({"a": (100, None, 9)}, scheduler)
     scheduler.add("b")
-    assert scheduler.accounts["b"].served_tokens == 800
+    assert scheduler.accounts["b"].served_tokens == 900
+
+
+def test_a_stream_of_newcomers_does_not_starve_a_video():
+    scheduler = Scheduler()
+    scheduler.add("video")
+    scheduler.queue("video", 20_000, 0)
+    scheduler.add(0)
+    scheduler.finish(scheduler.schedule())
+    scheduler.queue("video", 20_000, 0)
+    for image in range(200):
+        scheduler.queue(image, 400, 0)
+        batch = scheduler.schedule()
+        if batch == ["video"]:
+            return
+        scheduler.add(image + 1)  # during the forward pass
+        scheduler.finish(batch)
+    pytest.fail("The video never got its next step.")
 
 
 def test_after_a_failed_batch_each_tries_alone():

@@ -125,6 +125,7 @@ class TextCache:
     # Before prefill, this holds the K/V of cached prefixes, so that only the rest of each text is computed.
     # After prefill, it holds the K/V of the whole texts.
     known: Mapping[Text, Layers] = field(default_factory=dict)
+    salt: Hashable = None  # Branches of one forward pass share their texts only if this is equal.
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,14 @@ def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[Text
         _require_valid_cache(branch)
     missing = {index: real_texts(branch) for index, branch in enumerate(branches) if branch.cache.cached_kv is None}
 
-    computed = _prefill(tower, branches, [text for texts in missing.values() for text in texts])
-    packed = [branch.cache.cached_kv or TextKV.pack(missing[index], computed) for index, branch in enumerate(branches)]
+    computed: dict[int, dict[Text, Layers]] = {}
+    for salt in dict.fromkeys(branches[index].cache.salt for index in missing):
+        alike = [index for index in missing if branches[index].cache.salt == salt]
+        texts = [text for index in alike for text in missing[index]]
+        computed |= dict.fromkeys(alike, _prefill(tower, [one for one in branches if one.cache.salt == salt], texts))
+    packed = [
+        branch.cache.cached_kv or TextKV.pack(missing[index], computed[index]) for index, branch in enumerate(branches)
+    ]
     filled = []
     for index, (branch, kv) in enumerate(zip(branches, in_one_buffer(packed), strict=True)):
         tables = branch.cache.cached_freqs_gen
@@ -35,7 +41,7 @@ def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[Text
     for index, (branch, (kv, tables)) in enumerate(zip(branches, filled, strict=True)):
         branch.cache.cached_kv, branch.cache.cached_freqs_gen = kv, tables
         if index in missing:
-            branch.cache.known = {text: computed[text] for text in missing[index]}
+            branch.cache.known = {text: computed[index][text] for text in missing[index]}
     return filled
 
 

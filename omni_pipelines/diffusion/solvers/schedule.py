@@ -32,7 +32,7 @@ def distilled_sigmas(scheduler: SchedulerMixin) -> list[float] | None:
     return (scheduler.config.get("fixed_step_sampler_config") or {}).get("t_list")
 
 
-def scheduler_for(request: Request, checkpoint: Checkpoint, template: SchedulerMixin) -> SchedulerMixin:
+def solver_for(request: Request, checkpoint: Checkpoint, template: SchedulerMixin) -> SchedulerMixin:
     if request.rules.native_grid:
         native_grid = checkpoint.uses_native_schedule or request.flow_shift != "scheduler"
     else:  # diffusers follows the checkpoint's flag, except in transfer.
