@@ -6,7 +6,8 @@ KERNEL_SOURCES := $(wildcard kernels/omni_kernels/cpu/*.h kernels/omni_kernels/c
 
 # A GPU machine with no network has torch and its usual companions. `make gpu-wheels` gathers the rest for it.
 CARRIED := diffusers av tyro docstring-parser typeguard pydantic pydantic-core annotated-types typing-extensions \
-	typing-inspection requests urllib3 charset-normalizer chardet llguidance
+	typing-inspection requests urllib3 llguidance
+CARRIED_PURE := chardet charset-normalizer # Their pure-Python wheels are smaller, and keep the whole under 64 MiB.
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := $(wildcard .whl/*.whl)
 SITE := build/gpu-site
@@ -68,6 +69,8 @@ gpu-wheels:
 		--python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		$(CARRIED)
+	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --no-deps --only-binary=:all: \
+		--platform any $(CARRIED_PURE)
 
 $(SITE)/ready: $(WHEELS)
 	rm -rf $(SITE)
