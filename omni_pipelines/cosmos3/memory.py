@@ -1,8 +1,9 @@
 """How much memory a call needs, and how to load the model so that it fits. It reads configs, but no weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +23,15 @@ from omni_pipelines.cosmos3.checkpoint import (
     read_scheduler,
 )
 from omni_pipelines.cosmos3.footprint import working_bytes
-from omni_pipelines.cosmos3.modes.action import plan_action
-from omni_pipelines.cosmos3.modes.image import plan_image
-from omni_pipelines.cosmos3.modes.transfer import plan_transfer
-from omni_pipelines.cosmos3.modes.video import plan_video
 from omni_pipelines.cosmos3.plan import Plan, Workload
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
-from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.modes import request_class
 
 _CAPTION_TOKENS = 1600
 _ADAPTER_RANK = 16
 _LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
 _CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX]
-_PLANNERS: dict[str, Callable[[Mapping[str, Any], Checkpoint], Plan[Any]]] = {
-    "image": plan_image,
-    "video": plan_video,
-    "action": plan_action,
-    "transfer": plan_transfer,
-}
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,9 @@ class Estimator:
 
     def plan(self, mode: str, arguments: Mapping[str, Any]) -> Plan[Any]:
         """As `pipe.plan`, before the model is loaded."""
-        return _PLANNERS[mode]({"prompt": "", **arguments}, self.checkpoint)
+        module = import_module(f"omni_pipelines.cosmos3.modes.{request_class(mode).kind}")
+        pipeline_class = getattr(module, f"Cosmos3{mode.title()}Pipeline")
+        return pipeline_class._mode().plan({"prompt": "", **arguments}, self.checkpoint)
 
     def footprint(
         self, workload: Workload, loading: Loading, *, tiled: bool = False, uses_reasoner: bool = False

@@ -24,7 +24,8 @@ from omni_pipelines.media.pixels import to_pil
 from omni_pipelines.media.write_image import write_image
 from omni_pipelines.media.write_video import Audio, video_writer
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
+from omni_pipelines.spec.files import ACTIONS_SUFFIX
+from omni_pipelines.spec.modes import input_paths
 from omni_pipelines.spec.requests import Request
 
 _PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")

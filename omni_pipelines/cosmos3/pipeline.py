@@ -48,6 +48,7 @@ from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.modes import input_paths
 from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 from omni_pipelines.spec.requests import Request
@@ -305,12 +306,12 @@ class Cosmos3Pipeline(LoraMethods, CallbackAttributes, DevicePlacement):
             output = decode_latents(self.vae, self.checkpoint, self.safety_checker, latents, output_type, fps)
         return replace(output, model=self.name_or_path)
 
-    def _call(self, mode: Mode, arguments: Mapping[str, Any], *, safety_check: bool = True) -> Any:
+    def _call(self, mode: Mode[Any], arguments: Mapping[str, Any], *, safety_check: bool = True) -> Any:
         """Every `__call__` comes here."""
         plan = self._plan(mode, arguments)
         return self._generate(mode.generate, plan, safety_check=safety_check)
 
-    def _plan(self, mode: Mode, arguments: Mapping[str, Any]) -> Plan[Any]:
+    def _plan(self, mode: Mode[Any], arguments: Mapping[str, Any]) -> Plan[Any]:
         step_cache = active_step_cache(self.transformer, arguments.get("step_cache"))
         if isinstance(step_cache, FewerSteps) and arguments.get("num_inference_steps") is None:
             arguments = {**arguments, "num_inference_steps": step_cache.num_inference_steps}
@@ -331,7 +332,7 @@ class Cosmos3Pipeline(LoraMethods, CallbackAttributes, DevicePlacement):
         """Runs a mode's `generate`. The weights cannot change until that has returned."""
         if getattr(plan.request, "save_to", None) is not None:
             require_writable(plan.request.save_to)
-        with self.transformer.weights_lock.using():
+        with self.transformer.weights_lock.using(has_callback=plan.request.callback_on_step_end is not None):
             plan.request.stop_if_cancelled()
             context = self._context_for(plan, safety_check=safety_check)
             on_start(context)
@@ -349,7 +350,8 @@ class Cosmos3Pipeline(LoraMethods, CallbackAttributes, DevicePlacement):
         request, device = plan.request, self.execution_device
         transformer = transformer_for_call(self.transformer, request.lora)
         steering = Steering(request.guidance_scale)
-        files = [path for path in request.input_paths() if Path(path).expanduser().is_file()]
+        paths = {path for sample in range(request.batch) for path in input_paths(request.inputs_of(sample)).values()}
+        files = [path for path in paths if Path(path).expanduser().is_file()]
         stats = Stats(
             approximate_attention=transformer.approximate_attention,
             changes=model_changes(self._published, transformer, self.vae, self.scheduler),
@@ -396,7 +398,7 @@ class ModePipeline(Cosmos3Pipeline):
     """A pipeline for one mode. A subclass names that mode, and gives `__call__` its signature."""
 
     @classmethod
-    def _mode(cls) -> Mode:
+    def _mode(cls) -> Mode[Any]:
         """The mode's request class, and its `plan` and `generate` functions."""
         raise NotImplementedError
 

@@ -7,11 +7,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, to_json
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
 
 R = TypeVar("R", bound=Request, covariant=True)
+P = TypeVar("P", bound="Plan[Request]")
 
 
 class Workload(NamedTuple):
@@ -80,7 +82,7 @@ class Plan(Generic[R]):
         return f"Plan({self.request.kind}, {size}, {work})"
 
 
-class Mode(NamedTuple):
+class Mode(NamedTuple, Generic[P]):
     request_class: type[Request]
-    plan: Callable[[Mapping[str, Any], Checkpoint], Any]  # gives its own kind of `Plan`
-    generate: Callable[[Any, Any], Any]  # from that plan and a `CallContext` to the output
+    plan: Callable[[Mapping[str, Any], Checkpoint], P]
+    generate: Callable[[P, CallContext], object]

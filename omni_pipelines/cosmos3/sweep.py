@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import torch
 from PIL import Image
@@ -21,8 +21,9 @@ from omni_pipelines.media.file_kinds import is_image
 from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.files import input_paths, is_path
+from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.limits import require_within
+from omni_pipelines.spec.modes import SETTINGS, input_paths
 
 _NOT_IN_A_SWEEP = (
     "generator",
@@ -32,13 +33,7 @@ _NOT_IN_A_SWEEP = (
     "return_dict",
     "save_to",
 )
-_ROWS_OF_NUMBERS = (
-    "sigmas",
-    "guidance_interval",
-    "control_guidance_interval",
-    "condition_frame_indexes_vision",
-    "state",
-)
+_ROWS_OF_NUMBERS = [name for name, setting in SETTINGS.items() if get_origin(setting.form) is tuple]
 
 
 @dataclass(frozen=True, repr=False)

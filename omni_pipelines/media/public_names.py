@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from omni_pipelines.spec.files import PathLike, input_paths, is_path
+from omni_pipelines.spec.files import PathLike, is_path
+from omni_pipelines.spec.modes import input_paths
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _URL = re.compile(r"\b(?P<scheme>\w{1,16}://)(?:[^/\s]*@)?(?P<host>[^/?#\s]*)[^\s'\"]*")

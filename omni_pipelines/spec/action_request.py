@@ -11,7 +11,7 @@ from omni_pipelines.spec.embodiments import allowed_widths
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.inputs import recorded
 from omni_pipelines.spec.requests import Images, OutputType
-from omni_pipelines.spec.settings import Setting
+from omni_pipelines.spec.settings import Input, Setting
 from omni_pipelines.spec.values import Latents, tier
 from omni_pipelines.spec.video_requests import AudioRequest
 
@@ -39,10 +39,6 @@ def _states(value: Any) -> list[list[float]]:
     return [row for inner in rows for row in _states(inner)]
 
 
-def _side_view(side: str) -> Setting:
-    return Setting(Path, f"Actions: the {side} outside camera. --image is then the wrist's.", per_sample=True)
-
-
 def action_mode_for(arguments: Mapping[str, Any]) -> str:
     if "mode" in arguments:
         return arguments["mode"]
@@ -53,7 +49,7 @@ def action_mode_for(arguments: Mapping[str, Any]) -> str:
 
 class ActionRequest(AudioRequest):
     kind = "action"
-    inputs = ("image", "video", "left_image", "right_image", "state")
+    selected_by = ("domain_name", "actions", "mode", "state", "left_image")
 
     domain_name: Annotated[
         str,
@@ -94,12 +90,10 @@ class ActionRequest(AudioRequest):
     state: Annotated[
         Any,
         PlainValidator(_states),
-        Setting(
-            tuple[float, ...], "Actions: the robot's state now, with as many values as an action.", per_sample=True
-        ),
+        Input(tuple[float, ...], "Actions: the robot's state now, with as many values as an action."),
     ] = None
-    left_image: Annotated[Images, _side_view("left")] = None
-    right_image: Annotated[Images, _side_view("right")] = None
+    left_image: Annotated[Images, Input(Path, "Actions: the left outside camera. --image is the wrist's.")] = None
+    right_image: Annotated[Images, Input(Path, "Actions: the right outside camera. --image is the wrist's.")] = None
     action_statistics: Annotated[
         Any,
         Setting(

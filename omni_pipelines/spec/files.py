@@ -1,30 +1,19 @@
 """What can be told about an input or output file from its name, before any work."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
 from omni_pipelines.spec.errors import ArgumentError
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")  # that are written
 VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
 ACTIONS_SUFFIX = ".actions.json"
-_IMAGE_INPUTS = ("image", "mask_image", "last_image", "left_image", "right_image")
-_INPUTS = (*_IMAGE_INPUTS, "video", "audio", "actions", "action_statistics")
 PathLike = str | os.PathLike[str]
 
 
-def is_path(source: object) -> bool:
+def is_path(source: object) -> TypeGuard[PathLike]:
     return isinstance(source, str | os.PathLike)
-
-
-def input_paths(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The input files in a sample's settings, by the name of their argument or control."""
-    controls = settings.get("controls")
-    paths = {name: settings.get(name) for name in _INPUTS}
-    paths |= controls if isinstance(controls, Mapping) else {}
-    return {name: os.fspath(path) for name, path in paths.items() if isinstance(path, str | os.PathLike)}
 
 
 def require_suffix(path: Path, suffixes: tuple[str, ...]) -> str:
@@ -40,5 +29,5 @@ def check_video_format(path: Path, fps: float) -> str:
     return suffix
 
 
-def holds_audio(path: Any) -> bool:
+def holds_audio(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".mp4"

@@ -1,19 +1,19 @@
 """The arguments that every mode takes, and those of images. Each is declared here once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Arguments, Count, Real
 from omni_pipelines.spec.errors import ArgumentError, Message
-from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.inputs import images_in, recorded
 from omni_pipelines.spec.limits import require_room, require_within
 from omni_pipelines.spec.recipes import RECIPES, Recipe
-from omni_pipelines.spec.settings import Setting
+from omni_pipelines.spec.settings import Input, Setting
 from omni_pipelines.spec.values import (
     FlowShift,
     Generators,
@@ -31,6 +31,7 @@ from omni_pipelines.spec.values import (
     tier,
 )
 
+T = TypeVar("T")
 OutputType = Literal["pil", "np", "pt", "latent"]
 Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False, aliases="prompt_upsampling enhance_prompt")]
 UpsampleSeed = Annotated[
@@ -40,10 +41,9 @@ UpsampleSeed = Annotated[
 Images = Annotated[Any, PlainValidator(images_in)]
 InputImage = Annotated[
     Images,
-    Setting(
+    Input(
         Path,
         "A video's first frame. For an image, the one to work on.",
-        per_sample=True,
         aliases="init_image input_image image_path image_file first_frame start_image input_reference image_reference "
         "reference_image url images image_url",
     ),
@@ -64,7 +64,7 @@ class Request(Arguments):
 
     kind: ClassVar[str]  # the mode's name
     omitted: ClassVar[frozenset[str]] = frozenset()  # inherited fields that this mode does not take
-    inputs: ClassVar[tuple[str, ...]] = ()  # the fields that hold one input for all prompts, or one for each
+    selected_by: ClassVar[tuple[str, ...]] = ()  # arguments that call for this mode, where none is named
 
     prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)]
     negative_prompt: Annotated[
@@ -127,7 +127,8 @@ class Request(Arguments):
         return names - cls.omitted - {"output_size"}
 
     @classmethod
-    def settings(cls) -> dict[str, Setting]:
+    @cache
+    def settings(cls) -> Mapping[str, Setting]:
         fields = {name: field for name, field in cls.model_fields.items() if name not in cls.omitted}
         return {name: mark for name, field in fields.items() for mark in field.metadata if isinstance(mark, Setting)}
 
@@ -144,15 +145,12 @@ class Request(Arguments):
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
-        for name in self.inputs:
-            sources = getattr(self, name)
-            if sources is not None and len(sources) not in (1, len(self.prompt)):
-                raise ArgumentError("`{}` should be one for all prompts or one for each (got {})", name, len(sources))
+        for name, values in {**self._inputs(), "negative_prompt": self.negative_prompt}.items():
+            if len(values) not in (1, len(self.prompt)):
+                counts = f"{len(values)} for {len(self.prompt)} prompts"
+                raise ArgumentError("`{}` should be one for all prompts or one for each (got {})", name, counts)
         require_within("steps", self.num_inference_steps, Message("`num_inference_steps`"))
         require_within("samples", self.batch, "The batch")
-        if len(self.negative_prompt) not in (1, len(self.prompt)):
-            counts = f"{len(self.negative_prompt)} for {len(self.prompt)} prompts"
-            raise ArgumentError("`negative_prompt` should be one for all prompts or one for each (got {})", counts)
         if getattr(self, "upsample_seed", None) is not None and not getattr(self, "upsample", None):
             raise ArgumentError("`upsample_seed` needs `upsample`")
         if self.seed is not None and self.generator is not None:
@@ -190,7 +188,7 @@ class Request(Arguments):
     def batch(self) -> int:
         return len(self.prompt) * self.copies
 
-    def per_sample(self, values: Sequence[Any]) -> list[Any]:
+    def per_sample(self, values: Sequence[T]) -> list[T]:
         """Spreads one value, or one for each prompt, over the samples."""
         return [value for value in values for _ in range(self.batch // len(values))]
 
@@ -208,13 +206,13 @@ class Request(Arguments):
             for index, (prompt, negative, seed) in enumerate(samples)
         ]
 
-    def input_paths(self) -> set[str]:
-        return {path for sample in range(self.batch) for path in input_paths(self.inputs_of(sample)).values()}
-
     def inputs_of(self, sample: int) -> dict[str, Any]:
         """The paths of a sample's input files, for its saved settings."""
-        given = {name: sources for name in self.inputs if (sources := getattr(self, name))}
-        return {name: recorded(self.per_sample(sources)[sample]) for name, sources in given.items()}
+        return {name: recorded(self.per_sample(sources)[sample]) for name, sources in self._inputs().items()}
+
+    def _inputs(self) -> dict[str, list[Any]]:
+        names = [name for name, setting in self.settings().items() if isinstance(setting, Input)]
+        return {name: sources for name in names if (sources := getattr(self, name)) is not None}
 
 
 class Shape(Arguments):
@@ -260,7 +258,6 @@ class Sized(Request, Shape):
 
 class ImageRequest(Sized):
     kind = "image"
-    inputs = ("image", "mask_image")
 
     copies: Count = Field(1, alias="num_images_per_prompt")
     upsample: Upsample = None
@@ -268,11 +265,10 @@ class ImageRequest(Sized):
     image: InputImage = None
     mask_image: Annotated[
         Images,
-        Setting(
+        Input(
             Path,
             "Redraw its transparent parts, or else its white ones.",
             short_name="mask",
-            per_sample=True,
             aliases="mask_path mask_file",
         ),
     ] = None

@@ -1,4 +1,4 @@
-"""The mark that makes a field of a request a setting."""
+"""The marks that make a field of a request a setting."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ class Setting:
 
     Args:
         form: The plain type in which a user writes it in a flag or a cell. With None it has no flag and no column.
-            The field's own type does the checking.
+            The field's own type does the checking. A `Path` is an input file, and is saved by its name and digest.
         help: What `omni generate --help` says about it.
         short_name: The flag's name, and another name for the column. The field's own name if left out.
         aliases: Other programs' names for it, with spaces between them. A dialect accepts those of its own program,
@@ -29,3 +29,10 @@ class Setting:
     per_sample: bool = False
     saved: bool = True
     has_flag: bool = True
+
+
+@dataclass(frozen=True)
+class Input(Setting):
+    """A setting whose checked value is a list, with one item for all prompts or one for each."""
+
+    per_sample: bool = True

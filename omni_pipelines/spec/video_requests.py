@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
@@ -12,7 +12,7 @@ from omni_pipelines.spec.files import check_video_format, holds_audio
 from omni_pipelines.spec.inputs import audios_in, recorded, videos_in
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.requests import Images, InputImage, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
-from omni_pipelines.spec.settings import Setting
+from omni_pipelines.spec.settings import Input, Setting
 from omni_pipelines.spec.values import Fps, Interval, Latents, Scale
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order that the model reads them
@@ -51,18 +51,15 @@ def control_sources(value: Any) -> dict[str, Any]:
 
 
 class FramesRequest(Request):
-    inputs: ClassVar[tuple[str, ...]] = ("image", "video")
-
     fps: Annotated[Fps, Setting(float, aliases="frame_rate framerate frames_per_second action_fps")]
     image: InputImage = None
     video: Annotated[
         Any,
         PlainValidator(videos_in),
-        Setting(
+        Input(
             Path,
             "A video to start from, redraw or extend, to derive controls from, or to read actions from.",
             aliases="input_video video_path video_reference",
-            per_sample=True,
         ),
     ] = None
 
@@ -103,7 +100,6 @@ class AudioRequest(FramesRequest):
 
 class VideoRequest(AudioRequest, Sized):
     kind = "video"
-    inputs = ("image", "video", "last_image", "audio")
 
     enable_sound: Annotated[bool | None, _SOUND] = None  # type: ignore[assignment]
     num_frames: Annotated[Count, _FRAMES]
@@ -122,13 +118,11 @@ class VideoRequest(AudioRequest, Sized):
     condition_video_keep: Annotated[
         VideoEnd | None, Setting(VideoEnd, "Which end of --video those come from.", short_name="keep")
     ] = None
-    last_image: Annotated[
-        Images, Setting(Path, "The video's last frame.", per_sample=True, aliases="last_frame end_image")
-    ] = None
+    last_image: Annotated[Images, Input(Path, "The video's last frame.", aliases="last_frame end_image")] = None
     audio: Annotated[
         Any,
         PlainValidator(audios_in),
-        Setting(Path, "Audio for the video to follow.", per_sample=True, aliases="audio_path audio_reference"),
+        Input(Path, "Audio for the video to follow.", aliases="audio_path audio_reference"),
     ] = None
     strength: RedrawStrength = None
     extend_by: Annotated[
@@ -175,6 +169,7 @@ class VideoRequest(AudioRequest, Sized):
 class TransferRequest(FramesRequest, Sized):
     kind = "transfer"
     omitted = frozenset({"image", "latents"})
+    selected_by = ("controls",)
 
     controls: Annotated[
         Any,

@@ -53,15 +53,15 @@ def test_a_change_waits_for_the_running_call_and_goes_before_later_ones(adapted,
     before, lock, futures = draw(adapted), adapted.transformer.weights_lock, []
     with ThreadPoolExecutor(2) as pool:
 
-        def meanwhile(_, step, *__):
-            if step == 0:
+        def during_a_forward_pass(*_):
+            if not futures:
                 futures.append(pool.submit(CHANGES[change], adapted))
                 wait_until(lambda: lock._changers)
                 futures.append(pool.submit(draw, adapted))
-                assert torch.equal(draw(adapted), before)  # A call from the callback does not queue behind the change.
-            assert not any(future.done() for future in futures)
+                wait_until(lambda: len(lock._released._waiters) == 2)
 
-        during = draw(adapted, callback_on_step_end=meanwhile)
+        with adapted.transformer.register_forward_hook(during_a_forward_pass):
+            during = draw(adapted)
     futures[0].result()
     assert torch.equal(during, before)
     assert torch.equal(futures[1].result(), draw(adapted))
@@ -225,16 +225,35 @@ def test_weights_that_no_write_can_reach_stay_in_use(folder):
     assert draw(copied).equal(before[1])
 
 
-def test_a_call_that_a_callback_waits_for_goes_before_a_queued_change(adapted, monkeypatch):
-    monkeypatch.setattr("omni_models.runtime.weights_lock._STALL_SECONDS", 0.01)
-    expected, futures = draw(adapted), []
+def queue_a_change(pool, pipe):
+    change = pool.submit(pipe.unload_lora_weights)
+    wait_until(lambda: pipe.transformer.weights_lock._changers)
+    return change
 
-    def wait_for_another_call(*_):
-        futures.append(pool.submit(adapted.unload_lora_weights))
-        while not adapted.transformer.weights_lock._changers:
-            time.sleep(0.001)
-        assert_close(pool.submit(draw, adapted).result(60), expected)
+
+@pytest.mark.parametrize("own_callback", [None, lambda *_: None], ids=["plain", "with a callback"])
+def test_a_call_that_a_callback_waits_for_goes_before_a_queued_change(adapted, own_callback):
+    expected, changes = draw(adapted), []
+
+    def wait_for_other_calls(*_):
+        changes.append(queue_a_change(pool, adapted))
+        assert torch.equal(draw(adapted), expected)
+        assert_close(pool.submit(draw, adapted, callback_on_step_end=own_callback).result(60), expected)
 
     with ThreadPoolExecutor(2) as pool:
-        draw(adapted, num_inference_steps=1, callback_on_step_end=wait_for_another_call)
-    assert futures[0].exception() is None and adapted.get_list_adapters() == {}
+        draw(adapted, num_inference_steps=1, callback_on_step_end=wait_for_other_calls)
+    assert changes[0].exception() is None and adapted.get_list_adapters() == {}
+
+
+def test_of_the_calls_that_were_queued_before_a_callback_only_those_without_one_go_first(adapted):
+    before, lock, later = draw(adapted), adapted.transformer.weights_lock, []
+
+    def queue_all(*_):
+        if not lock._changers and not later:
+            queue_a_change(pool, adapted)
+            later.extend(pool.submit(draw, adapted, callback_on_step_end=own) for own in (None, lambda *_: None))
+            wait_until(lambda: len(lock._released._waiters) == 3)
+
+    with ThreadPoolExecutor(3) as pool, adapted.transformer.register_forward_hook(queue_all):
+        draw(adapted, callback_on_step_end=lambda *_: assert_close(later[0].result(60), before))
+    assert_differs(later[1].result(), before)

@@ -11,8 +11,6 @@ import torch
 
 from omni_models.runtime.mapped_files import MappedFiles
 
-_STALL_SECONDS = 1.0  # A callback that takes longer may be waiting for another thread's call.
-
 
 class WeightsLock:
     """A readers-writer lock. A waiting change goes before new calls, or a busy model would never let it through.
@@ -40,14 +38,14 @@ class WeightsLock:
         return type(self), ()  # A copy of a model has weights of its own.
 
     @contextmanager
-    def using(self) -> Iterator[None]:
+    def using(self, *, has_callback: bool = False) -> Iterator[None]:
         self._notice_a_fork()
         hold, thread = object(), threading.get_ident()
         try:
             with self._mutex:
                 is_nested = thread in list(self._users.values()) + list(self._changers.values())
                 if not is_nested:
-                    self._wait_for_changes()
+                    self._wait_for_changes(has_callback)
                 self._users[hold] = thread
             self._require_unchanged_files()
             yield
@@ -83,20 +81,26 @@ class WeightsLock:
         """Marks a call as being in its caller's own code, which may wait for anything."""
         hold = object()
         try:
-            self._callbacks[hold] = threading.get_ident()
+            with self._mutex:
+                self._callbacks[hold] = threading.get_ident()
+                self._released.notify_all()
             yield
         finally:
             self._callbacks.pop(hold, None)
 
-    def _wait_for_changes(self) -> None:
-        """If every running call is stalled in a callback, the change cannot begin, so the new call goes first."""
-        while self._changers:
-            earlier = self._callbacks.copy()
-            self._released.wait_for(lambda: not self._changers, _STALL_SECONDS)
-            stalled = {thread for hold, thread in earlier.items() if hold in self._callbacks}
-            users = set(self._users.copy().values())
-            if users and users <= stalled:
-                return
+    def _wait_for_changes(self, has_callback: bool) -> None:
+        """While every running call is in a callback, which may be waiting for the new call, that call goes first.
+
+        Calls with callbacks could let each other in for ever, so such a call must have begun during one of those.
+        """
+        at_arrival = self._callbacks.copy()
+
+        def may_be_awaited() -> bool:
+            running = self._callbacks.copy()
+            causes = running.keys() & at_arrival.keys() if has_callback else running.keys()
+            return bool(causes) and set(self._users.copy().values()) <= set(running.values())
+
+        self._released.wait_for(lambda: not self._changers or may_be_awaited())
 
     def _require_unchanged_files(self) -> None:
         for files in self.mapped_files:

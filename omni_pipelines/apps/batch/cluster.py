@@ -13,7 +13,7 @@ from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
-from omni_pipelines.spec.files import input_paths
+from omni_pipelines.spec.modes import input_paths
 
 T = TypeVar("T")
 ATTEMPTS = 3

@@ -16,8 +16,8 @@ from omni_pipelines.apps.cli.sampling import SamplingFlags, text_or_file
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.files import require_writable
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths, require_suffix
-from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
+from omni_pipelines.spec.files import ACTIONS_SUFFIX, require_suffix
+from omni_pipelines.spec.modes import input_paths, mode_for, parameters_of, request_class, suffixes_of
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.video_requests import CONTROLS
 

@@ -52,7 +52,7 @@ class Cosmos3ActionPipeline(ModePipeline):
     """Cosmos3 for robots, vehicles and cameras. A chunk of n actions spans n + 1 frames."""
 
     @classmethod
-    def _mode(cls) -> Mode:
+    def _mode(cls) -> "Mode[ActionPlan]":
         return Mode(ActionRequest, plan_action, generate_action)
 
     @with_hints

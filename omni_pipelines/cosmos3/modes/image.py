@@ -40,7 +40,7 @@ class Cosmos3ImagePipeline(ModePipeline):
     _encodes_list_as_batch = True
 
     @classmethod
-    def _mode(cls) -> Mode:
+    def _mode(cls) -> "Mode[ImagePlan]":
         return Mode(ImageRequest, plan_image, generate_image)
 
     @with_hints

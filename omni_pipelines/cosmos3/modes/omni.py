@@ -80,6 +80,7 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         """
         given = call_arguments(locals())
         _refuse_what_would_be_dropped(given)
+        mode: Mode[Any]
         if action is None:
             mode, arguments = Mode(VideoRequest, plan_video, render_video), _video_arguments(given)
         else:

@@ -41,7 +41,7 @@ class Cosmos3TransferPipeline(ModePipeline):
     """Cosmos3 under controls: `pipe(prompt, controls={"depth": "depth.mp4"}).save("video.mp4")`."""
 
     @classmethod
-    def _mode(cls) -> Mode:
+    def _mode(cls) -> "Mode[TransferPlan]":
         return Mode(TransferRequest, plan_transfer, generate_transfer)
 
     @with_hints

@@ -53,7 +53,7 @@ class Cosmos3VideoPipeline(ModePipeline):
     """Cosmos3 for videos: `pipe("a blue sphere moving left").save("video.mp4")`."""
 
     @classmethod
-    def _mode(cls) -> Mode:
+    def _mode(cls) -> Mode[VideoPlan]:
         return Mode(VideoRequest, plan_video, generate_video)
 
     @with_hints

@@ -10,8 +10,8 @@ from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
 from omni_pipelines.apps.batch.store.migrate import Version1
 from omni_pipelines.media.files import file_digest, file_version, json_digest
 from omni_pipelines.media.weights import weights_digest
-from omni_pipelines.spec.files import input_paths
 from omni_pipelines.spec.limits import limit
+from omni_pipelines.spec.modes import input_paths
 
 _NOT_ALWAYS_KNOWN = {"checksum", "config"}  # of the facts in `weights`
 

@@ -18,7 +18,8 @@ from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
 from omni_pipelines.apps.batch.store.log import LISTED, MANIFEST, MANIFEST_VERSION, SHARD_LOGS, Entries, Entry
 from omni_pipelines.media.public_names import public_settings, without_folders
 from omni_pipelines.spec.errors import Message
-from omni_pipelines.spec.files import ACTIONS_SUFFIX, input_paths
+from omni_pipelines.spec.files import ACTIONS_SUFFIX
+from omni_pipelines.spec.modes import input_paths
 
 _PUBLISHING_SHARE = 0.02  # of a run's time, at most
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from omni_pipelines.media.files import digest_of, file_digest, json_digest
 from omni_pipelines.media.metadata import read_metadata
 from omni_pipelines.media.public_names import public_settings, source_name, without_folders
-from omni_pipelines.spec.files import input_paths
+from omni_pipelines.spec.modes import input_paths
 from omni_pipelines.spec.resolve import layered, with_size_in_pixels
 
 _CHANGES = {"adapters", "quantize", "revision", "not_recorded", "scheduler"}  # that it noted of a loaded pipeline
