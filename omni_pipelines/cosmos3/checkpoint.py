@@ -131,8 +131,7 @@ def read_model_index(name: PathLike, revision: str | None = None) -> dict[str, A
 
 
 def read_scheduler(folder: Path, index: Mapping[str, Any]) -> SchedulerMixin:
-    config = read_json(folder / "scheduler_config.json")
-    return build_scheduler(config, index, folder)
+    return build_scheduler(read_json(folder / "scheduler_config.json"), index, folder)
 
 
 def build_scheduler(config: Mapping[str, Any], index: Mapping[str, Any], source: Path) -> SchedulerMixin:
@@ -152,9 +151,7 @@ def build_scheduler(config: Mapping[str, Any], index: Mapping[str, Any], source:
 
 def _read_negative_prompt(folder: Path) -> str | None:
     path = folder / NEGATIVE
-    if not path.exists():
-        return None
-    return json.dumps(read_json(path))
+    return json.dumps(read_json(path)) if path.exists() else None
 
 
 def is_published(name: PathLike) -> bool:

@@ -22,7 +22,6 @@ from omni_pipelines.cosmos3.checkpoint import (
     read_index,
     read_scheduler,
 )
-from omni_pipelines.cosmos3.footprint import working_bytes
 from omni_pipelines.cosmos3.plan import Plan, Workload
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
@@ -92,11 +91,12 @@ class Estimator:
         """`tiled` counts on the VAE's fallback to tiles, and `uses_reasoner` on upsampling with the text tower."""
         spec, itemsize = self.model.spec, loading.dtype.itemsize
         weights = self._transformer_bytes(loading)
-        if uses_reasoner and loading.low_memory:  # The whole text tower then takes the generation tower's place.
-            weights = max(weights, self._text_tower_bytes(loading))
+        if uses_reasoner and loading.low_memory:  # The text tower, never quantized, takes the other tower's place.
+            text_tower = [weight for name, weight in self.model.named_parameters() if name.startswith(TEXT_PARTS)]
+            weights = max(weights, sum(_stored_bytes(weight, loading.dtype) for weight in text_tower))
         weights += itemsize * sum(weight.numel() for weight in self.vae.parameters())
 
-        return Footprint(weights, working_bytes(workload, self.checkpoint, spec, self.vae, itemsize, tiled=tiled))
+        return Footprint(weights, workload.working_bytes(self.checkpoint, spec, self.vae, itemsize, tiled=tiled))
 
     def training_footprint(
         self, workload: Workload, loading: Loading, text_cache_bytes: int, *, recomputes: bool
@@ -138,11 +138,6 @@ class Estimator:
             else:
                 total += _stored_bytes(weight, loading.dtype)
         return total
-
-    def _text_tower_bytes(self, loading: Loading) -> int:
-        """A streamed tower is never quantized."""
-        weights = [weight for name, weight in self.model.named_parameters() if name.startswith(TEXT_PARTS)]
-        return sum(_stored_bytes(weight, loading.dtype) for weight in weights)
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:

@@ -49,6 +49,13 @@ class _Output(BaseOutput):
         fields = {name: self[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in self}
         return replace(self, **fields)
 
+    def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
+        """Write PNG, JPEG or WebP images, or MP4, GIF or WebP videos, with the settings inside. Several are numbered.
+
+        `path` may be a binary file object, for one sample. Then `format`, such as "png", says what to write.
+        """
+        return saved(partial(self._save, metadata=metadata), len(self[0]), path, format)
+
 
 @dataclass(repr=False)
 class ImageOutput(_Output):
@@ -65,13 +72,6 @@ class ImageOutput(_Output):
     model: str | None = None
     cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
     captions: list[str] | None = None  # what `upsample` made of each sample's prompt
-
-    def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
-        """Write PNG, JPEG or WebP with the settings inside, numbering the names if there are several images.
-
-        `path` may be a binary file object, for one image. Then `format`, such as "png", says what to write.
-        """
-        return saved(partial(self._save, metadata=metadata), len(self.images), path, format)
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if _is_latent(self.images):
@@ -116,13 +116,6 @@ class VideoOutput(_Output):
     captions: list[str] | None = None  # what `upsample` made of each sample's prompt
     pipeline: str | None = None
     output_type: str | None = None
-
-    def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
-        """Write MP4, GIF or WebP with the settings inside, numbering the names if there are several videos.
-
-        `path` may be a binary file object, for one video. Then `format`, such as "mp4", says what to write.
-        """
-        return saved(partial(self._save, metadata=metadata), len(self.frames), path, format)
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if self.output_type in ("latent", "file"):

@@ -23,7 +23,6 @@ from omni_pipelines.cosmos3.callbacks import CallbackAttributes
 from omni_pipelines.cosmos3.checkpoint import FLAGS, describe_checkpoint, dtypes_for, read_folder, write_folder
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.device_placement import DevicePlacement, devices_for
-from omni_pipelines.cosmos3.footprint import working_bytes
 from omni_pipelines.cosmos3.futures import CallFuture, CallQueue
 from omni_pipelines.cosmos3.latents import decode_latents, encode_media, seed_noise
 from omni_pipelines.cosmos3.lora import LoraMethods, transformer_for_call
@@ -410,7 +409,7 @@ class ModePipeline(Cosmos3Pipeline):
         """Resolve a call with these arguments and open its inputs, without running or writing anything."""
         plan = self._plan(self._mode(), bound_arguments(self, args, kwargs))
         spec, itemsize = self.transformer.spec, self.dtype.itemsize
-        needed = working_bytes(plan.workload, plan.checkpoint, spec, self.vae, itemsize, tiled=False)
+        needed = plan.workload.working_bytes(plan.checkpoint, spec, self.vae, itemsize, tiled=False)
         return replace(plan, memory_bytes=needed)
 
     def submit(self, *args: Any, **kwargs: Any) -> CallFuture:

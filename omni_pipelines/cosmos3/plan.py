@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from diffusers import AutoencoderKLWan
 from torch import Tensor
 
+from omni_models.cosmos3.config import Cosmos3Config
+from omni_models.vae.wan import decode_bytes, laid_out_bytes, tiled_decode_bytes
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, to_json
 from omni_pipelines.spec.checkpoint import Checkpoint
@@ -14,6 +17,7 @@ from omni_pipelines.spec.requests import Request
 
 R = TypeVar("R", bound=Request, covariant=True)
 P = TypeVar("P", bound="Plan[Request]")
+_TEXT_TOKENS = 4500  # a long caption and NVIDIA's negative prompt
 
 
 class Workload(NamedTuple):
@@ -34,6 +38,24 @@ class Workload(NamedTuple):
         per_segment = latent_frames * math.ceil(self.width / patch_side) * math.ceil(self.height / patch_side)
         segments = self.branches * self.vision_segments + self.has_uncontrolled_branch
         return self.samples * segments * per_segment
+
+    def working_bytes(
+        self, checkpoint: Checkpoint, spec: Cosmos3Config, vae: AutoencoderKLWan, itemsize: int, *, tiled: bool
+    ) -> int:
+        """An estimate of the memory needed beside the weights. `tiled` counts on the decode's fallback to tiles."""
+        pixels, is_video = self.width * self.height, self.frames > 1
+        decoding = decode_bytes(vae.config, pixels, itemsize, is_video=is_video)
+        if tiled:
+            decoding = min(decoding, tiled_decode_bytes(vae.config, pixels, self.frames, itemsize))
+        if is_video:
+            decoding += laid_out_bytes(vae, itemsize)
+
+        attention_width = spec.num_attention_heads * spec.head_dim
+        values_per_token = 3 * spec.intermediate_size + 4 * (spec.hidden_size + attention_width)
+        largest_pass = max(self.tokens(checkpoint), _TEXT_TOKENS) * values_per_token * itemsize
+        text_kv = _TEXT_TOKENS * spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
+        # Text K/V is there twice: once for the call, and once in the store for the next.
+        return 2 * text_kv + max(largest_pass, decoding)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -19,7 +19,6 @@ SHORT_NAMES = {setting.short_name: name for name, setting in SETTINGS.items() if
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases.split()}
 _INPUT_FILES = [name for name, setting in SETTINGS.items() if setting.form is Path]
 _FOR_VIDEOS = ("video", "num_frames", "fps", "enable_sound", "last_image", "audio", "extend_by")
-_PARAMETERS = {mode: request.parameters() for mode, request in MODES.items()}
 
 
 def accepted_aliases(aliases: str) -> dict[str, str]:
@@ -34,7 +33,7 @@ def request_class(mode: str) -> type[Request]:
 
 
 def parameters_of(mode: str) -> frozenset[str]:
-    return _PARAMETERS[request_class(mode).kind]
+    return request_class(mode).parameters()
 
 
 def mode_for(arguments: Container[str], suffix: str = "") -> str:

@@ -48,7 +48,7 @@ class PromptMetadata:
     states_resolution: bool = True
     states_duration: bool = True
     is_transfer: bool = False
-    named_controls: tuple[str, ...] = ()
+    named_controls: tuple[str, ...] = ()  # those that the prompt's last sentence tells the model to follow
     is_edit: bool = False
 
     @property
@@ -103,29 +103,25 @@ def format_prompt(prompt: str, metadata: PromptMetadata, recipe: Recipe) -> str:
 def action_caption(instruction: str, metadata: PromptMetadata, view_point: str, recipe: Recipe) -> str:
     """The instruction inside the JSON caption that the model was trained on, unless it is such a caption already."""
     instruction = instruction.strip()
-    ready = json_object(instruction)
     if recipe.rewrites_json and not instruction:
         return ""
-    if recipe.rewrites_json and ready is not None:
-        return json.dumps(_stamp_action(ready, metadata, recipe))
-    if ready is not None:
+    caption = json_object(instruction)
+    if caption is not None and not recipe.rewrites_json:
         warnings.warn("As in diffusers, a JSON caption is taken for an instruction and wrapped again.", stacklevel=2)
+    if caption is None or not recipe.rewrites_json:
+        caption = _caption_around(instruction, metadata.seconds, view_point)
+    caption = metadata.stamp(caption)
+    if recipe.has_two_by_three and 3 * metadata.width == 2 * metadata.height:
+        caption["aspect_ratio"] = "2,3"
+    return json.dumps(caption)
 
+
+def _caption_around(instruction: str, duration: float, view_point: str) -> dict[str, Any]:
     if instruction and instruction[-1] not in ".!?":
         instruction += "."
-    minutes, seconds = divmod(round(metadata.seconds), 60)
-    span = f"0:00-{minutes}:{seconds:02d}"
-    caption = {
-        "cinematography": {"framing": FRAMINGS[view_point]},
-        "actions": [{"time": span, "description": instruction}],
-    }
-    return json.dumps(_stamp_action(caption, metadata, recipe))
-
-
-def _stamp_action(caption: dict[str, Any], metadata: PromptMetadata, recipe: Recipe) -> dict[str, Any]:
-    stamped = metadata.stamp(caption)
-    is_two_by_three = recipe.has_two_by_three and 3 * metadata.width == 2 * metadata.height
-    return stamped | {"aspect_ratio": "2,3"} if is_two_by_three else stamped
+    minutes, seconds = divmod(round(duration), 60)
+    action = {"time": f"0:00-{minutes}:{seconds:02d}", "description": instruction}
+    return {"cinematography": {"framing": FRAMINGS[view_point]}, "actions": [action]}
 
 
 def format_negative(prompt: str, metadata: PromptMetadata, recipe: Recipe) -> str:

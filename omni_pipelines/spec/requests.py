@@ -121,6 +121,7 @@ class Request(Arguments):
     output_size: tuple[int, int] | None = None
 
     @classmethod
+    @cache
     def parameters(cls) -> frozenset[str]:
         """The names in the signature of this mode's pipeline."""
         names = frozenset(field.alias or name for name, field in cls.model_fields.items())
@@ -223,7 +224,7 @@ class Shape(Arguments):
         Setting(Resolution, "A trained size, in place of --width and --height.", saved=False),
     ] = None
     aspect_ratio: Annotated[
-        Annotated[Any, PlainValidator(ratio_of)] | None,
+        Annotated[tuple[int, ...], PlainValidator(ratio_of)] | None,
         Setting(
             str, "1:1, 4:3, 3:4, 16:9 or 9:16, at --resolution or the model's own.", saved=False, aliases="ar aspect"
         ),

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import reduce
 from numbers import Real
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +10,7 @@ from omni_pipelines.spec.arguments import Arguments
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit
-from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
+from omni_pipelines.spec.recipes import DEFAULT_RECIPE, RECIPES, Recipe, find_recipe
 from omni_pipelines.spec.requests import Request, Shape, Sized
 from omni_pipelines.spec.tiers import edit_size, size_like, tier_size, usual_tier
 from omni_pipelines.spec.values import Sigmas
@@ -20,13 +19,14 @@ from omni_pipelines.spec.video_requests import control_sources
 R = TypeVar("R", bound=Request)
 _UNKNOWN_CHECKPOINT = Checkpoint()
 # Two ways to say one thing. Where a layer of arguments has one, the weaker layers lose the other.
-_RIVALS = [
+_ALTERNATIVES = [
     ({"height", "width"}, {"resolution", "aspect_ratio"}),
     ({"num_frames"}, {"max_frames"}),
     ({"num_inference_steps"}, {"sigmas"}),
     ({"prompt"}, {"prompt_file"}),
     ({"negative_prompt"}, {"negative_prompt_file"}),
 ]
+_RIVALS = {name: other for pair in _ALTERNATIVES for one, other in (pair, pair[::-1]) for name in one}
 _NO_NEGATIVE_PROMPT = (
     "The checkpoint has no assets/negative_prompt.json, so `negative_prompt` is empty. "
     "If it was tuned from a published one, copy that one's file into it."
@@ -77,20 +77,20 @@ def resolve(
     """
     mode = request_class.kind
     given = {name: value for name, value in arguments.items() if value is not None}
-    recipe = given.setdefault("recipe", DEFAULT_RECIPE)
+    recipe = find_recipe(given.setdefault("recipe", DEFAULT_RECIPE))
     defaults = _stated_defaults(mode, recipe, checkpoint, given)
     if "sigmas" in given and not checkpoint.distilled_steps:
         defaults["num_inference_steps"] = len(_Levels.check({"sigmas": given["sigmas"]}).sigmas)
     if input_video is not None and mode in ("image", "video"):
         defaults |= _like_the_input(mode, input_video, given, checkpoint)
-    elif input_video is not None and find_recipe(recipe).follows_input:
-        defaults |= _suited_to(input_video, given, checkpoint)
-    if "controls" in given and find_recipe(recipe).attends_per_control:
+    elif input_video is not None and recipe.follows_input:
+        defaults |= _suited_to(input_video, recipe, given, checkpoint)
+    if "controls" in given and recipe.attends_per_control:
         defaults |= _equal_weights(given["controls"])
     if issubclass(request_class, Sized):
         given = with_size_in_pixels(mode, given, checkpoint, input_video)
     merged = defaults | given
-    if "negative_prompt" not in merged and mode in find_recipe(recipe).checkpoint_negative_modes:
+    if "negative_prompt" not in merged and mode in recipe.checkpoint_negative_modes:
         merged["negative_prompt"] = _own_negative_prompt(checkpoint)
 
     request = request_class.check(merged)
@@ -112,25 +112,20 @@ def _own_negative_prompt(checkpoint: Checkpoint) -> str:
 
 def default_arguments(mode: str, recipe_name: str, checkpoint: Checkpoint) -> dict[str, Any]:
     """What `resolve` takes for the arguments that are left out, if there is no input video."""
-    defaults = _stated_defaults(mode, recipe_name, checkpoint, {})
-    if mode in find_recipe(recipe_name).checkpoint_negative_modes:
+    recipe = find_recipe(recipe_name)
+    defaults = _stated_defaults(mode, recipe, checkpoint, {})
+    if mode in recipe.checkpoint_negative_modes:
         defaults.setdefault("negative_prompt", checkpoint.video_negative_prompt or "")
     return defaults
 
 
 def layered(*layers: dict[str, Any]) -> dict[str, Any]:
     """Each layer overrides those before it."""
-    return reduce(_overridden, layers)
-
-
-def _overridden(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
-    lost: set[str] = set()
-    for one, other in _RIVALS:
-        if not one.isdisjoint(stronger):
-            lost |= other
-        if not other.isdisjoint(stronger):
-            lost |= one
-    return {name: value for name, value in weaker.items() if name not in lost} | stronger
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        lost = {rival for name in layer for rival in _RIVALS.get(name, ())}
+        merged = {name: value for name, value in merged.items() if name not in lost} | layer
+    return merged
 
 
 def with_size_in_pixels(
@@ -157,9 +152,8 @@ def with_size_in_pixels(
     return others | {"height": height, "width": width}
 
 
-def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+def _stated_defaults(mode: str, recipe: Recipe, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
     """Each source below overrides those before it."""
-    recipe = find_recipe(recipe_name)
     if not checkpoint.supports(mode):
         trained = " and ".join(checkpoint.trained_modes or ())
         raise ValueError(f"This checkpoint was trained for {trained} only, not for {mode}.")
@@ -171,7 +165,7 @@ def _stated_defaults(mode: str, recipe_name: str, checkpoint: Checkpoint, given:
         if not checkpoint.supports("edit"):
             raise ArgumentError(_CANNOT_FOLLOW_INSTRUCTIONS)
         defaults |= recipe.defaults["edit"]
-    if recipe_name == DEFAULT_RECIPE:
+    if recipe is RECIPES[DEFAULT_RECIPE]:
         defaults |= _policy_defaults(checkpoint, given) if mode == "action" else getattr(checkpoint.defaults, mode, {})
     return defaults | _fixed_by_distillation(checkpoint)
 
@@ -216,12 +210,12 @@ def _size_like_the_input(
     return {"height": height, "width": width, "output_size": video.size if keeps_size else None}
 
 
-def _suited_to(video: InputVideo, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def _suited_to(video: InputVideo, recipe: Recipe, given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     suited: dict[str, Any] = {}
     if "controls" in given:
         first, *others = control_sources(given["controls"])
         if not others:
-            suited |= find_recipe(given["recipe"]).control_defaults[first]
+            suited |= recipe.control_defaults[first]
         if "height" not in given and "width" not in given:
             tier = usual_tier(checkpoint, is_video=True)
             suited["height"], suited["width"] = tier_size(tier, *video.size)

@@ -143,7 +143,7 @@ def ratio_of(value: Any) -> tuple[int, ...]:
     return ratio
 
 
-def tier(value: Any) -> Any:
+def tier(value: object) -> object:
     """480, "480" and "480p" are the same tier. Whether there is such a tier is for the field's type to say."""
     digits = str(value).lower().removesuffix("p").removesuffix(".0")
     return int(digits) if digits.isdecimal() else value
@@ -159,4 +159,4 @@ Sigmas = Annotated[list[float], BeforeValidator(_sigmas)]
 Scale = Annotated[float, BeforeValidator(_scale)]
 Fps = Annotated[float, BeforeValidator(real), Field(ge=0.1, le=1000)]
 Share = Annotated[float, BeforeValidator(_strength)]
-FlowShift = Annotated[Any, PlainValidator(_shift)]
+FlowShift = Annotated[float | str, PlainValidator(_shift)]

@@ -11,6 +11,7 @@ from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import check_video_format, holds_audio
 from omni_pipelines.spec.inputs import audios_in, recorded, videos_in
 from omni_pipelines.spec.limits import require_within
+from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import Images, InputImage, RedrawStrength, Request, Sized, Upsample, UpsampleSeed
 from omni_pipelines.spec.settings import Input, Setting
 from omni_pipelines.spec.values import Fps, Interval, Latents, Scale
@@ -161,9 +162,21 @@ class VideoRequest(AudioRequest, Sized):
             raise ArgumentError("`extend_by` takes one `video` (got {})", len(self.video))
         if self.output_type == "latent":
             raise ArgumentError("`extend_by` joins frames, so `output_type` cannot be 'latent'")
-        kept = sorted(set(self.condition_frame_indexes_vision or [0]))
+        kept = self.kept_latent_frames
         if kept != list(range(len(kept))):
             raise ArgumentError("With `extend_by`, `condition_frame_indexes_vision` should count up from 0")
+
+    @property
+    def kept_latent_frames(self) -> list[int]:
+        """Those that come from `image` or `video`."""
+        if self.image is not None:
+            return [0]
+        usual = () if self.video is None or self.strength is not None else (0, 1)
+        return sorted(set(self.condition_frame_indexes_vision or usual))
+
+    def prompt_metadata(self, num_frames: int) -> PromptMetadata:
+        templates = (self.add_resolution_template, self.add_duration_template)
+        return PromptMetadata(self.height, self.width, num_frames, self.model_fps, *templates)
 
 
 class TransferRequest(FramesRequest, Sized):
@@ -172,7 +185,7 @@ class TransferRequest(FramesRequest, Sized):
     selected_by = ("controls",)
 
     controls: Annotated[
-        Any,
+        dict[str, Any],
         PlainValidator(control_sources),
         Setting(
             dict[str, Path],
@@ -243,12 +256,20 @@ class TransferRequest(FramesRequest, Sized):
             return None
         return tuple(weights[name] / sum(weights.values()) for name in self.controls)
 
-    @property
-    def named_controls(self) -> tuple[str, ...]:
-        """Those that the prompt's last sentence tells the model to follow."""
-        given = self.emphasize_control_in_prompt
-        emphasizes = self.rules.names_controls if given is None else given
-        return tuple(self.controls) if emphasizes else ()
+    def prompt_metadata(self, num_frames: int) -> PromptMetadata:
+        emphasizes = self.emphasize_control_in_prompt
+        if emphasizes is None:
+            emphasizes = self.rules.names_controls
+        return PromptMetadata(
+            self.height,
+            self.width,
+            num_frames,
+            max(1, round(self.fps)) if self.rules.rounds_fps else self.fps,
+            self.add_resolution_template,
+            self.add_duration_template,
+            is_transfer=True,
+            named_controls=tuple(self.controls) if emphasizes else (),
+        )
 
     def inputs_of(self, sample: int) -> dict[str, Any]:
         controls = {name: None if source is None else recorded(source) for name, source in self.controls.items()}

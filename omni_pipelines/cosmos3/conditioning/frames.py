@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
 from omni_pipelines.media.file_kinds import group_frame_files
-from omni_pipelines.media.fit import fit, fit_video_frame, stretch
-from omni_pipelines.media.read import read_image, read_videos
+from omni_pipelines.media.fit import fit_video_frame, stretch
+from omni_pipelines.media.read import read_videos
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
@@ -28,25 +29,21 @@ def open_videos(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[Vide
     return {**arguments, "video": video}, read_videos(video)
 
 
-def kept_latent_frames(request: VideoRequest) -> list[int]:
-    """Those that come from `image` or `video`."""
-    if request.image is not None:
-        return [0]
-    usual = () if request.video is None or request.strength is not None else (0, 1)
-    return sorted(set(request.condition_frame_indexes_vision or usual))
-
-
-def fitted_images(request: VideoRequest, name: str) -> list[Tensor]:
-    """The images of the argument `image` or `last_image`, at the model's size."""
-    return [fit(read_image(source, name), request.height, request.width) for source in getattr(request, name) or ()]
-
-
 def opening_frames(request: VideoRequest, checkpoint: Checkpoint, video: VideoReader) -> list[Tensor]:
     """The frames that the kept latents depend on. With `strength`, all that are redrawn."""
-    if request.strength is not None:
-        return _frames_of(request, video, request.num_frames, "num_frames")
-    count = kept_latent_frames(request)[-1] * checkpoint.temporal_stride + 1
-    return _frames_of(request, video, count, "condition_frame_indexes_vision")
+    count, cause = request.num_frames, "num_frames"
+    if request.strength is None:
+        count = request.kept_latent_frames[-1] * checkpoint.temporal_stride + 1
+        cause = "condition_frame_indexes_vision"
+    from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
+    frames = video.last(count) if from_the_end else islice(video.frames(), count)
+
+    # A result that keeps its input's size is stretched back, so nothing is cropped.
+    resize = stretch if request.keeps_size else partial(fit_video_frame, recipe=request.rules)
+    resized = [resize(frame, request.height, request.width) for frame in frames]
+    if len(resized) < count:
+        raise ArgumentError("`video` has {} frames, but `{}` needs {}.", len(resized), cause, count)
+    return resized
 
 
 def with_endings(openings: list[list[Tensor]], endings: Sequence[Tensor], num_frames: int) -> list[list[Tensor]]:
@@ -56,21 +53,6 @@ def with_endings(openings: list[list[Tensor]], endings: Sequence[Tensor], num_fr
         held = opening + opening[-1:] * (num_frames - _LAST_IMAGE_FRAMES - len(opening))
         videos.append(held + [ending] * (num_frames - len(held)))
     return videos
-
-
-def _for_the_model(request: VideoRequest, frame: Tensor) -> Tensor:
-    if request.keeps_size:  # The result is stretched back, so nothing is cropped.
-        return stretch(frame, request.height, request.width)
-    return fit_video_frame(frame, request.height, request.width, request.rules)
-
-
-def _frames_of(request: VideoRequest, video: VideoReader, count: int, cause: str) -> list[Tensor]:
-    from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
-    frames = video.last(count) if from_the_end else islice(video.frames(), count)
-    fitted = [_for_the_model(request, frame) for frame in frames]
-    if len(fitted) < count:
-        raise ArgumentError("`video` has {} frames, but `{}` needs {}.", len(fitted), cause, count)
-    return fitted
 
 
 def frames_on_grid(checkpoint: Checkpoint, count: int, subject: str, *, round_up: bool) -> int:

@@ -18,7 +18,7 @@ from omni_pipelines.cosmos3.conditioning.audio import (
     samples_per_latent,
     source_audio,
 )
-from omni_pipelines.cosmos3.conditioning.frames import kept_latent_frames, vision_segment
+from omni_pipelines.cosmos3.conditioning.frames import vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.decoding import FrameSink, Rendered, decode_audio
@@ -30,7 +30,6 @@ from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import limit, require_within
-from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.tiers import warn_if_untrained
 from omni_pipelines.spec.video_requests import VideoRequest
 
@@ -43,7 +42,7 @@ def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
     """As few chunks as `num_frames` allows, all of one length, so that they share their text."""
     assert request.extend_by is not None
     stride = checkpoint.temporal_stride
-    overlap = kept_latent_frames(request)[-1] * stride + 1
+    overlap = request.kept_latent_frames[-1] * stride + 1
     most_new = (request.num_frames - overlap) // stride * stride
     if most_new < 1:
         raise ArgumentError(
@@ -72,7 +71,7 @@ def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
 
 
 def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
-    request, (video,) = plan.request, plan.videos
+    request = plan.request
     length, overlap, total = plan.workload.frames, plan.overlap, plan.total_frames
     done = total - (request.extend_by or 0)
     with context.timed("prepare"):
@@ -80,12 +79,10 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
         if request.save_to is None:
             require_within("call_pixels", plan.output_pixels, Message("Without `save_to`, the result"))
         audio = _AudioTrack(request, context, done, total)
-        templates = (request.add_resolution_template, request.add_duration_template)
-        metadata = PromptMetadata(request.height, request.width, length, request.model_fps, *templates)
-        branches = prompt_branches(request, context.tokenizer, metadata, segments=())
+        branches = prompt_branches(request, context.tokenizer, request.prompt_metadata(length), segments=())
 
     with FrameSink(request, context, audio.samples, audio.rate) as sink:
-        tails = [_copy_original(sink, sample, video, overlap) for sample in range(request.batch)]
+        tails = [_copy_original(plan, sink, sample) for sample in range(request.batch)]
         while done < total and not context.steering.interrupt:
             start = done - overlap
             with context.timed("prepare"):
@@ -107,15 +104,14 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
     return Rendered(sink.frames, done, audio.samples, sample_rate=audio.rate)
 
 
-def _copy_original(sink: FrameSink, sample: int, video: VideoReader, overlap: int) -> Tensor:
+def _copy_original(plan: VideoPlan, sink: FrameSink, sample: int) -> Tensor:
     """Adds the input video to the result, and returns its last frames as the VAE takes them."""
-    request, last_frames = sink.request, deque[Tensor](maxlen=overlap)
-    assert isinstance(request, VideoRequest)
+    request, last_frames = plan.request, deque[Tensor](maxlen=plan.overlap)
     model_size = (request.height, request.width)
     output_size = request.output_size or model_size
 
     def frames() -> Iterator[Tensor]:
-        for frame in video.frames():
+        for frame in plan.videos[0].frames():
             last_frames.append(fit(frame, *output_size))
             yield last_frames[-1][None] / 127.5 - 1
 

@@ -17,13 +17,9 @@ from omni_pipelines.media.actions import read_actions
 from omni_pipelines.spec.action_request import ActionRequest
 from omni_pipelines.spec.embodiments import allowed_widths
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.requests import OutputType
+from omni_pipelines.spec.requests import OutputType, Request
 from omni_pipelines.spec.video_requests import VideoRequest
 
-_SHARED = (
-    *("prompt", "negative_prompt", "fps", "num_inference_steps", "guidance_scale", "enable_sound", "generator"),
-    *("latents", "output_type", "use_system_prompt", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
-)
 _VIDEO_ONLY = ("image", "video", "num_frames", "height", "width")
 
 
@@ -95,8 +91,10 @@ class Cosmos3OmniPipeline(Cosmos3Pipeline):
         return (frames, audio) if action is None else (frames, audio, actions)
 
 
-def _shared_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    arguments = {name: given[name] for name in _SHARED} | {"recipe": "diffusers"}
+def _shared_arguments(request_class: type[Request], given: dict[str, Any]) -> dict[str, Any]:
+    """Those that have the same name in our pipeline."""
+    arguments = {name: value for name, value in given.items() if name in request_class.parameters()}
+    arguments["recipe"] = "diffusers"
     for name in ("sound_latents", "action_latents"):
         if given[name] is not None:
             arguments[name] = given[name][None]  # diffusers gives these no batch dimension.
@@ -104,10 +102,9 @@ def _shared_arguments(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _video_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    arguments = _shared_arguments(given)
-    arguments |= {name: given[name] for name in (*_VIDEO_ONLY, "add_resolution_template", "add_duration_template")}
+    arguments = _shared_arguments(VideoRequest, given)
     # Ours refuses these two without a `video`, so diffusers' defaults count as left out.
-    indexes, end = tuple(given["condition_frame_indexes_vision"]), given["condition_video_keep"]
+    indexes, end = tuple(arguments.pop("condition_frame_indexes_vision")), arguments.pop("condition_video_keep")
     if (indexes, end) != ((0, 1), "first"):
         arguments |= {"condition_frame_indexes_vision": indexes, "condition_video_keep": end}
     return arguments
@@ -116,7 +113,8 @@ def _video_arguments(given: dict[str, Any]) -> dict[str, Any]:
 def _action_arguments(given: dict[str, Any]) -> dict[str, Any]:
     action = given["action"]
     names = ("mode", "chunk_size", "domain_name", "resolution_tier", "image", "video", "view_point")
-    return _shared_arguments(given) | {name: getattr(action, name) for name in names} | {"actions": action.raw_actions}
+    own = {name: getattr(action, name) for name in names}
+    return _shared_arguments(ActionRequest, given) | own | {"actions": action.raw_actions}
 
 
 def _pipeline_for_batches(given: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from threading import Event
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omni_models.cosmos3.inputs import Branch, Segment, TextCache
+from omni_models.cosmos3.inputs import Branch, TextCache
 from omni_models.vae.wan import encode_video
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, open_videos, vision_segment
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
@@ -29,7 +30,6 @@ from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
-from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
@@ -239,10 +239,7 @@ def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
     done = 0
     with FrameSink(request, context) as sink:
         for controls in zip(*control_chunks, strict=True):
-            with context.timed("prepare"):
-                segments = _segments(request, context, controls, first_pixels)
-                main, guidance = _chunk_branches(request, context, branches, segments)
-            *_, latents = context.denoise(request, main, guidance)
+            latents = _denoise_chunk(request, context, branches, controls, first_pixels)
             if request.output_type == "latent":  # There is only one chunk.
                 latent_frames = math.ceil((total - 1) / context.checkpoint.temporal_stride) + 1
                 return video_output(request, context, Rendered(latents[:, :, :latent_frames], total))
@@ -296,50 +293,33 @@ def _fitted_frames(request: TransferRequest, video: VideoReader, count: int) -> 
 
 def _branches(request: TransferRequest, context: CallContext, length: int) -> tuple[Branch, Branch, Branch]:
     """The prompts, the negative prompts, and the prompts without controls. Their text caches serve every chunk."""
-    metadata = PromptMetadata(
-        request.height,
-        request.width,
-        length,
-        max(1, round(request.fps)) if request.rules.rounds_fps else request.fps,
-        request.add_resolution_template,
-        request.add_duration_template,
-        is_transfer=True,
-        named_controls=request.named_controls,
-    )
-    positive, negative = prompt_branches(request, context.tokenizer, metadata, segments=())
+    positive, negative = prompt_branches(request, context.tokenizer, request.prompt_metadata(length), segments=())
     uncontrolled = replace(positive, cache=TextCache())
     if shares := request.control_shares:
         positive, negative = replace(positive, control_weights=shares), replace(negative, control_weights=shares)
     return positive, negative, uncontrolled
 
 
-def _segments(
-    request: TransferRequest,
-    context: CallContext,
-    controls: Sequence[list[Tensor]],
-    first_pixels: list[Tensor],
-) -> tuple[Segment, ...]:
-    """The controls, which are all clean, and then the target. `first_pixels` has none, one for all, or one each."""
-    vae, checkpoint = context.vae, context.checkpoint
-    start = context.noise.draw(context.latent_shape(len(controls[0]), request.height, request.width))
-    encoded_controls = [encode_video(vae, as_vae_input(frames)) for frames in controls]
-    first_latents = torch.cat([encode_video(vae, pixels) for pixels in first_pixels]) if first_pixels else None
-    return tuple(
-        vision_segment(checkpoint, request.model_fps, start, given) for given in (*encoded_controls, first_latents)
-    )
-
-
-def _chunk_branches(
+def _denoise_chunk(
     request: TransferRequest,
     context: CallContext,
     branches: tuple[Branch, Branch, Branch],
-    segments: tuple[Segment, ...],
-) -> tuple[Branch, list[GuidanceBranch]]:
-    """Control guidance applies first, and text guidance then applies to its result."""
+    controls: Sequence[list[Tensor]],
+    first_pixels: list[Tensor],
+) -> Tensor:
+    """`first_pixels` has no video, one for all samples, or one for each."""
+    with context.timed("prepare"):
+        noise = context.noise.draw(context.latent_shape(len(controls[0]), request.height, request.width))
+        segment_from = partial(vision_segment, context.checkpoint, request.model_fps, noise)
+        clean_controls = [segment_from(encode_video(context.vae, as_vae_input(frames))) for frames in controls]
+        first_latents = [encode_video(context.vae, pixels) for pixels in first_pixels]
+        target = segment_from(torch.cat(first_latents) if first_latents else None)
+
     positive, negative, uncontrolled = branches
-    target_alone = replace(uncontrolled, segments=segments[-1:])
-    guidance = [
+    segments = (*clean_controls, target)
+    target_alone = replace(uncontrolled, segments=(target,))
+    guidance = [  # Control guidance applies first, and text guidance then applies to its result.
         GuidanceBranch(target_alone, request.control_guidance_interval, request.control_guidance),
         text_guidance(request, context.safety_checker, replace(negative, segments=segments)),
     ]
-    return replace(positive, segments=segments), guidance
+    return context.denoise(request, replace(positive, segments=segments), guidance)[-1]

@@ -17,14 +17,7 @@ from omni_pipelines.cosmos3.conditioning.audio import (
     sample_rate_of,
     source_audio,
 )
-from omni_pipelines.cosmos3.conditioning.frames import (
-    fitted_images,
-    frames_on_grid,
-    kept_latent_frames,
-    open_videos,
-    vision_segment,
-    with_endings,
-)
+from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid, open_videos, vision_segment, with_endings
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.decoding import Rendered, decode_audio, decode_frames, video_output
@@ -35,13 +28,13 @@ from omni_pipelines.cosmos3.plan import Mode, Workload
 from omni_pipelines.cosmos3.signatures import call_arguments, with_hints
 from omni_pipelines.diffusion.segment_state import Source
 from omni_pipelines.media.audio import carries_audio, read_audio
-from omni_pipelines.media.fit import as_vae_input
+from omni_pipelines.media.fit import as_vae_input, fit
 from omni_pipelines.media.followed import FollowedInputs
+from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import PathLike, holds_audio, is_path
 from omni_pipelines.spec.inputs import videos_in
-from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
@@ -183,9 +176,13 @@ def plan_video(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> VideoPla
         total_frames=frames,
         videos=videos,
         kept_frames=_kept_frames(request, checkpoint, frames),
-        images=fitted_images(request, "image"),
-        last_images=fitted_images(request, "last_image"),
+        images=_fitted_images(request, "image"),
+        last_images=_fitted_images(request, "last_image"),
     )
+
+
+def _fitted_images(request: VideoRequest, name: Literal["image", "last_image"]) -> list[Tensor]:
+    return [fit(read_image(source, name), request.height, request.width) for source in getattr(request, name) or ()]
 
 
 def _continues_audio(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> bool:
@@ -211,7 +208,7 @@ def _frame_count(request: VideoRequest, checkpoint: Checkpoint) -> int:
 def _kept_frames(request: VideoRequest, checkpoint: Checkpoint, num_frames: int) -> list[int]:
     """The latent frames that come from the inputs, and are not denoised."""
     latent_frames, _, _ = checkpoint.latent_grid(num_frames, request.height, request.width)
-    kept = kept_latent_frames(request)
+    kept = request.kept_latent_frames
     if request.last_image is not None:
         kept.append(latent_frames - 1)
     if len(kept) < latent_frames and len(set(kept)) == len(kept) and max(kept, default=0) < latent_frames:
@@ -220,7 +217,7 @@ def _kept_frames(request: VideoRequest, checkpoint: Checkpoint, num_frames: int)
     names = [name for name in ("image", "video", "last_image") if getattr(request, name) is not None]
     inputs = Message.join(" and ", [Message("`{}`", name) for name in names])
     if request.video is not None:
-        inputs = Message("{} (`condition_frame_indexes_vision` {})", inputs, kept_latent_frames(request))
+        inputs = Message("{} (`condition_frame_indexes_vision` {})", inputs, request.kept_latent_frames)
     raise ArgumentError(
         "`num_frames` {} is too few: nothing would be left to make after {}.", request.num_frames, inputs
     )
@@ -247,14 +244,8 @@ def render_video(plan: VideoPlan, context: CallContext) -> Rendered:
         if request.skipped_steps:  # Denoising starts from the noised inputs.
             sources = [Source(latents.to(noise)) for latents in (given, audio_latents) if latents is not None]
 
-        metadata = PromptMetadata(
-            request.height,
-            request.width,
-            max(num_frames, request.num_frames),  # diffusers rounds down, yet states the count that was asked for.
-            request.model_fps,
-            request.add_resolution_template,
-            request.add_duration_template,
-        )
+        # diffusers rounds down, yet states the count that was asked for.
+        metadata = request.prompt_metadata(max(num_frames, request.num_frames))
         positive, negative = prompt_branches(request, context.tokenizer, metadata, segments)
         guidance = [text_guidance(request, context.safety_checker, negative)]
     latents, *new_audio = context.denoise(request, positive, guidance, sources)

@@ -42,19 +42,14 @@ class Upsampler:
     def __init__(
         self, llm: TextPipeline, instruction: str | None = None, *, plain_text: bool | None = None, **settings: Any
     ) -> None:
-        own: dict[str, Any]
-        if llm.upsampling:
-            own = dict(llm.upsampling)
-        else:
-            own = _SAMPLING | {"max_new_tokens": min(4096, llm.max_positions // 2)}
+        usual = _SAMPLING | {"max_new_tokens": min(4096, llm.max_positions // 2)}
+        own: dict[str, Any] = dict(llm.upsampling or usual)
         own_instruction = own.pop("instruction", INSTRUCTION)
         own_plain_text = own.pop("plain_text", False)
         self.llm = llm
         self.settings = own | llm.defaults | settings
-        self.settings["chat_template_kwargs"] = {
-            "enable_thinking": False,
-            **(self.settings.get("chat_template_kwargs") or {}),
-        }
+        template_options = self.settings.get("chat_template_kwargs") or {}
+        self.settings["chat_template_kwargs"] = {"enable_thinking": False, **template_options}
         self.instruction = own_instruction if instruction is None else instruction
         self.plain_text = own_plain_text if plain_text is None else plain_text
         if "{prompt}" not in self.instruction:
@@ -86,7 +81,7 @@ class Upsampler:
                 "that the result starts from. Use a model that has one, or write the prompt without `upsample`."
             )
 
-        contents = [self._content(self._ask(prompts[n], seconds), media[n] if media else None) for n in short]
+        contents = [self._question(prompts[n], seconds, media[n] if media else None) for n in short]
         settings: dict[str, Any] = {"seed": [seeds[n] for n in short], **self._schema(seconds), **self.settings}
         if cache_salt is not None:
             settings["cache_salt"] = cache_salt
@@ -117,20 +112,11 @@ class Upsampler:
             return {}
         return {"json_schema": schema_of(IMAGE_FORM if seconds is None else VIDEO_FORM)}
 
-    def _content(self, text: str, part: Mapping[str, Any] | None) -> Any:
-        if part is None:
-            return text
-        return [part, {"type": "text", "text": f"{_ABOUT_THE_INPUT}\n{text}"}]
-
-    def _ask(self, prompt: str, seconds: float | None) -> str:
-        if seconds is None:
-            medium = "a picture"
-            form = json.dumps(IMAGE_FORM)
-        else:
-            medium = f"a clip of {seconds:.1f} seconds"
-            form = json.dumps(VIDEO_FORM)
-        values = {"prompt": prompt, "medium": medium, "form": form}
-        return re.sub(r"\{(prompt|medium|form)\}", lambda name: values[name[1]], self.instruction)
+    def _question(self, prompt: str, seconds: float | None, part: Mapping[str, Any] | None) -> str | list[Any]:
+        medium = "a picture" if seconds is None else f"a clip of {seconds:.1f} seconds"
+        values = {"prompt": prompt, "medium": medium, "form": json.dumps(IMAGE_FORM if seconds is None else VIDEO_FORM)}
+        text = re.sub(r"\{(prompt|medium|form)\}", lambda name: values[name[1]], self.instruction)
+        return text if part is None else [part, {"type": "text", "text": f"{_ABOUT_THE_INPUT}\n{text}"}]
 
     def _caption(self, answer: str) -> str | None:
         """The caption in the model's answer, or None if it has no usable one."""

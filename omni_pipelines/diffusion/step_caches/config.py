@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from diffusers import SeaCacheConfig
-from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, field_validator
 
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_pipelines.diffusion.step_caches.base import StepCache
@@ -60,7 +60,7 @@ def _is_count(name: str, value: Any) -> bool:
     return isinstance(value, float) and value.is_integer() and not name.endswith(("threshold", "exp", "ridge"))
 
 
-def load_cache_dit() -> Any:
+def _load_cache_dit() -> Any:
     """Imports cache-dit and registers our transformer with it."""
     library = require("cache_dit", "cache-dit")
     import_module("omni_pipelines.diffusion.step_caches.dbcache")
@@ -72,7 +72,9 @@ def read_step_cache(config: Any, layers: float = math.inf, calibrator_config: An
     if isinstance(config, str) and config == "seacache":
         config = SeaCacheConfig()
     elif is_path(config):
-        config = _read_file(config)
+        if not (path := Path(config).expanduser()).is_file():
+            raise FileNotFoundError(f"The step cache {str(config)!r} is neither 'seacache' nor a file.")
+        config = _parsed(read_json_file(path), config)
     elif isinstance(config, dict):
         config = _parsed(config, "This dict")
     if type(config).__module__.startswith("cache_dit."):
@@ -92,22 +94,16 @@ def read_step_cache(config: Any, layers: float = math.inf, calibrator_config: An
 
 
 def _check_cache_dit(config: Any, calibrator: Any, layers: float = math.inf) -> None:
-    load_cache_dit()
+    _load_cache_dit()
     from omni_pipelines.diffusion.step_caches.dbcache_checks import check_configs
 
     check_configs(config, calibrator, layers)
 
 
-def _read_file(path: Any) -> StepCacheConfig:
-    if not Path(path).expanduser().is_file():
-        raise FileNotFoundError(f"The step cache {str(path)!r} is neither 'seacache' nor a file.")
-    return _parsed(read_json_file(Path(path).expanduser()), path)
-
-
 def _parsed(content: Any, source: object) -> StepCacheConfig:
     try:
         return from_json(content)
-    except (ValidationError, KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{source} is no step-cache file of this version: {error}") from None
 
 
@@ -120,7 +116,7 @@ def from_json(content: Any) -> StepCacheConfig:
     if file.method == "steps":
         unchecked = FewerSteps(**file.settings)
         return TypeAdapter(FewerSteps).validate_python(dataclasses.asdict(unchecked))
-    library = load_cache_dit()
+    library = _load_cache_dit()
     kinds = {kind.calibrator_type: kind for kind in library.CalibratorConfig.__subclasses__()}
     calibrator = None
     if file.calibrator is not None:

@@ -106,14 +106,11 @@ class CacheDit(LayerStepCache):
         for group in groups:
             for sample in range(batch):
                 key = (sample, tuple(id(branches[place].cache) for place in group))
-                if key in previous:
-                    self.blocks[key] = previous[key]
-                else:
-                    self.blocks[key] = self._new_blocks(histories.get(sample))
-                blocks = self.blocks[key]
+                blocks = previous[key] if key in previous else self._new_blocks(histories.get(sample))
+                self.blocks[key] = blocks
 
                 selected = inputs.select([place in group and row == sample for place in places for row in range(batch)])
-                parts = selected.per_row(self._run_blocks(blocks, selected))
+                parts = selected.per_row(self.model.norm_moe_gen(self._run_blocks(blocks, selected)))
                 for place, part in zip(group, parts, strict=True):
                     outputs[place, sample] = part
 
@@ -126,13 +123,9 @@ class CacheDit(LayerStepCache):
         return join([outputs[key] for key in sorted(outputs)])
 
     def _run_blocks(self, blocks: Any, inputs: StackInput) -> Tensor:
-        if self.model.ranks is None:
-            output = blocks(
-                inputs.hidden_states, inputs.rope, inputs.attends(), quantized_matmuls=inputs.quantized_matmuls
-            )
-        else:
-            output = blocks(inputs.hidden_states, inputs)
-        return self.model.norm_moe_gen(output)
+        if self.model.ranks is not None:
+            return blocks(inputs.hidden_states, inputs)
+        return blocks(inputs.hidden_states, inputs.rope, inputs.attends(), quantized_matmuls=inputs.quantized_matmuls)
 
     def _new_blocks(self, history: _History | None) -> Any:
         """Blocks with an empty cache."""

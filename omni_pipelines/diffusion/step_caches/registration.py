@@ -11,16 +11,12 @@ from types import ModuleType
 _ADAPTER_MODULE = "omni_pipelines.diffusion.step_caches.dbcache"  # Importing it registers our transformer.
 
 
-def has_cache_dit() -> bool:
-    return find_spec("cache_dit") is not None
-
-
 @cache
 def register_with_cache_dit() -> None:
     """Registers now if the program has imported cache-dit, and otherwise as soon as it does."""
     if "cache_dit" in sys.modules:
         import_module(_ADAPTER_MODULE)
-    elif has_cache_dit():
+    elif find_spec("cache_dit") is not None:
         sys.meta_path.insert(0, _Finder())
 
 
