@@ -52,10 +52,8 @@ def whole(value: Any) -> int:
         ungrouped = text.replace(grouped[1], "")  # Group 1 is the thousands separator.
         return int(re.split("[.,]", ungrouped)[0])
 
-    if not _NUMBER.fullmatch(text):
-        raise ValueError("should be a whole number")
-    number = Decimal(text.replace(",", "."))
-    if number != number.to_integral():
+    number = Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    if number is None or number != number.to_integral():
         raise ValueError("should be a whole number")
     has_positive_exponent = int(number.as_tuple().exponent) > 0
     is_inexact_float = isinstance(value, float) and abs(value) >= 2**53
@@ -143,12 +141,11 @@ def plain_data(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: Any, separator: str = r"[,;\s–-]") -> list[Any]:
     value = plain_data(value)
     if isinstance(value, list | tuple):
         return list(value)
-    text = _plain(value).strip("[]() ")
-    return re.split(r"\s*[,;\s–-]\s*", text)
+    return re.split(rf"\s*{separator}\s*", _plain(value).strip("[]() "))
 
 
 def reals(value: Any) -> list[float]:
@@ -157,11 +154,8 @@ def reals(value: Any) -> list[float]:
 
 def signed_reals(value: Any) -> list[float]:
     """A row of numbers, in which a dash is a minus sign and not a range."""
-    items = plain_data(value)
-    if not isinstance(items, list | tuple):
-        text = _plain(value).strip("[]() ")
-        items = re.split(r"\s*;\s*" if ";" in text else r"\s*[,\s]\s*", text)
-    return [real(item) for item in items]
+    separator = ";" if ";" in _plain(value) else r"[,\s]"
+    return [real(item) for item in _items(value, separator)]
 
 
 def wholes(value: Any) -> list[int]:

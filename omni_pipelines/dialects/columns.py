@@ -1,7 +1,7 @@
 """The columns of a job, and how each is read. A column that is no setting is a label."""
 
 import difflib
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
@@ -78,24 +78,7 @@ _PARAMETERS = {name for mode in MODES for name in parameters_of(mode)}
 _NOT_FOR_JOBS = _PARAMETERS - COLUMNS.keys() - _ALIASES.keys()
 _NOT_FOR_JOBS |= {"model", "checkpoint", "revision", "dtype", "torch_dtype", "quantize", "cache", "guardrails"}
 _NOT_FOR_JOBS |= {"scheduler", "sampler", "sampler_name", "clip_skip", "lora_path", "lora_scale", "output_format"}
-
-
-class TemplateFields(NamedTuple):
-    """The columns that templates use. Those that are no settings are labels, even if they look like one."""
-
-    in_prompts: frozenset[str] = frozenset()
-    in_names: frozenset[str] = frozenset()
-
-    def union(self, other: "TemplateFields") -> "TemplateFields":
-        return TemplateFields(self.in_prompts | other.in_prompts, self.in_names | other.in_names)
-
-    def vouch_for(self, name: str) -> bool:
-        """A file's name often shows a setting, so there `{cfg}` or `{sampler}` is still taken for one."""
-        names_a_setting = name in _OTHER_NAMES or name in _NOT_FOR_JOBS
-        return name in self.in_prompts or (name in self.in_names and not names_a_setting)
-
-
-NO_FIELDS = TemplateFields()
+SETTING_WORDS = {"size", *_OTHER_NAMES, *_NOT_FOR_JOBS}  # no columns, or not always, yet they name a setting
 
 
 class Cells(NamedTuple):
@@ -130,14 +113,17 @@ def names_of(headers: Iterable[Any]) -> list[str | None]:
 
 
 @lru_cache(256)
-def columns_of(headers: tuple[Any, ...], fields: TemplateFields = NO_FIELDS) -> list[str | None]:
-    """The column of each header. It is None for a label, and for a note, whose header starts with # or _."""
+def columns_of(headers: tuple[Any, ...], templated: frozenset[str] = frozenset()) -> list[str | None]:
+    """The column of each header. It is None for a label, and for a note, whose header starts with # or _.
+
+    `templated` has the names that templates use. Those that are no settings are labels, even if they look like one.
+    """
     names = names_of(headers)
     faults = {}
     for header, name in zip(headers, names, strict=True):
         if name in COLUMNS and names.count(name) > 1:
             faults[name] = Message("`{}` is given twice.", name)
-        elif name is None or name in COLUMNS or fields.vouch_for(name):
+        elif name is None or name in COLUMNS or name in templated:
             continue
         elif name in _NOT_FOR_JOBS:
             faults[name] = Message("{!r} is not a column: a job cannot set that.", str(header)[:60])
@@ -176,16 +162,16 @@ def misspelling_of(name: str, known: Iterable[str]) -> str | None:
     return None
 
 
-def read_cells(given: Mapping[Any, Any], fields: TemplateFields = NO_FIELDS) -> Cells:
+def read_cells(given: Mapping[Any, Any], templated: frozenset[str] = frozenset()) -> Cells:
     """The row's values and labels, without the empty ones."""
     values, labels, faults = {}, {}, []
-    for name, (header, value) in zip(columns_of(tuple(given), fields), given.items(), strict=True):
+    for name, (header, value) in zip(columns_of(tuple(given), templated), given.items(), strict=True):
         is_blank = isinstance(value, str) and not value.strip()
         # An empty negative prompt turns the default one off.
         if cells.is_missing(value) or is_note(header) or (is_blank and name != "negative_prompt"):
             continue
         try:
-            if name is None or (name == "size" and _is_size_label(value, fields.in_prompts)):
+            if name is None or (name == "size" and _is_size_label(value, templated)):
                 labels[label_name(header) or str(header)] = cells.label(value)
             else:
                 values[name] = COLUMNS[name](value)
@@ -202,11 +188,9 @@ def _states_a_size(value: Any) -> bool:
     return any(map(str.isdigit, str(value)))
 
 
-def _is_size_label(value: Any, used_in_prompts: Container[str]) -> bool:
+def _is_size_label(value: Any, templated: frozenset[str]) -> bool:
     """`large` describes the subject, and so does the 42 in "a shoe of size {size}". 640x480 never does."""
-    if not _states_a_size(value):
-        return True
-    return "size" in used_in_prompts and not cells.is_size(value)
+    return not cells.is_size(value) if "size" in templated else not _states_a_size(value)
 
 
 def _with_width_and_height(values: dict[str, Any]) -> dict[str, Any]:

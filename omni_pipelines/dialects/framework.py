@@ -3,9 +3,11 @@
 import json
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from omni_pipelines.dialects import cells, common
+from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.spec.embodiments import find_embodiment
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.modes import accepted_aliases
@@ -102,8 +104,6 @@ class Files(Protocol):
 
     def find(self, name: str, written: Any) -> str: ...
     def has(self, written: str) -> bool: ...
-    def is_image(self, path: str) -> bool: ...
-    def fps_of(self, name: str, path: str) -> float | None: ...
 
 
 @dataclass
@@ -119,10 +119,7 @@ class FrameworkJob:
 def translate(values: dict[str, Any], inherited: Container[str], files: Files) -> FrameworkJob:
     """`inherited` names the values that come from a `defaults_file`. Our own columns pass through."""
     job = FrameworkJob({name: value for name, value in values.items() if name not in COLUMNS})
-    if "raw_action_dim" in values:
-        _drop_usual_action_width(job)
-    if job.arguments.get("normalize_cfg") is False:  # It says what holds anyway, so it must not change the job's key.
-        del job.arguments["normalize_cfg"]
+    _drop_what_holds_anyway(job.arguments)
     if values.keys().isdisjoint(COLUMNS):
         return job
 
@@ -132,18 +129,13 @@ def translate(values: dict[str, Any], inherited: Container[str], files: Files) -
     _set_audio(job, values)
     _set_prompts(job, values, files)
     if not values.keys().isdisjoint(CONTROLS):
-        _set_transfer(job, values, inherited, files)
+        _set_transfer(job, values, inherited)
     elif job.arguments.get("pipeline") == "action" and "model_mode" in values:
         _set_action(job)
     elif job.arguments.get("pipeline") == "image":
         _set_image(job)
     job.ignored = [name for name in job.ignored if name not in inherited]
     return job
-
-
-def deduced_mode(values: Mapping[str, Any]) -> str:
-    """The `model_mode` of a job that states none. Its `vision_path` says what a video starts from."""
-    return "text2image" if values.get("num_frames") == 1 else "text2video"
 
 
 def _set_mode(job: FrameworkJob, values: dict[str, Any]) -> None:
@@ -158,11 +150,8 @@ def _set_mode(job: FrameworkJob, values: dict[str, Any]) -> None:
 def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
     medium = "image" if is_image else "video"
     fixed = _FIXED | {"resolution_template": f"This {medium} is of {{height}}x{{width}} resolution."}
-    faults = []
-    for name, only in fixed.items():
-        if values.get(name, only) != only:
-            faults.append(Message("`{}` can only be {} here.", name, json.dumps(only)))
-    if faults:
+    changed = [name for name, only in fixed.items() if values.get(name, only) != only]
+    if faults := [Message("`{}` can only be {} here.", name, json.dumps(fixed[name])) for name in changed]:
         raise ArgumentError.join(" ", faults)
 
 
@@ -171,7 +160,7 @@ def _set_input(job: FrameworkJob, values: dict[str, Any], files: Files) -> None:
     if "vision_path" in values:
         path = files.find("vision_path", values["vision_path"])
         is_transfer = not values.keys().isdisjoint(CONTROLS)
-        is_image = files.is_image(path) and not is_transfer
+        is_image = is_still(Path(path)) and not is_transfer
         if job.arguments.get("pipeline") == "image" and not is_image and not is_transfer:
             raise ArgumentError("`model_mode` {} edits an image, but `vision_path` is a video.", mode)
         job.arguments[common.reference_argument(job.arguments, "vision_path", is_image=is_image)] = path
@@ -218,9 +207,13 @@ def _set_prompts(job: FrameworkJob, values: dict[str, Any], files: Files) -> Non
         job.ignore("upsample_seed")
 
 
-def _drop_usual_action_width(job: FrameworkJob) -> None:
-    if find_embodiment(job.arguments.get("domain_name", "")).widths == (job.arguments["raw_action_dim"],):
-        del job.arguments["raw_action_dim"]
+def _drop_what_holds_anyway(arguments: dict[str, Any]) -> None:
+    """It must not change the job's key."""
+    if arguments.get("normalize_cfg") is False:
+        del arguments["normalize_cfg"]
+    width = arguments.get("raw_action_dim")
+    if width is not None and find_embodiment(arguments.get("domain_name", "")).widths == (width,):
+        del arguments["raw_action_dim"]
 
 
 def _set_action(job: FrameworkJob) -> None:
@@ -234,7 +227,7 @@ def _set_action(job: FrameworkJob) -> None:
         job.implied["fps"] = 24.0
 
 
-def _set_transfer(job: FrameworkJob, values: dict[str, Any], inherited: Container[str], files: Files) -> None:
+def _set_transfer(job: FrameworkJob, values: dict[str, Any], inherited: Container[str]) -> None:
     given = {name: dict(values[name]) for name in CONTROLS if name in values}
     for hint in given.values():
         if "weight" in hint and len(given) > 1:  # Weights are relative, so a lone control's has no effect.
@@ -250,18 +243,20 @@ def _set_transfer(job: FrameworkJob, values: dict[str, Any], inherited: Containe
     job.ignore("num_frames", "upsample", "upsample_seed")
     job.implied = {"max_frames": 5000, "fps": 10.0 if is_wsm_alone else 24.0}
     if "video" in job.arguments:
-        _follow_source_video(job, files)
+        _follow_source_video(job)
     else:
         job.ignore("aspect_ratio")  # The first control's shape wins.
 
 
-def _follow_source_video(job: FrameworkJob, files: Files) -> None:
+def _follow_source_video(job: FrameworkJob) -> None:
     """Its frame rate beats the job's. Beside ready-made controls, that may be all that it gives."""
+    from omni_pipelines.media.read import read_video  # This imports torch, which checking most jobs does not need.
+
     job.implied["aspect_ratio"] = "16,9"
     source = job.arguments["video"]
     if not common.needs_source_video(job.arguments):
         del job.arguments["video"]
-    if fps := files.fps_of("vision_path", source):
+    if fps := read_video(source, "vision_path").fps:
         if job.arguments.get("fps", fps) != fps:
             job.ignore("fps")
         job.arguments["fps"] = fps

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,21 +17,25 @@ from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.limits import parse_json, require_within
 
-DELIMITED_SUFFIXES = (".csv", ".tsv")
-TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".json", ".jsonl", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _WHOLE_LINE = "\x1f"  # a delimiter that no file has, for a table of one column
 _ROWS_ABOVE_HEADER = 30
 _CODE_FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)  # around a file that was pasted from a chat
 _NAN = ("NaN", "nan")  # an empty cell, as pandas and NumPy may write it
 _PARQUET_BATCH_ROWS = 16  # Few, since a value that the file holds once may be unpacked for every row.
 _SHOWN_FAULTS = 20
+_reader: Callable[..., Any] = partial(csv.reader, skipinitialspace=True, strict=True)
 
 
 class Row(NamedTuple):
     place: str  # such as "jobs.csv, line 3"
-    cells: Any  # a dict from header to value, any other JSON value, or the `ValueError` that reading it gave
-    file_type: str | None = None  # the suffix, if it comes from a file
+    content: Any  # a dict from header to value, any other JSON value, or the `ValueError` that reading it gave
     header_place: str | None = None  # if all of the file's rows share one header
+
+    def read(self) -> Any:
+        if isinstance(self.content, ValueError):
+            raise self.content
+        return self.content
 
 
 class Layout(NamedTuple):
@@ -54,7 +58,7 @@ def is_note(header: object) -> bool:
 
 
 def read_table(path: Path, layout: Layout) -> Iterator[Row]:
-    """A fault of one row becomes that row's `cells`. One that spoils the rest of the file is raised."""
+    """A fault of one row is raised when that row is read. One that spoils the whole file is raised here."""
     match path.suffix.lower():
         case ".csv" | ".tsv":
             return _delimited(read_table_text(path), path, layout)
@@ -84,17 +88,15 @@ def fault_report(faults: Iterable[object]) -> Message | None:
 
 def _json_lines(text: str, path: Path) -> Iterator[Row]:
     for number, line in enumerate(io.StringIO(text), 1):
-        if line.strip():
-            yield _json_row(line.rstrip("\n"), f"{path}, line {number}")
-
-
-def _json_row(line: str, place: str) -> Row:
-    try:
-        return Row(place, parse_json(line, object_pairs_hook=_unique))
-    except json.JSONDecodeError as error:
-        return Row(place, ValueError(f"not valid JSON at column {error.colno} ({error.msg})."))
-    except ValueError as error:
-        return Row(place, error)
+        if not line.strip():
+            continue
+        try:
+            content = parse_json(line.rstrip("\n"), object_pairs_hook=_unique)
+        except json.JSONDecodeError as error:
+            content = ValueError(f"not valid JSON at column {error.colno} ({error.msg}).")
+        except ValueError as error:
+            content = error
+        yield Row(f"{path}, line {number}", content)
 
 
 def _json(text: str, path: Path) -> Iterator[Row]:
@@ -119,7 +121,7 @@ def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return values
 
 
-def _require_distinct(headers: list[str], place: str) -> None:
+def require_distinct(headers: Iterable[Any], place: str) -> None:
     for header, count in Counter(filter(None, headers)).items():
         if count > 1 and not is_note(header):
             raise ArgumentError("{}: `{}` is given twice.", place, header)
@@ -137,7 +139,7 @@ def _parquet(path: Path) -> Iterator[Row]:
 
 def _parquet_records(table: Any, path: Path) -> Iterator[dict[str, Any]]:
     """The limit on a file's bytes holds for what it unpacks to."""
-    _require_distinct(table.schema_arrow.names, str(path))
+    require_distinct(table.schema_arrow.names, str(path))
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     require_within("file_bytes", sum(group.total_byte_size for group in groups), f"{path}, unpacked,")
     unpacked_bytes = 0
@@ -151,10 +153,13 @@ def _delimited(text: str, path: Path, layout: Layout) -> Iterator[Row]:
     delimiter, header_line = _find_header(text, path, layout)
     header, *lines = islice(io.StringIO(text), header_line, None)
     header_place = f"{path}, line {header_line + 1}"
-    headers = _header_cells(header, delimiter, header_place)
+    header_reader = _reader([header], delimiter=delimiter, strict=False)
+    headers = [cell.strip() for cell in _next_cells(header_reader, header_place) or ()]
+    require_distinct(headers, header_place)
     # A TSV has no quoting, but spreadsheets write one as they do a CSV. Quotes are text unless they can be that.
     is_tsv = delimiter == "\t" or path.suffix.lower() == ".tsv"
-    reader = _reader(lines, delimiter, has_quoting=not is_tsv or _is_well_quoted(lines, delimiter))
+    quoting = csv.QUOTE_NONE if is_tsv and not _is_well_quoted(lines, delimiter) else csv.QUOTE_MINIMAL
+    reader = _reader(lines, delimiter=delimiter, quoting=quoting)
     # If the header has no space after its delimiters, then a delimiter and a space after a sentence suggest that it
     # lacks quotes and spilled into the next column.
     prose_columns = [] if f"{delimiter} " in header else layout.prose_columns(headers)
@@ -194,13 +199,6 @@ def _find_header(text: str, path: Path, layout: Layout) -> tuple[str, int]:
     return delimiter, number
 
 
-def _header_cells(line: str, delimiter: str, place: str) -> list[str]:
-    cells = _next_cells(csv.reader([line], delimiter=delimiter, skipinitialspace=True), place) or []
-    headers = [cell.strip() for cell in cells]
-    _require_distinct(headers, place)
-    return headers
-
-
 def _next_cells(reader: Any, place: str) -> list[str] | None:
     try:
         return next(reader, None)
@@ -209,14 +207,9 @@ def _next_cells(reader: Any, place: str) -> list[str] | None:
         raise ValueError(f"{place}: {error}. {advice}") from None
 
 
-def _reader(lines: list[str], delimiter: str, *, has_quoting: bool) -> Any:
-    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
-
-
 def _is_well_quoted(lines: list[str], delimiter: str) -> bool:
     try:
-        deque(_reader(lines, delimiter, has_quoting=True), maxlen=0)
+        deque(_reader(lines, delimiter=delimiter), maxlen=0)
     except csv.Error:
         return False
     return True

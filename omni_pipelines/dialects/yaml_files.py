@@ -13,19 +13,21 @@ from omni_pipelines.spec.limits import limit, require_within
 
 _LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d{0,99})(\.\d+)?")
+_GLUED_COMMENT = re.compile(r" +#\S")  # as in "the #1 cube"
 _MERGE = "tag:yaml.org,2002:merge"
 
 
 def read_yaml(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Yields each job with its line number. Scalar cells stay text, which their column's parser reads."""
-    lines = [*re.split("[\n\x85\u2028\u2029]", text), ""]
     try:
-        _require_shallow(text, path)
+        _check_events(text, path)
         for document in yaml.compose_all(text, _LOADER):
             for node in _as_list(document):
-                value = _Job(path, lines).read(node)
+                value = _Job(path).read(node)
                 if value is not None:
                     yield node.start_mark.line + 1, value
+    except RecursionError:  # An alias may name what holds it.
+        raise ValueError(f"{path} is nested too deeply.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
@@ -38,23 +40,27 @@ def _as_list(node: Any) -> list[Any]:
     return node.value if isinstance(node, yaml.SequenceNode) else [node]
 
 
-def _require_shallow(text: str, path: Path) -> None:
-    """Checks the nesting depth up front, because the C loader recurses without a limit and would crash."""
+def _check_events(text: str, path: Path) -> None:
+    """This goes first, because the C loader recurses without a limit and would crash."""
+    lines = [*re.split("[\n\x85\u2028\u2029]", text), ""]
     depth = 0
     for event in yaml.parse(text, _LOADER):
-        if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-            require_within("nesting", depth, path)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        require_within("nesting", depth, path)
+        is_unquoted = isinstance(event, yaml.ScalarEvent) and not event.style
+        if is_unquoted and _GLUED_COMMENT.match(lines[event.end_mark.line], event.end_mark.column):
+            raise _fault(path, event, "YAML takes ' #' for a comment. Put the text in quotes.")
+
+
+def _fault(path: Path, node: Any, cause: str) -> ValueError:
+    return ValueError(f"{path}, line {node.start_mark.line + 1}: {cause}")
 
 
 class _Job:
     """Reads one job. It expands aliases and merges within a size budget, because PyYAML sets no limit on them."""
 
-    def __init__(self, path: Path, lines: list[str]) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.lines = lines
         self.budget = 4 * limit("prompt_characters")
 
     def read(self, node: Any) -> Any:
@@ -62,7 +68,7 @@ class _Job:
             return self._value(node, is_cell=True)
         own = Counter(self._name(key) for key, _ in node.value if key.tag != _MERGE)
         if twice := [key for key, count in own.items() if count > 1]:
-            raise self._fault(node, f"`{twice[0]}` is given twice.")
+            raise _fault(self.path, node, f"`{twice[0]}` is given twice.")
         return {key: self._value(item, is_cell=True) for key, item in self._pairs(node)}
 
     def _value(self, node: Any, *, is_cell: bool = False) -> Any:
@@ -72,10 +78,6 @@ class _Job:
         if isinstance(node, yaml.MappingNode):
             return {key: self._value(item) for key, item in self._pairs(node)}
         is_plain = not node.style  # neither quoted nor a block scalar
-        if is_plain:
-            rest_of_line = self.lines[node.end_mark.line][node.end_mark.column :]
-            if re.match(r" +#\S", rest_of_line):
-                raise self._fault(node, "YAML takes ' #' for a comment. Put the text in quotes.")
         if node.tag.endswith(":null") or (is_plain and node.value.lower() == ".nan"):
             return None
         if is_plain and not is_cell and _JSON_SCALAR.fullmatch(node.value):
@@ -85,7 +87,7 @@ class _Job:
     def _pairs(self, node: Any) -> Iterator[tuple[str, Any]]:
         """Yields the pairs that `<<` merges in first, so that the node's own pairs override them."""
         if not isinstance(node, yaml.MappingNode):
-            raise self._fault(node, "only a mapping can be merged.")
+            raise _fault(self.path, node, "only a mapping can be merged.")
         self._spend(node)
         for key, item in node.value:
             if key.tag == _MERGE:
@@ -97,13 +99,10 @@ class _Job:
 
     def _name(self, key: Any) -> str:
         if not isinstance(key, yaml.ScalarNode):
-            raise self._fault(key, "a key should be text.")
+            raise _fault(self.path, key, "a key should be text.")
         return key.value
 
     def _spend(self, node: Any) -> None:
         self.budget -= 1 + len(node.value)
         if self.budget < 0:
-            raise self._fault(node, "this job, with its aliases, is too large. See OMNI_MAX_PROMPT_CHARACTERS.")
-
-    def _fault(self, node: Any, cause: str) -> ValueError:
-        return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
+            raise _fault(self.path, node, "this job, with its aliases, is too large. See OMNI_MAX_PROMPT_CHARACTERS.")

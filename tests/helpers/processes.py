@@ -15,7 +15,7 @@ from torch.distributed import TCPStore
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["omni_pipelines.cosmos3.modes.image", "cache_dit"])
+_CONTEXT.set_forkserver_preload(["omni_pipelines.cosmos3.modes.image", "cache_dit", "peft", "matplotlib.figure"])
 
 
 def _run(module, arguments, environment, folder, log):

@@ -127,7 +127,7 @@ def test_saved_weights_keep_their_names_and_values(release, tmp_path):
 
 @pytest.fixture
 def no_encoding(monkeypatch):
-    monkeypatch.setattr("omni_pipelines.apps.training.data_set.encode_video", lambda *_: pytest.fail("Encoded again"))
+    monkeypatch.setattr("omni_pipelines.Cosmos3Pipeline.encode", lambda *_: pytest.fail("Encoded again"))
 
 
 @each_release(having="training")

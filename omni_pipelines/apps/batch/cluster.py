@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
@@ -15,7 +15,6 @@ from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.modes import input_paths
 
-T = TypeVar("T")
 ATTEMPTS = 3
 DEPTH = 2  # groups in a worker at once: one renders while the other's files are encoded
 # The environment of a cluster that we start. Even with usage stats off, Ray queries the cloud metadata addresses to
@@ -42,10 +41,9 @@ class _Worker:
         return self.replica.render(group, inputs)
 
 
-def render_on_ray(
-    setup: Setup, groups: list[list[Job]], workers: int | None, address: str | None
-) -> Iterator[list[Outcome]]:
-    with _connected(address) as (ray, environment):
+def render_on_ray(setup: Setup, groups: list[list[Job]], workers: int | None) -> Iterator[list[Outcome]]:
+    """On the cluster that this process has joined, or else on a new local one."""
+    with connected(None) as (ray, environment):
         on_cpu = str(setup.load_options.get("device_map")) == "cpu"
         count, resources = _replicas(ray, workers, on_cpu=on_cpu)
         actor_class = ray.remote(max_concurrency=DEPTH, **resources)(_Worker)
@@ -53,19 +51,23 @@ def render_on_ray(
         try:
             yield from pool.run(min(count, len(groups)))
         finally:
-            for actor in pool.alive:
+            for actor in pool.is_ready:
                 ray.kill(actor)
 
 
-def on_cluster(address: str, function: Callable[[], T]) -> T:
-    """Calls the function on one of the cluster's machines, which have the model whereas this one may not."""
-    with _connected(address) as (ray, _):
-        _replicas(ray, None, on_cpu=True)  # Ray itself would wait for ever if no machine takes work.
-        try:
-            result: T = ray.get(ray.remote(lambda: function()).remote())  # Ray takes no `partial`.
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-    return result
+def on_cluster(function: Callable[[], Any]) -> Any:
+    """Calls the function on a machine of the cluster that was joined, which has the model whereas this one may not."""
+    ray = require("ray", extra="ray")
+    _replicas(ray, None, on_cpu=True)  # Ray itself would wait for ever if no machine takes work.
+    return _result(ray, ray.remote(lambda: function()).remote())  # Ray takes no `partial`.
+
+
+def _result(ray: Any, reference: Any) -> Any:
+    """An error of the remote function is raised as itself."""
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
 
 
 class _Pool:
@@ -80,8 +82,7 @@ class _Pool:
         self.to_load = to_load
         self.waiting = deque(map(_Task, groups))
         self.running: dict[Any, tuple[Any, _Task | None]] = {}  # a worker with no task is loading
-        self.alive: list[Any] = []
-        self.ready: list[Any] = []
+        self.is_ready: dict[Any, bool] = {}  # for each actor that is alive
 
     def run(self, count: int) -> Iterator[list[Outcome]]:
         for _ in range(count):
@@ -90,45 +91,39 @@ class _Pool:
         while self.waiting or any(task for _, task in self.running.values()):
             (reference,), _ = self.ray.wait(list(self.running))
             actor, task = self.running.pop(reference)
-            outcomes: list[Outcome] = []
             try:
-                outcomes = self.ray.get(reference) or []
+                outcomes = _result(self.ray, reference) or []
                 if task is None:
-                    self.ready.append(actor)
-            except self.ray.exceptions.RayTaskError as error:
-                raise error.cause from None
+                    self.is_ready[actor] = True
             except self.ray.exceptions.RayError as error:
                 if task is None:
                     lost_loading += 1
                 if lost_loading >= ATTEMPTS * count:
                     raise ChildProcessError(f"Workers keep dying while they load the model: {error}") from None
-                outcomes = self._handle_death(actor, task, _cause_of_death(error))
+                self._replace(actor)
+                outcomes = self._retry(task, _cause_of_death(error)) if task else []
             self._hand_out()
             yield outcomes
 
     def _start(self) -> None:
         actor = self.worker.remote()
-        self.alive.append(actor)
+        self.is_ready[actor] = False
         self.running[actor.load.remote(*self.to_load)] = (actor, None)
 
-    def _handle_death(self, actor: Any, task: _Task | None, cause: str) -> list[Outcome]:
-        """Replaces the actor and requeues its task. Returns a failed outcome once a job has no attempts left."""
-        if actor in self.alive:
-            self.alive.remove(actor)
-            self.ready = [other for other in self.ready if other != actor]
+    def _replace(self, actor: Any) -> None:
+        if actor in self.is_ready:  # Each of its tasks reports its death.
+            del self.is_ready[actor]
             self.ray.kill(actor)
             self._start()
-        if task is None:
-            return []
+
+    def _retry(self, task: _Task, cause: str) -> list[Outcome]:
+        """Requeues the task. Returns a failed outcome once a job has no attempts left."""
         group = task.group
         deaths = task.deaths + 1
-        if deaths == 1:
-            self.waiting.appendleft(_Task(group, deaths))
-        elif len(group) > 1:
+        if deaths > 1 and len(group) > 1:
             # A second death suggests that the group is too large or that one of its jobs is at fault, so split it.
             middle = len(group) // 2
-            self.waiting.appendleft(_Task(group[middle:], deaths=1))
-            self.waiting.appendleft(_Task(group[:middle], deaths=1))
+            self.waiting.extendleft([_Task(group[middle:], deaths=1), _Task(group[:middle], deaths=1)])
         elif deaths < ATTEMPTS:
             self.waiting.appendleft(_Task(group, deaths))
         else:
@@ -138,9 +133,9 @@ class _Pool:
     def _hand_out(self) -> None:
         """Fills the ready actors evenly. A retry runs alone on its actor, so another crash affects no other job."""
         for depth in range(DEPTH):
-            for actor in self.ready:
+            for actor, is_ready in self.is_ready.items():
                 held = [task for owner, task in self.running.values() if owner == actor and task]
-                if not self.waiting or len(held) != depth:
+                if not is_ready or not self.waiting or len(held) != depth:
                     continue
                 if held and (held[0].deaths or self.waiting[0].deaths):
                     continue
@@ -177,13 +172,11 @@ def _replicas(ray: Any, workers: int | None, *, on_cpu: bool) -> tuple[int, dict
     count = workers or len(nodes)
     replicas_per_node = math.ceil(count / len(nodes))
     cores = min(node["CPU"] for node in nodes) / replicas_per_node
-    if cores >= 1:
-        return count, {"num_cpus": int(cores)}
-    return count, {"num_cpus": int(cores * 100) / 100}
+    return count, {"num_cpus": int(cores) or int(cores * 100) / 100}  # Ray takes a fraction only below one.
 
 
 @contextmanager
-def _connected(address: str | None) -> Iterator[tuple[Any, dict[str, str | None]]]:
+def connected(address: str | None) -> Iterator[tuple[Any, dict[str, str | None]]]:
     """Connects to Ray. Yields the module, and the environment variables that its workers should restore."""
     before = _set_environment({} if address else LOCAL_ENVIRONMENT)
     try:

@@ -6,22 +6,19 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from omni_pipelines import Cosmos3Pipeline, is_out_of_memory
-from omni_pipelines.apps.batch.groups import shape_of, varying_arguments
+from omni_pipelines import Cosmos3Pipeline, Workload, is_out_of_memory
+from omni_pipelines.apps.batch.groups import varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.public_names import bare_name
-
-_NO_COPIES: Mapping[str, Path] = MappingProxyType({})
 
 
 class Outcome(NamedTuple):
@@ -53,34 +50,38 @@ class Replica:
             if setup.weights_digest not in (None, self.loaded.weights_digest):
                 raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
         self.pipelines: dict[str, Any] = {}
-        self.fits: dict[str, int] = {}  # by shape, the largest batch still worth trying
+        self.fits: dict[Workload | None, int] = {}  # by a sample's workload, the largest batch still worth trying
         # Two groups at once would share forward passes by chance, and a resumed batch could then round differently.
         self.one_at_a_time = threading.Lock()
 
-    def render_all(
-        self, groups: Iterable[list[Job]], copies: Mapping[str, Path] = _NO_COPIES
-    ) -> Iterator[list[Outcome]]:
+    def render_all(self, groups: Iterable[list[Job]]) -> Iterator[list[Outcome]]:
         """A group is encoded while the next renders. A group that fails is halved, down to the job at fault."""
         waiting = deque(groups)
         finished: list[tuple[Job, Any]] = []  # each with its output, or the reason why it has none
         while waiting:
             group = waiting.popleft()
-            if len(group) > self.fits.get(shape_of(group[0]), len(group)):
-                waiting.extendleft(reversed(_halves(group)))
-                continue
-            with self._rendering(group, copies) as future:
-                yield [self._encode(*pair) for pair in finished]
-                error = future.exception()
+            with self.one_at_a_time:
+                future, workload = self._submit(group)
+                try:
+                    yield [self._encode(*pair) for pair in finished]
+                    error = future.exception()
+                finally:  # If the caller leaves early, as by Ctrl-C, the call stops.
+                    future.cancel()
+                    wait([future])
 
+            middle = (len(group) + 1) // 2
             if error is None:
                 finished = [(job, future.result().select(index)) for index, job in enumerate(group)]
-                continue
-            self._recover(group, error)
-            if len(group) == 1:
+            elif not isinstance(error, Exception):
+                raise error
+            elif len(group) == 1:
                 finished = [(group[0], _describe(error))]
             else:
                 finished = []
-                waiting.extendleft(reversed(_halves(group)))
+                waiting.extendleft([group[middle:], group[:middle]])
+            if error is not None and is_out_of_memory(error):
+                self.fits[workload] = middle
+                _release_memory(error)
         yield [self._encode(*pair) for pair in finished]
 
     def render(self, group: list[Job], inputs: Mapping[str, bytes]) -> list[Outcome]:
@@ -91,49 +92,36 @@ class Replica:
                 copies[path] = Path(folder, str(number), bare_name(path))  # The saved settings hold this name.
                 copies[path].parent.mkdir()
                 copies[path].write_bytes(data)
-            return [outcome for outcomes in self.render_all([group], copies) for outcome in outcomes]
+            local = [_with_copies(job, copies) for job in group]
+            outcomes = chain.from_iterable(self.render_all([local]))  # in the group's order
+            return [outcome._replace(job=job) for job, outcome in zip(group, outcomes, strict=True)]
 
-    @contextmanager
-    def _rendering(self, group: list[Job], copies: Mapping[str, Path]) -> Iterator[Future[Any]]:
-        """If the block is left early, as by Ctrl-C, the call is cancelled."""
-        with self.one_at_a_time:
-            future = self._submit(group, copies)
-            try:
-                yield future
-            finally:
-                future.cancel()
-                wait([future])
-
-    def _submit(self, group: list[Job], copies: Mapping[str, Path]) -> Future[Any]:
-        per_job = [map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))) for job in group]
-        arguments = per_job[0] | {"step_cache": self.setup.step_cache}
+    def _submit(self, group: list[Job]) -> tuple[Future[Any], Workload | None]:
+        """The group's call, and the workload of one of its samples if it could be planned."""
+        arguments = group[0].arguments | {"step_cache": self.setup.step_cache}
         for name in varying_arguments(group[0]):
-            arguments[name] = [job_arguments[name] for job_arguments in per_job]
+            arguments[name] = [job.arguments[name] for job in group]
 
         ended: Future[Any] = Future()
+        workload = None
         try:
             pipeline = self._pipeline_for(group[0].pipeline)
+            plan = pipeline.plan(**arguments)
+            workload = plan.workload._replace(samples=1)
+            if len(group) > self.fits.get(workload, len(group)):
+                raise ValueError("So many samples of this size have run out of memory before.")
             if pipeline.transformer.ranks is None:
-                return pipeline.submit(**arguments)
+                return pipeline.submit(plan), workload
             ended.set_result(pipeline(**arguments))  # With `parallel`, nothing runs in the background.
         except Exception as error:
             ended.set_exception(error)
-        return ended
+        return ended, workload
 
     def _pipeline_for(self, mode: str) -> Any:
         if mode not in self.pipelines:
             self.pipelines[mode] = pipeline_class(mode).from_pipe(self.loaded)
             self.pipelines[mode].set_progress_bar_config(disable=True)
         return self.pipelines[mode]
-
-    def _recover(self, group: list[Job], error: BaseException) -> None:
-        if not isinstance(error, Exception):
-            raise error
-        if is_out_of_memory(error):
-            self.fits[shape_of(group[0])] = len(_halves(group)[0])
-            error.__traceback__ = error.__context__ = error.__cause__ = None  # They hold the call's tensors.
-            gc.collect()
-            torch.cuda.empty_cache()
 
     def _encode(self, job: Job, result: Any) -> Outcome:
         if isinstance(result, str):
@@ -147,9 +135,14 @@ class Replica:
         return Outcome(job, files, result.settings[0])
 
 
-def _halves(group: list[Job]) -> list[list[Job]]:
-    middle = (len(group) + 1) // 2
-    return [group[:middle], group[middle:]]
+def _with_copies(job: Job, copies: Mapping[str, Path]) -> Job:
+    return dataclasses.replace(job, arguments=map_inputs(job.arguments, lambda _, path: str(copies.get(path, path))))
+
+
+def _release_memory(error: BaseException) -> None:
+    error.__traceback__ = error.__context__ = error.__cause__ = None  # They hold the call's tensors.
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _describe(error: BaseException) -> str:

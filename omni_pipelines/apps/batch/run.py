@@ -1,8 +1,8 @@
 """Runs a batch: plans what is missing, renders it here or on a cluster, and records each result as it comes."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -104,18 +104,20 @@ def render_batch(
 
     setup = Setup(os.fspath(model) if is_named else model, load_options, step_cache and cache, metadata)
     resumed_dtypes = None if overwrite else recorded_dtypes(target, (job.name for job in checked))
-    setup, origin = _identified(setup, {"cache": cache, "metadata": metadata}, ray_address, resumed_dtypes)
-    store = Folder(target, part)
-    with store.locked():
+    with ExitStack() as stack:
+        if ray_address is not None:
+            stack.enter_context(cluster.connected(ray_address))
+        setup, origin = _identified(setup, {"cache": cache, "metadata": metadata}, ray_address, resumed_dtypes)
+        store = Folder(target, part)
+        stack.enter_context(store.locked())
         manifest = Manifest(store, origin, checked, overwrite=overwrite)
         own_jobs = part.select(manifest.jobs) if part else manifest.jobs
         pending = manifest.plan(own_jobs)
         # Group before removing the finished jobs, so that a resumed run forms the same batches.
         groups = [[job for job in group if job.name in pending] for group in group_jobs(own_jobs, batch_size)]
         outcomes = _outcomes(setup, list(filter(None, groups)), workers, ray_address)
-        with closing(outcomes), _published(manifest):
-            counts = {"done": len(own_jobs) - len(pending), "total": len(own_jobs)}
-            failed = _reported(_recorded(manifest, outcomes, **counts), progress, **counts)
+        with closing(outcomes), manifest.published():
+            failed = _record_all(manifest, outcomes, progress, done=len(own_jobs) - len(pending), total=len(own_jobs))
             pruned = manifest.prune() if prune else []
     rendered = [target / job.name for job in own_jobs if job.name in pending and job.name not in failed]
     skipped = [target / job.name for job in own_jobs if job.name not in pending]
@@ -127,14 +129,14 @@ def _identified(
 ) -> tuple[Setup, Origin]:
     """Identifies the model, and binds the setup to its weights. Unless a dtype is asked for, a batch keeps its own."""
     identify = partial(identify_model, setup.model, **setup.load_options)
-    identity = identify() if ray_address is None else cluster.on_cluster(ray_address, identify)
+    identity = identify() if ray_address is None else cluster.on_cluster(identify)
     keyed = options | identity.approximations
     weights = identity.weights
-    if not isinstance(setup.model, str):
+    if isinstance(setup.model, str):
+        version_1 = Version1.of_named(setup.model, keyed, setup.load_options)
+    else:
         version_1 = Version1.of_loaded(setup.model.name_or_path or "", keyed, identity.names | weights | keyed)
-        return setup, Origin(keyed, weights, identity.names, version_1)
 
-    version_1 = Version1.of_named(setup.model, keyed, setup.load_options)
     if identity.has_default_dtype and resumed_dtypes and resumed_dtypes != weights["dtype"]:
         weights = weights | {"dtype": resumed_dtypes}
         torch_dtype = {"default": resumed_dtypes["transformer"], "vae": resumed_dtypes["vae"]}
@@ -150,44 +152,22 @@ def _outcomes(
     if workers is None and ray_address is None:
         yield from Replica(setup).render_all(groups)
     else:
-        yield from cluster.render_on_ray(setup, groups, workers, ray_address)
+        yield from cluster.render_on_ray(setup, groups, workers)
 
 
-@contextmanager
-def _published(manifest: Manifest) -> Iterator[None]:
-    manifest.publish(compact=True)
-    try:
-        yield
-    except BaseException:
-        with suppress(OSError):  # The appended entries are enough for a rerun to resume.
-            manifest.publish(compact=True)
-        raise
-    manifest.publish(compact=True)
-
-
-def _recorded(manifest: Manifest, outcomes: Iterable[list[Outcome]], done: int, total: int) -> Iterator[JobResult]:
-    """A whole group is recorded before any of it is reported, so an error in `progress` loses no finished work."""
-    for group in outcomes:
-        recorded = [manifest.record(outcome) for outcome in group]
-        manifest.publish_if_due()
-        for outcome in recorded:
-            done += 1
-            files = [manifest.folder.path / name for name in outcome.files]
-            yield JobResult(outcome.job, files, outcome.error, done, total)
-
-
-def _reported(
-    results: Iterable[JobResult], progress: bool | Callable[[JobResult], object], done: int, total: int
+def _record_all(
+    manifest: Manifest, outcomes: Iterable[list[Outcome]], progress: Any, done: int, total: int
 ) -> dict[str, str]:
-    """Returns the failures."""
+    """Returns the failures. A group is recorded before it is reported, so an error in `progress` loses no work."""
     failed = {}
-    shows_bar = bool(progress) and not callable(progress)
-    with tqdm(total=total, initial=done, unit="job", smoothing=0.05, disable=not shows_bar) as bar:
-        for result in results:
-            if result.error is not None:
-                failed[result.job.name] = f"{result.job.place}: {result.error}"
-                bar.set_postfix(failed=len(failed), refresh=False)
-            bar.update()
-            if callable(progress):
-                progress(result)
+    with tqdm(total=total, initial=done, unit="job", smoothing=0.05, disable=callable(progress) or not progress) as bar:
+        for group in outcomes:
+            for job, files, _, error in manifest.record(group):
+                done += 1
+                if error is not None:
+                    failed[job.name] = f"{job.place}: {error}"
+                    bar.set_postfix(failed=len(failed), refresh=False)
+                bar.update()
+                if callable(progress):
+                    progress(JobResult(job, [manifest.folder.path / name for name in files], error, done, total))
     return failed

@@ -58,7 +58,7 @@ class TuneCache(Placement):
             print('cache-dit is not tried, since it is not installed: pip install "omni-pipelines[cache-dit]"')
         floor = tuner.Floor(self.min_psnr, self.min_ssim)
         tuning = tuner.tune(pipeline, prompts, arguments, floor, print)
-        height, width, _ = tuning.references[0].shape
+        _, height, width, _ = tuning.held_out.videos[0].shape
         unit = "frames" if self.frames > 1 else "frame"
         title = f"{source_name(self.model)}, {width}×{height}, {self.frames} {unit}, {tuning.steps} steps"
         for path in tuner_report.write_report(self.output, tuning, floor, title):

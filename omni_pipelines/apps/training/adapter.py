@@ -61,9 +61,6 @@ class Adapter:
         config = {f"transformer.{name}": value for name, value in self.config.items()}
         write_adapter(folder, None, tensors, config, {"omni_training": json.dumps(record)})
 
-    def load(self, file: Path) -> None:
-        self.assign(read_weights(file))
-
 
 def read_weights(file: Path) -> dict[str, Tensor]:
     tensors, _ = read_adapter(file)

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from omni_models.vae.wan import encode_video
+from omni_pipelines import Cosmos3Pipeline
 from omni_pipelines.apps.training.buckets import bucket_of
 from omni_pipelines.apps.training.examples import Found, find_examples
 from omni_pipelines.apps.training.indexes import Example
@@ -18,7 +17,7 @@ from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import fault_report
 from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.media.files import file_digest, file_version, json_digest, replacing
-from omni_pipelines.media.fit import as_vae_input, fit
+from omni_pipelines.media.fit import fit
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.checkpoint import Checkpoint
@@ -62,24 +61,22 @@ def checked_samples(
 ) -> tuple[list[Sample], int]:
     """A sample for each example, and the number of videos that `max_frames` cuts."""
     samples: dict[Example, Sample] = {}
-    cut: list[Example] = []
+    was_cut: dict[Example, bool] = {}
 
     def faults() -> Iterator[object]:
         yield from {str(fault): fault for fault in found.faults}.values()  # A folder's fault comes with each file.
         for example in dict.fromkeys(found.examples):
             try:
-                samples[example], was_cut = _checked(example, checkpoint, settings)
+                samples[example], was_cut[example] = _checked(example, checkpoint, settings)
             except (ValueError, OSError) as error:
                 names_its_file = isinstance(error, OSError) or example.path in getattr(error, "parts", ())
                 yield error if names_its_file else Message("{}: {}", example.path, error)
-            else:
-                cut.extend([example] * was_cut)
 
     if report := fault_report(faults()):
         raise ArgumentError("{}", report)
     if not samples:
         raise ValueError(f"{data} has no images or videos to train on. {found.summary()}")
-    return [samples[example] for example in found.examples], len(cut)
+    return [samples[example] for example in found.examples], sum(was_cut.values())
 
 
 def _checked(example: Example, checkpoint: Checkpoint, settings: TrainingSettings) -> tuple[Sample, bool]:
@@ -130,8 +127,8 @@ def _content_of(path: Path, version: object) -> str:
 class LatentsCache:
     """A file for each sample, which is written at its first use. So memory does not grow with the data set."""
 
-    def __init__(self, vae: AutoencoderKLWan, folder: Path) -> None:
-        self.vae = vae
+    def __init__(self, pipeline: Cosmos3Pipeline, folder: Path) -> None:
+        self.pipeline = pipeline
         self.folder = folder
 
     def latents_of(self, sample: Sample) -> Tensor:
@@ -145,8 +142,7 @@ class LatentsCache:
                 partial.write_bytes(save({"latents": latents}))  # `save_file` would not raise an OSError.
         return load_file(path)["latents"]
 
-    @torch.no_grad()
     def _encode(self, sample: Sample) -> Tensor:
         frames = [read_image(sample.path)] if sample.frames is None else read_video(sample.path).at(sample.frames)
-        pixels = as_vae_input(fit(frame, sample.height, sample.width) for frame in frames)
-        return encode_video(self.vae, pixels).cpu().contiguous()
+        video = torch.stack([fit(frame, sample.height, sample.width) for frame in frames])
+        return self.pipeline.encode(video[None]).cpu().contiguous()

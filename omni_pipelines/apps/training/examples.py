@@ -6,15 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from omni_pipelines.apps.training.indexes import (
-    INDEX_NAMES,
-    Example,
-    caption_of,
-    columns_in,
-    examples_in,
-    index_rows,
-    path_in,
-)
+from omni_pipelines.apps.training import indexes
+from omni_pipelines.apps.training.indexes import Example
 from omni_pipelines.apps.training.layout import Folders, files_in, names_a_held_out_split, names_the_training_split
 from omni_pipelines.apps.training.run_folder import holds_a_run
 from omni_pipelines.apps.training.settings import TrainingSettings
@@ -55,19 +48,18 @@ def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Found
     """In an order that depends only on the files' names: the indexes' rows, and then the other files."""
     if not data.exists():
         raise FileNotFoundError(f"There is no folder or file {data}.")
+    finder = _Finder(data.parent if data.is_file() else data, settings)
     if data.is_file():
-        finder = _Finder(data.parent, settings)
         finder.add_indexes([data])
         return finder.found
     if data.resolve().is_relative_to(output.resolve()):
         raise ValueError(f"The output folder {output} holds the data. Choose another.")
 
     files = files_in(data, is_skipped=lambda folder: folder.resolve() == output.resolve() or holds_a_run(folder))
-    indexes = [path for path in files if path.name.lower() in INDEX_NAMES]
-    if settings.caption_column and not indexes:
+    index_files = [path for path in files if path.name.lower() in indexes.INDEX_NAMES]
+    if settings.caption_column and not index_files:
         raise ArgumentError("`caption_column` needs a metadata.jsonl, .csv or .parquet, and {} has none.", data)
-    finder = _Finder(data, settings)
-    finder.add_indexes(indexes)
+    finder.add_indexes(index_files)
     finder.add_unlisted(files)
     return finder.found
 
@@ -81,12 +73,12 @@ class _Finder:
         self._listed: set[str] = set()
         self._first_listed: dict[tuple[str, range | None], tuple[Path, set[str]]] = {}  # its index, and the captions
 
-    def add_indexes(self, indexes: list[Path]) -> None:
-        for index in indexes:
+    def add_indexes(self, files: list[Path]) -> None:
+        for index in files:
             self._index_of_folder[index.parent] = index
             if names_the_training_split(index.parent.name):  # cosmos-framework's videos may lie beside train/.
                 self._index_of_folder.setdefault(index.parent.parent, index)
-            for row in index_rows(index, self.settings):
+            for row in indexes.index_rows(index, self.settings):
                 try:
                     self._add_row(row, index)
                 except ValueError as error:
@@ -113,15 +105,15 @@ class _Finder:
             require_within("examples", len(self.found.examples), self.folders.root)
 
     def _add_row(self, row: Row, index: Path) -> None:
-        columns = columns_in(row.cells)
-        path = path_in(columns, index.parent)
+        columns = indexes.columns_in(row.read())
+        path = indexes.path_in(columns, index.parent)
         self._listed.add(_identity_of(path))
         if self._is_held_out(index) or self._is_held_out(path):
             return
         if names_a_held_out_split(str(columns.get("split"))):
             self.found.left_out[f"whose `split` is {columns['split']}"] += 1
             return
-        for example in examples_in(columns, index.parent, self.settings):
+        for example in indexes.examples_in(columns, index.parent, self.settings):
             if not self._is_duplicate(example, index):
                 self._add(example)
 
@@ -139,9 +131,7 @@ class _Finder:
     def _add_file(self, path: Path, caption_file: Path | None) -> None:
         if self._is_held_out(path):
             return
-        index = next(
-            (self._index_of_folder[folder] for folder in path.parents if folder in self._index_of_folder), None
-        )
+        index = next(filter(None, map(self._index_of_folder.get, path.parents)), None)
         if self.settings.instance_prompt is not None:
             if index is not None and caption_file is None:
                 raise ValueError(f"{path} is not in {index}. List it there, or give that file as the data.")
@@ -177,7 +167,7 @@ class _Finder:
     def _read_caption(self, file: Path) -> str:
         content = read_prompt_file(file)
         try:
-            return caption_of(content, self.settings)
+            return indexes.caption_of(content, self.settings)
         except ValueError as error:
             raise ArgumentError("{}: {}", file, error) from None
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +23,14 @@ class Example(NamedTuple):
 
 
 def index_rows(index: Path, settings: TrainingSettings) -> Iterator[Row]:
-    return read_table(index, Layout("file_name", _score_header, partial(_caption_positions, settings)))
+    def caption_positions(headers: list[str]) -> list[int]:
+        return [number for number, header in enumerate(headers) if spelling_of(header) in _caption_columns(settings)]
+
+    return read_table(index, Layout("file_name", _score_header, caption_positions))
 
 
 def columns_in(cells: Any) -> dict[str, Any]:
     """A row's cells by the plain spelling of their headers, without the empty ones."""
-    if isinstance(cells, ValueError):
-        raise cells
     if not isinstance(cells, Mapping):
         raise ValueError("It should be an object.")
     given = {str(header): value for header, value in cells.items() if value is not None}
@@ -64,10 +64,6 @@ def caption_of(content: str | dict[str, Any], settings: TrainingSettings) -> str
 def _score_header(headers: list[str]) -> int:
     names = set(map(spelling_of, headers))
     return 0 if names.isdisjoint(_PATH_COLUMNS) else len(names & {*_PATH_COLUMNS, *_CAPTION_COLUMNS})
-
-
-def _caption_positions(settings: TrainingSettings, headers: list[str]) -> list[int]:
-    return [index for index, header in enumerate(headers) if spelling_of(header) in _caption_columns(settings)]
 
 
 def _caption_columns(settings: TrainingSettings) -> list[str]:

@@ -70,9 +70,9 @@ def adopt_files(record: dict[str, Any], folder: RunFolder, samples: list[Sample]
         return
     own = read_record(folder.path)
     if own is not None and own.keys() == record.keys():  # Version 1 noted no digests, so added keys are the only sign.
-        folder.files.adopt(folder.path / RECORD)
+        folder.adopt(folder.path / RECORD)
     if _is_a_checkpoints_adapter(folder.path / ADAPTER_FILE, folder.checkpoints()):
-        folder.files.adopt(folder.path / ADAPTER_FILE)
+        folder.adopt(folder.path / ADAPTER_FILE)
     _adopt_latents(record, folder, samples)
 
 

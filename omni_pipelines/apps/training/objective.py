@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_kernels.transfer import send
 from omni_models.cosmos3.inputs import Branch
-from omni_pipelines import Cosmos3ImagePipeline
+from omni_pipelines import Cosmos3ImagePipeline, InputProcessor
 from omni_pipelines.apps.training.data_set import Sample
 from omni_pipelines.apps.training.draws import Draw
 from omni_pipelines.cosmos3.conditioning.frames import vision_segment
@@ -33,7 +33,7 @@ class Objective:
         self.transformer = pipeline.transformer
         self.device = pipeline.device
         self.checkpoint = pipeline.checkpoint
-        self.tokenizer = pipeline._current_tokenizer()
+        self.tokenizer = InputProcessor(pipeline.text_tokenizer)
         self.cached_text = Cosmos3StateAdapter(pipeline.sessions, None, self.transformer, self.device)
 
     def loss(self, items: Sequence[Item]) -> Tensor:

@@ -15,8 +15,7 @@ from safetensors.torch import load_file, save
 
 from omni_pipelines import CheckpointError
 from omni_pipelines.apps.training.adapter import ADAPTER_FILE, Adapter, read_weights
-from omni_pipelines.apps.training.own_files import OwnFiles
-from omni_pipelines.media.files import json_digest, replacing, require_writable
+from omni_pipelines.media.files import file_digest, json_digest, replacing, require_writable, unused_kept_path
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import parse_json
 
@@ -26,6 +25,7 @@ LOSS_PLOT = "loss.png"
 LATENTS = ".latents"
 _OPTIMIZER = "optimizer.state"  # It is safetensors too. Under that suffix it would be taken for a second adapter.
 _PARTIAL = ".partial-checkpoint"
+_WRITTEN = ".written"  # the digest of each file that a run wrote here, one on a line
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -63,7 +63,6 @@ class RunFolder:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path = path
         self.identity = json.loads(json.dumps(identity))
-        self.files = OwnFiles(path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -103,8 +102,26 @@ class RunFolder:
             listed = Message.join(", ", [Message("`{}` ({!r} then)", name, record.get(name)) for name in differing])
             raise ArgumentError("{} holds a run that differs in {}. Choose another folder.", self.path, listed)
 
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields a temporary path. A file of this name that somebody else wrote or edited moves to `kept/`."""
+        path = self.path / name
+        with replacing(path) as partial:
+            yield partial
+            self.adopt(partial)  # before the file gets its name, so that a crash cannot disown it
+            is_ours = path.is_file() and file_digest(path) in (self.path / _WRITTEN).read_text(errors="replace")
+            if path.exists() and not is_ours:
+                self._keep(path)
+
+    def adopt(self, path: Path) -> None:
+        with (self.path / _WRITTEN).open("a") as written:
+            written.write(f"{file_digest(path)}\n")
+
+    def _keep(self, path: Path) -> None:
+        path.rename(unused_kept_path(self.path, path.relative_to(self.path)))
+
     def save_record(self, losses: list[float]) -> None:
-        with self.files.writing(RECORD) as partial:
+        with self.writing(RECORD) as partial:
             partial.write_text(json.dumps(self._record(losses), indent=1))
 
     def save_checkpoint(
@@ -129,12 +146,12 @@ class RunFolder:
             return
         for path in list(checkpoint.iterdir()):
             if path.name not in (ADAPTER_FILE, _OPTIMIZER, RECORD):
-                self.files.keep(path)
+                self._keep(path)
         shutil.rmtree(checkpoint.rename(self.path / _PARTIAL))
 
     def restore(self, adapter: Adapter, optimizer: torch.optim.Optimizer) -> None:
         latest = self.checkpoints()[-1]
-        adapter.load(latest / ADAPTER_FILE)
+        adapter.assign(read_weights(latest / ADAPTER_FILE))
         try:
             tensors = load_file(latest / _OPTIMIZER)
         except (SafetensorError, OSError) as error:
@@ -149,7 +166,7 @@ class RunFolder:
         """The last checkpoint's adapter becomes the result. The latents go, since a VAE turns them back into photos."""
         last = self.checkpoints()[-1] / ADAPTER_FILE
         read_weights(last)  # A damaged one must not replace a good result.
-        with self.files.writing(ADAPTER_FILE) as partial:
+        with self.writing(ADAPTER_FILE) as partial:
             shutil.copyfile(last, partial)
         self.save_record(losses)
         for folder in (self.path / LATENTS).glob("[0-9a-f]" * 32):

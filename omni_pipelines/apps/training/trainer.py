@@ -40,7 +40,7 @@ class Trainer:
         self.adapter = Adapter(pipeline.transformer, settings)
         self.weights = list(self.adapter.weights.values())
         self.objective = Objective(pipeline)
-        self.latents = LatentsCache(pipeline.vae, folder.latents)
+        self.latents = LatentsCache(pipeline, folder.latents)
         self.optimizer = torch.optim.AdamW(
             self.weights,
             settings.learning_rate,
@@ -116,10 +116,10 @@ class Trainer:
             return
         if step and (is_last or step % settings.checkpointing_steps == 0):
             self.folder.save_checkpoint(self.adapter, self.optimizer, losses, settings.checkpoints_total_limit)
-            with self.folder.files.writing(LOSS_PLOT) as partial:
+            with self.folder.writing(LOSS_PLOT) as partial:
                 write_loss_plot(partial, losses)
         is_due = is_last or step % (settings.validation_steps or settings.checkpointing_steps) == 0
         if is_due and settings.num_validation_images:
             grid = validation_grid(self.pipeline, settings, self.samples[0])
-            with self.folder.files.writing(f"validation/step-{step:06}.png") as partial:
+            with self.folder.writing(f"validation/step-{step:06}.png") as partial:
                 write_image(grid, partial, None)

@@ -62,8 +62,9 @@ def _plot(tuning: Tuning, floor: Floor, title: str) -> Figure:
 
 def _sheet(tuning: Tuning) -> Figure:
     candidate, score = tuning.checks[-1]
-    rows = list(zip(tuning.check_prompts, tuning.references, score.stills, strict=True))[:_SHEET_ROWS]
-    height, width, _ = tuning.references[0].shape
+    references = [video[-1] for video in tuning.held_out.videos]
+    rows = list(zip(tuning.held_out.prompts, references, score.stills, strict=True))[:_SHEET_ROWS]
+    height, width, _ = references[0].shape
     figure = Figure((10, 0.4 + 3 * len(rows) * height / width), layout="constrained")
     grid = figure.subplots(len(rows), 3, squeeze=False)
     for cells, (prompt, reference, still) in zip(grid, rows, strict=True):
@@ -72,7 +73,7 @@ def _sheet(tuning: Tuning) -> Figure:
             axes.imshow(pixels)
             axes.set(xticks=[], yticks=[])
         cells[0].set_ylabel(textwrap.fill(str(prompt), 28, max_lines=3), size=8, parse_math=False)
-    headings = ("no cache", f"{candidate.method} {candidate.label}", "difference × 8")
+    headings = ("no cache", str(candidate), "difference × 8")
     for axes, heading in zip(grid[0], headings, strict=True):
         axes.set_title(heading)
     return figure

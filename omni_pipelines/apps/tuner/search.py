@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from skimage.metrics import structural_similarity
+from skimage.metrics import mean_squared_error, structural_similarity
 
 from omni_pipelines import Cosmos3Pipeline, step_cache_settings
 
@@ -19,6 +19,9 @@ class Candidate:
     method: str
     label: str
     step_cache: dict[str, Any]  # as a step-cache file holds it
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.label}"
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,7 @@ class Tuning:
     checks: list[tuple[Candidate, Score]]  # on the held-out prompts, fastest first, until one passed
     winner: Candidate | None
     steps: int
-    check_prompts: Sequence[Any]
-    references: list[np.ndarray]  # their last frames without a cache
+    held_out: "Bench"
 
 
 def has_cache_dit() -> bool:
@@ -117,7 +119,7 @@ class Bench:
 
 def psnr(video: np.ndarray, reference: np.ndarray) -> float:
     """Both are uint8 [frames, height, width, 3]."""
-    error = np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in zip(video, reference, strict=True)])
+    error = np.mean([mean_squared_error(a, b) for a, b in zip(video, reference, strict=True)])
     return float(10 * np.log10(255**2 / error)) if error else IDENTICAL
 
 
@@ -134,28 +136,21 @@ def tune(
     say: Callable[[str], None],
 ) -> Tuning:
     """Ranks the candidates on every other prompt, and checks the fastest on the held-out ones."""
-    warm_up = pipeline(prompts[0], **arguments)
-    steps = warm_up.stats.steps
-    layers = pipeline.transformer.spec.num_hidden_layers
+    steps = pipeline(prompts[0], **arguments).stats.steps  # This call also warms up.
     choosing = Bench(pipeline, prompts[::2], arguments, 0)
     trials = []
-    for candidate in candidates(steps, layers):
+    for candidate in candidates(steps, pipeline.transformer.spec.num_hidden_layers):
         score = choosing.score(candidate.step_cache)
         trials.append((candidate, score))
-        say(f"{candidate.method} {candidate.label}: {score}")
+        say(f"{candidate}: {score}")
 
-    checking = Bench(pipeline, prompts[1::2], arguments, len(prompts))
+    held_out = Bench(pipeline, prompts[1::2], arguments, len(prompts))
     checks = []
-    winner = None
     for candidate, score in sorted(trials, key=lambda trial: -trial[1].speedup):
         if floor.admits(score) and score.speedup > 1.05:  # A smaller speedup is within timing noise.
-            check = checking.score(candidate.step_cache)
+            check = held_out.score(candidate.step_cache)
             checks.append((candidate, check))
-            passed = floor.admits(check)
-            verdict = "passes" if passed else "fails"
-            say(f"{candidate.method} {candidate.label} {verdict} its check: {check}")
-            if passed:
-                winner = candidate
-                break
-    references = [video[-1] for video in checking.videos]
-    return Tuning(trials, checks, winner, steps, checking.prompts, references)
+            say(f"{candidate} {'passes' if floor.admits(check) else 'fails'} its check: {check}")
+            if floor.admits(check):
+                return Tuning(trials, checks, candidate, steps, held_out)
+    return Tuning(trials, checks, None, steps, held_out)

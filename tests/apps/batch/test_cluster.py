@@ -12,7 +12,7 @@ from omni_pipelines import read_metadata, render_batch
 from omni_pipelines.apps.batch.cluster import LOCAL_ENVIRONMENT
 from omni_pipelines.media.files import file_digest
 from tests.helpers.batches import assert_same_images, manifest
-from tests.helpers.processes import omni, status_of
+from tests.helpers.processes import omni, running, status_of
 
 
 def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
@@ -55,13 +55,6 @@ def _connections(process):
         return []
 
 
-def run_with_local_environment(script, *arguments):
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.run(
-        command, env=os.environ | LOCAL_ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-
-
 def test_joining_a_cluster_whose_workers_cannot_see_the_inputs(folder_of, tmp_path):
     """The job's file is removed as soon as the driver has read it for sending."""
     script = """
@@ -80,13 +73,17 @@ class Vanishing(type(Path())):
 cluster.Path = Vanishing
 head = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
 job = {"prompt": "a", "image": first, "frames": 5, "width": 32, "height": 32, "steps": 2}
-print(render_batch(job, out, model, ray_address=head.address))
-head.shutdown()
+try:
+    print(render_batch(job, out, model, ray_address=head.address))
+finally:
+    head.shutdown()
 """
     Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
-    assert "1 rendered" in run_with_local_environment(
-        script, tmp_path / "first.png", tmp_path / "out", folder_of("nano")
-    )
+    (tmp_path / "driver.py").write_text(script)
+    arguments = (tmp_path / "first.png", tmp_path / "out", folder_of("nano"))
+    with running(str(tmp_path / "driver.py"), *arguments, environment=LOCAL_ENVIRONMENT) as process:
+        assert status_of(process) == 0, process.said()
+        assert "1 rendered" in process.said()
     assert not (tmp_path / "first.png").exists()
 
 
@@ -103,4 +100,5 @@ sys.addaudithook(refuse)
 get_cloud_from_metadata_requests()
 print("finished")
 """
-    assert run_with_local_environment(script).split() == ["finished"]
+    said = subprocess.check_output([sys.executable, "-c", script], env=os.environ | LOCAL_ENVIRONMENT, text=True)
+    assert said.split() == ["finished"]

@@ -89,6 +89,13 @@ def test_the_batch_is_halved_when_memory_runs_out_and_stays_so(pipe, tmp_path):
     assert_same_images(tmp_path / "halved", tmp_path / "whole")
 
 
+def test_running_out_of_memory_counts_for_the_size_whatever_the_other_settings(pipe, tmp_path):
+    jobs = [{"prompt": "a", "count": 4, **SMALL, **other} for other in ({}, {"guidance": 2}, {"width": 16})]
+    sizes = batch_sizes(pipe, fail_above=2)
+    assert not render_batch(jobs, tmp_path, pipe).failed
+    assert sizes == [4, *[2] * 12, 4, *[2] * 6]  # three steps for each call that fits
+
+
 def test_a_killed_run_resumes_to_the_same_files(folder_of, tmp_path):
     (tmp_path / "jobs.txt").write_text("".join(f"cube number {n}\n" for n in range(40)))
     flags = [str(tmp_path / "jobs.txt"), "-m", str(folder_of("nano")), "--width", "32", "--height", "32"]

@@ -170,4 +170,4 @@ def test_latents_follow_the_whole_file(data, ours, tmp_path):
     image.save(data / "a.bmp")
     assert samples_in(data, instance_prompt="a", resolution=32)[0].pixels_key != before.pixels_key
     with pytest.raises(ValueError, match="has changed since the run began"):
-        LatentsCache(ours("nano").vae, tmp_path / "latents").latents_of(before)
+        LatentsCache(ours("nano"), tmp_path / "latents").latents_of(before)

@@ -15,9 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from omni_models.cosmos3.prefill import TextTower
 from omni_models.loading.files import CheckpointError
-from omni_pipelines import load_jobs, render_batch, train_lora
+from omni_pipelines import Cosmos3Pipeline, load_jobs, render_batch, train_lora
 from omni_pipelines.apps.cli import main
-from omni_pipelines.apps.training import data_set
 from omni_pipelines.apps.training.adapter import Adapter
 from omni_pipelines.apps.training.data_set import Sample, read_data_set
 from omni_pipelines.apps.training.draws import Draw, draw_for, sample_at
@@ -156,8 +155,8 @@ def test_the_result_loads_here_and_in_stock_diffusers_with_its_alpha(folder_of, 
 
 @pytest.mark.parametrize(("budget", "prefills"), [(2**30, 2), (0, 5)])
 def test_latents_are_encoded_once_and_text_within_its_budget(folder_of, data, tmp_path, monkeypatch, budget, prefills):
-    calls, encode, prefill = [], data_set.encode_video, TextTower.prefill
-    monkeypatch.setattr(data_set, "encode_video", lambda *args: calls.append("encode") or encode(*args))
+    calls, encode, prefill = [], Cosmos3Pipeline.encode, TextTower.prefill
+    monkeypatch.setattr(Cosmos3Pipeline, "encode", lambda *args: calls.append("encode") or encode(*args))
     monkeypatch.setattr(TextTower, "prefill", lambda *args: calls.append("prefill") or prefill(*args))
     train_lora(folder_of("nano"), data, tmp_path / "out", **QUICK, caption_dropout=0, text_cache_bytes=budget)
     assert (calls.count("encode"), calls.count("prefill")) == (3, prefills)
@@ -178,20 +177,15 @@ def test_ways_to_save_memory_give_the_same_adapter(folder_of, data, tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(folder_of, data, tmp_path):
-    command = [
-        "train",
-        data,
-        "-m",
-        folder_of("nano"),
-        *flags(QUICK | {"max_train_steps": 60, "checkpointing_steps": 5}),
-    ]
+    settings = QUICK | {"max_train_steps": 40, "checkpointing_steps": 10}
+    command = ["train", data, "-m", folder_of("nano"), *flags(settings)]
     with omni(*command, "-o", tmp_path / "killed"):
         until((tmp_path / "killed/checkpoint-10").exists)
     assert not (tmp_path / "killed" / RESULT).exists()
     for name in ("killed", "unbroken"):
         with omni(*command, "-o", tmp_path / name) as process:
             assert status_of(process) == 0, process.said()
-            assert (" 0/60" in process.said()) == (name == "unbroken")
+            assert (" 0/40" in process.said()) == (name == "unbroken")
     assert torch.equal(weights_in(tmp_path / "killed"), weights_in(tmp_path / "unbroken"))
 
 
@@ -276,7 +270,7 @@ def test_a_finished_folder_holds_no_latents_and_no_path_and_is_not_worked_on_aga
     assert {path.name for path in files if path.suffix == ".safetensors"} == {RESULT}
     for folder in (tmp_path, folder_of("nano").parent):
         assert not [path for path in files if bytes(folder) in path.read_bytes()]
-    monkeypatch.delattr(data_set, "encode_video")
+    monkeypatch.delattr(Cosmos3Pipeline, "encode")
     assert train().losses == losses
     assert not (tmp_path / "out/kept").exists()
 
@@ -354,7 +348,8 @@ def test_a_batchs_folder_trains_as_it_is(ours, tmp_path):
     jobs = load_jobs([{"prompt": "a red cube", "name": "cubes/a", "colour": "red"}, {"prompt": "a cone"}], steps=1)
     render_batch(jobs, tmp_path / "set", ours("mini"), progress=False)
     assert {x.caption for x in samples_in(tmp_path / "set")} == {"a red cube", "a cone"}
-    assert main(["train", str(tmp_path / "set"), "--output_dir", str(tmp_path / "out"), "--num_train_epochs", "5"]) == 0
+    settings = {"output_dir": tmp_path / "out", "num_train_epochs": 5, "num_validation_images": 0, "resolution": 32}
+    assert main(["train", str(tmp_path / "set"), *flags(settings)]) == 0
     assert json.loads((tmp_path / "out/training.json").read_text())["steps"] == 2
 
 

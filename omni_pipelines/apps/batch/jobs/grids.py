@@ -1,6 +1,7 @@
 """Multiplies a row's `grid` out. It works on the cells as they were written."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice, product
 from typing import Any
 
@@ -12,17 +13,14 @@ from omni_pipelines.spec.limits import limit, parse_json, require_within
 _ADVICE = '`grid` should give a list of values for each column, as in {"colour": ["red", "blue"], "seed": [1, 2]}.'
 
 
-def has_grid(row: Mapping[Any, Any]) -> bool:
-    return not cells.is_empty(row.get(header_of("grid", row)))
-
-
 def grid_rows(row: Mapping[Any, Any]) -> Iterator[Mapping[Any, Any]]:
     """A row for each combination of the grid's values. The last axis changes fastest."""
-    if not has_grid(row):
+    grid_header = header_of("grid", row)
+    if cells.is_empty(row.get(grid_header)):
         yield row
         return
     others = dict(row)
-    axes = _axes(others.pop(header_of("grid", row)))
+    axes = _axes(others.pop(grid_header))
     for axis in axes:
         own_header = axis if axis in others else header_of(column_of(axis), others)
         if not cells.is_empty(others.pop(own_header, None)):
@@ -32,10 +30,9 @@ def grid_rows(row: Mapping[Any, Any]) -> Iterator[Mapping[Any, Any]]:
 
 
 def _axes(grid: Any) -> dict[str, list[Any]]:
-    try:
-        grid = parse_json(grid) if isinstance(grid, str) else grid
-    except ValueError:
-        raise ValueError(_ADVICE) from None
+    if isinstance(grid, str):
+        with suppress(ValueError):
+            grid = parse_json(grid)
     if not isinstance(grid, Mapping):
         raise ValueError(_ADVICE)
     axes, points = {}, 1

@@ -11,7 +11,6 @@ from omni_pipelines.apps.batch import names
 from omni_pipelines.dialects import cells
 from omni_pipelines.dialects.columns import PROMPT_FILES
 from omni_pipelines.media.download import download, is_web_address
-from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.media.files import digest_of, replacing
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError
@@ -23,7 +22,7 @@ INPUTS = tuple(name for name, setting in SETTINGS.items() if setting.form is Pat
 @dataclass(frozen=True)
 class InputFiles:
     folder: Path  # where relative paths start
-    allow_urls: bool = False
+    allow_urls: bool
 
     def find(self, name: str, written: Any) -> str:
         """The absolute path of the file in the column `name`."""
@@ -43,14 +42,6 @@ class InputFiles:
 
     def has(self, written: str) -> bool:
         return (self.folder / written).exists()
-
-    def is_image(self, path: str) -> bool:
-        return is_still(Path(path))
-
-    def fps_of(self, name: str, path: str) -> float | None:
-        from omni_pipelines.media.read import read_video  # This imports torch, which checking most jobs does not need.
-
-        return read_video(path, name).fps
 
     def resolved(self, values: dict[str, Any]) -> dict[str, Any]:
         """Makes the paths absolute, and reads the prompts that are in files."""

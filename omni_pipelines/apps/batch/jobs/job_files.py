@@ -1,37 +1,34 @@
 """Reads job files into rows of untyped values, each with its location for error messages."""
 
-from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from omni_pipelines.dialects.columns import COLUMNS, PROMPT_STAND_INS, column_of, names_of, near_miss
 from omni_pipelines.dialects.prompt_lists import read_prompt_list
 from omni_pipelines.dialects.tables import TABLE_SUFFIXES, Layout, Row, read_table, read_table_text
 from omni_pipelines.dialects.yaml_files import read_yaml
+from omni_pipelines.spec.limits import limit, require_within
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _SUFFIXES = (".txt", *TABLE_SUFFIXES, *_YAML_SUFFIXES)
 DOCUMENT_SUFFIXES = (".json", ".jsonl", *_YAML_SUFFIXES)  # the kinds of file that cosmos-framework reads
 
 
-def read_rows(path: Path, *, needs_prompt: bool = True) -> Iterator[Row]:
+def read_rows(path: Path, *, needs_prompt: bool = True) -> list[Row]:
     """Without `needs_prompt`, a table's header may name no prompt, since a template makes that."""
-    try:
-        for row in _rows(path, needs_prompt):
-            yield row._replace(file_type=path.suffix.lower())
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply.") from None
-
-
-def _rows(path: Path, needs_prompt: bool) -> Iterator[Row]:
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise ValueError(f"{path}: a job file's name should end in {', '.join(_SUFFIXES)}.")
     if suffix in TABLE_SUFFIXES:
-        return read_table(path, Layout("prompt", partial(_score_header, needs_prompt=needs_prompt), _prompt_columns))
-    text = read_table_text(path)
-    numbered = read_yaml(text, path) if suffix in _YAML_SUFFIXES else read_prompt_list(text)
-    return (Row(f"{path}, line {line}", cells) for line, cells in numbered)
+        rows = read_table(path, Layout("prompt", partial(_score_header, needs_prompt=needs_prompt), _prompt_columns))
+    else:
+        text = read_table_text(path)
+        numbered = read_yaml(text, path) if suffix in _YAML_SUFFIXES else read_prompt_list(text)
+        rows = (Row(f"{path}, line {line}", cells) for line, cells in numbered)
+    first_rows = list(islice(rows, limit("jobs") + 1))
+    require_within("jobs", len(first_rows), path)
+    return first_rows
 
 
 def _score_header(headers: list[str], *, needs_prompt: bool) -> int:

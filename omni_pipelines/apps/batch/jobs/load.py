@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,21 +20,13 @@ from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
 from omni_pipelines.apps.batch.jobs.job_files import read_rows
 from omni_pipelines.apps.batch.jobs.rows import ParsedRow, cells_of, read_row
 from omni_pipelines.dialects import framework
-from omni_pipelines.dialects.columns import (
-    COLUMNS,
-    NO_FIELDS,
-    TEMPLATES,
-    TemplateFields,
-    column_of,
-    columns_of,
-    read_cells,
-)
+from omni_pipelines.dialects.columns import COLUMNS, TEMPLATES, column_of, columns_of, read_cells
 from omni_pipelines.dialects.tables import Row, fault_report
 from omni_pipelines.media.files import digest_of, file_digest
 from omni_pipelines.spec.arguments import suggestion
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, PathLike
-from omni_pipelines.spec.limits import limit, require_within
+from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.modes import mode_for, parameters_of, request_class, suffixes_of
 from omni_pipelines.spec.prompts import json_object
 from omni_pipelines.spec.resolve import layered, resolve, with_size_in_pixels
@@ -60,9 +51,7 @@ def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False,
     """
     resolver = _Resolver(defaults, allow_urls)
     is_single = isinstance(sources, str | os.PathLike | Mapping | Job) or _is_data_frame(sources)
-    all_sources: Any = [sources] if is_single else sources
-    faults = (fault for source in _expand(all_sources) for fault in resolver.add_all(source))
-    if report := fault_report(faults):
+    if report := fault_report(resolver.add_all([sources] if is_single else sources)):
         raise JobFileError("{}", report)
     if not resolver.jobs:
         raise JobFileError("There are no jobs.")
@@ -77,30 +66,14 @@ def _is_data_frame(source: Any) -> bool:
     return hasattr(source, "itertuples")
 
 
-def _expand(sources: Iterable[Any]) -> Iterator[Job | list[Row] | Path]:
-    """Jobs, files, and rows that were given together."""
-    seen = set()
-    for number, source in enumerate(sources, 1):
-        if isinstance(source, Job):
-            yield source if source.place else replace(source, place=f"job {number}")
-        elif isinstance(source, Mapping):
-            yield [Row(f"job {number}", source)]
-        elif _is_data_frame(source):
-            yield list(_data_frame_rows(source))
-        elif not isinstance(source, str | os.PathLike):
-            raise TypeError(f"A job should be a file, a mapping of columns or a Job (got {type(source).__name__}).")
-        else:
-            pattern = os.path.expanduser(source)  # noqa: PTH111
-            matches = [pattern]
-            if not os.path.isfile(pattern):  # noqa: PTH113
-                matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-            files = [Path(match) for match in matches if Path(match).is_file()]
-            if not files:
-                raise FileNotFoundError(f"No job file matches {str(source)[:200]!r}.")
-            for file in files:
-                if file.resolve() not in seen:
-                    seen.add(file.resolve())
-                    yield file
+def _job_files(source: PathLike) -> list[Path]:
+    pattern = os.path.expanduser(source)  # noqa: PTH111
+    if os.path.isfile(pattern):  # noqa: PTH113
+        return [Path(pattern)]
+    matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    if files := [Path(match) for match in matches if Path(match).is_file()]:
+        return files
+    raise FileNotFoundError(f"No job file matches {str(source)[:200]!r}.")
 
 
 def _data_frame_rows(frame: Any) -> Iterator[Row]:
@@ -115,74 +88,78 @@ class _Resolver:
     def __init__(self, defaults: Mapping[str, Any], allow_urls: bool) -> None:
         self.allow_urls = allow_urls
         self.templates = {name: defaults[name] for name in TEMPLATES if defaults.get(name) is not None}
+        self.templated = templates.templated_columns(self.templates)
         settings = {name: value for name, value in defaults.items() if name not in TEMPLATES}
         self.defaults = InputFiles(Path(), allow_urls).resolved(_read_defaults(settings))
         self.unused = self.defaults.keys() - {"pipeline", "count"}
         self.content_of = cache(file_digest)
         self.jobs: dict[str, Job] = {}  # by case-folded stem, since some file systems ignore case
+        self.files_read: set[Path] = set()
         self.repeats: Counter[str] = Counter()
         self.checked: set[str] = set()
         self.ignored: dict[str, str] = {}  # the place where each of cosmos-framework's idle keys first came up
         self.filled_characters = 0
 
-    def add_all(self, source: Job | list[Row] | Path) -> Iterator[Message]:
-        """Adds the source's jobs, and yields its faults."""
-        if isinstance(source, Job):
-            yield from self._add_job(source)
-            return
+    def add_all(self, sources: Any) -> Iterator[object]:
+        """Adds the sources' jobs, and yields their faults. So do the three methods below."""
+        for number, source in enumerate(sources, 1):
+            if isinstance(source, Job):
+                yield from self._add_job(source, source.place or f"job {number}")
+            elif isinstance(source, Mapping):
+                yield from self._add_rows([Row(f"job {number}", source)])
+            elif _is_data_frame(source):
+                yield from self._add_rows(list(_data_frame_rows(source)))
+            elif isinstance(source, str | os.PathLike):
+                for file in _job_files(source):
+                    yield from self._add_file(file)
+            else:
+                raise TypeError(f"A job should be a file, a mapping of columns or a Job (got {type(source).__name__}).")
+
+    def _add_job(self, job: Job, place: str) -> Iterator[object]:
+        cells = replace(job, labels={}).as_row()
         try:
-            rows = self._rows_in(source) if isinstance(source, Path) else source
-            fields = self._template_fields(rows)
+            parsed = read_row(cells, None, frozenset(), allow_urls=self.allow_urls, has_pipeline=True)
+            self._add(parsed._replace(labels=job.labels), place, has_default_seed=job.has_default_seed)
         except ValueError as error:
-            yield Message("{}", error)
+            yield Message("{}: {}", place, error)
+
+    def _add_file(self, file: Path) -> Iterator[object]:
+        if file.resolve() in self.files_read:
             return
-        if fault := _header_fault(rows, fields):
+        self.files_read.add(file.resolve())
+        try:
+            rows = read_rows(file, needs_prompt="prompt_template" not in self.templates)
+        except ValueError as error:
+            yield error
+        else:
+            yield from self._add_rows(rows, file)
+
+    def _add_rows(self, rows: list[Row], file: Path | None = None) -> Iterator[object]:
+        templated = self.templated  # A column that one row's template uses is a label in the rows beside it too.
+        for row in rows:
+            with suppress(ValueError):  # The row's fault is named when it is added.
+                templated |= templates.templated_columns(templates.own_templates(cells_of(row)))
+        if fault := _header_fault(rows, templated):
             yield fault
             return
-        files = InputFiles(source.parent if isinstance(source, Path) else Path(), self.allow_urls)
         for row in rows:
             try:
-                self._add_row(row, files, fields)
+                self._add_row(row, file, templated)
             except ValueError as error:
                 yield Message("{}: {}", row.place, error)
 
-    def _rows_in(self, file: Path) -> list[Row]:
-        rows = list(islice(read_rows(file, needs_prompt="prompt_template" not in self.templates), limit("jobs") + 1))
-        require_within("jobs", len(rows), file)
-        return rows
-
-    def _template_fields(self, rows: list[Row]) -> TemplateFields:
-        """A column that one row's template uses is a label in the rows beside it too."""
-        fields = templates.fields_in(self.templates)
-        for row in rows:
-            with suppress(ValueError):  # The row's fault is named when it is added.
-                fields = fields.union(templates.fields_in(templates.own_templates(cells_of(row))))
-        return fields
-
-    def _add_job(self, job: Job) -> Iterator[Message]:
-        row = Row(job.place, replace(job, labels={}).as_row())
-        try:
-            parsed = read_row(row, InputFiles(Path(), self.allow_urls), {}, NO_FIELDS, has_default_pipeline=True)
-            self._add(parsed._replace(labels=job.labels), job.place, has_default_seed=job.has_default_seed)
-        except ValueError as error:
-            yield Message("{}: {}", job.place, error)
-
-    def _add_row(self, row: Row, files: InputFiles, fields: TemplateFields) -> None:
+    def _add_row(self, row: Row, file: Path | None, templated: frozenset[str]) -> None:
         given = cells_of(row)
-        for cells in grids.grid_rows(given):
-            own_templates = templates.own_templates(cells)  # They may be an axis of the grid.
-            parsed = read_row(
-                row._replace(cells=cells),
-                files,
-                self.templates,
-                fields.union(templates.fields_in(own_templates)),
-                has_default_pipeline="pipeline" in self.defaults,
-            )
-            if own_templates or self.templates or cells is not given:
+        has_pipeline = "pipeline" in self.defaults
+        for point in grids.grid_rows(given):
+            cells, name_awaits_seed = templates.filled(point, self.templates)
+            used = templated | templates.templated_columns(templates.own_templates(point))  # They may be a grid's axis.
+            parsed = read_row(cells, file, used, allow_urls=self.allow_urls, has_pipeline=has_pipeline)
+            if cells is not given:
                 self._count_filled(parsed)
             for name in parsed.ignored:
                 self.ignored.setdefault(name, row.place)
-            self._add(parsed, row.place)
+            self._add(parsed, row.place, name_awaits_seed=name_awaits_seed)
 
     def _count_filled(self, parsed: ParsedRow) -> None:
         """A small file can make a long text for each of many jobs."""
@@ -190,7 +167,9 @@ class _Resolver:
         self.filled_characters += sum(len(str(text)) for text in texts)
         require_within("filled_characters", self.filled_characters, "The batch")
 
-    def _add(self, parsed: ParsedRow, place: str, *, has_default_seed: bool = False) -> None:
+    def _add(
+        self, parsed: ParsedRow, place: str, *, has_default_seed: bool = False, name_awaits_seed: bool = False
+    ) -> None:
         own = parsed.own
         stem, suffix = _split(own.pop("name", ""))
         stated_mode = own.pop("pipeline", None)
@@ -215,7 +194,7 @@ class _Resolver:
             seed += earlier
 
         for copy in range(count):
-            if parsed.name_awaits_seed:
+            if name_awaits_seed:
                 name = names.safe_path(templates.with_seed(stem, seed + copy))
             elif stem:
                 name = names.safe_path(stem)
@@ -293,13 +272,13 @@ class _Resolver:
             self.checked.add(key)
 
 
-def _header_fault(rows: list[Row], fields: TemplateFields) -> Message | None:
+def _header_fault(rows: list[Row], templated: frozenset[str]) -> Message | None:
     """A table's header is at fault once, and not again for each of its rows."""
     first = next((row for row in rows if row.header_place), None)
     if first is None:
         return None
     try:
-        columns_of(tuple(first.cells), fields)
+        columns_of(tuple(first.content), templated)
     except ValueError as error:
         return Message("{}: {}", first.header_place, error)
     return None

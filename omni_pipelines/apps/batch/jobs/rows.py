@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch.jobs import templates
 from omni_pipelines.apps.batch.jobs.input_files import InputFiles
 from omni_pipelines.apps.batch.jobs.job_files import DOCUMENT_SUFFIXES, read_rows
 from omni_pipelines.dialects import framework
-from omni_pipelines.dialects.columns import Cells, TemplateFields, column_of, label_name, read_cells
+from omni_pipelines.dialects.columns import Cells, column_of, label_name, read_cells
 from omni_pipelines.dialects.tables import Row, is_note, spelling_of
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -28,53 +27,48 @@ class ParsedRow(NamedTuple):
     implied: dict[str, Any]  # weaker than the batch's defaults
     labels: dict[str, Any]
     ignored: list[str]  # cosmos-framework's keys that have no effect on such a job, there or here
-    name_awaits_seed: bool
 
 
 def cells_of(row: Row) -> Mapping[Any, Any]:
-    if isinstance(row.cells, ValueError):
-        raise row.cells
-    given = {"prompt": row.cells} if isinstance(row.cells, str) else row.cells
-    if not isinstance(given, Mapping):
-        raise ArgumentError("A job should be a prompt or an object with a `prompt` (got {}).", ascii(given)[:60])
-    return given
+    content = row.read()
+    if isinstance(content, str):
+        return {"prompt": content}
+    if not isinstance(content, Mapping):
+        raise ArgumentError("A job should be a prompt or an object with a `prompt` (got {}).", ascii(content)[:60])
+    return content
 
 
 def read_row(
-    row: Row,
-    files: InputFiles,
-    default_templates: Mapping[str, Any],
-    fields: TemplateFields,
-    *,
-    has_default_pipeline: bool,
+    cells: Mapping[Any, Any], file: Path | None, templated: frozenset[str], *, allow_urls: bool, has_pipeline: bool
 ) -> ParsedRow:
-    given, name_awaits_seed = templates.filled(row.cells, default_templates)
-    values, labels = read_cells(given, fields)
+    """`cells` have their templates filled. `file` is their job file, and `has_pipeline` tells of a default one."""
+    files = InputFiles(file.parent if file else Path(), allow_urls)
+    values, labels = read_cells(cells, templated)
 
     inherited: set[str] = set()
     if "defaults_file" in values:
-        defaults = _read_defaults(files.find("defaults_file", values.pop("defaults_file")))
+        defaults = _read_defaults(Path(files.find("defaults_file", values.pop("defaults_file"))))
         inherited = defaults.values.keys() - values.keys()
         values = layered(defaults.values, values)
         labels = defaults.labels | labels
 
-    keys = _setting_keys(given, labels)
-    if not has_default_pipeline and _lacks_model_mode(keys, values):
-        values |= _deduced_mode(row, keys, values)
+    keys = _setting_keys(cells, labels)
+    if not has_pipeline and _lacks_model_mode(keys, values):
+        values |= _deduced_mode(file, keys, values)
     job = framework.translate(values, inherited, files)
     for key in keys - _FRAMEWORK_KEYS:
         if column_of(key) in job.ignored:
             raise ArgumentError("`{}` has no effect on this kind of cosmos-framework job. Remove it.", key)
-    return ParsedRow(files.resolved(job.arguments), inherited, job.implied, labels, job.ignored, name_awaits_seed)
+    return ParsedRow(files.resolved(job.arguments), inherited, job.implied, labels, job.ignored)
 
 
-def _read_defaults(path: str) -> Cells:
-    rows = list(read_rows(Path(path)))
-    if len(rows) != 1 or not isinstance(rows[0].cells, Mapping) or path.lower().endswith(".txt"):
+def _read_defaults(path: Path) -> Cells:
+    rows = read_rows(path)
+    if len(rows) != 1 or not isinstance(rows[0].content, Mapping) or path.suffix.lower() == ".txt":
         raise ArgumentError("`defaults_file` should hold one object.")
-    values, labels = read_cells(rows[0].cells)
-    values.pop("defaults_file", None)
-    return Cells(values, labels)
+    defaults = read_cells(rows[0].content)
+    defaults.values.pop("defaults_file", None)
+    return defaults
 
 
 def _setting_keys(headers: Iterable[Any], labels: Mapping[str, Any]) -> set[str]:
@@ -93,15 +87,16 @@ def _lacks_model_mode(keys: set[str], values: dict[str, Any]) -> bool:
     return is_marked and keys <= _FRAMEWORK_KEYS
 
 
-def _deduced_mode(row: Row, keys: set[str], values: dict[str, Any]) -> dict[str, str]:
+def _deduced_mode(file: Path | None, keys: set[str], values: dict[str, Any]) -> dict[str, str]:
     """The `model_mode` of a job that is surely cosmos-framework's. One that only may be is refused."""
     has_alias = not keys.isdisjoint(framework.ALIASES)
     has_tier = "resolution" in values or "aspect_ratio" in values  # These are our settings too.
     has_their_ratio = "," in values.get("aspect_ratio", "")
     is_surely_theirs = has_their_ratio or (has_alias and has_tier) or not values.keys().isdisjoint(framework.COLUMNS)
-    if is_surely_theirs and row.file_type in DOCUMENT_SUFFIXES:
-        return {"model_mode": framework.deduced_mode(values)}
-    may_be_theirs = (is_surely_theirs or has_alias) and row.file_type in (None, *DOCUMENT_SUFFIXES)
+    is_document = file is not None and file.suffix.lower() in DOCUMENT_SUFFIXES
+    if is_surely_theirs and is_document:  # Its `vision_path` says what a video starts from.
+        return {"model_mode": "text2image" if values.get("num_frames") == 1 else "text2video"}
+    may_be_theirs = (is_surely_theirs or has_alias) and (is_document or file is None)
     if may_be_theirs and values.keys().isdisjoint(_SAYS_WHICH_MEDIUM):
         raise ArgumentError(_NO_MODEL_MODE)
     return {}

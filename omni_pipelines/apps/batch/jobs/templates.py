@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from omni_pipelines.dialects import cells
-from omni_pipelines.dialects.columns import TEMPLATES, TemplateFields, column_of, header_of, label_name
+from omni_pipelines.dialects.columns import SETTING_WORDS, TEMPLATES, column_of, header_of, label_name
 from omni_pipelines.dialects.tables import is_note
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError, Message
@@ -24,12 +24,13 @@ def own_templates(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {name: template for name, template in found.items() if not cells.is_empty(template)}
 
 
-def fields_in(templates: Mapping[str, Any]) -> TemplateFields:
-    in_prompts: set[str] = set()
-    in_names: set[str] = set()
+def templated_columns(templates: Mapping[str, Any]) -> frozenset[str]:
+    """The names that the templates use. A file's name often shows a setting, so there `{cfg}` does not count."""
+    used: set[str] = set()
     for name, template in templates.items():
-        (in_names if name == "name_template" else in_prompts).update(_columns_in(template, name))
-    return TemplateFields(frozenset(in_prompts), frozenset(in_names))
+        columns = _columns_in(template, name)
+        used |= columns - SETTING_WORDS if name == "name_template" else columns
+    return frozenset(used)
 
 
 def filled(row: Mapping[Any, Any], default_templates: Mapping[str, Any]) -> tuple[Mapping[Any, Any], bool]:

@@ -21,8 +21,8 @@ class Origin(NamedTuple):
 
     keyed: Mapping[str, Any]  # the batch's options, which are part of each job's key
     weights: Mapping[str, Any]  # the model and the adapters by content, and their dtype
-    names: Mapping[str, Any] = {}  # of the model, its revision and the adapters, for people to read
-    version_1: Version1 | None = None
+    names: Mapping[str, Any]  # of the model, its revision and the adapters, for people to read
+    version_1: Version1
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class Origin(NamedTuple):
     def is_another_model_than(self, entry: Mapping[str, Any]) -> bool:
         """Another revision of the same name does not count, since it is asked for on purpose."""
         if "version_1" in entry:
-            return self.version_1 is not None and not self.version_1.has_model_of(entry)
+            return not self.version_1.has_model_of(entry)
         if entry.get("weights", {}).get("digest") == self.weights.get("digest"):
             return False
         return entry.get("model") != self.names.get("model") or entry.get("revision") == self.names.get("revision")
@@ -49,30 +49,25 @@ class JobKeys:
         self._inputs: dict[str, tuple[object, str]] = {}  # by path: its version when it was hashed, and the hash
         self._upsampler = cache(_upsampler_by_content)
 
-    def of(self, job: Job, arguments: dict[str, Any] | None = None) -> str:
-        by_content = self._by_content(arguments or job.arguments)
+    def of(self, job: Job, entry: Mapping[str, Any] | None = None) -> str:
+        """With the entry of a finished file, the key that this has if it is current."""
+        by_content = self._by_content(job, entry or {})
         if isinstance(by_content.get("upsample"), str):
             by_content["upsample"] = self._upsampler(by_content["upsample"])
         return json_digest([self.origin.keyed, job.pipeline, by_content])
 
-    def of_finished(self, entry: Mapping[str, Any], job: Job) -> str:
-        """The key that this entry has if it is current."""
-        return self.of(job, _with_kept_seed(entry, job))
-
     def is_current(self, entry: Mapping[str, Any], job: Job) -> bool:
         if "version_1" in entry:
-            earlier = self.origin.version_1
-            arguments = self._by_content(_with_kept_seed(entry, job))
-            return earlier is not None and earlier.is_current(entry, job.pipeline, arguments)
-        return self.origin.has_weights_of(entry) and entry.get("key") == self.of_finished(entry, job)
+            return self.origin.version_1.is_current(entry, job.pipeline, self._by_content(job, entry))
+        return self.origin.has_weights_of(entry) and entry.get("key") == self.of(job, entry)
 
     def changed_input(self, job: Job) -> str | None:
         """An input that was written to after the job's key was made, so that the job may have read other content."""
         paths = input_paths(job.arguments).values()
         return next((path for path in paths if file_version(path) not in (None, self._inputs[path][0])), None)
 
-    def _by_content(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return map_inputs(arguments, lambda _, path: self._content_of(path))
+    def _by_content(self, job: Job, entry: Mapping[str, Any]) -> dict[str, Any]:
+        return map_inputs(_with_kept_seed(entry, job), lambda _, path: self._content_of(path))
 
     def _content_of(self, path: str) -> str:
         if path not in self._inputs:

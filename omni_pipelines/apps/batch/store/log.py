@@ -48,13 +48,10 @@ class Entries(ExitStack):
         self.listed: set[str] = set()
         self._places: dict[str, _Place] = {}  # by file name
         self._superseded: dict[str, list[_Place]] = {}  # only those that said "done"
-        try:
-            for path in (folder / MANIFEST, *sorted(folder.glob(SHARD_LOGS))):
-                if path.exists():
-                    self._index(path, self.enter_context(path.open("rb")))
-        except BaseException:
-            self.close()
-            raise
+        with ExitStack() as logs:
+            for path in filter(Path.exists, (folder / MANIFEST, *sorted(folder.glob(SHARD_LOGS)))):
+                self._index(path, logs.enter_context(path.open("rb")))
+            self.push(logs.pop_all())
 
     def __contains__(self, name: str) -> bool:
         return name in self._places

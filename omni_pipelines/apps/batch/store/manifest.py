@@ -4,10 +4,9 @@ import json
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.replica import Outcome
@@ -24,11 +23,6 @@ from omni_pipelines.spec.modes import input_paths
 _PUBLISHING_SHARE = 0.02  # of a run's time, at most
 
 
-class _Planned(NamedTuple):
-    key: str
-    earlier_files: Entry  # the `bytes` and `hashes` of what this job wrote before
-
-
 class Manifest:
     """`jobs` is the whole batch, of which a shard renders only a part."""
 
@@ -38,7 +32,7 @@ class Manifest:
         self.overwrite = overwrite
         self._log_name = f"manifest.{folder.shard.tag}.jsonl" if folder.shard else MANIFEST
         self._keys = JobKeys(origin)
-        self._planned: dict[str, _Planned] = {}
+        self._planned: dict[str, Entry] = {}  # each job's `key`, and the `bytes` and `hashes` that it wrote before
         self._next_publishing = 0.0
         names = {job.name for job in jobs}
         with folder.shared_files, Entries(folder.path) as entries:
@@ -59,7 +53,13 @@ class Manifest:
             self._append(self._updates(own_jobs, entries))
         return set(self._planned)
 
-    def record(self, outcome: Outcome) -> Outcome:
+    def record(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
+        recorded = [self._record(outcome) for outcome in outcomes]
+        if time.monotonic() >= self._next_publishing:
+            self.publish(compact=False)
+        return recorded
+
+    def _record(self, outcome: Outcome) -> Outcome:
         """Appends the entry, then moves the files into place. A rerun detects an interruption from their sizes."""
         job = outcome.job
         if changed := self._keys.changed_input(job):
@@ -109,9 +109,17 @@ class Manifest:
                 self.folder.write(sheet.SHEET, (piece.encode(errors="replace") for piece in page))
         self._next_publishing = started + (time.monotonic() - started) / _PUBLISHING_SHARE
 
-    def publish_if_due(self) -> None:
-        if time.monotonic() >= self._next_publishing:
-            self.publish(compact=False)
+    @contextmanager
+    def published(self) -> Iterator[None]:
+        """Publishes before and after the block."""
+        self.publish(compact=True)
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):  # The appended entries are enough for a rerun to resume.
+                self.publish(compact=True)
+            raise
+        self.publish(compact=True)
 
     def _plan_job(self, job: Job, entry: Entry) -> None:
         if self.folder.leads_outside(job.name):
@@ -120,7 +128,7 @@ class Manifest:
             self._protect(job, entry)
         if self.overwrite or not self._is_done(job, entry):
             earlier_files = {name: entry[name] for name in ("bytes", "hashes") if entry.get(name)}
-            self._planned[job.name] = _Planned(self._keys.of(job), earlier_files)
+            self._planned[job.name] = {"key": self._keys.of(job), "bytes": {}} | earlier_files
 
     def _is_done(self, job: Job, entry: Entry) -> bool:
         return self.folder.is_whole(entry) and self._keys.is_current(entry, job)
@@ -166,7 +174,7 @@ class Manifest:
             if job.name not in self._planned:
                 if "version_1" in entry:
                     del entry["version_1"]
-                    current = {"key": self._keys.of_finished(entry, job), **self.origin.fields}
+                    current = {"key": self._keys.of(job, entry), **self.origin.fields}
                     yield entry | current | {"labels": job.labels, "time": time.time()}
                 elif entry.get("labels", {}) != job.labels:
                     yield entry | {"labels": job.labels, "time": time.time()}
@@ -174,20 +182,17 @@ class Manifest:
                 yield self._pending_entry(job)
 
     def _pending_entry(self, job: Job) -> Entry:
-        planned = self._planned[job.name]
         return {
             "omni_batch": MANIFEST_VERSION,
             "file": job.name,
             "status": "pending",
             "time": time.time(),
             "seed": job.arguments["seed"],
-            "key": planned.key,
             "pipeline": job.pipeline,
             **self.origin.fields,
             "settings": public_settings(job.arguments),
             "labels": job.labels,
-            "bytes": {},
-            **planned.earlier_files,
+            **self._planned[job.name],
         }
 
     def _append(self, entries: Iterable[Entry]) -> None:
@@ -202,9 +207,7 @@ class Manifest:
     def _current(self, entries: Entries) -> Iterator[Entry]:
         """The entries of other job files, for as long as their files exist, and then those of these jobs."""
         others = [name for name in entries if name not in self._names and self.folder.has(name)]
-        for name in (*others, *self._names):
-            if name in entries:
-                yield entries.get(name)
+        return filter(None, map(entries.get, (*others, *self._names)))
 
     def _shown(self, entries: Entries) -> Iterator[Entry]:
         for entry in self._current(entries):
@@ -223,8 +226,8 @@ class Manifest:
             self.folder.write(self._log_name, map(_line, filter(None, own)))
 
     def _under_existing_name(self, job: Job, names: set[str], entries: Entries) -> Job:
-        """A file that an earlier version wrote under another name keeps that name."""
-        old_name = migrate.name_without_folders(job.name)
+        """Before names could have folders, `cats/a` became `cats_a`. Such a file keeps its name."""
+        old_name = job.name.replace("/", "_")
         if old_name in names or job.name in entries or old_name not in entries:
             return job
         entry = entries.get(old_name)
@@ -258,9 +261,8 @@ class Manifest:
 
     def _warn_of_repeated_seeds(self, jobs: Sequence[Job], entries: Entries) -> None:
         """Equal rows count their seeds up only within one run, so two job files can ask for the same image."""
-        by_key = {
-            self._planned[job.name].key: job for job in jobs if job.has_default_seed and job.name in self._planned
-        }
+        seeded = [job for job in jobs if job.has_default_seed and job.name in self._planned]
+        by_key = {self._planned[job.name]["key"]: job for job in seeded}
         others = (entries.get(name) for name in entries if by_key and name not in self._planned)
         same_jobs = (entry for entry in others if str(entry.get("key")) in by_key)
         twins = [entry for entry in same_jobs if self.origin.has_weights_of(entry) and self.folder.has(entry["file"])]

@@ -40,11 +40,6 @@ def dtype_of(file: Path) -> str | None:
         return None
 
 
-def name_without_folders(name: str) -> str:
-    """Before names could have folders, `cats/a` became `cats_a`."""
-    return name.replace("/", "_")
-
-
 def predates_folders(entry: Mapping[str, Any]) -> bool:
     return "version_1" in entry and "weights" not in entry["version_1"]
 
@@ -87,10 +82,8 @@ class Version1(NamedTuple):
 
 def _comparable(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 noticed only some of the ways to replace a component."""
-    return {
-        **weights,
-        "not_recorded": [cause for cause in weights.get("not_recorded", ()) if cause not in _REPLACEABLE],
-    }
+    causes = [cause for cause in weights.get("not_recorded", ()) if cause not in _REPLACEABLE]
+    return {**weights, "not_recorded": causes}
 
 
 def _first_releases_readings(

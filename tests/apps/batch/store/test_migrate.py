@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from omni_pipelines import load_jobs, read_metadata, render_batch
-from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
+from omni_pipelines.media.files import json_digest
 from tests.helpers.adapters import random_adapter
 from tests.helpers.batches import (
     A,
@@ -48,7 +48,7 @@ def test_pruning_only_moves_a_file_that_has_no_recorded_hash(run, out):
 
 def test_a_file_that_got_an_underscore_for_its_slash_stays_done(tmp_path):
     (job,) = load_jobs({"prompt": "a", "name": "cats/a"})
-    key = JobKeys(Origin({"model": "mini", "cache": None, "metadata": True}, {})).of(job)
+    key = json_digest([{"model": "mini", "cache": None, "metadata": True}, "image", job.arguments])
     entry = {"omni_batch": 1, "file": "cats_a.png", "status": "done", "key": key, "bytes": {"cats_a.png": 3}}
     (tmp_path / "manifest.jsonl").write_text(json.dumps(entry | {"settings": job.arguments}))
     (tmp_path / "cats_a.png").write_text("png")
