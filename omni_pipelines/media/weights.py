@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-from omni_models.loading.files import BUILTIN
+from omni_models.loading.files import BUILTIN, locate
 from omni_pipelines.media.files import digest_of, file_digest, file_version
+from omni_pipelines.spec.files import PathLike
 
 WEIGHTED = ("transformer", "vae", "sound_tokenizer")
 
@@ -24,6 +25,12 @@ def weights_digest(folder: Path, parts: Sequence[str] = WEIGHTED) -> str:
     with ThreadPoolExecutor() as pool:
         digests = dict(zip(names, pool.map(_shard_digest, shards), strict=True))
     return digest_of(json.dumps(digests, sort_keys=True))
+
+
+def named_weights_digest(name: PathLike, parts: Sequence[str], revision: str | None) -> str:
+    """Of a Hub id, a folder or a built-in name. It downloads the weights of these components."""
+    folder = locate(name, [f"{part}/*.safetensors*" for part in parts], revision=revision)
+    return weights_digest(folder, parts)
 
 
 class LoadedWeights:

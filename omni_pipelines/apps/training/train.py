@@ -15,7 +15,6 @@ for _module in ("peft", "matplotlib"):
 import torch
 from accelerate import Accelerator
 
-from omni_models.loading.files import locate
 from omni_pipelines import Cosmos3ImagePipeline, Estimator
 from omni_pipelines.apps.training import migrate
 from omni_pipelines.apps.training.adapter import ADAPTER_FILE, targets_of
@@ -25,7 +24,7 @@ from omni_pipelines.apps.training.settings import TrainingSettings, settings_for
 from omni_pipelines.apps.training.trainer import Trainer
 from omni_pipelines.media.defaults_file import default_dtype
 from omni_pipelines.media.files import json_digest
-from omni_pipelines.media.weights import weights_digest
+from omni_pipelines.media.weights import named_weights_digest
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
@@ -146,11 +145,10 @@ def _model_identity(
 ) -> dict[str, Any]:
     """It goes into the adapter's file, so it holds no path."""
     given = Path(model).expanduser()
-    folder = locate(model, [f"{part}/*.safetensors*" for part in _PARTS], revision=revision)
     dtype = _DTYPES[settings.mixed_precision] or default_dtype(checkpoint.defaults)  # None is that of the files.
     return {
         "model": given.resolve().name if given.is_dir() else str(model),
-        "model_files": weights_digest(folder, _PARTS),
+        "model_files": named_weights_digest(model, _PARTS, revision),
         "revision": revision,
         "dtype": None if dtype is None else str(dtype).removeprefix("torch."),
     }

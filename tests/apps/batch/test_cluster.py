@@ -8,11 +8,13 @@ import time
 import psutil
 from PIL import Image
 
-from omni_pipelines import read_metadata, render_batch
-from omni_pipelines.apps.batch.cluster import LOCAL_ENVIRONMENT
+from omni_pipelines import load_jobs, read_metadata, render_batch
+from omni_pipelines.apps.batch.cluster import LOCAL_ENVIRONMENT, _Pool
 from omni_pipelines.media.files import file_digest
 from tests.helpers.batches import assert_same_images, manifest
 from tests.helpers.processes import omni, running, status_of
+
+USUAL_PRIORITY = {"RAY_worker_niceness": "0"}  # Ray's own is so low that its workers starve beside other tests.
 
 
 def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
@@ -21,7 +23,7 @@ def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
     (tmp_path / "jobs.csv").write_text(f"name,prompt,width,height,steps,image,frames\n{rows}clip,a,32,32,2,first.png,5")
     out, model = tmp_path / "ray", str(folder_of("nano"))
     command = ["batch", tmp_path / "jobs.csv", "-m", model, "-o", out, "--workers", "2", "--batch-size", "2"]
-    with omni(*command) as process:
+    with omni(*command, environment=USUAL_PRIORITY) as process:
         busy, driver = [], psutil.Process(process.pid)
         while not busy and process.is_alive():
             time.sleep(0.05)
@@ -39,6 +41,18 @@ def test_a_worker_is_killed_and_the_batch_is_still_whole(folder_of, tmp_path):
     assert record["input_digests"] == {"image": file_digest(tmp_path / "first.png")}
     render_batch(tmp_path / "jobs.csv", tmp_path / "here", model)
     assert_same_images(out, tmp_path / "here")
+
+
+def test_a_group_that_keeps_killing_workers_is_halved_down_to_the_job_at_fault():
+    jobs = load_jobs([{"prompt": "a", "name": name} for name in "abcd"])
+    pool, tried, failed = _Pool(None, None, (), [jobs]), [], []
+    while pool.waiting:
+        task = pool.waiting.popleft()
+        tried.append("".join(job.name[0] for job in task.group))
+        if "b" in tried[-1]:
+            failed += pool._retry(task, "Killed.")
+    assert tried == ["abcd", "abcd", "ab", "a", "b", "b", "cd"]
+    assert [(outcome.job.name, outcome.error) for outcome in failed] == [("b.png", "Its worker died 3 times. Killed.")]
 
 
 def _title(process):
@@ -81,7 +95,7 @@ finally:
     Image.new("RGB", (32, 32), "red").save(tmp_path / "first.png")
     (tmp_path / "driver.py").write_text(script)
     arguments = (tmp_path / "first.png", tmp_path / "out", folder_of("nano"))
-    with running(str(tmp_path / "driver.py"), *arguments, environment=LOCAL_ENVIRONMENT) as process:
+    with running(str(tmp_path / "driver.py"), *arguments, environment=LOCAL_ENVIRONMENT | USUAL_PRIORITY) as process:
         assert status_of(process) == 0, process.said()
         assert "1 rendered" in process.said()
     assert not (tmp_path / "first.png").exists()
