@@ -1,9 +1,11 @@
 """The bodies of the text routes, and how they become settings of a `TextPipeline`."""
 
+import base64
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
+from torch import Tensor
 
 from omni_pipelines.dialects import openai_fields
 from omni_pipelines.dialects.http_dialect import Dialect
@@ -163,6 +165,11 @@ class EmbeddingBody(Body):
 
     def texts(self) -> list[Any]:
         return as_batch(self.input)
+
+    def encoded(self, embedding: Tensor) -> str | list[float]:
+        if self.encoding_format == "base64":
+            return base64.b64encode(embedding.numpy().astype("<f4").tobytes()).decode()
+        return embedding.tolist()
 
 
 def require_short(prompt: Any, positions: int) -> None:

@@ -60,10 +60,7 @@ class Reply:
 
 class ChatReply(Reply):
     whole_kind, chunk_kind, id_prefix = "chat.completion", "chat.completion.chunk", "chatcmpl"
-
-    def __init__(self, llm: TextPipeline, model_name: str, copies: int) -> None:
-        super().__init__(llm, model_name, copies)
-        self._has_started = False
+    _has_started = False
 
     def chunks(self, update: TextUpdate, finish_reason: str | None) -> list[Json]:
         """Each choice starts with its role alone. OpenAI's client would count a first chunk's tokens twice."""
@@ -85,16 +82,11 @@ class ChatReply(Reply):
         return {"index": update.prompt_index, "delta" if streaming else "message": message, "logprobs": logprobs}
 
     def _entry(self, token: TokenLogprobs) -> Json:
-        def described(token_id: int, logprob: float) -> Json:
-            return {
-                "token": self._token_text(token_id),
-                "logprob": logprob,
-                "bytes": list(self.llm.token_bytes(token_id)),
-            }
+        alternatives = [self._described(*pair) for pair in token.top.items()]
+        return self._described(token.token_id, token.logprob) | {"top_logprobs": alternatives}
 
-        return described(token.token_id, token.logprob) | {
-            "top_logprobs": [described(*pair) for pair in token.top.items()]
-        }
+    def _described(self, token_id: int, logprob: float) -> Json:
+        return {"token": self._token_text(token_id), "logprob": logprob, "bytes": list(self.llm.token_bytes(token_id))}
 
 
 class CompletionReply(Reply):

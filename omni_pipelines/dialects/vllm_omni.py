@@ -106,13 +106,13 @@ def take_settings(fields: Fields, path_of: PathOf, adapters: Adapters) -> dict[s
 def for_mode(mode: str, arguments: dict[str, Any], fields: Fields) -> dict[str, Any]:
     """The arguments of this mode's pipeline. What does not apply to it may only be switched off."""
     count = fields.take("count", WHOLE, 1)
-    for name, value in fields.items():
-        if plain(value) not in (False, []):
-            raise ArgumentError("`{}` does not apply to {} generation.", name, mode)
+    unfit = [name for name, value in fields.items() if plain(value) not in (False, [])]
     for name in sorted(arguments.keys() - parameters_of(mode)):
         is_always_on = mode == "action" and name.startswith("add_")  # An action's caption states its size.
         if arguments[name] is not False or is_always_on:
-            raise ArgumentError("`{}` does not apply to {} generation.", name, mode)
+            unfit.append(name)
+    if unfit:
+        raise ArgumentError("`{}` does not apply to {} generation.", unfit[0], mode)
     if "prompt" not in arguments:
         raise ArgumentError("`prompt` is required.")
 

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 import openai
 import requests
@@ -23,8 +24,12 @@ class Client:
 
     def __init__(self, port, api_key=None):
         self.port, self.address = port, f"http://127.0.0.1:{port}"
-        self.headers = {"Authorization": f"Bearer {api_key or 'none'}"}  # Both clients are then the same caller.
-        self.openai = openai.OpenAI(base_url=f"{self.address}/v1", api_key=api_key or "none", max_retries=0)
+        self.api_key = api_key or "none"
+        self.headers = {"Authorization": f"Bearer {self.api_key}"}  # Both clients are then the same caller.
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.address}/v1", api_key=self.api_key, max_retries=0)
 
     def get(self, path, **options):
         return requests.get(self.address + path, **{"headers": self.headers, "timeout": 120} | options)

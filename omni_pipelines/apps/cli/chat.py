@@ -75,7 +75,11 @@ class Chat(Placement):
             if not message:
                 raise ValueError("There is no message to answer.")
             self._answer(llm, [*opening, _from_user(message, shown)], [])
-            return 0
+        else:
+            self._converse(llm, opening, shown)
+        return 0
+
+    def _converse(self, llm: Any, opening: list[Message], shown: list[dict[str, Any]]) -> None:
         history = list(opening)
         for message in _typed():
             command, _, path = message.partition(" ")
@@ -88,7 +92,6 @@ class Chat(Placement):
                     print(f"omni: {error}", file=sys.stderr)
             else:
                 history, shown = self._turn(llm, history, _from_user(message, shown)), []
-        return 0
 
     def _turn(self, llm: Any, history: list[Message], message: Message) -> list[Message]:
         """Returns the history with the message and its answer. An interrupted answer is kept as far as it got."""

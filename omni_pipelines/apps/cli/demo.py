@@ -2,13 +2,12 @@
 
 import logging
 import os
-import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from omni_pipelines.apps.cli.listening import Listening, require_port
+from omni_pipelines.apps.cli.listening import Listening, LogLevel
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.spec.extras import require
 
@@ -33,15 +32,14 @@ class Demo(Listening):
     """In a frame. This and the next two default to what suits the model and the machine."""
     max_frames: int | None = None
     max_steps: int | None = None
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = "warning"
+    log_level: LogLevel = "warning"
     """From info on, each request is logged."""
 
     def run(self) -> int:
         credentials = self._credentials()
         self.require_auth("--auth", is_given=credentials is not None, share=self.share)
-        require_port(self.port)
-        sites = self.sites()
-        self._set_up_logging()
+        sites = self.prepare(self.port, self.log_level)
+        logging.getLogger("omni_pipelines").setLevel(self.log_level.upper())
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
         page = require("omni_pipelines.apps.demo.page", "demo")
         DemoLimits(**self._own_limits())  # This checks them before anything is downloaded.
@@ -98,11 +96,6 @@ class Demo(Listening):
             largest = f"--max-pixels {limits.max_pixels} and --max-frames {limits.max_frames}"
             raise MemoryError(f"{error} That is for {largest}, which you can lower.") from None
         return Cosmos3ImagePipeline.from_pretrained(model, **options), limits
-
-    def _set_up_logging(self) -> None:
-        logging.getLogger("omni_pipelines").setLevel(self.log_level.upper())
-        if self.log_level in ("error", "critical"):
-            warnings.simplefilter("ignore")
 
     @asynccontextmanager
     async def _with_request_log(self, _: Any) -> AsyncIterator[None]:

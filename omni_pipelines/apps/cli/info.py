@@ -9,6 +9,7 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import pick_device
+from omni_pipelines.spec.limits import gib
 
 
 @dataclass
@@ -39,7 +40,6 @@ class Info:
         import torch
 
         from omni_pipelines import Estimator, Loading
-        from omni_pipelines.spec.limits import gib
 
         estimator = Estimator.of(model, self.revision)
         device = torch.device(pick_device(self.device))
@@ -61,8 +61,7 @@ class Info:
         for mode in modes:
             with warnings.catch_warnings(action="ignore"):  # They are about output quality, and nothing is rendered.
                 workload = estimator.plan(mode, given).workload
-            length = f", {workload.frames} frames" if workload.frames > 1 else ""
-            print(f"{mode}, {workload.width}x{workload.height}{length}")
+            print(f"{mode}, {_size_of(workload)}")
             for name, loading in ways.items():
                 need = estimator.footprint(workload, loading)
                 least = estimator.footprint(workload, loading, tiled=True)
@@ -76,7 +75,6 @@ class Info:
         from omni_pipelines import Loading, Workload
         from omni_pipelines.apps.training.buckets import bucket_of
         from omni_pipelines.apps.training.settings import settings_for
-        from omni_pipelines.spec.limits import gib
 
         settings = settings_for(estimator.checkpoint, {})
         frames = self.frames or 1
@@ -86,7 +84,7 @@ class Info:
         need = estimator.training_footprint(
             workload, loading, settings.text_cache_bytes, recomputes=settings.gradient_checkpointing
         )
-        print(f"omni train, {workload.width}x{workload.height}{f', {frames} frames' if frames > 1 else ''}")
+        print(f"omni train, {_size_of(workload)}")
         print(f"  {'by default':16} {gib(need.total):>10}  (up to {gib(settings.text_cache_bytes)} of cached text)")
 
     def _machine(self) -> int:
@@ -119,6 +117,11 @@ class Info:
             print(f"  {op.name}: {backend}{note}")
         print(f"attention from {DENSE_MIN_TOKENS:,} tokens a row, in bfloat16: {long_row_backend(device)}")
         return 0
+
+
+def _size_of(workload: "omni_pipelines.Workload") -> str:
+    length = f", {workload.frames} frames" if workload.frames > 1 else ""
+    return f"{workload.width}x{workload.height}{length}"
 
 
 def _version(package: str) -> str:

@@ -1,13 +1,17 @@
 """What the commands that open a port have in common."""
 
+import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Literal
 
 import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.sites import Sites, is_loopback
+
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
 
 @dataclass(kw_only=True)
@@ -21,7 +25,12 @@ class Listening(LoadingFlags):
     allow_origin: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """A site whose pages may send requests (CORS), such as http://localhost:3000. May be repeated."""
 
-    def sites(self) -> Sites:
+    def prepare(self, port: int | None, log_level: LogLevel) -> Sites:
+        """Checks the port and the sites, and silences warnings if the log is to hold only errors."""
+        if port is not None and not 0 < port < 2**16:
+            raise ValueError(f"--port should be from 1 to 65535 (got {port}).")
+        if log_level in ("error", "critical"):
+            warnings.simplefilter("ignore")
         is_name = self.host and ":" not in self.host
         own_names = [self.host] if is_name else []
         return Sites([*own_names, *self.allow_host], self.allow_origin)
@@ -51,8 +60,3 @@ class Listening(LoadingFlags):
                 f"{model} asks for NVIDIA's guardrail, which is not installed, so nothing that others make would be "
                 "checked. Run `pip install cosmos_guardrail`, or pass --no-safety-checker."
             )
-
-
-def require_port(port: int | None) -> None:
-    if port is not None and not 0 < port < 2**16:
-        raise ValueError(f"--port should be from 1 to 65535 (got {port}).")

@@ -10,10 +10,8 @@ from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, give
 from omni_pipelines.media.text_files import read_prompt_file
 
 # The flag that stands for each of the pipelines' arguments.
-_FLAG_OF = {name: flag for flag, name in SETTING_OF.items()} | {
-    "num_images_per_prompt": "count",
-    "num_videos_per_prompt": "count",
-}
+_FLAG_OF = {name: flag for flag, name in SETTING_OF.items()}
+_FLAG_OF |= dict.fromkeys(("num_images_per_prompt", "num_videos_per_prompt"), "count")
 
 
 @dataclass(kw_only=True)

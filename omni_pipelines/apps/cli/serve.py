@@ -3,17 +3,18 @@
 import os
 import socket
 import sys
-import warnings
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.listening import Listening, require_port
+from omni_pipelines.apps.cli.listening import Listening, LogLevel
 from omni_pipelines.apps.cli.placement import Placement
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
@@ -22,11 +23,7 @@ from omni_pipelines.spec.quantization import Quantize
 if TYPE_CHECKING:
     from omni_pipelines import Cosmos3Pipeline, TextPipeline
 
-
-class _Loaded(NamedTuple):
-    pipeline: "Cosmos3Pipeline | None"
-    llm: "TextPipeline | None"
-    limits: ServerLimits
+_Loaded = tuple["Cosmos3Pipeline | None", "TextPipeline | None", ServerLimits]
 
 
 @dataclass
@@ -48,33 +45,22 @@ class Serve(Listening):
     """Skip steps in every request: seacache, or a file from `omni tune-cache`."""
     grace_seconds: float = 20
     """For which running requests may go on after SIGTERM."""
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    log_level: LogLevel = "info"
     """info has a line for each request. No level logs prompts or keys."""
     limits: tyro.conf.OmitArgPrefixes[ServerLimits] = field(default_factory=ServerLimits)
 
     def run(self) -> int:
         api_keys = self._api_keys()
         self.require_auth("--api-key", is_given=bool(api_keys))
-        require_port(self.port)
-        sites = self.sites()
+        sites = self.prepare(self.port, self.log_level)
         if not 0 <= self.grace_seconds < float("inf"):
             raise ValueError(f"--grace-seconds should be 0 or more (got {self.grace_seconds}).")
-        if self.log_level in ("error", "critical"):
-            warnings.simplefilter("ignore")
         if self.allowed_local_media_path and not self.allowed_local_media_path.expanduser().is_dir():
             raise ValueError(f"--allowed-local-media-path: there is no folder {self.allowed_local_media_path}.")
         running = require("omni_pipelines.apps.server.running", "serve")
         build_app = omni_pipelines.build_app
 
-        # The port is taken first, so that a busy one shows before the model has loaded.
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        with socket.socket(family) as listener:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            try:
-                listener.bind((self.host.strip("[]"), self.port))
-            except OSError as error:
-                raise OSError(f"Cannot listen on {self.host}:{self.port}: {error.strerror}.") from None
+        with self._listener() as listener:  # The port is taken first, so that a busy one shows before the model loads.
             pipeline, llm, limits = self._load_on_another_thread()
             app = build_app(
                 pipeline,
@@ -92,6 +78,17 @@ class Serve(Listening):
             print(f"Serving on http://{self.host}:{self.port}, with the API's description at /docs", flush=True)
             running.Server(app, self.grace_seconds, self.log_level).run([listener])
         return 0
+
+    @contextmanager
+    def _listener(self) -> Iterator[socket.socket]:
+        with socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            try:
+                listener.bind((self.host.strip("[]"), self.port))
+            except OSError as error:
+                raise OSError(f"Cannot listen on {self.host}:{self.port}: {error.strerror}.") from None
+            yield listener
 
     def _api_keys(self) -> list[str]:
         variable = os.environ.get("OMNI_API_KEY")
@@ -123,7 +120,7 @@ class Serve(Listening):
         for flag in ("llm", "cache", "lora", "low_memory", "attention_backend"):
             if getattr(self, flag):
                 raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
-        return _Loaded(None, self._load_llm(model, self.revision, self.quantize), self.limits)
+        return None, self._load_llm(model, self.revision, self.quantize), self.limits
 
     def _load_cosmos3(self, model: str) -> _Loaded:
         from omni_pipelines.apps.cli.server_memory import MemoryPlan
@@ -135,7 +132,7 @@ class Serve(Listening):
         pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **plan.load_options())
         if self.cache:
             pipeline.enable_cache(self.cache)
-        return _Loaded(pipeline, llm, plan.limits_for(pipeline))
+        return pipeline, llm, plan.limits_for(pipeline)
 
     def _load_llm(self, name: str, revision: str | None, quantize: Quantize | None) -> "TextPipeline":
         options = Placement(device=self.device, dtype=self.dtype, revision=revision).llm_options()

@@ -29,8 +29,8 @@ class MemoryPlan:
         """
         limits = self._limits
         largest = [
-            _video_call(limits.max_pixels, limits.max_frames),
-            _image_call(limits.max_pixels, limits.max_samples),
+            _call("video", limits.max_pixels, limits.max_frames),
+            _call("image", limits.max_pixels, limits.max_samples),
         ]
         try:
             return self._in_the_same_precision(largest)
@@ -63,28 +63,21 @@ class MemoryPlan:
 
     def _usual_calls(self) -> list[Call]:
         """The checkpoint's default image and video, as far as it makes them and the limits allow."""
-        limits, calls = self._limits, []
-        with warnings.catch_warnings(action="ignore"):
-            with suppress(ValueError):
-                image = self._estimator.plan("image", {}).workload
-                calls.append(_image_call(min(image.width * image.height, limits.max_pixels), 1))
-            with suppress(ValueError):
-                video = self._estimator.plan("video", {}).workload
-                pixels = min(video.width * video.height, limits.max_pixels)
-                calls.append(_video_call(pixels, min(video.frames, limits.max_frames)))
+        calls = []
+        for mode in ("image", "video"):
+            with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+                usual = self._estimator.plan(mode, {}).workload
+                pixels = min(usual.width * usual.height, self._limits.max_pixels)
+                calls.append(_call(mode, pixels, min(usual.frames, self._limits.max_frames)))
         return calls
 
 
-def _image_call(pixels: int, samples: int) -> Call:
+def _call(mode: str, pixels: int, count: int) -> Call:
+    """`count` images, or a video of so many frames, as far as the package's own limits allow."""
     height, width = _size(pixels)
-    samples = min(samples, limit("samples"), limit("call_pixels") // (height * width))
-    return "image", {"height": height, "width": width, "num_images_per_prompt": samples}
-
-
-def _video_call(pixels: int, frames: int) -> Call:
-    height, width = _size(pixels)
-    frames = min(frames, limit("frames"), limit("call_pixels") // (height * width))
-    return "video", {"height": height, "width": width, "num_frames": frames}
+    name, most = ("num_images_per_prompt", limit("samples")) if mode == "image" else ("num_frames", limit("frames"))
+    count = min(count, most, limit("call_pixels") // (height * width))
+    return mode, {"height": height, "width": width, name: count}
 
 
 def _size(pixels: int) -> tuple[int, int]:

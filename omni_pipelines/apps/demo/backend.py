@@ -108,7 +108,7 @@ class DemoBackend:
         """A file from `omni tune-cache` may hold no cache, but a lower default for the steps."""
         return self.cache_record["settings"].get("num_inference_steps")
 
-    def usual_steps(self, mode: str, *, cached: bool, is_instruction: bool = False) -> int:
+    def usual_steps(self, mode: str, cached: bool, is_instruction: bool = False) -> int:
         steps = self._usual(mode, is_instruction)["num_inference_steps"]
         if cached and self.tuned_steps:
             steps = self.tuned_steps

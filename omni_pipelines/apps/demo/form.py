@@ -55,15 +55,20 @@ class Form:
         )
 
     def add_settings(self) -> None:
+        if self.mode == "video":
+            self.inputs["image"] = upload_component("First frame (optional)")
+            self.frame = gr.Image(label="First frame", interactive=False, visible=False, height=170, buttons=[])
+        if self.mode == "edit":
+            self._add_editing()
+        self._add_numbers()
+        self._add_options()
+        gr.Examples(EXAMPLES[self.mode], self.inputs["prompt"])
+
+    def _add_numbers(self) -> None:
         inputs = self.inputs
         defaults = self.backend.defaults[self.mode]
         limits = self.backend.limits
         whole = partial(gr.Number, precision=0, min_width=100)
-        if self.mode == "video":
-            inputs["image"] = upload_component("First frame (optional)")
-            self.frame = gr.Image(label="First frame", interactive=False, visible=False, height=170, buttons=[])
-        if self.mode == "edit":
-            self._add_editing()
         with gr.Row():
             if self.mode != "edit":  # There the size follows the image.
                 inputs["width"] = whole(defaults["width"], label="Width")
@@ -84,6 +89,9 @@ class Form:
             js_on_load=None,
             elem_classes="omni-quiet",
         )
+
+    def _add_options(self) -> None:
+        inputs = self.inputs
         inputs["upsample"] = gr.Checkbox(label="Expand the prompt into a full caption first")
         inputs["cached"] = gr.Checkbox(label="Step cache: faster, and a little less exact")
         if self.mode == "video" and self.backend.pipelines["video"].sound_tokenizer is not None:
@@ -94,7 +102,6 @@ class Form:
                 list(self.adapters.names), value=self.adapters.active, label="Adapters"
             )
             inputs["adapter_strength"] = gr.Slider(0, 2, 1.0, step=0.05, label="Adapter strength")
-        gr.Examples(EXAMPLES[self.mode], inputs["prompt"])
 
     def _add_editing(self) -> None:
         inputs = self.inputs

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from omni_pipelines.apps.pipelines import ABOUT_MINI, public_name
 from omni_pipelines.apps.sites import Sites
 from omni_pipelines.spec.errors import ArgumentError
 
+Updates = dict[Any, Any]  # new values, by component
 _SYSTEM_FONTS = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # nothing to fetch
 LAUNCH_OPTIONS = {"theme": gr.themes.Default(**_SYSTEM_FONTS), "ssr_mode": False, "footer_links": ["api"]}
 _CLEANUP_INTERVAL, _FILE_LIFETIME = 600, 3600  # seconds
@@ -105,48 +107,38 @@ class _Page:
         root.unload(self._leave)
 
     def _wire(self, tab: Tab) -> None:
-        def send_to(mode: str) -> Callable[[gr.EventData], Any]:
-            def send(event: gr.EventData) -> Any:
-                try:
-                    file = tab.viewer.chosen_file(event)
-                except ValueError as error:
-                    return {tab.status: tell(error)}
-                target = self.tabs[mode]
-                return {self.switch: gr.Tabs(selected=mode), target.form.inputs["image"]: str(file), target.status: ""}
+        viewer = tab.viewer
 
-            return send
+        def send_to(mode: str, event: gr.EventData) -> Updates:
+            target = self.tabs[mode]
+            file = str(viewer.chosen_file(event))
+            return {self.switch: gr.Tabs(selected=mode), target.form.inputs["image"]: file, target.status: ""}
 
-        def reuse(event: gr.EventData) -> Any:
+        self._listen(tab, viewer.component.reuse, lambda event: self._restored(viewer.chosen_file(event)))
+        self._listen(tab, tab.saved_file.upload, lambda _, file: self._restored(uploaded_path(file)), tab.saved_file)
+        for action, mode in (("animate", "video"), ("rework", "edit")):
+            if action in tab.actions:
+                self._listen(tab, getattr(viewer.component, action), partial(send_to, mode))
+
+    def _listen(self, tab: Tab, listen: Any, handle: Callable[..., Updates], *uploads: gr.File) -> None:
+        """`handle` may set any tab's inputs and status, and open that tab. The `uploads` are cleared afterwards."""
+
+        def handler(event: gr.EventData, *files: Upload) -> Updates:
             try:
-                return self._restored(tab.viewer.chosen_file(event))
+                updates = handle(event, *files)
             except (ValueError, OSError) as error:
-                return {tab.status: tell(error)}
+                updates = {tab.status: tell(error)}
+            return updates | dict.fromkeys(uploads)
 
-        def restore(upload: Upload) -> Any:
-            try:
-                return self._restored(uploaded_path(upload)) | {tab.saved_file: None}
-            except (ValueError, OSError) as error:
-                return {tab.status: tell(error), tab.saved_file: None}
-
-        viewer = tab.viewer.component
-        self._listen(tab, viewer.reuse, reuse)
-        self._listen(tab, tab.saved_file.upload, restore, tab.saved_file)
-        if "animate" in tab.actions:
-            self._listen(tab, viewer.animate, send_to("video"))
-        if "rework" in tab.actions:
-            self._listen(tab, viewer.rework, send_to("edit"))
-
-    def _listen(self, tab: Tab, listen: Any, handler: Callable[..., Any], inputs: Any = None) -> None:
-        """The handler may set any tab's inputs and status, and open that tab."""
-        outputs = [self.switch, tab.saved_file]
+        outputs = [self.switch, *uploads]
         for other in self.tabs.values():
             outputs += [other.status, *other.form.inputs.values()]
-        sent = listen(handler, inputs, outputs, preprocess=False, **SERVER_EVENT)
+        sent = listen(handler, list(uploads), outputs, preprocess=False, **SERVER_EVENT)
         sent.success(js=_SHOW_OPEN_TAB, **BROWSER_EVENT)
         sent.failure(js=tab.viewer.script_to("explainFailure"), **BROWSER_EVENT)
 
-    def _restored(self, file: Path) -> dict[Any, Any]:
-        """New values, by component, for the tab of the mode that made the file."""
+    def _restored(self, file: Path) -> Updates:
+        """For the tab of the mode that made the file."""
         record = read_metadata(file)
         mode = record["pipeline"]
         if mode not in self.tabs:

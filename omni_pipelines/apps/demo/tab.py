@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -92,17 +93,13 @@ class Tab:
             upload.clear(outputs=self.status, js="() => ''", **BROWSER_EVENT)  # It may be about that file.
         switches = [inputs[name] for name in ("cached", "is_instruction") if name in inputs]
         steps = inputs["num_inference_steps"]
+        usual_steps = partial(self.backend.usual_steps, self.mode)
         if self.backend.tuned_steps:
-            inputs["cached"].input(self._usual_steps, switches, steps, **SERVER_EVENT)
+            inputs["cached"].input(usual_steps, switches, steps, **SERVER_EVENT)
         if switch := inputs.get("is_instruction"):
-            switch.input(self._usual_steps, switches, steps, **SERVER_EVENT)
-            switch.input(self._usual_guidance, switch, inputs["guidance_scale"], **SERVER_EVENT)
-
-    def _usual_steps(self, cached: bool, is_instruction: bool = False) -> int:
-        return self.backend.usual_steps(self.mode, cached=cached, is_instruction=is_instruction)
-
-    def _usual_guidance(self, is_instruction: bool) -> float:
-        return self.backend.usual_guidance(self.mode, is_instruction)
+            usual_guidance = partial(self.backend.usual_guidance, self.mode)
+            switch.input(usual_steps, switches, steps, **SERVER_EVENT)
+            switch.input(usual_guidance, switch, inputs["guidance_scale"], **SERVER_EVENT)
 
     def _extending(self, given: dict[str, Any], event: gr.EventData) -> dict[str, Any]:
         video = self.viewer.chosen_file(event)

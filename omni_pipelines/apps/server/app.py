@@ -15,15 +15,12 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from omni_pipelines import Cosmos3Pipeline, TextPipeline
+from omni_pipelines.apps.server import robots
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.middleware import AuthMiddleware
-from omni_pipelines.apps.server.robots import robot_routes
-from omni_pipelines.apps.server.routes.images import image_routes
-from omni_pipelines.apps.server.routes.status import status_routes
-from omni_pipelines.apps.server.routes.text import text_routes
-from omni_pipelines.apps.server.routes.videos import video_routes
+from omni_pipelines.apps.server.routes import images, status, text, videos
 from omni_pipelines.apps.server.service import Service
 from omni_pipelines.apps.server.video_jobs import VideoJobs
 from omni_pipelines.apps.site_guard import SiteGuard
@@ -73,23 +70,22 @@ def build_app(
     service = Service(
         pipe, llm, limits or ServerLimits(), model_name=served_model_name, media_folder=folder, allow_urls=allow_urls
     )
-    jobs = VideoJobs(service)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        await jobs.close()
-
-    app = FastAPIOffline(redoc_url=None, title="omni-pipelines", version="1", lifespan=lifespan)
+    app = FastAPIOffline(redoc_url=None, title="omni-pipelines", version="1", lifespan=_lifespan)
     app.state.service = service
-    routers = [image_routes(service), video_routes(service, jobs), text_routes(service), robot_routes(service)]
-    for router in (*routers, status_routes(service)):
-        app.include_router(router)
+    app.state.jobs = VideoJobs(service)
+    for routes in (images, videos, text, robots, status):
+        app.include_router(routes.router)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(AuthMiddleware, service=service, callers=Callers(api_keys))
     app.add_middleware(SiteGuard, sites=sites)  # It is outermost, since a browser's preflight request has no key.
     return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    yield
+    await app.state.jobs.close()
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

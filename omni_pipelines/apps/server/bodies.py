@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -11,7 +10,6 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import FormParser, parse_options_header
 from starlette.requests import Request
 
-from omni_pipelines.apps.server.work_queue import in_thread
 from omni_pipelines.dialects.http_fields import NESTS, Pair
 from omni_pipelines.dialects.http_values import json_object
 from omni_pipelines.spec.errors import ArgumentError
@@ -20,15 +18,9 @@ from omni_pipelines.spec.limits import require_within
 _MOST_FORM_FIELDS = 1000
 
 
-async def read_body(request: Request) -> list[Pair]:
-    """The query's parameters count as fields too. A name may come several times."""
-    body, content_type = await request.body(), request.headers.get("content-type", "")
-    pairs = await in_thread(partial(_parse, body, content_type))
-    return [*pairs, *request.query_params.multi_items()]
-
-
-def _parse(body: bytes, content_type: str) -> list[Pair]:
-    media_type, options = parse_options_header(content_type)
+def read_body(request: Request, body: bytes) -> list[Pair]:
+    """The query's parameters count as fields too. A name may come several times. A large body takes a while."""
+    media_type, options = parse_options_header(request.headers.get("content-type", ""))
     # curl calls any body a form unless it is told otherwise.
     looks_like_json = body.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
     try:
@@ -40,7 +32,7 @@ def _parse(body: bytes, content_type: str) -> list[Pair]:
             fields = json_object(body)
     except UnicodeDecodeError:
         raise ValueError("The form's text is not UTF-8.") from None
-    return list(_flattened(fields, depth=1))
+    return [*_flattened(fields, depth=1), *request.query_params.multi_items()]
 
 
 def _url_encoded_fields(body: bytes) -> list[Pair]:

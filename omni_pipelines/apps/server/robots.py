@@ -4,21 +4,23 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from starlette.requests import ClientDisconnect
 
+from omni_pipelines import Plan
 from omni_pipelines.apps.server.callers import caller_of
 from omni_pipelines.apps.server.errors import ApiError, in_clients_words
 from omni_pipelines.apps.server.robot_messages import holds_only_numbers, pack, unpack
-from omni_pipelines.apps.server.service import Service
+from omni_pipelines.apps.server.service import Service, service_of
 from omni_pipelines.apps.server.work_queue import in_thread, until
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.recipes import DROID_POLICY
 
+Observation = dict[Any, Any]
+router = APIRouter()
 _POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011  # a websocket's close codes
 _MOST_AHEAD = 64  # messages that may wait on one connection
 _MOST_STATE_VALUES = 2**16
@@ -38,51 +40,43 @@ _VLLM_METADATA = {
 }
 
 
-def robot_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+@router.websocket("/")
+async def as_nvidia(socket: WebSocket) -> None:
+    async def answer(observation: Observation) -> Any:
+        started = time.perf_counter()
+        actions = await _act(socket, observation)
+        return {"action": actions, "server_timing": {"infer_ms": 1000 * (time.perf_counter() - started)}}
 
-    @router.websocket("/")
-    async def as_nvidia(socket: WebSocket) -> None:
-        async def answer(message: bytes) -> None:
-            started = time.perf_counter()
-            observation = await in_thread(partial(unpack, message))
-            actions = await _act(service, observation, caller_of(socket))
-            timing = {"infer_ms": 1000 * (time.perf_counter() - started)}
-            await socket.send_bytes(pack({"action": actions, "server_timing": timing}))
+    async def refuse(message: str) -> None:
+        await socket.send_text(message)
+        await socket.close(_INTERNAL_ERROR)
+        raise WebSocketDisconnect
 
-        async def refuse(message: str) -> None:
-            await socket.send_text(message)
-            await socket.close(_INTERNAL_ERROR)
-            raise WebSocketDisconnect
+    await _converse(socket, {}, answer, refuse)
 
-        await _converse(service, socket, {}, answer, refuse)
 
-    @router.websocket("/v1/realtime/robot/openpi")
-    async def as_vllm_omni(socket: WebSocket) -> None:
-        async def answer(message: bytes) -> None:
-            observation = await in_thread(partial(unpack, message))
-            endpoint = observation.get("endpoint")
-            if isinstance(endpoint, str) and endpoint == "reset":  # No state is kept between observations.
-                await socket.send_bytes(pack({"status": "reset successful"}))
-            else:
-                await socket.send_bytes(pack(await _act(service, observation, caller_of(socket))))
+@router.websocket("/v1/realtime/robot/openpi")
+async def as_vllm_omni(socket: WebSocket) -> None:
+    async def answer(observation: Observation) -> Any:
+        endpoint = observation.get("endpoint")
+        if isinstance(endpoint, str) and endpoint == "reset":  # No state is kept between observations.
+            return {"status": "reset successful"}
+        return await _act(socket, observation)
 
-        async def refuse(message: str) -> None:
-            await socket.send_bytes(pack({"type": "error", "message": message}))
+    async def refuse(message: str) -> None:
+        await socket.send_bytes(pack({"type": "error", "message": message}))
 
-        await _converse(service, socket, _VLLM_METADATA, answer, refuse)
-
-    return router
+    await _converse(socket, _VLLM_METADATA, answer, refuse)
 
 
 async def _converse(
-    service: Service,
     socket: WebSocket,
     metadata: dict[str, Any],
-    answer: Callable[[bytes], Awaitable[None]],
+    answer: Callable[[Observation], Awaitable[Any]],
     refuse: Callable[[str], Awaitable[None]],
 ) -> None:
     """One task listens while another answers, so that a client that leaves cancels its work."""
+    limits = service_of(socket).limits
     messages: asyncio.Queue[bytes] = asyncio.Queue()
     waiting_bytes = 0
 
@@ -90,7 +84,7 @@ async def _converse(
         """It never waits for room, since it would then not see the client leave."""
         nonlocal waiting_bytes
         while (event := await socket.receive())["type"] == "websocket.receive":
-            if messages.qsize() >= _MOST_AHEAD or waiting_bytes > service.limits.max_body_bytes:
+            if messages.qsize() >= _MOST_AHEAD or waiting_bytes > limits.max_body_bytes:
                 await socket.close(_POLICY_VIOLATION, "Too many messages were sent ahead of their answers.")
                 return
             message = event.get("bytes") or b""
@@ -103,8 +97,9 @@ async def _converse(
             message = await messages.get()
             waiting_bytes -= len(message)
             try:
-                service.limits.require("max_body_bytes", len(message), "The message's size")
-                await answer(message)
+                limits.require("max_body_bytes", len(message), "The message's size")
+                observation = await in_thread(unpack, message)
+                await socket.send_bytes(pack(await answer(observation)))
             except WebSocketDisconnect:
                 raise
             except Exception as error:
@@ -116,21 +111,22 @@ async def _converse(
         await until(listen(), answer_all())
 
 
-async def _act(service: Service, observation: dict[Any, Any], caller: str) -> np.ndarray:
-    with service.queue.place(), in_clients_words(_cameras(observation) | {"state": _JOINTS}):
-        plan = await in_thread(
-            lambda: service.plan("action", _arguments(service, observation) | {"cache_salt": caller})
-        )
-        output = await service.generate(plan)
+async def _act(socket: WebSocket, observation: Observation) -> np.ndarray:
+    service = service_of(socket)
+    client_names = _cameras(observation) | {"state": _JOINTS}
+    with service.queue.place():
+        with in_clients_words(client_names):
+            plan = await in_thread(_plan, service, observation, caller_of(socket))
+        output = await service.generate(plan, client_names)
     return output.actions[0].numpy()
 
 
-def _cameras(observation: dict[Any, Any]) -> dict[str, str]:
+def _cameras(observation: Observation) -> dict[str, str]:
     """The observation's key for each of our image arguments."""
     return {"image": "observation/image"} if "observation/image" in observation else _CAMERAS
 
 
-def _arguments(service: Service, observation: dict[Any, Any]) -> dict[str, Any]:
+def _plan(service: Service, observation: Observation, caller: str) -> Plan[Any]:
     """A checkpoint that is no policy itself is run as a DROID policy would be."""
     images = {name: _array(observation, key) for name, key in _cameras(observation).items()}  # never a path
     for name, image in images.items():
@@ -146,10 +142,11 @@ def _arguments(service: Service, observation: dict[Any, Any]) -> dict[str, Any]:
     if not isinstance(seed, int | np.integer | None):
         raise ArgumentError("`seed` should be a whole number.")
     defaults = {} if service.pipeline("action").defaults.policy else DROID_POLICY
-    return defaults | images | {"prompt": prompt, "seed": seed, "state": state, "output_type": "actions"}
+    arguments = defaults | images | {"prompt": prompt, "seed": seed, "state": state, "output_type": "actions"}
+    return service.plan("action", **arguments, cache_salt=caller)
 
 
-def _array(observation: dict[Any, Any], key: str) -> np.ndarray:
+def _array(observation: Observation, key: str) -> np.ndarray:
     if holds_only_numbers(observation.get(key)):
         with suppress(ValueError):  # for lists of unequal lengths
             values = np.array(observation[key])

@@ -1,10 +1,15 @@
 """What the routes share: the models, the operator's rules, the queue and the metrics."""
 
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omni_pipelines import CallFuture, Cosmos3Pipeline, Plan, TextPipeline
+from starlette.requests import HTTPConnection
+
+from omni_pipelines import Cosmos3Pipeline, Plan, TextPipeline
 from omni_pipelines.apps.pipelines import pipeline_class, public_name
+from omni_pipelines.apps.server.errors import in_clients_words
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.metrics import Metrics
 from omni_pipelines.apps.server.work_queue import WorkQueue
@@ -29,6 +34,7 @@ class Service:
         self.media_folder = media_folder
         self.allow_urls = allow_urls
         self._pipelines: dict[str, Any] = {}
+        self.created = int(time.time())
         self._llm = llm
         self.why_no_llm: str | None = None
         self.has_guardrail = pipeline is not None and pipeline.safety_checker is not None
@@ -71,18 +77,20 @@ class Service:
         if name and not (isinstance(name, str) and name in (*self.model_names, *self._other_names)):
             raise ArgumentError("`model` should be {}, or be left out.", " or ".join(self.model_names))
 
-    def plan(self, mode: str, arguments: dict[str, Any]) -> Plan[Any]:
+    def plan(self, mode: str, /, **arguments: Any) -> Plan[Any]:
         """A call within the server's limits. It opens the request's files, so it blocks."""
         self.limits.require_plannable(arguments)
         plan = self.pipeline(mode).plan(**arguments, cancel=self.queue.closed)
         self.limits.require_room_for(plan)
         return plan
 
-    def submit(self, plan: Plan[Any]) -> CallFuture:
-        return self.pipeline(plan.request.kind).submit(plan)
+    async def generate(self, plan: Plan[Any], client_names: Mapping[str, str]) -> Any:
+        with in_clients_words(client_names):
+            return await self.queue.result_of(self.pipeline(plan.request.kind).submit(plan))
 
-    async def generate(self, plan: Plan[Any]) -> Any:
-        return await self.queue.result_of(self.submit(plan))
+
+def service_of(connection: HTTPConnection) -> Service:
+    return connection.app.state.service
 
 
 def _why_the_reasoner_is_unusable(pipeline: Cosmos3Pipeline) -> str | None:

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Coroutine
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -33,7 +32,7 @@ class VideoJob:
         self.caller = caller
         self.results = results
         self.videos: list[Path] = []
-        self.facts = _described_plan(plan) | {"created_at": int(time.time())}
+        self.facts = _described_plan(plan) | {"model": service.model_names[0], "created_at": int(time.time())}
         self.error: ApiError | None = None
         self._future: CallFuture | None = None
         self._ended_at: int | None = None
@@ -41,7 +40,7 @@ class VideoJob:
     async def run(self, plan: Plan[Any], client_names: dict[str, str]) -> None:
         try:
             with in_clients_words(client_names):
-                self._future = self.service.submit(plan)
+                self._future = self.service.pipeline(plan.request.kind).submit(plan)
                 output = await self.service.queue.result_of(self._future)
         except Exception as error:
             self.error = ApiError.of(error)
@@ -70,7 +69,6 @@ class VideoJob:
         return {
             "id": self.id,
             "object": "video",
-            "model": self.service.model_names[0],
             "status": self.status,
             "progress": self.progress,
             "completed_at": self._ended_at,
@@ -110,71 +108,68 @@ def _described_actions(actions: Tensor, request: ActionRequest) -> dict[str, Any
 
 
 class VideoJobs:
-    """Only the event loop calls this."""
+    """Each job has a task that runs it and then keeps it until it expires. Only the event loop calls this."""
 
     def __init__(self, service: Service) -> None:
-        self.service = service
-        self.jobs: dict[str, VideoJob] = {}  # the oldest first
-        self._tasks: dict[str, asyncio.Task[None]] = {}  # of those that have not ended
-        self._expiries: dict[str, asyncio.TimerHandle] = {}
-        self._sizes: dict[str, int] = {}  # of those that have, in that order
+        self._limits = service.limits
+        self._jobs: dict[str, VideoJob] = {}
+        self._tasks: dict[VideoJob, asyncio.Task[None]] = {}  # A deleted job has one until it has stopped.
+        self._sizes: dict[VideoJob, int] = {}  # of those that have ended, in that order
+        service.metrics.stored_bytes.set_function(lambda: sum(self._sizes.values()))
 
     def start(self, job: VideoJob, work: Coroutine[Any, Any, None], held: ExitStack) -> None:
         """`held` has the job's input files and its place in the queue, which it needs until it ends."""
-        self.jobs[job.id] = job
-        self._tasks[job.id] = asyncio.create_task(work)
-        self._tasks[job.id].add_done_callback(partial(self._ended, job, held))
+        self._jobs[job.id] = job
+        self._tasks[job] = asyncio.create_task(self._run_and_keep(job, work, held))
 
-    def ids_of(self, caller: str) -> list[str]:
-        return [job.id for job in self.jobs.values() if job.caller == caller]
+    def of(self, caller: str) -> list[VideoJob]:
+        return [job for job in self._jobs.values() if job.caller == caller]
 
     def find(self, job_id: str, caller: str) -> VideoJob:
         """Another caller's job gets the same answer as one that does not exist."""
-        if job_id not in self.jobs or self.jobs[job_id].caller != caller:
+        if job_id not in self._jobs or self._jobs[job_id].caller != caller:
             raise ApiError(404, "not_found", "There is no such job. It may have expired.")
-        return self.jobs[job_id]
+        return self._jobs[job_id]
 
-    def delete(self, job_id: str) -> None:
+    def delete(self, job: VideoJob) -> None:
         """A running job is cancelled, and its files go once it has stopped."""
-        if task := self._tasks.get(job_id):
-            del self.jobs[job_id]
-            task.cancel()
-        else:
-            self._remove(job_id)
+        self._forget(job)
+        self._tasks[job].cancel()
 
     async def close(self) -> None:
-        for job_id in list(self.jobs):
-            self.delete(job_id)
+        for job in list(self._jobs.values()):
+            self.delete(job)
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    def _ended(self, job: VideoJob, held: ExitStack, _: object) -> None:
-        held.close()
-        del self._tasks[job.id]
-        if job.id not in self.jobs:
+    async def _run_and_keep(self, job: VideoJob, work: Coroutine[Any, Any, None], held: ExitStack) -> None:
+        try:
+            with held:
+                await work
+            self._make_room_for(job)
+            await asyncio.sleep(self._limits.keep_seconds)
+        finally:
+            self._forget(job)
+            del self._tasks[job]
             job.results.close()
-            return
-        limits = self.service.limits
-        if job.stored_bytes() > limits.max_stored_bytes and job.videos:
-            job.results.close()
-            job.videos, job.error = (
-                [],
-                ApiError(507, "too_large_to_keep", "The video is larger than this server keeps."),
-            )
-        self._sizes[job.id] = job.stored_bytes()
-        self._expiries[job.id] = asyncio.get_running_loop().call_later(limits.keep_seconds, self._remove, job.id)
-        while len(self._sizes) > 1 and sum(self._sizes.values()) > limits.max_stored_bytes:
-            self._remove(self._first_to_go())
-        self.service.metrics.stored_bytes.set(sum(self._sizes.values()))
 
-    def _first_to_go(self) -> str:
+    def _make_room_for(self, job: VideoJob) -> None:
+        budget = self._limits.max_stored_bytes
+        if job.stored_bytes() > budget and job.videos:
+            job.results.close()
+            job.videos = []
+            job.error = ApiError(507, "too_large_to_keep", "The video is larger than this server keeps.")
+        self._sizes[job] = job.stored_bytes()
+        while len(self._sizes) > 1 and sum(self._sizes.values()) > budget:
+            self.delete(self._first_to_go())
+
+    def _first_to_go(self) -> VideoJob:
         """The oldest job of the caller that stores the most, so that one caller cannot push out another's results."""
         stored: Counter[str] = Counter()
-        for job_id, size in self._sizes.items():
-            stored[self.jobs[job_id].caller] += size
+        for job, size in self._sizes.items():
+            stored[job.caller] += size
         ((caller, _),) = stored.most_common(1)
-        return next(job_id for job_id in self._sizes if self.jobs[job_id].caller == caller)
+        return next(job for job in self._sizes if job.caller == caller)
 
-    def _remove(self, job_id: str) -> None:
-        self._expiries.pop(job_id).cancel()
-        self.service.metrics.stored_bytes.dec(self._sizes.pop(job_id))
-        self.jobs.pop(job_id).results.close()
+    def _forget(self, job: VideoJob) -> None:
+        self._jobs.pop(job.id, None)
+        self._sizes.pop(job, None)

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -52,7 +51,7 @@ class WorkQueue:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
             future.cancel()
-            await in_thread(partial(wait, [future]))
+            await in_thread(wait, [future])
             raise
         finally:
             self._futures.remove(future)
@@ -64,7 +63,7 @@ class WorkQueue:
         cancel = threading.Event()
         self._text_cancels.add(cancel)
         try:
-            return await in_thread(partial(work, cancel), on_leaving=cancel.set)
+            return await in_thread(work, cancel, on_cancel=cancel.set)
         finally:
             self._text_cancels.remove(cancel)
 
@@ -75,20 +74,20 @@ class WorkQueue:
             cancel.set()
 
 
-async def in_thread(work: Callable[[], T], on_leaving: Callable[[], None] = lambda: None) -> T:
+async def in_thread(work: Callable[..., T], *arguments: Any, on_cancel: Callable[[], None] = lambda: None) -> T:
     """Unlike `asyncio.to_thread`, a cancelled caller waits for the thread, so it deletes no file that is in use.
 
     There is no pool, because an idle thread that has run torch slows OpenMP down on all the others.
     """
     thread = ThreadPoolExecutor(1, "omni-server")
-    future = asyncio.wrap_future(thread.submit(work))
+    future = asyncio.wrap_future(thread.submit(work, *arguments))
     thread.shutdown(wait=False)
     try:
-        await asyncio.wait([future])
-    finally:
-        on_leaving()
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        on_cancel()
         await asyncio.gather(future, return_exceptions=True)
-    return future.result()
+        raise
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

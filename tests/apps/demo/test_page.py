@@ -66,7 +66,7 @@ def demo(mini):
 
 @pytest.fixture(scope="module")
 def browser():
-    """One profile, whose cache keeps Gradio's scripts. What the demo remembers belongs to one page of it."""
+    """The tests share one page of one profile, which halves the time that Gradio's scripts take to start."""
     expect.set_options(timeout=60_000)
     with chromium() as program:
         yield program.new_context()
@@ -74,26 +74,30 @@ def browser():
 
 @pytest.fixture
 def visit(browser, demo):
-    foreign_requests = []
+    page = browser.pages[0] if browser.pages else browser.new_page()
+    requested, addresses = [], [demo]
 
-    def open_page(width=1280, height=720, address=demo, **media):
-        def note(request):
-            if not request.url.startswith((address, "data:", "blob:")):
-                foreign_requests.append(request)
+    def note(request):
+        requested.append(request.url)
 
+    def open_page(width=1280, height=720, address=demo, color_scheme="light"):
+        addresses.append(address)
         browser.request.post(f"{demo}login", form=SIGN_IN)
-        page = browser.new_page()
         page.set_viewport_size({"width": width, "height": height})
-        page.emulate_media(**media)
-        page.on("request", note)
+        page.emulate_media(color_scheme=color_scheme)
+        page.goto(f"{address}robots.txt")
+        page.evaluate("sessionStorage.clear()")  # It has all that the demo remembers.
         page.goto(address)
         return Visitor(page)
 
+    page.on("request", note)
     yield open_page
     browser.set_offline(False)
-    for page in browser.pages:
-        page.close()
-    assert not foreign_requests
+    if not page.is_closed():
+        page.unroute_all(behavior="ignoreErrors")
+        page.goto(f"{demo}robots.txt")  # Leaving ends any render.
+        page.remove_listener("request", note)
+    assert not [url for url in requested if not url.startswith((*addresses, "data:", "blob:"))]
 
 
 def expire(cache_folder, name):
@@ -528,7 +532,7 @@ def test_a_guardrail_that_refuses_lets_nothing_be_seen(visit, mini, cache_folder
         guardrail.refuses_results = False
         visitor.draw("a red cube", Seed=52)
         visitor.page.wait_for_function("shownImages > 0")
-        visitor.page.close()
+        visitor.page.goto(f"{address}robots.txt")  # An open page would hold up the end of its server.
 
 
 def test_the_switch_of_tuned_steps_fills_in_the_steps_and_typed_ones_count(visit, mini):
@@ -539,4 +543,4 @@ def test_the_switch_of_tuned_steps_fills_in_the_steps_and_typed_ones_count(visit
         expect(visitor.field("Steps")).to_have_value("3")
         visitor.draw(Steps=2)
         expect(visitor.status).to_have_value(re.compile("0 of 4 forward passes"))
-        visitor.page.close()
+        visitor.page.goto(f"{address}robots.txt")  # An open page would hold up the end of its server.

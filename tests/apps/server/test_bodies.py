@@ -1,6 +1,5 @@
 """The three encodings of a request, and the limits on each."""
 
-import asyncio
 import codecs
 import json
 
@@ -15,11 +14,8 @@ PROMPT = "ein Würfel, 立方体 🎲"
 
 
 def read(body, content_type=FORM):
-    async def receive():
-        return {"type": "http.request", "body": body}
-
     scope = {"type": "http", "query_string": b"", "headers": [(b"content-type", content_type.encode())]}
-    return asyncio.run(read_body(Request(scope, receive)))
+    return read_body(Request(scope), body)
 
 
 def multipart(*fields, upload=b"\xff\xfe"):

@@ -1,47 +1,64 @@
-"""What the routes for images and for videos share."""
+"""From a request for images or a video to its plan."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from starlette.requests import Request
+
 from omni_pipelines import Plan
+from omni_pipelines.apps.server.bodies import read_body
+from omni_pipelines.apps.server.callers import caller_of
+from omni_pipelines.apps.server.errors import in_clients_words
 from omni_pipelines.apps.server.files import RequestFiles
-from omni_pipelines.apps.server.service import Service
-from omni_pipelines.dialects.http_fields import Pair, take_salt
+from omni_pipelines.apps.server.service import service_of
+from omni_pipelines.dialects.http_fields import Fields, take_salt
 from omni_pipelines.dialects.http_values import BOOL
-from omni_pipelines.dialects.vllm_omni import image_arguments, media_fields
+from omni_pipelines.dialects.vllm_omni import ImageEncoding, image_arguments, media_fields, take_image_encoding
 from omni_pipelines.dialects.vllm_omni_video import video_call
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 
 
 class MediaRequest:
-    """One request's fields and input files. Planning opens those files, so it blocks."""
+    """Planning parses the body and opens the input files, so it blocks."""
 
-    def __init__(self, service: Service, given: list[Pair], caller: str) -> None:
-        self.service = service
-        self.fields = media_fields(given)
-        self.files = RequestFiles(service)
-        self._salt = {"cache_salt": take_salt(self.fields, caller)}
+    fields: Fields  # once it is planned
 
-    def close(self) -> None:
-        self.files.close()
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.service = service_of(request)
+        self.files = RequestFiles(self.service)
 
-    def plan_image(self) -> Plan[Any]:
-        self._check_model_and_guardrail()
-        arguments = image_arguments(self.fields, self.files.path_of, self.service.adapters)
-        return self.service.plan("image", arguments | self._salt)
+    def plan_image(self, body: bytes, needs_image: bool) -> tuple[Plan[Any], ImageEncoding]:
+        with self._reading(body) as salt:
+            if needs_image and "image" not in self.fields:
+                raise ArgumentError("`image` is required.")
+            encoding = take_image_encoding(self.fields)
+            arguments = image_arguments(self.fields, self.files.path_of, self.service.adapters)
+            plan = self.service.plan("image", **arguments, cache_salt=salt)
+            if encoding.as_file and plan.workload.samples > 1:
+                raise ArgumentError("`response_format` file holds one image, so `count` should be 1.")
+        return plan, encoding
 
-    def plan_video(self, save_to: Path) -> Plan[Any]:
-        self._check_model_and_guardrail()
-        call = video_call(self.fields, self.files.path_of, self.service.adapters, self._default_fps)
-        plan = self.service.plan(call.mode, call.arguments | self._salt | {"save_to": save_to, "save_metadata": False})
-        call.confirm(plan)
+    def plan_video(self, body: bytes, save_to: Path) -> Plan[Any]:
+        with self._reading(body) as salt:
+            call = video_call(self.fields, self.files.path_of, self.service.adapters, self._default_fps)
+            plan = self.service.plan(call.mode, **call.arguments, cache_salt=salt, save_to=save_to, save_metadata=False)
+            call.confirm(plan)
         return plan
 
-    def _default_fps(self, mode: str, arguments: dict[str, Any]) -> float:
-        return self.service.pipeline(mode).plan(**arguments).request.fps
+    @contextmanager
+    def _reading(self, body: bytes) -> Iterator[str]:
+        """Takes the fields that are for the server, and yields the cache salt. Errors get the client's names."""
+        self.fields = media_fields(read_body(self.request, body))
+        with in_clients_words(self.fields.client_names):
+            self.service.require_model(self.fields.pop("model", None))
+            self._check_guardrail()
+            yield take_salt(self.fields, caller_of(self.request))
 
-    def _check_model_and_guardrail(self) -> None:
-        self.service.require_model(self.fields.pop("model", None))
+    def _check_guardrail(self) -> None:
         wanted = self.fields.take("guardrails", BOOL)
         if wanted and not self.service.has_guardrail:
             raise ArgumentError(
@@ -49,3 +66,9 @@ class MediaRequest:
             )
         if wanted is False and self.service.has_guardrail:
             self.fields.warnings.append("A request cannot turn the guardrail off.")
+
+    def _default_fps(self, mode: str, arguments: dict[str, Any]) -> float:
+        pipeline = self.service.pipeline(mode)
+        if mode == "video" and "video" not in arguments:
+            return pipeline.default_arguments(arguments.get("recipe", DEFAULT_RECIPE))["fps"]
+        return pipeline.plan(**arguments).request.fps  # It may follow an input video, a control or the policy.

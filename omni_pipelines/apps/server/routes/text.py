@@ -1,14 +1,13 @@
 """/v1/chat/completions, /v1/completions and /v1/embeddings."""
 
 import asyncio
-import base64
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from threading import Event
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -20,7 +19,7 @@ from omni_pipelines.apps.server.errors import ApiError, in_clients_words
 from omni_pipelines.apps.server.files import RequestFiles
 from omni_pipelines.apps.server.routes.openapi import model_body
 from omni_pipelines.apps.server.routes.streams import HeldStream
-from omni_pipelines.apps.server.service import Service
+from omni_pipelines.apps.server.service import Service, service_of
 from omni_pipelines.apps.server.work_queue import cancel_and_wait, in_thread, while_connected
 from omni_pipelines.dialects.http_fields import Fields
 from omni_pipelines.dialects.openai import Body, ChatBody, CompletionBody, EmbeddingBody, require_short
@@ -29,43 +28,34 @@ from omni_pipelines.dialects.openai_replies import ChatReply, CompletionReply, J
 from omni_pipelines.spec.errors import Message
 
 B = TypeVar("B", bound=Body)
+router = APIRouter(prefix="/v1", tags=["Text"])
+_CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Name a planet."}], "max_tokens": 32}
 _CLIENT_NAMES = {"json_schema": "response_format", "image": "image_url", "video": "video_url"}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _USUAL_COMPLETION_TOKENS = 16  # as at OpenAI
 
 
-class _Choices(NamedTuple):
-    prompts: list[Any]  # one for each
-    reply: Reply
-    usual_tokens: int  # the most to write if the request does not say
+@router.post("/chat/completions", openapi_extra=model_body(ChatBody, _CHAT_EXAMPLE))
+async def chat(request: Request) -> Response:
+    return await _answer(request, ChatBody)
 
 
-def text_routes(service: Service) -> APIRouter:
-    router = APIRouter(tags=["Text"])
-    chat_example = {"messages": [{"role": "user", "content": "Name a planet."}], "max_tokens": 32}
-
-    @router.post("/v1/chat/completions", openapi_extra=model_body(ChatBody, chat_example))
-    async def chat(request: Request) -> Response:
-        return await _answer(service, ChatBody, request)
-
-    @router.post("/v1/completions", openapi_extra=model_body(CompletionBody, {"prompt": "Once upon a time"}))
-    async def complete(request: Request) -> Response:
-        return await _answer(service, CompletionBody, request)
-
-    @router.post("/v1/embeddings", openapi_extra=model_body(EmbeddingBody, {"input": "A red cube"}))
-    async def embed(request: Request) -> Response:
-        with service.queue.place():
-            body, fields = await _read(service, EmbeddingBody, request)
-            reply = await while_connected(request, service.queue.run_text(partial(_embeddings, service, body)))
-            reply.headers.update(fields.headers)
-            return reply
-
-    return router
+@router.post("/completions", openapi_extra=model_body(CompletionBody, {"prompt": "Once upon a time"}))
+async def complete(request: Request) -> Response:
+    return await _answer(request, CompletionBody)
 
 
-async def _read(service: Service, kind: type[B], request: Request) -> tuple[B, Fields]:
-    body, fields = await in_thread(partial(kind.read, await read_body(request), caller_of(request)))
-    service.require_model(body.model)
+@router.post("/embeddings", openapi_extra=model_body(EmbeddingBody, {"input": "A red cube"}))
+async def embed(request: Request) -> Response:
+    service = service_of(request)
+    with service.queue.place():
+        body, fields = await in_thread(_read, request, await request.body(), EmbeddingBody)
+        return await while_connected(request, service.queue.run_text(partial(_embeddings, service, body, fields)))
+
+
+def _read(request: Request, content: bytes, kind: type[B]) -> tuple[B, Fields]:
+    body, fields = kind.read(read_body(request, content), caller_of(request))
+    service_of(request).require_model(body.model)
     return body, fields
 
 
@@ -76,27 +66,25 @@ def _texts(service: Service, texts: list[Any], copies: int = 1, *, to_embed: boo
     return [text for text in texts for _ in range(copies)]
 
 
-def _embeddings(service: Service, body: EmbeddingBody, cancel: Event) -> Response:
+def _embeddings(service: Service, body: EmbeddingBody, fields: Fields, cancel: Event) -> Response:
     llm = service.llm
     texts = _texts(service, body.texts(), to_embed=True)
     ids = [llm.encode(text, cache_salt=body.cache_salt) if isinstance(text, str) else text for text in texts]
-    data = []
     rows = llm.embed(ids, dimensions=body.dimensions, cache_salt=body.cache_salt, cancel=cancel)
-    for index, row in enumerate(rows):
-        is_base64 = body.encoding_format == "base64"
-        embedding = base64.b64encode(row.numpy().astype("<f4").tobytes()).decode() if is_base64 else row.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": embedding})
+    data = [{"object": "embedding", "index": index, "embedding": body.encoded(row)} for index, row in enumerate(rows)]
     tokens = sum(map(len, ids))
     service.metrics.tokens.labels("read").inc(tokens)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return JSONResponse({"object": "list", "model": service.model_names[-1], "data": data, "usage": usage})
+    reply = {"object": "list", "model": service.model_names[-1], "data": data, "usage": usage}
+    return JSONResponse(reply, headers=fields.headers)
 
 
-async def _answer(service: Service, kind: type[ChatBody | CompletionBody], request: Request) -> Response:
+async def _answer(request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+    service = service_of(request)
     async with AsyncExitStack() as held:
         held.enter_context(service.queue.place())
         files = held.enter_context(closing(RequestFiles(service)))
-        body, fields = await _read(service, kind, request)
+        body, fields = await in_thread(_read, request, await request.body(), kind)
         call = _TextCall(service, body, fields, files)
         if not body.stream:
             reply = await while_connected(request, call.run(None))
@@ -147,9 +135,9 @@ class _TextCall:
         limits.require("max_new_tokens", body.max_tokens or 0, Message("`max_tokens`"))
         settings = body.settings(self.fields)
         includes_usage = body.includes_usage(self.fields)
-        choices = self._chat(body, settings) if isinstance(body, ChatBody) else self._completion(body)
-        prompts, reply, usual_tokens = choices
-        settings["max_new_tokens"] = body.max_tokens or min(usual_tokens, limits.max_new_tokens)
+        prompts, reply = self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
+        most_tokens = body.max_tokens or self._usual_tokens(prompts[0], settings)
+        settings["max_new_tokens"] = min(most_tokens, limits.max_new_tokens)
 
         def on_update(update: TextUpdate, finish_reason: str | None = None) -> None:
             assert on_chunk is not None
@@ -168,23 +156,27 @@ class _TextCall:
             on_chunk(reply.usage_chunk(output))
         return None
 
-    def _chat(self, body: ChatBody, settings: Json) -> _Choices:
+    def _chat(self, body: ChatBody) -> tuple[list[Any], Reply]:
+        """A prompt for each choice, and the reply that words them."""
         llm = self.service.llm
         reader = ChatReader(self.fields, self.files.path_of, body.mm_processor_kwargs, body.media_io_kwargs)
         chat = reader.read(body.messages)
         require_short(chat, llm.max_positions)
-        room = body.max_tokens
-        if room is None:
-            options = {name: settings[name] for name in ("chat_template_kwargs", "json_schema", "cache_salt")}
-            room = max(1, llm.max_sequence_tokens - len(llm.encode(chat, **options)))
-        return _Choices([chat] * body.n, ChatReply(llm, self.service.model_names[-1], body.n), room)
+        return [chat] * body.n, ChatReply(llm, self.service.model_names[-1], body.n)
 
-    def _completion(self, body: CompletionBody) -> _Choices:
+    def _completion(self, body: CompletionBody) -> tuple[list[Any], Reply]:
         llm = self.service.llm
         prompts = _texts(self.service, body.texts(), body.n)
         echoes = [_as_text(prompt, llm) for prompt in prompts] if body.echo else []
-        reply = CompletionReply(llm, self.service.model_names[-1], body.n, echoes)
-        return _Choices(prompts, reply, _USUAL_COMPLETION_TOKENS)
+        return prompts, CompletionReply(llm, self.service.model_names[-1], body.n, echoes)
+
+    def _usual_tokens(self, prompt: Any, settings: Json) -> int:
+        """The most to write if the request does not say. A chat may fill the model's context."""
+        if isinstance(self.body, CompletionBody):
+            return _USUAL_COMPLETION_TOKENS
+        llm = self.service.llm
+        options = {name: settings[name] for name in ("chat_template_kwargs", "json_schema", "cache_salt")}
+        return max(1, llm.max_sequence_tokens - len(llm.encode(prompt, **options)))
 
 
 def _as_text(prompt: str | list[int], llm: TextPipeline) -> str:
