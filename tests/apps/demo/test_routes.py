@@ -33,7 +33,7 @@ def client(address):
 def test_eight_users_at_once_each_get_their_own_image(mini, address):
     prompts = [f"a {colour} {shape}" for colour in ("red", "blue", "green", "yellow") for shape in ("cube", "cone")]
     quick = {"num_inference_steps": 8, "width": 64, "height": 64}
-    together = threading.Barrier(8)
+    together = threading.Barrier(8, timeout=120)
 
     def visit(seed):
         with client_of(address) as client:

@@ -37,6 +37,12 @@ def test_seconds_count_at_the_rate_of_the_input_and_an_empty_control_is_derived(
     assert (job["status"], job["fps"], job["num_frames"]) == ("completed", 10, 5)
 
 
+def test_seconds_count_at_the_default_rate_without_a_second_plan(client):
+    with mock.patch.object(Cosmos3VideoPipeline, "plan", autospec=True, side_effect=Cosmos3VideoPipeline.plan) as plan:
+        job = client.finished(client.post("/v1/videos", json=SMALL | {"prompt": "a", "seconds": 0.375}))
+    assert (job["fps"], job["num_frames"], plan.call_count) == (24, 9, 1)
+
+
 def test_sglangs_names_for_a_reference_and_for_audio(client, nano, media, tmp_path):
     fields = FORM | {"video_path": str(media / "clip.mp4"), "seconds": 0.4, "audio_duration": 0.375, **BARE}
     reply = client.post("/v1/videos/sync", json=fields)
