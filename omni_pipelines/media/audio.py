@@ -13,7 +13,7 @@ from omni_pipelines.media.audio_track import has_audio_track, read_audio_track, 
 from omni_pipelines.media.file_kinds import is_for_pillow
 from omni_pipelines.media.read import existing_file
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.files import PathLike, is_path
+from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.inputs import TimedFrames
 
 
@@ -22,8 +22,10 @@ def read_audio(source: Any, rate: int, length: int, name: str = "audio") -> Tens
 
     `source` is a file with audio, a video's output, `(samples, rate)`, or samples that are at `rate` already.
     """
-    read = _from_file if is_path(source) else _from_samples
-    samples = torch.from_numpy(read(source, rate, length, name))
+    if is_path(source):
+        samples = torch.from_numpy(read_audio_track(existing_file(source, name), rate, length, name))
+    else:
+        samples = torch.from_numpy(_from_samples(source, rate, length, name))
     if not samples.isfinite().all():
         raise ArgumentError("`{}` has samples that are NaN or infinite.", name)
     return samples
@@ -37,10 +39,6 @@ def carries_audio(source: Any) -> bool:
         return False
     path = Path(source).expanduser()
     return not is_for_pillow(path) and has_audio_track(path, "video")
-
-
-def _from_file(source: PathLike, rate: int, length: int, name: str) -> np.ndarray:
-    return read_audio_track(existing_file(source, name), rate, length, name)
 
 
 def _from_samples(source: Any, rate: int, length: int, name: str) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from omni_models.loading.files import CheckpointError, read_json
+from omni_models.loading.files import CheckpointError, read_optional_json
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.recipes import DROID_POLICY
@@ -19,16 +19,15 @@ _POLICY_KEYS = {"action_chunk_size": "chunk_size", "conditioning_fps": "fps", "d
 def read_defaults(folder: Path, name: PathLike = "") -> CheckpointDefaults:
     """`name` is the Hub id or the path that the folder was asked for by."""
     path = folder / DEFAULTS
-    stated = read_json(path) if path.exists() else {}
     try:
-        return CheckpointDefaults.model_validate({"policy": _policy_of(folder, name)} | stated)
+        return CheckpointDefaults.model_validate({"policy": _policy_of(folder, name)} | read_optional_json(path))
     except ValidationError as error:
         raise CheckpointError(f"{path} is damaged, or from a newer version of this package: {error}") from error
 
 
 def _policy_of(folder: Path, name: PathLike) -> dict[str, Any] | None:
     """An export states its chunk, rate and domain. The published DROID policies give only their name."""
-    export, root = (read_json(folder / file) if (folder / file).exists() else {} for file in POLICY_FILES)
+    export, root = (read_optional_json(folder / file) for file in POLICY_FILES)
     stated = export["policy"] if isinstance(export.get("policy"), dict) else {}
     policy = {ours: stated[theirs] for theirs, ours in _POLICY_KEYS.items() if theirs in stated}
     names = f"{published_name(name)} {root.get('model')}".lower()

@@ -1,7 +1,6 @@
 """Media that come as bytes or inside a URL."""
 
 import base64
-import binascii
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,5 +40,5 @@ def data_of(url: str, name: str) -> bytes:
         raise ArgumentError("`{}`: a data URL should start like data:image/png;base64, (got {!r}).", name, header[:40])
     try:
         return base64.b64decode("".join(encoded.split()), validate=True)
-    except (binascii.Error, ValueError) as error:
+    except ValueError as error:
         raise ArgumentError("`{}`: the data is not valid base64 ({}).", name, error) from None

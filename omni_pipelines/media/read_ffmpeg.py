@@ -21,12 +21,6 @@ from omni_pipelines.spec.limits import require_within
 
 _TIMED_PACKETS = 256  # The frame rate is checked against the timestamps of this many.
 _REORDERED_FRAMES = 16  # the most by which a codec stores frames out of order
-_RGB_FORMATS = {  # by whether it has alpha, and 16 bits
-    (False, False): "rgb24",
-    (True, False): "rgba",
-    (False, True): "rgb48le",
-    (True, True): "rgba64le",
-}
 _UNTAGGED = 2  # FFmpeg's number for a colour matrix that the file does not state
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop a WebM's alpha.
 _INDEXED_FORMATS = ("mov", "matroska")  # These state their true duration, and can seek to a key frame.
@@ -110,7 +104,8 @@ class VideoFile(VideoReader):
         require_within("input_pixels", width * frame.height, self._subject)  # A stream may change its size.
         tags = ColourTags(frame.color_primaries, frame.color_trc)
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        target = _RGB_FORMATS[has_alpha, tags.needs_conversion]
+        eight_bit, sixteen_bit = ("rgba", "rgba64le") if has_alpha else ("rgb24", "rgb48le")
+        target = sixteen_bit if tags.needs_conversion else eight_bit
         try:
             rgb = reformatter.reformat(frame, width, format=target, src_colorspace=_assumed_matrix(frame))
         except av.FFmpegError as error:

@@ -38,18 +38,18 @@ _BROWSER_DELAY = 100  # milliseconds, for a frame that asks for next to none
 
 
 def read_image_file(path: Path, name: str) -> Tensor:
-    with _opened(path, name) as image:
-        return from_pillow(image, name, path, _colour_tags(path))
+    subject = Message("`{}`: {}", name, path)
+    with _opened(path, subject) as image:
+        return _from_pillow(image, name, subject, _colour_tags(path))
 
 
 def read_opened_image(image: Image.Image, name: str) -> Tensor:
     """If it comes straight from `Image.open`, its file may have colour tags."""
     path = Path(getattr(image, "filename", "") or ".")
-    return from_pillow(image, name, tags=_colour_tags(path) if path.is_file() else None)
+    return _from_pillow(image, name, Message("`{}`", name), _colour_tags(path) if path.is_file() else None)
 
 
-def from_pillow(image: Image.Image, name: str, path: Path | None = None, tags: ColourTags | None = None) -> Tensor:
-    subject = Message("`{}`: {}", name, path) if path else Message("`{}`", name)
+def _from_pillow(image: Image.Image, name: str, subject: Message, tags: ColourTags | None) -> Tensor:
     require_within("input_pixels", image.width * image.height, subject)  # known before any pixel is decoded
     with _named_as_damaged(subject):
         image.load()
@@ -81,14 +81,14 @@ class Animation(VideoReader):
 
     def _shown(self) -> Iterator[Shown]:
         subject = Message("`{}`: {}", self.name, self.path)
-        with _opened(self.path, self.name) as image:
+        with _opened(self.path, subject) as image:
             has_cover = bool(image.info.get("default_image"))  # A PNG may have one, for viewers that cannot animate.
             for index in count(int(has_cover)):
                 with _named_as_damaged(subject):
                     if not _seek(image, index):
                         break
                     frame = image.copy()
-                yield Shown(partial(from_pillow, frame, self.name, self.path, self._tags), _delay(image))
+                yield Shown(partial(_from_pillow, frame, self.name, subject, self._tags), _delay(image))
             if image.format == "GIF" and not _reaches_gif_trailer(self.path.read_bytes()):
                 raise ArgumentError(
                     "{} is cut short: it lacks the end of a GIF. If it is whole, save it again.", subject
@@ -145,8 +145,7 @@ def _rate_of_delays(delays: list[float]) -> float | None:
 
 
 @contextmanager
-def _opened(path: Path, name: str) -> Iterator[Image.Image]:
-    subject = Message("`{}`: {}", name, path)
+def _opened(path: Path, subject: Message) -> Iterator[Image.Image]:
     try:
         with _named_as_damaged(subject):
             image = open_image(path)

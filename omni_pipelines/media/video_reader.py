@@ -27,7 +27,7 @@ class Shown(NamedTuple):
 class VideoReader(ABC):
     """A file is decoded anew each time it is read, so a long video never has to fit in memory."""
 
-    fps: float | None
+    fps: float | None = None
 
     @abstractmethod
     def _shown(self) -> Iterable[Shown]:

@@ -71,12 +71,6 @@ def _checked_size(frames: np.ndarray, suffix: str) -> str:
     return f"{width}x{height}"
 
 
-def _with_even_sides(frames: np.ndarray) -> np.ndarray:
-    """The 4:2:0 H.264 that every player knows has no odd sizes, so the last row or column is repeated."""
-    _, height, width, _ = frames.shape
-    return np.pad(frames, [(0, 0), (0, height % 2), (0, width % 2), (0, 0)], "edge")
-
-
 @contextmanager
 def _mp4(path: Path, fps: float, audio: Audio | None, metadata: str | None) -> Iterator[AddFrames]:
     reformatter = VideoReformatter()  # PyAV's shared one has threads, for which a forked child would wait for ever.
@@ -103,7 +97,9 @@ def _mp4(path: Path, fps: float, audio: Audio | None, metadata: str | None) -> I
 
         def add(frames: np.ndarray) -> None:
             nonlocal written
-            frames = _with_even_sides(frames)
+            # The 4:2:0 H.264 that every player knows has no odd sizes, so the last row or column is repeated.
+            _, height, width, _ = frames.shape
+            frames = np.pad(frames, [(0, 0), (0, height % 2), (0, width % 2), (0, 0)], "edge")
             if not written:
                 video.height, video.width = frames.shape[1:3]
             for pixels in frames:

@@ -45,6 +45,7 @@ class Decoding:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.settings = settings
+        self.logprobs: list[TokenLogprobs] | None = None if settings.logprobs is None else []
 
     @property
     def written(self) -> list[int]:
@@ -87,7 +88,6 @@ class Autoregressive(Decoding):
         super().__init__(prompt, sampler.settings)
         self.sampler = sampler
         self.constraint = constraint
-        self.logprobs: list[TokenLogprobs] = []
 
     @property
     def is_complete(self) -> bool:
@@ -113,7 +113,7 @@ class Autoregressive(Decoding):
         token, rest = int(choices[0][0]), choices[0][2:]
         if self.constraint is not None:
             self.constraint.advance(token)
-        if rest:
+        if self.logprobs is not None:
             count = len(rest) // 2
             top = dict(zip(map(int, rest[1 : 1 + count]), rest[1 + count :], strict=True))
             self.logprobs.append(TokenLogprobs(token, rest[0], top))

@@ -2,16 +2,17 @@
 
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from threading import Event
 from typing import Any
 
 import torch
 
 import omni_kernels as kernels
 from omni_models.llm.causal import CausalLM
+from omni_models.llm.models import Cosmos3Reasoner
 from omni_models.loading.quantization import require_matmul
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.graphs import frozen_state
@@ -37,13 +38,10 @@ class TextEngine:
         config: KVCacheConfig,
         max_batch_size: int,
         max_batch_tokens: int,
-        *,
-        shares_device: bool,
     ) -> None:
         self.model = model
         self.vision_cache = vision_cache
         self.config = config
-        self.shares_device = shares_device
         self.max_batch_size = max_batch_size
         self.max_batch_tokens = max_batch_tokens
         self.is_v2 = uses_v2(config, model.get_preferred_kv_cache_manager_version(model.config))
@@ -57,8 +55,7 @@ class TextEngine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache, and is not compiled."""
-        arguments = (self.model, self.vision_cache, self.config, self.max_batch_size, self.max_batch_tokens)
-        return partial(TextEngine, shares_device=self.shares_device), arguments
+        return type(self), (self.model, self.vision_cache, self.config, self.max_batch_size, self.max_batch_tokens)
 
     @property
     def stats(self) -> KVCacheStats:
@@ -74,25 +71,31 @@ class TextEngine:
             cache = self._ready().cache
             return cache.capacity * cache.page_size
 
-    def submit(self, requests: Sequence[EngineRequest]) -> None:
-        """Queue all of the requests, or none if one is too large for the K/V cache."""
-        require_matmul(self.model.quantization, self.model.device)
-        with self._turn():
-            self._notice_new_weights()
+    def complete(self, requests: Sequence[EngineRequest], cancel: Event | None) -> None:
+        with self.model.weights_lock.using(), self.running(requests):
             for request in requests:
-                error = _too_large(request, self._ready())
-                if error is not None:
-                    raise error
-            self._ready().waiting.extend(requests)
+                if self.wait(request, lambda: cancel is not None and cancel.is_set()):
+                    raise InterruptedError("The call was cancelled.")
 
-    def wait(self, ready: Callable[[], bool]) -> None:
-        """Block until `ready()`, and run steps whenever no other thread is using the engine."""
-        self._lock.wait_or_drive(self._step, until=ready)
+    @contextmanager
+    def running(self, requests: Sequence[EngineRequest]) -> Iterator[None]:
+        """Queues the requests, and cancels those that are unfinished when the block ends."""
+        try:
+            with self.model.weights_lock.using():
+                self._submit(requests)
+            yield
+        finally:
+            # This takes no lock, since the garbage collector may run it during a step. The next step frees them.
+            for request in requests:
+                request.finish_reason = request.finish_reason or "cancelled"
 
-    def cancel(self, requests: Iterable[EngineRequest]) -> None:
-        """Takes no lock, since the garbage collector may call it during a step. The next step frees the requests."""
-        for request in requests:
-            request.finish_reason = request.finish_reason or "cancelled"
+    def wait(self, request: EngineRequest, ready: Callable[[], bool]) -> bool:
+        """Runs steps, unless another thread does, until `ready()` or the request's end. True if it is still running."""
+        with self.model.weights_lock.using():
+            self._lock.wait_or_drive(self._step, until=lambda: request.finished or ready())
+        if request.error is not None:
+            raise request.error
+        return not request.finished
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -111,6 +114,20 @@ class TextEngine:
                 with deferred_interrupts():
                     self.scheduler.retire()
             yield
+
+    def _submit(self, requests: Sequence[EngineRequest]) -> None:
+        """Queue all of the requests, or none if one is too large for the K/V cache."""
+        require_matmul(self.model.quantization, self.model.device)
+        if any(request.layout.spans for request in requests):
+            # Load it here, so that a failure ends only this call.
+            self.vision_cache.tower(self.model.device, self.model.dtype)
+        with self._turn():
+            self._notice_new_weights()
+            for request in requests:
+                error = _too_large(request, self._ready())
+                if error is not None:
+                    raise error
+            self._ready().waiting.extend(requests)
 
     def _notice_new_weights(self) -> None:
         self._changes_seen = self.model.weights_lock.changes
@@ -186,7 +203,7 @@ class TextEngine:
         spare_bytes = free_bytes(device)
         if self.config.profile_memory:
             spare_bytes -= self._peak_forward_bytes(shape)
-        has_own_gpu = device.type == "cuda" and not self.shares_device
+        has_own_gpu = device.type == "cuda" and not isinstance(self.model, Cosmos3Reasoner)
         default_fraction = 0.9 if has_own_gpu else 0.25
         pages = quota_pages(self.config, shape, spare_bytes, default_fraction)
         cache = PagedCache(self.config, shape, pages, device, is_v2=self.is_v2)

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from pydantic import ValidationError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.llm.causal import CausalLM
 from omni_models.llm.models import ARCHITECTURES, Cosmos3Reasoner
-from omni_models.loading.files import CheckpointError, causes_of, locate, read_json
+from omni_models.loading.files import CheckpointError, checking, locate, read_json, read_optional_json
 from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
 from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
@@ -36,19 +35,14 @@ def read_text_folder(
     tokenizer = read_tokenizer(folder / "text_tokenizer" if is_cosmos3 else folder)
     weights = ["transformer/*.safetensors*"] if is_cosmos3 else ["model*.safetensors*"]
     folder = locate(name, weights, **hub_options)
+    generation_path = folder / GENERATION_CONFIG  # As in transformers, without this file `config.json` has its keys.
     return {
         "model": model.load_weights(folder, dtype or default_dtype(defaults), quantize),
         "tokenizer": tokenizer,
-        "generation_config": read_generation_config(folder, model.config),
+        "generation_config": read_json(generation_path) if generation_path.exists() else model.config,
         "upsampling": defaults.upsampling,
         "vision": VisionSource(name, hub_options, COSMOS3_FOLDER if is_cosmos3 else ""),
     }
-
-
-def read_generation_config(folder: Path, config: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
-    """As in transformers, a checkpoint without the file may have its keys in the model's `config`."""
-    path = folder / GENERATION_CONFIG
-    return read_json(path) if path.exists() else config or {}
 
 
 def build_empty(folder: Path) -> CausalLM:
@@ -57,11 +51,8 @@ def build_empty(folder: Path) -> CausalLM:
     is_cosmos3 = cosmos3_path.exists()
     path = cosmos3_path if is_cosmos3 else folder / "config.json"
     build = _build_reasoner if is_cosmos3 else _build_language_model
-    try:
-        with torch.device("meta"):
-            return build(folder, read_json(path))
-    except ValidationError as error:
-        raise CheckpointError(f"{path} cannot be used: {causes_of(error)}") from None
+    with checking(path), torch.device("meta"):
+        return build(folder, read_json(path))
 
 
 def _build_reasoner(folder: Path, config: dict[str, Any]) -> CausalLM:
@@ -96,8 +87,7 @@ def _pooling_of(folder: Path) -> str | None:
     steps = modes or [str(config.get("pooling_mode"))]
     if (folder / "modules.json").exists() and b"Dense" in (folder / "modules.json").read_bytes():
         steps.append("a dense layer")
-    prompts = folder / "config_sentence_transformers.json"
-    if prompts.exists() and read_json(prompts).get("default_prompt_name"):
+    if read_optional_json(folder / "config_sentence_transformers.json").get("default_prompt_name"):
         steps.append("a default prompt")
     return " and ".join(steps)
 
@@ -107,7 +97,7 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         raise CheckpointError(f"{folder / 'tokenizer.json'} is missing.")
     # transformers does not know Fast-dLLM's config. It would warn, or ask about the remote code that it names.
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    config = read_optional_json(folder / "config.json")
     has_code = "auto_map" in config or config.get("model_type") == "Fast_dLLM_Qwen"
     options = {"config": PreTrainedConfig()} if has_code else {}
     try:
@@ -115,6 +105,6 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
     except (ValueError, KeyError, StrictDataclassError) as error:
         raise CheckpointError(f"The tokenizer in {folder}, or the config beside it, is damaged: {error}") from error
     for name in ("chat_template.json", "processor_config.json"):  # a processor's own files
-        if tokenizer.chat_template is None and (folder / name).exists():
-            tokenizer.chat_template = read_json(folder / name).get("chat_template")
+        if tokenizer.chat_template is None:
+            tokenizer.chat_template = read_optional_json(folder / name).get("chat_template")
     return tokenizer

@@ -202,7 +202,7 @@ class InputProcessor:
     def _ids(self, splitter: TextSplitter, text: str) -> list[int]:
         if self.cache:
             return self.cache.encode(splitter, _encodable(text), self._salt)
-        return splitter.tokenizer.encode(_encodable(text), add_special_tokens=False).ids
+        return splitter.ids(_encodable(text))
 
 
 def _any_of(tokens: Sequence[str]) -> str:

@@ -1,10 +1,15 @@
 """What a text call returns, at its end and on the way."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
+from threading import Event
 from typing import NamedTuple, cast
 
-from omni_pipelines.text.decoding import Autoregressive, TokenLogprobs
+from omni_pipelines.text.decoding import TokenLogprobs
+from omni_pipelines.text.engine import TextEngine
 from omni_pipelines.text.request import TextRequest
 
 
@@ -35,36 +40,8 @@ class TextUpdate(NamedTuple):
     answer: str = ""
 
 
-class Updates:
-    """Keeps count of what a call has reported of its requests."""
-
-    def __init__(self, requests: Sequence[TextRequest]) -> None:
-        self.requests = requests
-        self._sent = [("", "", "")] * len(requests)  # the text, the thought and the answer
-        self._tokens = [0] * len(requests)
-
-    def are_due(self) -> bool:
-        return any(
-            len(request.certain_text) > len(sent[0]) for request, sent in zip(self.requests, self._sent, strict=True)
-        )
-
-    def take(self) -> list[TextUpdate]:
-        updates = []
-        for index, request in enumerate(self.requests):
-            whole_text, reply = request.certain_parts()
-            so_far = (whole_text, reply.thought, reply.answer)
-            text, thought, answer = (now[len(sent) :] for now, sent in zip(so_far, self._sent[index], strict=True))
-            logprobs = _logprobs_of(request)
-            new_logprobs = None if logprobs is None else logprobs[self._tokens[index] :]
-            if text or thought or answer or new_logprobs:
-                updates.append(TextUpdate(index, text, new_logprobs, thought, answer))
-                self._sent[index] = so_far
-                self._tokens[index] += len(new_logprobs or ())
-        return updates
-
-
 def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
-    logprobs = [_logprobs_of(request) for request in requests]
+    logprobs = [request.decoding.logprobs for request in requests]
     replies = [request.certain_parts()[1] for request in requests]
     return TextOutput(
         texts=[request.text for request in requests],
@@ -81,5 +58,60 @@ def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
     )
 
 
-def _logprobs_of(request: TextRequest) -> list[TokenLogprobs] | None:
-    return None if request.settings.logprobs is None else cast(Autoregressive, request.decoding).logprobs
+def updates_of(
+    engine: TextEngine, requests: Sequence[TextRequest], cancel: Event | None = None
+) -> Generator[TextUpdate, None, None]:
+    """Runs the requests, and yields what each has gained whenever one has new text."""
+    cancel = cancel or Event()
+    reports = [_Report(index, request) for index, request in enumerate(requests)]
+    with engine.running(requests):
+        for request in requests:
+            is_running = True
+            while is_running:
+                is_running = engine.wait(request, lambda: cancel.is_set() or any(one.is_due for one in reports))
+                if cancel.is_set():
+                    raise InterruptedError("The call was cancelled.")
+                yield from filter(None, map(_Report.take, reports))
+
+
+def pieces_of(engine: TextEngine, request: TextRequest) -> Generator[str, None, None]:
+    with closing(updates_of(engine, [request])) as updates:
+        yield from (update.text for update in updates if update.text)
+
+
+def drafts_of(engine: TextEngine, request: TextRequest, blank: str) -> Generator[str, None, None]:
+    drafts = request.drafts = deque()
+    with engine.running([request]):
+        while engine.wait(request, lambda: bool(drafts)) or len(drafts) > 1:
+            parts = []
+            for is_open, group in groupby(drafts.popleft(), lambda token: token is None):
+                tokens = cast(list[int], list(group))
+                parts.append(blank * len(tokens) if is_open else request.tokenizer.decode(tokens))
+            yield "".join(parts)
+        yield request.text
+
+
+@dataclass
+class _Report:
+    """What a call has reported of one request."""
+
+    index: int
+    request: TextRequest
+    sent: tuple[str, str, str] = ("", "", "")  # the text, the thought and the answer
+    sent_logprobs: int = 0
+
+    @property
+    def is_due(self) -> bool:
+        return len(self.request.certain_text) > len(self.sent[0])
+
+    def take(self) -> TextUpdate | None:
+        whole_text, reply = self.request.certain_parts()
+        so_far = (whole_text, reply.thought, reply.answer)
+        text, thought, answer = (now[len(sent) :] for now, sent in zip(so_far, self.sent, strict=True))
+        logprobs = self.request.decoding.logprobs
+        new_logprobs = None if logprobs is None else logprobs[self.sent_logprobs :]
+        if not (text or thought or answer or new_logprobs):
+            return None
+        self.sent = so_far
+        self.sent_logprobs += len(new_logprobs or ())
+        return TextUpdate(self.index, text, new_logprobs, thought, answer)

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,11 +16,10 @@ from omni_models.vision.spec import VisionSpec
 from omni_pipelines.media.fit import stretch
 from omni_pipelines.media.inline import as_source
 from omni_pipelines.media.read import read_image, read_video
-from omni_pipelines.media.video_reader import VideoReader
+from omni_pipelines.media.video_reader import Shown, VideoReader
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.text.errors import ContextLengthError
-from omni_pipelines.text.frame_lists import frame_list
 from omni_pipelines.text.part_options import ImageOptions, VideoOptions
 
 IMAGE_OPTIONS = frozenset(ImageOptions.model_fields)
@@ -76,17 +76,17 @@ class PartReader:
         kind = str(kind_of(part))
         source, options = _source_and_options(part, kind)
         if kind == "image":
-            with as_source(source, kind) as readable:
-                return self._image(readable, ImageOptions.check(options))
+            return self._image(source, ImageOptions.check(options))
         video_options = VideoOptions.check(options)
-        if (frames := frame_list(frame_urls(source) or source)) is not None:
-            return self._video(frames, video_options)
+        source = frame_urls(source) or source
+        if isinstance(source, list | tuple) and source and isinstance(source[0], str | bytes | os.PathLike):
+            return self._video(_FrameFiles(source), video_options)
         with as_source(source, kind) as readable:
             return self._video(read_video(readable), video_options)
 
     def _image(self, source: Any, options: ImageOptions) -> Media:
         spec, group = self.spec, self.spec.temporal_patch_size
-        frame = read_image(source)
+        frame = _read_frame(source, "image")
         size = options.image_size(spec, frame.shape[1], frame.shape[2])
         self._count(group, size)
         return Media(stretch(frame, *size, spec.images.resample).expand(group, -1, -1, -1), spec.images)
@@ -119,6 +119,21 @@ class PartReader:
                 self.max_positions,
             )
         require_within("chat_pixels", self._pixels, "The chat")
+
+
+class _FrameFiles(VideoReader):
+    """A video with an image file for each frame. Only the frames that are sampled get decoded, one at a time."""
+
+    def __init__(self, sources: Sequence[Any]) -> None:
+        self.sources = sources
+
+    def _shown(self) -> Iterable[Shown]:
+        return (Shown(partial(_read_frame, source, "video")) for source in self.sources)
+
+
+def _read_frame(source: Any, name: str) -> Tensor:
+    with as_source(source, name) as readable:
+        return read_image(readable, name)
 
 
 def _source_and_options(part: Mapping[str, Any], kind: str) -> tuple[Any, dict[str, Any]]:

@@ -47,10 +47,16 @@ def layout_of(
     template_options: Mapping[str, Any],
     max_positions: int,
 ) -> PromptLayout:
-    if is_chat(prompt):
-        return _chat_layout(prompt, inputs, vision_cache, template_options, max_positions)
     if isinstance(prompt, str):
         return PromptLayout(inputs.encode(prompt))
+    if is_chat(prompt):
+        media_count = sum(kind_of(part) is not None for message in prompt for part in _parts_of(message))
+        if not media_count:
+            return PromptLayout(inputs.encode_chat(prompt, **template_options))
+        require_within("chat_media", media_count, "The chat")
+        if vision_cache.spec is None:
+            raise ValueError("This model has no vision tower, so it cannot read images or videos.")
+        return _media_layout(prompt, inputs, PartReader(vision_cache.spec, max_positions), template_options)
     if isinstance(prompt, list | tuple) and all(isinstance(token, numbers.Integral) for token in prompt):
         return PromptLayout(list(map(int, prompt)))
     raise ValueError(f"A prompt should be text, a list of messages or token ids (got {ascii(prompt)[:60]}).")
@@ -73,21 +79,12 @@ def with_step_tokens(chat: Chat) -> Chat:
     return [split(message) for message in chat]
 
 
-def _chat_layout(
-    chat: Chat, inputs: InputProcessor, vision_cache: VisionEncoderCache, options: Mapping[str, Any], max_positions: int
-) -> PromptLayout:
-    count = sum(kind_of(part) is not None for message in chat for part in _parts_of(message))
-    if not count:
-        return PromptLayout(inputs.encode_chat(chat, **options))
-    require_within("chat_media", count, "The chat")
-    spec = vision_cache.spec
-    if spec is None:
-        raise ValueError("This model has no vision tower, so it cannot read images or videos.")
+def _media_layout(chat: Chat, inputs: InputProcessor, reader: PartReader, options: Mapping[str, Any]) -> PromptLayout:
     if options.get("add_vision_id"):
         raise ArgumentError("`add_vision_id` is not supported. Put a text part such as 'Image 1: ' before each one.")
 
+    spec = reader.spec
     token_texts = _token_texts(spec, inputs)
-    reader = PartReader(spec, max_positions)
     all_media: list[Media] = []
 
     def framed(part: Any) -> Any:

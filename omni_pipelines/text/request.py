@@ -41,16 +41,10 @@ class EngineRequest:
 
 class TextRequest(EngineRequest):
     def __init__(
-        self,
-        layout: PromptLayout,
-        decoding: Decoding,
-        stop_ids: frozenset[int],
-        tokenizer: Tokenizer,
-        *,
-        starts_in_thought: bool = False,
+        self, layout: PromptLayout, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Tokenizer, in_thought: bool
     ) -> None:
         super().__init__(layout, decoding)
-        self.starts_in_thought = starts_in_thought
+        self.starts_in_thought = in_thought
         self.stop_ids = stop_ids
         self.tokenizer = tokenizer
         self._stream = DecodeStream(skip_special_tokens=True)
@@ -65,12 +59,8 @@ class TextRequest(EngineRequest):
         text = self.text
         if finished:
             return text
-        held_back = 0
-        for stop in self.settings.stop:
-            for size in range(1, len(stop)):
-                if text.endswith(stop[:size]):
-                    held_back = max(held_back, size)
-        return text[: len(text) - held_back]
+        beginnings = (stop[:size] for stop in self.settings.stop for size in range(1, len(stop)))
+        return text.removesuffix(max(filter(text.endswith, beginnings), key=len, default=""))
 
     def certain_parts(self) -> tuple[str, ReplyParts]:
         """The text that is safe to stream, and its thought and its answer apart."""
@@ -109,10 +99,5 @@ class TextRequest(EngineRequest):
 
     def _find_stop_string(self, text: str) -> int | None:
         """Where the first stop string starts in `text`. Only the end of `self.text` needs to be searched again."""
-        found = []
-        for stop in self.settings.stop:
-            search_from = max(0, len(self.text) - len(stop))
-            at = text.find(stop, search_from)
-            if at >= 0:
-                found.append(at)
-        return min(found) if found else None
+        starts = [text.find(stop, max(0, len(self.text) - len(stop))) for stop in self.settings.stop]
+        return min((at for at in starts if at >= 0), default=None)

@@ -43,7 +43,7 @@ def run_forward_pass(
     cache: PagedCache,
     chunks: Sequence[ScheduledChunk],
     vision_cache: VisionEncoderCache,
-    graph_runner: DecodeGraphRunner | None = None,
+    graph_runner: DecodeGraphRunner | None,
 ) -> list[Choices]:
     """What each chunk's strategy chose. The whole batch takes one read from the device."""
     rows = [_row_of(chunk, cache) for chunk in chunks]

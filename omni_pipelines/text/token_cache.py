@@ -11,7 +11,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -59,6 +59,9 @@ class TextSplitter:
         self.added = re.compile("|".join(map(re.escape, raw))) if at_added else None
         self.at_words = usable and _splits_at_spaces(tokenizer) and not any(" " in token.content for token in added)
 
+    def ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
     def pieces(self, text: str, size: int) -> Iterator[str]:
         cuts = [match.start() for match in self.added.finditer(text)] if self.added else []
         for start, end in pairwise([0, *cuts, len(text)]):
@@ -100,9 +103,6 @@ class TokenizationCache:
         self._lock = threading.Lock()
         self._ids: OrderedDict[_Key, list[int]] = OrderedDict()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.config,)
-
     @property
     def stats(self) -> TokenizationStats:
         with self._lock:
@@ -116,21 +116,18 @@ class TokenizationCache:
         """The text's ids, with no special tokens added. Tokenization runs outside the lock."""
         if not (splitter.added or splitter.at_words):
             self.bypass()
-            return splitter.tokenizer.encode(text, add_special_tokens=False).ids
+            return splitter.ids(text)
         keys = [(splitter, piece, salt) for piece in splitter.pieces(text, self.config.piece_characters)]
         with self._lock:
-            found = {key: self._ids.get(key) for key in keys}
-        missing = [key for key, ids in found.items() if ids is None]
-        found |= {key: splitter.tokenizer.encode(key[1], add_special_tokens=False).ids for key in missing}
+            found = {key: self._ids[key] for key in keys if key in self._ids}
+        missing = set(keys) - found.keys()
+        found |= {key: splitter.ids(key[1]) for key in missing}
         with self._lock:
             self._counts.hits += len(keys) - len(missing)
             self._counts.misses += len(missing)
-            for key in reversed(found):  # so that a text too long for the cache keeps its prefix cached
-                self._keep(key, found[key] or [])
-        result: list[int] = []
-        for key in keys:
-            result += found[key] or ()
-        return result
+            for key in reversed(keys):  # so that a text too long for the cache keeps its prefix cached
+                self._keep(key, found[key])
+        return list(chain.from_iterable(found[key] for key in keys))
 
     def _keep(self, key: _Key, ids: list[int]) -> None:
         _, piece, _ = key

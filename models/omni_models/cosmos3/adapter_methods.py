@@ -1,17 +1,18 @@
-"""diffusers' adapter methods of a model, under the published names of the layers."""
+"""diffusers' methods that change a model's weights or adapters, under the published names of the layers."""
 
 import math
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from itertools import count
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from diffusers.loaders import PeftAdapterMixin
 
-from omni_models.cosmos3.changes import GuardedWeights
 from omni_models.layers.sublayer import Sublayer
 from omni_models.loading import adapters
 from omni_models.loading.adapters import adapter_names, lora_layers, peft_name, require_loaded
@@ -19,19 +20,29 @@ from omni_models.loading.keys import KeyMap
 from omni_models.loading.lora_files import AdapterSource, read_adapter, write_adapter
 from omni_models.runtime.memory import is_offloaded
 from omni_models.runtime.rollback import deferred_interrupts, restored_on_error
+from omni_models.runtime.weights_lock import WeightsLock
 
 Weight = float | Mapping[str, float] | None  # A dict gives a weight to the layers whose names hold each key.
 
 
-class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
+class AdaptableWeights(ModelMixin, PeftAdapterMixin):
     """Each method waits for the running calls to end, and then takes effect wholly or not at all."""
 
     _keys: KeyMap
 
     def __init__(self) -> None:
         super().__init__()
+        self.weights_lock = WeightsLock()  # Every call holds it while it runs.
         self.adapter_origins: dict[str, dict[str, str]] = {}  # by name: the file that each came from, and a digest
         self.baked_adapters: list[dict[str, Any]] = []  # those that were unloaded while fused
+
+    def release_graphs(self) -> None:
+        raise NotImplementedError
+
+    @wraps(ModelMixin.load_state_dict)
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with self.weights_lock.changing():  # This is the exception: its writes into the tensors cannot be undone.
+            return super().load_state_dict(*args, **kwargs)
 
     def load_lora_adapter(
         self,
@@ -183,6 +194,12 @@ class AdaptableWeights(GuardedWeights, PeftAdapterMixin):
                 layer.set_scale(peft_name(name), scale)
         for layer in layers.values():
             layer._active_adapter = [peft_name(name) for name in names]  # peft's `set_adapter` turns gradients on.
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        with self.weights_lock.changing(), restored_on_error(self):
+            self.release_graphs()
+            yield
 
     @contextmanager
     def _changing_layers(self) -> Iterator[None]:

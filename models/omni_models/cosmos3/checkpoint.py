@@ -4,22 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from torch import nn
 
 from omni_models.cosmos3.community import refuse_by_files, refuse_by_tensors
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.layers.sublayer import Sublayer
 from omni_models.loading.adapters import adapter_names
-from omni_models.loading.files import (
-    CheckpointError,
-    WeightFiles,
-    causes_of,
-    read_json,
-    staged_weights,
-    write_json,
-    write_weights,
-)
+from omni_models.loading.files import WeightFiles, checking, read_json, staged_weights, write_json, write_weights
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.loading.quantization import require_known
 from omni_models.loading.weights import StoredWeights, load_weights
@@ -32,10 +23,8 @@ TEXT_PARTS = ("embed_tokens.", "text_layers.", "norm.", "lm_head.")
 def read_config(folder: Path) -> Cosmos3Config:
     path = folder / "config.json"
     refuse_by_files(folder)
-    try:
+    with checking(path):
         return Cosmos3Config(**read_json(path))
-    except ValidationError as error:
-        raise CheckpointError(f"{path} cannot be used: {causes_of(error)}.") from None
 
 
 def load_transformer(

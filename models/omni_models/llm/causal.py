@@ -39,6 +39,7 @@ class CausalLM(nn.Module):
 
     keys: ClassVar[KeyMap] = LANGUAGE_MODEL_KEYS
     usual_config: ClassVar[dict[str, Any]] = {}  # transformers' defaults for this class, where they are not Llama's
+    other_parts: ClassVar[tuple[str, ...]] = ()  # prefixes of the published tensors of another network
     writes_text: ClassVar[bool] = True
     scored_tokens: ClassVar[str | None] = None  # For a reward model, "last" or "steps".
 
@@ -153,7 +154,7 @@ class CausalLM(nn.Module):
     def is_unused(self, published: str) -> bool:
         """Whether a checkpoint's tensor belongs to a part that writing text does not need."""
         is_spare_head = (self.has_tied_head or not self.writes_text) and published.endswith("lm_head.weight")
-        return is_spare_head or published.endswith("rotary_emb.inv_freq")
+        return is_spare_head or published.startswith(self.other_parts) or published.endswith("rotary_emb.inv_freq")
 
 
 def _has_own_head(stored: StoredWeights) -> bool:

@@ -16,6 +16,8 @@ from omni_models.loading.files import WeightFiles
 from omni_models.loading.keys import COSMOS3_REASONER_KEYS
 from omni_models.runtime.memory import is_group_offloaded
 
+_VISION_TOWER = ("visual.", "model.visual.")
+
 
 class LlamaForCausalLM(CausalLM):
     def decoder_config(self) -> DecoderConfig:
@@ -26,13 +28,9 @@ class LlamaForCausalLM(CausalLM):
         return "V2"
 
 
-class Qwen2ForCausalLM(CausalLM):
+class Qwen2ForCausalLM(LlamaForCausalLM):
     def decoder_config(self) -> DecoderConfig:
         return self.spec.decoder(attention_bias=True, output_bias=False, qk_norm=False)
-
-    @classmethod
-    def get_preferred_kv_cache_manager_version(cls, config: dict[str, Any]) -> str | None:
-        return "V2"
 
 
 class FastDLLMForCausalLM(Qwen2ForCausalLM):
@@ -93,23 +91,19 @@ class Qwen3ForTextEmbedding(Qwen3ForCausalLM):
 class Qwen2VLForConditionalGeneration(Qwen2ForCausalLM):
     """The decoder of Qwen2-VL and of Qwen2.5-VL. The vision tower is a network of its own."""
 
+    other_parts = _VISION_TOWER
     usual_config: ClassVar[dict[str, Any]] = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
 
     def rope_axes(self) -> Tensor:
         return consecutive_axes(self.spec.rope_scaling.get("mrope_section", (16, 24, 24)))
 
-    def is_unused(self, published: str) -> bool:
-        return _is_in_vision_tower(published) or super().is_unused(published)
-
 
 class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
+    other_parts = _VISION_TOWER
     usual_config: ClassVar[dict[str, Any]] = {"rope_theta": 5e5, "max_position_embeddings": 128_000}
 
     def rope_axes(self) -> Tensor:
         return interleaved_axes(self.spec.head_dim // 2, self.spec.rope_scaling.get("mrope_section", (24, 20, 20)))
-
-    def is_unused(self, published: str) -> bool:
-        return _is_in_vision_tower(published) or super().is_unused(published)
 
 
 class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
@@ -131,8 +125,7 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
         super().__init__(**config, max_position_embeddings=max_position_embeddings, rope_scaling=rope)
 
     def decoder_config(self) -> DecoderConfig:
-        spec = self.spec
-        return spec.decoder(attention_bias=spec.attention_bias, qk_norm=spec.qk_norm_for_text, fp8=self._is_fp8)
+        return replace(super().decoder_config(), fp8=self._is_fp8)
 
     @classmethod
     def sharing(cls, transformer: Any) -> Self:
@@ -155,10 +148,6 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
         is_in_text_tower = published.startswith(("layers.", "embed_tokens.", "norm.", "lm_head."))
         is_generators = any(mark in published for mark in ("_gen", "add_", "_added_"))
         return not is_in_text_tower or is_generators or "_quantizer." in published
-
-
-def _is_in_vision_tower(published: str) -> bool:
-    return published.startswith(("visual.", "model.visual."))
 
 
 ARCHITECTURES: dict[str, type[CausalLM]] = {

@@ -52,7 +52,7 @@ def require_choosable(model: nn.Module, names: Sequence[str]) -> None:
 def require_whole(model: nn.Module) -> None:
     """peft skips every other adapter in a layer that has a fused one, so only a part of such an adapter would apply."""
     for layer in _layers_if_adapted(model):
-        skipped = [name for name in layer.active_adapters if name in layer.lora_A and name not in layer.merged_adapters]
+        skipped = _unfused(layer)
         if skipped and layer.merged_adapters:
             name = _given_name(skipped[0])
             raise ValueError(f"The adapter {name!r} shares layers with a fused one. Fuse both, or neither.")
@@ -148,20 +148,24 @@ def require_fusable(model: nn.Module, scale: float, names: Sequence[str] | None)
         weight = layer.base_layer.weight
         if weight.is_meta or type(weight) is not nn.Parameter or weight.dtype.itemsize == 1:
             raise ValueError("An adapter cannot be fused into quantized or streamed weights. It works unfused.")
-        for name in map(peft_name, names or layer.active_adapters):
-            if name in layer.lora_A and name not in layer.merged_adapters:
-                weight = weight + scale * layer.get_delta_weight(name).to(weight.dtype)
-                if not weight.isfinite().all():
-                    raise ValueError(f"Fusing the adapter {name!r} would give NaN or infinite weights.")
+        for name in _unfused(layer, names):
+            weight = weight + scale * layer.get_delta_weight(name).to(weight.dtype)
+            if not weight.isfinite().all():
+                raise ValueError(f"Fusing the adapter {name!r} would give NaN or infinite weights.")
 
 
 def fuse(model: nn.Module, scale: float, names: Sequence[str] | None) -> None:
     """diffusers would also rescale an adapter that is fused already, after which it could not be taken out again."""
     for layer in lora_layers(model):
-        for name in map(peft_name, names or layer.active_adapters):
-            if name in layer.lora_A and name not in layer.merged_adapters:
-                layer.scaling[name] *= scale
-                layer.merge(safe_merge=True, adapter_names=[name])
+        for name in _unfused(layer, names):
+            layer.scaling[name] *= scale
+            layer.merge(safe_merge=True, adapter_names=[name])
+
+
+def _unfused(layer: "LoraLayer", names: Sequence[str] | None = None) -> list[str]:
+    """Those of these adapters, or else of the active ones, that the layer has and has not fused."""
+    stored = dict.fromkeys(map(peft_name, names or layer.active_adapters))
+    return [name for name in stored if name in layer.lora_A and name not in layer.merged_adapters]
 
 
 @contextmanager

@@ -97,13 +97,17 @@ def chosen_dtype(*spellings: torch.dtype | str | None) -> torch.dtype | None:
     return getattr(torch, given.pop()) if given else None
 
 
-def causes_of(error: ValidationError) -> str:
-    """What is wrong with a config, on one line."""
-    causes = []
-    for fault in error.errors():
-        location = ".".join(map(str, fault["loc"]))
-        causes.append(f"{location} {fault['msg'].removeprefix('Value error, ')}".strip())
-    return "; ".join(causes)
+@contextmanager
+def checking(subject: object) -> Iterator[None]:
+    """Turns pydantic's faults in a config into a `CheckpointError` of one line."""
+    try:
+        yield
+    except ValidationError as error:
+        causes = []
+        for fault in error.errors():
+            location = ".".join(map(str, fault["loc"]))
+            causes.append(f"{location} {fault['msg'].removeprefix('Value error, ')}".strip())
+        raise CheckpointError(f"{subject} cannot be used: {'; '.join(causes)}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -116,6 +120,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -189,15 +197,10 @@ def staged_weights(folder: Path) -> Iterator[Path]:
                 raise OSError(f"Cannot write in {folder}: {error}") from error
             uninterrupted.enter_context(deferred_interrupts())
             written = {folder / file.relative_to(aside) for file in aside.rglob(f"{WEIGHTS}*")}
-        _remove_stale_weights(written)
-
-
-def _remove_stale_weights(written: set[Path]) -> None:
-    """Those of an earlier save that this one did not overwrite."""
-    for home in {file.parent for file in written}:
-        present = {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")}
-        for stale in present - written:
-            stale.unlink()
+        for home in {file.parent for file in written}:
+            present = {*home.glob(f"{WEIGHTS}-*.safetensors"), *home.glob(f"{WEIGHTS}.safetensors*")}
+            for stale in present - written:  # from an earlier save
+                stale.unlink()
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor], max_shard_size: int | str) -> None:
@@ -229,11 +232,8 @@ def check_weights(folder: Path, found: Mapping[str, Sequence[int]], expected: Ma
     }
     lines = []
     for fault, keys in faults.items():
-        if not keys:
-            continue
-        examples = ", ".join(keys[:3])
-        if len(keys) > 3:
-            examples += ", ..."
-        lines.append(f"{len(keys)} {fault} ({examples})")
+        if keys:
+            examples = [*keys[:3], "..."] if len(keys) > 3 else keys
+            lines.append(f"{len(keys)} {fault} ({', '.join(examples)})")
     if lines:
         raise CheckpointError(f"The weights in {folder} do not fit its config.json: {'; '.join(lines)}.")

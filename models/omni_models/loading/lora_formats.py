@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -76,9 +76,8 @@ def read_updates(
     if not parts_by_layer:
         raise ValueError("The adapter has no weights.")
 
-    alpha_per_rank = 1
-    if any(map(_is_from_framework, tensors)) and "lora_alpha" not in config:
-        alpha_per_rank = 2
+    alpha_per_rank = _alpha_per_rank(tensors, config)
+    if alpha_per_rank != 1:
         warnings.warn(
             "cosmos-framework saves no alpha with an adapter, so it is taken as twice the rank, as in its recipe. "
             "If the run had another `lora_alpha`, weight the adapter to match.",
@@ -99,18 +98,19 @@ def with_config_applied(tensors: Mapping[str, Tensor], config: Mapping[str, Any]
     scaled = dict(tensors)
     for layer, keys in keys_by_layer.items():
         parts = {role: tensors[key] for role, key in keys.items()}
-        bare_alpha_per_rank = 2 if any(map(_is_from_framework, keys.values())) else 1
-        stated = _update(layer, parts, config, 1 if "lora_alpha" in config else bare_alpha_per_rank)
-        bare = _update(layer, parts, {}, bare_alpha_per_rank)
+        stated = _update(layer, parts, config, _alpha_per_rank(keys.values(), config))
+        bare = _update(layer, parts, {}, _alpha_per_rank(keys.values(), {}))
         if stated.alpha != bare.alpha:
             key = next(keys[role] for role in ("lora_B", "lokr_w1", "lokr_w1_a") if role in keys)
             scaled[key] = tensors[key].float() * (stated.alpha / bare.alpha)
     return scaled
 
 
-def _is_from_framework(key: str) -> bool:
-    match = _KEY.fullmatch(key)
-    return match is not None and (bool(match["framework"]) or match["target"].startswith("language_model."))
+def _alpha_per_rank(keys: Iterable[str], config: Mapping[str, Any]) -> int:
+    """For a layer whose alpha is not stated."""
+    matches = filter(None, map(_KEY.fullmatch, keys))
+    is_from_framework = any(match["framework"] or match["target"].startswith("language_model.") for match in matches)
+    return 2 if is_from_framework and "lora_alpha" not in config else 1
 
 
 def _update(layer: str, parts: Mapping[str, Tensor], config: Mapping[str, Any], alpha_per_rank: int) -> Update:
@@ -143,7 +143,8 @@ def _lora(layer: str, parts: Mapping[str, Tensor], config: Mapping[str, Any], al
     if not {"lora_A", "lora_B"} <= parts.keys() or parts["lora_A"].ndim != 2:
         raise ValueError(f"The adapter's {layer} has the parts {_shapes(parts)}, which do not fit this model.")
     rank = len(parts["lora_A"])
-    alpha = float(parts["alpha"]) if "alpha" in parts else _configured_alpha(config, layer, alpha_per_rank * rank)
+    config = {"lora_alpha": alpha_per_rank * rank, **config}
+    alpha = float(parts["alpha"]) if "alpha" in parts else _configured(config, "lora_alpha", "alpha_pattern", layer)
     if config.get("use_rslora"):  # It divides by the root of the rank.
         alpha *= math.sqrt(rank)
     return Update(parts["lora_A"], parts["lora_B"], alpha)
@@ -172,10 +173,6 @@ def _lokr(layer: str, parts: Mapping[str, Tensor], config: Mapping[str, Any]) ->
         scale = float(parts["alpha"]) / split_rank
     down = torch.kron(*downs)
     return Update(down, torch.kron(*ups), scale * len(down))
-
-
-def _configured_alpha(config: Mapping[str, Any], layer: str, otherwise: float) -> float:
-    return _configured({"lora_alpha": otherwise, **config}, "lora_alpha", "alpha_pattern", layer)
 
 
 def _configured(config: Mapping[str, Any], key: str, patterns_key: str, layer: str) -> float:

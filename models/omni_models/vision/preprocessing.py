@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple
 from PIL.Image import Resampling
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator
 
-from omni_models.loading.files import CheckpointError, read_json
+from omni_models.loading.files import CheckpointError, read_optional_json
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_COLOR_KEYS = ("image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor")
 
 
 class Areas(NamedTuple):
@@ -55,16 +54,12 @@ def read_processors(folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None
 
     transformers 5 nests both in `processor_config.json`, which wins over the files of earlier versions.
     """
-    nested, images, videos = (read_json(folder / name) if (folder / name).exists() else {} for name in PROCESSOR_FILES)
+    nested, images, videos = (read_optional_json(folder / name) for name in PROCESSOR_FILES)
     images = nested.get("image_processor", images)
     videos = nested.get("video_processor", videos)
     if not isinstance(images, dict) or not isinstance(videos, dict):
         raise CheckpointError(f"Each processor in {folder / PROCESSOR_FILES[0]} must be a JSON object.")
     return _stated(images), _stated(videos) or None
-
-
-def colors_of(processor: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: processor[key] for key in _COLOR_KEYS if key in processor}
 
 
 def areas_of(processor: Mapping[str, Any], usual: Areas) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json
+from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_optional_json
 from omni_models.vision.preprocessing import PROCESSOR_FILES
 from omni_models.vision.spec import VisionSpec, family_of
 from omni_models.vision.tower import VisionTower
@@ -36,8 +36,7 @@ class VisionSource:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        path = self.fetch(optional=["config.json"]) / "config.json"
-        return read_json(path) if path.exists() else {}
+        return read_optional_json(self.fetch(optional=["config.json"]) / "config.json")
 
     def fetch(self, patterns: Sequence[str] = (), optional: Sequence[str] = ()) -> Path:
         """The checkpoint's folder, with those of its files that match."""

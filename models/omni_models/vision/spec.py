@@ -6,26 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from omni_models.loading.files import CheckpointError, causes_of
-from omni_models.vision.preprocessing import (
-    Areas,
-    ImageProcessing,
-    VideoProcessing,
-    areas_of,
-    colors_of,
-    read_processors,
-)
+from omni_models.loading.files import checking
+from omni_models.vision.preprocessing import Areas, ImageProcessing, VideoProcessing, areas_of, read_processors
 
+_COLOR_KEYS = ("image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor")
 _MOST_ASPECT_RATIO = 200
 
 
@@ -99,11 +85,9 @@ class VisionSpec(BaseModel):
         usual: dict[str, Any] = {"patch_size": family.patch_size, "temporal_patch_size": family.frames_per_patch}
         if family.name == "qwen2_5_vl":
             usual["tokens_per_second"] = 4
-        try:
+        with checking(f"The vision settings in {folder}"):
             images, videos = _processing(folder, family)
             return cls(**{**usual, **config, **config["vision_config"]}, family=family, images=images, videos=videos)
-        except ValidationError as error:
-            raise CheckpointError(f"The vision settings in {folder} cannot be used: {causes_of(error)}") from None
 
     @model_validator(mode="after")
     def _check_patches(self) -> Self:
@@ -150,7 +134,8 @@ class VisionSpec(BaseModel):
 def _processing(folder: Path, family: Family) -> tuple[ImageProcessing, VideoProcessing]:
     image_keys, own_video_keys = read_processors(folder)
     video_keys = own_video_keys or image_keys  # as in transformers
-    colors: dict[str, Any] = {"image_mean": family.mean, "image_std": family.deviation} | colors_of(image_keys)
+    colors: dict[str, Any] = {"image_mean": family.mean, "image_std": family.deviation}
+    colors |= {key: image_keys[key] for key in _COLOR_KEYS if key in image_keys}
     images = ImageProcessing.model_validate(colors | image_keys | {"areas": areas_of(image_keys, family.image_areas)})
     videos = VideoProcessing.model_validate(colors | video_keys | {"areas": areas_of(video_keys, family.video_areas)})
     if family.samples_whole_groups:
