@@ -65,7 +65,7 @@ def test_eight_bit_matmuls_match_the_naive_one(version):
 
 
 @needs_fp8
-def test_an_fp8_product_matches_the_dequantized_one():
+def test_an_fp8_matmul_matches_the_dequantized_one():
     x = torch.randn(16, 64, device=CUDA, dtype=HALF)
     weight = (40 * torch.randn(32, 64, device=CUDA)).to(FP8)
     input_scale, weight_scale = (torch.tensor(scale, device=CUDA) for scale in (0.01, 0.003))
@@ -76,7 +76,7 @@ def test_an_fp8_product_matches_the_dequantized_one():
 
 
 def fused_qkv(tokens, heads, kv_heads, head_dim):
-    """Views into one tensor, as a fused product gives them."""
+    """Views into one tensor, as a fused matmul gives them."""
     fused = torch.randn(tokens, heads + 2 * kv_heads, head_dim, device=CUDA, dtype=HALF)
     return fused.split([heads, kv_heads, kv_heads], 1)
 

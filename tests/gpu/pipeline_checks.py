@@ -34,8 +34,8 @@ pytestmark = pytest.mark.filterwarnings(
 # Triton's interpreter is slow, so the texts are short.
 TERSE = {"negative_prompt": "no", "use_system_prompt": False, "add_resolution_template": False}
 BASE = {"prompt": "a cube", "num_inference_steps": 3, "seed": 0, "output_type": "pt"}
-PICTURE = BASE | TERSE | {"height": 32, "width": 48}
-CLIP = PICTURE | {"num_frames": 5, "add_duration_template": False}
+IMAGE = BASE | TERSE | {"height": 32, "width": 48}
+VIDEO = IMAGE | {"num_frames": 5, "add_duration_template": False}
 FRAMES = smooth_frames(5, 32, 48)
 CONTROLS = {"depth": FRAMES, "edge": FRAMES[::-1]}
 MASK = torch.arange(48).expand(32, -1) > 30
@@ -43,15 +43,18 @@ SOUND = torch.rand(2, 9000, generator=seeded()) - 0.5
 WEIGHTS = {"depth": 1, "edge": 2}
 ROBOT = BASE | {"domain_name": "umi", "chunk_size": 4, "resolution_tier": 256, "num_inference_steps": 2}
 ROBOT |= {"prompt": '{"actions": "grip"}'}  # Plain words would be wrapped in a long caption.
-TRANSFER = CLIP | {"controls": CONTROLS, "num_video_frames_per_chunk": 5}
+TRANSFER = VIDEO | {"controls": CONTROLS, "num_video_frames_per_chunk": 5}
 MODES = {
-    "pictures": (Cosmos3ImagePipeline, PICTURE | {"prompt": ["a cube", "a red cone"]}),
-    "image to video with sound": (Cosmos3VideoPipeline, CLIP | {"image": FRAMES[0], "enable_sound": True}),
-    "video to video": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "num_frames": 9}),
-    "an instruction": (Cosmos3ImagePipeline, PICTURE | {"image": FRAMES[0], "normalize_cfg": True}),
-    "inpainting": (Cosmos3ImagePipeline, PICTURE | {"image": FRAMES[0], "mask_image": MASK, "strength": 0.7}),
-    "a redrawn video with its sound": (Cosmos3VideoPipeline, CLIP | {"video": FRAMES, "strength": 0.7, "audio": SOUND}),
-    "a last image": (Cosmos3VideoPipeline, CLIP | {"last_image": FRAMES[0]}),
+    "images": (Cosmos3ImagePipeline, IMAGE | {"prompt": ["a cube", "a red cone"]}),
+    "image to video with sound": (Cosmos3VideoPipeline, VIDEO | {"image": FRAMES[0], "enable_sound": True}),
+    "video to video": (Cosmos3VideoPipeline, VIDEO | {"video": FRAMES, "num_frames": 9}),
+    "an instruction": (Cosmos3ImagePipeline, IMAGE | {"image": FRAMES[0], "normalize_cfg": True}),
+    "inpainting": (Cosmos3ImagePipeline, IMAGE | {"image": FRAMES[0], "mask_image": MASK, "strength": 0.7}),
+    "a redrawn video with its sound": (
+        Cosmos3VideoPipeline,
+        VIDEO | {"video": FRAMES, "strength": 0.7, "audio": SOUND},
+    ),
+    "a last image": (Cosmos3VideoPipeline, VIDEO | {"last_image": FRAMES[0]}),
     "a state row": (Cosmos3ActionPipeline, ROBOT | {"image": FRAMES[0], "state": [0.5] * 10}),
     "transfer": (Cosmos3TransferPipeline, TRANSFER | {"control_guidance": 1.5}),
     "weighted controls": (Cosmos3TransferPipeline, TRANSFER | {"control_weights": WEIGHTS}),
@@ -89,9 +92,9 @@ def test_every_mode(ours, folder_of, mode):
 def test_extending_and_latents(ours, folder_of):
     on_gpu = load(folder_of("hearing-nano"), Cosmos3VideoPipeline, device_map="cuda")
     on_cpu = ours("hearing-nano", Cosmos3VideoPipeline)
-    clip = {"frames": [FRAMES], "fps": 24, "audio": SOUND[None], "sample_rate": 48_000}
-    arguments = CLIP | {"num_frames": 4, "num_inference_steps": 1}
-    assert_same_output(*(pipe.extend(clip, **arguments) for pipe in (on_gpu, on_cpu)))
+    video = {"frames": [FRAMES], "fps": 24, "audio": SOUND[None], "sample_rate": 48_000}
+    arguments = VIDEO | {"num_frames": 4, "num_inference_steps": 1}
+    assert_same_output(*(pipe.extend(video, **arguments) for pipe in (on_gpu, on_cpu)))
     assert_same_output(*(pipe.decode(pipe.encode(FRAMES), output_type="pt") for pipe in (on_gpu, on_cpu)))
 
 
@@ -114,7 +117,7 @@ def test_a_video_lays_out_each_vae_weight_once(monkeypatch):
 @pytest.mark.parametrize(("family", "frames"), [("nano", 1), ("edge", 5)])
 def test_kernels_and_graphs_match_diffusers(folder_of, stock, family, frames):
     pipe = load(folder_of(family), Cosmos3OmniPipeline, device_map="cuda", cuda_graphs=True)
-    arguments = {name: value for name, value in CLIP.items() if name != "seed"} | {"num_frames": frames}
+    arguments = {name: value for name, value in VIDEO.items() if name != "seed"} | {"num_frames": frames}
     with logged() as launches:
         for prompt in ("a cube", "a longer prompt"):
             arguments["prompt"] = prompt
@@ -126,14 +129,14 @@ def test_kernels_and_graphs_match_diffusers(folder_of, stock, family, frames):
 
 
 def test_a_distilled_checkpoint(ours, folder_of):
-    arguments = PICTURE | {"num_inference_steps": None, "negative_prompt": None}
+    arguments = IMAGE | {"num_inference_steps": None, "negative_prompt": None}
     actual = never_waiting(load(folder_of("distilled"), device_map="cuda"), **arguments)
     assert_same_output(actual, ours("distilled")(**arguments))
 
 
 def test_half_precision(ours, folder_of):
     pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda", dtype=torch.float16, cuda_graphs=True)
-    assert_same_output(never_waiting(pipe, **CLIP), ours("nano", Cosmos3VideoPipeline)(**CLIP), 0.02)
+    assert_same_output(never_waiting(pipe, **VIDEO), ours("nano", Cosmos3VideoPipeline)(**VIDEO), 0.02)
 
 
 def test_compiled_layers_keep_the_triton_kernels(ours, folder_of):
@@ -142,7 +145,7 @@ def test_compiled_layers_keep_the_triton_kernels(ours, folder_of):
         pipe.compile(backend=lambda graph, _: traced.append(graph.code) or graph)
     else:
         pipe.compile()
-    assert_same_output(never_waiting(pipe, **PICTURE), ours("nano")(**PICTURE))
+    assert_same_output(never_waiting(pipe, **IMAGE), ours("nano")(**IMAGE))
     for name in ("qk_norm_rope", "attention", "add_rms_norm", "gated_silu") if IS_PRETEND else ():
         assert all(f"omni.{name}" in code for code in traced) and traced
 
@@ -150,14 +153,14 @@ def test_compiled_layers_keep_the_triton_kernels(ours, folder_of):
 def test_threads_record_graphs_side_by_side(ours, folder_of):
     pipes = [load(folder_of("nano"), device_map="cuda", cuda_graphs=True) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        for result in pool.map(lambda pipe: pipe(**PICTURE), pipes):
-            assert_same_output(result, ours("nano")(**PICTURE))
+        for result in pool.map(lambda pipe: pipe(**IMAGE), pipes):
+            assert_same_output(result, ours("nano")(**IMAGE))
 
 
 def test_low_memory_fetches_the_text_tower_without_blocking_copies(ours, folder_of):
     pipe = load(folder_of("nano"), device_map="cuda", low_memory=True, cuda_graphs=True)
     with logged("waits") as waits:
-        assert_same_output(never_waiting(pipe, **PICTURE), ours("nano")(**PICTURE))
+        assert_same_output(never_waiting(pipe, **IMAGE), ours("nano")(**IMAGE))
     assert not [place for place in waits if "copy" in place and "streaming.py" in place]
 
 
@@ -172,7 +175,7 @@ OFFLOADS = {
 @pytest.mark.parametrize("offload", OFFLOADS)
 def test_offloads(ours, folder_of, offload):
     """All but the first copy weights in every step, so they may wait."""
-    pipe, arguments = load(folder_of("nano"), Cosmos3VideoPipeline), CLIP | {"enable_sound": True, "image": FRAMES[0]}
+    pipe, arguments = load(folder_of("nano"), Cosmos3VideoPipeline), VIDEO | {"enable_sound": True, "image": FRAMES[0]}
     OFFLOADS[offload](pipe)
     actual = never_waiting(pipe, **arguments) if offload == "model" else pipe(**arguments)
     assert_same_output(actual, ours("nano", Cosmos3VideoPipeline)(**arguments))
@@ -184,18 +187,18 @@ def test_offloads(ours, folder_of, offload):
 def test_a_second_device(ours, folder_of, device_map):
     pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map=device_map, cuda_graphs=True)
     assert torch.device("cuda:1") in (pipe.transformer.device, pipe.vae.device)
-    arguments = CLIP | {"enable_sound": True, "image": FRAMES[0]}
+    arguments = VIDEO | {"enable_sound": True, "image": FRAMES[0]}
     assert_same_output(never_waiting(pipe, **arguments), ours("nano", Cosmos3VideoPipeline)(**arguments))
 
 
-def test_fused_products_take_no_more_memory_and_save_as_published(ours, folder_of, tmp_path):
+def test_fused_matmuls_take_no_more_memory_and_save_as_published(ours, folder_of, tmp_path):
     pipe = load(folder_of("nano"), device_map="cuda")
     storages = {weight.untyped_storage() for weight in pipe.transformer.parameters()}
     weights = list(pipe.transformer.parameters())
     assert len(storages) == len(weights) - 3 * 6  # In each of six layers, five weights share two tensors.
     assert sum(storage.nbytes() for storage in storages) == sum(weight.nbytes for weight in weights)
     pipe.save_pretrained(tmp_path)
-    assert torch.equal(load(tmp_path)(**PICTURE).images, ours("nano")(**PICTURE).images)
+    assert torch.equal(load(tmp_path)(**IMAGE).images, ours("nano")(**IMAGE).images)
 
 
 def test_layers_move_on_other_threads_to_the_callers_gpu(folder_of):
@@ -224,40 +227,40 @@ def test_a_move_that_runs_out_of_memory_leaves_every_weight_on_the_cpu(folder_of
     assert all(weight.is_cpu for weight in pipe.transformer.parameters())
 
 
-def test_pictures_leave_the_sound_tokenizer_in_its_file(folder_of):
+def test_images_leave_the_sound_tokenizer_in_its_file(folder_of):
     pipe = load(folder_of("nano"), device_map="cuda")
-    pipe(**PICTURE | {"num_inference_steps": 1})
+    pipe(**IMAGE | {"num_inference_steps": 1})
     assert pipe.sound_tokenizer.device.type == "cuda"
     assert not any(weight.is_cuda for weight in pipe.sound_tokenizer.parameters())
 
 
-def test_lora_with_fused_products_and_graphs(folder_of, tmp_path):
+def test_lora_with_fused_matmuls_and_graphs(folder_of, tmp_path):
     adapter = write_adapter(tmp_path, folder_of("nano"), ["add_q_proj", "to_v", "up_proj"])
     on_cpu, pipe = load(folder_of("nano")), load(folder_of("nano"), device_map="cuda", cuda_graphs=True)
-    plain = never_waiting(pipe, **PICTURE).images
+    plain = never_waiting(pipe, **IMAGE).images
     for one in (on_cpu, pipe):
         one.load_lora_weights(adapter)
-    expected = on_cpu(**PICTURE).images
+    expected = on_cpu(**IMAGE).images
     assert_differs(expected, plain)
-    assert_close(never_waiting(pipe, **PICTURE).images, expected)
+    assert_close(never_waiting(pipe, **IMAGE).images, expected)
 
     pipe.fuse_lora()
-    assert_close(never_waiting(pipe, **PICTURE).images, expected)
+    assert_close(never_waiting(pipe, **IMAGE).images, expected)
     layer = pipe.transformer.gen_layers[0].self_attn
     assert layer.q_proj.weight.untyped_storage() is layer.v_proj.weight.untyped_storage()
     pipe.unfuse_lora()
     pipe.unload_lora_weights()
-    assert_close(never_waiting(pipe, **PICTURE).images, plain)
+    assert_close(never_waiting(pipe, **IMAGE).images, plain)
 
 
 @needs_fp8
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_fp8_products_need_no_pass_of_their_own(folder, cuda_graphs):
+def test_fp8_matmuls_need_no_pass_of_their_own(folder, cuda_graphs):
     write_fp8(folder, first_steps=0, last_steps=0)
     pipe = load(folder, device_map="cuda", dtype=torch.float16, cuda_graphs=cuda_graphs)
     with logged() as launches:
-        actual = never_waiting(pipe, **PICTURE)
-    assert_same_output(actual, load(folder)(**PICTURE), 0.05)
+        actual = never_waiting(pipe, **IMAGE)
+    assert_same_output(actual, load(folder)(**IMAGE), 0.05)
     if IS_PRETEND:
         assert launches["_scaled_mm"] >= 21
         assert not launches["to_fp8_kernel"]
@@ -267,7 +270,7 @@ def test_fp8_products_need_no_pass_of_their_own(folder, cuda_graphs):
 @pytest.mark.parametrize("quantize", DYNAMIC_KINDS)
 def test_dynamic_matmuls_take_one_pass_of_their_own_after_attention(ours, folder_of, quantize, cuda_graphs):
     pipe = load(folder_of("nano"), device_map="cuda", dtype=torch.bfloat16, quantize=quantize, cuda_graphs=cuda_graphs)
-    arguments = PICTURE | {"num_inference_steps": 4}  # The first and the last one are in full precision.
+    arguments = IMAGE | {"num_inference_steps": 4}  # The first and the last one are in full precision.
     first = pipe(**arguments)  # Each kind of step checks its kernels and records its graph.
     with logged() as launches:
         assert_same_output(never_waiting(pipe, **arguments), first, 0.02)
@@ -286,28 +289,28 @@ def test_int8_dynamic_matches_the_cpu(folder_of, tmp_path, way):
     if way == "lora":
         options["lora"] = {write_adapter(tmp_path, folder_of("nano"), ["add_q_proj", "down_proj"]): 1.0}
     pipe = load(folder_of("nano"), **options)
-    expected = pipe(**PICTURE)
+    expected = pipe(**IMAGE)
     if way == "sequential offload":
         OFFLOADS["sequential"](pipe)
     else:
         pipe.to("cuda")
     if way == "compile":
         pipe.compile(backend="eager" if IS_PRETEND else "inductor")
-    assert_same_output(pipe(**PICTURE), expected, 2e-3)  # A value near a tie may round the other way.
+    assert_same_output(pipe(**IMAGE), expected, 2e-3)  # A value near a tie may round the other way.
 
 
 @needs_fp8
 def test_fp8_dynamic_runs_once_it_is_on_a_gpu(ours, folder_of):
     pipe = load(folder_of("nano"), quantize="fp8-dynamic")
     with pytest.raises(ValueError, match="cannot be fp8-dynamic on cpu"):
-        pipe(**PICTURE)
-    assert_same_output(pipe.to("cuda")(**PICTURE), ours("nano")(**PICTURE), 0.05)
+        pipe(**IMAGE)
+    assert_same_output(pipe.to("cuda")(**IMAGE), ours("nano")(**IMAGE), 0.05)
 
 
 def test_torchao(folder_of):
     pytest.importorskip("torchao")
-    actual = never_waiting(load(folder_of("nano"), device_map="cuda", quantize="int8"), **PICTURE)
-    assert_same_output(actual, load(folder_of("nano"), quantize="int8")(**PICTURE))
+    actual = never_waiting(load(folder_of("nano"), device_map="cuda", quantize="int8"), **IMAGE)
+    assert_same_output(actual, load(folder_of("nano"), quantize="int8")(**IMAGE))
 
 
 @pytest.mark.parametrize("name", ["seacache", "cache-dit"])
@@ -318,7 +321,7 @@ def test_a_step_cache_waits_only_for_its_decision(ours, folder_of, name):
         settings = {"Fn_compute_blocks": 1, "max_warmup_steps": 1, "residual_diff_threshold": 0.9}
         cache = pytest.importorskip("cache_dit").DBCacheConfig(**settings)
     pipe, totals = load(folder_of("nano"), device_map="cuda", cuda_graphs=name == "seacache"), []
-    arguments = PICTURE | {"step_cache": cache, "num_inference_steps": 5}
+    arguments = IMAGE | {"step_cache": cache, "num_inference_steps": 5}
     actual = pipe(**arguments, callback_on_step_end=lambda *_: totals.append(LOG.waits.total()))
     expected = ours("nano")(**arguments)
     assert_same_output(actual, expected)
@@ -328,9 +331,9 @@ def test_a_step_cache_waits_only_for_its_decision(ours, folder_of, name):
 
 def test_a_session_never_waits_even_in_its_first_step(folder_of):
     pipe = load(folder_of("nano"), device_map="cuda")
-    first = pipe(**PICTURE, session="alice")
+    first = pipe(**IMAGE, session="alice")
     with logged("waits") as waits:
-        again = pipe(**PICTURE, session="alice")
+        again = pipe(**IMAGE, session="alice")
     assert torch.equal(first.images, again.images) and again.stats.text_tokens_computed == 0
     assert not [place for place in waits if "transformer.py" in place or "inputs.py" in place]
 
@@ -342,18 +345,18 @@ def test_the_upsampler_replays_graphs(ours, folder_of, low_memory, monkeypatch):
     if IS_PRETEND:  # The engine's full-size trial pass would take the interpreter minutes.
         monkeypatch.setattr("omni_pipelines.text.engine.TextEngine._peak_forward_bytes", lambda *_: 0)
     monkeypatch.setattr("omni_pipelines.TextPipeline.max_positions", 40)
-    monkeypatch.setattr("omni_pipelines.Upsampler._caption", lambda *_: PICTURE["prompt"])  # Random weights write none.
+    monkeypatch.setattr("omni_pipelines.Upsampler._caption", lambda *_: IMAGE["prompt"])  # Random weights write none.
     with logged() as launches:
-        actual = pipe(**PICTURE | {"num_inference_steps": 1}, upsample=True)
-    assert_same_output(actual, ours("nano")(**PICTURE | {"num_inference_steps": 1}))
+        actual = pipe(**IMAGE | {"num_inference_steps": 1}, upsample=True)
+    assert_same_output(actual, ours("nano")(**IMAGE | {"num_inference_steps": 1}))
     assert launches["graph"] > 5 or not IS_PRETEND
 
 
-def test_a_batch_of_pictures_and_a_clip(ours, folder_of, tmp_path):
-    picture, clip = ({name: value for name, value in job.items() if name != "output_type"} for job in (PICTURE, CLIP))
-    jobs = [picture | {"name": "a"}, picture | {"name": "b", "seed": 1}, clip | {"name": "c"}]
+def test_a_batch_of_images_and_a_video(ours, folder_of, tmp_path):
+    image, video = ({name: value for name, value in job.items() if name != "output_type"} for job in (IMAGE, VIDEO))
+    jobs = [image | {"name": "a"}, image | {"name": "b", "seed": 1}, video | {"name": "c"}]
     render_batch(jobs, tmp_path, load(folder_of("nano"), device_map="cuda"))
-    expected = ours("nano")(**picture | {"seed": 1}).images[0]
+    expected = ours("nano")(**image | {"seed": 1}).images[0]
     assert abs(np.array(Image.open(tmp_path / "b.png"), int) - np.array(expected)).max() <= 1
     assert len(read_clip(tmp_path / "c.mp4")) == 5
 
@@ -362,8 +365,8 @@ def test_a_batch_of_pictures_and_a_clip(ours, folder_of, tmp_path):
 def test_running_out_of_memory_names_the_phase_and_leaves_the_pipeline_usable(ours, folder_of):
     pipe = load(folder_of("nano"), device_map="cuda")
     with memory.only_free(20_000), pytest.raises(torch.OutOfMemoryError, match="phase 'denoise'"):
-        pipe(**PICTURE)
-    assert_same_output(pipe(**PICTURE), ours("nano")(**PICTURE))
+        pipe(**IMAGE)
+    assert_same_output(pipe(**IMAGE), ours("nano")(**IMAGE))
 
 
 @pretend_only
@@ -371,7 +374,7 @@ def test_running_out_of_memory_names_the_phase_and_leaves_the_pipeline_usable(ou
 def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames, monkeypatch):
     monkeypatch.setattr("omni_models.vae.wan.decode_bytes", lambda *_, **__: 0)  # The estimate does not foresee it.
     pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda")
-    arguments = CLIP | {"height": 128, "width": 128, "num_frames": frames, "num_inference_steps": 1}
+    arguments = VIDEO | {"height": 128, "width": 128, "num_frames": frames, "num_inference_steps": 1}
     torch.cuda.reset_peak_memory_stats()
     whole = pipe(**arguments).frames.cpu()
     peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -85,7 +85,7 @@ def test_experts_replay_as_graphs(llm_folder):
 
 
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl-moe"])
-def test_pictures_schemas_and_embeddings(llm_folder, family):
+def test_images_schemas_and_embeddings(llm_folder, family):
     chat = chat_about(noise_picture(12, 16), [noise_picture(8, 8, seed) for seed in range(3)], "Well?")
     settings = {"json_schema": {"type": "string", "maxLength": 3}, "logprobs": 2, "max_new_tokens": 4}
     llm, on_cpu = on_gpu(llm_folder(family), cuda_graphs=True), TextPipeline.from_pretrained(llm_folder(family))

@@ -1,5 +1,7 @@
 """Awkward inputs for the CPU's own ops, and for the edges of the C++ kernels' blocks, with naive float64 answers."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 
@@ -96,10 +98,16 @@ def attention_cases(dtype):
             yield kernels.attention, (*qkv, *stored, rows, causal)
 
 
+@cache
+def _every_case(dtype):
+    shared = common.cases(dtype, "cpu")
+    torch.manual_seed(0)
+    return [*shared, *matmul_cases(dtype), *convolution_cases(dtype), *attention_cases(dtype)]
+
+
 def cases(op, dtype):
     """The arguments of each case of this op."""
-    every_case = [*common.cases(dtype, "cpu"), *matmul_cases(dtype), *convolution_cases(dtype), *attention_cases(dtype)]
-    return [arguments for other, arguments in every_case if other is op]
+    return [arguments for other, arguments in _every_case(dtype) if other is op]
 
 
 def naive(op, arguments):

@@ -1,5 +1,7 @@
 """Awkward inputs for every op, each with a naive float64 answer."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 
@@ -80,8 +82,13 @@ def eight_bit_formats(device):
     return (torch.int8, FP8) if has_fp8 else (torch.int8,)
 
 
+@cache
 def cases(dtype, device):
-    """(op, arguments). Activations are strided views, as after a fused projection."""
+    """(op, arguments), which all tests share. Activations are strided views, as after a fused projection."""
+    return list(_cases(dtype, device))
+
+
+def _cases(dtype, device):
     torch.manual_seed(0)
     formats = eight_bit_formats(device)
 

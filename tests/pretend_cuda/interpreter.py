@@ -8,6 +8,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.pretend_cuda import traces
+
 # The interpreter keeps each type's bits in a NumPy array of the second type.
 _TYPES = {
     tl.float32: (torch.float32, np.float32),
@@ -35,7 +37,7 @@ def _patch_once(function):
     if function.__module__ not in _patched_modules:
         _patched_modules.add(function.__module__)
         _stock_patch(function)
-        tl.tensor.__index__ = lambda tensor: tensor.handle.data.item()  # Triton 3.6's own fails with NumPy 2.4.
+        traces.install()
     return SimpleNamespace(restore=lambda: None)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
+from tests.pretend_cuda import traces
 from tests.pretend_cuda.memory import CPU, is_pinned, on_device, on_host
 from tests.pretend_cuda.streams import host_waits, launch
 
@@ -167,9 +168,6 @@ def _on_host(tree):
     return tree_map_only(torch.Tensor, lambda x: on_host(x) if x.is_cuda else x, tree)
 
 
-_interpret = InterpretedFunction.run
-
-
 def _run_triton(kernel, *args, **options):
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
     current = torch.device("cuda", torch.cuda.current_device())
@@ -179,7 +177,7 @@ def _run_triton(kernel, *args, **options):
 
     def run():
         with _interpreting:
-            _interpret(kernel, *host_args, **options)
+            traces.run(kernel, *host_args, **options)
 
     run()
     launch(kernel.fn.__name__, run, tensors, [])
@@ -189,7 +187,7 @@ def _run_triton(kernel, *args, **options):
 def counting_only():
     """Triton's kernels are launched but neither run nor checked, so sizes too large to interpret can be counted."""
     with (
-        mock.patch(f"{__name__}._interpret", lambda *_, **__: None),
+        mock.patch.object(traces, "run", lambda *_, **__: None),
         mock.patch("omni_kernels.dispatch.Op.is_trusted", lambda *_: True),
         mock.patch.multiple("omni_models.runtime.graphs", is_finite=lambda _: True, require_close=lambda *_: None),
     ):
