@@ -1,58 +1,78 @@
-"""Importing does nothing but import, and each part imports only what it needs. Each case is a new process."""
+"""Importing does nothing but import, and each part imports only what it needs."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
+import omni_pipelines
 
-def run(program):
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()[-1]
+# One new process uses ever more of the package, because each would spend ten seconds on torch and diffusers.
+PROGRAM = """
+import gc, json, sys, traceback
+facts = {"side effects": []}
 
-
-def modules_after(program):
-    return run(f"{program}\nimport sys; print(*sys.modules)").split()
-
-
-def test_resolving_a_request_and_building_the_command_need_no_torch():
-    program = """
 import omni_pipelines.apps.cli
 from omni_pipelines.spec import modes, resolve
 resolve.resolve(modes.MODES["video"], {"prompt": "a"})
-"""
-    assert "torch" not in modules_after(program)
+facts["after the command"] = list(sys.modules)
 
+def watched(function):
+    def call(*arguments, **options):
+        importers = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
+        if (importer := next(importers).f_globals["__name__"]).startswith("omni_"):
+            facts["side effects"].append(f"{importer} calls {function.__name__}")
+        return function(*arguments, **options)
+    return call
 
-def test_writing_text_needs_no_diffusers():
-    program = "from omni_pipelines import TextPipeline as T; T.from_pretrained('mini-text')('a', max_new_tokens=2)"
-    assert "diffusers" not in modules_after(program)
+import torch
+gc.disable, torch.empty = watched(gc.disable), watched(torch.empty)
+from omni_pipelines import TextPipeline
+TextPipeline.from_pretrained("mini-text")("a", max_new_tokens=2)
+facts["after text"] = list(sys.modules)
 
-
-def test_importing_allocates_nothing_and_leaves_the_garbage_collector_alone():
-    program = """
-import gc, torch, diffusers.pipelines.cosmos.pipeline_cosmos3_omni
-calls, empty = [], torch.empty
-gc.disable = lambda: calls.append("gc.disable")
-torch.empty = lambda *size, **options: calls.append(size) or empty(*size, **options)
-from omni_pipelines import Cosmos3ImagePipeline, TextPipeline
-print(calls)
-"""
-    assert run(program) == "[]"
-
-
-def test_cache_dit_is_imported_only_by_the_program_and_then_knows_the_pipeline():
-    pytest.importorskip("cache_dit")
-    program = """
-import sys
 from omni_pipelines import Cosmos3ImagePipeline
+print("imported", file=sys.stderr)
 pipe = Cosmos3ImagePipeline.from_pretrained("mini")
-pipe("a cube", height=32, width=32, step_cache="seacache")
-assert "cache_dit" not in sys.modules
+pipe("a cube", height=32, width=32, num_inference_steps=6, step_cache="seacache")
+facts["after an image"] = list(sys.modules)
+
 import cache_dit
 config = cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=2, residual_diff_threshold=0.9)
 cache_dit.enable_cache(pipe, config)
-print(pipe("a cube", height=32, width=32).stats.passes_skipped)
+facts["skipped"] = pipe("a cube", height=32, width=32, num_inference_steps=6).stats.passes_skipped
+print(json.dumps(facts))
 """
-    assert int(run(program)) > 0
+
+
+@pytest.fixture(scope="module")
+def facts():
+    result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1]) | {"stderr": result.stderr}
+
+
+def test_resolving_a_request_and_building_the_command_need_no_torch(facts):
+    assert "torch" not in facts["after the command"]
+
+
+def test_writing_text_needs_no_diffusers(facts):
+    assert "diffusers" not in facts["after text"]
+
+
+def test_importing_allocates_nothing_and_leaves_the_garbage_collector_alone(facts):
+    assert facts["side effects"] == []
+
+
+def test_importing_prints_nothing(facts):
+    assert facts["stderr"].startswith("imported")
+
+
+def test_cache_dit_is_imported_only_by_the_program_and_then_knows_the_pipeline(facts):
+    assert "cache_dit" not in facts["after an image"]
+    assert facts["skipped"] > 0
+
+
+def test_every_public_name_resolves():
+    assert [getattr(omni_pipelines, name).__name__ for name in omni_pipelines.__all__] == omni_pipelines.__all__

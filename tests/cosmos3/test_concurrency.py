@@ -2,8 +2,6 @@
 
 import gc
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -19,6 +17,7 @@ from omni_pipelines import (
 from tests.helpers.caps import on_linux
 from tests.helpers.checkpoints import assert_close, quiet
 from tests.helpers.media import smooth_frames
+from tests.helpers.processes import running, status_of
 
 SMALL = {"negative_prompt": "dark", "height": 32, "width": 32, "num_inference_steps": 2, "seed": 0, "output_type": "pt"}
 LONG = "a cone and a cube " * 12
@@ -95,6 +94,7 @@ fork("after.mp4")
 
 @on_linux
 def test_a_forked_child_works_or_says_why_not(tmp_path):
-    done = subprocess.run([sys.executable, "-c", FORKING], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "forked while the model was in use" in done.stdout
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["after.mp4", "parent.mp4"]
+    (tmp_path / "forking.py").write_text(FORKING)
+    with running("forking.py", folder=tmp_path) as process:
+        assert status_of(process) == 0 and "forked while the model was in use" in process.said()
+    assert sorted(path.name for path in tmp_path.glob("*.mp4")) == ["after.mp4", "parent.mp4"]
