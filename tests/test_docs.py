@@ -2,7 +2,8 @@
 
 import io
 import re
-from contextlib import ExitStack
+import shutil
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import gradio as gr
@@ -17,11 +18,17 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if re.search(r"^(```python|omni )", page.read_text(), re.M)]
 
 
+@pytest.fixture(scope="module")
+def named_files(folder_of, llm_folder, tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("manual")):
+        manual.write_models(folder_of("nano"), llm_folder("llama"), llm_folder("qwen3-vl"))
+        manual.write_inputs()
+        return Path.cwd()
+
+
 @pytest.fixture
-def reader(folder_of, llm_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    manual.write_models(folder_of("nano"), llm_folder("qwen3-vl"))
-    manual.write_inputs()
+def reader(named_files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(named_files, tmp_path, dirs_exist_ok=True))
 
     # A checkpoint has no defaults of its own for transfer and actions.
     monkeypatch.setitem(LANDSCAPE, 720, ((64, 64), (48, 64), (48, 80)))
@@ -43,6 +50,8 @@ def reader(folder_of, llm_folder, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run_and_write_the_files_that_they_name(page, reader):
+    if page.name != "README.md":  # which runs on the built-in one
+        manual.write_quick_mini(Path("mini"), image_steps=11)  # An example stops after the tenth.
     reader.follow(page)
     code = "".join(text for _, text in manual.blocks_of(page))
     for name in re.findall(r'(?: -o |\.save\("|save_to=")([\w./-]+)', code):

@@ -130,7 +130,7 @@ def _config_digest(folder: Path) -> str | None:
     return _digest_of(paths) if paths else None
 
 
-def _adapter_digest(source: Any) -> str:
+def _adapter_digest(source: PathLike) -> str:
     """peft keeps an adapter's alpha in a file beside it."""
     path = Path(source).expanduser()
     if path.is_file() or path.suffix == ".safetensors":

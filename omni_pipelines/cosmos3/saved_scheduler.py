@@ -31,7 +31,7 @@ def saved_scheduler(record: Mapping[str, Any], source: Path) -> SchedulerMixin |
     return scheduler
 
 
-def _numbers_in(value: Any) -> Iterator[float]:
+def _numbers_in(value: object) -> Iterator[float]:
     if isinstance(value, int | float):
         yield value
     elif isinstance(value, list | dict):
@@ -39,7 +39,7 @@ def _numbers_in(value: Any) -> Iterator[float]:
             yield from _numbers_in(item)
 
 
-def _try_out(template: SchedulerMixin, flow_shift: Any) -> None:
+def _try_out(template: SchedulerMixin, flow_shift: float | str) -> None:
     scheduler = start_scheduler(template, _TRIAL_STEPS, flow_shift, native_grid=False)
     latents = torch.ones(1, 1, 1, 2, 2)
     for timestep in scheduler.timesteps[:_TRIAL_STEPS]:

@@ -17,10 +17,7 @@ _OTHER_NAMES = {
     "prompt_embeds": "prompt",
     "negative_prompt_embeds": "negative_prompt",
 }
-_EXAMPLES = {
-    "prompt": 'pipe("a red cube")',
-    "controls": 'controls={"depth": "depth.mp4"}',
-}
+_EXAMPLES = {"prompt": ', as in pipe("a red cube")', "controls": ', as in controls={"depth": "depth.mp4"}'}
 
 
 def call_arguments(local_names: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +55,7 @@ def _require_known(pipeline: Any, signature: inspect.Signature, args: Sequence[A
     required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
     given = {*names[: len(args)], *kwargs}
     faults = [_unknown(name, names) for name in kwargs if name not in names]
-    faults += [f"`{name}` is required, as in {_EXAMPLES[name]}." for name in required if name not in given]
+    faults += [f"`{name}` is required{_EXAMPLES.get(name, '')}." for name in required if name not in given]
     if faults:
         raise TypeError(f"{type(pipeline).__name__}: {' '.join(faults)}")
 

@@ -25,14 +25,8 @@ from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.modes import SETTINGS, input_paths
 
-_NOT_IN_A_SWEEP = (
-    "generator",
-    "num_images_per_prompt",
-    "num_videos_per_prompt",
-    "output_type",
-    "return_dict",
-    "save_to",
-)
+_COPIES = ("num_images_per_prompt", "num_videos_per_prompt")
+_NOT_IN_A_SWEEP = (*_COPIES, "generator", "output_type", "return_dict", "save_to")
 _ROWS_OF_NUMBERS = [name for name, setting in SETTINGS.items() if get_origin(setting.form) is tuple]
 
 

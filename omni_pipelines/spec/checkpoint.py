@@ -1,6 +1,7 @@
 """What `resolve` needs to know about a checkpoint. All of it can be read from the configs, without weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -49,7 +50,7 @@ class Checkpoint:
         return "edge" if self.is_edge else "base"
 
     @property
-    def trained_modes(self) -> list[Any] | None:
+    def trained_modes(self) -> Sequence[str] | None:
         """None if it may be used for every mode."""
         if self.defaults.modes:
             return self.defaults.modes

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
+from omni_models.loading.files import BUILTIN
 from omni_pipelines.apps.cli import main
 from tests.helpers.adapters import random_adapter
 from tests.helpers.media import smooth_frames, write_clip
@@ -19,7 +20,12 @@ from tests.helpers.serving import until
 
 SMALL = {"height": 48, "width": 80, "num_inference_steps": 2}
 _DEFAULTS = {"format_version": 1, "image": SMALL, "video": SMALL | {"num_frames": 5}}
-_SHORTER = {"train": "--max-train-steps 2", "batch": "--steps 2", "chat": "--max-new-tokens 4"}
+_SHORTER = {
+    "train": "--max-train-steps 2",
+    "batch": "--steps 2",
+    "chat": "--max-new-tokens 4",
+    "check": "--steps 2 --repeats 1 --height 64 --width 64",
+}
 _PORTS = {"serve": "8000", "demo": "7860"}
 _RUN_ELSEWHERE = ("pip", "make", "source")  # by .ci/run, .ci/extras and tests/gpu/test_runner.py
 
@@ -29,7 +35,17 @@ def blocks_of(page):
     return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S)
 
 
-def write_models(cosmos3, seeing_llm):
+def write_quick_mini(folder, *, image_steps):
+    """mini with fewer steps. In the working folder, it comes before the built-in one."""
+    shutil.copytree(BUILTIN / "mini", folder)
+    defaults = json.loads((folder / "omni_defaults.json").read_text())
+    defaults["image"]["num_inference_steps"] = image_steps
+    defaults["video"]["num_inference_steps"] = 2
+    defaults["training"] |= {"max_train_steps": 2, "lr_warmup_steps": 1}
+    (folder / "omni_defaults.json").write_text(json.dumps(defaults))
+
+
+def write_models(cosmos3, llm, seeing_llm):
     for name in ("Nano", "Super", "Edge-Policy-DROID"):
         folder = Path(shutil.copytree(cosmos3, f"nvidia/Cosmos3-{name}"))
         (folder / "omni_defaults.json").write_text(json.dumps(_DEFAULTS))
@@ -37,6 +53,7 @@ def write_models(cosmos3, seeing_llm):
         (folder / "assets/negative_prompt.json").write_text(json.dumps({"subjects": ["a blur"]}))
     policy = {"model": {"config": {"vlm_config": {"model_name": "nvidia/Cosmos3-Edge-Policy-DROID"}}}}
     (folder / "config.json").write_text(json.dumps(policy))
+    shutil.copytree(llm, "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(seeing_llm, "Qwen/Qwen3-VL-2B-Instruct")
     Path("someone/motion-lora").mkdir(parents=True)
     save_file(random_adapter(1), "someone/motion-lora/pytorch_lora_weights.safetensors")
@@ -100,7 +117,8 @@ class Reader:
         elif program == "omni" and words[0] in _PORTS:
             self._start_server(*words)
         elif program == "omni" and words[0] == "tune-cache":
-            main([*words, "--steps", "4", "--frames", "2"])  # Its exit code depends on the timings.
+            # Its exit code depends on the timings.
+            main([*words, "--steps", "4", "--frames", "2", "--height", "32", "--width", "32"])
             assert Path("tuned/plot.png").exists()
         elif program == "omni":
             assert main([*words, *_SHORTER.get(words[0], "").split()]) == 0, words

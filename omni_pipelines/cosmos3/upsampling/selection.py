@@ -52,19 +52,15 @@ class Upsamplers:
 
         seconds = request.num_frames / request.fps if request.kind == "video" else None
         options = {"seeds": seeds, "seconds": seconds, "cancel": request.cancel, "cache_salt": request.cache_salt}
-        media = _shown_inputs(plan)
-
-        def captions_by(upsampler: Upsampler) -> list[str]:
-            return upsampler(prompts, **options, media=media)
-
+        options["media"] = _shown_inputs(plan)
         if uses_reasoner and transformer.text_source is not None:
             with context.engine.paused(), _generation_tower_on_the_host(transformer):
-                return captions_by(Upsampler(_build(None, context)))
+                return Upsampler(_build(None, context))(prompts, **options)
         if uses_reasoner and request.lora is not None:  # It has this call's adapters, so it is not kept.
-            return captions_by(Upsampler(_build(None, context)))
-        return captions_by(self._find(choice, context))
+            return Upsampler(_build(None, context))(prompts, **options)
+        return self._find(choice, context)(prompts, **options)
 
-    def _find(self, choice: Any, context: CallContext) -> Upsampler:
+    def _find(self, choice: object, context: CallContext) -> Upsampler:
         if isinstance(choice, Upsampler):
             return choice
         if isinstance(choice, TextPipeline):

@@ -79,8 +79,7 @@ def read_step_cache(config: Any, layers: float = math.inf, calibrator_config: An
         config = _parsed(config, "This dict")
     if type(config).__module__.startswith("cache_dit."):
         config = CacheDitConfig(config, calibrator_config)
-        calibrator_config = None
-    if calibrator_config is not None:
+    elif calibrator_config is not None:
         raise ArgumentError("`calibrator_config` goes with a cache_dit.DBCacheConfig.")
     if not isinstance(config, StepCacheConfig):
         kinds = "a SeaCacheConfig, a cache_dit.DBCacheConfig, 'seacache' or a file from `omni tune-cache`"
