@@ -33,7 +33,7 @@ def test_it_runs_and_shows_what_the_committed_one_shows(path, kernel, tmp_path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     write_quick_mini(tmp_path / "mini", image_steps=5)
     messages = []
-    for code in [f"%reset -f\n%cd {tmp_path}", *(cell.source for cell in cells)]:
+    for code in [f"%reset -f\n%matplotlib inline\n%cd {tmp_path}", *(cell.source for cell in cells)]:
         reply = kernel.execute_interactive(code, output_hook=messages.append, timeout=400)["content"]
         assert reply["status"] == "ok", "\n".join(reply["traceback"])
 
