@@ -32,7 +32,8 @@ class VideoJob:
         self.caller = caller
         self.results = results
         self.videos: list[Path] = []
-        self.facts = _described_plan(plan) | {"model": service.model_names[0], "created_at": int(time.time())}
+        self.facts = _described_plan(plan)
+        self.facts.update(model=service.model_names[0], created_at=int(time.time()))
         self.error: ApiError | None = None
         self._future: CallFuture | None = None
         self._ended_at: int | None = None
