@@ -24,6 +24,7 @@ _ABSENT = CMatrix()
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_INT8_INPUTS = 2**16  # More could overflow a 32-bit sum.
 _MOST_TAPS = 27
+_WORK_PER_CALL = 2**30  # in layers × tokens × width². Ctrl-C has to wait for a native call to return.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -148,7 +149,6 @@ def fused_layers(
     rows: AttentionRows | PagedRows,
     quantize_inputs: bool,
 ) -> Tensor:
-    """One call for each layer, so that Ctrl-C need not wait for them all."""
     _require(hidden_states.is_floating_point() and not is_faster_with_amx(hidden_states))
     tokens, head_dim = len(hidden_states), 2 * cos.shape[1]
     described = [_layer(hidden_states, layer, head_dim, quantize_inputs) for layer in layers]
@@ -157,8 +157,11 @@ def fused_layers(
     stream = hidden_states.clone(memory_format=torch.contiguous_format)
     update = torch.zeros_like(stream)
     states = _matrix(stream), _matrix(update)
-    for layer in described:
-        _call("omni_decoder_layer", *states, layer, rope, table, quantize_inputs)
+    layers_per_call = max(1, _WORK_PER_CALL // (max(tokens, interface.FEW_ROWS) * stream.shape[1] ** 2))
+    for start in range(0, len(described), layers_per_call):
+        group = described[start : start + layers_per_call]
+        array = (interface.CDecoderLayer * len(group))(*group)
+        _call("omni_decoder_layers", *states, array, len(group), rope, table, quantize_inputs)
     return stream.add_(update)
 
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from omni_models.runtime.precision import autocast_dtype
+from omni_models.runtime.precision import thread_state
 from omni_models.runtime.rollback import deferred_interrupts
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.plan import Plan
@@ -59,11 +58,7 @@ class CallFuture(Future[Any]):
         self._call: Callable[[], Any] | None = partial(work, _for_later(plan, self._stop), self._note_context)
         self._context: CallContext | None = None
         self._has_started = False
-        # The call computes as it would on the thread that submits it.
-        self._device = device
-        self._autocast = autocast_dtype(device)
-        self._is_inference = torch.is_inference_mode_enabled()
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._submitters_state = thread_state(device)
 
     def cancel(self) -> bool:
         self._stop.set()
@@ -88,17 +83,14 @@ class CallFuture(Future[Any]):
 
     def _outcome(self) -> tuple[Any, BaseException | None]:
         assert self._call is not None
+        outside = _IS_INSIDE_A_CALL.set(True)
         try:
-            with ExitStack() as modes:
-                modes.callback(_IS_INSIDE_A_CALL.reset, _IS_INSIDE_A_CALL.set(True))
-                modes.enter_context(torch.inference_mode(self._is_inference))
-                if self._autocast is not None:
-                    modes.enter_context(torch.autocast(self._device.type, self._autocast))
-                if self._stream is not None:
-                    modes.enter_context(torch.cuda.stream(self._stream))
+            with self._submitters_state.applied():
                 return self._call(), None
         except BaseException as error:
             return None, error
+        finally:
+            _IS_INSIDE_A_CALL.reset(outside)
 
     def _note_context(self, context: CallContext) -> None:
         self._context = context

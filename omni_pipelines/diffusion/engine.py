@@ -9,11 +9,16 @@ from contextlib import AbstractContextManager
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from diffusers import AutoencoderKLWan
+from torch import Tensor
+
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.runtime.rollback import deferred_interrupts
 from omni_models.runtime.step_lock import StepLock
+from omni_models.vae.wan import decode_images
 from omni_pipelines.diffusion.distributed import call_back_together, require_same_request
 from omni_pipelines.diffusion.forward import forward
+from omni_pipelines.diffusion.image_decoder import ImageDecoder
 from omni_pipelines.diffusion.scheduler import Scheduler
 from omni_pipelines.diffusion.segment_state import solve_together
 from omni_pipelines.diffusion.state import DenoiseState
@@ -25,6 +30,7 @@ class Engine:
     def __init__(self) -> None:
         self.scheduler: Scheduler[DenoiseState] = Scheduler()
         self._lock = StepLock()
+        self._image_decoder = ImageDecoder()
 
     @classmethod
     def of(cls, transformer: Cosmos3VFMTransformer) -> "Engine":
@@ -77,6 +83,10 @@ class Engine:
         else:
             with deferred_interrupts():
                 self._advance(batch)
+
+    def decode_images(self, vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+        decode = self._image_decoder if self.scheduler.max_tokens else decode_images
+        return decode(vae, latents)
 
     def paused(self) -> AbstractContextManager[None]:
         """No forward pass runs during the block."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni_models.cosmos3.inputs import Branch
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.runtime.precision import autocast_dtype
+from omni_models.runtime.precision import thread_state
 from omni_pipelines.diffusion.guidance import GuidanceBranch, Velocities, guided, renormalize_cfg
 from omni_pipelines.diffusion.noise import checked_latents
 from omni_pipelines.diffusion.segment_state import SegmentState
@@ -66,7 +66,7 @@ class DenoiseState:
         self._scales: dict[int, float] = {}  # of the guidance branches in the current step, by their index
         self._rows_skipped = 0
         self._device = device
-        self._thread_state = _thread_state(device)
+        self._thread_state = thread_state(device)
         self.steering.scheduler = solver
         self.steering.num_timesteps = len(self.times)
 
@@ -191,11 +191,6 @@ class DenoiseState:
                 "otherwise check `latents`, `guidance_scale` and the checkpoint."
             )
             raise FloatingPointError(message)
-
-
-def _thread_state(device: torch.device) -> Hashable:
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    return autocast_dtype(device), torch.is_inference_mode_enabled(), stream
 
 
 def _identity(latents: Tensor) -> tuple[int, int]:

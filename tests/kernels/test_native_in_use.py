@@ -39,7 +39,7 @@ def calls(monkeypatch):
 def test_a_video_comes_from_the_native_kernels_and_equals_torchs(ours, family, calls, monkeypatch):
     arguments = IMAGE | {"num_frames": 5, "negative_prompt": "no"}
     actual = ours(family, Cosmos3VideoPipeline)(**arguments).frames
-    names = ("linear", "attention", "rms_norm", "norm_rope", "decoder_layer", "convolution")
+    names = ("linear", "attention", "rms_norm", "norm_rope", "decoder_layers", "convolution")
     assert calls.keys() == {f"omni_{name}" for name in names}
     use_torch_versions(monkeypatch)
     calls.clear()
@@ -47,12 +47,12 @@ def test_a_video_comes_from_the_native_kernels_and_equals_torchs(ours, family, c
     assert not calls
 
 
-def test_a_decoded_token_takes_one_call_for_each_layer(calls):
+def test_a_decoded_token_takes_one_call_for_all_layers(calls):
     llm = TextPipeline.from_pretrained("mini-text")
     llm("a red cube", max_new_tokens=8)  # The checks of first use run the ops one by one.
     calls.clear()
     llm("a blue cone", max_new_tokens=8)
-    assert calls["omni_decoder_layer"] == len(llm.model.layers) * calls["omni_rms_norm"] > 0
+    assert calls["omni_decoder_layers"] == calls["omni_rms_norm"] > 0
     assert not calls["omni_attention"]
 
 
@@ -195,4 +195,4 @@ def test_a_parametrized_norm_is_not_skipped(pipe, name, weight, monkeypatch):
 def test_int8_layers_with_biases_stay_native_after_a_change_of_dtype(llm_folder, calls):
     llm = TextPipeline.from_pretrained(llm_folder("qwen2"), quantize="int8-dynamic").to(torch.bfloat16)
     llm([[5, 6, 7]], max_new_tokens=2)
-    assert calls["omni_decoder_layer"]
+    assert calls["omni_decoder_layers"]

@@ -1,4 +1,4 @@
-// A decoder layer in one call: the other kernels, in the order of fused.py.
+// Decoder layers in one call: the other kernels, in the order of fused.py.
 #include "projection.h"
 #include "sequence.h"
 
@@ -69,11 +69,16 @@ struct LayerPass {
 
 }  // namespace
 
-Status omni_decoder_layer(const Matrix& stream, const Matrix& update, const DecoderLayer& layer, const Rope& rope,
-                          const SequenceTable& table, bool quantize_inputs, int threads) {
-  return status_of([&] {
-    LayerPass pass = {stream, update, layer, rope, table, quantize_inputs, threads};
-    pass.attention();
-    pass.mlp();
-  });
+Status omni_decoder_layers(const Matrix& stream, const Matrix& update, const DecoderLayer* layers, int64_t count,
+                           const Rope& rope, const SequenceTable& table, bool quantize_inputs, int threads) {
+  const auto run_layers = [&] {
+    for (int64_t index = 0; index < count; index++) {
+      LayerPass pass = {stream, update, layers[index], rope, table, quantize_inputs, threads};
+      pass.attention();
+      pass.mlp();
+    }
+  };
+  Status status = Status::kOk;
+  Team::lead(threads, [&] { status = status_of(run_layers); });
+  return status;
 }

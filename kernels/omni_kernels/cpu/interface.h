@@ -80,9 +80,9 @@ Status omni_rms_norm(const Matrix& x, const Matrix& residual, const Matrix& weig
 Status omni_norm_rope(const Matrix& x, const Matrix& weight, const Rope& rope, double eps, const Matrix& out,
                       int threads);
 
-// A whole layer. The hidden states are stream + update, before and after. With pages, it stores its K/V in them, and
+// Whole layers. The hidden states are stream + update, before and after. With pages, each stores its K/V in them, and
 // with a prefix it is not causal.
-Status omni_decoder_layer(const Matrix& stream, const Matrix& update, const DecoderLayer& layer, const Rope& rope,
-                          const SequenceTable& table, bool quantize_inputs, int threads);
+Status omni_decoder_layers(const Matrix& stream, const Matrix& update, const DecoderLayer* layers, int64_t count,
+                           const Rope& rope, const SequenceTable& table, bool quantize_inputs, int threads);
 }
 #pragma GCC visibility pop

@@ -56,5 +56,5 @@ SIGNATURES = {
     "omni_attention": [_MATRIX, _KV, _KV, _TABLE, c_int64, c_bool, _MATRIX, c_int],
     "omni_rms_norm": [_MATRIX, _MATRIX, _MATRIX, c_double, _MATRIX, _MATRIX, c_int],
     "omni_norm_rope": [_MATRIX, _MATRIX, _ROPE, c_double, _MATRIX, c_int],
-    "omni_decoder_layer": [_MATRIX, _MATRIX, POINTER(CDecoderLayer), _ROPE, _TABLE, c_bool, c_int],
+    "omni_decoder_layers": [_MATRIX, _MATRIX, POINTER(CDecoderLayer), c_int64, _ROPE, _TABLE, c_bool, c_int],
 }

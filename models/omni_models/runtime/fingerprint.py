@@ -13,6 +13,7 @@ _ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_ada
 _STACK_PROBE = 16  # values read from each matrix of a stack, such as each expert
 
 
+@torch.no_grad()
 def fingerprint(*roots: nn.Module, probe: bool = True) -> bytes:
     """Changes with a reload, `.to(dtype)`, an edit in place, and a LoRA that is added, scaled, disabled or merged.
 
@@ -32,7 +33,7 @@ def fingerprint(*roots: nn.Module, probe: bool = True) -> bytes:
             # A LoRA is never merged into a quantized weight, so those need no probe.
             is_unquantized = type(weight) is nn.Parameter and weight.dtype.itemsize > 1
             if probe and is_unquantized:
-                probes[weight.device, weight.dtype].append(_probe(weight.detach()))
+                probes[weight.device, weight.dtype].append(_probe(weight))
     digest = hashlib.sha256(repr(facts).encode())
     for group in probes.values():
         digest.update(torch.cat(group).cpu().view(torch.uint8).numpy().data)
@@ -40,9 +41,13 @@ def fingerprint(*roots: nn.Module, probe: bool = True) -> bytes:
 
 
 def _probe(weight: Tensor) -> Tensor:
+    """A matrix takes a single op. Each op hands the GIL to another call, which costs far more than the op."""
     if weight.ndim > 2:
         return weight.flatten(1)[:, :_STACK_PROBE].flatten()
-    return weight.flatten()[:: _stride(*weight.shape) if weight.ndim == 2 else 1]
+    if weight.ndim < 2:
+        return weight if weight.ndim else weight[None]
+    stride = _stride(*weight.shape)
+    return weight.contiguous().as_strided([math.ceil(weight.numel() / stride)], [stride])
 
 
 @cache

@@ -16,24 +16,37 @@ class StepLock:
         self._changed = threading.Condition(self.mutex)
         self._holds: set[object] = set()  # of the one thread that is in a step, or has paused the engine
         self._queued: set[object] = set()  # of those that wait to pause it
+        self._awaited: dict[object, Callable[[], bool]] = {}  # what each caller waits for
 
     def wait_or_drive(
         self, step: Callable[[], None], *, until: Callable[[], bool], may_drive: Callable[[], bool] = lambda: True
     ) -> None:
         """Blocks until the condition holds, and meanwhile calls `step` whenever the engine is free."""
         hold = object()
-        while True:
-            try:
+
+        def is_its_turn() -> bool:
+            return self._holds <= {hold} and not self._queued and may_drive()
+
+        try:
+            while True:
                 with self.mutex:
-                    self._changed.wait_for(lambda: until() or (not self._holds and not self._queued and may_drive()))
+                    self._awaited[hold] = until
+                    if hold in self._holds and not is_its_turn():
+                        self._holds.discard(hold)
+                        self._changed.notify_all()
+                    self._changed.wait_for(lambda: until() or is_its_turn())
                     if until():
                         return
                     self._holds.add(hold)
+                    # A thread that wakes in vain takes the GIL from this one, so they sleep while it goes on driving.
+                    if any(is_met() for is_met in self._awaited.copy().values()):
+                        self._changed.notify_all()
                 step()
-            finally:
-                self._holds.discard(hold)
-                with self.mutex:
-                    self._changed.notify_all()
+        finally:
+            self._holds.discard(hold)
+            self._awaited.pop(hold, None)
+            with self.mutex:
+                self._changed.notify_all()
 
     def wake_waiters(self) -> None:
         with self.mutex:

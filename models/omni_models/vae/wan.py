@@ -102,6 +102,10 @@ def _pixels_per_frame(vae: AutoencoderKLWan, latents: Tensor) -> int:
     return latents.shape[-2:].numel() * vae.config.scale_factor_spatial**2
 
 
+def images_per_pass(vae: AutoencoderKLWan, latents: Tensor) -> int:
+    return 1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // _pixels_per_frame(vae, latents))
+
+
 def _steps_per_chunk(vae: AutoencoderKLWan, pixels_per_frame: int) -> int:
     """How many latent frames of a video share a pass."""
     return max(1, _PIXELS_PER_PASS // (pixels_per_frame * vae.config.scale_factor_temporal))
@@ -165,8 +169,7 @@ def _tiled_if_need_be(
 
 
 def _image_groups(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
-    group_size = 1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // _pixels_per_frame(vae, raw))
-    for group in raw.split(group_size):
+    for group in raw.split(images_per_pass(vae, raw)):
         yield _as_pixels(decode_frame(vae, group[:, :, 0]))
 
 

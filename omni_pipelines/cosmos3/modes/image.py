@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from omni_models.cosmos3.inputs import Segment
-from omni_models.vae.wan import decode_images
 from omni_pipelines.cosmos3.conditioning.edits import EditInput, edit_inputs, encode_edits, paste
 from omni_pipelines.cosmos3.conditioning.prompts import prompt_branches, text_guidance
 from omni_pipelines.cosmos3.context import CallContext
@@ -184,7 +183,7 @@ def _segments(plan: ImagePlan, context: CallContext) -> tuple[list[Segment], lis
 def _decode(plan: ImagePlan, context: CallContext, latents: Tensor) -> Any:
     request = plan.request
     with context.timed("decode"):
-        pixels = decode_images(context.vae, latents).mul_(0.5).add_(0.5)
+        pixels = context.engine.decode_images(context.vae, latents).mul_(0.5).add_(0.5)
         if request.mask_image is not None:
             edits = request.per_sample(plan.edits)
             pixels = torch.stack([paste(image, edit) for image, edit in zip(pixels, edits, strict=True)])

@@ -62,15 +62,14 @@ def start_scheduler(
 
     sigmas: Any
     if isinstance(flow_shift, str):
-        scheduler = stand_in.from_config(template.config) if stand_in else copy.deepcopy(template)
+        scheduler = _configured(stand_in, template) if stand_in else copy.deepcopy(template)
         sigmas = distilled_sigmas(template)
         if levels is not None:
             scheduler, sigmas = _without_respacing(scheduler), grid
         elif not sigmas:
             sigmas = grid if native_grid and accepts(scheduler.set_timesteps, "sigmas") else None
     else:
-        overrides = {key: value for key, value in _NO_RESPACING.items() if accepts(template.__init__, key)}
-        scheduler = (stand_in or type(template)).from_config(template.config, **overrides)
+        scheduler = _configured(stand_in or type(template), template, **_NO_RESPACING)
         sigmas = flow_shift * grid / (1 + (flow_shift - 1) * grid)
 
     if sigmas is None:
@@ -89,8 +88,14 @@ def start_scheduler(
 
 def _without_respacing(scheduler: SchedulerMixin) -> SchedulerMixin:
     """It keeps its own shift. Karras' spacing and its kin would replace the levels that it is given."""
-    spacings = {key: False for key in _NO_RESPACING if key.endswith("_sigmas") and accepts(scheduler.__init__, key)}
-    return type(scheduler).from_config(scheduler.config, **spacings)
+    spacings = {key: False for key in _NO_RESPACING if key.endswith("_sigmas")}
+    return _configured(type(scheduler), scheduler, **spacings)
+
+
+def _configured(kind: type[SchedulerMixin], template: SchedulerMixin, **overrides: Any) -> SchedulerMixin:
+    """`kind.from_config`, without its inspection of every compatible scheduler, which each call would pay for."""
+    config = {**template.config, **overrides}
+    return kind(**{key: value for key, value in config.items() if accepts(kind.__init__, key)})
 
 
 def _require_flow_matching(scheduler: SchedulerMixin) -> None:
