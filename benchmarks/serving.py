@@ -36,7 +36,7 @@ def serve_row(repeats: int) -> bool:
 
     def call_itself(number: int) -> bytes:
         buffer = io.BytesIO()
-        pipeline(_PROMPTS[number], seed=number).images[0].save(buffer, "PNG")
+        pipeline(_PROMPTS[number], seed=number).images[0].save(buffer, "PNG", compress_level=1)  # as the server does
         return buffer.getvalue()
 
     with _server() as address:

@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
+from omni_models.runtime.weights_lock import WeightsLock
 from omni_pipelines import Cosmos3VideoPipeline, TextPipeline
 from tests.helpers.adapters import random_adapter
 from tests.helpers.checkpoints import WEIGHTS, assert_close, assert_differs, load, replace_weights
@@ -245,7 +246,7 @@ def test_a_call_that_a_callback_waits_for_goes_before_a_queued_change(adapted, o
     assert changes[0].exception() is None and adapted.get_list_adapters() == {}
 
 
-def test_of_the_calls_that_were_queued_before_a_callback_only_those_without_one_go_first(adapted):
+def test_a_callback_may_wait_for_calls_that_were_queued_before_it(adapted):
     before, lock, later = draw(adapted), adapted.transformer.weights_lock, []
 
     def queue_all(*_):
@@ -254,6 +255,41 @@ def test_of_the_calls_that_were_queued_before_a_callback_only_those_without_one_
             later.extend(pool.submit(draw, adapted, callback_on_step_end=own) for own in (None, lambda *_: None))
             wait_until(lambda: len(lock._released._waiters) == 3)
 
+    def wait_for_them(*_):
+        for future in later:
+            assert_close(future.result(60), before)
+
     with ThreadPoolExecutor(3) as pool, adapted.transformer.register_forward_hook(queue_all):
-        draw(adapted, callback_on_step_end=lambda *_: assert_close(later[0].result(60), before))
-    assert_differs(later[1].result(), before)
+        draw(adapted, callback_on_step_end=wait_for_them)
+    assert_differs(draw(adapted), before)
+
+
+def test_calls_with_callbacks_do_not_let_each_other_overtake_a_change_for_ever():
+    lock, order = WeightsLock(), []
+    has_overtaken, may_call_back = threading.Event(), threading.Event()
+
+    def change():
+        with lock.changing():
+            order.append("change")
+
+    def overtake():
+        with lock.using(has_callback=True):
+            has_overtaken.set()
+            may_call_back.wait(60)
+            with lock.calling_back():
+                wait_until(lambda: order or len(lock._released._waiters) == 2)
+
+    def call_later():
+        with lock.using(has_callback=True):
+            order.append("later call")
+
+    with ThreadPoolExecutor(3) as pool:
+        with lock.using(has_callback=True), lock.calling_back():
+            pool.submit(change)
+            wait_until(lambda: lock._changers)
+            pool.submit(overtake)
+            assert has_overtaken.wait(60)
+        pool.submit(call_later)
+        wait_until(lambda: len(lock._released._waiters) == 2)
+        may_call_back.set()
+    assert order == ["change", "later call"]

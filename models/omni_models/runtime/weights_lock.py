@@ -27,6 +27,7 @@ class WeightsLock:
         self._users: dict[object, int] = {}  # the thread of each hold
         self._changers: dict[object, int] = {}  # the same, in order of arrival. Only the first may go ahead.
         self._callbacks: dict[object, int] = {}  # the thread of each user's callback that is running
+        self._overtakers: dict[object, int] = {}  # the thread of each hold that began while a change was waiting
         self._process = os.getpid()
         _prepare_for_forks()
 
@@ -46,12 +47,15 @@ class WeightsLock:
                 is_nested = thread in list(self._users.values()) + list(self._changers.values())
                 if not is_nested:
                     self._wait_for_changes(has_callback)
+                    if self._changers:
+                        self._overtakers[hold] = thread
                 self._users[hold] = thread
             self._require_unchanged_files()
             yield
             self._require_unchanged_files()
         finally:
             self._users.pop(hold, None)
+            self._overtakers.pop(hold, None)
             with self._mutex:
                 self._released.notify_all()
 
@@ -91,14 +95,17 @@ class WeightsLock:
     def _wait_for_changes(self, has_callback: bool) -> None:
         """While every running call is in a callback, which may be waiting for the new call, that call goes first.
 
-        Calls with callbacks could let each other in for ever, so such a call must have begun during one of those.
+        Calls with callbacks could let each other in for ever. So one that has overtaken the change lets in another
+        only if that began during its current callback.
         """
         at_arrival = self._callbacks.copy()
 
         def may_be_awaited() -> bool:
             running = self._callbacks.copy()
-            causes = running.keys() & at_arrival.keys() if has_callback else running.keys()
-            return bool(causes) and set(self._users.copy().values()) <= set(running.values())
+            users = set(self._users.copy().values())
+            one_predates_the_change = bool(users - set(self._overtakers.copy().values()))
+            causes = running.keys() if one_predates_the_change or not has_callback else running.keys() & at_arrival
+            return bool(causes) and users <= set(running.values())
 
         self._released.wait_for(lambda: not self._changers or may_be_awaited())
 

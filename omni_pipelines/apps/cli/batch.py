@@ -54,6 +54,8 @@ class Batch(SamplingFlags):
 
         if self.output is None and not self.dry_run:
             raise ValueError("Name a folder for the results, as in: omni batch jobs.csv -o renders")
+        if any(value is not None and value < 1 for value in (self.batch_size, self.workers)):  # in a dry run too
+            raise ValueError("--batch-size and --workers should be at least 1.")
         step_cache = self.step_cache()
         with self.naming_flags():
             shard = None if self.shard is None else Shard.parse(self.shard)
