@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import tyro
 
@@ -23,7 +23,11 @@ from omni_pipelines.spec.quantization import Quantize
 if TYPE_CHECKING:
     from omni_pipelines import Cosmos3Pipeline, TextPipeline
 
-_Loaded = tuple["Cosmos3Pipeline | None", "TextPipeline | None", ServerLimits]
+
+class _Loaded(NamedTuple):
+    pipeline: "Cosmos3Pipeline | None"
+    llm: "TextPipeline | None"
+    limits: ServerLimits
 
 
 @dataclass
@@ -120,7 +124,7 @@ class Serve(Listening):
         for flag in ("llm", "cache", "lora", "low_memory", "attention_backend"):
             if getattr(self, flag):
                 raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
-        return None, self._load_llm(model, self.revision, self.quantize), self.limits
+        return _Loaded(None, self._load_llm(model, self.revision, self.quantize), self.limits)
 
     def _load_cosmos3(self, model: str) -> _Loaded:
         from omni_pipelines.apps.cli.server_memory import MemoryPlan
@@ -132,7 +136,7 @@ class Serve(Listening):
         pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **plan.load_options())
         if self.cache:
             pipeline.enable_cache(self.cache)
-        return pipeline, llm, plan.limits_for(pipeline)
+        return _Loaded(pipeline, llm, plan.limits_for(pipeline))
 
     def _load_llm(self, name: str, revision: str | None, quantize: Quantize | None) -> "TextPipeline":
         options = Placement(device=self.device, dtype=self.dtype, revision=revision).llm_options()
