@@ -1,7 +1,5 @@
 """Small images of separate calls are decoded together, and each call gets what it would get alone."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -11,6 +9,7 @@ from omni_models.vae.wan import decode_images
 from omni_pipelines.diffusion import image_decoder
 from omni_pipelines.diffusion.engine import Engine
 from tests.helpers.checkpoints import assert_close
+from tests.helpers.engine import decoded_at_once
 
 
 @pytest.fixture
@@ -34,25 +33,9 @@ def latents_of(batch, side=4):
     return torch.randn(batch, 8, 1, side, side)
 
 
-def at_once(vae, all_latents, contexts=None):
-    decoder = image_decoder.ImageDecoder()
-
-    def decode(latents, context):
-        with context():
-            return decoder(vae, latents)
-
-    contexts = contexts or [nullcontext] * len(all_latents)
-    with ThreadPoolExecutor(len(all_latents)) as pool, decoder._lock.paused():
-        futures = [pool.submit(decode, *pair) for pair in zip(all_latents, contexts, strict=True)]
-        while len(decoder._waiting) < len(futures):
-            time.sleep(0.001)
-    assert not decoder._waiting
-    return [future.exception() or future.result() for future in futures]
-
-
 def test_images_of_one_size_are_one_batch_and_share_no_memory(vae, batches):
     all_latents = [latents_of(1), latents_of(2), latents_of(1, side=6), latents_of(1)]
-    results = at_once(vae, all_latents)
+    results = decoded_at_once(vae, all_latents)
     assert sorted(batches) == [1, 4]
     for pixels, latents in zip(results, all_latents, strict=True):
         assert_close(pixels, decode_images(vae, latents), 1e-5)
@@ -61,14 +44,14 @@ def test_images_of_one_size_are_one_batch_and_share_no_memory(vae, batches):
 
 def test_only_the_call_at_fault_fails(vae, batches):
     good = latents_of(1)
-    pixels, error = at_once(vae, [good, latents_of(1) * torch.nan])
+    pixels, error = decoded_at_once(vae, [good, latents_of(1) * torch.nan])
     assert batches == [2, 1, 1]
     assert isinstance(error, FloatingPointError)
     assert_close(pixels, decode_images(vae, good), 1e-5)
 
 
 def test_a_call_in_inference_mode_is_decoded_apart(vae, batches):
-    plain, inference = at_once(vae, [latents_of(1), latents_of(1)], [nullcontext, torch.inference_mode])
+    plain, inference = decoded_at_once(vae, [latents_of(1), latents_of(1)], [nullcontext, torch.inference_mode])
     assert batches == [1, 1]
     assert inference.is_inference() and not plain.is_inference()
 

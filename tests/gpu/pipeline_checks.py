@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -19,10 +20,12 @@ from omni_pipelines import (
     SeaCacheConfig,
     render_batch,
 )
+from omni_pipelines.diffusion import image_decoder
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.gpu.formats import DYNAMIC_KINDS, needs_fp8
 from tests.helpers.checkpoints import assert_close, assert_differs, load, make_vae, seeded, write_adapter, write_fp8
+from tests.helpers.engine import decoded_at_once
 from tests.helpers.media import read_clip, smooth_frames
 from tests.pretend_cuda import memory
 from tests.pretend_cuda.streams import LOG
@@ -155,6 +158,24 @@ def test_threads_record_graphs_side_by_side(ours, folder_of):
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(lambda pipe: pipe(**IMAGE), pipes):
             assert_same_output(result, ours("nano")(**IMAGE))
+
+
+def test_only_calls_on_the_same_stream_share_a_decode(monkeypatch):
+    vae, side_stream, batches = load("mini", device_map="cuda").vae, torch.cuda.Stream(), []
+    all_latents = [torch.randn(1, 8, 1, 2, 2).cuda() for _ in range(3)]
+    expected = [wan.decode_images(vae, latents) for latents in all_latents]
+    torch.cuda.synchronize()
+
+    def counted(vae, latents):
+        batches.append(len(latents))
+        return wan.decode_images(vae, latents)
+
+    monkeypatch.setattr(image_decoder, "decode_images", counted)
+    results = decoded_at_once(vae, all_latents, [nullcontext, nullcontext, lambda: torch.cuda.stream(side_stream)])
+    side_stream.synchronize()
+    assert sorted(batches) == [1, 2]
+    for pixels, alone in zip(results, expected, strict=True):
+        assert_close(pixels.cpu(), alone.cpu(), 1e-3)
 
 
 def test_low_memory_fetches_the_text_tower_without_blocking_copies(ours, folder_of):
