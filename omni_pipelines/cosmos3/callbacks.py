@@ -81,7 +81,10 @@ class CallbackAttributes:
 
     @_guidance_scale.setter
     def _guidance_scale(self, value: float) -> None:
-        self._steering_to_change("_guidance_scale").guidance_scale = value
+        steering = self._steering_to_change("_guidance_scale")
+        if steering.guidance_scale is None:
+            raise AttributeError("`_guidance_scale` does not go with a `guider`. A function can vary it by the step.")
+        steering.guidance_scale = value
 
     @property
     def interrupt(self) -> bool:

@@ -20,7 +20,7 @@ from omni_pipelines.cosmos3.checkpoint import FLAGS, describe_checkpoint, dtypes
 from omni_pipelines.cosmos3.device_placement import DevicePlacement, devices_for
 from omni_pipelines.cosmos3.lora import LoraMethods
 from omni_pipelines.cosmos3.provenance import UNRECORDABLE, AsPublished, model_changes
-from omni_pipelines.cosmos3.safety import SafetyChecker, load_guardrail
+from omni_pipelines.cosmos3.safety import PassedPrompts, SafetyChecker, load_guardrail
 from omni_pipelines.cosmos3.upsampling.selection import Upsamplers
 from omni_pipelines.diffusion.step_caches.registration import register_with_cache_dit
 from omni_pipelines.kv.sessions import SessionManager
@@ -29,6 +29,7 @@ from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.guiders import read_guider
 from omni_pipelines.spec.quantization import Quantize
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
 from omni_pipelines.text.token_cache import TokenizationStats
@@ -36,7 +37,6 @@ from omni_pipelines.text.token_cache import TokenizationStats
 _COMPONENTS = ("transformer", "text_tokenizer", "vae", "scheduler", "sound_tokenizer", "safety_checker")
 # diffusers' other pipelines have these, so people assign them.
 _FOREIGN_COMPONENTS = {
-    "guider": "It has classifier-free guidance, which a call's `guidance_scale` and `guidance_interval` control.",
     "tokenizer": "Its tokenizer is `text_tokenizer`.",
     "text_encoder": "The text tower of its `transformer` reads the prompt.",
     "unet": "Its denoiser is `transformer`.",
@@ -49,6 +49,7 @@ _LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora
 
 class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
     _optional_components = ["sound_tokenizer", "safety_checker"]
+    guider: Any = None  # for the calls that give none
 
     def __init__(
         self,
@@ -101,6 +102,7 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
         self.sessions = SessionManager()
         self._published = AsPublished()
         self._upsamplers = Upsamplers()
+        self._passed_prompts = PassedPrompts()
         self._vision: VisionSource | None = inherited.get("vision")  # the reasoner's
         self._tokenizer = InputProcessor(text_tokenizer, enable_tokenization_cache)
         self._current_tokenizer()
@@ -110,6 +112,8 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FOREIGN_COMPONENTS:
             raise AttributeError(f"A Cosmos3 pipeline would never use `{name}`. {_FOREIGN_COMPONENTS[name]}")
+        if name == "guider":
+            read_guider(value)
         if "_published" in vars(self) and name in UNRECORDABLE and value is not vars(self).get(name):
             self._published = self._published.replacing({name: value})  # A saved file must not pass for the original's.
         super().__setattr__(name, value)
@@ -203,6 +207,7 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
             new.register_to_config(enable_safety_checker=flags["enable_safety_checker"])
         new._published = getattr(pipeline, "_published", AsPublished()).replacing(overrides)
         new._vision = getattr(pipeline, "_vision", None)
+        new.guider = getattr(pipeline, "guider", None)
         if new.transformer is pipeline.transformer:
             new.sessions, new._upsamplers = pipeline.sessions, pipeline._upsamplers
         if "enable_tokenization_cache" not in overrides and isinstance(pipeline, PipelineComponents):

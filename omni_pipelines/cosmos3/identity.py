@@ -20,7 +20,9 @@ from omni_pipelines.media.defaults_file import default_dtype, read_defaults
 from omni_pipelines.media.files import file_digest, json_digest
 from omni_pipelines.media.public_names import source_name
 from omni_pipelines.media.weights import WEIGHTED, weights_digest
+from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.guiders import read_guider
 
 _RENDERING_PARTS = ("transformer", "vae")  # The audio tokenizer is optional, so it counts only by its files.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
@@ -107,8 +109,17 @@ def _loaded_weights(pipeline: Cosmos3Pipeline) -> dict[str, Any]:
         "scheduler": changes.get("scheduler"),
         "not_recorded": changes.get("not_recorded"),
         "checksum": checksum,
+        "guider": _guider_record(pipeline),
     }
     return _described(pipeline.weights_digest, {"transformer": transformer.dtype, "vae": vae.dtype}, details)
+
+
+def _guider_record(pipeline: Cosmos3Pipeline) -> dict[str, Any] | None:
+    if (guider := read_guider(pipeline.guider)) is None:
+        return None
+    if guider.record is None:
+        raise ArgumentError("A batch could not tell when a function as `guider` has changed. Use one of diffusers'.")
+    return guider.record
 
 
 def _described(digest: str | None, dtypes: Mapping[str, torch.dtype], details: Mapping[str, Any]) -> dict[str, Any]:

@@ -80,6 +80,17 @@ def _videos_of(media: Any, as_batch: bool) -> list[VideoReader]:
     return read_videos(media, "media")
 
 
+def latent_frame_count(checkpoint: Checkpoint, channels: int, latents: Any) -> int:
+    """Checks a user's latents, and returns how many frames they decode to."""
+    if not isinstance(latents, Tensor) or latents.ndim != 5 or latents.shape[1] != channels or not latents.numel():
+        got = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
+        raise ArgumentError("`latents` should be a tensor [batch, {}, frames, height, width] (got {}).", channels, got)
+    batch, _, latent_frames, rows, columns = latents.shape
+    frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
+    require_room(batch, frames, rows * checkpoint.spatial_stride, columns * checkpoint.spatial_stride)
+    return frames
+
+
 def decode_latents(
     vae: AutoencoderKLWan,
     checkpoint: Checkpoint,
@@ -89,13 +100,7 @@ def decode_latents(
     fps: float | None,
 ) -> ImageOutput | VideoOutput:
     asked = _DecodeArguments.check({"output_type": output_type, "fps": fps})
-    channels = vae.config["z_dim"]
-    if not isinstance(latents, Tensor) or latents.ndim != 5 or latents.shape[1] != channels or not latents.numel():
-        got = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
-        raise ArgumentError("`latents` should be a tensor [batch, {}, frames, height, width] (got {}).", channels, got)
-    batch, _, latent_frames, rows, columns = latents.shape
-    frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
-    require_room(batch, frames, rows * checkpoint.spatial_stride, columns * checkpoint.spatial_stride)
+    frames = latent_frame_count(checkpoint, vae.config["z_dim"], latents)
 
     def checked(pixels: Tensor) -> Tensor:
         return check_frames(checker, pixels * 0.5 + 0.5)

@@ -1,7 +1,7 @@
 """What the Cosmos3 pipelines have in common: the way of a call, from its arguments to its mode's `generate`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,22 +17,27 @@ from omni_pipelines.cosmos3.latents import decode_latents, encode_media, seed_no
 from omni_pipelines.cosmos3.lora import transformer_for_call
 from omni_pipelines.cosmos3.plan import Mode, Plan
 from omni_pipelines.cosmos3.provenance import model_changes
-from omni_pipelines.cosmos3.safety import check_prompts
-from omni_pipelines.cosmos3.signatures import bound_arguments
+from omni_pipelines.cosmos3.safety import check_prompts, drawable_prompts
+from omni_pipelines.cosmos3.signatures import bound_arguments, call_arguments
 from omni_pipelines.cosmos3.sweep import SweepOutput, run_sweep
+from omni_pipelines.cosmos3.velocity import Schedule, plan_prediction, predict, require_plain_mode
 from omni_pipelines.diffusion.engine import Engine
+from omni_pipelines.diffusion.guider_state import ready_guider
 from omni_pipelines.diffusion.noise import Noise
+from omni_pipelines.diffusion.solvers.schedule import solver_for
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
-from omni_pipelines.diffusion.step_caches.config import FewerSteps, active_step_cache, read_step_cache
+from omni_pipelines.diffusion.step_caches.config import CacheDitConfig, FewerSteps, active_step_cache, read_step_cache
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.media.file_kinds import group_frame_files
 from omni_pipelines.media.files import file_digest, require_writable
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
+from omni_pipelines.spec.guiders import Guider, read_guider
 from omni_pipelines.spec.modes import input_paths
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 from omni_pipelines.spec.requests import Request
 from omni_pipelines.spec.resolve import default_arguments, resolve
+from omni_pipelines.spec.values import Prompt
 
 T = TypeVar("T")
 
@@ -80,10 +85,23 @@ class Cosmos3Pipeline(PipelineComponents):
         step_cache = active_step_cache(self.transformer, arguments.get("step_cache"))
         if isinstance(step_cache, FewerSteps) and arguments.get("num_inference_steps") is None:
             arguments = {**arguments, "num_inference_steps": step_cache.num_inference_steps}
+        arguments = {**arguments, "guider": self._guider_for(arguments.get("guider"), step_cache)}
         plan = mode.plan(arguments, self.checkpoint)
+        if plan.request.guider is not None and plan.request.guider.skipped_layers:
+            plan = replace(plan, workload=plan.workload._replace(branches=3))
         if plan.request.cancel is not None and self.transformer.ranks is not None:
             raise ArgumentError("`cancel` does not go with `parallel`, whose processes have to stop together.")
         return replace(plan, step_cache=step_cache)
+
+    def _guider_for(self, for_call: Any, step_cache: Any) -> Guider | None:
+        """The call's own guider, or else the pipeline's."""
+        if (guider := read_guider(self.guider if for_call is None else for_call)) is None:
+            return None
+        if guider.skipped_layers and isinstance(step_cache, CacheDitConfig):
+            raise ArgumentError(
+                "cache-dit runs all layers itself, so SkipLayerGuidance as `guider` needs SeaCache or no cache."
+            )
+        return ready_guider(guider, self.transformer)
 
     @torch.no_grad()
     def _generate(
@@ -102,6 +120,11 @@ class Cosmos3Pipeline(PipelineComponents):
             context = self._context_for(plan, safety_check=safety_check)
             on_start(context)
             check_prompts(context.safety_checker, plan.request.prompt)
+            if plan.request.guider is not None:
+                negatives = drawable_prompts(plan.request.negative_prompt, plan.checkpoint)
+                check_prompts(
+                    context.safety_checker, negatives, Message("`negative_prompt`, which a `guider` can draw:")
+                )
             if getattr(plan.request, "upsample", None):
                 plan = self._upsamplers.upsampled(plan, context)
                 check_prompts(context.safety_checker, plan.request.prompt)
@@ -126,6 +149,8 @@ class Cosmos3Pipeline(PipelineComponents):
         for name in ("sound_latents", "action_latents"):
             if getattr(request, name, None) is not None:
                 stats.note_unrecorded(name)
+        if request.guider is not None and request.guider.record is None:
+            stats.note_unrecorded("guider")
         return CallContext(
             name=self.name_or_path,
             checkpoint=plan.checkpoint,
@@ -138,9 +163,7 @@ class Cosmos3Pipeline(PipelineComponents):
             vision=self._vision,
             safety_checker=self.safety_checker if safety_check else None,
             engine=Engine.of(self.transformer),
-            cached_text=Cosmos3StateAdapter(
-                self.sessions, request.session, self.transformer, device, request.lora, request.cache_salt
-            ),
+            cached_text=self._cached_text(request),
             noise=Noise(request, device, transformer.ranks),
             step_cache=plan.step_cache,
             steering=steering,
@@ -148,6 +171,10 @@ class Cosmos3Pipeline(PipelineComponents):
             progress_bar=self.progress_bar,
             stats=stats,
         )
+
+    def _cached_text(self, request: Request) -> Cosmos3StateAdapter:
+        model, device = self.transformer, self.execution_device
+        return Cosmos3StateAdapter(self.sessions, request.session, model, device, request.lora, request.cache_salt)
 
 
 class ModePipeline(Cosmos3Pipeline):
@@ -199,6 +226,61 @@ class ModePipeline(Cosmos3Pipeline):
         """The noise that a seed, or each of a list, starts from. Pass it, or a mix of several, as `latents`."""
         kind, channels = self._request_class.kind, self.transformer.spec.latent_channel
         return seed_noise(kind, self.checkpoint, channels, seed, height, width, num_frames).to(self.execution_device)
+
+    def velocity(
+        self,
+        latents: Tensor,
+        timestep: float | Sequence[float] | Tensor,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        negative: bool = False,
+        clean_frames: Sequence[int] = (),
+        fps: float | None = None,
+        recipe: str = DEFAULT_RECIPE,
+        lora: Mapping[str, float] | None = None,
+        session: str | None = None,
+        cache_salt: str | None = None,
+        use_system_prompt: bool | None = None,
+        add_resolution_template: bool | None = None,
+        add_negative_template: bool | None = None,
+        add_duration_template: bool | None = None,
+    ) -> Tensor:
+        """One unguided prediction of noise minus clean latents, with gradients if they are on. Cached text is reused.
+
+        Arguments not listed here are those of a call.
+
+        Args:
+            latents: [batch, channels, frames, height, width]. The result has this shape, in float32.
+            timestep: From 1000 for pure noise down to 0: one for all samples, or one for each.
+            prompt: One for all samples, or one for each.
+            negative: Word the text as a call words its negative prompt.
+            clean_frames: The latent frames that are given, such as [0] for a first frame. Their velocity is zero.
+        """
+        given = call_arguments(locals())
+        require_plain_mode(self._request_class, "velocity")
+        with self.transformer.weights_lock.using():
+            checkpoint, channels, device = self.checkpoint, self.transformer.spec.latent_channel, self.execution_device
+            prediction = plan_prediction(self._request_class, checkpoint, channels, device, given)
+            request = prediction.request
+            self._passed_prompts.check(self.safety_checker, drawable_prompts(request.prompt, checkpoint))
+            model = transformer_for_call(self.transformer, request.lora)
+            branch = prediction.branch(self._current_tokenizer())
+            return predict(model, self._cached_text(request), branch, prediction.timesteps)
+
+    def schedule(
+        self,
+        num_inference_steps: int | None = None,
+        *,
+        flow_shift: float | str | None = None,
+        sigmas: Sequence[float] | None = None,
+        recipe: str = DEFAULT_RECIPE,
+    ) -> Schedule:
+        """The timesteps and noise levels of a call with these arguments, for a loop on `velocity`."""
+        arguments = call_arguments(locals()) | {"prompt": "", "negative_prompt": ""}
+        require_plain_mode(self._request_class, "schedule")
+        request = resolve(self._request_class, arguments, self.checkpoint)
+        solver = solver_for(request, self.checkpoint, self.scheduler)
+        return Schedule(solver.timesteps.tolist(), solver.sigmas.tolist())
 
     @classmethod
     def check_arguments(cls, **arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """The optional safety checker. It has the interface of NVIDIA's guardrail, as diffusers uses it."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Protocol, runtime_checkable
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from omni_models.loading.files import CheckpointError
 from omni_pipelines.media.pixels import to_bytes
+from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError, Message
 
 _GUARDRAIL = "nvidia/Cosmos-1.0-Guardrail"
+_REMEMBERED_PROMPTS = 1024
 
 
 class UnsafeContentError(ArgumentError):
@@ -57,6 +60,24 @@ def check_prompts(checker: SafetyChecker | None, prompts: Iterable[str], subject
 def check_negative_prompts(checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
     """Only for guidance below 1. They cannot always be checked, since NVIDIA's own trips its blocklist."""
     check_prompts(checker, prompts, Message("`negative_prompt`, which a `guidance_scale` below 1 would draw:"))
+
+
+def drawable_prompts(prompts: Iterable[str], checkpoint: Checkpoint) -> list[str]:
+    """The texts to check where the user's own code may steer towards any of them. NVIDIA's own is exempt."""
+    return [prompt for prompt in prompts if prompt != checkpoint.video_negative_prompt]
+
+
+class PassedPrompts:
+    """The prompts that a safety checker has passed. A sampler gives the same ones on every step."""
+
+    def __init__(self) -> None:
+        self._passed: deque[tuple[SafetyChecker, str]] = deque(maxlen=_REMEMBERED_PROMPTS)
+
+    def check(self, checker: SafetyChecker | None, prompts: Iterable[str]) -> None:
+        for prompt in prompts:
+            if checker is not None and (checker, prompt) not in self._passed.copy():
+                check_prompts(checker, [prompt])
+                self._passed.append((checker, prompt))
 
 
 def check_frames(checker: SafetyChecker | None, frames: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.guiders import read_guider
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.modes import SETTINGS, input_paths
 
@@ -160,6 +161,8 @@ def _label(name: str, index: int, value: Any) -> str:
         return value
     if paths := input_paths({name: value}):  # A grid gets passed on, so it names no folder.
         return f"{name} {', '.join(Path(path).name for path in paths.values())}"
+    if name == "guider" and (guider := read_guider(value)):
+        return f"#{index + 1} {guider.class_name or getattr(value, '__name__', type(value).__name__)}"
     if isinstance(value, Path):
         return f"{name} {value.name}"
     if isinstance(value, float):

@@ -18,6 +18,7 @@ from omni_models.runtime.step_lock import StepLock
 from omni_models.vae.wan import decode_images
 from omni_pipelines.diffusion.distributed import call_back_together, require_same_request
 from omni_pipelines.diffusion.forward import forward
+from omni_pipelines.diffusion.guidance import Velocities
 from omni_pipelines.diffusion.image_decoder import ImageDecoder
 from omni_pipelines.diffusion.scheduler import Scheduler
 from omni_pipelines.diffusion.segment_state import solve_together
@@ -74,15 +75,14 @@ class Engine:
 
         try:
             # The forward pass can be repeated, so an error or Ctrl-C in it costs the other requests nothing.
-            for state, velocities in zip(batch, forward(batch), strict=True):
-                state.guide(velocities)
+            velocities = forward(batch)
         except Exception:
             with self._lock.mutex:
                 if not self.scheduler.retry_alone(batch):
                     raise
         else:
             with deferred_interrupts():
-                self._advance(batch)
+                self._advance(batch, velocities)
 
     def decode_images(self, vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
         decode = self._image_decoder if self.scheduler.max_tokens else decode_images
@@ -109,9 +109,17 @@ class Engine:
         finally:
             state.error = None  # Its traceback holds the whole batch, which must not wait for the garbage collector.
 
-    def _advance(self, batch: Sequence[DenoiseState]) -> None:
+    def _advance(self, batch: Sequence[DenoiseState], velocities: Sequence[list[Velocities]]) -> None:
         """A request that needs nothing from its caller is queued again at once, so that caller never wakes."""
-        present = [state for state in batch if state in self.scheduler.accounts]  # Ctrl-C may have withdrawn one.
+        present = []
+        for state, own_velocities in zip(batch, velocities, strict=True):
+            if state not in self.scheduler.accounts:  # Ctrl-C has withdrawn it.
+                continue
+            try:
+                state.guide(own_velocities)  # A guider has state, so this is never repeated.
+                present.append(state)
+            except Exception as error:
+                state.error = error
         try:
             solve_together([segment for state in present for segment in state.segments])
         except Exception as error:

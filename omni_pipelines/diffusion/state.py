@@ -11,6 +11,7 @@ from omni_models.cosmos3.inputs import Branch
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.runtime.precision import thread_state
 from omni_pipelines.diffusion.guidance import GuidanceBranch, Velocities, guided, renormalize_cfg
+from omni_pipelines.diffusion.guider_state import GuiderState
 from omni_pipelines.diffusion.noise import checked_latents
 from omni_pipelines.diffusion.segment_state import SegmentState
 from omni_pipelines.diffusion.stats import Stats
@@ -64,6 +65,8 @@ class DenoiseState:
                 segment.skip_to(skipped, self._sigmas[0])
 
         self._scales: dict[int, float] = {}  # of the guidance branches in the current step, by their index
+        guider = self.request.guider
+        self._guider = None if guider is None else GuiderState(guider, self.main, self.guidance[-1].branch)
         self._rows_skipped = 0
         self._device = device
         self._thread_state = thread_state(device)
@@ -106,6 +109,7 @@ class DenoiseState:
         number, total = self.steps_taken, len(self.times)
         self._scales = self._active_scales()
         active = {0: self.main} | {index: self.guidance[index - 1].branch for index in self._scales}
+        active |= self._guider_branches()
         branches = {index: _at_latents(branch, self.latents) for index, branch in active.items()}
         self.cached_text.restore_new(branches)  # only now, so that a branch which is never active costs nothing
 
@@ -121,18 +125,30 @@ class DenoiseState:
         scales = {}
         for index, branch in enumerate(self.guidance, 1):
             scale = self.steering.guidance_scale if branch.scale is None else branch.scale
-            assert scale is not None
-            if scale != 1 and self.request.rules.within(branch.interval, self.times[self.steps_taken]):
+            if scale is not None and scale != 1 and self._applies_now(branch):  # A guider leaves the text's None.
                 if scale < 1 and branch.require_safe is not None:
                     branch.require_safe()
                 scales[index] = float(scale)
         return scales
 
+    def _applies_now(self, branch: GuidanceBranch) -> bool:
+        return self.request.rules.within(branch.interval, self.times[self.steps_taken])
+
+    def _guider_branches(self) -> dict[int, Branch]:
+        """The text's branch keeps its index, and the one that skips layers has the next."""
+        if self._guider is None:
+            return {}
+        number, is_active = self.steps_taken, self._applies_now(self.guidance[-1])
+        branches = self._guider.start_step(number, len(self.times), self._timesteps[number], is_active=is_active)
+        return {len(self.guidance) + bool(branch.skipped_layers): branch for branch in branches}
+
     def guide(self, velocities: Sequence[Velocities]) -> None:
-        """Combines the velocities of the step's branches into one for each segment."""
+        """Combines the velocities of the step's branches into one for each segment. This advances a guider."""
         main, *others = velocities
         scales = list(self._scales.values())
-        result = guided(main, others, scales)
+        result = guided(main, others[: len(scales)], scales)
+        if self._guider is not None:
+            result = self._guider.guide(main, result, others[len(scales) :])
         has_text_guidance = len(self.guidance) in self._scales
         if self.request.normalize_cfg and has_text_guidance:
             result = renormalize_cfg(result, guided(main, others[:-1], scales[:-1]), self.main.segments)

@@ -6,10 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Arguments, Count, Real
 from omni_pipelines.spec.errors import ArgumentError, Message
+from omni_pipelines.spec.guiders import Guider
 from omni_pipelines.spec.inputs import images_in, recorded
 from omni_pipelines.spec.limits import require_room, require_within
 from omni_pipelines.spec.recipes import RECIPES, Recipe
@@ -84,7 +85,8 @@ class Request(Arguments):
         Count, Setting(int, short_name="steps", aliases="num_steps n_steps inference_steps sampling_steps sample_steps")
     ]
     guidance_scale: Annotated[
-        Scale, Setting(float, "1 turns guidance off.", short_name="guidance", aliases="cfg cfg_scale true_cfg_scale")
+        Scale | None,  # None with a `guider`
+        Setting(float, "1 turns guidance off.", short_name="guidance", aliases="cfg cfg_scale true_cfg_scale"),
     ]
     guidance_interval: Annotated[
         Interval | None,
@@ -107,6 +109,7 @@ class Request(Arguments):
     ] = None
 
     copies: Count = 1  # samples for each prompt; a mode gives it diffusers' name as an alias
+    guider: InstanceOf[Guider] | None = None  # `resolve` reads it from what the user gave.
     generator: Generators = None
     latents: Latents = None
     session: str | None = None
@@ -196,7 +199,10 @@ class Request(Arguments):
     def shared_settings(self) -> dict[str, Any]:
         """The saved settings that all samples have in common."""
         names = [name for name, setting in self.settings().items() if setting.saved and not setting.per_sample]
-        return self.model_dump(include=set(names), exclude_none=True)
+        settings = self.model_dump(include=set(names), exclude_none=True)
+        if self.guider is not None and self.guider.record is not None:
+            settings["guider"] = self.guider.record
+        return settings
 
     def saved_settings(self, seeds: Sequence[int | None]) -> list[dict[str, Any]]:
         """For each sample, the arguments that make it again."""

@@ -9,6 +9,7 @@ from omni_pipelines.spec.action_request import action_mode_for
 from omni_pipelines.spec.arguments import Arguments
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.guiders import read_guider
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, RECIPES, Recipe, find_recipe
 from omni_pipelines.spec.requests import Request, Shape, Sized
@@ -23,6 +24,7 @@ _ALTERNATIVES = [
     ({"height", "width"}, {"resolution", "aspect_ratio"}),
     ({"num_frames"}, {"max_frames"}),
     ({"num_inference_steps"}, {"sigmas"}),
+    ({"guider"}, {"guidance_scale"}),
     ({"prompt"}, {"prompt_file"}),
     ({"negative_prompt"}, {"negative_prompt_file"}),
 ]
@@ -38,6 +40,10 @@ _NO_PUBLISHED_NEGATIVE_PROMPT = (
 _LOW_GUIDANCE = (
     "A `guidance_scale` below 1 steers towards the negative prompt, and at 0 the prompt has no effect. "
     "To turn guidance off, pass 1."
+)
+_GUIDER_CONFLICT = (
+    "`{}` does not go with a `guider`, which does the guidance itself. Leave it out, or pass guider=False to do "
+    "without the pipeline's own."
 )
 _CANNOT_FOLLOW_INSTRUCTIONS = (
     "This checkpoint has not learnt to edit by instruction. Describe the image that you want, and give `strength` "
@@ -89,15 +95,25 @@ def resolve(
         defaults |= _equal_weights(given["controls"])
     if issubclass(request_class, Sized):
         given = with_size_in_pixels(mode, given, checkpoint, input_video)
-    merged = defaults | given
+    merged = defaults | given | _set_by_guider(given)
     if "negative_prompt" not in merged and mode in recipe.checkpoint_negative_modes:
         merged["negative_prompt"] = _own_negative_prompt(checkpoint)
 
     request = request_class.check(merged)
     _check_against(checkpoint, request)
-    if request.guidance_scale < 1:
+    if request.guidance_scale is not None and request.guidance_scale < 1:
         warnings.warn(_LOW_GUIDANCE, stacklevel=1)  # always the same location, so Python shows it only once
     return request
+
+
+def _set_by_guider(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A guider takes the place of classifier-free guidance, and so of the defaults for that."""
+    if (guider := read_guider(given.get("guider"))) is None:
+        return {"guider": None}
+    for name in ("guidance_scale", "normalize_cfg"):
+        if given.get(name, False) is not False:
+            raise ArgumentError(_GUIDER_CONFLICT, name)
+    return {"guider": guider, "guidance_scale": None, "normalize_cfg": None}
 
 
 def _own_negative_prompt(checkpoint: Checkpoint) -> str:
@@ -249,7 +265,7 @@ def _check_against(checkpoint: Checkpoint, request: Request) -> None:
         checkpoint.require_size(request.height, request.width)
     if not checkpoint.distilled_steps:
         return
-    for name, value in {"sigmas": None, **_fixed_by_distillation(checkpoint)}.items():
+    for name, value in {"guider": None, "sigmas": None, **_fixed_by_distillation(checkpoint)}.items():
         if getattr(request, name) != value:
             steps = checkpoint.distilled_steps
             raise ArgumentError("This distilled checkpoint takes {} unguided steps: leave `{}` out.", steps, name)

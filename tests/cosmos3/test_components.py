@@ -49,7 +49,7 @@ def test_a_pipeline_from_components_keeps_its_checkpoints_settings(ours):
     assert overridden.config["default_use_system_prompt"]
 
 
-@pytest.mark.parametrize("name", ["guider", "tokenizer", "unet"])
+@pytest.mark.parametrize("name", ["tokenizer", "unet"])
 def test_a_component_that_would_never_run_is_refused(ours, name):
     with pytest.raises(AttributeError, match=f"would never use `{name}`"):
         setattr(ours("nano"), name, object())

@@ -17,6 +17,7 @@ from omni_pipelines import (
 )
 from omni_pipelines.diffusion.step_caches import sea_cache
 from tests.helpers.checkpoints import assert_close, quiet
+from tests.helpers.guiders import SKIP_LAYER
 from tests.helpers.media import smooth_frames
 
 RANK = int(os.environ["RANK"])
@@ -33,6 +34,7 @@ def results(pipe, *, with_cache_dit):
     controls = {"depth": smooth_frames(5), "seg": smooth_frames(5, seed=1)}
     outputs = [
         pipe("a cube", **SMALL, guidance_interval=(800, 1000)),
+        pipe("a cube", **SMALL, guider=SKIP_LAYER()),
         pipe(["a", "a longer prompt", "c"], **SMALL | {"width": 32}),  # fewer tokens than processes
         Cosmos3VideoPipeline.from_pipe(pipe)("a", "b", **SMALL, num_frames=9, enable_sound=True),
         Cosmos3TransferPipeline.from_pipe(pipe)(
@@ -55,7 +57,7 @@ def agree(folder):
     for plan in (Parallelism(), Parallelism(1), Parallelism(size, shard_weights=True), Parallelism(1, True)):
         pipe = load(folder, parallel=plan)
         actual = results(pipe, with_cache_dit=not plan.shard_weights)
-        for mine, alone in zip(actual, expected if len(actual) == 7 else expected[:5] + expected[6:], strict=True):
+        for mine, alone in zip(actual, expected if len(actual) == 8 else expected[:6] + expected[7:], strict=True):
             assert_close(mine[0], alone[0], 1e-5)
             assert mine.stats.passes_skipped == alone.stats.passes_skipped
             if alone.get("audio") is not None:
@@ -78,6 +80,11 @@ def faults(folder):
         Cosmos3TransferPipeline.from_pipe(pipe)("a", "b", **SMALL, controls={"depth": smooth_frames(5, seed=RANK)})
     with pytest.raises(ValueError, match="same `_guidance_scale`"):
         pipe("a", **SMALL, callback_on_step_end=lambda own, *_: setattr(own, "_guidance_scale", 1 + RANK))
+
+    latents = alone.noise(1, height=32, width=96)
+    assert_close(pipe.velocity(latents, 500, "a"), alone.velocity(latents, 500, "a"), 1e-5)
+    with pytest.raises(ValueError, match="no gradients with `parallel`"):
+        pipe.velocity(latents.requires_grad_(), 500, "a")
 
     def stop(own, step, *_):
         own._interrupt = RANK == 1 and step == 1

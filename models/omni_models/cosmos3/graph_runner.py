@@ -54,15 +54,15 @@ class StackGraphRunner:
     def __call__(self, layers: nn.ModuleList, inputs: StackInput, attends: list[Attend]) -> Tensor:
         rows, device = _rows_of(attends), inputs.hidden_states.device
         row_lengths = tuple(length for _, length, *_ in rows.spans)
-        shape = (row_lengths, inputs.quantized_matmuls, autocast_dtype(device))
+        shape = (row_lengths, inputs.branches[0].skipped_layers, inputs.quantized_matmuls, autocast_dtype(device))
         with self._lock:
             text = self._load(layers, inputs.text)
-            function = partial(self._forward, layers, text, rows.host_table, inputs.quantized_matmuls)
+            function = partial(self._forward, layers, text, rows.host_table, inputs)
             tensors = (inputs.hidden_states, *inputs.rope, rows.table)
             return self._graph_cache.run(shape, function, tensors, device, lambda: rows.eager)
 
     def _forward(
-        self, layers: nn.ModuleList, text: Tensor, host_table: Tensor, quantized_matmuls: bool, *buffers: Tensor
+        self, layers: nn.ModuleList, text: Tensor, host_table: Tensor, inputs: StackInput, *buffers: Tensor
     ) -> Tensor:
         hidden_states, cos, sin, table = buffers
         if table.is_cpu:
@@ -70,7 +70,8 @@ class StackGraphRunner:
         rows = kernels.AttentionRows.of_tables(mark_dynamic(table, 0), mark_dynamic(host_table, 0))
         attends: list[Attend] = [PrefixAttention(mark_dynamic(k, 0), mark_dynamic(v, 0), rows) for k, v in text]
         run = self.compiled or run_layers
-        return run(layers, hidden_states, Rope(cos, sin), attends, quantized_matmuls=quantized_matmuls)
+        running = inputs.without_skipped(layers)
+        return run(running, hidden_states, Rope(cos, sin), attends, quantized_matmuls=inputs.quantized_matmuls)
 
     def _load(self, layers: nn.ModuleList, given: Layers) -> Tensor:
         """Copies the text K/V into the fixed buffer, unless it is there already.

@@ -138,6 +138,7 @@ class Branch:
     cache: TextCache = field(default_factory=TextCache)
     # For transfer: a weight for each control, which is every segment but the last. The weights sum to 1.
     control_weights: tuple[float, ...] = ()
+    skipped_layers: frozenset[int] = frozenset()  # of the generation tower, for skip-layer guidance
 
     @property
     def batch(self) -> int:

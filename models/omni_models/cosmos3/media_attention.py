@@ -19,6 +19,7 @@ class BranchRows(NamedTuple):
     texts: Spans  # where each sample's text lies in the K/V of the batch
     tokens: int  # of one sample
     control_weights: Sequence[float]
+    skipped_layers: frozenset[int] = frozenset()
 
     def select(self, is_wanted: Sequence[bool]) -> "BranchRows":
         return self._replace(texts=tuple(compress(self.texts, is_wanted)))

@@ -1,10 +1,10 @@
 """What the generation tower takes in one forward pass. Step caches select rows from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress, islice
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from omni_models.cosmos3.inputs import Layers
 from omni_models.cosmos3.media_attention import BranchRows, media_attends
@@ -24,6 +24,17 @@ class StackInput(NamedTuple):
     @property
     def has_control_weights(self) -> bool:
         return any(branch.control_weights for branch in self.branches)
+
+    @property
+    def skipped_layers(self) -> list[frozenset[int]]:
+        """For each row."""
+        return [branch.skipped_layers for branch in self.branches for _ in branch.texts]
+
+    def without_skipped(self, layers: Iterable[nn.Module]) -> Iterable[nn.Module]:
+        """The layers that run, if all rows skip the same ones."""
+        if not (skipped := self.branches[0].skipped_layers):
+            return layers
+        return (layer for index, layer in enumerate(layers) if index not in skipped)
 
     def attends(self) -> list[Attend]:
         return media_attends(self.text, self.branches, self.attention_backend)

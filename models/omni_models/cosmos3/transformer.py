@@ -16,6 +16,7 @@ from omni_models.cosmos3.adapter_methods import AdaptableWeights
 from omni_models.cosmos3.checkpoint import load_transformer, read_config, save_transformer
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.embeddings import DomainLinear, TimeEmbedder, patchify, unpatchify
+from omni_models.cosmos3.foreign_hooks import RefusesForeignHooks, empty_blocks, refuse_foreign_hook
 from omni_models.cosmos3.graph_runner import StackGraphRunner
 from omni_models.cosmos3.inputs import Branch, Segment, alike_branches
 from omni_models.cosmos3.media_attention import BranchRows, if_approximate
@@ -41,7 +42,7 @@ from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_m
 FULL_PRECISION_STEPS = 3  # NVIDIA's FP8 checkpoints leave the activations of this many first and last steps alone.
 
 
-class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
+class Cosmos3VFMTransformer(AdaptableWeights, RefusesForeignHooks, ConfigMixin):
     """The generator of Cosmos3 Nano, Super and Edge. It takes the keys of `config.json`."""
 
     config_name = "config.json"
@@ -66,6 +67,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         self.stored_dtype: torch.dtype | None = None  # of the files that it was loaded from
         self.checkpoint_settings: dict[str, Any] = {}  # A pipeline that is built around this model starts from them.
         width = spec.hidden_size
+        self.blocks = empty_blocks(spec.num_hidden_layers)  # first, so a foreign hook meets them before any layer
         self.embed_tokens = nn.Embedding(spec.vocab_size, width)
         self.text_layers = decoder_stack(spec.tower(text=True))
         self.norm = RMSNorm(width, spec.rms_norm_eps)
@@ -132,7 +134,9 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         times = time.split([sum(branch.batch for branch in group) for group in groups])
         tokens = [self._embed_group(group, own_time) for group, own_time in zip(groups, times, strict=True)]
         rows = [
-            BranchRows(text.spans, self.tokens_per_row(branch), branch.control_weights).shifted(text.offset)
+            BranchRows(text.spans, self.tokens_per_row(branch), branch.control_weights, branch.skipped_layers).shifted(
+                text.offset
+            )
             for branch, (text, _) in zip(branches, cached, strict=True)
         ]
         ropes = [tables.rope for _, tables in cached]
@@ -143,6 +147,16 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
 
     def _gen_stack(self, inputs: StackInput) -> Tensor:
         """The generation tower and its final norm. It changes nothing, so a failed pass can simply be run again."""
+        skipped = inputs.skipped_layers
+        if len(set(skipped)) == 1:
+            return self._run_tower(inputs)
+        outputs = {}  # Rows that skip the same layers run together.
+        for layers in dict.fromkeys(skipped):
+            alike = inputs.select([own == layers for own in skipped])
+            outputs[layers] = iter(alike.per_row(self._run_tower(alike)))
+        return join([next(outputs[layers]) for layers in skipped])
+
+    def _run_tower(self, inputs: StackInput) -> Tensor:
         if self.ranks is None:
             hidden_states = self._run_layers(inputs, inputs.attends())
         else:
@@ -155,7 +169,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
         layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         return run_layers(
-            layers,
+            inputs.without_skipped(layers),
             inputs.hidden_states,
             inputs.rope,
             attends,
@@ -282,6 +296,7 @@ class Cosmos3VFMTransformer(AdaptableWeights, ConfigMixin):
 
     def enable_cache(self, config: Any) -> None:
         """diffusers' spelling of `pipe.enable_cache`. Here the config is checked when a pipeline is next called."""
+        refuse_foreign_hook(config)
         self.require_no_step_cache()
         self.step_cache = config
 

@@ -24,7 +24,7 @@ class CompiledLayers:
 
     def __call__(
         self,
-        layers: Iterable[nn.Module],
+        layers: Iterable[Any],
         hidden_states: Tensor,
         rope: Rope,
         attends: list[Attend],
@@ -33,7 +33,8 @@ class CompiledLayers:
     ) -> Tensor:
         rope = Rope(mark_dynamic(rope.cos, 0), mark_dynamic(rope.sin, 0))
         with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
-            for layer, attend in zip(layers, attends, strict=True):
+            for layer in layers:
+                attend = attends[layer.index]
                 hidden_states = self.call(layer, mark_dynamic(hidden_states, 0), rope, attend, quantized_matmuls)
         return hidden_states
 

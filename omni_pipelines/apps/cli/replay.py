@@ -30,7 +30,7 @@ _INPUTS = [name for name, setting in SETTINGS.items() if setting.form is Path]
 _SETTING_KINDS: dict[str, Any] = {
     **dict.fromkeys(("prompt", "negative_prompt", *_INPUTS), str),
     "seed": int,
-    "controls": dict,
+    **dict.fromkeys(("controls", "guider"), dict),
 }
 _ADAPTER_KINDS: dict[str, Any] = {
     **dict.fromkeys(("name", "source", "weight_name", "subfolder", "digest"), str),
@@ -147,7 +147,7 @@ class Replay:
     def _check_record(self) -> None:
         """It may set only what we save ourselves, in the form that we save it in."""
         allowed = {name for name, setting in request_class(self.mode).settings().items() if setting.saved}
-        if foreign := self.settings.keys() - allowed:
+        if foreign := self.settings.keys() - allowed - {"guider"}:
             raise ValueError(f"{self.source} has the setting {min(foreign)!r}, which this version does not save.")
         damaged = [name for name, choices in _FLAG_CHOICES.items() if self.record.get(name) not in (None, *choices)]
         damaged += _of_wrong_kind(self.settings, _SETTING_KINDS)

@@ -61,6 +61,7 @@ class Cosmos3ImagePipeline(ModePipeline):
         flow_shift: float | str | None = None,
         sigmas: Sequence[float] | None = None,
         normalize_cfg: bool | None = None,
+        guider: Any = None,
         num_images_per_prompt: int = 1,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
@@ -98,6 +99,8 @@ class Cosmos3ImagePipeline(ModePipeline):
             flow_shift: Larger values spend more steps at high noise. "scheduler" keeps the scheduler's own levels.
             sigmas: Each step's noise level, from 1 down. As in diffusers they are shifted, unless `flow_shift` is 1.
             normalize_cfg: Keep the guided velocity no longer than the prompt's own, as cosmos-framework can.
+            guider: In place of `guidance_scale`: one of diffusers' guiders, or a function of (cond, uncond, step)
+                that returns the guided velocity. `pipe.guider` if left out, and False for none.
             seed: One for each image, or a first seed to count up from. Random if left out; see `.seeds`.
             latents: The starting noise, [batch, channels, 1, latent height, latent width].
             upsample: Expand a short prompt first: True for the model's own reasoner, or a `TextPipeline`, its name

@@ -74,6 +74,7 @@ class Cosmos3TransferPipeline(ModePipeline):
         flow_shift: float | str | None = None,
         sigmas: Sequence[float] | None = None,
         normalize_cfg: bool | None = None,
+        guider: Any = None,
         num_videos_per_prompt: int = 1,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,

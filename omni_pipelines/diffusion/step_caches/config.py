@@ -11,6 +11,7 @@ import numpy as np
 from diffusers import SeaCacheConfig
 from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, field_validator
 
+from omni_models.cosmos3.foreign_hooks import refuse_foreign_hook
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_pipelines.diffusion.step_caches.base import StepCache
 from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
@@ -69,6 +70,7 @@ def _load_cache_dit() -> Any:
 
 def read_step_cache(config: Any, layers: float = math.inf, calibrator_config: Any = None) -> StepCacheConfig:
     """A checked, private copy of what `enable_cache` was given."""
+    refuse_foreign_hook(config)
     if isinstance(config, str) and config == "seacache":
         config = SeaCacheConfig()
     elif is_path(config):

@@ -23,6 +23,7 @@ from omni_pipelines.media.files import file_digest
 from omni_pipelines.media.migrate import two_ends_digest
 from tests.helpers.adapters import random_adapter
 from tests.helpers.checkpoints import WEIGHTS, load, replace_weights
+from tests.helpers.guiders import GUIDERS
 from tests.helpers.media import smooth_frames, write_clip
 
 SMALL = {"prompt": "a", "seed": 1, "height": 32, "width": 32, "num_inference_steps": 4}
@@ -319,3 +320,34 @@ def test_generate_from_refuses_what_it_cannot_make_again(ours, tmp_path, capsys)
     }.items():
         assert main(["generate", "--from", str(tmp_path / f"{name}.png"), "-o", str(tmp_path / "out.png")]) == 1
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["projected by frame", "skip-layer"])
+def test_one_of_diffusers_guiders_is_replayed_unless_a_scale_is_given(mini, name):
+    guider = GUIDERS[name]()
+    guider.guidance_scale = 2.5  # Its config misses this.
+    mini(**SMALL, guider=guider).save("first.png")
+    assert read_metadata("first.png")["settings"]["guider"]["guidance_scale"] == 2.5
+    assert is_made_again("first.png")
+    assert main(["generate", "--from", "first.png", "--guidance", "3", "-o", "plain.png"]) == 0
+    assert "guider" not in read_metadata("plain.png")["settings"]
+
+
+def test_a_function_as_guider_cannot_be_repeated(mini, refusal):
+    mini(**SMALL, guider=lambda cond, uncond, step: cond).save("first.png")
+    assert "made with guider in Python" in refusal("first.png")
+
+
+@pytest.mark.parametrize(
+    ("guider", "message"),
+    [
+        ({"_class_name": "DiffusionPipeline"}, "cannot be 'DiffusionPipeline'"),
+        ({"_class_name": ["ClassifierFreeGuidance"]}, "cannot be"),
+        ({"_class_name": "ClassifierFreeGuidance", "guidance_scale": "6"}, "finite number"),
+        ({"_class_name": "ClassifierFreeGuidance", "start": 2}, "no valid"),
+        ({"_class_name": "SkipLayerGuidance", "skip_layer_guidance_layers": [10**9]}, "should skip some"),
+        ("ClassifierFreeGuidance", "damaged"),
+    ],
+)
+def test_a_damaged_guider_is_refused(refusal, guider, message):
+    assert message in refusal(forge({"guider": guider}))
