@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Generator, Mapping
 from concurrent.futures import wait
 from contextlib import closing
@@ -162,7 +163,9 @@ def _label(name: str, index: int, value: Any) -> str:
     if paths := input_paths({name: value}):  # A grid gets passed on, so it names no folder.
         return f"{name} {', '.join(Path(path).name for path in paths.values())}"
     if name == "guider" and (guider := read_guider(value)):
-        return f"#{index + 1} {guider.class_name or getattr(value, '__name__', type(value).__name__)}"
+        kind = guider.class_name or getattr(value, "__name__", type(value).__name__)
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", kind)  # so that the label wraps between them
+        return f"#{index + 1} {words}"
     if isinstance(value, Path):
         return f"{name} {value.name}"
     if isinstance(value, float):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,9 +94,9 @@ def plan_prediction(
 
 
 def _timesteps(timestep: Any, batch: int, device: torch.device) -> Tensor:
-    """A tensor on a GPU is not read, since that would wait for the GPU."""
+    """The range of a tensor on a GPU is not checked, which would be another wait for the GPU."""
     if not isinstance(timestep, Tensor):
-        values = timestep if isinstance(timestep, list | tuple) or getattr(timestep, "ndim", 0) else [timestep]
+        values = np.atleast_1d(np.asarray(timestep, dtype=object))
         timestep = torch.tensor([parsed("timestep", real, value) for value in values])
     if timestep.ndim > 1 or timestep.numel() not in (1, batch):
         raise ArgumentError("`timestep` should be one number, or one for each of {} samples.", batch)

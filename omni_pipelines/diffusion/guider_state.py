@@ -76,13 +76,14 @@ class GuiderState:
         if not self._is_active:
             return controlled
         result = list(controlled)
-        for index, (segment, cond) in enumerate(zip(self._main.segments, controlled, strict=True)):
-            if cond is None:
+        for index, segment in enumerate(self._main.segments):
+            plain, cond = main[index], controlled[index]
+            if plain is None or cond is None:
                 continue
             predictions: dict[str, Any] = {name: other[index] for name, other in zip(self._needed, others, strict=True)}
-            if COND_SKIP in predictions and cond is not main[index]:
+            if COND_SKIP in predictions and cond is not plain:
                 # The same shift goes on both, so that they differ only by the skipped layers.
-                predictions[COND_SKIP] = predictions[COND_SKIP] + (cond - main[index])
+                predictions[COND_SKIP] = predictions[COND_SKIP] + (cond - plain)
             with torch.autocast(cond.device.type, enabled=False):
                 result[index] = _guide_samples(self._copies[index], segment, {COND: cond, **predictions})
         return result

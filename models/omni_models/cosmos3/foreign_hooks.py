@@ -41,8 +41,8 @@ class _RefusingRegistry(HookRegistry):
         super().register_hook(hook, name)
 
 
-class RefusesForeignHooks(nn.Module):
-    """diffusers gives a module an empty registry before its first hook. This module takes a refusing one instead."""
+class RefusesForeignHooks:
+    """diffusers sets an empty registry before the first hook. A module with this mixin takes a refusing one instead."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_diffusers_hook" and type(value) is HookRegistry and not value.hooks:
@@ -50,12 +50,12 @@ class RefusesForeignHooks(nn.Module):
         super().__setattr__(name, value)
 
 
-class _EmptyAttention(RefusesForeignHooks, AttentionModuleMixin):
+class _EmptyAttention(RefusesForeignHooks, nn.Module, AttentionModuleMixin):
     processor = None
     is_cross_attention = False
 
 
-class _EmptyBlock(RefusesForeignHooks):
+class _EmptyBlock(RefusesForeignHooks, nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attn = _EmptyAttention()

@@ -42,7 +42,7 @@ from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_m
 FULL_PRECISION_STEPS = 3  # NVIDIA's FP8 checkpoints leave the activations of this many first and last steps alone.
 
 
-class Cosmos3VFMTransformer(AdaptableWeights, RefusesForeignHooks, ConfigMixin):
+class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
     """The generator of Cosmos3 Nano, Super and Edge. It takes the keys of `config.json`."""
 
     config_name = "config.json"
