@@ -1,16 +1,14 @@
-"""Guiders and `pipe.velocity` on CUDA, against the CPU."""
+"""Guiders on CUDA, against the CPU."""
 
 import pytest
-import torch
 
 from tests.gpu import IS_PRETEND
 from tests.gpu.counts import logged
 from tests.gpu.pipeline_checks import IMAGE, never_waiting
-from tests.helpers.checkpoints import assert_close, load, seeded
+from tests.helpers.checkpoints import assert_close, load
 from tests.helpers.guiders import GUIDERS, SKIP_LAYER
 
 pytestmark = pytest.mark.filterwarnings("error:The Triton", "error:A CUDA graph", "ignore:.*is not made for")
-TERSE = {"use_system_prompt": False, "add_resolution_template": False}
 LATENT = IMAGE | {"output_type": "latent"}
 
 
@@ -30,15 +28,3 @@ def test_each_set_of_skipped_layers_has_a_graph_of_its_own(ours, folder_of):
             actual = never_waiting(pipe, **LATENT, guider=guider)
         assert_close(actual.images, ours("nano")(**LATENT, guider=guider).images)
         assert launches["graph"] == 3 + 2 or not IS_PRETEND
-
-
-def test_velocity_has_gradients_beside_graphs(ours, folder_of):
-    pipe = load(folder_of("nano"), device_map="cuda", cuda_graphs=True)
-    on_cpu = torch.randn(1, 6, 1, 2, 3, generator=seeded()).requires_grad_()
-    latents, timestep = on_cpu.detach().cuda(), torch.tensor(500).cuda()
-    expected = ours("nano").velocity(on_cpu, 500, "a", **TERSE)
-    for time in (500, timestep):  # The second one replays a graph.
-        assert_close(pipe.velocity(latents, time, "a", **TERSE), expected.detach())
-
-    actual = pipe.velocity(latents.requires_grad_(), 500, "a", **TERSE)
-    assert_close(*torch.autograd.grad(actual.sum(), latents), *torch.autograd.grad(expected.sum(), on_cpu))

@@ -1,4 +1,4 @@
-"""Training on CUDA, against the same run on the CPU."""
+"""Training and other backward passes on CUDA, against the CPU."""
 
 import pytest
 import torch
@@ -6,11 +6,12 @@ from safetensors.torch import load_file
 
 import omni_pipelines
 from tests.gpu import IS_PRETEND
-from tests.helpers.checkpoints import assert_close
+from tests.helpers.checkpoints import assert_close, load, seeded
 from tests.helpers.media import smooth_frames, write_clip
 from tests.pretend_cuda.autograd import allow_backward_passes
 
 FRAMES = smooth_frames(5, 32, 48)
+TERSE = {"use_system_prompt": False, "add_resolution_template": False}
 if IS_PRETEND:
     allow_backward_passes()
 
@@ -30,3 +31,15 @@ def test_training(folder_of, tmp_path, precision):
     assert on_gpu.losses == pytest.approx(on_cpu.losses, rel=1e-4 if precision == "no" else 0.05)
     if precision == "no":
         assert_close(*(torch.cat([x.flatten() for x in load_file(run.path).values()]) for run in (on_gpu, on_cpu)))
+
+
+def test_velocity_has_gradients_beside_graphs(ours, folder_of):
+    pipe = load(folder_of("nano"), device_map="cuda", cuda_graphs=True)
+    on_cpu = torch.randn(1, 6, 1, 2, 3, generator=seeded()).requires_grad_()
+    latents, timestep = on_cpu.detach().cuda(), torch.tensor(500).cuda()
+    expected = ours("nano").velocity(on_cpu, 500, "a", **TERSE)
+    for time in (500, timestep):  # The second one replays a graph.
+        assert_close(pipe.velocity(latents, time, "a", **TERSE), expected.detach())
+
+    actual = pipe.velocity(latents.requires_grad_(), 500, "a", **TERSE)
+    assert_close(*torch.autograd.grad(actual.sum(), latents), *torch.autograd.grad(expected.sum(), on_cpu))
