@@ -20,11 +20,13 @@ from benchmarks.machine import describe_machine
 from benchmarks.models import TOKENIZER, Pair, build_vae, load_pair, quarter_checkpoint
 from benchmarks.serving import serve_row
 from benchmarks.sharing import mixed_row, threads_row
+from benchmarks.step_plans import plan_row
 from benchmarks.training import train_row
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES
 
-ROWS = (*denoising.ROWS, *decoding.ROWS, "batch", "edit", "threads", "mixed", "serve", "train", *text.ROWS, *qwen.ROWS)
+_ON_MINI = {"batch": batch_row, "threads": threads_row, "serve": serve_row, "plan": plan_row}
+ROWS = (*denoising.ROWS, *decoding.ROWS, *_ON_MINI, "edit", "mixed", "train", *text.ROWS, *qwen.ROWS)
 
 
 def _edit(cold: Cosmos3ImagePipeline, repeats: int) -> bool:
@@ -86,7 +88,7 @@ def main(
             return train_row(quarter(), repeats)
         if name == "mixed":
             return mixed_row(quarter().ours, repeats)
-        return {"batch": batch_row, "threads": threads_row, "serve": serve_row, **text.ROWS, **qwen.ROWS}[name](repeats)
+        return {**_ON_MINI, **text.ROWS, **qwen.ROWS}[name](repeats)
 
     if differing := [name for name in rows if not agrees(name)]:
         sys.exit(f"The outputs differ in {', '.join(differing)}.")

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.plan import Plan, Workload
     from omni_pipelines.cosmos3.safety import UnsafeContentError
     from omni_pipelines.cosmos3.saved_scheduler import saved_scheduler
+    from omni_pipelines.cosmos3.step_plan_fitter import StepPlanFitter
     from omni_pipelines.cosmos3.sweep import SweepOutput
     from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
     from omni_pipelines.diffusion.stats import Stats
@@ -77,6 +78,7 @@ __all__ = [
     "ServerLimits",
     "SessionManager",
     "Stats",
+    "StepPlanFitter",
     "SweepOutput",
     "TextOutput",
     "TextPipeline",
@@ -138,6 +140,7 @@ _NAMES_BY_MODULE = {
     ".cosmos3.futures": ["CallFuture"],
     ".cosmos3.plan": ["Plan", "Workload"],
     ".cosmos3.memory": ["Estimator", "Loading"],
+    ".cosmos3.step_plan_fitter": ["StepPlanFitter"],
     ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],
     ".text.pipeline": ["TextPipeline"],

@@ -13,7 +13,7 @@ from typing import Any
 import tyro
 
 FORMAT_VERSION = 1
-# The seconds after which a stage is stopped. Even if each takes all of its time, four runs of nine minutes cover them.
+# The seconds after which a stage is stopped. Without a checkpoint, four runs of nine minutes always cover them.
 LIMITS = {
     "machine": 60,
     "kernel-checks": 180,
@@ -29,6 +29,7 @@ LIMITS = {
     "text": 100,
     "compile": 180,
     "loading": 60,
+    "step-plan": 300,  # only with a checkpoint
 }
 _DRY_LIMIT = 1800  # Triton's interpreter is slow.
 
@@ -38,6 +39,7 @@ def run(
     output: Path | None = None,
     minutes: float = 9,
     dry: bool = False,
+    checkpoint: str = "",
 ) -> int:
     """Check the GPU path, and time it beside diffusers. Run it again to go on with the stages that remain.
 
@@ -46,12 +48,16 @@ def run(
         output: The result file, outputs/gpu.json if left out, or outputs/gpu-dry.json for a dry run.
         minutes: No stage is started that could end later than this.
         dry: Run at a tiny size on pretend CUDA, from the start and without a time budget. The times mean nothing.
+        checkpoint: Real weights, in a folder or already downloaded. With them, a step plan is fitted too.
     """
     if unknown := set(stages) - LIMITS.keys():
         sys.exit(f"There is no stage {min(unknown)}. The stages are {', '.join(LIMITS)}.")
+    if "step-plan" in stages and not checkpoint:
+        sys.exit("The stage step-plan needs a --checkpoint.")
     output = output or Path("outputs/gpu-dry.json" if dry else "outputs/gpu.json")
     results = _read(output, dry=dry) if output.exists() else {}
-    wanted = stages or _unfinished(results)
+    possible = [name for name in LIMITS if name != "step-plan" or checkpoint or name in results]
+    wanted = stages or [name for name in _unfinished(results) if name != "step-plan" or checkpoint]
     deadline = time.monotonic() + 60 * minutes
 
     postponed = []
@@ -60,13 +66,13 @@ def run(
             postponed.append(name)
             continue
         print(f"== {name}", flush=True)
-        results[name] = _run_stage(name, dry=dry)
+        results[name] = _run_stage(name, checkpoint, dry=dry)
         _write(output, results, dry=dry)
         if name == "machine" and not results[name]["passed"]:
             sys.exit(f"This machine cannot run the stages. See above, or {output}.")
 
     failed = [name for name, result in results.items() if not result["passed"]]
-    print(f"{len(results) - len(failed)} of {len(LIMITS)} stages have passed. The results are in {output}.")
+    print(f"{len(results) - len(failed)} of {len(possible)} stages have passed. The results are in {output}.")
     if failed:
         print(f"These failed: {', '.join(failed)}.")
     if postponed:
@@ -80,11 +86,11 @@ def _unfinished(results: dict[str, Any]) -> list[str]:
     return sorted(unfinished, key=lambda name: name in results and name != "machine")
 
 
-def _run_stage(name: str, *, dry: bool) -> dict[str, Any]:
+def _run_stage(name: str, checkpoint: str, *, dry: bool) -> dict[str, Any]:
     """The stage writes a line of JSON for each finding, so one that crashes or is stopped loses none."""
     started, limit = time.monotonic(), _DRY_LIMIT if dry else LIMITS[name]
     with NamedTemporaryFile("r") as log:
-        ending = _run_process([*_stage_command(name, dry=dry), log.name], limit)
+        ending = _run_process([*_stage_command(name, dry=dry), checkpoint, log.name], limit)
         findings = [json.loads(line) for line in log if line.endswith("\n")]
     if ending is not None:
         print(ending)

@@ -21,6 +21,8 @@ class Size:
     product_side: int  # of the matrices that show the floor's rate
     loaded_bytes: int
     mini_options: tuple[str, ...]
+    plan_prompts: int  # Three of five are fitted on.
+    plan_call: dict[str, Any]
     denoising_row: Callable[[denoising.Row], denoising.Row] = lambda row: row
     decoding_row: Callable[[decoding.Row], decoding.Row] = lambda row: row
     most_repeats: int = 3
@@ -52,6 +54,8 @@ SIZES = {
         product_side=8192,
         loaded_bytes=2**31,
         mini_options=("--height", "128", "--width", "128"),
+        plan_prompts=20,
+        plan_call={"height": 480, "width": 832},
     ),
     "tiny": Size(
         configs.NANO | _TINY_TRANSFORMER,
@@ -63,6 +67,8 @@ SIZES = {
         product_side=64,
         loaded_bytes=2**10,
         mini_options=("--height", "16", "--width", "16", "--steps", "2", "--repeats", "1", "--prompt", "a cube"),
+        plan_prompts=3,
+        plan_call={"height": 16, "width": 16, "num_inference_steps": 2},
         denoising_row=_tiny_denoising,
         decoding_row=lambda row: decoding.Row(48, 32, min(row.frames, 5)),
         most_repeats=1,

@@ -1,4 +1,4 @@
-"""One stage, in this process: `python -m benchmarks.gpu.stages SIZE STAGE LOG`. The runner starts it."""
+"""One stage, in this process: `python -m benchmarks.gpu.stages SIZE STAGE CHECKPOINT LOG`. The runner starts it."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import checks, kernels, long_video, nano, quantized
+from benchmarks.gpu import checks, kernels, long_video, nano, quantized, step_plan
 from benchmarks.gpu.sizes import SIZES, Finding, Findings, Size
 
 STAGES: dict[str, Callable[[Size], Findings]] = {
@@ -31,7 +31,7 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
 }
 
 
-def main(size: str, stage: str, log: str) -> None:
+def main(size: str, stage: str, checkpoint: str, log: str) -> None:
     def note(finding: Finding) -> None:
         print(finding["name"], *(f"{key}: {value}" for key, value in finding.items() if key != "name"), sep=" | ")
         with Path(log).open("a") as file:
@@ -43,7 +43,8 @@ def main(size: str, stage: str, log: str) -> None:
         if not torch.cuda.is_available():
             raise RuntimeError("torch finds no NVIDIA GPU. `make gpu-dry` runs without one.")
         note({"name": "card", "model": torch.cuda.get_device_properties().name})
-        for finding in STAGES[stage](SIZES[size]):
+        stages = STAGES | {"step-plan": partial(step_plan.fit, checkpoint)}
+        for finding in stages[stage](SIZES[size]):
             note(finding)
     except Exception:
         note({"name": stage, "error": traceback.format_exc()})

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -25,6 +26,8 @@ from omni_pipelines.diffusion.state import DenoiseState, OnStep
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
 from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, new_step_cache
+from omni_pipelines.diffusion.step_plans.planned_state import PlannedSegment, PlannedState
+from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
@@ -65,11 +68,15 @@ class CallContext:
         Args:
             sources: For a call that redraws, what each segment starts from.
         """
+        state_class: Callable[..., DenoiseState] = DenoiseState
+        segment_class = SegmentState
+        if isinstance(self.step_cache, StepPlan):
+            state_class, segment_class = partial(PlannedState, step_plan=self.step_cache), PlannedSegment
         segments = [
-            SegmentState(segment, solver_for(request, self.checkpoint, self.scheduler), self.noise.generator, source)
+            segment_class(segment, solver_for(request, self.checkpoint, self.scheduler), self.noise.generator, source)
             for segment, source in zip_longest(main.segments, sources)
         ]
-        state = DenoiseState(
+        state = state_class(
             request=request,
             model=self.transformer,
             main=main,

@@ -27,7 +27,13 @@ from omni_pipelines.diffusion.noise import Noise
 from omni_pipelines.diffusion.solvers.schedule import solver_for
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
-from omni_pipelines.diffusion.step_caches.config import CacheDitConfig, FewerSteps, active_step_cache, read_step_cache
+from omni_pipelines.diffusion.step_caches.config import (
+    CacheDitConfig,
+    active_step_cache,
+    default_settings,
+    read_step_cache,
+)
+from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.media.file_kinds import group_frame_files
 from omni_pipelines.media.files import file_digest, require_writable
@@ -36,7 +42,7 @@ from omni_pipelines.spec.guiders import Guider, read_guider
 from omni_pipelines.spec.modes import input_paths
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 from omni_pipelines.spec.requests import Request
-from omni_pipelines.spec.resolve import default_arguments, resolve
+from omni_pipelines.spec.resolve import default_arguments, layered, resolve
 from omni_pipelines.spec.values import Prompt
 
 T = TypeVar("T")
@@ -83,10 +89,14 @@ class Cosmos3Pipeline(PipelineComponents):
 
     def _plan(self, mode: Mode[Any], arguments: Mapping[str, Any]) -> Plan[Any]:
         step_cache = active_step_cache(self.transformer, arguments.get("step_cache"))
-        if isinstance(step_cache, FewerSteps) and arguments.get("num_inference_steps") is None:
-            arguments = {**arguments, "num_inference_steps": step_cache.num_inference_steps}
+        if isinstance(step_cache, StepPlan):
+            step_cache.require_mode(mode.request_class.kind)
+            step_cache.require_model(self.weights_digest, self.scheduler)
         arguments = {**arguments, "guider": self._guider_for(arguments.get("guider"), step_cache)}
-        plan = mode.plan(arguments, self.checkpoint)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        plan = mode.plan(layered(default_settings(step_cache), given), self.checkpoint)
+        if isinstance(step_cache, StepPlan):
+            step_cache.require_settings(plan.request)
         if plan.request.guider is not None and plan.request.guider.skipped_layers:
             plan = replace(plan, workload=plan.workload._replace(branches=3))
         if plan.request.cancel is not None and self.transformer.ranks is not None:
@@ -97,6 +107,8 @@ class Cosmos3Pipeline(PipelineComponents):
         """The call's own guider, or else the pipeline's."""
         if (guider := read_guider(self.guider if for_call is None else for_call)) is None:
             return None
+        if isinstance(step_cache, StepPlan):
+            raise ArgumentError("`guider` does not go with the step plan in `step_cache`, which has its own guidance.")
         if guider.skipped_layers and isinstance(step_cache, CacheDitConfig):
             raise ArgumentError(
                 "cache-dit runs all layers itself, so SkipLayerGuidance as `guider` needs SeaCache or no cache."

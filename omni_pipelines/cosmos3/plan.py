@@ -12,6 +12,7 @@ from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.vae.wan import decode_bytes, laid_out_bytes, tiled_decode_bytes
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, to_json
+from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
 
@@ -87,6 +88,8 @@ class Plan(Generic[R]):
 
     @property
     def steps(self) -> int:
+        if isinstance(self.step_cache, StepPlan):
+            return self.chunks * len(self.step_cache.jumps)
         return self.chunks * (self.request.num_inference_steps - self.request.skipped_steps)
 
     @property

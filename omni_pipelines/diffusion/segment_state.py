@@ -23,9 +23,12 @@ class SegmentState:
     """The conditioning frames and unused channels are put back after each step, so they never drift."""
 
     def __init__(self, segment: Segment, solver: SchedulerMixin, generator: Any, source: Source | None) -> None:
+        self.kind = segment.kind
+        self.is_denoised = bool(segment.noisy_runs)
         self.latents = segment.latents
         self.solver = solver
         self.velocity: Tensor | None = None  # of the current step, or None if every frame is clean
+        self._unguided: Tensor | None = None  # the prompt's own velocity, if the current step is guided
         self.solved: Tensor | None = None  # the solver's result, if `solve_together` has computed it
         self._start = segment.latents
         self._last_step: tuple[Tensor, Tensor, float] | None = None  # its starting latents, velocity and sigma
@@ -33,13 +36,18 @@ class SegmentState:
         self._is_free = _free_mask(segment)
         self._step_options = {"generator": generator} if accepts(solver.step, "generator") else {}
 
+    @property
+    def solves_with_others(self) -> bool:
+        return isinstance(self.solver, HostUniPC)
+
     def skip_to(self, step: int, sigma: float) -> None:
         """Starts part of the way down the schedule, from the source under that much of the noise."""
         self.solver.set_begin_index(step)
         if self._source is not None:
             self.latents = self._with_conditioning(torch.lerp(self._source.latents, self.latents, sigma))
 
-    def set_velocity(self, velocity: Tensor | None, sigma: float) -> None:
+    def set_velocity(self, velocity: Tensor | None, unguided: Tensor | None, sigma: float) -> None:
+        self._unguided = None if unguided is velocity else unguided
         if velocity is not None and self._source is not None and self._source.is_redrawn is not None:
             # What is kept heads straight for the source, so under any solver it has the noise of its step.
             velocity = torch.where(self._source.is_redrawn, velocity, (self.latents - self._source.latents) / sigma)
@@ -48,13 +56,31 @@ class SegmentState:
     def advance(self, timestep: Tensor, sigma: float) -> None:
         if self.velocity is None:
             return
-        solved, self.solved = self.solved, None
-        if solved is None:
-            solved, *_ = self.solver.step(
-                self.velocity, timestep, self.latents, return_dict=False, **self._step_options
-            )
+        solved = self._solve(timestep) if self.solved is None else self.solved
+        self.solved = None
         self._last_step = (self.latents, self.velocity, sigma)
         self.latents = self._with_conditioning(solved)
+
+    def _solve(self, timestep: Tensor) -> Tensor:
+        return self.solver.step(self.velocity, timestep, self.latents, return_dict=False, **self._step_options)[0]
+
+    def predictions(self) -> tuple[Tensor, Tensor | None]:
+        """The prompt's own velocity in the current step, and what guidance added to it, if anything."""
+        assert self.velocity is not None
+        if self._unguided is None:
+            return self.velocity, None
+        return self._unguided, self.velocity - self._unguided
+
+    @property
+    def previous_latents(self) -> Tensor:
+        assert self._last_step is not None
+        return self._last_step[0]
+
+    def free_part(self, values: Tensor) -> Tensor:
+        """With zeros wherever the latents are given."""
+        if self._source is not None and self._source.is_redrawn is not None:
+            values = values * self._source.is_redrawn
+        return values if self._is_free is None else values * self._is_free
 
     def denoised(self) -> Tensor:
         """The last step's estimate of the clean latents. Any thread may ask for it."""
@@ -69,7 +95,7 @@ class SegmentState:
 
 def solve_together(segments: Sequence[SegmentState]) -> None:
     """Does the default solver's arithmetic for all of these at once. Another solver steps in `advance`."""
-    moving = [segment for segment in segments if isinstance(segment.solver, HostUniPC) and segment.velocity is not None]
+    moving = [segment for segment in segments if segment.solves_with_others and segment.velocity is not None]
     if not moving:
         return
     results = step_together([(segment.solver, segment.velocity, segment.latents) for segment in moving])

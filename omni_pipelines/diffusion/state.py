@@ -55,11 +55,12 @@ class DenoiseState:
         solver, device = self.target.solver, self.target.latents.device
 
         skipped = self.request.skipped_steps * getattr(solver, "order", 1)
-        timesteps = solver.timesteps[skipped:]
+        steps = self._steps_to_run(range(skipped, len(solver.timesteps)))
+        timesteps = solver.timesteps[steps]
         self.times: list[float] = timesteps.tolist()
         self._timesteps: Sequence[Tensor] = timesteps.unbind()
         self._device_timesteps = timesteps.to(device, torch.float32).split(1)
-        self._sigmas: list[float] = solver.sigmas[skipped:].tolist()
+        self._sigmas: list[float] = solver.sigmas[steps].tolist()
         if skipped:
             for segment in self.segments:
                 segment.skip_to(skipped, self._sigmas[0])
@@ -71,7 +72,11 @@ class DenoiseState:
         self._device = device
         self._thread_state = thread_state(device)
         self.steering.scheduler = solver
+        self.steering.segments = self.segments
         self.steering.num_timesteps = len(self.times)
+
+    def _steps_to_run(self, schedule: range) -> Sequence[int]:
+        return schedule
 
     @property
     def done(self) -> bool:
@@ -121,24 +126,27 @@ class DenoiseState:
         self.tokens = sum(tokens for tokens, is_due in zip(row_tokens, self.is_due, strict=True) if is_due)
 
     def _active_scales(self) -> dict[int, float]:
+        return self._scales_at(self.times[self.steps_taken])
+
+    def _scales_at(self, timestep: float) -> dict[int, float]:
         """The main branch has index 0, and the guidance branches follow."""
         scales = {}
         for index, branch in enumerate(self.guidance, 1):
             scale = self.steering.guidance_scale if branch.scale is None else branch.scale
-            if scale is not None and scale != 1 and self._applies_now(branch):  # A guider leaves the text's None.
+            if scale is None:  # A guider takes its place.
+                continue
+            if scale != 1 and self.request.rules.within(branch.interval, timestep):
                 if scale < 1 and branch.require_safe is not None:
                     branch.require_safe()
                 scales[index] = float(scale)
         return scales
 
-    def _applies_now(self, branch: GuidanceBranch) -> bool:
-        return self.request.rules.within(branch.interval, self.times[self.steps_taken])
-
     def _guider_branches(self) -> dict[int, Branch]:
         """The text's branch keeps its index, and the one that skips layers has the next."""
         if self._guider is None:
             return {}
-        number, is_active = self.steps_taken, self._applies_now(self.guidance[-1])
+        number = self.steps_taken
+        is_active = self.request.rules.within(self.guidance[-1].interval, self.times[number])
         branches = self._guider.start_step(number, len(self.times), self._timesteps[number], is_active=is_active)
         return {len(self.guidance) + bool(branch.skipped_layers): branch for branch in branches}
 
@@ -152,8 +160,8 @@ class DenoiseState:
         has_text_guidance = len(self.guidance) in self._scales
         if self.request.normalize_cfg and has_text_guidance:
             result = renormalize_cfg(result, guided(main, others[:-1], scales[:-1]), self.main.segments)
-        for segment, velocity in zip(self.segments, result, strict=True):
-            segment.set_velocity(velocity, self.step.sigma)
+        for segment, velocity, unguided in zip(self.segments, result, main, strict=True):
+            segment.set_velocity(velocity, unguided, self.step.sigma)
 
     def finish_step(self, *, was_shared: bool) -> None:
         timestep = self._timesteps[self.steps_taken]

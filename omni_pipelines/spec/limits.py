@@ -13,6 +13,8 @@ LIMITS = {  # name: what it counts, and the most
     "frames": ("frames denoised at once", 4_001),
     "clip_frames": ("frames in an extended video", 100_000),
     "steps": ("steps", 10_000),
+    "plan_steps": ("steps to fit a step plan on", 128),
+    "plan_prompts": ("prompts to fit a step plan on", 256),
     "samples": ("samples in a call", 1_024),
     "call_pixels": ("pixels in all the frames of a call", 2**32),
     "input_pixels": ("pixels in an input image", 2**27),

@@ -11,7 +11,7 @@ from benchmarks.gpu import runner
 from benchmarks.gpu.runner import run
 from benchmarks.gpu.stages import STAGES
 
-NOTE = "import sys, time; open(sys.argv[1], 'a').write('{\"name\": \"early\"}\\n'); "
+NOTE = "import sys, time; open(sys.argv[-1], 'a').write('{\"name\": \"early\"}\\n'); "
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def stages_in(output):
 
 
 def test_every_stage_has_a_limit():
-    assert list(STAGES) == list(runner.LIMITS)
+    assert [*STAGES, "step-plan"] == list(runner.LIMITS)
 
 
 def test_a_stage_that_crashes_or_hangs_keeps_its_findings_and_the_rest_go_on(script, output):
@@ -65,6 +65,12 @@ def test_a_second_run_takes_what_did_not_fit_and_then_what_failed(script, output
     assert set(stages_in(output)) == {"broken", "long", "fine"}
 
 
+def test_a_step_plan_is_fitted_only_with_a_checkpoint(script, output):
+    started = script(fine=(30, ""), **{"step-plan": (30, "assert sys.argv[1] == 'Nano'")})
+    assert run(output=output) == 0 and started == ["fine"]
+    assert run(output=output, checkpoint="Nano") == 0 and started == ["fine", "step-plan"]
+
+
 @pytest.mark.parametrize("content", ["", "[]", '{"omni_gpu": 1, "dry": true, "stages": {}}'])
 def test_another_file_is_not_overwritten(tmp_path, content):
     (path := tmp_path / "notes.json").write_text(content)
@@ -83,7 +89,8 @@ def test_without_a_gpu_it_stops_at_once_and_says_why(output, monkeypatch):
 
 @pytest.mark.skipif(not (find_spec("triton") and shutil.which("g++")), reason="Pretend CUDA needs Triton and g++.")
 def test_the_timing_stages_run_dry(output):
-    assert run(("kernel-timings", "clips", "text"), output=output, dry=True) == 0
+    assert run(("kernel-timings", "clips", "text", "step-plan"), output=output, dry=True, checkpoint="mini") == 0
+    assert stages_in(output)["step-plan"]["findings"][-1]["quality"].startswith("3.0 passes")
     clip = stages_in(output)["clips"]["findings"][1]
     assert clip["times faster"] > 0
     assert float(clip["relative L2"]) < 0.05

@@ -117,8 +117,7 @@ class Reader:
         elif program == "omni" and words[0] in _PORTS:
             self._start_server(*words)
         elif program == "omni" and words[0] == "tune-cache":
-            # Its exit code depends on the timings.
-            main([*words, "--steps", "4", "--frames", "2", "--height", "32", "--width", "32"])
+            main([*words, "--height", "32", "--width", "32"])  # At this size, nothing may meet its goal.
             assert Path("tuned/plot.png").exists()
         elif program == "omni":
             assert main([*words, *_SHORTER.get(words[0], "").split()]) == 0, words

@@ -19,6 +19,7 @@ from omni_pipelines.diffusion.step_caches import sea_cache
 from tests.helpers.checkpoints import assert_close, quiet
 from tests.helpers.guiders import SKIP_LAYER
 from tests.helpers.media import smooth_frames
+from tests.helpers.step_plans import SIZE, fitted
 
 RANK = int(os.environ["RANK"])
 SMALL = {"height": 32, "width": 96, "num_inference_steps": 4, "output_type": "latent", "seed": 3}  # three tokens
@@ -80,6 +81,10 @@ def faults(folder):
         Cosmos3TransferPipeline.from_pipe(pipe)("a", "b", **SMALL, controls={"depth": smooth_frames(5, seed=RANK)})
     with pytest.raises(ValueError, match="same `_guidance_scale`"):
         pipe("a", **SMALL, callback_on_step_end=lambda own, *_: setattr(own, "_guidance_scale", 1 + RANK))
+
+    step_plan = fitted(alone, **SIZE)
+    planned = SIZE | {"seed": 1, "output_type": "latent", "step_cache": step_plan}
+    assert_close(pipe("a", **planned).images, alone("a", **planned).images, 1e-4)
 
     latents = alone.noise(1, height=32, width=96)
     assert_close(pipe.velocity(latents, 500, "a"), alone.velocity(latents, 500, "a"), 1e-5)

@@ -1,84 +1,121 @@
-"""`omni tune-cache`: searches for a step cache's settings on the user's prompts."""
+"""`omni tune-cache`: searches for a step cache's settings, or fits a step plan, on the user's prompts."""
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import Placement
-from omni_pipelines.media.files import require_writable
+from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, given_settings, naming_flags
+from omni_pipelines.apps.pipelines import pipeline_class
+from omni_pipelines.media.files import file_digest, require_writable
 from omni_pipelines.media.public_names import source_name
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.extras import require
+from omni_pipelines.spec.limits import limit
+from omni_pipelines.spec.modes import input_paths, mode_for
+
+Method = Literal["plan", "seacache", "cache-dit", "steps"]
+_USUAL_PSNR = 30.0
 
 
-@dataclass
-class TuneCache(Placement):
-    """Find the fastest of SeaCache, cache-dit and fewer steps that stays above a quality floor on your prompts.
+@dataclass(kw_only=True)
+class TuneCache(SettingFlags, Placement):
+    """Find which of a step plan, SeaCache, cache-dit and fewer steps takes the fewest passes for your prompts.
 
-    Half of the prompts rank about 17 settings, and the other half check the best. Use an otherwise idle machine.
+    Half of the prompts fit and rank the settings, and the other half check the best. If it is stopped, the same command
+    goes on from there. The flags of `omni generate` describe the calls to tune for.
     """
 
     prompts: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Two or more, like the ones that you will render."""
+    """Two or more, like the ones that you will render. A step plan wants about 24 for images, and 6 for videos."""
     prompt_files: tuple[Path, ...] = ()
     """More prompts: a text or JSON file for each."""
     output: Annotated[Path, tyro.conf.arg(aliases=["-o"])] = Path("tuned")
     """A folder for cache.json, plot.png and sheet.png."""
     model: Annotated[str, tyro.conf.arg(aliases=["-m"])] = "mini"
-    min_psnr: float = 30.0
-    """In dB, for the worst prompt, against the run without a cache."""
+    method: Method | None = None
+    """Try this one alone. If left out, they all compete."""
+    min_psnr: float | None = None
+    """In dB, for the worst prompt, against the exact result. 30 if left out."""
     min_ssim: float = 0.0
-    frames: int = 1
-    """More than 1 tunes for videos."""
-    width: int | None = None
-    height: int | None = None
-    steps: int | None = None
-    guidance: float | None = None
+    passes: int | None = None
+    """In place of --min-psnr: find the best quality in so many forward passes. A guided step takes two."""
     negative_prompt: str | None = None
-    recipe: Literal["nvidia", "diffusers"] = "nvidia"
 
     def run(self) -> int:
         prompts = [*self.prompts, *map(read_prompt_file, self.prompt_files)]
-        if len(prompts) < 2:
-            raise ValueError("Give at least two prompts: one to choose a setting on, and one to check it.")
-        if not (0 <= self.min_psnr < 100 and 0 <= self.min_ssim <= 1):
-            raise ValueError("--min-psnr should be from 0 to below 100, and --min-ssim from 0 to 1.")
-        tuner = require("omni_pipelines.apps.tuner.search", "tune")
-        tuner_report = require("omni_pipelines.apps.tuner.report", "tune")
-        for name in (tuner_report.SETTINGS, tuner_report.PLOT, tuner_report.SHEET):
+        self._check(prompts)
+        search = require("omni_pipelines.apps.tuner.search", "tune")
+        report = require("omni_pipelines.apps.tuner.report", "tune")
+        stores = require("omni_pipelines.apps.tuner.store", "tune")
+        for name in (report.SETTINGS, report.PLOT, report.SHEET):
             require_writable(self.output / name)
             if (self.output / name).exists():
                 raise FileExistsError(f"{self.output / name} exists. Choose another folder with -o.")
 
-        pipeline, arguments = self._load(prompts)
-        if not tuner.has_cache_dit():
-            print('cache-dit is not tried, since it is not installed: pip install "omni-pipelines[cache-dit]"')
-        floor = tuner.Floor(self.min_psnr, self.min_ssim)
-        tuning = tuner.tune(pipeline, prompts, arguments, floor, print)
-        _, height, width, _ = tuning.held_out.videos[0].shape
-        unit = "frames" if self.frames > 1 else "frame"
-        title = f"{source_name(self.model)}, {width}×{height}, {self.frames} {unit}, {tuning.steps} steps"
-        for path in tuner_report.write_report(self.output, tuning, floor, title):
+        usual_psnr = _USUAL_PSNR if self.passes is None else 0.0
+        goal = search.Goal(usual_psnr if self.min_psnr is None else self.min_psnr, self.min_ssim, self.passes)
+        flags = {field.name: field.name for field in fields(self)} | {name: flag for flag, name in SETTING_OF.items()}
+        with naming_flags(flags):
+            pipeline, arguments = self._load(prompts)
+            plan = pipeline.plan(prompts[0], **arguments)
+            store = stores.Store(self.output, _work(pipeline, prompts, arguments))
+            methods = self._methods(plan.request.num_inference_steps, search.candidates.has_cache_dit())
+            tuning = search.tune(pipeline, prompts, arguments, goal, methods, store, print)
+
+        size = f"{plan.workload.width}×{plan.workload.height}" + f"×{plan.total_frames}" * (plan.total_frames > 1)
+        title = f"{source_name(self.model)}, {size}, {plan.steps // plan.chunks} steps"
+        for path in report.write_report(self.output, tuning, goal, title):
             print(f"Wrote {path.resolve()}")
+        shutil.rmtree(self.output / stores.FOLDER)
         if tuning.winner is None:
-            print("Nothing faster stays above the floor. Render without a step cache, or lower the floor.")
+            print("Nothing faster meets the goal. Render without a step cache, or ask for less.")
             return 1
-        print(f"Use it with --cache {self.output / tuner_report.SETTINGS}, or pass that path to pipe.enable_cache.")
+        print(f"Use it with --cache {self.output / report.SETTINGS}, or pass that path to pipe.enable_cache.")
         return 0
 
+    def _check(self, prompts: list[Any]) -> None:
+        if len(prompts) < 2:
+            raise ValueError("Give at least two prompts: one to choose a setting on, and one to check it.")
+        if not (0 <= (self.min_psnr or 0) < 100 and 0 <= self.min_ssim <= 1):
+            raise ValueError("--min-psnr should be from 0 to below 100, and --min-ssim from 0 to 1.")
+        if self.passes is not None and (self.passes < 1 or self.min_psnr is not None):
+            raise ValueError("--passes should be at least 1, and goes in place of --min-psnr.")
+
+    def _methods(self, steps: int, has_cache_dit: bool) -> set[str]:
+        if self.method is not None:
+            return {self.method}
+        methods = set(get_args(Method))
+        if not has_cache_dit:
+            print('cache-dit is not tried, since it is not installed: pip install "omni-pipelines[cache-dit]"')
+            methods.remove("cache-dit")
+        if steps > limit("plan_steps"):
+            print(f"Step plans are not tried, since they are fitted on at most {limit('plan_steps')} steps.")
+            methods.remove("plan")
+        return methods
+
     def _load(self, prompts: list[Any]) -> tuple[Any, dict[str, Any]]:
-        kind = omni_pipelines.Cosmos3ImagePipeline if self.frames == 1 else omni_pipelines.Cosmos3VideoPipeline
-        arguments = {name: getattr(self, name) for name in ("width", "height", "negative_prompt", "recipe")}
-        arguments |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance}
-        if self.frames != 1:
-            arguments["num_frames"] = self.frames
-        kind.check_arguments(prompt=prompts, **arguments)
-        pipeline = kind.from_pretrained(self.model, **self.load_options())
+        arguments = given_settings(self)
+        if arguments.get("num_frames") == 1:  # That is an image.
+            del arguments["num_frames"]
+        if self.negative_prompt is not None:
+            arguments["negative_prompt"] = self.negative_prompt
+        mode = mode_for(arguments)
+        if mode != "action":  # A policy checkpoint has a domain of its own.
+            pipeline_class(mode).check_arguments(prompt=prompts, **arguments)
+        pipeline = pipeline_class(mode).from_pretrained(self.model, **self.load_options())
         if pipeline.checkpoint.distilled_steps:
             raise ValueError("A distilled checkpoint takes a few fixed steps, which leaves nothing to tune.")
-        pipeline.set_progress_bar_config(disable=True)
+        pipeline.set_progress_bar_config(desc="step plan", leave=False, disable=None)
         pipeline.sessions.limit(max_bytes=0)  # With a prefix cache, only the first run would pay for the prefill.
         return pipeline, arguments
+
+
+def _work(pipeline: Any, prompts: list[Any], arguments: dict[str, Any]) -> list[Any]:
+    """All that the tuner's runs depend on."""
+    inputs = {name: file_digest(path) for name, path in input_paths(arguments).items() if Path(path).is_file()}
+    return [omni_pipelines.identify_model(pipeline).weights, prompts, repr(sorted(arguments.items())), inputs]

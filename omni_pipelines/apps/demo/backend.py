@@ -17,6 +17,7 @@ from omni_pipelines import (
     ImageOutput,
     Plan,
     VideoOutput,
+    step_cache_settings,
 )
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.demo.preview import INTERVAL, Previewer
@@ -58,13 +59,22 @@ class DemoBackend:
         self.pipelines = _pipelines_by_mode(pipeline)
         self.defaults = {mode: self._within_limits(pipe.default_arguments()) for mode, pipe in self.pipelines.items()}
 
-        cached = next(iter(self.pipelines.values())).plan(**_ANY_PROMPTS, step_cache=step_cache)
-        if cached.cache is None:
+        if (record := step_cache_settings(step_cache, pipeline)) is None:
             raise ArgumentError("`step_cache` should name what the page's switch turns on, such as 'seacache'.")
-        self._step_cache = cached.step_cache
-        self.cache_record: dict[str, Any] = cached.cache  # as saved files hold it
+        self.cache_record = record  # as saved files hold it
+        self.cached_modes = [record["plan"]["mode"]] if "plan" in record else list(self.pipelines)
+        self._step_cache = self._checked_step_cache(step_cache)
         self._renders: list[_Render] = []  # in order of arrival
         self._lock = threading.Lock()
+
+    def _checked_step_cache(self, step_cache: Any) -> Any:
+        mode = self.cached_modes[0]
+        if mode not in self.pipelines:
+            raise ArgumentError("The step plan in `step_cache` is for {}, which the demo does not make.", mode)
+        plan = self.pipelines[mode].plan(**_ANY_PROMPTS, step_cache=step_cache)
+        if "plan" in self.cache_record and plan.request.num_inference_steps > self.limits.max_steps:
+            raise ArgumentError("The step plan in `step_cache` is for more steps than this demo allows.")
+        return plan.step_cache
 
     # Planning
 
@@ -104,18 +114,15 @@ class DemoBackend:
         return arguments | followed | {"video": video, "extend_by": arguments["num_frames"] - overlap}
 
     @property
-    def tuned_steps(self) -> int | None:
-        """A file from `omni tune-cache` may hold no cache, but a lower default for the steps."""
-        return self.cache_record["settings"].get("num_inference_steps")
+    def tuned(self) -> dict[str, Any]:
+        """The defaults that the step cache brings. Fewer steps and a step plan have some."""
+        return self.cache_record["settings"] if self.cache_record["method"] in ("steps", "plan") else {}
 
     def usual_steps(self, mode: str, cached: bool, is_instruction: bool = False) -> int:
-        steps = self._usual(mode, is_instruction)["num_inference_steps"]
-        if cached and self.tuned_steps:
-            steps = self.tuned_steps
-        return min(steps, self.limits.max_steps)
+        return min(self._usual(mode, cached, is_instruction)["num_inference_steps"], self.limits.max_steps)
 
-    def usual_guidance(self, mode: str, is_instruction: bool) -> float:
-        return self._usual(mode, is_instruction)["guidance_scale"]
+    def usual_guidance(self, mode: str, cached: bool, is_instruction: bool = False) -> float:
+        return self._usual(mode, cached, is_instruction)["guidance_scale"]
 
     def size_within_limit(self, height: int, width: int) -> tuple[int, int]:
         """For an image that is edited: its own size, or the largest of its shape that the limit allows."""
@@ -129,10 +136,9 @@ class DemoBackend:
         usual = edit_size(height, width)
         return usual if math.prod(usual) <= self.limits.max_pixels else (height, width)
 
-    def _usual(self, mode: str, is_instruction: bool) -> dict[str, Any]:
-        if is_instruction:
-            return {**self.defaults[mode], **find_recipe(DEFAULT_RECIPE).defaults["edit"]}
-        return self.defaults[mode]
+    def _usual(self, mode: str, cached: bool, is_instruction: bool) -> dict[str, Any]:
+        for_instructions = find_recipe(DEFAULT_RECIPE).defaults["edit"] if is_instruction else {}
+        return {**self.defaults[mode], **for_instructions, **(self.tuned if cached else {})}
 
     def _within_limits(self, defaults: dict[str, Any]) -> dict[str, Any]:
         """The page must not start with values that it would refuse."""

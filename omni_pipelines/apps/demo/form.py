@@ -93,7 +93,8 @@ class Form:
     def _add_options(self) -> None:
         inputs = self.inputs
         inputs["upsample"] = gr.Checkbox(label="Expand the prompt into a full caption first")
-        inputs["cached"] = gr.Checkbox(label="Step cache: faster, and a little less exact")
+        has_cache = self.mode in self.backend.cached_modes  # A step plan is for one mode.
+        inputs["cached"] = gr.Checkbox(label="Step cache: faster, and a little less exact", visible=has_cache)
         if self.mode == "video" and self.backend.pipelines["video"].sound_tokenizer is not None:
             inputs["enable_sound"] = gr.Checkbox(label="Audio")
         inputs["negative_prompt"] = gr.Textbox("", label="Negative prompt", placeholder="The model's own", max_lines=6)

@@ -35,8 +35,8 @@ class Restored:
         self.values: dict[str, Any] = {}
         self.differences: list[str] = []
         self._reset(record["settings"])
-        self._restore_settings(record["settings"])
         self._restore_step_cache(record.get("cache"))
+        self._restore_settings(record["settings"])
         self._restore_adapters(record.get("adapters") or [])
         self._compare_model(record)
         self.differences += unrepeatable(record)
@@ -62,7 +62,7 @@ class Restored:
         self.values |= initial | {name: value for name, value in others.items() if name in self.form.inputs}
 
     def _restore_settings(self, settings: Record) -> None:
-        usual = _ALWAYS | self.backend.defaults[self.form.mode]
+        usual = _ALWAYS | self.backend.defaults[self.form.mode] | (self.backend.tuned if self.values["cached"] else {})
         left_out = {"lora"}  # The record's `adapters` has them.
         if self.form.mode == "edit":
             left_out |= {"height", "width"}  # They follow the image.
@@ -81,11 +81,9 @@ class Restored:
             self.differences.append("an empty negative prompt")
 
     def _restore_step_cache(self, saved: Record | None) -> None:
-        if saved is None or saved.get("method") == "steps":  # That method sets only the steps, which are restored.
-            self.values["cached"] = False
-            return
-        self.values["cached"] = saved == self.backend.cache_record
-        if not self.values["cached"]:
+        self.values["cached"] = saved == self.backend.cache_record and self.form.mode in self.backend.cached_modes
+        sets_only_defaults = saved is None or saved.get("method") == "steps"  # Those are among the saved settings.
+        if not (self.values["cached"] or sets_only_defaults):
             self.differences.append("step cache")
 
     def _restore_adapters(self, saved: list[Any]) -> None:

@@ -94,12 +94,14 @@ class Tab:
         switches = [inputs[name] for name in ("cached", "is_instruction") if name in inputs]
         steps = inputs["num_inference_steps"]
         usual_steps = partial(self.backend.usual_steps, self.mode)
-        if self.backend.tuned_steps:
+        usual_guidance = partial(self.backend.usual_guidance, self.mode)
+        if "num_inference_steps" in self.backend.tuned:
             inputs["cached"].input(usual_steps, switches, steps, **SERVER_EVENT)
+        if "guidance_scale" in self.backend.tuned:
+            inputs["cached"].input(usual_guidance, switches, inputs["guidance_scale"], **SERVER_EVENT)
         if switch := inputs.get("is_instruction"):
-            usual_guidance = partial(self.backend.usual_guidance, self.mode)
             switch.input(usual_steps, switches, steps, **SERVER_EVENT)
-            switch.input(usual_guidance, switch, inputs["guidance_scale"], **SERVER_EVENT)
+            switch.input(usual_guidance, switches, inputs["guidance_scale"], **SERVER_EVENT)
 
     def _extending(self, given: dict[str, Any], event: gr.EventData) -> dict[str, Any]:
         video = self.viewer.chosen_file(event)

@@ -1,156 +1,103 @@
-"""Finds the fastest way to stay above a quality floor: SeaCache, cache-dit, or simply fewer steps."""
+"""Finds the fewest forward passes that stay above a quality floor, or the best quality within a budget of passes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
-from time import perf_counter
 from typing import Any
 
-import numpy as np
-from skimage.metrics import mean_squared_error, structural_similarity
+from omni_pipelines import StepPlanFitter
+from omni_pipelines.apps.tuner import candidates
+from omni_pipelines.apps.tuner.bench import Bench, Score
+from omni_pipelines.apps.tuner.candidates import Candidate
 
-from omni_pipelines import Cosmos3Pipeline, step_cache_settings
-
-IDENTICAL = 100.0  # dB: stands for infinity, which neither JSON nor a plot can hold
-
-
-@dataclass(frozen=True)
-class Candidate:
-    method: str
-    label: str
-    step_cache: dict[str, Any]  # as a step-cache file holds it
-
-    def __str__(self) -> str:
-        return f"{self.method} {self.label}"
+Trial = tuple[Candidate, Score]
+_LEAST_GAIN = 1.05  # A setting that saves fewer passes is not worth a changed result.
 
 
 @dataclass(frozen=True)
-class Score:
-    """Quality is that of the worst prompt, against the run without a cache."""
-
-    speedup: float
-    psnr: float
+class Goal:
+    psnr: float  # of the worst prompt, as is `ssim`
     ssim: float
-    stills: list[np.ndarray]  # each prompt's last frame
-
-    def __str__(self) -> str:
-        return f"{self.speedup:.2f}x, PSNR {self.psnr:.1f} dB, SSIM {self.ssim:.4f}"
-
-
-@dataclass(frozen=True)
-class Floor:
-    psnr: float
-    ssim: float
+    passes: int | None = None
 
     def admits(self, score: Score) -> bool:
-        return score.psnr >= self.psnr and score.ssim >= self.ssim
+        is_affordable = self.passes is None or score.passes <= self.passes
+        return is_affordable and score.psnr >= self.psnr and score.ssim >= self.ssim
+
+    def rank(self, trial: Trial) -> tuple[float, float]:
+        """The lowest is the best."""
+        _, score = trial
+        return score.passes if self.passes is None else 0, -(score.mean_psnr + score.psnr)
 
 
 @dataclass(frozen=True)
 class Tuning:
-    trials: list[tuple[Candidate, Score]]  # on the prompts used for ranking
-    checks: list[tuple[Candidate, Score]]  # on the held-out prompts, fastest first, until one passed
-    winner: Candidate | None
-    steps: int
-    held_out: "Bench"
-
-
-def has_cache_dit() -> bool:
-    return find_spec("cache_dit") is not None
-
-
-def candidates(steps: int, layers: int) -> list[Candidate]:
-    found = []
-    for threshold, most in ((0.1, 2), (0.25, 2), (0.25, 4), (0.5, 2), (0.5, 4), (1.0, 4)):
-        sea_cache = _step_cache("seacache", {"threshold": threshold, "max_consecutive_cached": most})
-        found.append(Candidate("SeaCache", f"{threshold:g}/{most}", sea_cache))
-    if has_cache_dit() and layers > 1:
-        shared = {"Fn_compute_blocks": max(1, layers // 8), "max_warmup_steps": max(2, steps // 8)}
-        for threshold in (0.08, 0.16, 0.32):
-            settings = shared | {"residual_diff_threshold": threshold, "max_continuous_cached_steps": 3}
-            plain = _step_cache("cache-dit", settings)
-            taylor = _step_cache("cache-dit", settings, calibrator={"calibrator_type": "taylorseer"})
-            found.append(Candidate("cache-dit", f"{threshold:g}", plain))
-            found.append(Candidate("cache-dit + TaylorSeer", f"{threshold:g}", taylor))
-    step_counts = {round(steps * share) for share in (0.8, 0.65, 0.5, 0.4, 0.3)}
-    for count in sorted(step_counts - {0, steps}, reverse=True):
-        found.append(Candidate("fewer steps", str(count), _step_cache("steps", {"num_inference_steps": count})))
-    return found
-
-
-def _step_cache(method: str, settings: Mapping[str, float], **others: Any) -> Any:
-    """With its defaults filled in. That also imports cache-dit, which must not count in a candidate's time."""
-    return step_cache_settings({"omni_cache": 1, "method": method, "settings": settings, **others})
-
-
-class Bench:
-    """Renders prompts one at a time from fixed seeds, first without a cache and then with each one to score."""
-
-    def __init__(
-        self, pipeline: Cosmos3Pipeline, prompts: Sequence[Any], arguments: Mapping[str, Any], first_seed: int
-    ) -> None:
-        self.pipeline = pipeline
-        self.prompts = prompts
-        self.arguments = dict(arguments)
-        self.first_seed = first_seed
-        self.videos, self.seconds = self._render(self.arguments)
-
-    def score(self, step_cache: dict[str, Any]) -> Score:
-        # The method `steps` only lowers the default, which a given number of steps would override.
-        overrides = step_cache["settings"] if step_cache["method"] == "steps" else {"step_cache": step_cache}
-        videos, seconds = self._render(self.arguments | overrides)
-        pairs = list(zip(videos, self.videos, strict=True))
-        worst_psnr = min(psnr(video, reference) for video, reference in pairs)
-        worst_ssim = min(ssim(video, reference) for video, reference in pairs)
-        stills = [video[-1].copy() for video in videos]
-        return Score(self.seconds / seconds, worst_psnr, worst_ssim, stills)
-
-    def _render(self, arguments: Mapping[str, Any]) -> tuple[list[np.ndarray], float]:
-        videos = []
-        seconds = 0.0
-        for seed, prompt in enumerate(self.prompts, self.first_seed):
-            started = perf_counter()
-            pixels = self.pipeline(prompt, **arguments, seed=seed, output_type="np")[0]
-            seconds += perf_counter() - started
-            pixels = (255 * pixels).round().astype(np.uint8)
-            videos.append(pixels.reshape(-1, *pixels.shape[-3:]))  # [frames, height, width, 3]
-        return videos, seconds
-
-
-def psnr(video: np.ndarray, reference: np.ndarray) -> float:
-    """Both are uint8 [frames, height, width, 3]."""
-    error = np.mean([mean_squared_error(a, b) for a, b in zip(video, reference, strict=True)])
-    return float(10 * np.log10(255**2 / error)) if error else IDENTICAL
-
-
-def ssim(video: np.ndarray, reference: np.ndarray) -> float:
-    frames = zip(video, reference, strict=True)
-    return float(np.mean([structural_similarity(a, b, channel_axis=-1, data_range=255) for a, b in frames]))
+    trials: list[Trial]  # on the prompts that are fitted on and rank
+    checks: list[Trial]  # on the held-out prompts
+    winner: Trial | None  # one of the checks
+    held_out: Bench
 
 
 def tune(
-    pipeline: Cosmos3Pipeline,
+    pipeline: Any,
     prompts: Sequence[Any],
     arguments: Mapping[str, Any],
-    floor: Floor,
+    goal: Goal,
+    methods: Collection[str],
+    store: MutableMapping[str, Any],
     say: Callable[[str], None],
 ) -> Tuning:
-    """Ranks the candidates on every other prompt, and checks the fastest on the held-out ones."""
-    steps = pipeline(prompts[0], **arguments).stats.steps  # This call also warms up.
-    choosing = Bench(pipeline, prompts[::2], arguments, 0)
+    """Fits and ranks the candidates on every other prompt, and checks the best on the held-out ones."""
+    seed = arguments.get("seed", 0)
+    arguments = {**arguments, "seed": seed, "output_type": "np"}
+    fitter = StepPlanFitter(pipeline, prompts[::2], store=store, **arguments) if "plan" in methods else None
+    choosing = Bench("choosing", pipeline, prompts[::2], arguments, store, fitter.run_exact if fitter else None)
+    exact_passes = choosing.exact(0)["passes"]
+    if goal.passes is not None and goal.passes >= exact_passes:
+        raise ValueError(f"The exact run takes {exact_passes:g} passes, so a budget of {goal.passes} saves none.")
+
     trials = []
-    for candidate in candidates(steps, pipeline.transformer.spec.num_hidden_layers):
-        score = choosing.score(candidate.step_cache)
+    for candidate in _candidates(methods, choosing, fitter, goal.passes):
+        score = choosing.score(candidate)
         trials.append((candidate, score))
         say(f"{candidate}: {score}")
+    admitted = [trial for trial in trials if goal.admits(trial[1]) and trial[1].passes * _LEAST_GAIN < exact_passes]
 
-    held_out = Bench(pipeline, prompts[1::2], arguments, len(prompts))
-    checks = []
-    for candidate, score in sorted(trials, key=lambda trial: -trial[1].speedup):
-        if floor.admits(score) and score.speedup > 1.05:  # A smaller speedup is within timing noise.
-            check = held_out.score(candidate.step_cache)
-            checks.append((candidate, check))
-            say(f"{candidate} {'passes' if floor.admits(check) else 'fails'} its check: {check}")
-            if floor.admits(check):
-                return Tuning(trials, checks, candidate, steps, held_out)
-    return Tuning(trials, checks, None, steps, held_out)
+    held_out = Bench("checking", pipeline, prompts[1::2], arguments | {"seed": seed + len(prompts)}, store)
+    checks = list(_checks(sorted(admitted, key=goal.rank), held_out, goal, say))
+    winner = min((check for check in checks if goal.admits(check[1])), key=goal.rank, default=None)
+    return Tuning(trials, checks, winner, held_out)
+
+
+def _candidates(
+    methods: Collection[str], bench: Bench, fitter: StepPlanFitter | None, budget: int | None
+) -> Iterator[Candidate]:
+    request = bench.pipeline.plan(bench.prompts[0], **bench.arguments).request
+    steps, exact_passes = request.num_inference_steps, bench.exact(0)["passes"]
+    if "seacache" in methods:
+        yield from candidates.sea_caches()
+    if "cache-dit" in methods:
+        yield from candidates.cache_dits(steps, bench.pipeline.transformer.spec.num_hidden_layers)
+    if "steps" in methods:
+        share = None if budget is None else budget / exact_passes
+        fewer = candidates.fewer_steps(steps, request.flow_shift, share)
+        strength = getattr(request, "strength", None) or 1
+        yield from (one for one in fewer if one.step_cache["settings"]["num_inference_steps"] * strength >= 1)
+    if fitter is not None:
+        yield from candidates.step_plans(fitter, exact_passes, budget)
+
+
+def _checks(ranked: Sequence[Trial], held_out: Bench, goal: Goal, say: Callable[[str], None]) -> Iterator[Trial]:
+    """Goes down the ranks until one passes.
+
+    With a budget, one of each method has to pass: a step plan's rank is too good, since it was fitted on those prompts.
+    """
+    passed: set[str] = set()
+    for candidate, _ in ranked:
+        if candidate.method in passed or (passed and goal.passes is None):
+            continue
+        score = held_out.score(candidate)
+        if goal.admits(score):
+            passed.add(candidate.method)
+        verdict = "passes" if goal.admits(score) else "fails"
+        say(f"{candidate} {verdict} its check on the other prompts: {score}, {score.speedup:.2f} times as fast")
+        yield candidate, score

@@ -111,6 +111,17 @@ def _require_flow_matching(scheduler: SchedulerMixin) -> None:
     raise ValueError(f"Cosmos3 needs a scheduler for flow matching, and this {name} is none. {remedy}.")
 
 
+def require_replaceable(scheduler: SchedulerMixin) -> None:
+    """A step plan stands in for a solver that takes one forward pass a step and adds no noise."""
+    config = scheduler.config
+    if distilled_sigmas(scheduler):
+        raise ValueError("A distilled checkpoint takes a few fixed steps, which leaves nothing to plan.")
+    is_stochastic = config.get("stochastic_sampling") or str(config.get("algorithm_type")).startswith("sde")
+    if is_stochastic or getattr(scheduler, "order", 1) != 1:
+        name = type(scheduler).__name__
+        raise ValueError(f"A step plan cannot stand in for this {name}, which adds noise or takes two passes a step.")
+
+
 def accepts(function: Any, argument: str) -> bool:
     return argument in _parameters_of(getattr(function, "__func__", function))
 

@@ -1,5 +1,6 @@
 """A step cache's config: what `enable_cache` takes, and the file that `omni tune-cache` writes."""
 
+import copy
 import dataclasses
 import math
 from enum import Enum
@@ -9,12 +10,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from diffusers import SeaCacheConfig
-from pydantic import BaseModel, ConfigDict, PositiveInt, TypeAdapter, field_validator
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, TypeAdapter, field_validator
 
 from omni_models.cosmos3.foreign_hooks import refuse_foreign_hook
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_pipelines.diffusion.step_caches.base import StepCache
 from omni_pipelines.diffusion.step_caches.sea_cache import SeaCache
+from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
 from omni_pipelines.media.text_files import read_json_file
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
@@ -26,6 +28,7 @@ class FewerSteps:
     """No cache, but a lower default for `num_inference_steps`. Sometimes that is the better trade."""
 
     num_inference_steps: PositiveInt
+    flow_shift: PositiveFloat | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +37,17 @@ class CacheDitConfig:
     calibrator_config: Any = None
 
 
-StepCacheConfig: TypeAlias = SeaCacheConfig | CacheDitConfig | FewerSteps
+StepCacheConfig: TypeAlias = SeaCacheConfig | CacheDitConfig | FewerSteps | StepPlan
 
 
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    omni_cache: Literal[1]
-    method: Literal["seacache", "cache-dit", "steps"]
+    omni_cache: Literal[1, 2]  # Version 2 adds step plans, and a shift for fewer steps.
+    method: Literal["seacache", "cache-dit", "steps", "plan"]
     settings: dict[str, Any] = {}
     calibrator: dict[str, Any] | None = None  # for cache-dit
+    plan: dict[str, Any] | None = None  # all of a step plan but its settings
     measured: Any = None  # for people to read
 
     @field_validator("settings", "calibrator")
@@ -91,7 +95,7 @@ def read_step_cache(config: Any, layers: float = math.inf, calibrator_config: An
     if isinstance(config, CacheDitConfig):
         _check_cache_dit(config.cache_config, config.calibrator_config, layers)
         return CacheDitConfig(dataclasses.replace(config.cache_config), config.calibrator_config)
-    return dataclasses.replace(config)
+    return copy.deepcopy(config)
 
 
 def _check_cache_dit(config: Any, calibrator: Any, layers: float = math.inf) -> None:
@@ -112,6 +116,10 @@ def from_json(content: Any) -> StepCacheConfig:
     file = _File.model_validate(content)
     if file.calibrator is not None and file.method != "cache-dit":
         raise ArgumentError("`calibrator` goes with the method cache-dit")
+    if (file.plan is not None) != (file.method == "plan"):
+        raise ArgumentError("`plan` goes with the method plan, which needs it")
+    if file.plan is not None:
+        return StepPlan.check(file.plan | {"settings": file.settings})
     if file.method == "seacache":
         return SeaCacheConfig(**file.settings)
     if file.method == "steps":
@@ -133,9 +141,14 @@ def to_json(config: StepCacheConfig) -> dict[str, Any]:
         kept = {name: value for name, value in vars(config).items() if not isinstance(value, Enum | None)}
         return {name: np.asarray(value).tolist() for name, value in kept.items()}  # also converts NumPy scalars
 
+    # Each is written in the oldest version that can hold it, because a batch resumes only with the same cache.
+    if isinstance(config, StepPlan):
+        plan = config.model_dump(mode="json")
+        return {"omni_cache": 2, "method": "plan", "settings": plan.pop("settings"), "plan": plan}
+    if isinstance(config, FewerSteps):
+        return {"omni_cache": 2 if config.flow_shift else 1, "method": "steps", "settings": plain(config)}
     if not isinstance(config, CacheDitConfig):
-        method = "steps" if isinstance(config, FewerSteps) else "seacache"
-        return {"omni_cache": 1, "method": method, "settings": plain(config)}
+        return {"omni_cache": 1, "method": "seacache", "settings": plain(config)}
     content = {"omni_cache": 1, "method": "cache-dit", "settings": plain(config.cache_config)}
     if config.calibrator_config:
         content["calibrator"] = plain(config.calibrator_config)
@@ -154,6 +167,11 @@ def active_step_cache(model: Cosmos3VFMTransformer, for_call: Any) -> StepCacheC
     if config is None or config is False:
         return None
     return read_step_cache(config, layers)
+
+
+def default_settings(config: StepCacheConfig | None) -> dict[str, Any]:
+    """The arguments that a call with this step cache takes if it leaves them out."""
+    return to_json(config)["settings"] if isinstance(config, FewerSteps | StepPlan) else {}
 
 
 def new_step_cache(model: Cosmos3VFMTransformer, config: StepCacheConfig | None) -> StepCache | None:

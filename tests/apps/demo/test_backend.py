@@ -85,7 +85,7 @@ def test_an_instruction_takes_its_own_size_and_guidance(ours):
     assert backend.instruction_size(480, 832) == (288, 512)
     for is_instruction, steps, guidance in [(True, 35, 6), (False, 50, 4)]:
         assert backend.usual_steps("edit", cached=False, is_instruction=is_instruction) == steps
-        assert backend.usual_guidance("edit", is_instruction) == guidance
+        assert backend.usual_guidance("edit", False, is_instruction) == guidance
 
 
 def test_an_empty_negative_prompt_never_stands_in_for_one_that_could_not_be_fetched(folder, tmp_path):

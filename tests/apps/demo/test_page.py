@@ -19,6 +19,7 @@ from tests.helpers.checkpoints import quiet
 from tests.helpers.demo import Visitor, assert_same, client_of, launched
 from tests.helpers.media import read_clip
 from tests.helpers.serving import until
+from tests.helpers.step_plans import SIZE, fitted
 
 ENDLESS = 5000  # steps
 PHONE = (390, 760)
@@ -543,4 +544,18 @@ def test_the_switch_of_tuned_steps_fills_in_the_steps_and_typed_ones_count(visit
         expect(visitor.field("Steps")).to_have_value("3")
         visitor.draw(Steps=2)
         expect(visitor.status).to_have_value(re.compile("0 of 4 forward passes"))
+        visitor.page.goto(f"{address}robots.txt")  # An open page would hold up the end of its server.
+
+
+def test_the_switch_of_a_step_plan_fills_in_its_settings_and_is_only_on_its_tab(visit, mini):
+    with launched(build_demo(mini, step_cache=fitted(mini, **SIZE))) as address:
+        visitor = visit(address=address)
+        visitor.tab.get_by_role("checkbox", name="Step cache").check()
+        expect(visitor.field("Steps")).to_have_value("8")
+        expect(visitor.field("Guidance")).to_have_value("3")
+        visitor.draw(Steps=8)
+        expect(visitor.status).to_have_value(re.compile("9 of 16 forward passes"))
+        visitor.page.get_by_role("tab", name="Video").click()
+        expect(visitor.page.get_by_label("Frames (")).to_be_visible()
+        expect(visitor.page.get_by_role("checkbox", name="Step cache")).to_have_count(0)
         visitor.page.goto(f"{address}robots.txt")  # An open page would hold up the end of its server.

@@ -1,0 +1,1 @@
+"""Step plans: a few of the steps of a schedule, with fitted jumps between them."""
