@@ -20,13 +20,13 @@ from omni_pipelines.cosmos3.safety import SafetyChecker
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.guidance import GuidanceBranch
 from omni_pipelines.diffusion.noise import Noise
+from omni_pipelines.diffusion.planned_state import PlannedSegment, PlannedState
 from omni_pipelines.diffusion.segment_state import SegmentState, Source
 from omni_pipelines.diffusion.solvers.schedule import solver_for
 from omni_pipelines.diffusion.state import DenoiseState, OnStep
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
 from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, new_step_cache
-from omni_pipelines.diffusion.step_plans.planned_state import PlannedSegment, PlannedState
 from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
 from omni_pipelines.spec.checkpoint import Checkpoint

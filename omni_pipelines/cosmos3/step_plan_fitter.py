@@ -15,11 +15,12 @@ from torch import Tensor
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.pipeline import ModePipeline
 from omni_pipelines.cosmos3.plan import Plan
+from omni_pipelines.diffusion.planned_state import PlannedSegment
+from omni_pipelines.diffusion.segment_state import SegmentState
 from omni_pipelines.diffusion.solvers.schedule import require_replaceable
 from omni_pipelines.diffusion.step_caches.config import to_json
 from omni_pipelines.diffusion.step_plans.fitting import Steps, choose_steps, fit_jump
 from omni_pipelines.diffusion.step_plans.jumps import count_terms
-from omni_pipelines.diffusion.step_plans.planned_state import PlannedSegment
 from omni_pipelines.diffusion.step_plans.step_plan import Jump, StepPlan, planned_settings
 from omni_pipelines.diffusion.step_plans.traces import Trace, Tracer, gram_of, sketch
 from omni_pipelines.media.public_names import source_name
@@ -97,8 +98,7 @@ class StepPlanFitter:
                 return
             segments = [segment for segment in context.steering.segments if segment.is_denoised]
             for segment in segments:
-                tensors = (segment.previous_latents, *segment.predictions())
-                tracers[segment.kind].add(*(None if one is None else segment.free_part(one) for one in tensors))
+                _trace(segment, tracers[segment.kind])
             passes.append(context.stats.passes_run // plan.request.batch)
             if context.stats.steps == total:
                 self._store[f"exact-{index}"] = _ExactRun(
@@ -199,6 +199,12 @@ class StepPlanFitter:
 
 class _EnoughStepsError(Exception):
     """Ends a call whose result is not needed."""
+
+
+def _trace(segment: SegmentState, tracer: Tracer) -> None:
+    velocity, guidance = segment.predictions()
+    free_guidance = None if guidance is None else segment.free_part(guidance)
+    tracer.add(segment.free_part(segment.previous_latents), segment.free_part(velocity), free_guidance)
 
 
 def _jump_gram(segment: PlannedSegment, target: Tensor) -> Tensor:

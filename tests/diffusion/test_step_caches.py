@@ -281,7 +281,7 @@ def test_a_file_may_choose_fewer_steps(pipe, tmp_path):
             {"omni_cache": 1, "method": "cache-dit", "settings": {"residual_diff_threshold": "0.1"}},
             "should be a number",
         ),
-        ({"omni_cache": 2, "method": "seacache"}, "of this version"),
+        ({"omni_cache": 3, "method": "seacache"}, "of this version"),
         ({"omni_cache": 1, "method": "seacache", "settings": {"treshold": 1}}, "treshold"),
         ({"omni_cache": 1, "method": "steps", "settings": {"num_inference_steps": 0}}, "greater than 0"),
     ],

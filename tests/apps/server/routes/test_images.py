@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from tests.helpers.media import smooth_frames
-from tests.helpers.serving import data_url, picture_of, png
+from tests.helpers.serving import data_url, picture_of, png, serving
+from tests.helpers.step_plans import SIZE, fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(videos|Sora|negative_prompt.json|is not made for)")
 FRAMES = smooth_frames(9)
@@ -115,3 +116,14 @@ def test_requests_share_forward_passes_and_choose_their_adapters(client, nano):
         )
         assert_same_image(reply.json()["data"][0]["b64_json"], expected.images[0])
     assert client.openai.models.list().data[0].adapters == ["style"]
+
+
+def test_a_step_plan_serves_the_requests_that_it_suits(pipe):
+    pipe.enable_cache(fitted(pipe, **SIZE))
+    with serving(pipe) as client:
+        assert_same_image(
+            client.draw(size="48x32").json()["data"][0]["b64_json"], pipe("a red cube", seed=0, **SIZE)[0][0]
+        )
+        refused = client.draw(**SMALL)
+        assert refused.status_code == 400 and "step plan" in refused.text
+        assert client.draw(**SMALL, step_cache=False).ok

@@ -32,7 +32,7 @@ def test_a_call_equals_a_plain_loop_over_the_file(ours, plan):
         samples.insert(0, sample)
         velocities.insert(0, pipe.velocity(sample, timestep, "a cone"))
         if jump["guided"]:
-            guidances.insert(0, 2 * (velocities[0] - pipe.velocity(sample, timestep, "")))
+            guidances.insert(0, 2 * (velocities[0] - pipe.velocity(sample, timestep, "", negative=True)))
         terms = samples[:2] + velocities[:3] + guidances[:3]
         sample = sum(weight * term for weight, term in zip(jump["weights"]["vision"], terms, strict=True))
 
