@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.modes.omni import Cosmos3OmniPipeline, CosmosActionCondition
     from omni_pipelines.cosmos3.modes.transfer import Cosmos3TransferPipeline
     from omni_pipelines.cosmos3.modes.video import Cosmos3VideoPipeline
+    from omni_pipelines.cosmos3.modes.world import Cosmos3WorldPipeline
     from omni_pipelines.cosmos3.outputs import ActionOutput, ImageOutput, VideoOutput
     from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
     from omni_pipelines.cosmos3.plan import Plan, Workload
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.step_plan_fitter import StepPlanFitter
     from omni_pipelines.cosmos3.sweep import SweepOutput
     from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
+    from omni_pipelines.cosmos3.worlds.world import World
     from omni_pipelines.diffusion.stats import Stats
     from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.kv.sessions import SessionManager
@@ -61,6 +63,7 @@ __all__ = [
     "Cosmos3TransferPipeline",
     "Cosmos3VFMTransformer",
     "Cosmos3VideoPipeline",
+    "Cosmos3WorldPipeline",
     "CosmosActionCondition",
     "DemoLimits",
     "Estimator",
@@ -90,6 +93,7 @@ __all__ = [
     "Upsampler",
     "VideoOutput",
     "Workload",
+    "World",
     "build_app",
     "build_demo",
     "identify_model",
@@ -126,6 +130,8 @@ _NAMES_BY_MODULE = {
     ".cosmos3.modes.transfer": ["Cosmos3TransferPipeline"],
     ".cosmos3.upsampling.upsampler": ["Upsampler"],
     ".cosmos3.modes.video": ["Cosmos3VideoPipeline"],
+    ".cosmos3.modes.world": ["Cosmos3WorldPipeline"],
+    ".cosmos3.worlds.world": ["World"],
     ".diffusion.stats": ["Stats"],
     ".kv.config": ["KVCacheConfig"],
     ".kv.sessions": ["SessionManager"],

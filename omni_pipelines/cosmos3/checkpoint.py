@@ -14,10 +14,11 @@ from omni_models.cosmos3.checkpoint import PUBLISHED_CLASS, read_config
 from omni_models.cosmos3.community import NVFP4_MARK
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.cosmos3.variants import fault_of_pipeline_class
+from omni_models.cosmos3.variants import WORLD_CLASSES, WORLD_KEY, fault_of_pipeline_class
 from omni_models.loading.files import (
     CheckpointError,
     WeightFiles,
+    checking,
     chosen_dtype,
     locate,
     read_json,
@@ -29,11 +30,19 @@ from omni_models.vae.sound_tokenizer import Cosmos3AVAEAudioTokenizer
 from omni_pipelines.cosmos3.provenance import AsPublished, describe_scheduler
 from omni_pipelines.cosmos3.safety import load_guardrail
 from omni_pipelines.diffusion.solvers.schedule import distilled_sigmas
-from omni_pipelines.media.defaults_file import DEFAULTS, POLICY_FILES, default_dtype, published_name, read_defaults
+from omni_pipelines.media.defaults_file import (
+    ACTION_STATISTICS,
+    DEFAULTS,
+    POLICY_FILES,
+    default_dtype,
+    published_name,
+    read_defaults,
+)
 from omni_pipelines.media.weights import WEIGHTED, LoadedWeights
-from omni_pipelines.spec.checkpoint import Checkpoint, CheckpointDefaults
+from omni_pipelines.spec.checkpoint import IS_NO_WORLD_MODEL, IS_WORLD_MODEL, Checkpoint, CheckpointDefaults
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.world_model import WorldModel
 from omni_pipelines.text.folder import read_tokenizer
 
 INDEX = "model_index.json"
@@ -55,6 +64,7 @@ def read_folder(
     dtypes: Mapping[str, torch.dtype | None],
     given: Mapping[str, Any],
     hub_options: Mapping[str, Any],
+    wants_world_model: bool | None = None,
     **loading: Any,
 ) -> Loaded:
     """What is `given` is not loaded.
@@ -64,11 +74,11 @@ def read_folder(
     # Whatever can be refused without the weights is refused before they are downloaded.
     own_parts = [part for part in WEIGHTED if part not in given]
     small_files = [INDEX, "scheduler/*", "text_tokenizer/*", *(f"{part}/config.json" for part in own_parts)]
-    small_files.append(f"transformer/{NVFP4_MARK}")
+    small_files += [f"transformer/{NVFP4_MARK}", ACTION_STATISTICS]
     folder = locate(name, small_files, OPTIONAL_FILES, **hub_options)
     index = read_index(folder)
     if "transformer" in own_parts:
-        read_config(folder / "transformer")
+        _require_kind(folder, index, wants_world_model)
     defaults = read_defaults(folder, name)
     may_lack_scheduler = "scheduler" in given and not (folder / "scheduler").exists()
     scheduler = None if may_lack_scheduler else read_scheduler(folder / "scheduler", index)
@@ -102,6 +112,22 @@ def read_folder(
     others = [part for part in own_parts if part != "transformer" and part in arguments]
     mapped_files = [WeightFiles(folder / part).mapped_by(arguments[part]) for part in others]
     return Loaded(arguments, published.replacing(given), mapped_files)
+
+
+def _require_kind(folder: Path, index: Mapping[str, Any], wants_world_model: bool | None) -> None:
+    """A world model has Nano's tensors, so the other pipelines would load it and run it wrongly."""
+    is_world_model = world_model_of(read_config(folder / "transformer")) is not None
+    if index.get("_class_name") in WORLD_CLASSES and not is_world_model:
+        raise CheckpointError(f"{folder} names {index['_class_name']}, but its transformer's config lacks {WORLD_KEY}.")
+    if wants_world_model not in (None, is_world_model):
+        raise CheckpointError(f"{folder} holds {IS_WORLD_MODEL if is_world_model else IS_NO_WORLD_MODEL}")
+
+
+def world_model_of(transformer: Cosmos3Config) -> WorldModel | None:
+    if not transformer.is_causal:
+        return None
+    with checking(f"{WORLD_KEY} in the transformer's config.json"):
+        return WorldModel.model_validate(transformer.cosmos3_nano_sim_bimanual)
 
 
 def dtypes_for(*spellings: Any) -> dict[str, torch.dtype | None]:
@@ -212,6 +238,9 @@ def write_folder(
 def _write_components(folder: Path, parts: Mapping[str, Any], config: Mapping[str, Any], shard_size: int | str) -> None:
     """The index uses diffusers' class names, so that diffusers and every pipeline here can load the folder."""
     index: dict[str, Any] = {"_class_name": "Cosmos3OmniPipeline", "_diffusers_version": diffusers.__version__}
+    if world := world_model_of(parts["transformer"].spec):  # diffusers would run it wrongly, and lacks these classes.
+        for_actions, for_controls = WORLD_CLASSES
+        index["_class_name"] = for_actions if world.takes_actions else for_controls
     for name, part in parts.items():
         if part is None or name == "safety_checker":
             index[name] = [None, None]
@@ -243,7 +272,7 @@ def describe_checkpoint(
     has_sound_tokenizer: bool,
 ) -> Checkpoint:
     """From the configs, which a loaded pipeline and the memory estimate both have."""
-    sigmas = None if scheduler is None else distilled_sigmas(scheduler)
+    sigmas = None if scheduler is None or transformer.is_causal else distilled_sigmas(scheduler)
     return Checkpoint(
         is_edge=transformer.is_edge,
         is_published=is_published(flags.get("_name_or_path") or ""),
@@ -255,5 +284,6 @@ def describe_checkpoint(
         uses_system_prompt=flags.get("default_use_system_prompt", True),
         uses_native_schedule=flags.get("use_native_flow_schedule", False),
         video_negative_prompt=video_negative_prompt,
+        world=world_model_of(transformer),
         defaults=defaults,
     )

@@ -49,6 +49,7 @@ _LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora
 
 class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
     _optional_components = ["sound_tokenizer", "safety_checker"]
+    _loads_world_models: bool | None = None  # only those, only the others, or with None any checkpoint
     guider: Any = None  # for the calls that give none
 
     def __init__(
@@ -167,7 +168,9 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
             require("torchao", "quantize")
 
         name = pretrained_model_name_or_path
-        loaded = read_folder(name, dtypes_for(torch_dtype, dtype), given, hub_options, **loading)
+        loaded = read_folder(
+            name, dtypes_for(torch_dtype, dtype), given, hub_options, cls._loads_world_models, **loading
+        )
         pipeline = cls(**loaded.arguments)
         pipeline._published = loaded.published
         pipeline._vision = VisionSource(name, hub_options, COSMOS3_FOLDER)

@@ -23,14 +23,14 @@ from omni_pipelines.cosmos3.checkpoint import (
     read_scheduler,
 )
 from omni_pipelines.cosmos3.plan import Plan, Workload
-from omni_pipelines.media.defaults_file import default_dtype, read_defaults
+from omni_pipelines.media.defaults_file import ACTION_STATISTICS, default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.modes import request_class
 
 _CAPTION_TOKENS = 1600
 _ADAPTER_RANK = 16
 _LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
-_CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX]
+_CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX, ACTION_STATISTICS]
 
 
 @dataclass(frozen=True)

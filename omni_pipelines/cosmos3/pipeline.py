@@ -141,9 +141,12 @@ class Cosmos3Pipeline(PipelineComponents):
                 plan = self._upsamplers.upsampled(plan, context)
                 check_prompts(context.safety_checker, plan.request.prompt)
             output = generate(plan, context)
+        self._free_offloaded_models()
+        return output
+
+    def _free_offloaded_models(self) -> None:
         if not self.transformer.weights_lock.in_use:  # Model offload moves the weights, so the last call does this.
             self.maybe_free_model_hooks()
-        return output
 
     def _context_for(self, plan: Plan[Any], *, safety_check: bool) -> CallContext:
         """The only code that reads the pipeline during a call."""
@@ -191,6 +194,8 @@ class Cosmos3Pipeline(PipelineComponents):
 
 class ModePipeline(Cosmos3Pipeline):
     """A pipeline for one mode. A subclass names that mode, and gives `__call__` its signature."""
+
+    _loads_world_models = False
 
     @classmethod
     def _mode(cls) -> Mode[Any]:

@@ -31,20 +31,24 @@ class Workload(NamedTuple):
     vision_segments: int = 1  # Transfer has one more for each control, and an instruction edit for its image.
     branches: int = 2
     has_uncontrolled_branch: bool = False  # Control guidance needs one more, which has the target alone.
+    stored_frames: int = 0  # the latent frames whose K/V each sample of a world model keeps
 
     def tokens(self, checkpoint: Checkpoint) -> int:
         """The vision tokens of a guided forward pass."""
-        patch_side = checkpoint.spatial_stride * checkpoint.patch_size
         latent_frames, _, _ = checkpoint.latent_grid(self.frames, self.height, self.width)
-        per_segment = latent_frames * math.ceil(self.width / patch_side) * math.ceil(self.height / patch_side)
+        per_segment = latent_frames * self._tokens_per_frame(checkpoint)
         segments = self.branches * self.vision_segments + self.has_uncontrolled_branch
         return self.samples * segments * per_segment
+
+    def _tokens_per_frame(self, checkpoint: Checkpoint) -> int:
+        patch_side = checkpoint.spatial_stride * checkpoint.patch_size
+        return math.ceil(self.width / patch_side) * math.ceil(self.height / patch_side)
 
     def working_bytes(
         self, checkpoint: Checkpoint, spec: Cosmos3Config, vae: AutoencoderKLWan, itemsize: int, *, tiled: bool
     ) -> int:
         """An estimate of the memory needed beside the weights. `tiled` counts on the decode's fallback to tiles."""
-        pixels, is_video = self.width * self.height, self.frames > 1
+        pixels, is_video = self.width * self.height, self.frames > 1 or self.stored_frames > 0
         decoding = decode_bytes(vae.config, pixels, itemsize, is_video=is_video)
         if tiled:
             decoding = min(decoding, tiled_decode_bytes(vae.config, pixels, self.frames, itemsize))
@@ -54,9 +58,11 @@ class Workload(NamedTuple):
         attention_width = spec.num_attention_heads * spec.head_dim
         values_per_token = 3 * spec.intermediate_size + 4 * (spec.hidden_size + attention_width)
         largest_pass = max(self.tokens(checkpoint), _TEXT_TOKENS) * values_per_token * itemsize
-        text_kv = _TEXT_TOKENS * spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
-        # Text K/V is there twice: once for the call, and once in the store for the next.
-        return 2 * text_kv + max(largest_pass, decoding)
+        kv_per_token = spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
+        # Text K/V is there twice: once for the call, and once in the store for the next. A pool of pages grows ahead
+        # of its frames, to at most twice their size.
+        frame_tokens = self.samples * self.stored_frames * self._tokens_per_frame(checkpoint)
+        return 2 * (_TEXT_TOKENS + frame_tokens) * kv_per_token + max(largest_pass, decoding)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

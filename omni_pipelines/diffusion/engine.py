@@ -4,10 +4,11 @@ The engine has no thread. A step is driven by the caller of one of its requests,
 and on the CUDA stream that all of them share. The other callers sleep until their request ends or has a callback due.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from weakref import WeakKeyDictionary
+from itertools import repeat
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from diffusers import AutoencoderKLWan
 from torch import Tensor
@@ -23,6 +24,7 @@ from omni_pipelines.diffusion.image_decoder import ImageDecoder
 from omni_pipelines.diffusion.scheduler import Scheduler
 from omni_pipelines.diffusion.segment_state import solve_together
 from omni_pipelines.diffusion.state import DenoiseState
+from omni_pipelines.kv.frame_store import FrameStore
 
 _ENGINES: WeakKeyDictionary[Cosmos3VFMTransformer, "Engine"] = WeakKeyDictionary()
 
@@ -30,6 +32,7 @@ _ENGINES: WeakKeyDictionary[Cosmos3VFMTransformer, "Engine"] = WeakKeyDictionary
 class Engine:
     def __init__(self) -> None:
         self.scheduler: Scheduler[DenoiseState] = Scheduler()
+        self.frame_stores: WeakValueDictionary[Hashable, FrameStore] = WeakValueDictionary()  # Worlds keep them alive.
         self._lock = StepLock()
         self._image_decoder = ImageDecoder()
 
@@ -38,34 +41,39 @@ class Engine:
         """A transformer has one engine, whichever pipelines use it."""
         return _ENGINES.setdefault(transformer, cls())
 
-    def denoise(self, state: DenoiseState) -> None:
-        """Returns when the request is done. Its callback runs here, on its caller's thread, while the others go on."""
-        ranks = state.model.ranks
-        if ranks is not None:
-            require_same_request(ranks, state)
+    def denoise(self, *states: DenoiseState) -> None:
+        """Returns when one caller's requests are done. Callbacks run here, on its thread, while other calls go on."""
+        for state in states:
+            if state.model.ranks is not None:
+                require_same_request(state.model.ranks, state)
+        withdrawals = map(self.scheduler.accounts.pop, states, repeat(None))
         try:
-            self.add(state)
-            while not state.done:  # This turns once for each callback. Without one, the first wait takes all steps.
-                state.prepare_step()
-                self._queue(state)
-                self._wait_or_drive(state)
-                if ranks is None:
-                    state.call_back()
-                else:
-                    call_back_together(ranks, state)
+            for state in states:
+                self.add(state)
+            # This turns once for each callback. Without one, the first wait takes all steps.
+            while running := [state for state in states if not state.done]:
+                for state in running:
+                    state.prepare_step()
+                self._queue(*running)
+                self._wait_or_drive(running)
+                for state in running:
+                    if state.model.ranks is None:
+                        state.call_back()
+                    else:
+                        call_back_together(state.model.ranks, state)
         finally:
-            self.scheduler.accounts.pop(state, None)  # no function of ours, which a second Ctrl-C could stop
+            list(withdrawals)  # no function or loop of ours, which a second Ctrl-C could stop
             self._lock.wake_waiters()
 
     def add(self, state: DenoiseState) -> None:
         with self._lock.mutex:
             self.scheduler.add(state)
 
-    def step(self, driver: DenoiseState) -> None:
+    def step(self, *drivers: DenoiseState) -> None:
         """Schedules a batch, runs one forward pass and advances every request in it."""
         with self._lock.mutex:
             batch = self.scheduler.schedule()
-        if driver not in batch:  # A newcomer has changed the batch since this thread woke.
+        if set(drivers).isdisjoint(batch):  # A newcomer has changed the batch since this thread woke.
             return
         if cancelled := [state for state in batch if state.notice_cancel()]:
             with self._lock.mutex:
@@ -92,22 +100,25 @@ class Engine:
         """No forward pass runs during the block."""
         return self._lock.paused()
 
-    def _queue(self, state: DenoiseState) -> None:
+    def _queue(self, *states: DenoiseState) -> None:
         with self._lock.mutex:
-            self.scheduler.queue(state, state.tokens, state.batch_key)
+            for state in states:
+                self.scheduler.queue(state, state.tokens, state.batch_key)
 
-    def _wait_or_drive(self, state: DenoiseState) -> None:
-        account = self.scheduler.accounts[state]
+    def _wait_or_drive(self, states: Sequence[DenoiseState]) -> None:
+        accounts = [self.scheduler.accounts[state] for state in states]
         self._lock.wait_or_drive(
-            partial(self.step, state),
-            until=lambda: not account.is_queued,
-            may_drive=lambda: state in self.scheduler.schedule(),
+            partial(self.step, *states),
+            until=lambda: not any(account.is_queued for account in accounts),
+            may_drive=lambda: not set(states).isdisjoint(self.scheduler.schedule()),
         )
         try:
-            if state.error is not None:
-                raise state.error
+            for state in states:
+                if state.error is not None:
+                    raise state.error
         finally:
-            state.error = None  # Its traceback holds the whole batch, which must not wait for the garbage collector.
+            for state in states:
+                state.error = None  # Its traceback holds the whole batch, which must not wait for the collector.
 
     def _advance(self, batch: Sequence[DenoiseState], velocities: Sequence[list[Velocities]]) -> None:
         """A request that needs nothing from its caller is queued again at once, so that caller never wakes."""
@@ -138,5 +149,4 @@ class Engine:
                 state.error = error
         with self._lock.mutex:
             self.scheduler.finish(batch)
-            for state in continuing:
-                self._queue(state)
+            self._queue(*continuing)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from omni_kernels.transfer import send
 from omni_models.cosmos3.inputs import Branch
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.runtime.precision import thread_state
@@ -37,7 +38,7 @@ class DenoiseState:
     guidance: Sequence[GuidanceBranch]  # to steer away from, in the order in which they apply. The text's is last.
     segments: Sequence[SegmentState]  # one for each segment of `main`
     step_cache: StepCache | None
-    cached_text: Cosmos3StateAdapter
+    cached_text: Cosmos3StateAdapter | None  # None if `main` has a window, whose pages hold its text
     steering: Steering
     stats: Stats
     on_step: OnStep | None  # the user's callback, with its pipeline argument filled in
@@ -59,7 +60,7 @@ class DenoiseState:
         timesteps = solver.timesteps[steps]
         self.times: list[float] = timesteps.tolist()
         self._timesteps: Sequence[Tensor] = timesteps.unbind()
-        self._device_timesteps = timesteps.to(device, torch.float32).split(1)
+        self._device_timesteps = send(timesteps.float(), device).split(1)
         self._sigmas: list[float] = solver.sigmas[steps].tolist()
         if skipped:
             for segment in self.segments:
@@ -99,7 +100,8 @@ class DenoiseState:
         if self.main.control_weights:  # They would slow the attention of the others.
             return None
         adapters = None if self.request.lora is None else frozenset(self.request.lora.items())
-        return adapters, self.step.quantized_matmuls, self._thread_state
+        pool = self.main.window and id(self.main.window.pool)
+        return adapters, self.step.quantized_matmuls, self._thread_state, pool
 
     def notice_cancel(self) -> bool:
         """Whether the call was cancelled while its step was queued. That becomes its error."""
@@ -116,9 +118,11 @@ class DenoiseState:
         active = {0: self.main} | {index: self.guidance[index - 1].branch for index in self._scales}
         active |= self._guider_branches()
         branches = {index: _at_latents(branch, self.latents) for index, branch in active.items()}
-        self.cached_text.restore_new(branches)  # only now, so that a branch which is never active costs nothing
+        if self.cached_text is not None:
+            self.cached_text.restore_new(branches)  # only now, so that a branch that is never active costs nothing
 
-        is_quantized = self.model.quantizes_step(number, total, self._device)
+        is_clean = self.main.window is not None and self.main.window.is_clean  # Its K/V is read for long, like text's.
+        is_quantized = not is_clean and self.model.quantizes_step(number, total, self._device)
         timestep = self._device_timesteps[number]
         self.step = Step(list(branches.values()), number, total, self._sigmas[number], timestep, is_quantized)
         self.is_due = self.step_cache.rows_to_compute(self.step) if self.step_cache else [True] * self.step.rows
@@ -182,6 +186,8 @@ class DenoiseState:
         stats.passes_run += self.step.rows - skipped
         stats.passes_skipped += skipped
 
+        if self.cached_text is None:
+            return
         computed = self.cached_text.capture_new()
         read = sum(sum(branch.cache.cached_kv.lengths) for branch in self.step.branches if branch.cache.cached_kv)
         stats.text_tokens_computed += computed

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's `omni_defaults.json`, and what marks it as a robot policy."""
+"""Reads a checkpoint's `omni_defaults.json`, what marks it as a robot policy, and a world model's action statistics."""
 
 from pathlib import Path
 from typing import Any
@@ -6,21 +6,24 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from omni_models.loading.files import CheckpointError, read_optional_json
+from omni_models.cosmos3.variants import WORLD_KEY
+from omni_models.loading.files import CheckpointError, read_json, read_optional_json
 from omni_pipelines.spec.checkpoint import CheckpointDefaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.recipes import DROID_POLICY
 
 DEFAULTS = "omni_defaults.json"
 POLICY_FILES = ("checkpoint.json", "config.json")
+ACTION_STATISTICS = f"{WORLD_KEY}_action_sources/*.json"
 _POLICY_KEYS = {"action_chunk_size": "chunk_size", "conditioning_fps": "fps", "domain_name": "domain_name"}
 
 
 def read_defaults(folder: Path, name: PathLike = "") -> CheckpointDefaults:
     """`name` is the Hub id or the path that the folder was asked for by."""
     path = folder / DEFAULTS
+    found = {"policy": _policy_of(folder, name), "action_statistics": _action_statistics_of(folder)}
     try:
-        return CheckpointDefaults.model_validate({"policy": _policy_of(folder, name)} | read_optional_json(path))
+        return CheckpointDefaults.model_validate(found | read_optional_json(path))
     except ValidationError as error:
         raise CheckpointError(f"{path} is damaged, or from a newer version of this package: {error}") from error
 
@@ -35,6 +38,17 @@ def _policy_of(folder: Path, name: PathLike) -> dict[str, Any] | None:
         is_edge = "edge" in str(root.get("vision_config")) or "edge-policy-droid" in names
         return DROID_POLICY | ({"guidance_interval": (960, 1001)} if is_edge else {}) | policy
     return policy or None
+
+
+def _action_statistics_of(folder: Path) -> dict[str, Any] | None:
+    """The config names one of the files in their folder. Without that file, only normalized actions can be given."""
+    named: Any = read_optional_json(folder / "transformer/config.json")
+    for key in (WORLD_KEY, "conditioning", "normalizer", "source", "artifact_path"):
+        named = named.get(key) if isinstance(named, dict) else None
+    for path in folder.glob(ACTION_STATISTICS):
+        if path.relative_to(folder).as_posix() == named:
+            return {"global": read_json(path).get("global")}
+    return None
 
 
 def published_name(name: PathLike) -> str:

@@ -8,6 +8,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.world_model import WorldModel
+
+IS_WORLD_MODEL = "a world model, as Sim-Bimanual and Sim-Transfer are. Only Cosmos3WorldPipeline runs it."
+IS_NO_WORLD_MODEL = (
+    "no world model. Cosmos3WorldPipeline runs Sim-Bimanual, Sim-Transfer and mini-world. "
+    "Cosmos3VideoPipeline, Cosmos3ActionPipeline and Cosmos3TransferPipeline make videos with the others."
+)
 
 
 class CheckpointDefaults(BaseModel):
@@ -17,11 +24,13 @@ class CheckpointDefaults(BaseModel):
 
     format_version: Literal[1] = 1
     torch_dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    modes: list[Literal["image", "video", "action", "transfer", "edit"]] | None = None  # those that it was trained for
+    modes: list[Literal["image", "video", "action", "transfer", "edit", "world"]] | None = None  # it was trained for
     sizes: list[tuple[int, int]] | None = None  # each (width, height), if it was trained at a few sizes only
     image: dict[str, Any] = {}  # arguments, which override the default recipe's
     video: dict[str, Any] = {}
+    world: dict[str, Any] | None = None
     policy: dict[str, Any] | None = None  # the same for a robot policy. They hold for its `domain_name` alone.
+    action_statistics: dict[str, Any] | None = None  # a world model's, from the file that its config names
     training: dict[str, Any] | None = None  # settings of `train_lora`
     upsampler: str | None = None  # the model that `upsample=True` means, if not its own reasoner
     upsampling: dict[str, Any] = {}  # for a language model: the arguments of its `Upsampler`
@@ -41,27 +50,32 @@ class Checkpoint:
     uses_system_prompt: bool = False
     uses_native_schedule: bool = False
     video_negative_prompt: str | None = ""  # its assets/negative_prompt.json, or None if it has no such file
+    world: WorldModel | None = None  # of a causal checkpoint, which runs in no other mode
     defaults: CheckpointDefaults = field(default_factory=CheckpointDefaults)
 
     @property
     def family(self) -> Literal["base", "edge", "distilled"]:
-        if self.distilled_steps:
+        if self.distilled_steps or self.world:
             return "distilled"
         return "edge" if self.is_edge else "base"
 
     @property
     def trained_modes(self) -> Sequence[str] | None:
-        """None if it may be used for every mode."""
+        """None if it may be used for every mode but that of world models."""
+        if self.world is not None:
+            return ["world"]
         if self.defaults.modes:
             return self.defaults.modes
         return ["image", "video"] if self.distilled_steps else None
 
     def supports(self, mode: str) -> bool:
+        if mode == "world":
+            return self.world is not None
         return self.trained_modes is None or mode in self.trained_modes
 
     def for_any_mode(self) -> "Checkpoint":
         """For work that needs only the VAE."""
-        return replace(self, defaults=self.defaults.model_copy(update={"modes": None}))
+        return replace(self, world=None, defaults=self.defaults.model_copy(update={"modes": None}))
 
     def require_size(self, height: int, width: int) -> None:
         stride = self.spatial_stride

@@ -10,9 +10,10 @@ from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_path
 from omni_pipelines.spec.requests import ImageRequest, Request
 from omni_pipelines.spec.video_requests import TransferRequest, VideoRequest
+from omni_pipelines.spec.world_request import WorldRequest
 
 MODES: dict[str, type[Request]] = {
-    request.kind: request for request in (ImageRequest, VideoRequest, TransferRequest, ActionRequest)
+    request.kind: request for request in (ImageRequest, VideoRequest, TransferRequest, ActionRequest, WorldRequest)
 }
 SETTINGS = {name: setting for request in MODES.values() for name, setting in request.settings().items()}
 SHORT_NAMES = {setting.short_name: name for name, setting in SETTINGS.items() if setting.short_name}

@@ -56,6 +56,7 @@ _NVIDIA_VIDEO = _size(1280, 720) | _sampling(35, 6.0, 10.0) | {"fps": 24.0}
 _EDIT = _sampling(35, 6.0, 5.0) | {"use_system_prompt": True}
 _DIFFUSERS = _sampling(35, 6.0, "scheduler")
 _TRANSFER = {"fps": 24.0, "control_guidance": 1.0, "use_system_prompt": True}
+_WORLD = {"num_inference_steps": 4, "fps": 30.0, "num_frames": 121}
 
 RECIPES = {
     "nvidia": Recipe(
@@ -78,6 +79,7 @@ RECIPES = {
             "video": _NVIDIA_VIDEO | _NO_SYSTEM | {"num_frames": 189},
             "action": _sampling(30, 1.0, 10.0) | _NO_SYSTEM | {"fps": 24.0, "resolution_tier": 256},
             "transfer": _NVIDIA_VIDEO | _TRANSFER | {"num_video_frames_per_chunk": 93},
+            "world": _WORLD,
         },
         family_defaults={
             "edge": {"image": _size(640, 640), "video": _size(832, 480) | {"num_frames": 121}},
@@ -111,6 +113,7 @@ RECIPES = {
             "video": _DIFFUSERS | _size(1280, 720) | {"fps": 24.0, "num_frames": 189},
             "action": _DIFFUSERS | {"fps": 24.0, "resolution_tier": 480},
             "transfer": _DIFFUSERS | _size(1280, 720) | _TRANSFER | _NO_METADATA,
+            "world": _WORLD,  # diffusers has no such mode.
         },
         family_defaults={},
         control_defaults={},

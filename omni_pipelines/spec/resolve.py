@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from omni_pipelines.spec.action_request import action_mode_for
 from omni_pipelines.spec.arguments import Arguments
-from omni_pipelines.spec.checkpoint import Checkpoint
+from omni_pipelines.spec.checkpoint import IS_NO_WORLD_MODEL, IS_WORLD_MODEL, Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.guiders import read_guider
 from omni_pipelines.spec.limits import limit
@@ -89,11 +89,14 @@ def resolve(
         defaults["num_inference_steps"] = len(_Levels.check({"sigmas": given["sigmas"]}).sigmas)
     if input_video is not None and mode in ("image", "video"):
         defaults |= _like_the_input(mode, input_video, given, checkpoint)
+    elif input_video is not None and mode == "world":
+        if "fps" not in given and input_video.fps:
+            defaults["fps"] = input_video.fps
     elif input_video is not None and recipe.follows_input:
         defaults |= _suited_to(input_video, recipe, given, checkpoint)
-    if "controls" in given and recipe.attends_per_control:
+    if mode == "transfer" and "controls" in given and recipe.attends_per_control:
         defaults |= _equal_weights(given["controls"])
-    if issubclass(request_class, Sized):
+    if issubclass(request_class, Shape):
         given = with_size_in_pixels(mode, given, checkpoint, input_video)
     merged = defaults | given | _set_by_guider(given)
     if "negative_prompt" not in merged and mode in recipe.checkpoint_negative_modes:
@@ -170,10 +173,8 @@ def with_size_in_pixels(
 
 def _stated_defaults(mode: str, recipe: Recipe, checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
     """Each source below overrides those before it."""
-    if not checkpoint.supports(mode):
-        trained = " and ".join(checkpoint.trained_modes or ())
-        raise ValueError(f"This checkpoint was trained for {trained} only, not for {mode}.")
-
+    if checkpoint is not _UNKNOWN_CHECKPOINT:
+        _require_mode(checkpoint, mode)
     defaults: dict[str, Any] = {"use_system_prompt": checkpoint.uses_system_prompt}
     defaults |= recipe.defaults[mode]
     defaults |= recipe.family_defaults.get(checkpoint.family, {}).get(mode, {})
@@ -181,9 +182,27 @@ def _stated_defaults(mode: str, recipe: Recipe, checkpoint: Checkpoint, given: M
         if not checkpoint.supports("edit"):
             raise ArgumentError(_CANNOT_FOLLOW_INSTRUCTIONS)
         defaults |= recipe.defaults["edit"]
+    if mode == "world":
+        return _world_defaults(defaults, checkpoint, given)
     if recipe is RECIPES[DEFAULT_RECIPE]:
         defaults |= _policy_defaults(checkpoint, given) if mode == "action" else getattr(checkpoint.defaults, mode, {})
     return defaults | _fixed_by_distillation(checkpoint)
+
+
+def _require_mode(checkpoint: Checkpoint, mode: str) -> None:
+    if checkpoint.supports(mode):
+        return
+    if checkpoint.world is not None or mode == "world":
+        raise ValueError(f"This checkpoint is {IS_WORLD_MODEL if checkpoint.world else IS_NO_WORLD_MODEL}")
+    trained = " and ".join(checkpoint.trained_modes or ())
+    raise ValueError(f"This checkpoint was trained for {trained} only, not for {mode}.")
+
+
+def _world_defaults(recipes: dict[str, Any], checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = recipes | (checkpoint.world.defaults if checkpoint.world else {}) | (checkpoint.defaults.world or {})
+    if "actions" in given or "controls" in given:  # They give the length.
+        del defaults["num_frames"]
+    return defaults
 
 
 def _is_instruction(given: Mapping[str, Any]) -> bool:

@@ -35,14 +35,18 @@ def test_a_dtype_for_each_component(folder_of, ours):
 @pytest.mark.parametrize(
     ("file", "marks", "named"),
     [
-        ("transformer/config.json", {"cosmos3_nano_sim_bimanual": {"chunk_size": 2}}, "Sim-Bimanual"),
+        (
+            "transformer/config.json",
+            {"cosmos3_nano_sim_bimanual": {"chunk_size": 2}},
+            "cosmos3_nano_sim_bimanual.*conditioning",
+        ),
         ("transformer/config.json", {"cosmos_dreams": {}}, "Sim-Transfer"),
         ("transformer/config.json", {"cosmos3_nano_sim_auto": {}, "multiview": {}}, "Sim-Auto"),
         ("transformer/config.json", {"backbone_type": "cosmos3_multiview"}, "Transfer-Auto"),
         ("transformer/config.json", {"video_temporal_causal": True}, "video_temporal_causal"),
         ("transformer/config.json", {"joint_attn_implementation": "three_way"}, "three_way"),
         ("transformer/config.json", {"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
-        ("model_index.json", {"_class_name": "Cosmos3NanoSimTransferPipeline"}, "Sim-Transfer"),
+        ("model_index.json", {"_class_name": "Cosmos3NanoSimTransferPipeline"}, "SimTransfer.*lacks"),
         ("model_index.json", {"_class_name": "Cosmos3FuturePipeline"}, "Cosmos3FuturePipeline, which is not"),
     ],
 )

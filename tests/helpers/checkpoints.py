@@ -47,6 +47,31 @@ SHAPES = {
 SHAPES |= {f"hearing-{family}": SHAPES[family] | SOUND for family in ("nano", "edge")}
 SOUND_ENCODER = {"enc_dim": 4, "enc_intermediate_dim": 8, "enc_num_blocks": 1, "enc_latent_dim": 8}
 
+WORLD_SIGMAS = [1.0, 15 / 16, 5 / 6, 5 / 8]
+WORLD_STATISTICS = "cosmos3_nano_sim_bimanual_action_sources/statistics.json"
+WORLD_DOMAINS = {"agibotworld": 15, "camera_pose": 2, "hand_pose": 3, "abc_yam": 16}
+WORLDS = {  # with windows so short that they slide within a few chunks
+    "bimanual": {
+        "chunk_size": 2,
+        "window_frames": 5,
+        "sink_frames": 1,
+        "conditioning": {
+            "schema_version": 5,
+            "action_tokens_per_frame": 4,
+            "default_embodiment": "agibotworld",
+            "embodiments": {name: {"domain_id": id, "input_action_dim": 59} for name, id in WORLD_DOMAINS.items()},
+            "layout": {"id": "unified_v1"},
+            "normalizer": {"method": "global_asinh_unified_v1", "source": {"artifact_path": WORLD_STATISTICS}},
+        },
+    },
+    "sim-transfer": {
+        "chunk_size": 1,
+        "window_frames": 4,
+        "sink_frames": 1,
+        "conditioning": {"mode": "control_video", "hints": ["edge", "blur", "depth", "seg"], "no_eviction": True},
+    },
+}
+
 
 def make_tokenizer():
     tokenizer = Tokenizer(models.BPE())
@@ -78,6 +103,8 @@ def make_vae(**overrides):
 
 
 def write_checkpoint(folder, family):
+    if family in WORLDS:
+        return write_world_checkpoint(folder, family)
     torch.manual_seed(len(family))
     tokenizer = make_tokenizer()
     transformer = perturbed(diffusers.Cosmos3OmniTransformer(**TINY | SHAPES[family], vocab_size=len(tokenizer)))
@@ -92,6 +119,28 @@ def write_checkpoint(folder, family):
     flags = {"default_use_system_prompt": family != "edge", "use_native_flow_schedule": family == "edge"}
     parts = (transformer, tokenizer, make_vae(), scheduler, sound)
     diffusers.Cosmos3OmniPipeline(*parts, enable_safety_checker=False, **flags).save_pretrained(folder)
+    return folder
+
+
+def write_world_checkpoint(folder, family):
+    """Nano's layers under a causal checkpoint's config. Sim-Transfer has no action head."""
+    torch.manual_seed(len(family))
+    tokenizer, takes_actions = make_tokenizer(), family == "bimanual"
+    head = {"action_gen": True, "action_dim": 64} if takes_actions else {}
+    transformer = perturbed(diffusers.Cosmos3OmniTransformer(**TINY | head, vocab_size=len(tokenizer)))
+    parts = (transformer, tokenizer, make_vae(), diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True))
+    diffusers.Cosmos3OmniPipeline(*parts, None, enable_safety_checker=False).save_pretrained(folder)
+
+    sampler = {"sample_type": "sde", "num_train_timesteps": 1000, "t_list": WORLD_SIGMAS}
+    block = {"schema_version": 1, "attention_mode": "three_way", "fixed_step_sampler_config": sampler} | WORLDS[family]
+    marks = {"joint_attn_implementation": "three_way", "video_temporal_causal": True}
+    edit_json(folder / "transformer/config.json", cosmos3_nano_sim_bimanual=block, **marks)
+    kind = "Bimanual" if takes_actions else "Transfer"
+    edit_json(folder / "model_index.json", _class_name=f"Cosmos3NanoSim{kind}Pipeline")
+    if takes_actions:
+        statistics = {"q01": (-0.5 - torch.rand(59)).tolist(), "q99": (0.2 + torch.rand(59)).tolist()}
+        (folder / WORLD_STATISTICS).parent.mkdir()
+        (folder / WORLD_STATISTICS).write_text(json.dumps({"global": statistics}))
     return folder
 
 

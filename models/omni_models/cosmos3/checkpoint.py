@@ -8,6 +8,7 @@ from torch import nn
 
 from omni_models.cosmos3.community import refuse_by_files, refuse_by_tensors
 from omni_models.cosmos3.config import Cosmos3Config
+from omni_models.cosmos3.variants import CAUSAL_MARKS, WORLD_KEY
 from omni_models.layers.sublayer import Sublayer
 from omni_models.loading.adapters import adapter_names
 from omni_models.loading.files import WeightFiles, checking, read_json, staged_weights, write_json, write_weights
@@ -86,6 +87,10 @@ def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> Non
     config = model.spec.model_dump()
     if not config["quantization_config"]:
         del config["quantization_config"]
+    if model.spec.is_causal:
+        config |= CAUSAL_MARKS
+    else:
+        del config[WORLD_KEY]
     with staged_weights(folder) as aside:
         write_weights(aside, {COSMOS3_KEYS.published(name): x for name, x in weights.items()}, max_shard_size)
         write_json(aside / model.config_name, {"_class_name": PUBLISHED_CLASS, **config})

@@ -42,6 +42,7 @@ class Cosmos3Config(BaseModel):
     action_dim: PositiveInt | None = None
     num_embodiment_domains: PositiveInt = 32
     quantization_config: dict[str, Any] | None = None
+    cosmos3_nano_sim_bimanual: dict[str, Any] | None = None  # Every causal checkpoint has it, Sim-Transfer too.
 
     @model_validator(mode="before")
     @classmethod
@@ -65,6 +66,10 @@ class Cosmos3Config(BaseModel):
     @property
     def is_edge(self) -> bool:
         return self.hidden_act == "relu2"
+
+    @property
+    def is_causal(self) -> bool:
+        return self.cosmos3_nano_sim_bimanual is not None
 
     def allows_fp8_matmuls(self, step: int, steps: int) -> bool:
         """An FP8 checkpoint may ask for 16-bit activations in its first and last steps."""

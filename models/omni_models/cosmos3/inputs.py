@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from omni_models.cosmos3.windows import Window
 from omni_models.layers.attention import KV
 from omni_models.layers.rope import Rope
 from omni_models.layers.tensors import join
@@ -139,6 +140,7 @@ class Branch:
     # For transfer: a weight for each control, which is every segment but the last. The weights sum to 1.
     control_weights: tuple[float, ...] = ()
     skipped_layers: frozenset[int] = frozenset()  # of the generation tower, for skip-layer guidance
+    window: Window | None = None  # for a causal checkpoint: the pages of one sample, which hold its text's K/V too
 
     @property
     def batch(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from omni_kernels.transfer import send
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.inputs import Geometry
 from omni_models.layers.rope import Rope, build_rope, interleaved_axes, rope_frequencies
@@ -37,7 +38,7 @@ def media_rope(
 def _offsets(config: Cosmos3Config, geometry: Geometry) -> Tensor:
     times, rows, columns = (torch.arange(size, dtype=torch.float32) for size in token_grid(config, geometry))
     times += geometry.first_frame
-    if config.enable_fps_modulation and len(times) > 1:
+    if config.is_causal or (config.enable_fps_modulation and len(times) > 1):  # A causal pass may have any one frame.
         times = times / geometry.rate * (config.base_fps / geometry.stride)
     return torch.cartesian_prod(times, rows, columns)
 
@@ -45,4 +46,4 @@ def _offsets(config: Cosmos3Config, geometry: Geometry) -> Tensor:
 def _tables(config: Cosmos3Config, positions: Tensor, device: torch.device) -> Rope:
     frequencies = rope_frequencies(config.head_dim, config.rope_theta)
     axes = interleaved_axes(len(frequencies), config.rope_axes_dim)
-    return build_rope(positions.to(device), frequencies.to(device), axes.to(device))
+    return build_rope(send(positions, device), send(frequencies, device), send(axes, device))

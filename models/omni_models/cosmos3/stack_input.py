@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from omni_models.cosmos3.inputs import Layers
 from omni_models.cosmos3.media_attention import BranchRows, media_attends
+from omni_models.cosmos3.windows import Window, paged_rows, window_attends
 from omni_models.layers.attend import Attend
 from omni_models.layers.rope import Rope
 from omni_models.layers.tensors import join
@@ -20,6 +21,11 @@ class StackInput(NamedTuple):
     branches: Sequence[BranchRows]
     attention_backend: str | None = None
     quantized_matmuls: bool = False
+    windows: Sequence[Window] = ()  # for a causal checkpoint, in place of `text`: one for each branch
+
+    @property
+    def wants_only_kv(self) -> bool:
+        return bool(self.windows) and all(window.is_clean for window in self.windows)
 
     @property
     def has_control_weights(self) -> bool:
@@ -37,6 +43,9 @@ class StackInput(NamedTuple):
         return (layer for index, layer in enumerate(layers) if index not in skipped)
 
     def attends(self) -> list[Attend]:
+        if self.windows:
+            rows = paged_rows(self.windows)
+            return window_attends(self.windows, rows, rows.slots)
         return media_attends(self.text, self.branches, self.attention_backend)
 
     def per_row(self, tokens: Tensor) -> Sequence[Tensor]:

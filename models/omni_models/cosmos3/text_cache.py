@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from omni_models.cosmos3 import positions
+from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.inputs import (
     Branch,
     Layers,
@@ -15,6 +16,8 @@ from omni_models.cosmos3.inputs import (
     text_lengths,
 )
 from omni_models.cosmos3.prefill import TextTower
+from omni_models.cosmos3.windows import Window
+from omni_models.layers.rope import Rope
 
 
 def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[TextKV, MediaTables]]:
@@ -43,6 +46,15 @@ def fill_caches(tower: TextTower, branches: Sequence[Branch]) -> list[tuple[Text
         if index in missing:
             branch.cache.known = {text: computed[index][text] for text in missing[index]}
     return filled
+
+
+def window_rope(config: Cosmos3Config, branch: Branch, window: Window) -> Rope:
+    """A branch with a window has its text's K/V in pages, so its cache holds only the tables."""
+    if branch.cache.cached_freqs_gen is None:
+        geometries = [segment.geometry for segment in branch.segments]
+        rope = positions.media_rope(config, [window.text_length], geometries, branch.segments[0].latents.device)
+        branch.cache.cached_freqs_gen = MediaTables(rope, (window.text_length, branch.layout))
+    return branch.cache.cached_freqs_gen.rope
 
 
 def _require_valid_cache(branch: Branch) -> None:

@@ -23,12 +23,14 @@ from omni_models.cosmos3.media_attention import BranchRows, if_approximate
 from omni_models.cosmos3.parallel import require_divisible, run_across_ranks
 from omni_models.cosmos3.prefill import TextTower
 from omni_models.cosmos3.stack_input import StackInput
-from omni_models.cosmos3.text_cache import fill_caches
+from omni_models.cosmos3.text_cache import fill_caches, window_rope
+from omni_models.cosmos3.variants import WORLD_KEY
+from omni_models.cosmos3.windows import store_clean
 from omni_models.layers.attend import Attend
 from omni_models.layers.decoder import decoder_stack, run_layers
 from omni_models.layers.linear import Linear
 from omni_models.layers.norms import RMSNorm
-from omni_models.layers.rope import Rope
+from omni_models.layers.rope import join_ropes
 from omni_models.layers.tensors import join
 from omni_models.loading.files import chosen_dtype, locate
 from omni_models.loading.keys import COSMOS3_KEYS
@@ -54,7 +56,7 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
     def __init__(self, **config: Any) -> None:
         super().__init__()
         self.spec = spec = Cosmos3Config(**config)
-        self.register_to_config(**spec.model_dump(exclude={"quantization_config"}))
+        self.register_to_config(**spec.model_dump(exclude={"quantization_config", WORLD_KEY}))
         self.step_cache: Any = None  # Pipelines read this setting. Each run keeps its own history.
         self.text_source: WeightStream | None = None  # with `low_memory`
         self.graph_runner: StackGraphRunner | None = None  # with `compile` or CUDA graphs
@@ -125,28 +127,35 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
         self, branches: Sequence[Branch], timesteps: Tensor, *, quantized_matmuls: bool = False
     ) -> StackInput:
         """Brings each cache up to date and embeds the media. With full caches, nothing is read from the device."""
-        cached = fill_caches(self._text_tower(), branches)
-        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)
-        time = time[:, None, None].to(self.dtype)  # [rows, frames, tokens, width], to broadcast
-        time = time.expand(sum(branch.batch for branch in branches), -1, -1, -1)
+        if windows := [branch.window for branch in branches if branch.window is not None]:
+            rope = join_ropes([window_rope(self.spec, *pair) for pair in zip(branches, windows, strict=True)])
+            rows = [BranchRows(((0, 0),), self.tokens_per_row(branch), ()) for branch in branches]
+            return StackInput(self._embed_all(branches, timesteps), rope, (), rows, None, quantized_matmuls, windows)
 
-        groups = alike_branches(branches)
-        times = time.split([sum(branch.batch for branch in group) for group in groups])
-        tokens = [self._embed_group(group, own_time) for group, own_time in zip(groups, times, strict=True)]
+        cached = fill_caches(self._text_tower(), branches)
         rows = [
             BranchRows(text.spans, self.tokens_per_row(branch), branch.control_weights, branch.skipped_layers).shifted(
                 text.offset
             )
             for branch, (text, _) in zip(branches, cached, strict=True)
         ]
-        ropes = [tables.rope for _, tables in cached]
-        rope = Rope(join([rope.cos for rope in ropes]), join([rope.sin for rope in ropes]))
+        rope = join_ropes([tables.rope for _, tables in cached])
         first_text, _ = cached[0]
         all_text = first_text.whole or first_text.layers
-        return StackInput(join(tokens), rope, all_text, rows, self.attention_backend, quantized_matmuls)
+        tokens = self._embed_all(branches, timesteps)
+        return StackInput(tokens, rope, all_text, rows, self.attention_backend, quantized_matmuls)
+
+    def _embed_all(self, branches: Sequence[Branch], timesteps: Tensor) -> Tensor:
+        time = self.time_embedder(timesteps.float() * self.spec.timestep_scale)
+        time = time[:, None, None].to(self.dtype)  # [rows, frames, tokens, width], to broadcast
+        time = time.expand(sum(branch.batch for branch in branches), -1, -1, -1)
+
+        groups = alike_branches(branches)
+        times = time.split([sum(branch.batch for branch in group) for group in groups])
+        return join([self._embed_group(group, own_time) for group, own_time in zip(groups, times, strict=True)])
 
     def _gen_stack(self, inputs: StackInput) -> Tensor:
-        """The generation tower and its final norm. It changes nothing, so a failed pass can simply be run again."""
+        """The generation tower and its final norm. It writes only a window's own pages, so it can be run again."""
         skipped = inputs.skipped_layers
         if len(set(skipped)) == 1:
             return self._run_tower(inputs)
@@ -166,6 +175,8 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
     def _run_layers(self, inputs: StackInput, attends: list[Attend]) -> Tensor:
         if self.graph_runner is not None and self.graph_runner.takes(self.gen_layers, inputs, attends):
             return self.graph_runner(self.gen_layers, inputs, attends)
+        if inputs.wants_only_kv:
+            return store_clean(self.gen_layers, inputs.hidden_states, inputs.rope, attends)
         layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         return run_layers(

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+WORLD_KEY = "cosmos3_nano_sim_bimanual"  # the block in the config of a causal checkpoint
+CAUSAL_MARKS = {"joint_attn_implementation": "three_way", "video_temporal_causal": True}
+WORLD_CLASSES = ("Cosmos3NanoSimBimanualPipeline", "Cosmos3NanoSimTransferPipeline")
+
 # The marks are those that vLLM-Omni reads. Sim-Auto has Transfer-Auto's too, so it comes first.
 _VARIANT_OF_KEY = {
     "cosmos3_nano_sim_auto": "Sim-Auto",
-    "cosmos3_nano_sim_bimanual": "Sim-Bimanual or Sim-Transfer",
-    "cosmos_dreams": "Sim-Bimanual or Sim-Transfer",
     "multiview": "Transfer-Auto",
 }
 _VARIANT_OF_CLASS = {
     "Cosmos3NanoSimAutoPipeline": "Sim-Auto",
-    "Cosmos3NanoSimBimanualPipeline": "Sim-Bimanual",
-    "Cosmos3NanoSimTransferPipeline": "Sim-Transfer",
     "Cosmos3MultiviewPipeline": "Transfer-Auto",
 }
 _PIPELINE_CLASSES = {
@@ -37,7 +37,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "mrope"),
     "mrope_interleaved": (True,),
 }
-_OTHER_ATTENTION = "Its attention is causal in time or spans several cameras, which omni-pipelines does not implement"
+_OTHER_ATTENTION = "Its attention spans several cameras, which omni-pipelines does not implement"
 
 
 def require_implemented(config: Mapping[str, Any]) -> None:
@@ -47,8 +47,12 @@ def require_implemented(config: Mapping[str, Any]) -> None:
         variants.append("Transfer-Auto")
     if variants:
         raise ValueError(f"it is a Cosmos3 {variants[0]} checkpoint. {_OTHER_ATTENTION}")
+    is_causal = config.get(WORLD_KEY) is not None
+    if config.get("cosmos_dreams") is not None and not is_causal:
+        raise ValueError("it is an early export of Sim-Bimanual or Sim-Transfer (cosmos_dreams). Get the current one")
+    implemented = _IMPLEMENTED | {key: (value,) for key, value in CAUSAL_MARKS.items() if is_causal}
     stated = {**config, **(config.get("rope_scaling") or {})}
-    for key, values in _IMPLEMENTED.items():
+    for key, values in implemented.items():
         if stated.get(key) not in (None, *values):
             raise ValueError(f"`{key}` is {stated[key]!r}, and omni-pipelines implements only {values[0]!r}")
 
@@ -59,6 +63,6 @@ def fault_of_pipeline_class(name: str) -> str | None:
         return f"holds a Cosmos3 {_VARIANT_OF_CLASS[name]} checkpoint ({name}). {_OTHER_ATTENTION}."
     if not name.startswith("Cosmos3"):
         return f"holds a {name}, not a Cosmos3 pipeline."
-    if name not in _PIPELINE_CLASSES:
+    if name not in (*_PIPELINE_CLASSES, *WORLD_CLASSES):
         return f"holds a {name}, which is not a kind of Cosmos3 that this version of omni-pipelines knows."
     return None

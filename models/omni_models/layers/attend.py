@@ -47,7 +47,7 @@ class PrefixAttention(NamedTuple):
 
 
 class PagedAttention(NamedTuple):
-    """Stores the new K/V in its pages, and then attends to the pages alone. The text engine uses this."""
+    """Stores the new K/V in its pages, and then attends to the pages alone. The text engine and worlds use this."""
 
     pages: Tensor  # [2, pages, page_size, kv_heads, head_dim]
     rows: kernels.PagedRows | kernels.FixedRows
@@ -56,11 +56,14 @@ class PagedAttention(NamedTuple):
     sources: Tensor | None = None  # In a padded batch, the token whose K/V each one stores. Padding repeats the first.
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, fp8_scale: Tensor | None) -> Tensor:
-        new_kv = torch.stack([k, v])
+        self.store((k, v))
+        return quantized(kernels.paged_attention(q, self.pages[0], self.pages[1], self.rows), fp8_scale)
+
+    def store(self, kv: tuple[Tensor, ...]) -> None:
+        new_kv = torch.stack(kv)
         if self.sources is not None:
             new_kv = new_kv[:, self.sources]
         self.pages[:, self.own_pages, self.own_offsets] = new_kv
-        return quantized(kernels.paged_attention(q, self.pages[0], self.pages[1], self.rows), fp8_scale)
 
 
 def quantized(mixed: Tensor, fp8_scale: Tensor | None) -> Tensor:

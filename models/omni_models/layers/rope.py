@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from omni_models.layers.tensors import join
+
 
 class Rope(NamedTuple):
     cos: Tensor  # float32 [tokens, head_dim / 2]
     sin: Tensor
+
+
+def join_ropes(ropes: Sequence[Rope]) -> Rope:
+    return Rope(join([rope.cos for rope in ropes]), join([rope.sin for rope in ropes]))
 
 
 def rope_frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None = None) -> Tensor:

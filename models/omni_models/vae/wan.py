@@ -30,6 +30,11 @@ def _statistics(vae: AutoencoderKLWan, like: Tensor) -> tuple[Tensor, Tensor]:
     return mean.view(-1, 1, 1, 1), 1 / std.view(-1, 1, 1, 1)
 
 
+def _normalize(vae: AutoencoderKLWan, raw: Tensor) -> Tensor:
+    mean, inverse_std = _statistics(vae, raw)
+    return ((raw - mean) * inverse_std).float()
+
+
 def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     mean, inverse_std = _statistics(vae, latents)
     return latents / inverse_std + mean
@@ -200,5 +205,33 @@ def encode_video(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
         chunks = pixels[:, :, :frames].tensor_split(list(range(1, frames, chunk_frames)), 2)
         wan_pass = WanPass(vae)
         raw = torch.cat([wan_pass.encode(chunk.to(weight), last=chunk is chunks[-1]) for chunk in chunks], 2)
-    mean, inverse_std = _statistics(vae, raw)
-    return ((raw - mean) * inverse_std).float()
+    return _normalize(vae, raw)
+
+
+@apply_forward_hook
+@torch.no_grad()
+def decode_chunk(vae: AutoencoderKLWan, latents: Tensor, earlier: WanPass | None) -> tuple[Tensor, WanPass]:
+    """The next [1, channels, frames, h, w] of a video to float32 [frames, 3, height, width] in -1..1.
+
+    Also returns the `earlier` of the chunk after it. The one that was given stays as it is.
+    """
+    wan_pass = _going_on_from(vae, earlier)
+    raw = _denormalize(vae, latents.to(_plain_weight(wan_pass.vae)))
+    parts = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
+    pixels = torch.cat([wan_pass.decode(part, last=False)[0] for part in parts], 1)
+    return _as_pixels(pixels.transpose(0, 1)), wan_pass.fork()  # A fork leaves the laid-out weights behind.
+
+
+@apply_forward_hook
+@torch.no_grad()
+def encode_chunk(vae: AutoencoderKLWan, pixels: Tensor, earlier: WanPass | None) -> tuple[Tensor, WanPass]:
+    """The reverse of `decode_chunk`, from [1, 3, frames, height, width]. The first chunk is one frame."""
+    wan_pass = _going_on_from(vae, earlier)
+    raw = wan_pass.encode(pixels.to(_plain_weight(wan_pass.vae)), last=False)
+    return _normalize(vae, raw), wan_pass.fork()
+
+
+def _going_on_from(vae: AutoencoderKLWan, earlier: WanPass | None) -> WanPass:
+    if _needs_own_methods(vae):
+        raise ValueError("A VAE with tiling or replaced methods cannot take a video a chunk at a time, as worlds do.")
+    return WanPass(_fast(vae)) if earlier is None else earlier.fork()

@@ -31,6 +31,13 @@ class WanPass:
         self._is_first_chunk = True
         self._is_last_chunk = False
 
+    def fork(self) -> "WanPass":
+        """A pass that goes on from here. The history's tensors are never written to, so the two share them."""
+        other = WanPass(self.vae)
+        other._history = dict(self._history)
+        other._is_first_chunk = self._is_first_chunk
+        return other
+
     def decode(self, latents: Tensor, *, last: bool) -> Tensor:
         """Raw latents [batch, channels, frames, h, w] to pixels [batch, 3, frames, height, width], not clamped."""
         decoder = self.vae.decoder

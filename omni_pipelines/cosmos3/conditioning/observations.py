@@ -67,17 +67,21 @@ def encode_observations(
     """
     stride = context.checkpoint.spatial_stride
     height, width = sizes.content
-    below, right = sizes.canvas[0] - height, sizes.canvas[1] - width
-    padding = "reflect" if below < height and right < width else "replicate"
-
     encoded = []
     for video in videos:
         frames = [_resize(request, sizes, frame) for frame in islice(video.frames(), count)]
         frames += frames[-1:] * (count - len(frames))
-        pixels = F.pad(torch.cat(frames, 1), (0, right, 0, below), padding)
+        pixels = on_canvas(torch.cat(frames, 1), sizes.canvas)
         latents = encode_video(context.vae, pixels[None])
         encoded.append(latents[..., : max(1, height // stride), : max(1, width // stride)])
     return torch.cat(request.per_sample(encoded))
+
+
+def on_canvas(pixels: Tensor, canvas: tuple[int, int]) -> Tensor:
+    """Pads [3, frames, height, width] below and to the right."""
+    height, width = pixels.shape[-2:]
+    below, right = canvas[0] - height, canvas[1] - width
+    return F.pad(pixels, (0, right, 0, below), "reflect" if below < height and right < width else "replicate")
 
 
 def _resize(request: ActionRequest, sizes: ObservationSizes, frame: Tensor) -> Tensor:

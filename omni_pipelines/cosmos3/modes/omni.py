@@ -36,6 +36,8 @@ class CosmosActionCondition(diffusers.CosmosActionCondition):
 class Cosmos3OmniPipeline(Cosmos3Pipeline):
     """Change a script's import to this class and it gives the same numbers, sooner."""
 
+    _loads_world_models = False
+
     @with_hints
     def __call__(
         self,

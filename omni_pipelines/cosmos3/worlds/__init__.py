@@ -1,0 +1,1 @@
+"""Causal world models: their inputs, the rollout of one chunk after another, and the `World` that users step."""
