@@ -11,7 +11,7 @@ import torch
 import tyro
 from torch import Tensor
 
-from benchmarks import configs, decoding, denoising, qwen, text
+from benchmarks import configs, decoding, denoising, qwen, text, worlds
 from benchmarks.batch import batch_row
 from benchmarks.captions import caption_of_length
 from benchmarks.comparison import compare
@@ -26,7 +26,7 @@ from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES
 
 _ON_MINI = {"batch": batch_row, "threads": threads_row, "serve": serve_row, "plan": plan_row}
-ROWS = (*denoising.ROWS, *decoding.ROWS, *_ON_MINI, "edit", "mixed", "train", *text.ROWS, *qwen.ROWS)
+ROWS = (*denoising.ROWS, *decoding.ROWS, *_ON_MINI, "edit", "mixed", "train", *worlds.ROWS, *text.ROWS, *qwen.ROWS)
 
 
 def _edit(cold: Cosmos3ImagePipeline, repeats: int) -> bool:
@@ -86,6 +86,8 @@ def main(
             return _edit(quarter().ours, repeats)
         if name == "train":
             return train_row(quarter(), repeats)
+        if name in worlds.ROWS:
+            return worlds.ROWS[name](worlds.as_world_model(quarter().ours), repeats)
         if name == "mixed":
             return mixed_row(quarter().ours, repeats)
         return {**_ON_MINI, **text.ROWS, **qwen.ROWS}[name](repeats)

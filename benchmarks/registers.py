@@ -65,6 +65,9 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
         row = kernels.PagedRow(0, queries, queries, [1] * page_count)
         return call(kernels.paged_attention, q[:queries], pages, pages, kernels.PagedRows([row], 32, cpu))
 
+    frames = empty(2, 394, *pages.shape[2:])  # A world's page is a frame, here of 832x480 with four actions.
+    window = kernels.PagedRows([kernels.PagedRow(0, 3, 3, [1], block=3)], 394, cpu)
+
     def dense_backend(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         return q, torch.empty(1, q.shape[2], q.shape[1])
 
@@ -81,6 +84,7 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
         "paged decode": paged(1, 1),
         "paged decode, split keys": paged(1, 64),
         "paged prefill": paged(3, 1),
+        "paged frames": call(kernels.paged_attention, q[:3], frames, frames, window),
         "experts": call(kernels.grouped_linear, x, empty(128, 64, config.hidden_size), torch.zeros(128).long()),
     }
     for eight_bits in (torch.int8, FP8) if capability >= 89 else (torch.int8,):

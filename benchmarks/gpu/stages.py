@@ -19,7 +19,9 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
     "kernel-timings": kernels.timings,
     "mini": checks.mini,
     "images": partial(nano.rows, nano.IMAGES),
-    "pipeline-checks": lambda _: checks.tests("launch_checks.py", "pipeline_checks.py", "guidance_checks.py"),
+    "pipeline-checks": lambda _: checks.tests(
+        "launch_checks.py", "pipeline_checks.py", "guidance_checks.py", "world_checks.py"
+    ),
     "text-checks": lambda _: checks.tests("text_checks.py"),
     "training-checks": lambda _: checks.tests("training_checks.py"),
     "clips": partial(nano.rows, nano.CLIPS),

@@ -75,7 +75,7 @@ def warn_if_untrained(request: Request, checkpoint: Checkpoint, height: int, wid
 def untrained_aspects(
     mode: str, checkpoint: Checkpoint, height: int, width: int, num_frames: int, *, has_image: bool
 ) -> Iterator[str]:
-    family, is_video = checkpoint.family, num_frames > 1
+    family, is_video = checkpoint.family, num_frames > 1 or mode == "world"
     only_sizes = checkpoint.defaults.sizes
     if only_sizes and (width, height) not in only_sizes:
         yield "other sizes than " + " and ".join(f"{columns}x{rows}" for columns, rows in only_sizes)
@@ -93,5 +93,5 @@ def untrained_aspects(
         yield f"more than {longest} frames at this size"
     if family == "edge" and mode == "transfer":
         yield "transfer"
-    if family == "distilled" and is_video and not has_image:
+    if family == "distilled" and num_frames > 1 and not has_image:
         yield "video without a first image"

@@ -38,7 +38,7 @@ def media_rope(
 def _offsets(config: Cosmos3Config, geometry: Geometry) -> Tensor:
     times, rows, columns = (torch.arange(size, dtype=torch.float32) for size in token_grid(config, geometry))
     times += geometry.first_frame
-    if config.is_causal or (config.enable_fps_modulation and len(times) > 1):  # A causal pass may have any one frame.
+    if config.enable_fps_modulation and (len(times) > 1 or config.is_causal):  # A causal pass may have any one frame.
         times = times / geometry.rate * (config.base_fps / geometry.stride)
     return torch.cartesian_prod(times, rows, columns)
 

@@ -65,11 +65,11 @@ class WorldPlan(Plan[WorldRequest]):
 
     def control_pixels(self, frames: Sequence[Tensor]) -> Tensor:
         """The VAE's input for these frames of the control, which are stretched as in training."""
-        (name,) = self.request.controls or ()
-        resized = []
+        (name,) = self.request.controls or {}
+        mode = _CONTROL_FILTERS.get(name, "nearest")
+        resized: list[Tensor] = []
         for frame in frames:
             _require_shape(frame.shape[1:], self.size)
-            mode = _CONTROL_FILTERS.get(name, "nearest")
             resized += F.interpolate(frame[None].float(), self.size, mode=mode, antialias=mode != "nearest")
         return as_vae_input(resized).clamp(-1, 1)
 

@@ -12,12 +12,15 @@ import pytest
 import torch
 
 from omni_pipelines import ArgumentError, Cosmos3WorldPipeline, LimitError, UnsafeContentError, read_metadata
+from omni_pipelines.cosmos3.worlds.chunk import Chunk, ChunkInputs
+from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.kv import frame_store
 from omni_pipelines.media.read import read_video
 from tests.helpers.adapters import random_adapter
 from tests.helpers.checkpoints import assert_close, assert_differs, load
 from tests.helpers.graphs import record_graphs_on_the_cpu
 from tests.helpers.interrupts import ctrl_c_at
+from tests.helpers.serving import until
 from tests.helpers.worlds import SCENE, SIZE, audit, random_frames, random_rows, stores_of
 
 PIXELS, LATENTS = SCENE | {"output_type": "pt"}, SCENE | {"output_type": "latent"}
@@ -87,6 +90,59 @@ def test_worlds_that_step_together_share_passes_and_equal_each_alone(sim):
     for actual, expected in zip(sim.step(worlds, actions), alone, strict=True):
         assert_close(actual, expected)
     assert sorted(passes) == [1] * 5 + [3] * 5  # Only the world of another size has passes of its own.
+
+
+def test_a_world_joins_the_passes_of_a_running_call(sim):
+    world, engine, kinds, stepping = sim.start(**LATENTS), Engine.of(sim.transformer), [], []
+    expected = sim(**LATENTS, actions=ROWS[:16]).frames, world.fork().step(ROWS[16:24])
+
+    def line_up(_, arguments):
+        kinds.append(sorted(branch.window.is_clean for branch in arguments[0] if branch.window))
+        if kinds[-1] == [False] and not stepping:
+            stepping.append(pool.submit(world.step, ROWS[16:24]))
+            until(lambda: engine._lock._queued)
+        elif kinds[-2:] == [[False], [False]] and kinds.count([False]) == 2:
+            until(lambda: sum(account.is_queued for account in engine.scheduler.accounts.copy().values()) == 2)
+
+    sim.transformer.register_forward_pre_hook(line_up)
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(sim(**LATENTS, actions=ROWS[:16]).frames, expected[0])
+    assert_close(stepping[0].result(), expected[1])
+    assert [False, False] in kinds
+
+
+def test_clean_frames_and_noisy_ones_can_share_a_pass(sim, monkeypatch):
+
+    def is_clean(states):
+        return any(state.main.window.is_clean for state in states)
+
+    world, other = sim.start(**LATENTS), sim.start(**LATENTS | {"seed": 8})
+    expected = sim(**LATENTS, actions=ROWS[:16]).frames[0, :, 3:]
+    denoise, rollout = Engine.denoise, other._state.rollout
+    inputs = ChunkInputs(2, other._read_drive(ROWS[:8], None, None))
+    chunk = Chunk(rollout.scene, rollout.history, 1, inputs)
+    noisy = chunk.denoising()
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "denoise", lambda self, *own: denoise(self, *own, *[noisy] * is_clean(own)))
+        world.step(ROWS[:8])
+    assert noisy.stats.steps_shared == 1
+    assert_close(noisy.target.latents[0], other.step(ROWS[:8]))
+    assert_close(world.step(ROWS[8:16]), expected)
+
+
+def test_a_fault_in_one_worlds_clean_pass_moves_no_world(sim):
+    worlds = [sim.start(**PIXELS), sim.start(**PIXELS | {"prompt": "a longer prompt"})]
+    expected = [world.fork().step(ROWS[:8]) for world in worlds]
+    pages, faulty = audit(sim, worlds), worlds[1]._state.rollout.scene.text.numbers
+
+    def fail(_, arguments):
+        if any(branch.window.is_clean and branch.window.text_pages == faulty for branch in arguments[0]):
+            raise torch.OutOfMemoryError
+
+    with sim.transformer.register_forward_pre_hook(fail), suppress(torch.OutOfMemoryError):
+        sim.step(worlds, [ROWS[8:16]] * 2)
+    assert audit(sim, worlds) == pages and [world.num_frames for world in worlds] == [1, 1]
+    assert all(torch.equal(world.step(ROWS[:8]), own) for world, own in zip(worlds, expected, strict=True))
 
 
 def test_threads_step_their_own_worlds_while_the_pool_grows(sim):
@@ -285,6 +341,7 @@ def test_a_full_window_replays_its_graphs_wherever_it_has_slid(sim, monkeypatch)
     assert_close(torch.cat(chunks, 1), expected)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # A closing generator may get Ctrl-C.
 def test_the_pages_are_in_order_after_a_thousand_random_operations(sim):
     """At the end, each world that is left goes on as a replay of its own actions does."""
     random, arguments = Random(0), LATENTS | {"image": None, "num_inference_steps": 2, "window_frames": 3}
