@@ -1,5 +1,6 @@
 """Raises `KeyboardInterrupt` at chosen points of a call."""
 
+import signal
 import sys
 from contextlib import contextmanager
 from itertools import count
@@ -7,19 +8,28 @@ from random import Random
 
 
 @contextmanager
-def ctrl_c_at(number, files):
-    """At the start of the `number`th function that is called in those files. Yields the count of such calls."""
+def ctrl_c_at(number, files, *, can_be_held_back=False):
+    """At the start of the `number`th function that is called in those files. Yields the count of such calls.
+
+    With `can_be_held_back` it goes through the handler of SIGINT, as a real one does.
+    """
     calls = count(1)
 
     def watch(frame, event, _):
+        if frame.f_code.co_name == "<genexpr>":  # Closing one is a call too, whose exception nobody could catch.
+            return
         if event == "call" and any(part in frame.f_code.co_filename for part in files) and next(calls) == number:
-            raise KeyboardInterrupt
+            handler = signal.getsignal(signal.SIGINT) if can_be_held_back else signal.default_int_handler
+            handler(signal.SIGINT, frame)
 
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler) if can_be_held_back else None
     sys.setprofile(watch)
     try:
         yield calls
     finally:
         sys.setprofile(None)
+        if can_be_held_back:
+            signal.signal(signal.SIGINT, earlier)
 
 
 def interrupt_everywhere(run, check, files, points):

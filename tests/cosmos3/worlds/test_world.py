@@ -362,7 +362,8 @@ def test_the_pages_are_in_order_after_a_thousand_random_operations(sim):
         else:
             actions = [random_rows(seed=random.randrange(99)) for _ in chosen]
             stop = random.randint(1, 700) if kind == "interrupt" else 0
-            with suppress(KeyboardInterrupt), ctrl_c_at(stop, ["omni_pipelines/", "omni_models/cosmos3/"]):
+            files = ["omni_pipelines/", "omni_models/cosmos3/"]
+            with suppress(KeyboardInterrupt), ctrl_c_at(stop, files, can_be_held_back=True):
                 sim.step(chosen, actions)
                 for world, rows in zip(chosen, actions, strict=True):
                     pasts[world] = (pasts[world][0], [*pasts[world][1], rows])
