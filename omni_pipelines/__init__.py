@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from omni_pipelines.diffusion.stats import Stats
     from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.kv.sessions import SessionManager
+    from omni_pipelines.media.camera_path import CameraPath
     from omni_pipelines.media.metadata import read_metadata
     from omni_pipelines.spec.errors import ArgumentError, LimitError
     from omni_pipelines.text.decoding import TokenLogprobs
@@ -54,6 +55,7 @@ __all__ = [
     "ArgumentError",
     "BatchReport",
     "CallFuture",
+    "CameraPath",
     "CheckpointError",
     "ContextLengthError",
     "Cosmos3ActionPipeline",
@@ -135,6 +137,7 @@ _NAMES_BY_MODULE = {
     ".diffusion.stats": ["Stats"],
     ".kv.config": ["KVCacheConfig"],
     ".kv.sessions": ["SessionManager"],
+    ".media.camera_path": ["CameraPath"],
     ".media.metadata": ["read_metadata"],
     ".spec.errors": ["ArgumentError", "LimitError"],
     ".text.errors": ["ContextLengthError"],

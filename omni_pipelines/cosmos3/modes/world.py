@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from omni_pipelines.cosmos3.context import CallContext
@@ -19,10 +21,14 @@ from omni_pipelines.cosmos3.worlds.world import World, step_together
 from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.values import Prompt
 from omni_pipelines.spec.world_request import WorldRequest
+
+if TYPE_CHECKING:
+    from omni_pipelines.cosmos3.worlds.gym_env import WorldEnv
 
 
 class Cosmos3WorldPipeline(ModePipeline):
@@ -112,6 +118,7 @@ class Cosmos3WorldPipeline(ModePipeline):
         cache_salt: str | None = None,
         use_system_prompt: bool | None = None,
         output_type: OutputType = "pil",
+        record: bool = True,
     ) -> World:
         """A world at its first frame. Arguments not listed here are those of a call.
 
@@ -119,8 +126,10 @@ class Cosmos3WorldPipeline(ModePipeline):
             controls: The control's first frame, as in {"depth": image}. Each step then takes its next frames.
             num_frames: With `controls`, the length that the prompt states. The world may go on past it.
             output_type: The form of each step's frames. With "latent" nothing is decoded, and so nothing can be saved.
+            record: Keep every frame in a temporary file, for `save`. Otherwise only the latest one is kept.
         """
         arguments = call_arguments(locals())
+        del arguments["record"]
         if isinstance(controls, Mapping):
             frames = {name: [read_image(frame, f"controls[{name!r}]")] for name, frame in controls.items()}
             arguments["controls"] = frames
@@ -129,7 +138,7 @@ class Cosmos3WorldPipeline(ModePipeline):
         plan: Any = self._plan(self._mode()._replace(plan=plan_start), arguments)
         if plan.request.batch > 1:
             raise ArgumentError("A world has one `prompt`. Start a world for each, and step them together.")
-        return World(self, plan)
+        return World(self, replace(plan, records=record))
 
     def step(
         self,
@@ -149,6 +158,27 @@ class Cosmos3WorldPipeline(ModePipeline):
         if isinstance(actions, str | Mapping) or not isinstance(actions, Sized) or len(actions) != len(worlds):
             raise ArgumentError("`actions` should have an entry for each of the {} `worlds`.", len(worlds))
         return step_together(worlds, actions, normalized=normalized, domain_name=domain_name) if worlds else []
+
+    def as_gym_env(
+        self,
+        prompt: Prompt,
+        *,
+        reward: Callable[[np.ndarray, np.ndarray], float],
+        terminated: Callable[[np.ndarray], bool] | None = None,
+        max_steps: int | None = None,
+        **options: Any,
+    ) -> "WorldEnv":
+        """A Gymnasium environment on a new world. It needs the extra `gym`.
+
+        Args:
+            reward: It takes an observation and the action that led to it.
+            terminated: It takes an observation, and says whether the episode has ended.
+            max_steps: After so many, an episode is truncated.
+            options: As for `start`, such as `image` and `domain_name`. `record` is off unless it is given.
+        """
+        gym_env = require("omni_pipelines.cosmos3.worlds.gym_env", "gym")
+        episode = gym_env.Episode.check({"reward": reward, "terminated": terminated, "max_steps": max_steps})
+        return gym_env.WorldEnv(partial(self.start, prompt), options, self.checkpoint, episode)
 
 
 def generate_world(plan: WorldPlan, context: CallContext) -> Any:

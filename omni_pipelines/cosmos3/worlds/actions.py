@@ -81,6 +81,11 @@ class WorldActionSpace:
             domains.append(known[name].domain_id)
         return domains * (rows // len(domains))
 
+    def used_slots(self, domain: int) -> list[int]:
+        """Those of a row that mean something in this domain."""
+        has_mask = self._conditioning.layout is not None and domain in _USED_SLOTS
+        return _USED_SLOTS[domain] if has_mask else list(range(self.width))
+
     def still(self, domain_name: str | None, *, normalized: bool) -> Tensor:
         """The row that stands still. Fingertips and grippers are positions and not moves, so they are mid-range."""
         row = torch.zeros(self.width)
@@ -104,11 +109,10 @@ class WorldActionSpace:
             rows = (self._normalizer().to_model(rows.double()).asinh() / math.asinh(1)).float()
 
         is_unused = torch.zeros_like(rows, dtype=torch.bool)
-        if self._conditioning.layout is not None:
-            for domain in _USED_SLOTS.keys() & domains:
-                unused = torch.ones(self.width, dtype=torch.bool)
-                unused[_USED_SLOTS[domain]] = False
-                is_unused[torch.tensor(domains) == domain] = unused
+        for domain in set(domains):
+            unused = torch.ones(self.width, dtype=torch.bool)
+            unused[self.used_slots(domain)] = False
+            is_unused[torch.tensor(domains) == domain] = unused
         if normalized and rows[is_unused].any():
             row, slot = (rows * is_unused).nonzero()[0].tolist()
             raise ArgumentError("Row {} of `actions` should have 0 in slot {}, which its domain lacks.", row, slot)

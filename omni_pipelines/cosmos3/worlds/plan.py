@@ -38,6 +38,7 @@ class WorldPlan(Plan[WorldRequest]):
     control: VideoReader | None
     actions: Sequence[Actions] = ()  # one for all prompts, or one for each
     stated_frames: int | None = None  # the length that the prompt of a control video states
+    records: bool = True  # Otherwise a `World` keeps only its latest frame.
 
     @property
     def size(self) -> tuple[int, int]:

@@ -79,6 +79,10 @@ class World:
         return self._current().rollout.num_frames
 
     @property
+    def seed(self) -> int:
+        return self._current().rollout.scene.seed
+
+    @property
     def frame(self) -> Any:
         """The latest frame in the form of `output_type`, rounded to 8 bits."""
         pixels = _recording_of(self._current()).last_frame()
@@ -108,15 +112,21 @@ class World:
         """
         return step_together([self], [actions], normalized=normalized, domain_name=domain_name)[0]
 
+    def check_actions(self, actions: Any) -> None:
+        """Raise the error that `step` would for any of these rows, however many they are."""
+        if self._space is None:
+            raise ArgumentError("This world follows a control, and takes no rows as `actions`.")
+        request = self._plan.request
+        self._space.read(actions, request.domain_name, normalized=request.normalized)
+
     def fork(self) -> "World":
         """A second world with this one's past and seed. Nothing is copied, and neither affects the other."""
         return World(self._pipeline, self._plan, self._current())
 
     def reset(self, seed: int | None = None) -> None:
         """Go back to the first frame, with the weights as they are now. Without a `seed`, the world keeps its own."""
-        own_seed = self._current().rollout.scene.seed
         request = self._plan.request.model_copy(
-            update={"seed": own_seed if seed is None else _NewSeed.check({"seed": seed}).seed}
+            update={"seed": self.seed if seed is None else _NewSeed.check({"seed": seed}).seed}
         )
         plan = replace(self._plan, request=request)
         state = self._pipeline._generate(partial(_first_state, self._pipeline), plan)
@@ -127,6 +137,8 @@ class World:
     def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
         """Write all frames so far as an MP4, GIF or WebP. For a binary file object, `format` says which."""
         state = self._current()
+        if not self._plan.records:
+            raise ArgumentError("This world was started without `record`, so it has only its latest frame.")
         recording, scene = _recording_of(state), state.rollout.scene
         fields = common_fields(scene.plan.request, scene.context)
         if self._space is not None:
@@ -230,11 +242,13 @@ def _finish(
     checker: SafetyChecker | None, result: Advanced, origin: Hashable, earlier: Recording | None
 ) -> tuple[_State, Any]:
     """Checks and records the new frames. Returns the world's next state, and the frames as the caller gets them."""
-    output_type = result.rollout.scene.plan.request.output_type
+    plan = result.rollout.scene.plan
+    output_type = plan.request.output_type
     if output_type == "latent":
         return _State(result.rollout, origin), result.frames
     pixels = check_frames(checker, result.frames * 0.5 + 0.5)
-    return _State(result.rollout, origin, record(earlier, to_bytes(pixels))), to_output(pixels, output_type)
+    recording = record(earlier, to_bytes(pixels)) if plan.records else record(None, to_bytes(pixels[-1:]))
+    return _State(result.rollout, origin, recording), to_output(pixels, output_type)
 
 
 def _origin(pipeline: Cosmos3Pipeline) -> Hashable:
