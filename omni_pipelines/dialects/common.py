@@ -6,6 +6,12 @@ from typing import Any
 from omni_pipelines.spec.errors import ArgumentError
 
 PRESETS = {"preset_blur_strength": "blur_strength", "preset_edge_threshold": "edge_threshold"}
+_IN_EVERY_ROLLOUT = {
+    **dict.fromkeys(("guidance_scale", "control_guidance"), 1),
+    **dict.fromkeys(("upsample", "enable_sound", "normalize_cfg", "emphasize_control_in_prompt"), False),
+    "num_first_chunk_conditional_frames": 0,
+    "mode": "forward_dynamics",
+}
 
 
 def control_arguments(hints: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -45,6 +51,13 @@ def states_default_frames(arguments: Mapping[str, Any]) -> bool:
     """Whether `condition_frame_indexes_vision` only says what holds anyway: frame 0 of an image, and otherwise none."""
     default = [0] if "image" in arguments else []
     return "video" not in arguments and arguments.get("condition_frame_indexes_vision") == default
+
+
+def drop_what_a_rollout_does_anyway(arguments: dict[str, Any]) -> None:
+    """Other programs state these settings for a world model too. Any other value stays, and is then refused."""
+    for name, value in _IN_EVERY_ROLLOUT.items():
+        if arguments.get(name) == value:
+            del arguments[name]
 
 
 def adds_negative_template(mode: str, *, keeps_metadata: bool = False) -> bool:

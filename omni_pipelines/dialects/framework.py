@@ -17,6 +17,8 @@ ALIASES = {
     **accepted_aliases("num_steps shift prompt_upsampling prompt_upsampler_seed"),
     **accepted_aliases("action_path action_chunk_size image_size"),
     "num_outputs": "count",
+    "kv_cache_inference_size": "window_frames",
+    "attention_sink_size": "sink_frames",
     "prompt_path": "prompt_file",
 }
 _MODES = {
@@ -88,7 +90,8 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "resolution_template": cells.word,
     **{name: _READER_OF_TYPE[type(default)] for name, default in _FIXED.items()},
     **dict.fromkeys(CONTROLS, _control),
-    **dict.fromkeys(("tensors_file", "pickle_file", "output_dir"), _unsupported),
+    "content_crop_box": cells.wholes,
+    **dict.fromkeys(("tensors_file", "pickle_file", "output_dir", "kv_cache_frustum_path"), _unsupported),
 }
 # The keys that mark a row as cosmos-framework's, and those that it shares with us.
 MARKS = {*COLUMNS, "resolution", "aspect_ratio"}
@@ -123,8 +126,10 @@ def translate(values: dict[str, Any], inherited: Container[str], files: Files) -
     if values.keys().isdisjoint(COLUMNS):
         return job
 
+    if "content_crop_box" in values:
+        raise ArgumentError("`content_crop_box` is for a world model. Crop the image instead.")
     _set_mode(job, values)
-    _require_supported(values, is_image=job.arguments.get("pipeline") == "image" or values.get("num_frames") == 1)
+    require_supported(values, is_image=job.arguments.get("pipeline") == "image" or values.get("num_frames") == 1)
     _set_input(job, values, files)
     _set_audio(job, values)
     _set_prompts(job, values, files)
@@ -147,7 +152,7 @@ def _set_mode(job: FrameworkJob, values: dict[str, Any]) -> None:
     job.arguments |= implied
 
 
-def _require_supported(values: dict[str, Any], *, is_image: bool) -> None:
+def require_supported(values: dict[str, Any], *, is_image: bool) -> None:
     medium = "image" if is_image else "video"
     fixed = _FIXED | {"resolution_template": f"This {medium} is of {{height}}x{{width}} resolution."}
     changed = [name for name, only in fixed.items() if values.get(name, only) != only]

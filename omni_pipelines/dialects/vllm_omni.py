@@ -49,7 +49,7 @@ def _width_and_height(size: Any) -> tuple[int, int] | None:
 
 
 _SIZE: TypeAdapter[Any] = TypeAdapter(Annotated[Any, PlainValidator(_width_and_height)])
-_PERCENT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, le=100)])
+PERCENT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, le=100)])
 _IMAGE_FORMAT = one_of("png", "jpeg", "jpg", "webp")
 _RESPONSE_FORMAT = one_of("b64_json", "file")
 
@@ -70,7 +70,7 @@ def media_fields(given: Iterable[Pair]) -> Fields:
 def take_image_encoding(fields: Fields) -> ImageEncoding:
     return ImageEncoding(
         format=fields.take("output_format", _IMAGE_FORMAT, "png").replace("jpg", "jpeg"),
-        quality=fields.take("output_compression", _PERCENT, 95),
+        quality=fields.take("output_compression", PERCENT, 95),
         as_file=fields.take("response_format", _RESPONSE_FORMAT) == "file",
     )
 

@@ -10,6 +10,7 @@ from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.dialects.common import (
     PRESETS,
     control_arguments,
+    drop_what_a_rollout_does_anyway,
     needs_source_video,
     reference_argument,
     states_default_frames,
@@ -50,7 +51,9 @@ class VideoCall:
             _confirm_action_size(self.repeated_sizes, plan)
 
 
-def video_call(fields: Fields, path_of: PathOf, adapters: Adapters, default_fps: DefaultFps) -> VideoCall:
+def video_call(
+    fields: Fields, path_of: PathOf, adapters: Adapters, default_fps: DefaultFps, *, is_world: bool = False
+) -> VideoCall:
     fields.take("output_format", _VIDEO_FORMAT)
     audio_seconds = _take_audio_seconds(fields)
     controls = _take_controls(fields, path_of)
@@ -60,7 +63,9 @@ def video_call(fields: Fields, path_of: PathOf, adapters: Adapters, default_fps:
     if states_default_frames(arguments):
         del arguments["condition_frame_indexes_vision"]
 
-    mode = mode_for(arguments, ".mp4")
+    mode = "world" if is_world else mode_for(arguments, ".mp4")
+    if mode == "world":
+        drop_what_a_rollout_does_anyway(arguments)
     if mode == "action":
         arguments.setdefault("prompt", "")
     if mode == "transfer" and not needs_source_video(arguments) and arguments.pop("video", None):

@@ -19,6 +19,7 @@ from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.public_names import bare_name
+from omni_pipelines.spec.modes import parameters_of
 
 
 class Outcome(NamedTuple):
@@ -46,7 +47,7 @@ class Replica:
         if isinstance(setup.model, str):
             device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
             options = {**device, **setup.load_options}
-            self.loaded = pipeline_class("image").from_pretrained(setup.model, **options)
+            self.loaded = Cosmos3Pipeline.from_pretrained(setup.model, **options)
             if setup.weights_digest not in (None, self.loaded.weights_digest):
                 raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
         self.pipelines: dict[str, Any] = {}
@@ -98,7 +99,9 @@ class Replica:
 
     def _submit(self, group: list[Job]) -> tuple[Future[Any], Workload | None]:
         """The group's call, and the workload of one of its samples if it could be planned."""
-        arguments = group[0].arguments | {"step_cache": self.setup.step_cache}
+        arguments = dict(group[0].arguments)
+        if "step_cache" in parameters_of(group[0].pipeline):
+            arguments["step_cache"] = self.setup.step_cache
         for name in varying_arguments(group[0]):
             arguments[name] = [job.arguments[name] for job in group]
 

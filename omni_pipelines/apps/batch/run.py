@@ -23,6 +23,7 @@ from omni_pipelines.apps.batch.store.log import recorded_dtypes
 from omni_pipelines.apps.batch.store.manifest import Manifest
 from omni_pipelines.apps.batch.store.migrate import Version1
 from omni_pipelines.apps.batch.store.sheet import SHEET
+from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
@@ -99,7 +100,10 @@ def render_batch(
         raise ArgumentError("With Ray or with options for loading, `model` should be a name, not a loaded pipeline.")
     cache = step_cache_settings(step_cache, None if is_named else model)  # as data, since a worker may lack its file
     # A `Job` is checked again too: it may have been made by hand, or two lists may have been joined.
-    checked = load_jobs(jobs, allow_urls=allow_urls)
+    is_world = is_world_model(model, load_options.get("revision")) if is_named else model.checkpoint.supports("world")
+    if is_world and step_cache:
+        raise ArgumentError(TAKES_NO_STEP_CACHE)
+    checked = load_jobs(jobs, allow_urls=allow_urls, pipeline="world" if is_world else None)
     target = Path(folder).expanduser()
 
     setup = Setup(os.fspath(model) if is_named else model, load_options, step_cache and cache, metadata)

@@ -11,6 +11,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.apps.cli.sampling import SamplingFlags
 from omni_pipelines.apps.cli.setting_flags import naming_flags
+from omni_pipelines.apps.pipelines import is_world_model
 
 _SHOWN_FAILURES = 20
 _TEMPLATES = ("prompt_template", "name_template")
@@ -60,6 +61,8 @@ class Batch(SamplingFlags):
         with self.naming_flags():
             shard = None if self.shard is None else Shard.parse(self.shard)
         defaults = self.arguments() | {name: getattr(self, name) for name in ("count", *_TEMPLATES)}
+        if is_world_model(self.model, self.revision):
+            defaults["pipeline"] = "world"
         with naming_flags({"allow_urls": "allow_urls"}):  # Other names in these errors are those of columns.
             jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **defaults)
         if labels := dict.fromkeys(name for job in jobs for name in job.labels):

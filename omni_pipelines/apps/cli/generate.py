@@ -13,7 +13,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
 from omni_pipelines.apps.cli.sampling import SamplingFlags, text_or_file
-from omni_pipelines.apps.pipelines import pipeline_class
+from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model, pipeline_class
 from omni_pipelines.media.files import require_writable
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, require_suffix
@@ -31,7 +31,8 @@ class Generate(SamplingFlags):
 
     --control selects transfer, and --domain or --state selects actions. It is a video if the output is .mp4 or .gif,
     or if you give --video, --frames, --fps or a flag for audio. --image is a video's first frame, unless --strength,
-    --mask or an output in .png or .jpg makes it the image to work on.
+    --mask or an output in .png or .jpg makes it the image to work on. A world model, such as mini-world, makes a
+    rollout from --actions or a --control.
     """
 
     prompt: tyro.conf.Positional[str | None] = None
@@ -77,7 +78,7 @@ class Generate(SamplingFlags):
         with self.naming_flags():
             replay = self._replay()
             arguments = typed = self._arguments()
-            mode = replay.mode if replay else mode_for(typed, self.output.suffix if self.output else "")
+            mode = replay.mode if replay else self._mode_for(typed)
             if replay:
                 arguments = self._with_saved(replay, typed)
             output = (self.output or Path("output").with_suffix(suffixes_of(mode)[0])).expanduser()
@@ -89,6 +90,8 @@ class Generate(SamplingFlags):
                 resolve(request_class(mode), arguments | {"save_to": output} if is_video_file else arguments)
             if step_cache := self.step_cache():
                 arguments["step_cache"] = step_cache
+            if step_cache and mode == "world":
+                raise ArgumentError(TAKES_NO_STEP_CACHE)
 
             pipeline = self._load(self.model_name(), mode, arguments)
             if replay:
@@ -105,6 +108,11 @@ class Generate(SamplingFlags):
                 actions = f" and {path.with_suffix(ACTIONS_SUFFIX).name}"
             print(f"Wrote {path.resolve()}{actions} (seed {seed})")
         return 0
+
+    def _mode_for(self, arguments: dict[str, Any]) -> str:
+        if is_world_model(self.model, self.revision):
+            return "world"
+        return mode_for(arguments, self.output.suffix if self.output else "")
 
     def _render(self, pipeline: Any, mode: str, arguments: dict[str, Any], output: Path) -> tuple[Any, list[Path]]:
         """The files get their names only once they are whole."""
@@ -151,7 +159,7 @@ class Generate(SamplingFlags):
         if "prompt" not in arguments:
             raise ValueError('Say what to draw, as in: omni generate "a red cube on a white table"')
         if mode == "action" and "domain_name" not in arguments and self.model in (None, "mini"):
-            raise ValueError("Actions need a --domain, such as umi or av.")
+            raise ValueError("Actions need a --domain, such as umi or av, or a world model such as -m mini-world.")
         for name, path in input_paths(arguments).items():
             if not Path(path).expanduser().is_file():
                 raise ArgumentError("`{}`: there is no file {}.", "controls" if name in CONTROLS else name, path)

@@ -4,11 +4,13 @@ import platform
 import warnings
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import pick_device
+from omni_pipelines.apps.pipelines import rollout_to_estimate
 from omni_pipelines.spec.limits import gib
 
 
@@ -51,7 +53,11 @@ class Info:
             ways["--quantize int8"] = Loading(dtype, quantize="int8")
             ways["both"] = Loading(dtype, low_memory=True, quantize="int8")
 
-        if self.frames is None:
+        world = estimator.checkpoint.world
+        arguments: dict[str, Any] = given
+        if world is not None:
+            modes, arguments = ["world"], rollout_to_estimate(estimator.checkpoint, **given)
+        elif self.frames is None:
             modes = [mode for mode in ("image", "video") if estimator.checkpoint.supports(mode)]
         elif self.frames == 1:
             modes = ["image"]
@@ -60,14 +66,15 @@ class Info:
             modes = ["video"]
         for mode in modes:
             with warnings.catch_warnings(action="ignore"):  # They are about output quality, and nothing is rendered.
-                workload = estimator.plan(mode, given).workload
-            print(f"{mode}, {_size_of(workload)}")
+                plan = estimator.plan(mode, arguments)
+            workload = plan.workload
+            print(f"{mode}, {_size_of_world(plan) if world else _size_of(workload)}")
             for name, loading in ways.items():
                 need = estimator.footprint(workload, loading)
                 least = estimator.footprint(workload, loading, tiled=True)
                 totals = f"{gib(need.total):>10}, or {gib(least.total):>9} decoded in tiles"
                 print(f"  {name:16} {totals}  ({gib(need.weights)} of weights)")
-        if not estimator.checkpoint.distilled_steps:
+        if estimator.checkpoint.family != "distilled":
             self._training_memory(estimator)
         return 0
 
@@ -122,6 +129,12 @@ class Info:
 def _size_of(workload: "omni_pipelines.Workload") -> str:
     length = f", {workload.frames} frames" if workload.frames > 1 else ""
     return f"{workload.width}x{workload.height}{length}"
+
+
+def _size_of_world(plan: "omni_pipelines.Plan[Any]") -> str:
+    window = plan.request.window_frames
+    length = f"of any length with a window of {window} latent frames" if window else f"{plan.total_frames} frames"
+    return f"{plan.workload.width}x{plan.workload.height}, {length}"
 
 
 def _version(package: str) -> str:

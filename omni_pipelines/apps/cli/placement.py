@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from omni_pipelines.apps.pipelines import ABOUT_MINI
+from omni_pipelines.apps.pipelines import ABOUT_MINI, ABOUT_MINI_WORLD
 from omni_pipelines.spec.quantization import Quantize
 
 
@@ -66,6 +66,8 @@ class LoadingFlags(Placement):
         name = self.model or "mini"
         if name == "mini":
             print(ABOUT_MINI, "For anything else, use --model nvidia/Cosmos3-Nano.", file=sys.stderr)
+        elif name == "mini-world":
+            print(ABOUT_MINI_WORLD, file=sys.stderr)
         return name
 
     def given_options(self) -> dict[str, Any]:

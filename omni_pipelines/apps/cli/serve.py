@@ -16,6 +16,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.apps.cli.listening import Listening, LogLevel
 from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.quantization import Quantize
@@ -32,7 +33,7 @@ class _Loaded(NamedTuple):
 
 @dataclass
 class Serve(Listening):
-    """Serve images, videos, chat and robot actions over OpenAI's API. --model may also be a language model alone."""
+    """Serve images, videos, chat, robot actions or worlds over HTTP. --model may also be a language model alone."""
 
     port: int = 8000
     api_key: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
@@ -130,10 +131,12 @@ class Serve(Listening):
         from omni_pipelines.apps.cli.server_memory import MemoryPlan
 
         self.require_guardrail(model)
+        if self.cache and is_world_model(model, self.revision):
+            raise ValueError(TAKES_NO_STEP_CACHE)
         # The language model loads first, so that the plan counts only the memory that it leaves.
         llm = self._load_llm(self.llm, revision=None, quantize=None) if self.llm else None
         plan = MemoryPlan(self, model, self.limits)
-        pipeline = omni_pipelines.Cosmos3ImagePipeline.from_pretrained(model, **plan.load_options())
+        pipeline = omni_pipelines.Cosmos3Pipeline.from_pretrained(model, **plan.load_options())
         if self.cache:
             pipeline.enable_cache(self.cache)
         return _Loaded(pipeline, llm, plan.limits_for(pipeline))

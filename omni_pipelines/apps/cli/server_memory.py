@@ -9,6 +9,7 @@ from typing import Any
 
 from omni_pipelines import Cosmos3Pipeline, Estimator, Loading, Workload
 from omni_pipelines.apps.cli.placement import LoadingFlags
+from omni_pipelines.apps.pipelines import rollout_to_estimate
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.limits import limit
 
@@ -28,6 +29,8 @@ class MemoryPlan:
         The default limits are far above most requests. Where they do not fit, this plans for the usual sizes.
         """
         limits = self._limits
+        if self._estimator.checkpoint.supports("world"):
+            return self._flags.fitted_options(self._model, [("world", self._usual_rollout())])
         largest = [
             _call("video", limits.max_pixels, limits.max_frames),
             _call("image", limits.max_pixels, limits.max_samples),
@@ -46,11 +49,25 @@ class MemoryPlan:
         if pipeline.device.type == "cuda" or self._limits.max_media_tokens is not None:
             return self._limits
         estimator = self._estimator
+        if estimator.checkpoint.supports("world"):
+            return self._limits_for_worlds(pipeline)
         probe = Workload(1024, 1024, samples=2**20)  # so large that only the cost of a token counts
         probe_bytes = estimator.footprint(probe, Loading(pipeline.transformer.dtype)).working
         probe_tokens = probe.tokens(estimator.checkpoint)
         free_bytes = estimator.free_bytes(pipeline.device)
         return replace(self._limits, max_media_tokens=free_bytes * probe_tokens // probe_bytes)
+
+    def _limits_for_worlds(self, pipeline: Cosmos3Pipeline) -> ServerLimits:
+        """As many worlds of the usual size as fit, and none that is larger than its share of the memory."""
+        estimator = self._estimator
+        usual = estimator.plan("world", self._usual_rollout())
+        world_bytes = estimator.footprint(usual.workload, Loading(pipeline.transformer.dtype)).working
+        fitting = max(1, estimator.free_bytes(pipeline.device) // world_bytes)
+        worlds = min(self._limits.max_worlds, fitting)
+        return replace(self._limits, max_worlds=worlds, max_media_tokens=usual.tokens * fitting // worlds)
+
+    def _usual_rollout(self) -> dict[str, Any]:
+        return rollout_to_estimate(self._estimator.checkpoint, num_frames=self._limits.max_frames)
 
     def _in_the_same_precision(self, calls: list[Call]) -> dict[str, Any]:
         """Streaming the text tower is exact. bfloat16 would change every result, for a request that may never come."""

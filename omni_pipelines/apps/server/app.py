@@ -15,7 +15,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from omni_pipelines import Cosmos3Pipeline, TextPipeline
-from omni_pipelines.apps.server import robots
+from omni_pipelines.apps.server import robots, worlds
 from omni_pipelines.apps.server.callers import Callers
 from omni_pipelines.apps.server.errors import ApiError
 from omni_pipelines.apps.server.limits import ServerLimits
@@ -73,7 +73,7 @@ def build_app(
     app = FastAPIOffline(redoc_url=None, title="omni-pipelines", version="1", lifespan=_lifespan)
     app.state.service = service
     app.state.jobs = VideoJobs(service)
-    for routes in (images, videos, text, robots, status):
+    for routes in (images, videos, text, robots, worlds, status):
         app.include_router(routes.router)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
         app.add_exception_handler(kind, _refuse)

@@ -39,6 +39,10 @@ class ServerLimits:
     """Requests that are running or waiting."""
     idle_seconds: int = 30
     """For which a client may stall while it sends a request or reads a reply."""
+    max_worlds: int = 8
+    """That are open at once. On a CPU, `omni serve` lowers it to what fits in memory."""
+    world_idle_seconds: int = 60
+    """For which a world runs on without a message from its client, or a script to follow."""
     keep_seconds: int = 3600
     """For which a finished job is kept."""
     max_stored_bytes: int = 4 * 2**30
@@ -70,6 +74,9 @@ class ServerLimits:
         self.require("max_frames", max(workload.frames, plan.total_frames), Message("`num_frames`"))
         self.require("max_steps", request.num_inference_steps, Message("`num_inference_steps`"))
         self.require("max_media_tokens", plan.tokens, "The number of tokens in all frames and samples")
+        window = plan.checkpoint.world and plan.checkpoint.world.window_frames
+        if window and request.window_frames > window:  # Memory is planned for the checkpoint's own.
+            raise ArgumentError("`window_frames` can be at most {} on this server.", window)
         if request.keeps_size and request.kind == "image":
             self.require("max_input_pixels", plan.output_pixels, Message("`count` times the image's area"))
         elif request.keeps_size:

@@ -1,14 +1,13 @@
-"""OpenPI's messages: msgpack, with NumPy arrays as maps. Reading one takes little more memory than it has bytes."""
+"""OpenPI's messages: msgpack, with NumPy arrays as maps."""
 
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 import msgpack
 import numpy as np
 
-_MOST_ITEMS = 4096  # in one list or map. msgpack allocates a list for the length that it claims.
-_MOST_WORDS = 2**22  # in all lists and maps together, which is room for a 540x640 image as nested lists
-_CONTAINER_WORDS = 8  # that Python needs for an empty one
+from omni_pipelines.apps.server.messages import unpack_map
+
 _NUMBERS = "biuf"  # NumPy's kinds
 _STRINGS = "SU"
 
@@ -21,30 +20,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(message: bytes) -> dict[Any, Any]:
-    words = 0
-
-    def counted(container: Any) -> Any:
-        nonlocal words
-        words += _CONTAINER_WORDS + len(container)
-        if words > _MOST_WORDS:
-            raise ValueError("it has too many values. Send images as NumPy arrays.")
-        return container
-
-    try:
-        observation = msgpack.unpackb(
-            message,
-            list_hook=counted,
-            object_hook=lambda fields: _numpy_value(counted(fields)),
-            ext_hook=_refuse_extension,
-            max_array_len=_MOST_ITEMS,
-            max_map_len=_MOST_ITEMS,
-            max_ext_len=0,
-        )
-    except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
-        raise ValueError(f"The message is not OpenPI's msgpack: {error}") from None
-    if not isinstance(observation, dict):
-        raise ValueError("The message should be a map.")
-    return observation
+    return unpack_map(message, "OpenPI", _numpy_value)
 
 
 def holds_only_numbers(value: Any) -> bool:
@@ -60,10 +36,6 @@ def holds_only_numbers(value: Any) -> bool:
         elif not isinstance(item, int | float | np.number):
             return False
     return True
-
-
-def _refuse_extension(*_: object) -> NoReturn:
-    raise ValueError("extension types are not read.")
 
 
 def _numpy_value(fields: dict[Any, Any]) -> Any:

@@ -7,15 +7,18 @@ from typing import Any
 
 from starlette.requests import HTTPConnection
 
-from omni_pipelines import Cosmos3Pipeline, Plan, TextPipeline
+from omni_pipelines import Cosmos3Pipeline, Plan, TextPipeline, World
 from omni_pipelines.apps.pipelines import pipeline_class, public_name
 from omni_pipelines.apps.server.errors import in_clients_words
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.apps.server.metrics import Metrics
-from omni_pipelines.apps.server.work_queue import WorkQueue
+from omni_pipelines.apps.server.work_queue import Places, WorkQueue
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import MODES
+from omni_pipelines.spec.world_model import WorldModel
 
+_ONLY_WORLDS = "This server has a world model, which answers at /v1/videos and /v1/realtime_video/generate."
+_NO_WORLDS = "This server has no world model. Start it with one, as in -m mini-world."
 _LLM_ADVICE = "For chat, add --llm to the server's command, as in --llm HuggingFaceTB/SmolLM2-135M-Instruct."
 
 
@@ -39,7 +42,9 @@ class Service:
         self.why_no_llm: str | None = None
         self.has_guardrail = pipeline is not None and pipeline.safety_checker is not None
         self.queue = WorkQueue(limits.queue_size)
-        self.metrics = Metrics(self.queue)
+        self.world_model: WorldModel | None = None
+        self.worlds = Places(limits.max_worlds, f"All {limits.max_worlds} of this server's worlds are in use.")
+        self.metrics = Metrics(self.queue, self.worlds)
 
         models = [model for model in (pipeline, llm) if model is not None]
         names = [public_name(model).removeprefix("./") for model in models if model.name_or_path] or ["model"]
@@ -47,7 +52,10 @@ class Service:
         self._other_names = {model.name_or_path for model in models}
         if pipeline is None:
             return
+        self.world_model = pipeline.checkpoint.world
         for mode in MODES:
+            if (mode == "world") != (self.world_model is not None):
+                continue
             self._pipelines[mode] = pipeline_class(mode).from_pipe(pipeline)
             self._pipelines[mode].set_progress_bar_config(disable=True)
         if llm is not None:
@@ -59,6 +67,8 @@ class Service:
     def pipeline(self, mode: str) -> Any:
         if not self._pipelines:
             raise ValueError("This server has only a language model, so it makes no images, videos or actions.")
+        if mode not in self._pipelines:
+            raise ValueError(_ONLY_WORLDS if self.world_model else _NO_WORLDS)
         return self._pipelines[mode]
 
     @property
@@ -70,7 +80,7 @@ class Service:
     @property
     def adapters(self) -> dict[str, str]:
         """The transformer's name of each adapter, by the name that clients use."""
-        labels = self._pipelines["image"].choosable_adapters() if self._pipelines else {}
+        labels = next(iter(self._pipelines.values())).choosable_adapters() if self._pipelines else {}
         return {label: name for name, label in labels.items()}
 
     def require_model(self, name: Any) -> None:
@@ -83,6 +93,11 @@ class Service:
         plan = self.pipeline(mode).plan(**arguments, cancel=self.queue.closed)
         self.limits.require_room_for(plan)
         return plan
+
+    def start_world(self, **arguments: Any) -> World:
+        """A world within the server's limits. It blocks."""
+        self.plan("world", **arguments, num_frames=1)
+        return self.pipeline("world").start(**arguments, record=False)
 
     async def generate(self, plan: Plan[Any], client_names: Mapping[str, str]) -> Any:
         with in_clients_words(client_names):

@@ -15,12 +15,33 @@ from omni_pipelines.apps.server.errors import ApiError
 T = TypeVar("T")
 
 
-class WorkQueue:
+class Places:
     """Only the event loop calls this."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, when_full: str) -> None:
         self.size = size
         self.admitted = 0
+        self._when_full = when_full
+
+    def require_room(self) -> None:
+        if self.admitted >= self.size:
+            raise ApiError(429, "queue_full", f"{self._when_full} Try again in a moment.")
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        self.require_room()
+        self.admitted += 1
+        try:
+            yield
+        finally:
+            self.admitted -= 1
+
+
+class WorkQueue(Places):
+    """A request holds a place from before its body is parsed until its work is done."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, f"The queue of {size} requests is full.")
         self.closed = threading.Event()  # Downloads and Cosmos3's calls stop on it.
         self._futures: set[CallFuture] = set()
         self._text_cancels: set[threading.Event] = set()
@@ -29,20 +50,6 @@ class WorkQueue:
     def running(self) -> int:
         """A cancelled call counts until it has stopped."""
         return len(self._text_cancels) + sum(future.running() or future.cancelled() for future in self._futures)
-
-    def require_room(self) -> None:
-        if self.admitted >= self.size:
-            raise ApiError(429, "queue_full", f"The queue of {self.size} requests is full. Try again in a moment.")
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        """A request holds one from before its body is parsed until its work is done."""
-        self.require_room()
-        self.admitted += 1
-        try:
-            yield
-        finally:
-            self.admitted -= 1
 
     async def result_of(self, future: CallFuture) -> Any:
         """If the caller is cancelled, so is the call. The caller goes on only when it has stopped."""

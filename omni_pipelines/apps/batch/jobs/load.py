@@ -118,7 +118,7 @@ class _Resolver:
     def _add_job(self, job: Job, place: str) -> Iterator[object]:
         cells = replace(job, labels={}).as_row()
         try:
-            parsed = read_row(cells, None, frozenset(), allow_urls=self.allow_urls, has_pipeline=True)
+            parsed = read_row(cells, None, frozenset(), allow_urls=self.allow_urls, default_pipeline=job.pipeline)
             self._add(parsed._replace(labels=job.labels), place, has_default_seed=job.has_default_seed)
         except ValueError as error:
             yield Message("{}: {}", place, error)
@@ -150,11 +150,11 @@ class _Resolver:
 
     def _add_row(self, row: Row, file: Path | None, templated: frozenset[str]) -> None:
         given = cells_of(row)
-        has_pipeline = "pipeline" in self.defaults
+        default_pipeline = self.defaults.get("pipeline")
         for point in grids.grid_rows(given):
             cells, name_awaits_seed = templates.filled(point, self.templates)
             used = templated | templates.templated_columns(templates.own_templates(point))  # They may be a grid's axis.
-            parsed = read_row(cells, file, used, allow_urls=self.allow_urls, has_pipeline=has_pipeline)
+            parsed = read_row(cells, file, used, allow_urls=self.allow_urls, default_pipeline=default_pipeline)
             if cells is not given:
                 self._count_filled(parsed)
             for name in parsed.ignored:
@@ -286,7 +286,7 @@ def _header_fault(rows: list[Row], templated: frozenset[str]) -> Message | None:
 
 def _takes_shape_from_input(mode: str, arguments: Mapping[str, Any]) -> bool:
     is_edit = mode == "image" and "image" in arguments
-    works_on_video = mode == "transfer" or "strength" in arguments or "extend_by" in arguments
+    works_on_video = mode in ("transfer", "world") or "strength" in arguments or "extend_by" in arguments
     return (is_edit or works_on_video) and "aspect_ratio" not in arguments
 
 

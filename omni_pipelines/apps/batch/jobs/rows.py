@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch.jobs.input_files import InputFiles
 from omni_pipelines.apps.batch.jobs.job_files import DOCUMENT_SUFFIXES, read_rows
-from omni_pipelines.dialects import framework
+from omni_pipelines.dialects import framework, framework_worlds
 from omni_pipelines.dialects.columns import Cells, column_of, label_name, read_cells
 from omni_pipelines.dialects.tables import Row, is_note, spelling_of
 from omni_pipelines.spec.errors import ArgumentError
@@ -39,9 +39,9 @@ def cells_of(row: Row) -> Mapping[Any, Any]:
 
 
 def read_row(
-    cells: Mapping[Any, Any], file: Path | None, templated: frozenset[str], *, allow_urls: bool, has_pipeline: bool
+    cells: Mapping[Any, Any], file: Path | None, templated: frozenset[str], *, allow_urls: bool, default_pipeline: Any
 ) -> ParsedRow:
-    """`cells` have their templates filled. `file` is their job file, and `has_pipeline` tells of a default one."""
+    """`cells` have their templates filled. `file` is their job file."""
     files = InputFiles(file.parent if file else Path(), allow_urls)
     values, labels = read_cells(cells, templated)
 
@@ -53,10 +53,11 @@ def read_row(
         labels = defaults.labels | labels
 
     keys = _setting_keys(cells, labels)
-    if not has_pipeline and _lacks_model_mode(keys, values):
+    if default_pipeline is None and _lacks_model_mode(keys, values):
         values |= _deduced_mode(file, keys, values)
-    job = framework.translate(values, inherited, files)
-    for key in keys - _FRAMEWORK_KEYS:
+    is_world = values.get("pipeline", default_pipeline) == "world"
+    job = (framework_worlds if is_world else framework).translate(values, inherited, files)
+    for key in keys.difference(_FRAMEWORK_KEYS, framework_worlds.CHUNK_KEYS):
         if column_of(key) in job.ignored:
             raise ArgumentError("`{}` has no effect on this kind of cosmos-framework job. Remove it.", key)
     return ParsedRow(files.resolved(job.arguments), inherited, job.implied, labels, job.ignored)

@@ -12,7 +12,7 @@ from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
 from omni_pipelines.apps.server.errors import in_clients_words
 from omni_pipelines.apps.server.files import RequestFiles
-from omni_pipelines.apps.server.service import service_of
+from omni_pipelines.apps.server.service import Service, service_of
 from omni_pipelines.dialects.http_fields import Fields, take_salt
 from omni_pipelines.dialects.http_values import BOOL
 from omni_pipelines.dialects.vllm_omni import ImageEncoding, image_arguments, media_fields, take_image_encoding
@@ -44,31 +44,32 @@ class MediaRequest:
 
     def plan_video(self, body: bytes, save_to: Path) -> Plan[Any]:
         with self._reading(body) as salt:
-            call = video_call(self.fields, self.files.path_of, self.service.adapters, self._default_fps)
+            adapters, is_world = self.service.adapters, self.service.world_model is not None
+            call = video_call(self.fields, self.files.path_of, adapters, self._default_fps, is_world=is_world)
             plan = self.service.plan(call.mode, **call.arguments, cache_salt=salt, save_to=save_to, save_metadata=False)
             call.confirm(plan)
         return plan
 
     @contextmanager
     def _reading(self, body: bytes) -> Iterator[str]:
-        """Takes the fields that are for the server, and yields the cache salt. Errors get the client's names."""
+        """Reads the fields, and yields the cache salt. Errors get the client's names."""
         self.fields = media_fields(read_body(self.request, body))
         with in_clients_words(self.fields.client_names):
-            self.service.require_model(self.fields.pop("model", None))
-            self._check_guardrail()
-            yield take_salt(self.fields, caller_of(self.request))
-
-    def _check_guardrail(self) -> None:
-        wanted = self.fields.take("guardrails", BOOL)
-        if wanted and not self.service.has_guardrail:
-            raise ArgumentError(
-                "`guardrails` asks for a guardrail, and this server has none. Leave it out, or send false."
-            )
-        if wanted is False and self.service.has_guardrail:
-            self.fields.warnings.append("A request cannot turn the guardrail off.")
+            yield take_server_fields(self.fields, self.service, caller_of(self.request))
 
     def _default_fps(self, mode: str, arguments: dict[str, Any]) -> float:
         pipeline = self.service.pipeline(mode)
         if mode == "video" and "video" not in arguments:
             return pipeline.default_arguments(arguments.get("recipe", DEFAULT_RECIPE))["fps"]
         return pipeline.plan(**arguments).request.fps  # It may follow an input video, a control or the policy.
+
+
+def take_server_fields(fields: Fields, service: Service, caller: str) -> str:
+    """Takes the fields that are for the server, and returns the cache salt."""
+    service.require_model(fields.pop("model", None))
+    wanted = fields.take("guardrails", BOOL)
+    if wanted and not service.has_guardrail:
+        raise ArgumentError("`guardrails` asks for a guardrail, and this server has none. Leave it out, or send false.")
+    if wanted is False and service.has_guardrail:
+        fields.warnings.append("A request cannot turn the guardrail off.")
+    return take_salt(fields, caller)
