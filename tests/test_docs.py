@@ -22,6 +22,7 @@ WITH_EXAMPLES = [page for page in PAGES if re.search(r"^(```python|omni )", page
 def named_files(folder_of, llm_folder, tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("manual")):
         manual.write_models(folder_of("nano"), llm_folder("llama"), llm_folder("qwen3-vl"))
+        manual.write_world_models(folder_of("bimanual"), folder_of("sim-transfer"))
         manual.write_inputs()
         return Path.cwd()
 

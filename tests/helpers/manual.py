@@ -60,6 +60,13 @@ def write_models(cosmos3, llm, seeing_llm):
     save_file(random_adapter(2), "style.safetensors")
 
 
+def write_world_models(bimanual, transfer):
+    for name, source in {"Bimanual": bimanual, "Transfer": transfer}.items():
+        folder = Path(shutil.copytree(source, f"nvidia/Cosmos3-Nano-Sim-{name}"))
+        width, height = smooth_frames(1)[0].size
+        (folder / "omni_defaults.json").write_text(json.dumps({"world": {"height": height, "width": width}}))
+
+
 def write_inputs():
     frames = smooth_frames(5)
     for folder in ("photos", "shots"):

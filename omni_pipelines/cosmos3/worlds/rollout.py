@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from omni_kernels.transfer import send
+from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.inputs import Branch, Layers, Segment, TextCache
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.runtime.precision import thread_state
 from omni_models.vae.wan import decode_chunk, encode_chunk, encode_video
 from omni_models.vae.wan_layers import WanPass
@@ -46,7 +48,9 @@ class Advanced(NamedTuple):
 def begin(plan: WorldPlan, contexts: Sequence[CallContext]) -> list[Advanced]:
     """Each sample after its first frame. `contexts` has one for each."""
     request, context = plan.request, contexts[0]
-    require_supported(plan, context)
+    require_supported(context.transformer)
+    if plan.model.takes_actions:
+        _require_action_head(plan, context.transformer.spec)
     with context.timed("prepare"):
         rollouts = []
         for own, seed, prompt in zip(contexts, context.noise.seeds, _prompts(plan, context), strict=True):
@@ -57,10 +61,9 @@ def begin(plan: WorldPlan, contexts: Sequence[CallContext]) -> list[Advanced]:
         _, _, height, width = context.latent_shape(1, *plan.size)
         images = [encode_video(context.vae, pixels)[..., :height, :width] for pixels in plan.first_pixels]
         given = request.per_sample([send(image, context.device) for image in images] or [None])
-        prepared = [_prepare(rollout, _first_drive(plan)) for rollout in rollouts]
-    return _run(
-        [(rollout, replace(inputs, given=image)) for (rollout, inputs), image in zip(prepared, given, strict=True)]
-    )
+        drive = _first_drive(plan)
+        prepared = [_prepare(rollout, drive, image) for rollout, image in zip(rollouts, given, strict=True)]
+    return _run(prepared)
 
 
 def advance(rollouts: Sequence[Rollout], drives: Sequence[Drive]) -> list[Advanced]:
@@ -68,27 +71,25 @@ def advance(rollouts: Sequence[Rollout], drives: Sequence[Drive]) -> list[Advanc
     return _run([_prepare(rollout, drive) for rollout, drive in zip(rollouts, drives, strict=True)])
 
 
-def require_supported(plan: WorldPlan, context: CallContext) -> None:
-    transformer = context.transformer
-    is_on = {
-        "a step cache": transformer.is_cache_enabled,
-        "`parallel`": transformer.ranks is not None,
-        "an attention backend of diffusers": transformer.attention_backend is not None,
-    }
-    for feature in filter(is_on.get, is_on):
-        raise ArgumentError("A world model does not run with {}.", feature)
-    if not plan.model.takes_actions:
-        return
-    spec, conditioning = transformer.spec, plan.model.conditioning
+def require_supported(transformer: Cosmos3VFMTransformer) -> None:
+    if transformer.is_cache_enabled:
+        raise ArgumentError("A world model does not run with a step cache. Call `disable_cache()`.")
+    if transformer.ranks is not None:
+        raise ArgumentError("A world model does not run with `parallel`.")
+    if transformer.attention_backend is not None:
+        raise ArgumentError("A world model attends through pages, so it cannot take an `attention_backend`.")
+
+
+def _require_action_head(plan: WorldPlan, spec: Cosmos3Config) -> None:
+    conditioning = plan.model.conditioning
     last_domain = max(embodiment.domain_id for embodiment in conditioning.embodiments.values())
-    if (
-        not spec.action_gen
-        or conditioning.action_width > (spec.action_dim or 0)
-        or last_domain >= spec.num_embodiment_domains
-    ):
+    is_wide_enough = spec.action_gen and conditioning.action_width <= (spec.action_dim or 0)
+    if not is_wide_enough or last_domain >= spec.num_embodiment_domains:
         raise ValueError("The checkpoint has no action head for the `embodiments` in its config.")
     if conditioning.action_tokens_per_frame != plan.checkpoint.temporal_stride:
         raise ValueError("The checkpoint's `action_tokens_per_frame` differs from the VAE's frames for each latent.")
+    if conditioning.action_tokens_per_frame > 1 and not spec.enable_fps_modulation:
+        raise ValueError("Several actions in a latent frame need `enable_fps_modulation` to lie at their own times.")
 
 
 def _prompts(plan: WorldPlan, context: CallContext) -> list[Branch]:
@@ -141,14 +142,14 @@ def _first_drive(plan: WorldPlan) -> Drive:
     if plan.control is not None:
         return plan.control.first(1)
     space, rows = WorldActionSpace(plan.checkpoint), plan.checkpoint.temporal_stride
-    domains: Any = plan.actions[0].domains if plan.actions else space.domains(plan.request.domain_name, 1)
-    return Actions(torch.zeros(rows, space.width), domains[:1] * rows)
+    domains = plan.actions[0].domains if plan.actions else space.domains(plan.request.domain_name, 1)
+    return Actions(torch.zeros(rows, space.width), [domains[0]] * rows)
 
 
-def _prepare(rollout: Rollout, drive: Drive) -> tuple[Rollout, ChunkInputs]:
+def _prepare(rollout: Rollout, drive: Drive, given: Tensor | None = None) -> tuple[Rollout, ChunkInputs]:
     plan, context = rollout.scene.plan, rollout.scene.context
     if isinstance(drive, Actions):
-        return rollout, ChunkInputs(len(drive.rows) // plan.checkpoint.temporal_stride, actions=drive)
+        return rollout, ChunkInputs(len(drive.rows) // plan.checkpoint.temporal_stride, actions=drive, given=given)
     control, encoder = encode_chunk(context.vae, plan.control_pixels(drive), rollout.encoder)
     return replace(rollout, encoder=encoder), ChunkInputs(1, control=send(control, context.device))
 

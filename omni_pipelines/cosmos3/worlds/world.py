@@ -211,12 +211,12 @@ def step_together(
     for world, state in zip(worlds, states, strict=True):
         world._plan.require_length(state.rollout.num_frames + world.frames_per_step)
 
-    pipeline, scene = worlds[0]._pipeline, states[0].rollout.scene
+    pipeline = worlds[0]._pipeline
     with pipeline.transformer.weights_lock.using():
         origins = {owner: _origin(owner) for owner in {world._pipeline for world in worlds}}
         if any(state.origin != origins[world._pipeline] for world, state in zip(worlds, states, strict=True)):
             raise RuntimeError(_STALE)
-        require_supported(scene.plan, replace(scene.context, transformer=pipeline.transformer))
+        require_supported(pipeline.transformer)
         results = advance([state.rollout for state in states], drives)
     pipeline._free_offloaded_models()
     finished = [

@@ -46,7 +46,7 @@ def normalized(folder, rows, names):
     [({}, 5, 1), ({"image": None, "num_inference_steps": 2}, 5, 1), ({"window_frames": 2, "sink_frames": 0}, 2, 0)],
 )
 def test_a_rollout_of_actions_equals_the_full_mask(sim, folder_of, changes, window, sinks):
-    """Nine chunks' frames slide the window, the domain changes within a frame, and the last chunk is short."""
+    """Ten latent frames slide the window, the domain changes within a frame, and the last chunk is short."""
     folder, rows, names = folder_of("bimanual"), random_rows(36), ["camera_pose"] * 6 + ["agibotworld"] * 30
     arguments = SCENE | changes
     actual = sim(**arguments, actions=rows, domain_name=names, output_type="latent").frames[0]
