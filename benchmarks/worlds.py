@@ -85,7 +85,7 @@ def search_row(sim: Cosmos3WorldPipeline, repeats: int) -> bool:
         return torch.cat(chunks, 1)
 
     def from_the_start() -> Tensor:
-        same_seeds = _SCENE | {"seed": [0] * _FUTURES}
+        same_seeds: dict[str, Any] = _SCENE | {"seed": [0] * _FUTURES}
         return sim([CUBE] * _FUTURES, actions=actions.flatten(1, 2), **same_seeds).frames[:, -16:]
 
     by_forking()
