@@ -211,6 +211,7 @@ def test_dry_run_prints_a_job_file_of_the_same_jobs(load, tmp_path, capsys):
 def test_every_plain_argument_of_a_pipeline_is_a_column():
     not_data = {
         "generator",
+        "guider",
         "cancel",
         "session",
         "cache_salt",
