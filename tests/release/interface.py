@@ -56,7 +56,7 @@ def flags_of(command):
         omni(command, "--help")
     screen.seek(0)
     flags = {}
-    for names, choices in re.findall(r"^│ (-[^{│]*?)(?:\{(\S+)\}|\{|  |│)", screen.read(), re.MULTILINE):
+    for names, choices in re.findall(r"│ (-[^{│]*?)(?:\{(\S+)\}|\{|  |│)", screen.read()):  # Boxes may be side by side.
         for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", names):
             flags[flag] = choices.split(",") if choices else []
     return flags
