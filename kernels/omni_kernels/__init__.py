@@ -7,9 +7,11 @@ This package is internal. Its callers write `import omni_kernels as kernels` and
 # ruff: noqa: F401
 
 from omni_kernels import tracing
-from omni_kernels.activation import gated_silu, relu_squared
+from omni_kernels.activation import gated_sigmoid, gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
+from omni_kernels.causal_conv import causal_conv
 from omni_kernels.convolution import convolution
+from omni_kernels.delta_rule import delta_rule
 from omni_kernels.fused import Layer, Projection, fused_layers
 from omni_kernels.grouped import grouped_linear
 from omni_kernels.linear import gated_linear, linear
@@ -19,15 +21,19 @@ from omni_kernels.precision import has_fp8_matmul, is_emulated
 from omni_kernels.quantization import Quantization, Quantized, quantize_rows, to_fp8
 from omni_kernels.quantized_linear import fp8_linear, int8_gated_linear, int8_linear, scaled_linear
 from omni_kernels.rope import qk_norm_rope
+from omni_kernels.state_rows import FixedStateRows, StateRow, StateRows
 
 OPS = (
     rms_norm,
     add_rms_norm,
     qk_norm_rope,
     gated_silu,
+    gated_sigmoid,
     relu_squared,
     attention,
     paged_attention,
+    causal_conv,
+    delta_rule,
     linear,
     gated_linear,
     grouped_linear,

@@ -1,4 +1,4 @@
-"""The MLPs' activations, on [tokens, width]. `quantization` makes the result an 8-bit matmul's input."""
+"""Activations and gates, to [tokens, width]. `quantization` makes the result an 8-bit matmul's input."""
 
 from typing import Any
 
@@ -12,6 +12,12 @@ from omni_kernels.quantization import Quantization, quantized_if_asked
 @op(sample=first_tokens(2))
 def gated_silu(gate: Tensor, up: Tensor, quantization: Quantization = None) -> Any:
     return quantized_if_asked(F.silu(gate).mul_(up), quantization)
+
+
+@op(sample=first_tokens(2))
+def gated_sigmoid(gate: Tensor, x: Tensor, quantization: Quantization = None) -> Any:
+    """The gate on attention's output. Both are [tokens, heads, head_dim]."""
+    return quantized_if_asked((gate.sigmoid() * x).flatten(1), quantization)
 
 
 @op(sample=first_tokens(1))

@@ -115,7 +115,7 @@ class Op(Generic[P, R]):
         return self.torch_version(*args, **kwargs)
 
     def _check(self, backend: str, variant: Hashable, args: Any, kwargs: Any, twins_result: Callable[[], R]) -> R:
-        expected = self.torch_version(*args, **kwargs)
+        expected = self._expected(*args, **kwargs)
         if not is_finite(expected):
             self.inconclusive_checks += 1
             return expected
@@ -123,7 +123,7 @@ class Op(Generic[P, R]):
         try:
             result = twins_result()
             require_close(result, expected)
-        except (torch.OutOfMemoryError, MemoryError):
+        except (torch.OutOfMemoryError, MemoryError, UnsupportedError):
             raise
         except Exception as error:
             self._give_up(backend, error)
@@ -133,6 +133,9 @@ class Op(Generic[P, R]):
         else:
             self.inconclusive_checks += 1
         return result
+
+    def _expected(self, *args: Any, **kwargs: Any) -> Any:
+        return self.torch_version(*args, **kwargs)
 
     def _give_up(self, backend: str, error: Exception) -> None:
         if backend == "triton":
@@ -152,9 +155,41 @@ class Op(Generic[P, R]):
         first, *rest = args
         if first.numel() == 0:
             return True
-        torch_version: Any = self.torch_version
-        without_first = torch_version(torch.zeros_like(first), *rest, **kwargs)
+        without_first = self._expected(torch.zeros_like(first), *rest, **kwargs)
         return not all(_is_close(*compared, margin=2) for compared in _comparisons(without_first, expected))
+
+
+class StatefulOp(Op[P, R]):
+    """An op that updates its last argument but one in place, so it can run only once on a call's own arguments.
+
+    `sample` gives it other states for a check, which compares the updated states too. Until a variant has passed, the
+    torch version does the work.
+    """
+
+    def _run_triton(self, args: Any, kwargs: Any) -> R:
+        return self._run_once("triton", tuple(map(_triton_variant, args)), self.triton_version, args)
+
+    def _run_native(self, args: Any, kwargs: Any) -> R:
+        with suppress(UnsupportedError):
+            return self._run_once("native", tuple(map(_native_variant, args)), self.native_version, args)
+        return self.torch_version(*args, **kwargs)
+
+    def _run_once(self, backend: str, variant: Hashable, twin: Any, args: Any) -> R:
+        if not self.is_trusted(variant):
+            sample = self.sample(args)
+            self._check(backend, variant, sample, {}, lambda: with_updated_states(twin, *sample))
+        version: Any = twin if self.is_trusted(variant) else self.torch_version
+        return version(*args)
+
+    def _expected(self, *args: Any, **kwargs: Any) -> Any:
+        return with_updated_states(self.torch_version, *args)
+
+
+def with_updated_states(version: Callable[..., Tensor], *args: Any) -> tuple[Tensor, Tensor]:
+    """Runs a version of a `StatefulOp` on a copy of the states, and returns its result and that copy."""
+    *inputs, states, rows = args
+    states = states.clone()
+    return version(*inputs, states, rows), states
 
 
 def op(
@@ -162,6 +197,11 @@ def op(
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Makes an `Op` with these twins."""
     return lambda function: Op(function, triton=triton, native=native, sample=sample)
+
+
+def stateful_op(*, triton: bool, native: bool, sample: Sample) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Makes a `StatefulOp` with these twins."""
+    return lambda function: StatefulOp(function, triton=triton, native=native, sample=sample)
 
 
 def first_tokens(count: int) -> Sample:

@@ -11,3 +11,8 @@ def contiguous_tokens(x: Tensor) -> Tensor:
             return x.contiguous()
         expected_stride *= size
     return x
+
+
+def contiguous_heads(x: Tensor) -> Tensor:
+    """For [tokens, heads, head_dim]. Only each head's values lie together, as where queries and gates alternate."""
+    return x if x.stride(2) == 1 else x.contiguous()

@@ -74,7 +74,10 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor
     return out
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, quantization: Quantization = None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, quantization: Quantization = None, zero_centered: bool = False
+) -> Tensor:
+    _require(not zero_centered)
     _require(quantization is None and x.ndim == 2)
     x, out = _by_token(x), x.new_empty(x.shape)
     _call("omni_rms_norm", _matrix(x), _ABSENT, _vector(weight, x.shape[1], x.dtype), eps, _matrix(out), _ABSENT)
@@ -82,8 +85,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, quantization: Quantization =
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, quantization: Quantization = None
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    quantization: Quantization = None,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    _require(not zero_centered)
     _require(quantization is None and x.ndim == 2 and x.shape == residual.shape and x.dtype == residual.dtype)
     x, residual = _by_token(x), _by_token(residual)
     out, total = residual.new_empty(x.shape), residual.new_empty(x.shape)
@@ -93,8 +102,17 @@ def add_rms_norm(
 
 
 def qk_norm_rope(
-    q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    _require(not zero_centered)
+
     def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
         tokens, heads, head_dim = x.shape
         out = x.new_empty(x.shape)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omni_kernels.activation import gated_silu, relu_squared
+from omni_kernels.activation import gated_sigmoid, gated_silu, relu_squared
 from omni_kernels.attention import AttentionRows, attention
 from omni_kernels.dispatch import Op
 from omni_kernels.grouped import grouped_linear
@@ -119,23 +119,30 @@ scaled_linear.traced = _opaque(
 )
 _fuse_unless_twinned(
     rms_norm,
-    "(Tensor x, Tensor weight, float eps, Tensor? fp8_scale=None) -> Tensor",
-    lambda x, weight, eps, scale=None: new_output(x, scale),
+    "(Tensor x, Tensor weight, float eps, Tensor? fp8_scale=None, bool zero_centered=False) -> Tensor",
+    lambda x, weight, eps, scale=None, *_: new_output(x, scale),
 )
 _fuse_unless_twinned(
     add_rms_norm,
-    "(Tensor x, Tensor residual, Tensor weight, float eps, Tensor? fp8_scale=None) -> (Tensor, Tensor)",
-    lambda x, total, weight, eps, scale=None: (new_output(total, scale), total),
+    "(Tensor x, Tensor residual, Tensor weight, float eps, Tensor? fp8_scale=None, bool zero_centered=False) "
+    "-> (Tensor, Tensor)",
+    lambda x, total, weight, eps, scale=None, *_: (new_output(total, scale), total),
 )
 _fuse_unless_twinned(
     qk_norm_rope,
-    "(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps) -> (Tensor, Tensor)",
+    "(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps, "
+    "bool zero_centered=False) -> (Tensor, Tensor)",
     lambda q, k, *_: (q, k),
 )
 _fuse_unless_twinned(
     gated_silu,
     "(Tensor gate, Tensor up, Tensor? fp8_scale=None) -> Tensor",
     lambda gate, up, scale=None: new_output(gate, scale),
+)
+_fuse_unless_twinned(
+    gated_sigmoid,
+    "(Tensor gate, Tensor x, Tensor? fp8_scale=None) -> Tensor",
+    lambda gate, x, scale=None: new_output(x.flatten(1), scale),
 )
 _fuse_unless_twinned(
     relu_squared, "(Tensor x, Tensor? fp8_scale=None) -> Tensor", lambda x, scale=None: new_output(x, scale)

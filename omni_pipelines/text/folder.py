@@ -66,6 +66,8 @@ def _build_reasoner(folder: Path, config: dict[str, Any]) -> CausalLM:
 
 def _build_language_model(folder: Path, config: dict[str, Any]) -> CausalLM:
     name = next(iter(config.get("architectures") or ()), None)
+    if str(name).startswith("Qwen4"):
+        raise CheckpointError(f"{folder} holds a {name}. Qwen4 and Qwen4Exp are not supported, only Qwen2 to Qwen3.6.")
     if name not in ARCHITECTURES:
         known = ", ".join([*ARCHITECTURES, "Cosmos3"])
         raise CheckpointError(f"{folder} holds a {name}. The supported architectures are {known}.")

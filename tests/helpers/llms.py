@@ -22,6 +22,14 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_f
 LLAMA3 |= {"original_max_position_embeddings": 32}
 MASK = "|<MASK>|"
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+DELTA_NET = {"head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 12}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 40}
+HYBRIDS = {  # the class, and the fields
+    "qwen3.5": ("Qwen3_5", DELTA_NET),
+    "qwen3.5-moe": ("Qwen3_5Moe", DELTA_NET | SHARED_EXPERT),
+    "qwen3-next": ("Qwen3Next", DELTA_NET | SHARED_EXPERT | {"mlp_only_layers": [1]}),
+}
 
 MARKS = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
 MARKS |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
@@ -38,6 +46,10 @@ SEEING = {  # the class, and the fields of the text and of the tower
     "qwen2.5-vl": ("Qwen2_5_VL", {}, _TOWER | {"window_size": 8, "fullatt_block_indexes": [1], "tokens_per_second": 3}),
     "qwen3-vl": ("Qwen3VL", {"head_dim": 16}, QWEN3_TOWER),
     "qwen3-vl-moe": ("Qwen3VLMoe", {"head_dim": 16, **EXPERTS}, QWEN3_TOWER),
+}
+SEEING_HYBRIDS = {
+    "qwen3.5-vl": (*HYBRIDS["qwen3.5"], _TOWER | {"num_position_embeddings": 9}),
+    "qwen3.5-vl-moe": (*HYBRIDS["qwen3.5-moe"], _TOWER | {"num_position_embeddings": 9}),
 }
 
 
@@ -56,8 +68,12 @@ def _build(family, sizes, marks):
     if family == "qwen3-moe":
         config = transformers.Qwen3MoeConfig(**sizes, **EXPERTS, norm_topk_prob=True, decoder_sparse_step=2)
         return transformers.Qwen3MoeForCausalLM(config)
-    name, text, vision = SEEING[family]
-    rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}
+    if family in HYBRIDS:
+        name, fields = HYBRIDS[family]
+        kind = getattr(transformers, f"{name}ForCausalLM")
+        return kind(kind.config_class(**fields | sizes))
+    name, text, vision = (SEEING | SEEING_HYBRIDS)[family]
+    rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2] if family in SEEING else [2, 1, 1]}
     kind = getattr(transformers, f"{name}ForConditionalGeneration")
     text = sizes | text | {"rope_parameters": rope}
     vision = {"patch_size": 2, "initializer_range": 0.15} | vision
@@ -79,14 +95,17 @@ def write_llm(folder, family, **changes):
     torch.manual_seed(1)
     tokenizer = make_tokenizer()
     tokenizer.add_tokens([MASK], special_tokens=True)
-    marks = add_marks(tokenizer) if family in SEEING else {}
+    marks = add_marks(tokenizer) if family in SEEING | SEEING_HYBRIDS else {}
     ends = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
-    model = _build(family, TINY | ends | {"vocab_size": len(tokenizer) + 5} | changes, marks)
+    depth = {"num_hidden_layers": 4} if family in HYBRIDS | SEEING_HYBRIDS else {}
+    model = _build(family, TINY | depth | ends | {"vocab_size": len(tokenizer) + 5} | changes, marks)
     if marks:
         write_preprocessors(folder)
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += 0.3 * torch.randn_like(weight)
+        if name.endswith("A_log"):  # At transformers' own rates, a state is forgotten within a few tokens.
+            weight.data.uniform_(-5, 0)
     if family == "dllm":
         model.lm_head.weight.data *= 3  # so that confidences spread around the thresholds
     model.save_pretrained(folder, max_shard_size="300KB")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+import omni_kernels as kernels
 from omni_models.layers.attend import Attend
 from omni_models.layers.config import DecoderConfig
 from omni_models.layers.linear import Activations, Fp8Linear, Linear, input_quantization, project
@@ -23,11 +24,14 @@ class SelfAttention(Sublayer):
         linear = Fp8Linear if config.fp8 else Linear
         width, head_dim, bias = config.hidden_size, config.head_dim, config.attention_bias
         self.head_dim = head_dim
-        self.q_proj = linear(width, config.num_heads * head_dim, bias)
+        self.has_output_gate = config.output_gate
+        self.q_proj = linear(width, config.num_heads * head_dim * (2 if config.output_gate else 1), bias)
         self.k_proj = linear(width, config.num_kv_heads * head_dim, bias)
         self.v_proj = linear(width, config.num_kv_heads * head_dim, bias)
         self.o_proj = linear(config.num_heads * head_dim, width, bias and config.output_bias)
-        self.norm_rope = NormRope(head_dim, config.eps, q_norm=config.qk_norm, k_norm=config.qk_norm)
+        self.norm_rope = NormRope(
+            head_dim, config.eps, q_norm=config.qk_norm, k_norm=config.qk_norm, zero_centered=config.zero_centered_norms
+        )
         self.export_norm_rope = None
         if config.export_k_norm:
             self.export_norm_rope = NormRope(head_dim, config.eps, q_norm=False, k_norm=True)
@@ -46,13 +50,19 @@ class SelfAttention(Sublayer):
     ) -> Tensor:
         """x: [tokens, width]. `keep_kv` is given this forward pass's K/V, for a caller that caches it."""
         raw_q, raw_k, v = self._heads(x, self.input_projections, out_dtype)
+        gate = None
+        if self.has_output_gate:  # Each head's gate follows its query.
+            raw_q, gate = raw_q[:, 0::2], raw_q[:, 1::2]
         q, k = self.norm_rope(raw_q, raw_k, rope)
         if keep_kv is not None:
             keep_kv(self._kv_to_keep(raw_k, k, v, rope))
-        # Attention can apply a static scale. A token's own depends on all heads, which no block of the kernel has.
         quantization = input_quantization([self.o_proj]) if out_dtype else None
-        mixed = attend(q, k, v, quantization if isinstance(quantization, Tensor) else None)
-        (output,) = project(mixed.flatten(1), [self.o_proj], out_dtype)
+        if gate is None:
+            # Attention can apply a static scale. A token's own depends on all heads, which no block of the kernel has.
+            mixed = attend(q, k, v, quantization if isinstance(quantization, Tensor) else None).flatten(1)
+        else:
+            mixed = kernels.gated_sigmoid(gate, attend(q, k, v, None), quantization)
+        (output,) = project(mixed, [self.o_proj], out_dtype)
         return output
 
     def kv_alone(self, x: Tensor, rope: Rope) -> KV:

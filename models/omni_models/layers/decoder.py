@@ -1,6 +1,6 @@
 """The one decoder layer. Both of Cosmos3's towers and every language model are stacks of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,32 +10,45 @@ from torch.utils.checkpoint import checkpoint
 from omni_models.layers.attend import Attend
 from omni_models.layers.attention import KeepKV, SelfAttention
 from omni_models.layers.config import DecoderConfig
+from omni_models.layers.delta_net import GatedDeltaNet, RecurrentState
 from omni_models.layers.experts import SparseMLP
 from omni_models.layers.fused import run_fused
 from omni_models.layers.mlp import MLP
 from omni_models.layers.norms import AddRMSNorm, Residual
 from omni_models.layers.rope import Rope
 from omni_models.layers.stack import LayerStack
+from omni_models.layers.sublayer import Sublayer
 
+MixerState = Attend | RecurrentState  # what one layer's token mixer knows of the earlier tokens
 _CPU_MLP_TOKENS = 1024
 
 
 class DecoderLayer(nn.Module):
+    """A token mixer, which is attention or gated DeltaNet, and then an MLP, which is dense or has experts."""
+
     def __init__(self, config: DecoderConfig, index: int) -> None:
         super().__init__()
         self.index = index
         self.is_last = index == config.num_layers - 1
-        self.input_norm = AddRMSNorm(config.hidden_size, config.eps)
-        self.self_attn = SelfAttention(config)
-        self.mlp_norm = AddRMSNorm(config.hidden_size, config.eps)
+        self.input_norm = AddRMSNorm(config.hidden_size, config.eps, config.zero_centered_norms)
+        self.is_recurrent = config.delta_net is not None and index in config.delta_net.layers
+        if config.delta_net and self.is_recurrent:
+            self.linear_attn = GatedDeltaNet(config, config.delta_net)
+        else:
+            self.self_attn = SelfAttention(config)
+        self.mlp_norm = AddRMSNorm(config.hidden_size, config.eps, config.zero_centered_norms)
         experts = config.experts
         self.mlp = SparseMLP(config, experts) if experts and index in experts.layers else MLP(config)
+
+    @property
+    def mixer(self) -> Sublayer:
+        return self.linear_attn if self.is_recurrent else self.self_attn
 
     def forward(
         self,
         hidden_states: Tensor | Residual,
         rope: Rope,
-        attend: Attend | list[Attend],
+        attend: MixerState | list[MixerState],
         *,
         quantized_matmuls: bool = False,
         keep_kv: KeepKV | None = None,
@@ -54,14 +67,17 @@ class DecoderLayer(nn.Module):
         return self._run(Residual(hidden_states), rope, attend, quantized_matmuls, keep_kv).total()
 
     def _run(
-        self, x: Residual, rope: Rope, attend: Attend, quantized_matmuls: bool, keep_kv: KeepKV | None
+        self, x: Residual, rope: Rope, attend: MixerState, quantized_matmuls: bool, keep_kv: KeepKV | None
     ) -> Residual:
         out_dtype = x.stream.dtype if quantized_matmuls else None
-        normed, stream = self.input_norm(x, self.self_attn.input_quantization() if out_dtype else None)
+        normed, stream = self.input_norm(x, self.mixer.input_quantization() if out_dtype else None)
         if keep_kv is not None and self.is_last:
             keep_kv(self.self_attn.kv_alone(normed, rope))
             return Residual(stream)
-        attended = self.self_attn(normed, rope, attend, out_dtype, keep_kv)
+        if self.is_recurrent:
+            attended = self.linear_attn(normed, attend, out_dtype)
+        else:
+            attended = self.self_attn(normed, rope, attend, out_dtype, keep_kv)
 
         if torch.compiler.is_dynamo_compiling() or not stream.is_cpu or stream.shape[0] <= _CPU_MLP_TOKENS:
             return self._feed_forward(stream, attended, out_dtype)
@@ -84,7 +100,7 @@ def run_layers(
     layers: Iterable[nn.Module],
     hidden_states: Tensor,
     rope: Rope,
-    attends: list[Attend],
+    attends: Sequence[MixerState],
     *,
     quantized_matmuls: bool = False,
     recompute: bool = False,

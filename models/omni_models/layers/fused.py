@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import omni_kernels as kernels
-from omni_models.layers.attend import Attend, PagedAttention, PrefixAttention
+from omni_models.layers.attend import PagedAttention, PrefixAttention
 from omni_models.layers.attention import SelfAttention
 from omni_models.layers.linear import DynamicLinear, Linear, is_unhooked
 from omni_models.layers.mlp import MLP
@@ -22,7 +22,7 @@ _PARTS = (AddRMSNorm, SelfAttention, AddRMSNorm, MLP)  # A subclass, or a parame
 
 
 def run_fused(
-    layers: Sequence[nn.Module], hidden_states: Tensor, rope: Rope, attends: list[Attend], quantized_matmuls: bool
+    layers: Sequence[nn.Module], hidden_states: Tensor, rope: Rope, attends: Sequence[object], quantized_matmuls: bool
 ) -> Tensor | None:
     """`layers` are `DecoderLayer`s, and `attends` has an entry for each. None if the modules have to be called."""
     if kernels.fused_layers.backend(hidden_states.device) != "native":
@@ -35,11 +35,13 @@ def run_fused(
         if stored is None or (plain := _plain_layer(layer, *stored)) is None:
             return None
         described.append(plain)
+    if 2 * rope.cos.shape[1] != described[0].keys.shape[-1]:  # The op has no partial RoPE.
+        return None
     first: Any = attends[0]
     return kernels.fused_layers(hidden_states, *rope, described, first.rows, quantized_matmuls)
 
 
-def _stored_kv(attend: Attend) -> Sequence[Tensor] | None:
+def _stored_kv(attend: object) -> Sequence[Tensor] | None:
     if type(attend) is PagedAttention and attend.sources is None:
         return attend.pages.unbind()
     if type(attend) is PrefixAttention and not attend.causal and attend.backend is None:
@@ -58,6 +60,8 @@ def _is_plain(linear: Any) -> bool:
 def _plain_layer(layer: Any, keys: Tensor, values: Tensor) -> kernels.Layer | None:
     parts = layer._modules
     if tuple(map(type, parts.values())) != _PARTS:
+        return None
+    if parts["self_attn"].has_output_gate or parts["input_norm"].zero_centered:
         return None
     children = parts["self_attn"]._modules | parts["mlp"]._modules
     if type(children["norm_rope"]) is not NormRope:

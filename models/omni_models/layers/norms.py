@@ -20,13 +20,14 @@ class Residual(NamedTuple):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, width: int, eps: float, zero_centered: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
+        self.weight = nn.Parameter(_neutral_weight(width, zero_centered))
         self.eps = eps
+        self.zero_centered = zero_centered
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, self.weight, self.eps)
+        return kernels.rms_norm(x, self.weight, self.eps, None, self.zero_centered)
 
 
 class AddRMSNorm(RMSNorm):
@@ -35,18 +36,25 @@ class AddRMSNorm(RMSNorm):
     ) -> tuple[Any, Tensor]:
         """Returns the norm of the sum, and the sum."""
         if x.update is None:
-            return kernels.rms_norm(x.stream, self.weight, self.eps, quantization), x.stream
-        return kernels.add_rms_norm(x.update, x.stream, self.weight, self.eps, quantization)
+            return kernels.rms_norm(x.stream, self.weight, self.eps, quantization, self.zero_centered), x.stream
+        return kernels.add_rms_norm(x.update, x.stream, self.weight, self.eps, quantization, self.zero_centered)
 
 
 class NormRope(nn.Module):
     """The per-head norms and RoPE. It owns the norms' weights, so offload hooks fetch them before the fused op runs."""
 
-    def __init__(self, head_dim: int, eps: float, *, q_norm: bool, k_norm: bool) -> None:
+    def __init__(self, head_dim: int, eps: float, *, q_norm: bool, k_norm: bool, zero_centered: bool = False) -> None:
         super().__init__()
-        self.q_weight = nn.Parameter(torch.ones(head_dim)) if q_norm else None
-        self.k_weight = nn.Parameter(torch.ones(head_dim)) if k_norm else None
+        self.q_weight = nn.Parameter(_neutral_weight(head_dim, zero_centered)) if q_norm else None
+        self.k_weight = nn.Parameter(_neutral_weight(head_dim, zero_centered)) if k_norm else None
         self.eps = eps
+        self.zero_centered = zero_centered
 
     def forward(self, q: Tensor, k: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
-        return kernels.qk_norm_rope(q, k, self.q_weight, self.k_weight, rope.cos, rope.sin, self.eps)
+        return kernels.qk_norm_rope(
+            q, k, self.q_weight, self.k_weight, rope.cos, rope.sin, self.eps, self.zero_centered
+        )
+
+
+def _neutral_weight(width: int, zero_centered: bool) -> Tensor:
+    return torch.zeros(width) if zero_centered else torch.ones(width)

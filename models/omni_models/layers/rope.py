@@ -15,7 +15,7 @@ from omni_models.layers.tensors import join
 
 
 class Rope(NamedTuple):
-    cos: Tensor  # float32 [tokens, head_dim / 2]
+    cos: Tensor  # float32 [tokens, pairs]. In partial RoPE there are fewer pairs than head_dim / 2.
     sin: Tensor
 
 

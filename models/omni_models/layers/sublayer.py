@@ -1,4 +1,4 @@
-"""What a decoder layer's attention and MLP have in common."""
+"""What a decoder layer's token mixer and MLP have in common."""
 
 from collections.abc import Callable
 from typing import Self

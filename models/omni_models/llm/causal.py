@@ -1,5 +1,6 @@
 """The one network that every language model here is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omni_kernels.transfer import send
-from omni_models.layers.attend import Attend
 from omni_models.layers.config import DecoderConfig
-from omni_models.layers.decoder import decoder_stack, run_layers
+from omni_models.layers.decoder import MixerState, decoder_stack, run_layers
 from omni_models.layers.linear import Linear
 from omni_models.layers.norms import RMSNorm
 from omni_models.layers.rope import Rope, build_rope, rope_amplitude, rope_frequencies
@@ -38,6 +38,7 @@ class CausalLM(nn.Module):
     """Takes the keys of `config.json`. Shapes come from its inner `text_config`, if it has one."""
 
     keys: ClassVar[KeyMap] = LANGUAGE_MODEL_KEYS
+    spec_class: ClassVar[type[TextConfig]] = TextConfig
     usual_config: ClassVar[dict[str, Any]] = {}  # transformers' defaults for this class, where they are not Llama's
     other_parts: ClassVar[tuple[str, ...]] = ()  # prefixes of the published tensors of another network
     writes_text: ClassVar[bool] = True
@@ -47,15 +48,16 @@ class CausalLM(nn.Module):
         super().__init__()
         self.config = config
         outer = {name: config[name] for name in _OUTER_KEYS if config.get(name) is not None}
-        self.spec = spec = TextConfig(**self.usual_config | (config.get("text_config") or config) | outer)
+        self.spec = spec = self.spec_class(**self.usual_config | (config.get("text_config") or config) | outer)
         self.has_tied_head = self.writes_text and spec.tie_word_embeddings
         self.weights_lock = WeightsLock()
         self.quantization: str | None = None  # with `quantize`
-        self.frequencies = rope_frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
+        self.frequencies = rope_frequencies(spec.rotary_dim, spec.rope_theta, spec.rope_scaling)
         self.amplitude = rope_amplitude(spec.rope_scaling)
         self.embed_tokens = nn.Embedding(spec.vocab_size, spec.hidden_size)
-        self.layers = decoder_stack(self.decoder_config())
-        self.norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        decoder = self.decoder_config()
+        self.layers = decoder_stack(decoder)
+        self.norm = RMSNorm(spec.hidden_size, spec.rms_norm_eps, decoder.zero_centered_norms)
         if self.writes_text:
             self.lm_head = Linear(spec.hidden_size, spec.vocab_size, bias=False)
         self._tie_head()
@@ -96,8 +98,13 @@ class CausalLM(nn.Module):
             return WeightFiles(folder, "model")
         return StackedExpertFiles(folder, "model", experts.count, self.spec.hidden_size)
 
-    def forward(self, ids: Tensor, positions: Tensor, attends: list[Attend], media: MediaRows | None = None) -> Tensor:
-        """Packed [tokens] to [tokens, width]. With media, `positions` is [tokens, 3]. Each `Attend` stores its K/V."""
+    def forward(
+        self, ids: Tensor, positions: Tensor, attends: Sequence[MixerState], media: MediaRows | None = None
+    ) -> Tensor:
+        """Packed [tokens] to [tokens, width]. With media, `positions` is [tokens, 3].
+
+        `attends` has an entry for each layer, in which that stores its K/V or updates its recurrent state.
+        """
         hidden_states, rope = self.embed(ids, positions)
         run = partial(run_layers, rope=rope, attends=attends, quantized_matmuls=self.quantized_matmuls)
         if media is None:

@@ -1,6 +1,6 @@
 """A language model's `config.json`, or the text part of one, under transformers' names."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from omni_models.layers.config import DecoderConfig, ExpertsConfig
+from omni_models.layers.config import DecoderConfig, DeltaNetConfig, ExpertsConfig
 
 _ROPE_KEYS = {
     "default": (),
@@ -27,6 +27,7 @@ _USUAL_POSITIONS = 32768
 
 class TextConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
+    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
 
     vocab_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -39,6 +40,7 @@ class TextConfig(BaseModel):
     hidden_act: Literal["silu", "relu2"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     rope_scaling: dict[str, Any] = {}
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -57,23 +59,34 @@ class TextConfig(BaseModel):
             raise ValueError("quantized checkpoints are not supported")
         if "transformers_weights" in config:
             raise ValueError("`transformers_weights` is not supported, so name the weights model.safetensors")
-        other_layer_types = set(config.get("layer_types", ())) - {"full_attention"}
+        other_layer_types = set(config.get("layer_types", ())) - set(cls.known_layer_types)
         has_window = config.get(
             "use_sliding_window", config.get("model_type") == "llama" and "sliding_window" in config
         )
         if has_window or other_layer_types:
-            raise ValueError("only full attention is supported, not sliding windows or recurrent layers")
+            known = " and ".join(cls.known_layer_types).replace("_", " ")
+            raise ValueError(f"only {known} is supported, not sliding windows or other kinds of layers")
 
         heads = config.get("num_attention_heads") or 1
         config.setdefault("num_key_value_heads", heads)
         config.setdefault("head_dim", config.get("hidden_size", 0) // heads)
         rope = config["rope_scaling"] = _rope_of(config)
-        if "rope_theta" in rope:
-            config["rope_theta"] = rope["rope_theta"]
+        config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         if rope["rope_type"] == "yarn":  # Qwen's instructions add the scaling and leave the positions as they were.
             extended = int(rope["factor"] * rope["original_max_position_embeddings"])
             config["max_position_embeddings"] = max(config.get("max_position_embeddings", 0), extended)
         return config
+
+    @model_validator(mode="after")
+    def _check_rope(self) -> Self:
+        if self.partial_rotary_factor != 1:
+            raise ValueError("`partial_rotary_factor` is not supported, only RoPE on whole heads")
+        return self
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's values RoPE turns."""
+        return int(self.head_dim * self.partial_rotary_factor)
 
     def decoder(self, **traits: Any) -> DecoderConfig:
         """`traits` are the fields in which architectures differ."""
@@ -90,6 +103,58 @@ class TextConfig(BaseModel):
         )
 
 
+class HybridConfig(TextConfig):
+    """Of Qwen3-Next and Qwen3.5, in which most layers are gated DeltaNet. The defaults are transformers'."""
+
+    known_layer_types = ("full_attention", "linear_attention")
+
+    hidden_act: Literal["silu"] = "silu"
+    partial_rotary_factor: float = Field(0.25, gt=0, le=1)
+    layer_types: tuple[str, ...] | None = None
+    full_attention_interval: PositiveInt = 4  # without `layer_types`
+    linear_num_key_heads: PositiveInt = 16
+    linear_num_value_heads: PositiveInt = 32
+    linear_key_head_dim: PositiveInt = 128
+    linear_value_head_dim: PositiveInt = 128
+    linear_conv_kernel_dim: int = Field(4, ge=2)
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["swish", "silu"] = "silu"  # of the DeltaNet
+
+    @model_validator(mode="after")
+    def _check_rope(self) -> Self:
+        if self.rotary_dim == 0 or self.rotary_dim % 2:
+            raise ValueError(f"`partial_rotary_factor` leaves RoPE {self.rotary_dim} values, which are not pairs")
+        return self
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
+        if len(self.recurrent_layers) == self.num_hidden_layers:
+            raise ValueError("at least one layer must have full attention")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("`linear_num_value_heads` should be a multiple of `linear_num_key_heads`")
+        return self
+
+    @property
+    def recurrent_layers(self) -> frozenset[int]:
+        if self.layer_types is None:
+            return frozenset(at for at in range(self.num_hidden_layers) if (at + 1) % self.full_attention_interval)
+        return frozenset(at for at, kind in enumerate(self.layer_types) if kind == "linear_attention")
+
+    def decoder(self, **traits: Any) -> DecoderConfig:
+        sizes = DeltaNetConfig(
+            key_heads=self.linear_num_key_heads,
+            value_heads=self.linear_num_value_heads,
+            key_dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            conv_taps=self.linear_conv_kernel_dim,
+            layers=self.recurrent_layers,
+        )
+        delta_net = sizes if sizes.layers else None
+        return super().decoder(**traits, delta_net=delta_net, output_gate=True, zero_centered_norms=True)
+
+
 def _rope_of(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 writes `rope_parameters`. A `rope_scaling` beside it was added by hand, and wins."""
     rope: dict[str, Any] = {"rope_type": "default"}
@@ -99,8 +164,6 @@ def _rope_of(config: dict[str, Any]) -> dict[str, Any]:
     kind = rope["rope_type"]
     if kind not in _ROPE_KEYS:
         raise ValueError(f"the RoPE scaling {kind!r} is not supported, only {', '.join(_ROPE_KEYS)}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        raise ValueError("`partial_rotary_factor` is not supported, only RoPE on whole heads")
 
     positions = config.get("max_position_embeddings", _USUAL_POSITIONS)
     key = "original_max_position_embeddings"

@@ -11,9 +11,10 @@ from omni_models.layers.config import DecoderConfig
 from omni_models.layers.linear import Linear
 from omni_models.layers.rope import consecutive_axes, interleaved_axes
 from omni_models.llm.causal import CausalLM
-from omni_models.llm.config import ExpertFields
+from omni_models.llm.config import ExpertFields, HybridConfig
 from omni_models.loading.files import WeightFiles
 from omni_models.loading.keys import COSMOS3_REASONER_KEYS
+from omni_models.loading.qwen3_next import Qwen3NextFiles
 from omni_models.runtime.memory import is_group_offloaded
 
 _VISION_TOWER = ("visual.", "model.visual.")
@@ -112,6 +113,40 @@ class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
         return replace(super().decoder_config(), experts=fields.experts())
 
 
+class Qwen3_5ForCausalLM(Qwen3ForCausalLM):
+    """The decoder of Qwen3.5 and Qwen3.6, with or without their vision tower."""
+
+    spec_class = HybridConfig
+    other_parts = (*_VISION_TOWER, "mtp.")  # The last is a draft layer, for speculative decoding.
+    usual_config: ClassVar[dict[str, Any]] = {"head_dim": 256, "num_key_value_heads": 4}
+
+    def rope_axes(self) -> Tensor:
+        return interleaved_axes(self.spec.rotary_dim // 2, self.spec.rope_scaling.get("mrope_section", (11, 11, 10)))
+
+
+class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
+    # Its configs have no `intermediate_size`, since no layer is dense.
+    usual_config: ClassVar[dict[str, Any]] = {"head_dim": 256, "num_key_value_heads": 2, "intermediate_size": 1}
+
+    def decoder_config(self) -> DecoderConfig:
+        fields = ExpertFields(**(self.config.get("text_config") or self.config) | {"norm_topk_prob": True})
+        return replace(super().decoder_config(), experts=fields.experts())
+
+
+class Qwen3NextForCausalLM(Qwen3_5ForCausalLM):
+    usual_config: ClassVar[dict[str, Any]] = {"head_dim": 256, "num_key_value_heads": 2}
+
+    def decoder_config(self) -> DecoderConfig:
+        fields = ExpertFields(**{"norm_topk_prob": True} | self.config)
+        return replace(super().decoder_config(), experts=fields.experts())
+
+    def _files_in(self, folder: Path) -> WeightFiles:
+        config = self.decoder_config()
+        if config.experts is None or config.delta_net is None:
+            return super()._files_in(folder)
+        return Qwen3NextFiles(folder, "model", config.experts.count, config.hidden_size, config.delta_net)
+
+
 class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
     """Cosmos3's text tower as a language model. It takes the fields of a `Cosmos3Config`."""
 
@@ -160,6 +195,11 @@ ARCHITECTURES: dict[str, type[CausalLM]] = {
     "Qwen2_5_VLForConditionalGeneration": Qwen2VLForConditionalGeneration,
     "Qwen3VLForConditionalGeneration": Qwen3VLForConditionalGeneration,
     "Qwen3VLMoeForConditionalGeneration": Qwen3VLMoeForConditionalGeneration,
+    "Qwen3NextForCausalLM": Qwen3NextForCausalLM,
+    "Qwen3_5ForCausalLM": Qwen3_5ForCausalLM,
+    "Qwen3_5ForConditionalGeneration": Qwen3_5ForCausalLM,
+    "Qwen3_5MoeForCausalLM": Qwen3_5MoeForCausalLM,
+    "Qwen3_5MoeForConditionalGeneration": Qwen3_5MoeForCausalLM,
     "Qwen2ForRewardModel": Qwen2ForRewardModel,
     "Qwen2ForProcessRewardModel": Qwen2ForProcessRewardModel,
     "Qwen3ForTextEmbedding": Qwen3ForTextEmbedding,

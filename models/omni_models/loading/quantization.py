@@ -31,7 +31,7 @@ def require_matmul(kind: str | None, device: torch.device | None) -> None:
 
 def quantize_layer(layer: DecoderLayer, kind: str) -> None:
     for weight in layer.parameters():
-        if weight.ndim == 1:  # These are not quantized, and would keep the whole file's memory map alive.
+        if weight.ndim != 2:  # These are not quantized, and would keep the whole file's memory map alive.
             weight.data = weight.data.clone()
     if kind in DYNAMIC:
         _quantize_dynamically(layer, DYNAMIC[kind])
@@ -44,7 +44,7 @@ def quantize_layer(layer: DecoderLayer, kind: str) -> None:
 
 
 def _quantize_dynamically(layer: DecoderLayer, dtype: torch.dtype) -> None:
-    for sublayer in layer.self_attn, layer.mlp:
+    for sublayer in layer.mixer, layer.mlp:
         for name, child in list(sublayer.named_children()):
             if isinstance(child, nn.Linear):
                 sublayer.register_module(name, DynamicLinear(child, dtype))

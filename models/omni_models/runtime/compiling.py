@@ -1,18 +1,18 @@
 """`torch.compile` for a stack of decoder layers. One layer's graph serves them all, so depth costs no compile time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from omni_models.layers.attend import Attend
+from omni_models.layers.decoder import MixerState
 from omni_models.layers.rope import Rope
 
 _MOST_GRAPHS = 64  # in a process. Each width, dtype and set of adapters has a graph of its own.
 
 
-def _call(layer: nn.Module, hidden_states: Tensor, rope: Rope, attend: Attend, quantized_matmuls: bool) -> Tensor:
+def _call(layer: nn.Module, hidden_states: Tensor, rope: Rope, attend: MixerState, quantized_matmuls: bool) -> Tensor:
     return layer(hidden_states, rope, attend, quantized_matmuls=quantized_matmuls)
 
 
@@ -27,7 +27,7 @@ class CompiledLayers:
         layers: Iterable[Any],
         hidden_states: Tensor,
         rope: Rope,
-        attends: list[Attend],
+        attends: Sequence[MixerState],
         *,
         quantized_matmuls: bool = False,
     ) -> Tensor:

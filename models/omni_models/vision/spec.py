@@ -12,6 +12,7 @@ from omni_models.loading.files import checking
 from omni_models.vision.preprocessing import Areas, ImageProcessing, VideoProcessing, areas_of, read_processors
 
 _COLOR_KEYS = ("image_mean", "image_std", "do_normalize", "do_rescale", "rescale_factor")
+_TOKEN_KEYS = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
 _MOST_ASPECT_RATIO = 200
 
 
@@ -30,6 +31,7 @@ class Family:
     has_timestamps: bool = True
     samples_whole_groups: bool = False  # An odd count of frames is rounded down. Otherwise the last frame repeats.
     channels_last: bool = False  # within a patch
+    token_ids: tuple[int, ...] = (151652, 151653, 151655, 151656)  # in the order of `_TOKEN_KEYS`
 
 
 _QWEN2: dict[str, Any] = {
@@ -46,12 +48,15 @@ _QWEN3: dict[str, Any] = {
     "image_areas": Areas(2**16, 2**24),
     "video_areas": Areas(2**12, 24 * 2**20),
 }
+_QWEN3_5: dict[str, Any] = _QWEN3 | {"token_ids": (248053, 248054, 248056, 248057)}
 EDGE = Family("cosmos3_edge", frames_per_patch=1, channels_last=True, **_QWEN3)
 _FAMILIES = {
     "qwen2_vl": Family("qwen2_vl", **_QWEN2),
     "qwen2_5_vl": Family("qwen2_5_vl", **_QWEN2),
     "qwen3_vl": Family("qwen3_vl", **_QWEN3),
     "qwen3_vl_moe": Family("qwen3_vl", **_QWEN3),
+    "qwen3_5": Family("qwen3_5", **_QWEN3_5),
+    "qwen3_5_moe": Family("qwen3_5", **_QWEN3_5),
     "cosmos3_omni": Family("qwen3_vl", **_QWEN3),
     "cosmos3_edge": EDGE,
 }
@@ -69,10 +74,10 @@ class VisionSpec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
     family: Family
-    image_token_id: NonNegativeInt = 151655
-    video_token_id: NonNegativeInt = 151656
-    vision_start_token_id: NonNegativeInt = 151652
-    vision_end_token_id: NonNegativeInt = 151653
+    image_token_id: NonNegativeInt
+    video_token_id: NonNegativeInt
+    vision_start_token_id: NonNegativeInt
+    vision_end_token_id: NonNegativeInt
     patch_size: PositiveInt
     temporal_patch_size: PositiveInt
     spatial_merge_size: PositiveInt = 2
@@ -83,6 +88,7 @@ class VisionSpec(BaseModel):
     @classmethod
     def read(cls, folder: Path, config: Mapping[str, Any], family: Family) -> Self:
         usual: dict[str, Any] = {"patch_size": family.patch_size, "temporal_patch_size": family.frames_per_patch}
+        usual |= zip(_TOKEN_KEYS, family.token_ids, strict=True)
         if family.name == "qwen2_5_vl":
             usual["tokens_per_second"] = 4
         with checking(f"The vision settings in {folder}"):

@@ -17,6 +17,7 @@ _CLASSES = {  # of the config and of the tower
     "qwen2_vl": ("Qwen2VLVisionConfig", "Qwen2VisionTransformerPretrainedModel"),
     "qwen2_5_vl": ("Qwen2_5_VLVisionConfig", "Qwen2_5_VisionTransformerPretrainedModel"),
     "qwen3_vl": ("Qwen3VLVisionConfig", "Qwen3VLVisionModel"),
+    "qwen3_5": ("Qwen3_5VisionConfig", "Qwen3_5VisionModel"),
     "cosmos3_edge": ("Cosmos3EdgeVisionConfig", "Cosmos3EdgeVisionModel"),
 }
 _MOST_PATCHES = 16_384  # in one call of the tower, unless a single frame has more
