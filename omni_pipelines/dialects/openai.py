@@ -57,16 +57,15 @@ class GenerationBody(Body):
     stream_options: dict[str, Any] = {}
     response_format: dict[str, Any] = {}
     json_schema: dict[str, Any] | str | None = None
-    tools: list[Any] = []
-    tool_choice: Literal["none", "auto"] = "auto"
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
     @classmethod
     def names(cls) -> set[str]:
         return {*cls.model_fields, *Settings.model_fields}
 
     def settings(self, fields: Fields) -> dict[str, Any]:
-        if self.tools and self.tool_choice != "none":
-            raise ArgumentError("`tools` is not supported by this server.")
         if self.best_of not in (None, self.n):
             raise ArgumentError("`best_of` is not supported by this server.")
         settings = dict(self.model_extra or {})
@@ -78,6 +77,9 @@ class GenerationBody(Body):
             "stop": self.stop or None,
             "json_schema": self._schema(fields),
             "cache_salt": self.cache_salt,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
 
     def includes_usage(self, fields: Fields) -> bool:

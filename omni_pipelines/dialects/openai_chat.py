@@ -1,17 +1,20 @@
 """Builds a chat anew from a request's messages, so that the pipeline gets only files that the operator allows."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from omni_pipelines.dialects.http_dialect import Dialect
 from omni_pipelines.dialects.http_fields import Fields, PathOf
-from omni_pipelines.dialects.openai_fields import MEDIA_PART, MESSAGE, TEXT_PART
-from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.spec.limits import require_within
+from omni_pipelines.dialects.http_values import json_object
+from omni_pipelines.dialects.openai_fields import FUNCTION, MEDIA_PART, MESSAGE, TEXT_PART, TOOL_CALL
+from omni_pipelines.spec.errors import ArgumentError, Message
+from omni_pipelines.spec.limits import require_shallow, require_within
 from omni_pipelines.text.parts import IMAGE_OPTIONS, VIDEO_OPTIONS, frame_urls, kind_of
 
 Json = dict[str, Any]
 _OPTIONS = {"image": IMAGE_OPTIONS, "video": VIDEO_OPTIONS}
+_MESSAGE_KEYS = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 # Ways to say one thing. A part that uses one of them does not take the others from the request's options.
 _SIZES = ({"size"}, {"min_pixels", "max_pixels", "total_pixels"}, {"resized_height", "resized_width"})
@@ -32,11 +35,12 @@ class ChatReader:
 
     def read(self, messages: Sequence[Json]) -> list[Json]:
         """It may block."""
-        return [self._message(message) for message in messages]
+        return _in_order_of_calls([self._message(message) for message in messages])
 
     def _message(self, given: Json) -> Json:
-        message = self._fields.nested("messages", given, ("role", "content", "name", "reasoning_content"), MESSAGE)
-        content = message.pop("content", None)
+        message = self._fields.nested("messages", given, _MESSAGE_KEYS, MESSAGE)
+        calls = self._calls(message.pop("tool_calls", []))
+        content = message.pop("content", "" if calls else None)
         has_texts = "role" in message and all(isinstance(value, str) for value in message.values())
         if not has_texts or not isinstance(content, str | list):
             raise ArgumentError(
@@ -44,7 +48,24 @@ class ChatReader:
             )
         if message["role"] == "developer":
             message["role"] = "system"
+        if calls:
+            message["tool_calls"] = calls
         return {**message, "content": content if isinstance(content, str) else list(map(self._part, content))}
+
+    def _calls(self, given: Any) -> list[Json]:
+        if not isinstance(given, list):
+            raise ArgumentError("`tool_calls` should be a list.")
+        return [self._call(call) for call in given]
+
+    def _call(self, given: Any) -> Json:
+        """OpenAI has a call's arguments as JSON text, and chat templates expect an object."""
+        call = self._fields.nested("tool_calls", given, ("id", "function"), TOOL_CALL)
+        function = self._fields.nested("tool_calls", call.get("function", {}), ("name", "arguments"), FUNCTION)
+        if not isinstance(function.get("name"), str) or not isinstance(call.get("id", ""), str):
+            raise ArgumentError("Each of `tool_calls` should have an id and a function with a name, both as text.")
+        arguments = json_object(function.get("arguments", {}), "arguments")
+        require_shallow(arguments, Message("`arguments`"))
+        return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
     def _part(self, given: Any) -> Json:
         if kind := kind_of(given):
@@ -79,3 +100,18 @@ class ChatReader:
             if any(way & own.keys() for way in ways):
                 overridden.update(*(way for way in ways if not way & own.keys()))
         return {name: value for name, value in self._shared.items() if name in _OPTIONS[kind] - overridden}
+
+
+def _in_order_of_calls(chat: list[Json]) -> list[Json]:
+    """Templates leave out the ids, so the model can match a result to its call only by their order."""
+    ordered: list[Json] = []
+    for are_results, group in groupby(chat, lambda message: message["role"] == "tool"):
+        messages = list(group)
+        calls = ordered[-1].get("tool_calls", ()) if ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
+        if are_results and places:
+            if any(message.get("tool_call_id") not in places for message in messages):
+                raise ArgumentError("`tool_call_id` should be the id of a call in the assistant's message before it.")
+            messages.sort(key=lambda message: places[message["tool_call_id"]])
+        ordered += messages
+    return ordered

@@ -34,7 +34,7 @@ COMPLETION = _TEXT | Dialect(
     | each("thinking_budget think", LEFT_OUT)
     | each("mirostat top_a", OFF)
     | each("num_beams num_return_sequences typical_p", ON),
-    harmless=names_in("parallel_tool_calls prediction guided_decoding_backend"),
+    harmless=names_in("prediction guided_decoding_backend"),
 )
 CHAT = COMPLETION | Dialect(fixed={"add_special_tokens": OFF, "images": LEFT_OUT})
 EMBEDDING = _TEXT | Dialect(
@@ -48,8 +48,10 @@ STREAM_OPTIONS = STRICT | Dialect(fixed={"continuous_usage_stats": OFF}, harmles
 JSON_SCHEMA = STRICT | Dialect(harmless=names_in("name description strict"))
 MESSAGE = Dialect(
     aliases={"reasoning": "reasoning_content"},
-    fixed=each("tool_calls function_call tools audio refusal images", LEFT_OUT) | each("prefix partial", OFF),
-    harmless=names_in("tool_call_id annotations parsed cache_control"),
+    fixed=each("function_call tools audio refusal images", LEFT_OUT) | each("prefix partial", OFF),
+    harmless=names_in("annotations parsed cache_control"),
 )
+TOOL_CALL = Dialect(fixed={"type": ("function",), "custom": LEFT_OUT}, harmless=names_in("index"))
+FUNCTION = Dialect(harmless=names_in("parsed_arguments"))  # OpenAI's client adds it to the calls that it returns.
 TEXT_PART = Dialect(harmless=names_in("cache_control prompt_cache_breakpoint annotations"))
 MEDIA_PART = STRICT | TEXT_PART | Dialect(harmless=names_in("type uuid content_hash modalities"))

@@ -1,8 +1,9 @@
 """Chat and completion replies in OpenAI's shapes, whole and as the chunks of a stream."""
 
+import json
 import time
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 from uuid import uuid4
 
@@ -26,8 +27,9 @@ class Reply:
         all_logprobs = output.logprobs or [None] * len(output.texts)
         choices = []
         for index, reason in enumerate(output.finish_reasons):
-            parts = {"thought": output.thoughts[index], "answer": output.answers[index]}
-            update = TextUpdate(index, output.texts[index], all_logprobs[index], **parts)
+            calls = tuple(output.messages[index].get("tool_calls", ()))
+            parts = (output.thoughts[index], output.answers[index], calls)
+            update = TextUpdate(index, output.texts[index], all_logprobs[index], *parts)
             choices.append(self._choice(update, streaming=False) | {"finish_reason": reason})
         return self.identity | {"object": self.whole_kind, "choices": choices, "usage": self.usage(output)}
 
@@ -60,7 +62,11 @@ class Reply:
 
 class ChatReply(Reply):
     whole_kind, chunk_kind, id_prefix = "chat.completion", "chat.completion.chunk", "chatcmpl"
-    _has_started = False
+
+    def __init__(self, llm: TextPipeline, model_name: str, copies: int) -> None:
+        super().__init__(llm, model_name, copies)
+        self._has_started = False
+        self._call_indexes = [count() for _ in range(copies)]
 
     def chunks(self, update: TextUpdate, finish_reason: str | None) -> list[Json]:
         """Each choice starts with its role alone. OpenAI's client would count a first chunk's tokens twice."""
@@ -73,9 +79,14 @@ class ChatReply(Reply):
         ]
 
     def _choice(self, update: TextUpdate, *, streaming: bool) -> Json:
-        message = {"content": update.answer}
+        message: Json = {"content": update.answer}
         if update.thought:
             message["reasoning_content"] = update.thought
+        if update.tool_calls:
+            calls = list(map(_with_text_arguments, update.tool_calls))
+            if streaming:
+                calls = [call | {"index": next(self._call_indexes[update.prompt_index])} for call in calls]
+            message |= {"content": update.answer or None, "tool_calls": calls}
         if not streaming:
             message["role"] = "assistant"
         logprobs = None if update.logprobs is None else {"content": [self._entry(token) for token in update.logprobs]}
@@ -87,6 +98,11 @@ class ChatReply(Reply):
 
     def _described(self, token_id: int, logprob: float) -> Json:
         return {"token": self._token_text(token_id), "logprob": logprob, "bytes": list(self.llm.token_bytes(token_id))}
+
+
+def _with_text_arguments(call: Json) -> Json:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 class CompletionReply(Reply):

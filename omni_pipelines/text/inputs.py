@@ -16,12 +16,13 @@ from transformers.utils import get_json_schema
 
 from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.text import thinking
+from omni_pipelines.text import call_formats, thinking
+from omni_pipelines.text.call_formats import CallFormat
 from omni_pipelines.text.token_cache import TextSplitter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
 _FRAMING = re.compile(r"<[|｜].+[|｜]>|</?tool_response>")  # Some tokenizers do not mark these as special.
-_SPECIAL_THINKING_TAG = re.compile(rf'("content":"(?:{thinking.OPEN}|{thinking.CLOSE})",[^}}]*"special":)true')
+_REPLY_TAGS = (thinking.OPEN, thinking.CLOSE, call_formats.OPEN, call_formats.CLOSE)
 _TOOL_ROLES = ("tool", "ipython", "function")
 
 
@@ -64,10 +65,12 @@ class InputProcessor:
         framing = [token for token in self._longest_first if token in special or _FRAMING.fullmatch(token)]
         self._typed = _first_character_of(framing)
         self._typed_by_tools = _first_character_of(self._longest_first)
-        turn_marks = [token for token in framing if token not in (thinking.OPEN, thinking.CLOSE)]
+        self._typed_beside_tools = _first_character_of([*framing, call_formats.OPEN, call_formats.CLOSE])
+        turn_marks = [token for token in framing if token not in _REPLY_TAGS]
         self._turn_mark = re.compile(_any_of(turn_marks))
         self._turn_mark_ids = {self.control_ids[token] for token in turn_marks}
         self._checked_chats: set[Hashable] = set()
+        self._call_formats: dict[str, CallFormat | None] = {}  # by chat template
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.tokenizer, self.switch)  # A copy starts with an empty cache.
@@ -89,6 +92,11 @@ class InputProcessor:
     def stats(self) -> TokenizationStats | None:
         return self.cache.stats if self.cache else None
 
+    @property
+    def response_fields(self) -> dict[str, Any]:
+        """Those of the tokenizer's own response template, which says how the model marks a reply's parts."""
+        return (self.tokenizer.response_template or {}).get("fields", {})
+
     @cached_property
     def raw(self) -> TextSplitter:
         return TextSplitter(self._copy())
@@ -106,8 +114,12 @@ class InputProcessor:
         return TextSplitter(tokenizer)
 
     def _copy(self) -> Tokenizer:
-        # Decoding leaves out special tokens, and without its tags a thought would run into the answer.
-        tokenizer = Tokenizer.from_str(_SPECIAL_THINKING_TAG.sub(r"\1false", self.tokenizer.backend_tokenizer.to_str()))
+        # Decoding leaves out special tokens, and without its tags a thought or a call would run into the answer.
+        parts = [self.response_fields.get(name) for name in ("reasoning_content", "thinking", "tool_calls")]
+        described = str(parts).replace("\\", "")  # A pattern has its tags escaped.
+        tags = [*_REPLY_TAGS, *(token for token in self.control_ids if token in described)]
+        special_tag = rf'("content":"(?:{_any_of(tags)})",[^}}]*"special":)true'
+        tokenizer = Tokenizer.from_str(re.sub(special_tag, r"\1false", self.tokenizer.backend_tokenizer.to_str()))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = False
@@ -136,10 +148,8 @@ class InputProcessor:
         marker = uuid4().hex
         verbatim: dict[str, str] = {}  # by the mark that stands for it until the chat is rendered
         chat = [_as_text(message, verbatim) for message in messages]
-        escaped = [
-            _escape(message, self._typed_by_tools if message["role"] in _TOOL_ROLES else self._typed, marker)
-            for message in chat
-        ]
+        typed = self._typed_beside_tools if template_options.get("tools") else self._typed
+        escaped = [self._escaped(message, typed, marker) for message in chat]
         options = {"add_generation_prompt": not template_options.get("continue_final_message")}
         for name, value in template_options.items():
             if name == "tools" and value:
@@ -167,6 +177,25 @@ class InputProcessor:
         last_turn = list(takewhile(lambda token: token not in self._turn_mark_ids, reversed(ids)))[::-1]
         return thinking.ends_in_thought(self.raw.tokenizer.decode(last_turn))
 
+    def call_format(self, chat_template: str | None = None) -> CallFormat | None:
+        """How the chat template writes a tool call, if it is in a way that we know."""
+        key = repr(chat_template or self.tokenizer.chat_template)
+        if key not in self._call_formats:
+            options = {"tools": [call_formats.SAMPLE_TOOL], "chat_template": chat_template}
+            try:
+                self._call_formats[key] = call_formats.format_of(self._render(call_formats.SAMPLE_CHAT, options))
+            except ValueError:  # There is no template, or it refuses calls.
+                self._call_formats[key] = None
+        return self._call_formats[key]
+
+    def _escaped(self, message: Mapping[str, Any], typed: re.Pattern[str], marker: str) -> dict[str, Any]:
+        """`typed` is for what a person wrote. A call's arguments may quote a tool, so they count as its text."""
+        is_result = message["role"] in _TOOL_ROLES
+        return {
+            key: _escape(value, self._typed_by_tools if is_result or key == "tool_calls" else typed, marker)
+            for key, value in message.items()
+        }
+
     def _render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
@@ -180,7 +209,8 @@ class InputProcessor:
         roles = [message["role"] for message in messages]
         template = options.get("chat_template") or self.tokenizer.chat_template
         extras = tuple(name for name in ("tools", "documents") if options.get(name))
-        kind = (repr(template), extras, frozenset(pairwise([None, *roles, None])), len(roles).bit_length())
+        has_calls = any(message.get("tool_calls") for message in messages)
+        kind = (repr(template), extras, has_calls, frozenset(pairwise([None, *roles, None])), len(roles).bit_length())
         if kind in self._checked_chats:
             return
         marked, marks = list(messages), {}
@@ -197,6 +227,8 @@ class InputProcessor:
         for name in extras:
             if self._render(marked, {**options, name: None}) == rendered:
                 raise ArgumentError("The model's chat template drops `{}`, which it was not written for.", name)
+        if has_calls and self._render([_without_calls(message) for message in marked], options) == rendered:
+            raise ArgumentError("The model's chat template drops `tool_calls`, which it was not written for.")
         self._checked_chats.add(kind)
 
     def _ids(self, splitter: TextSplitter, text: str) -> list[int]:
@@ -225,6 +257,10 @@ def _escape(value: Any, typed: re.Pattern[str], marker: str) -> Any:
     return value
 
 
+def _without_calls(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
 def _encodable(text: str) -> str:
     try:
         text.encode()
@@ -237,8 +273,10 @@ def _as_text(message: object, verbatim: dict[str, str]) -> Mapping[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ArgumentError("A message should be a dict with a `role` and a `content` (got {}).", ascii(message)[:60])
     content = message.get("content")
-    if isinstance(content, str) or (content is None and "tool_calls" in message):
+    if isinstance(content, str):
         return message
+    if content is None and "tool_calls" in message:
+        return {**message, "content": ""}  # Qwen3-VL's template fails on None.
     if isinstance(content, list) and all(map(_is_text, content)):
         return {**message, "content": "".join(_text_of(part, verbatim) for part in content)}
     if message["role"] in _TOOL_ROLES and isinstance(content, Mapping | list | int | float):

@@ -10,7 +10,9 @@ from typing import NamedTuple, cast
 
 from omni_pipelines.text.decoding import TokenLogprobs
 from omni_pipelines.text.engine import TextEngine
+from omni_pipelines.text.replies import ReplyParts
 from omni_pipelines.text.request import TextRequest
+from omni_pipelines.text.tools import Json
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class TextOutput:
 
     texts: list[str]
     token_ids: list[list[int]]
-    finish_reasons: list[str]  # "stop" or "length"
+    finish_reasons: list[str]  # "stop", "length" or "tool_calls"
     seeds: list[int]
     passes: list[int]  # forward passes, in which a chunked prefill counts once
     reused_tokens: list[int]  # of the prompt, whose K/V was in the cache
@@ -27,7 +29,8 @@ class TextOutput:
     logprobs: list[list[TokenLogprobs] | None] | None  # for each new token, if they were asked for
     prompt_tokens: list[int]
     thoughts: list[str]  # what a reasoning model wrote before its answer, without tags
-    answers: list[str]  # the texts without their thoughts
+    answers: list[str]  # the texts without their thoughts and tool calls
+    messages: list[Json]  # to append to the chats: `content`, and any `reasoning_content` and `tool_calls`
 
 
 class TextUpdate(NamedTuple):
@@ -38,6 +41,7 @@ class TextUpdate(NamedTuple):
     logprobs: list[TokenLogprobs] | None
     thought: str = ""
     answer: str = ""
+    tool_calls: tuple[Json, ...] = ()  # Each comes whole.
 
 
 def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
@@ -46,7 +50,7 @@ def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
     return TextOutput(
         texts=[request.text for request in requests],
         token_ids=[request.token_ids for request in requests],
-        finish_reasons=[str(request.finish_reason) for request in requests],
+        finish_reasons=list(map(_finish_reason, requests, replies)),
         seeds=[request.settings.seed or 0 for request in requests],
         passes=[request.passes for request in requests],
         reused_tokens=[request.reused_tokens for request in requests],
@@ -55,7 +59,12 @@ def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:
         prompt_tokens=[len(request.layout.ids) for request in requests],
         thoughts=[reply.thought for reply in replies],
         answers=[reply.answer for reply in replies],
+        messages=[reply.message for reply in replies],
     )
+
+
+def _finish_reason(request: TextRequest, reply: ReplyParts) -> str:
+    return "tool_calls" if request.finish_reason == "stop" and reply.tool_calls else str(request.finish_reason)
 
 
 def updates_of(
@@ -99,6 +108,7 @@ class _Report:
     request: TextRequest
     sent: tuple[str, str, str] = ("", "", "")  # the text, the thought and the answer
     sent_logprobs: int = 0
+    sent_calls: int = 0
 
     @property
     def is_due(self) -> bool:
@@ -110,8 +120,10 @@ class _Report:
         text, thought, answer = (now[len(sent) :] for now, sent in zip(so_far, self.sent, strict=True))
         logprobs = self.request.decoding.logprobs
         new_logprobs = None if logprobs is None else logprobs[self.sent_logprobs :]
-        if not (text or thought or answer or new_logprobs):
+        calls = reply.tool_calls[self.sent_calls :]
+        if not (text or thought or answer or calls or new_logprobs):
             return None
         self.sent = so_far
         self.sent_logprobs += len(new_logprobs or ())
-        return TextUpdate(self.index, text, new_logprobs, thought, answer)
+        self.sent_calls += len(calls)
+        return TextUpdate(self.index, text, new_logprobs, thought, answer, calls)

@@ -192,17 +192,20 @@ class TextPipeline:
         max_length: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         json_schema: Any = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
         cache_salt: str | None = None,
     ) -> list[int]:
         """A string's ids as the tokenizer gives them, or a chat's ids as a call with these settings would read them."""
         if isinstance(text, str):
-            if chat_template_kwargs:
-                raise ArgumentError("`chat_template_kwargs` is for chats. A string has no template.")
+            if chat_template_kwargs or tools:
+                name = "tools" if tools else "chat_template_kwargs"
+                raise ArgumentError("`{}` is for chats. A string has no template.", name)
             inputs = self._builder.current_inputs(cache_salt)
             return inputs.encode(text, add_special_tokens=add_special_tokens is not False, max_length=max_length)
         if add_special_tokens or max_length is not None:
             raise ArgumentError("`add_special_tokens` and `max_length` are for strings. A chat follows its template.")
-        settings = self._builder.settings({"json_schema": json_schema})
+        settings = self._builder.settings({"json_schema": json_schema, "tools": tools, "tool_choice": tool_choice})
         options = self._builder.template_options(text, chat_template_kwargs, settings)
         return self._builder.layout(text, options, cache_salt).ids
 

@@ -10,6 +10,7 @@ from omni_pipelines.spec.limits import require_within
 from omni_pipelines.text.inputs import InputProcessor, Verbatim
 from omni_pipelines.text.layout import PromptLayout, expanded, framing
 from omni_pipelines.text.parts import Media, PartReader, kind_of
+from omni_pipelines.text.settings import Settings
 from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 Chat = Sequence[Mapping[str, Any]]
@@ -26,16 +27,17 @@ def is_chat(prompt: object) -> TypeGuard[Chat]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def options_to_answer(chat: Chat, given: Mapping[str, Any], *, has_schema: bool) -> dict[str, Any]:
+def options_to_answer(chat: Chat, given: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """The template's options for a chat that the model is to go on with."""
     last = chat[-1]
     is_unfinished = isinstance(last, Mapping) and last.get("role") == "assistant" and not last.get("tool_calls")
     options = dict(given)
     if is_unfinished and "add_generation_prompt" not in given:  # as in transformers' text pipeline
         options.setdefault("continue_final_message", True)
-    if has_schema and options.get("continue_final_message"):
-        raise ArgumentError("`json_schema` is for a whole answer, so it cannot continue a message of the assistant.")
-    if has_schema:
+    if settings.is_constrained and options.get("continue_final_message"):
+        setting = "tools" if settings.json_schema is None else "json_schema"
+        raise ArgumentError("`{}` is for a whole answer, so it cannot continue a message of the assistant.", setting)
+    if settings.json_schema is not None:
         options.setdefault("enable_thinking", False)
     return options
 

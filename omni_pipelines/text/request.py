@@ -9,7 +9,7 @@ from tokenizers.decoders import DecodeStream
 from omni_pipelines.kv.manager import BlockTable
 from omni_pipelines.text.decoding import Choices, Decoding
 from omni_pipelines.text.layout import PromptLayout
-from omni_pipelines.text.thinking import ReplyParts, split_reply
+from omni_pipelines.text.replies import ReplyParts, ReplyReader
 
 
 class EngineRequest:
@@ -41,10 +41,15 @@ class EngineRequest:
 
 class TextRequest(EngineRequest):
     def __init__(
-        self, layout: PromptLayout, decoding: Decoding, stop_ids: frozenset[int], tokenizer: Tokenizer, in_thought: bool
+        self,
+        layout: PromptLayout,
+        decoding: Decoding,
+        stop_ids: frozenset[int],
+        tokenizer: Tokenizer,
+        reader: ReplyReader,
     ) -> None:
         super().__init__(layout, decoding)
-        self.starts_in_thought = in_thought
+        self.reader = reader
         self.stop_ids = stop_ids
         self.tokenizer = tokenizer
         self._stream = DecodeStream(skip_special_tokens=True)
@@ -63,10 +68,10 @@ class TextRequest(EngineRequest):
         return text.removesuffix(max(filter(text.endswith, beginnings), key=len, default=""))
 
     def certain_parts(self) -> tuple[str, ReplyParts]:
-        """The text that is safe to stream, and its thought and its answer apart."""
+        """The text that is safe to stream, and its thought, its answer and its tool calls apart."""
         finished = self.finished
         text = self.certain_text
-        return text, split_reply(text, starts_in_thought=self.starts_in_thought, is_whole=finished)
+        return text, self.reader.read(text, self.token_ids, is_whole=finished)
 
     def advance(self, choices: Choices) -> None:
         self.decoding.advance(choices)
@@ -92,10 +97,14 @@ class TextRequest(EngineRequest):
 
         stop_at = self._find_stop_string(text)
         self.text = text if stop_at is None else text[:stop_at]
-        if is_stop_token or is_complete or stop_at is not None:
+        if is_stop_token or is_complete or stop_at is not None or self._has_last_call():
             self.finish_reason = "stop"
         elif is_last:
             self.finish_reason = "length"
+
+    def _has_last_call(self) -> bool:
+        calls = self.reader.calls
+        return calls is not None and calls.ends_reply and bool(self.certain_parts()[1].tool_calls)
 
     def _find_stop_string(self, text: str) -> int | None:
         """Where the first stop string starts in `text`. Only the end of `self.text` needs to be searched again."""

@@ -15,6 +15,7 @@ from omni_pipelines.text.inputs import InputProcessor
 from omni_pipelines.text.layout import PromptLayout
 from omni_pipelines.text.pooling import Pooling
 from omni_pipelines.text.prompts import STEP_TOKEN, Prompt, is_chat, layout_of, options_to_answer, with_step_tokens
+from omni_pipelines.text.reply_plan import ReplyPlan
 from omni_pipelines.text.request import EngineRequest, TextRequest
 from omni_pipelines.text.sampling import Sampler
 from omni_pipelines.text.schema import Constraint, ConstraintAfterThought, Schemas
@@ -91,7 +92,7 @@ class RequestBuilder:
 
     def settings(self, given: Mapping[str, Any]) -> Settings:
         chosen = self._defaults | {name: value for name, value in given.items() if value is not None}
-        overruled = () if chosen.get("json_schema") is None else AGAINST_A_SCHEMA
+        overruled = () if chosen.get("json_schema") is None and not chosen.get("tools") else AGAINST_A_SCHEMA
         merged = {name: value for name, value in self._model_defaults.items() if name not in overruled} | chosen
         is_diffusion = self.model.mask_token_id is not None
         strategy = merged.get("decoding_strategy")
@@ -116,7 +117,11 @@ class RequestBuilder:
     def template_options(self, prompt: Prompt, given: Mapping[str, Any] | None, settings: Settings) -> dict[str, Any]:
         if is_chat(prompt):
             options = {**self._template_options, **(given or {})}
-            return options_to_answer(prompt, options, has_schema=settings.json_schema is not None)
+            if settings.tools:
+                options = ReplyPlan(settings, self.current_inputs(None), options).with_tools(options)
+            return options_to_answer(prompt, options, settings)
+        if settings.callable_functions:
+            raise ArgumentError("`tools` goes with a chat.")
         if given:
             raise ArgumentError("`chat_template_kwargs` goes with a chat.")
         return {}
@@ -151,12 +156,14 @@ class RequestBuilder:
                 advice,
             )
         stop_ids = frozenset(settings.stop_token_ids)
-        if not settings.ignore_eos or settings.json_schema is not None:  # Nothing may follow the JSON.
+        if not settings.ignore_eos or settings.is_constrained:  # Nothing may follow the JSON or the calls.
             stop_ids = stop_ids.union(self.eos_ids)
         in_thought = self.inputs.ends_in_thought(layout.ids)
-        constraint = self._constraint(settings, in_thought=in_thought, may_think=bool(options.get("enable_thinking")))
-        decoding = self._decoding(layout, settings, stop_ids, constraint)
-        return TextRequest(layout, decoding, stop_ids, self.inputs.raw.tokenizer, in_thought)
+        plan = ReplyPlan(settings, self.inputs, options)
+        constraint = self._constraint(plan, in_thought=in_thought)
+        decoding = self._decoding(layout, plan.sampling_settings, stop_ids, constraint)
+        reader = plan.reader(starts_in_thought=in_thought)
+        return TextRequest(layout, decoding, stop_ids, self.inputs.raw.tokenizer, reader)
 
     def _decoding(
         self, layout: PromptLayout, settings: Settings, stop_ids: frozenset[int], constraint: Constraint | None
@@ -168,14 +175,15 @@ class RequestBuilder:
         sampler = Sampler(settings, ids, banned=[mask_id, *padding_ids])
         return _DIFFUSION[settings.decoding_strategy](ids, sampler, mask_id, stop_ids)
 
-    def _constraint(self, settings: Settings, *, in_thought: bool, may_think: bool) -> Constraint | None:
-        if settings.json_schema is None:
+    def _constraint(self, plan: ReplyPlan, *, in_thought: bool) -> Constraint | None:
+        grammar = plan.grammar()
+        if grammar is None:
             return None
         tokenizer = self.inputs.raw.tokenizer
-        matcher = self.schemas.matcher(settings.json_schema, tokenizer, self.eos_ids)
-        if in_thought or may_think:
-            return ConstraintAfterThought(matcher, tokenizer, self.eos_ids, is_thinking=in_thought)
-        return Constraint(matcher)
+        matcher = self.schemas.matcher(grammar, tokenizer, self.eos_ids)
+        if in_thought or plan.may_open_thought:
+            return ConstraintAfterThought(matcher, grammar.setting, tokenizer, self.eos_ids, is_thinking=in_thought)
+        return Constraint(matcher, grammar.setting)
 
     def _step_ends(self, layout: PromptLayout) -> list[int]:
         step_id = self.inputs.control_ids.get(STEP_TOKEN)

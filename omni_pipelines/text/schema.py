@@ -1,8 +1,8 @@
-"""Keeps an answer within a JSON schema, through llguidance."""
+"""Keeps an answer within a JSON schema or a grammar of tool calls, through llguidance."""
 
 import json
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import llguidance
 import torch
@@ -15,16 +15,51 @@ from omni_pipelines.text import thinking
 from omni_pipelines.text.schema_trial import compiles_within_limits
 
 # With free whitespace, a model can write spaces until it reaches its length limit.
-_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance bounds the work of a mask, except within one step of a regex, which grows with the square of its length.
 _MOST_PATTERN_CHARACTERS = 4000
 
 
-class Constraint:
-    """One request's place in its schema."""
+class Grammar(NamedTuple):
+    """One that is safe to compile."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    setting: str  # which errors name
+    text: str
+
+    @classmethod
+    def of_schema(cls, schema: str) -> Self:
+        try:
+            text = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=SPACING)
+        except ValueError as error:
+            raise ArgumentError("`json_schema` cannot be enforced: {}", error) from None
+        return cls.checked("json_schema", text, json.loads(schema))
+
+    @classmethod
+    def checked(cls, setting: str, text: str, schemas: object) -> Self:
+        """`schemas` holds the JSON schemas that the text was made from."""
+        characters = sum(map(len, set(_patterns_in(schemas))))
+        if characters > _MOST_PATTERN_CHARACTERS:
+            raise ArgumentError(
+                "`{}` has {:,} characters of patterns, and the limit is {:,}.",
+                setting,
+                characters,
+                _MOST_PATTERN_CHARACTERS,
+            )
+        if not compiles_within_limits(text):
+            raise ArgumentError(
+                "`{}` is nested too deeply or is too large, once its references are followed. Use shorter "
+                "chains of `$ref`, and fewer properties in an object.",
+                setting,
+            )
+        return cls(setting, text)
+
+
+class Constraint:
+    """One request's place in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, setting: str) -> None:
         self._matcher = matcher
+        self._setting = setting
 
     @property
     def is_complete(self) -> bool:
@@ -40,20 +75,26 @@ class Constraint:
     def advance(self, token: int) -> None:
         if not self._matcher.consume_token(token) or self._matcher.is_error():
             raise ArgumentError(
-                "The answer cannot go on under `json_schema`: {}", _first_line(self._matcher.get_error())
+                "The answer cannot go on under `{}`: {}", self._setting, _first_line(self._matcher.get_error())
             )
 
 
 class ConstraintAfterThought(Constraint):
-    """Lets the model think freely first. The schema starts after the tag that closes the thought."""
+    """Lets the model think freely first. The grammar starts after the tag that closes the thought."""
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, tokenizer: Tokenizer, end_ids: Collection[int], *, is_thinking: bool
+        self,
+        matcher: llguidance.LLMatcher,
+        setting: str,
+        tokenizer: Tokenizer,
+        end_ids: Collection[int],
+        *,
+        is_thinking: bool,
     ) -> None:
-        super().__init__(matcher)
+        super().__init__(matcher, setting)
         self._open_id, self._close_id = map(tokenizer.token_to_id, (thinking.OPEN, thinking.CLOSE))
         if self._open_id is None or self._close_id is None:
-            raise ArgumentError("`json_schema` cannot follow a thought, since this model has no tokens for its tags.")
+            raise ArgumentError("`{}` cannot follow a thought, since this model has no tokens for its tags.", setting)
         self._end_ids = torch.tensor(sorted(end_ids))
         self._is_thinking = is_thinking
         self._may_open = not is_thinking  # only with its first token
@@ -87,10 +128,10 @@ class Schemas:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.vocabulary_size,)
 
-    def matcher(self, schema: str, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self.vocabulary(tokenizer, end_ids), _checked_grammar(schema), log_level=0)
+    def matcher(self, grammar: Grammar, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self.vocabulary(tokenizer, end_ids), grammar.text, log_level=0)
         if matcher.is_error():
-            raise ArgumentError("`json_schema` cannot be enforced: {}", _first_line(matcher.get_error()))
+            raise ArgumentError("`{}` cannot be enforced: {}", grammar.setting, _first_line(matcher.get_error()))
         return matcher
 
     def vocabulary(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> llguidance.LLTokenizer:
@@ -107,26 +148,6 @@ class Schemas:
             return llguidance.LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
         except ValueError as error:
             raise ArgumentError("`json_schema` does not go with this model's tokenizer: {}", error) from None
-
-
-def _checked_grammar(schema: str) -> str:
-    characters = sum(map(len, set(_patterns_in(json.loads(schema)))))
-    if characters > _MOST_PATTERN_CHARACTERS:
-        raise ArgumentError(
-            "`json_schema` has {:,} characters of patterns, and the limit is {:,}.",
-            characters,
-            _MOST_PATTERN_CHARACTERS,
-        )
-    try:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_SPACING)
-    except ValueError as error:
-        raise ArgumentError("`json_schema` cannot be enforced: {}", error) from None
-    if not compiles_within_limits(grammar):
-        raise ArgumentError(
-            "`json_schema` is nested too deeply or is too large, once its references are followed. Use shorter "
-            "chains of `$ref`, and fewer properties in an object."
-        )
-    return grammar
 
 
 def _patterns_in(value: object) -> Iterator[str]:

@@ -9,6 +9,7 @@ from omni_pipelines.kv.config import DEFAULT_PRIORITY, Priority
 from omni_pipelines.spec.arguments import Arguments, Count, Index, Real
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_shallow, require_within
+from omni_pipelines.text.tools import Json, checked_choice, checked_tools
 
 Share = Annotated[Real, Field(ge=0, le=1)]
 Strategy = Literal["autoregressive", "fast_dllm_v2", "multi_bd"]
@@ -65,6 +66,9 @@ class Settings(Arguments):
     priority: Priority = DEFAULT_PRIORITY
     json_schema: Annotated[str, BeforeValidator(_schema_text)] | None = None
     logprobs: Annotated[Index, Field(le=20)] | None = None
+    tools: Annotated[tuple[Json, ...], BeforeValidator(checked_tools)] = ()
+    tool_choice: Annotated[str | dict[str, str], BeforeValidator(checked_choice)] = "auto"
+    parallel_tool_calls: bool = True
 
     decoding_strategy: Strategy = "autoregressive"
     block_size: Count = 32
@@ -79,11 +83,45 @@ class Settings(Arguments):
     def is_greedy(self) -> bool:
         return self.temperature == 0 or self.top_p == 0
 
+    @property
+    def callable_functions(self) -> list[Json]:
+        """The tools that `tool_choice` leaves."""
+        functions = [tool["function"] for tool in self.tools]
+        if isinstance(self.tool_choice, dict):
+            return [function for function in functions if function["name"] == self.tool_choice["name"]]
+        return [] if self.tool_choice == "none" else functions
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, dict)
+
+    @property
+    def constrains_calls(self) -> bool:
+        functions = self.callable_functions
+        is_strict = any(function.get("strict") for function in functions)
+        return bool(functions) and (self.requires_call or is_strict or self.json_schema is not None)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or self.constrains_calls
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if self.requires_call and not self.callable_functions:
+            raise ArgumentError("`tool_choice` asks for a tool that is not in `tools`")
+        if self.constrains_calls and self.decoding_strategy != "autoregressive":
+            raise ArgumentError("`tool_choice` and strict tools need an autoregressive model, not block diffusion")
+        return self
+
     @model_validator(mode="after")
     def _check_schema(self) -> Self:
         for name in AGAINST_A_SCHEMA:
-            if self.json_schema is not None and getattr(self, name):
-                raise ArgumentError("`{}` does not go with `json_schema`", name)
+            if self.is_constrained and getattr(self, name):
+                raise ArgumentError("`{}` does not go with `{}`", name, "json_schema" if self.json_schema else "tools")
         return self
 
     @model_validator(mode="after")

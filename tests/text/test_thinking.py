@@ -5,7 +5,8 @@ import json
 import pytest
 
 from omni_pipelines import TextPipeline, Upsampler
-from omni_pipelines.text.thinking import split_reply
+from omni_pipelines.apps.cli import main
+from omni_pipelines.text.replies import ReplyReader
 from tests.helpers.checkpoints import CHAT_TEMPLATE
 
 OPENS_ALWAYS = CHAT_TEMPLATE + "{{ '<think>\\n' }}"
@@ -63,16 +64,36 @@ def test_the_thought_and_the_answer_come_apart(thinker, special_tags):
     assert ["".join(update.thought for update in updates), "".join(x.answer for x in updates)] == ["a < b", "Yes."]
 
 
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_the_command_dims_a_thought_only_on_a_terminal(thinker, monkeypatch, capsys, is_terminal):
+    llm = thinker(OPENS_ALWAYS, "a < b\n</think>\n\nYes.")
+    monkeypatch.setattr(TextPipeline, "from_pretrained", lambda *_, **__: llm)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    assert main(["chat", "Is it?"]) == 0
+    shown = capsys.readouterr().out.replace("\x1b[22m\x1b[2m", "")
+    assert shown == ("\x1b[2ma < b\x1b[22m\n\nYes.\n" if is_terminal else "a < b\n</think>\n\nYes.\n")
+
+
 def test_a_tag_that_the_user_typed_opens_no_thought(thinker):
     assert thinker(CHAT_TEMPLATE, "A tag.")(CHAT).answers == ["A tag."]
 
 
-@pytest.mark.parametrize("text", ["\n<think> a <b\n</think> c </think>", "<thin ice", "<think>cut </thi", " plain"])
-def test_streamed_parts_only_grow(text):
-    whole = split_reply(text, starts_in_thought=False)
+@pytest.mark.parametrize(
+    ("text", "thought", "answer"),
+    [
+        ("\n<think> a <b\n</think> c </think>", "a <b", "c </think>"),
+        ("<thin ice", "", "<thin ice"),
+        ("<think>cut </thi", "cut </thi", ""),
+        (" plain <think> tag ", "", " plain <think> tag "),
+        ("<think></think><think>a", "", "<think>a"),
+    ],
+)
+def test_streamed_parts_only_grow(text, thought, answer):
+    reader = ReplyReader()
     for end in range(len(text) + 1):
-        part = split_reply(text[:end], starts_in_thought=False, is_whole=False)
-        assert whole.thought.startswith(part.thought) and whole.answer.startswith(part.answer)
+        part = reader.read(text[:end], is_whole=False)
+        assert thought.startswith(part.thought) and answer.startswith(part.answer)
+    assert reader.read(text) == ReplyReader().read(text) == (thought, answer, ())
 
 
 @pytest.mark.parametrize("template", [OPENS_ALWAYS, OPENS_UNLESS_TOLD])

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +15,7 @@ from omni_pipelines.spec.quantization import Quantize
 
 # These flags are not passed on as settings.
 _OWN = ("message", "model", "system", "device", "dtype", "revision", "compile", "image", "video", "json_schema")
+_DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 Message = dict[str, Any]
 
 
@@ -74,7 +74,7 @@ class Chat(Placement):
             message = sys.stdin.read().strip() if self.message is None else self.message
             if not message:
                 raise ValueError("There is no message to answer.")
-            self._answer(llm, [*opening, _from_user(message, shown)], [])
+            self._answer(llm, [*opening, _from_user(message, shown)], _Printer())
         else:
             self._converse(llm, opening, shown)
         return 0
@@ -96,22 +96,42 @@ class Chat(Placement):
     def _turn(self, llm: Any, history: list[Message], message: Message) -> list[Message]:
         """Returns the history with the message and its answer. An interrupted answer is kept as far as it got."""
         asked = [*history, message]
-        pieces: list[str] = []
+        printer = _Printer()
         try:
-            self._answer(llm, asked, pieces)
+            self._answer(llm, asked, printer)
         except KeyboardInterrupt:
             print()
         except (ValueError, OSError) as error:
             print(f"omni: {error} /clear starts anew.", file=sys.stderr)
             return history
-        return [*asked, {"role": "assistant", "content": "".join(pieces)}]
+        return [*asked, printer.message]
 
-    def _answer(self, llm: Any, messages: list[Message], pieces: list[str]) -> None:
-        with closing(llm.stream(messages, seed=self.seed)) as stream:
-            for piece in stream:
-                pieces.append(piece)
-                print(piece, end="", flush=True)
+    def _answer(self, llm: Any, messages: list[Message], printer: "_Printer") -> None:
+        llm(messages, seed=self.seed, on_update=printer.show)
         print()
+
+
+class _Printer:
+    """On a terminal the thought is dim, and has no tags. A pipe gets the text as the model wrote it."""
+
+    def __init__(self) -> None:
+        self.thought = self.answer = ""
+
+    @property
+    def message(self) -> Message:
+        thought = {"reasoning_content": self.thought} if self.thought else {}
+        return {"role": "assistant", "content": self.answer, **thought}
+
+    def show(self, update: Any) -> None:
+        starts_answer = bool(update.answer) and not self.answer
+        self.thought += update.thought
+        self.answer += update.answer
+        if not sys.stdout.isatty():
+            print(update.text, end="", flush=True)
+            return
+        dimmed = f"{_DIM}{update.thought}{_NORMAL}" if update.thought else ""
+        gap = "\n\n" if starts_answer and self.thought else ""
+        print(dimmed + gap + update.answer, end="", flush=True)
 
 
 def _part(kind: str, path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from omni_pipelines import (
     render_batch,
 )
 from omni_pipelines.apps.cli import main
-from omni_pipelines.text.thinking import split_reply
+from omni_pipelines.text.replies import ReplyReader
 
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2}
 CAPTION = {"subjects": [{"description": "a cube"}], "context": "a test"}
@@ -31,7 +31,7 @@ class Scripted(TextPipeline):
     def __call__(self, chats, **settings):
         self.asked += [chat[0]["content"] for chat in chats]
         self.settings = settings
-        answer = split_reply(self.answer, starts_in_thought=False).answer
+        answer = ReplyReader().read(self.answer).answer
         return SimpleNamespace(answers=[answer] * len(chats), finish_reasons=["stop"] * len(chats))
 
 

@@ -31,6 +31,7 @@ B = TypeVar("B", bound=Body)
 router = APIRouter(prefix="/v1", tags=["Text"])
 _CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Name a planet."}], "max_tokens": 32}
 _CLIENT_NAMES = {"json_schema": "response_format", "image": "image_url", "video": "video_url"}
+_PROMPT_SETTINGS = ("chat_template_kwargs", "json_schema", "tools", "tool_choice", "cache_salt")
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _USUAL_COMPLETION_TOKENS = 16  # as at OpenAI
 
@@ -175,7 +176,7 @@ class _TextCall:
         if isinstance(self.body, CompletionBody):
             return _USUAL_COMPLETION_TOKENS
         llm = self.service.llm
-        options = {name: settings[name] for name in ("chat_template_kwargs", "json_schema", "cache_salt")}
+        options = {name: settings[name] for name in _PROMPT_SETTINGS}
         return max(1, llm.max_sequence_tokens - len(llm.encode(prompt, **options)))
 
 
