@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from omni_pipelines.kv.config import V2_ONLY, KVCacheConfig
+from omni_pipelines.kv.hybrid import HybridManager
 from omni_pipelines.kv.manager import BlockTable, PagedManager
+from omni_pipelines.kv.state_pool import StatePool, StateShape
 from omni_pipelines.kv.storage import PageFile, PagePool, PageShape, copy_page
 from omni_pipelines.spec.errors import ArgumentError
 
@@ -18,7 +21,14 @@ class PagedCache(PagedManager):
     """
 
     def __init__(
-        self, config: KVCacheConfig, shape: PageShape, pages: int, device: torch.device, *, is_v2: bool = True
+        self,
+        config: KVCacheConfig,
+        shape: PageShape,
+        pages: int,
+        device: torch.device,
+        *,
+        is_v2: bool = True,
+        **options: Any,
     ) -> None:
         self.is_v2 = is_v2
         self.pool = PagePool(shape, pages, device)
@@ -35,6 +45,7 @@ class PagedCache(PagedManager):
             reuse=is_v2 and config.enable_block_reuse,
             partial_reuse=config.enable_partial_reuse,
             offload_min_priority=config.secondary_offload_min_priority,
+            **options,
         )
 
     def suspend(self, block_table: BlockTable) -> None:
@@ -54,6 +65,38 @@ class PagedCache(PagedManager):
         return pages
 
 
+class HybridCache(PagedCache, HybridManager):
+    """The text engine's cache for a model with recurrent layers."""
+
+    def __init__(self, config: KVCacheConfig, shape: PageShape, pages: int, states: StatePool, *, is_v2: bool) -> None:
+        self.states = states
+        pages_per_state = states.shape.pages(shape)
+        snapshot_bytes = (1 + pages_per_state) * shape.nbytes
+        limit = config.max_snapshot_bytes
+        super().__init__(
+            config,
+            shape,
+            pages,
+            states.device,
+            is_v2=is_v2,
+            num_slots=states.capacity,
+            pages_per_state=pages_per_state,
+            max_snapshots=None if limit is None else limit // snapshot_bytes,
+        )
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        self.states.save(self.pool, slot, pages)
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        self.states.load(self.pool, slot, pages)
+
+    def slot_of(self, block_table: BlockTable) -> int:
+        """The sequence's slot in the pool of states, which grows to hold it."""
+        assert block_table.slot is not None
+        self.states.ensure(block_table.slot + 1)
+        return block_table.slot
+
+
 def uses_v2(config: KVCacheConfig, preferred: object) -> bool:
     """An explicit setting wins over the model's preference."""
     is_v2 = config.use_kv_cache_manager_v2
@@ -67,19 +110,35 @@ def uses_v2(config: KVCacheConfig, preferred: object) -> bool:
     return is_v2
 
 
-def quota_pages(config: KVCacheConfig, shape: PageShape, spare_bytes: int, default_fraction: float) -> int:
-    """The pages that the device may hold: the smallest of the limits that the config gives."""
-    limits = []
-    if config.max_tokens:
-        pages_for_max_tokens = -(-config.max_tokens // shape.tokens)  # rounded up
-        limits.append(pages_for_max_tokens)
-    if config.max_gpu_total_bytes:
-        limits.append(config.max_gpu_total_bytes // shape.nbytes)
-    # The default fraction applies only if no other limit is given.
+def quota_bytes(config: KVCacheConfig, spare_bytes: int, default_fraction: float) -> int:
+    """The bytes that the device may hold. The default fraction applies only if the config gives no limit at all."""
     fraction = config.free_gpu_memory_fraction
     if not fraction:
-        fraction = 1 if limits else default_fraction
-    limits.append(int(spare_bytes * fraction) // shape.nbytes)
-    if min(limits) < 1:
+        fraction = 1 if config.max_tokens or config.max_gpu_total_bytes else default_fraction
+    share = int(spare_bytes * fraction)
+    return min(share, config.max_gpu_total_bytes or share)
+
+
+def quota_pages(config: KVCacheConfig, shape: PageShape, nbytes: int) -> int:
+    """The pages that fit in `nbytes`, and no more than `max_tokens` needs."""
+    pages = nbytes // shape.nbytes
+    if config.max_tokens:
+        pages_for_max_tokens = -(-config.max_tokens // shape.tokens)  # rounded up
+        pages = min(pages, pages_for_max_tokens)
+    if pages < 1:
         raise ArgumentError("The quota from `kv_cache_config` is less than one page of {:,} bytes.", shape.nbytes)
-    return min(limits)
+    return pages
+
+
+def quota_slots(page: PageShape, state: StateShape, nbytes: int, max_batch_size: int) -> int:
+    """The live states that `nbytes` may hold: one for each request of a batch, if that leaves half for the pages."""
+    if nbytes < state.nbytes + page.nbytes:
+        raise ArgumentError(
+            "The quota from `kv_cache_config` is {:,} bytes, but a request needs {:,} for its recurrent state and "
+            "{:,} for each page.",
+            max(0, nbytes),
+            state.nbytes,
+            page.nbytes,
+        )
+    room = min(nbytes // 2, nbytes - page.nbytes)
+    return max(1, min(room // state.nbytes, max_batch_size))

@@ -16,6 +16,7 @@ V2_ONLY = (
     "disk_cache_size",
     "disk_cache_path",
     "secondary_offload_min_priority",
+    "max_snapshot_bytes",
 )
 
 
@@ -37,6 +38,7 @@ class KVCacheConfig(BaseModel):
     disk_cache_size: NonNegativeInt = 0
     disk_cache_path: DirectoryPath | None = None
     secondary_offload_min_priority: Priority = DEFAULT_PRIORITY
+    max_snapshot_bytes: NonNegativeInt | None = None  # of a hybrid model's recurrent states, in all tiers together
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -49,7 +51,7 @@ class KVCacheConfig(BaseModel):
 
 @dataclass
 class KVCacheStats:
-    """Free, cached and used pages are current counts on the device, and add up to its quota.
+    """Free, cached and used pages are current counts on the device, and add up to its quota of pages.
 
     The fields from `reused_tokens` on are running totals.
     """
@@ -58,6 +60,8 @@ class KVCacheStats:
     cached_pages: int = 0
     used_pages: int = 0
     offloaded_pages: int = 0  # on the host or the disk now
+    used_states: int = 0  # a hybrid model's live recurrent states
+    snapshots: int = 0  # its saved ones, in all tiers. Their pages count as cached or offloaded.
     reused_tokens: int = 0
     offloaded: int = 0
     onboarded: int = 0

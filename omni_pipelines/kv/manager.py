@@ -23,6 +23,8 @@ class BlockTable:
     shared: int = 0  # This many leading blocks are a path in the prefix tree.
     length: int = 0  # This many leading tokens have their final K/V.
     running: bool = False
+    slot: int | None = None  # of a hybrid model's recurrent state, which has read `length` tokens
+    snapshot_points: list[int] = field(default_factory=list)  # the lengths at which that is still to be saved
 
     @property
     def pages(self) -> list[int]:

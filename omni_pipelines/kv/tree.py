@@ -53,7 +53,7 @@ class Block:
         # The children are sorted, so the best one is next to where `tokens` would be inserted.
         at = bisect_left(self.children, tokens, key=_BY_TOKENS)
         neighbours = self.children[max(0, at - 1) : at + 1]
-        matches = [(child, _common_prefix_length(child.tokens, tokens)) for child in neighbours]
+        matches = [(child, common_prefix_length(child.tokens, tokens)) for child in neighbours]
         return max(matches, key=lambda match: match[1], default=(None, 0))
 
     def adopt(self, child: "Block", tokens: tuple[int, ...]) -> None:
@@ -76,7 +76,7 @@ class Block:
             stack += block.children
 
 
-def _common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
+def common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
     if one == other:
         return len(one)
     for index, (a, b) in enumerate(zip(one, other, strict=False)):

@@ -19,14 +19,16 @@ from omni_models.runtime.graphs import frozen_state
 from omni_models.runtime.memory import free_bytes, keep_freed_memory
 from omni_models.runtime.rollback import deferred_interrupts
 from omni_models.runtime.step_lock import StepLock
-from omni_pipelines.kv.caches import PagedCache, quota_pages, uses_v2
+from omni_pipelines.kv.caches import HybridCache, PagedCache, quota_bytes, quota_pages, quota_slots, uses_v2
 from omni_pipelines.kv.config import KVCacheConfig, KVCacheStats
+from omni_pipelines.kv.state_pool import StatePool, StateShape
 from omni_pipelines.kv.storage import PagePool, PageShape
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.graph_runner import DecodeGraphRunner
+from omni_pipelines.text.mixer_states import LiveStates, page_shape, state_shape
 from omni_pipelines.text.request import EngineRequest
 from omni_pipelines.text.runner import run_forward_pass, run_model
-from omni_pipelines.text.scheduler import TextScheduler
+from omni_pipelines.text.scheduler import HybridScheduler, TextScheduler
 from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 
@@ -190,27 +192,26 @@ class TextEngine:
         return self.scheduler
 
     def _new_scheduler(self) -> TextScheduler:
-        spec = self.model.spec
-        device = self.model.device
-        shape = PageShape(
-            layers=spec.num_hidden_layers,
-            planes=2,
-            tokens=self.config.tokens_per_block,
-            kv_heads=spec.num_key_value_heads,
-            head_dim=spec.head_dim,
-            dtype=self.model.dtype,
-        )
+        config, device = self.config, self.model.device
+        page = page_shape(self.model, config.tokens_per_block)
+        state = state_shape(self.model)
         spare_bytes = free_bytes(device)
-        if self.config.profile_memory:
-            spare_bytes -= self._peak_forward_bytes(shape)
+        if config.profile_memory:
+            spare_bytes -= self._peak_forward_bytes(page, state)
+            spare_bytes -= state.nbytes if state else 0  # A snapshot passes through a buffer of that size.
         has_own_gpu = device.type == "cuda" and not isinstance(self.model, Cosmos3Reasoner)
-        default_fraction = 0.9 if has_own_gpu else 0.25
-        pages = quota_pages(self.config, shape, spare_bytes, default_fraction)
-        cache = PagedCache(self.config, shape, pages, device, is_v2=self.is_v2)
-        return TextScheduler(cache, self.max_batch_size, self.max_batch_tokens, self.config.max_util_for_resume)
+        quota = quota_bytes(config, spare_bytes, default_fraction=0.9 if has_own_gpu else 0.25)
+        limits = (self.max_batch_size, self.max_batch_tokens, config.max_util_for_resume)
+        if state is None:
+            pages = quota_pages(config, page, quota)
+            return TextScheduler(PagedCache(config, page, pages, device, is_v2=self.is_v2), *limits)
+        slots = quota_slots(page, state, quota, self.max_batch_size)
+        pages = quota_pages(config, page, quota - slots * state.nbytes)
+        states = StatePool(state, slots, device)
+        return HybridScheduler(HybridCache(config, page, pages, states, is_v2=self.is_v2), *limits)
 
     @torch.inference_mode()
-    def _peak_forward_bytes(self, shape: PageShape) -> int:
+    def _peak_forward_bytes(self, shape: PageShape, state: StateShape | None) -> int:
         """The peak memory of the largest forward pass in bytes, measured on a GPU and estimated elsewhere."""
         spec = self.model.spec
         device = self.model.device
@@ -225,12 +226,16 @@ class TextEngine:
         pages = -(-count // shape.tokens)  # rounded up
         pool = PagePool(shape, pages, device)
         pool.ensure(pool.capacity)
+        states = None
+        if state is not None:
+            states = LiveStates(StatePool(state, 1, device), [kernels.StateRow(count, slot=0, is_new=True)])
+            states.pool.ensure(1)
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
         row = kernels.PagedRow(0, count, count, range(pool.capacity))
         # The ids vary, because the kernels check themselves on this first forward pass.
         tokens = [(at % spec.vocab_size, (at, at, at)) for at in range(count)]
-        hidden_states = run_model(self.model, pool, [row], tokens)
+        hidden_states = run_model(self.model, pool, [row], tokens, states)
         if self.model.writes_text:
             self.model.logits(hidden_states[:rows])
         return torch.cuda.max_memory_allocated(device) - before

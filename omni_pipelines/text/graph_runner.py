@@ -1,21 +1,24 @@
 """Decode and refine batches, padded to a few fixed shapes: replayed as CUDA graphs on a GPU, and compiled on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import omni_kernels as kernels
-from omni_models.layers.attend import Attend, PagedAttention
-from omni_models.layers.decoder import run_layers
+from omni_models.layers.attend import PagedAttention
+from omni_models.layers.decoder import MixerState, run_layers
 from omni_models.llm.causal import CausalLM
 from omni_models.runtime.compiling import CompiledLayers, mark_dynamic
 from omni_models.runtime.graphs import CudaGraphCache
+from omni_pipelines.kv.state_pool import StatePool
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.text.layout import Position
+from omni_pipelines.text.mixer_states import LiveStates, with_states
 
 _NO_ROW = kernels.PagedRow(first=0, length=0, context=0, pages=())
+_NO_STATE = kernels.StateRow(length=0, slot=0, is_new=False)
 _FEWEST_PAGES = 4
 
 
@@ -36,7 +39,11 @@ class DecodeGraphRunner:
         return is_worthwhile and all(row.length <= row.block for row in rows)
 
     def run(
-        self, pool: PagePool, rows: Sequence[kernels.PagedRow], texts: Sequence[Sequence[tuple[int, Position]]]
+        self,
+        pool: PagePool,
+        rows: Sequence[kernels.PagedRow],
+        texts: Sequence[Sequence[tuple[int, Position]]],
+        states: LiveStates | None = None,
     ) -> tuple[Tensor, Sequence[int]]:
         """The hidden states, and each row's offset in them. Rows, queries and pages are padded to powers of two."""
         count = _bucket(len(rows))
@@ -58,26 +65,52 @@ class DecodeGraphRunner:
             positions = [position[0] for _, position in text]  # Text has one position on all three axes.
             tokens[start : sources.stop] = zip(row_ids, positions, row.slots(page_size), sources, strict=True)
 
-        addresses = tuple(layer.data_ptr() for layer in pool.layers)
-        self.graph_cache.depend_on((self.weights, addresses, pool.layers[0].shape))
+        stored = pool.layers if states is None else [*pool.layers, *states.pool.tensors]
+        addresses = tuple(tensor.data_ptr() for tensor in stored)
+        self.graph_cache.depend_on((self.weights, addresses, stored[0].shape, stored[-1].shape))
+        key = (count, longest, width)
         inputs = [torch.tensor(table, dtype=torch.int32), torch.tensor(tokens).T.contiguous()]
-        hidden_states = self.graph_cache.run((count, longest, width), partial(self._forward, pool), inputs, pool.device)
-        return hidden_states, starts
+        if states is None:
+            return self.graph_cache.run(key, partial(self._forward, pool, None), inputs, pool.device), starts
+        return self._run_once(key, pool, states, inputs), starts
 
-    def _forward(self, pool: PagePool, table: Tensor, tokens: Tensor) -> Tensor:
+    def _run_once(self, key: Hashable, pool: PagePool, states: LiveStates, inputs: list[Tensor]) -> Tensor:
+        """Recording a graph repeats the forward pass, which would advance the states again.
+
+        So it is recorded on rows that change no state. The real pass then overwrites the K/V that those have stored.
+        """
+        graphs, count = self.graph_cache, len(inputs[0])
+        forward = partial(self._forward, pool, states.pool)
+        if graphs.records_on(pool.device) and not graphs.has_graph(key):
+            graphs.run(key, forward, [*inputs, _state_table([], count)], pool.device)
+        inputs = [*inputs, _state_table(states.rows, count)]
+        return graphs.run(key, forward, inputs, pool.device, is_eager=lambda: not graphs.has_graph(key))
+
+    def _forward(
+        self, pool: PagePool, states: StatePool | None, table: Tensor, tokens: Tensor, state_table: Tensor | None = None
+    ) -> Tensor:
         ids, positions, slots, sources = tokens
         hidden_states, rope = self.model.embed(ids, positions)
         rows = kernels.FixedRows(mark_dynamic(table, 0, 1), len(ids) // len(table))
         own_pages = mark_dynamic(slots // pool.shape.tokens, 0)
         own_offsets = mark_dynamic(slots % pool.shape.tokens, 0)
-        attends: list[Attend] = [
+        attends: list[MixerState] = [
             PagedAttention(mark_dynamic(pages, 1), rows, own_pages, own_offsets, mark_dynamic(sources, 0))
             for pages in pool.layers
         ]
+        if states is not None and state_table is not None:
+            for tensor in states.tensors:
+                mark_dynamic(tensor, 0)
+            attends = with_states(self.model, attends, states, kernels.FixedStateRows(mark_dynamic(state_table, 0)))
         # With Triton kernels and a CUDA graph, `torch.compile` has nothing left to gain.
         compiled = self.compiled if kernels.paged_attention.backend(pool.device) == "torch" else None
         run = compiled or run_layers
         return run(self.model.layers, hidden_states, rope, attends, quantized_matmuls=self.model.quantized_matmuls)
+
+
+def _state_table(rows: Sequence[kernels.StateRow], count: int) -> Tensor:
+    padded = list(rows) + [_NO_STATE] * (count - len(rows))
+    return torch.tensor([row.entry(start) for start, row in enumerate(padded)], dtype=torch.int32)
 
 
 def _bucket(count: int) -> int:

@@ -172,9 +172,13 @@ class InputProcessor:
                 ids += self._ids(self._plain, span.replace(marker, ""))
         return ids
 
+    def last_turn_start(self, ids: Sequence[int]) -> int:
+        """The index after the last token that frames a turn, or 0."""
+        return len(ids) - len(list(takewhile(lambda token: token not in self._turn_mark_ids, reversed(ids))))
+
     def ends_in_thought(self, ids: Sequence[int]) -> bool:
         """Whether the text that follows these ids starts inside a thought."""
-        last_turn = list(takewhile(lambda token: token not in self._turn_mark_ids, reversed(ids)))[::-1]
+        last_turn = ids[self.last_turn_start(ids) :]
         return thinking.ends_in_thought(self.raw.tokenizer.decode(last_turn))
 
     def call_format(self, chat_template: str | None = None) -> CallFormat | None:

@@ -27,6 +27,7 @@ class PromptLayout:
         self.ids: list[int] = []
         self.keys: list[int] = []  # for the prefix cache
         self.spans: list[Span] = []
+        self.last_turn_start = 0  # in a chat, where the turn starts that the model is to write
         self._positions: list[Position] = []  # up to the end of the last span
         self._shift = 0  # a later token's position, minus its index
         self.add_text(ids)

@@ -135,6 +135,7 @@ class RequestBuilder:
         layout = layout_of(prompt, inputs, self.engine.vision_cache, template_options, spec.max_position_embeddings)
         if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {spec.vocab_size - 1}.")
+        layout.last_turn_start = inputs.last_turn_start(layout.ids)
         return layout
 
     def _text(self, prompt: Prompt, given: dict[str, Any]) -> TextRequest:

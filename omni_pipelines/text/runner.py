@@ -8,14 +8,16 @@ from torch import Tensor
 
 import omni_kernels as kernels
 from omni_kernels.transfer import send
-from omni_models.layers.attend import Attend, PagedAttention
+from omni_models.layers.attend import PagedAttention
+from omni_models.layers.decoder import MixerState
 from omni_models.llm.causal import CausalLM, MediaRows
-from omni_pipelines.kv.caches import PagedCache
+from omni_pipelines.kv.caches import HybridCache, PagedCache
 from omni_pipelines.kv.storage import PagePool
 from omni_pipelines.kv.tree import untagged
 from omni_pipelines.text.decoding import Choices
 from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from omni_pipelines.text.layout import Position, Span
+from omni_pipelines.text.mixer_states import LiveStates, with_states
 from omni_pipelines.text.scheduler import ScheduledChunk
 from omni_pipelines.text.vision_cache import VisionEncoderCache
 
@@ -25,6 +27,7 @@ def run_model(
     pool: PagePool,
     rows: Sequence[kernels.PagedRow],
     tokens: Sequence[tuple[int, Position]],
+    states: LiveStates | None,
     media: MediaRows | None = None,
 ) -> Tensor:
     """The hidden states of the rows' tokens, each an id and a position. Their K/V is stored on the way."""
@@ -33,7 +36,9 @@ def run_model(
     table = kernels.PagedRows(rows, pool.shape.tokens, pool.device)
     own_pages = table.slots // pool.shape.tokens
     own_offsets = table.slots % pool.shape.tokens
-    attends: list[Attend] = [PagedAttention(pages, table, own_pages, own_offsets) for pages in pool.layers]
+    attends: list[MixerState] = [PagedAttention(pages, table, own_pages, own_offsets) for pages in pool.layers]
+    if states is not None:
+        attends = with_states(model, attends, states.pool, kernels.StateRows(states.rows, pool.device))
     return model(packed[:, 0], positions, attends, media)
 
 
@@ -47,14 +52,16 @@ def run_forward_pass(
 ) -> list[Choices]:
     """What each chunk's strategy chose. The whole batch takes one read from the device."""
     rows = [_row_of(chunk, cache) for chunk in chunks]
+    states = _states_of(chunks, cache) if isinstance(cache, HybridCache) else None
     tokens = [_tokens_of(chunk) for chunk in chunks]
     starts: Sequence[int] = [0, *accumulate(row.length for row in rows)]
     with torch.autocast(model.device.type, enabled=False):  # The stepping thread may belong to another request.
         media = _media_rows(model, chunks, starts, vision_cache)
         if graph_runner is not None and media is None and graph_runner.takes(rows):
-            hidden_states, starts = graph_runner.run(cache.pool, rows, tokens)
+            hidden_states, starts = graph_runner.run(cache.pool, rows, tokens, states)
         else:
-            hidden_states = run_model(model, cache.pool, rows, [token for own in tokens for token in own], media)
+            packed = [token for own in tokens for token in own]
+            hidden_states = run_model(model, cache.pool, rows, packed, states, media)
         chosen = _chosen(model, chunks, hidden_states, starts)
 
     values = iter(torch.cat([part.flatten() for part in chosen.values()]).tolist() if chosen else ())
@@ -99,6 +106,15 @@ def _media_rows(
         vision_cache.forget_features()
         return None
     return MediaRows(send(torch.tensor(index), model.device), vision_cache.features(spans, model.device, model.dtype))
+
+
+def _states_of(chunks: Sequence[ScheduledChunk], cache: HybridCache) -> LiveStates:
+    rows = []
+    for request, window, _ in chunks:
+        block_table = request.block_table
+        assert window.start == block_table.length, "A recurrent state cannot go back to an earlier token."
+        rows.append(kernels.StateRow(len(window.ids), cache.slot_of(block_table), is_new=window.start == 0))
+    return LiveStates(cache.states, rows)
 
 
 def _row_of(chunk: ScheduledChunk, cache: PagedCache) -> kernels.PagedRow:

@@ -4,11 +4,13 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from omni_pipelines.kv.caches import PagedCache
+from omni_pipelines.kv.caches import HybridCache, PagedCache
+from omni_pipelines.kv.tree import common_prefix_length
 from omni_pipelines.text.decoding import Choices, Window
 from omni_pipelines.text.request import EngineRequest
 
 _TOKENS_AHEAD = 256
+_TOKENS_WORTH_WAITING_FOR = 128
 
 
 class ScheduledChunk(NamedTuple):
@@ -110,12 +112,51 @@ class TextScheduler:
             cache.reserve(request.block_table, tokens)
 
 
+class HybridScheduler(TextScheduler):
+    """For a model with recurrent layers, whose prefixes are reusable only where a prefill has taken a snapshot."""
+
+    cache: HybridCache
+
+    def _admit(self) -> bool:
+        if self.waiting and any(_saves_a_prefix_for(running, self.waiting[0]) for running in self.running):
+            return False
+        if not super()._admit():
+            return False
+        request = self.running[-1]
+        prefill = _prefill_of(request)
+        boundaries = request.boundaries
+        # The prompts of one call often start alike, and the next is not yet in the cache to show where they branch.
+        if self.waiting and self.waiting[0].block_table.salt == request.block_table.salt:
+            boundaries = [*boundaries, common_prefix_length(prefill, _prefill_of(self.waiting[0]))]
+        self.cache.plan_snapshots(request.block_table, prefill, boundaries)
+        return True
+
+
+def _prefill_of(request: EngineRequest) -> list[int]:
+    return request.decoding.tokens[: request.decoding.window().start]
+
+
+def _saves_a_prefix_for(running: EngineRequest, waiting: EngineRequest) -> bool:
+    """Whether `running` is on its way to a snapshot that spares `waiting` enough work to be worth the wait."""
+    points = running.block_table.snapshot_points
+    if not points or running.block_table.salt != waiting.block_table.salt:
+        return False
+    shared = common_prefix_length(running.decoding.tokens, _prefill_of(waiting))
+    return any(running.reused_tokens + _TOKENS_WORTH_WAITING_FOR <= point <= shared for point in points)
+
+
 def _next_chunk(request: EngineRequest, budget: int) -> ScheduledChunk:
-    """The request's window, after the tokens that still need a prefill. If that is over budget, a part of those."""
+    """The request's window, after the tokens that still need a prefill.
+
+    It is only a part of those if they are over budget, or if a snapshot is due among them.
+    """
     decoding = request.decoding
     computed = request.block_table.length
     window = decoding.window()
     prefill = decoding.tokens[computed : window.start]
+    snapshot_points = request.block_table.snapshot_points
+    if snapshot_points:
+        budget = min(budget, snapshot_points[0] - computed)
     if prefill and len(prefill) + len(window.ids) > budget:
         blocks = max(1, budget // decoding.block)
         ids = prefill[: blocks * decoding.block]

@@ -6,6 +6,7 @@ import pytest
 
 from omni_pipelines.kv.manager import BlockTable, PagedManager
 from omni_pipelines.kv.tree import Place, tagged
+from tests.helpers.audit import audit
 
 PAGE = 4
 
@@ -47,23 +48,6 @@ class World:
         self.end(block_table)
         return known
 
-    def audit(self):
-        manager = self.manager
-        indexed = {block for root in manager.roots.values() for block in root.subtree() if block is not root}
-        leased = [block for block_table in self.tokens for block in block_table.blocks if block.place]
-        places = [block.place for block in indexed | set(leased)]
-        assert None not in places and len(set(places)) == len(places)
-        for index, tier in enumerate(manager.tiers):
-            assert sum(place.tier == index for place in places) == tier.used <= tier.capacity
-            assert all(place.page < tier.capacity for place in places if place.tier == index)
-        running = {block for block_table in self.tokens if block_table.running for block in block_table.blocks}
-        assert all(block.place.tier == 0 for block in running) and all(root.children for root in manager.roots.values())
-        stats = manager.stats
-        assert stats.used_pages == len(running)
-        assert stats.free_pages + stats.cached_pages + stats.used_pages == manager.capacity
-        for block_table in self.tokens:  # nothing open is indexed
-            assert not indexed & set(block_table.blocks[block_table.length // PAGE :])
-
 
 @pytest.mark.parametrize("capacities", [(8,), (8, 3), (6, 2, 5), (12, 0, 30)])
 @pytest.mark.parametrize("seed", range(12))
@@ -80,7 +64,7 @@ def test_pages_always_add_up_and_hold_what_they_claim(capacities, seed):
             world.manager.suspend(block_table)
         else:
             world.end(block_table, forget=action > 0.95)
-        world.audit()
+        audit(world.manager, world.tokens)
     stats = world.manager.stats
     assert stats.reused_tokens and stats.dropped and (stats.onboarded or len(capacities) == 1)
 

@@ -75,6 +75,9 @@ class CudaGraphCache:
             warnings.warn(f"`cuda_graphs` has no effect on {device}. Move the model to an NVIDIA GPU.", stacklevel=1)
         return self.records_on(device)
 
+    def has_graph(self, key: Hashable) -> bool:
+        return key in self._shapes and self._shapes[key].graph is not None
+
     def depend_on(self, frozen: Hashable) -> None:
         """Drops all graphs if `frozen` has changed. It identifies everything a graph reads besides its buffers."""
         if frozen != self._frozen:
