@@ -32,6 +32,15 @@ class PromptLayout:
         self._shift = 0  # a later token's position, minus its index
         self.add_text(ids)
 
+    @property
+    def boundaries(self) -> list[int]:
+        """Where later prompts are likely to leave this one.
+
+        Another question may follow the last image, and a chat template may rewrite the last turn to drop its thought.
+        """
+        media_end = self.spans[-1].end if self.spans else 0
+        return [media_end, self.last_turn_start]
+
     def add_text(self, ids: Sequence[int]) -> None:
         self.ids += ids
         self.keys += ids

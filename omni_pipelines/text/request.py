@@ -18,10 +18,6 @@ class EngineRequest:
         self.decoding = decoding
         self.settings = decoding.settings
         self.block_table = self.new_block_table()
-        # Where later prompts are likely to leave this one. A chat template may rewrite the last turn, to drop its
-        # thought. The same prompt again needs to run the tokens whose logits it reads, so its end is before those.
-        media_end = layout.spans[-1].end if layout.spans else 0
-        self.boundaries = [media_end, layout.last_turn_start, decoding.window().start]
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
         self.error: BaseException | None = None
         self.runs_alone = False  # after a forward pass that it shared has failed

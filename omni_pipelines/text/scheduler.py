@@ -124,10 +124,11 @@ class HybridScheduler(TextScheduler):
             return False
         request = self.running[-1]
         prefill = _prefill_of(request)
-        boundaries = request.boundaries
+        # The prompt's end is before its last token, which the same prompt has to run again for its logits.
+        boundaries = [*request.layout.boundaries, len(prefill)]
         # The prompts of one call often start alike, and the next is not yet in the cache to show where they branch.
         if self.waiting and self.waiting[0].block_table.salt == request.block_table.salt:
-            boundaries = [*boundaries, common_prefix_length(prefill, _prefill_of(self.waiting[0]))]
+            boundaries.append(common_prefix_length(prefill, _prefill_of(self.waiting[0])))
         self.cache.plan_snapshots(request.block_table, prefill, boundaries)
         return True
 
