@@ -1,5 +1,7 @@
-"""The rows `experts` and `picture-chat`, on random checkpoints that transformers writes."""
+"""The rows for Qwen's experts, images and hybrid layers, on random checkpoints that transformers writes."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +15,10 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from benchmarks.captions import caption_of_length
 from benchmarks.comparison import compare
 from benchmarks.models import TOKENIZER
-from benchmarks.text import GREEDY, our_tokens, padded_tokens
+from benchmarks.text import GREEDY, many_requests, our_tokens, padded_tokens
 from omni_pipelines import TextPipeline
 from omni_pipelines.apps.comparison import Comparison, timed
 
@@ -76,18 +79,61 @@ def picture_chat(repeats: int) -> bool:
             return torch.tensor(llm([{"role": "user", "content": content}], max_new_tokens=1, **GREEDY).token_ids)
 
         second = partial(ask, "Which colours does it have, and where in the frame are they?")
-        warm, cold, same = [], [], True
-        for _ in range(1 + repeats):
-            llm.clear_cache()
-            expected, cold_seconds = timed(second)
-            llm.clear_cache()
-            ask("Describe the picture.")
-            actual, warm_seconds = timed(second)
-            warm.append(warm_seconds)
-            cold.append(cold_seconds)
-            same &= torch.equal(actual, expected)
+        return _warm_against_cold(llm, partial(ask, "Describe the picture."), second, repeats)
+
+
+def _warm_against_cold(
+    llm: TextPipeline, first: Callable[[], Tensor], second: Callable[[], Tensor], repeats: int
+) -> bool:
+    """Times `second` after `first`, and with an empty cache."""
+    warm, cold, same = [], [], True
+    for _ in range(1 + repeats):
+        llm.clear_cache()
+        expected, cold_seconds = timed(second)
+        llm.clear_cache()
+        first()
+        actual, warm_seconds = timed(second)
+        warm.append(warm_seconds)
+        cold.append(cold_seconds)
+        same &= torch.equal(actual, expected)
     print(Comparison(warm[1:], cold[1:], float(not same), peer="cold"))
     return same
 
 
-ROWS = {"experts": experts, "picture-chat": picture_chat}
+@contextmanager
+def _hybrid_pair() -> Iterator[tuple[TextPipeline, Any]]:
+    """A Qwen3.5 with the 9B's head sizes and a quarter of its widths, heads and layers."""
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 8, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+    sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    theirs = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_DECODER | sizes)).eval()
+    with TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+        yield TextPipeline.from_pretrained(folder), theirs
+
+
+def hybrid_many(repeats: int) -> bool:
+    prompts, counts = many_requests()
+    with _hybrid_pair() as (llm, theirs):
+        here, there = partial(our_tokens, llm), partial(padded_tokens, theirs)
+        here(prompts[:2], [2, 2]), there(prompts[:2], [2, 2])
+        result = compare(partial(here, prompts, counts), partial(there, prompts, counts), repeats)
+    print(replace(result, peer="padded generate"))
+    return result.error == 0
+
+
+def hybrid_chat(repeats: int) -> bool:
+    """The first token of a second turn. The first turn has 2,000 tokens, and its answer is not what the model wrote."""
+    with _hybrid_pair() as (llm, _):
+
+        def ask(chat: list[dict[str, str]]) -> Tensor:
+            return torch.tensor(llm(chat, max_new_tokens=1, **GREEDY).token_ids)
+
+        first = [{"role": "user", "content": caption_of_length(llm.tokenizer, 2000)}]
+        answer = {"role": "assistant", "content": "It describes a scene in great detail, one object after another."}
+        second = [*first, answer, {"role": "user", "content": "Which colours does it have, and where are they?"}]
+        return _warm_against_cold(llm, partial(ask, first), partial(ask, second), repeats)
+
+
+ROWS = {"experts": experts, "picture-chat": picture_chat, "hybrid-many": hybrid_many, "hybrid-chat": hybrid_chat}

@@ -118,10 +118,15 @@ def _against_llama_cpp(llm: TextPipeline, repeats: int) -> None:
     print(f"  {times}")
 
 
-def many(repeats: int) -> bool:
+def many_requests() -> tuple[list[list[int]], list[int]]:
+    """The prompts, and how many tokens each one asks for."""
     rng = Random(0)
     prompts = [_ids(rng.randint(20, 500), start=37 * n) for n in range(32)]
-    counts = [rng.randint(16, 128) for _ in prompts]
+    return prompts, [rng.randint(16, 128) for _ in prompts]
+
+
+def many(repeats: int) -> bool:
+    prompts, counts = many_requests()
     agree = True
     for name, peer in (("padded generate", _padded), ("generate_batch", _continuous)):
         _ours(prompts[:2], [2, 2]), peer(prompts[:2], [2, 2])

@@ -1,7 +1,8 @@
 """The memory behind slot numbers: the live recurrent states of a hybrid model, and their copies to and from pages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,14 @@ class StatePool:
                 grown[:size] = old[:size]
                 layers[index] = grown
 
+    @contextmanager
+    def borrowed(self, slot: int) -> Iterator[None]:
+        """The slot may be overwritten inside the block, and gets its state back afterwards."""
+        copies = [tensor[slot].clone() for tensor in self.tensors]
+        yield
+        for tensor, copy in zip(self.tensors, copies, strict=True):
+            tensor[slot] = copy
+
     def save(self, pool: PagePool, slot: int, pages: Sequence[int]) -> None:
         """Copy a state's bytes into pages, whatever their dtype and shape."""
         pool.ensure(max(pages) + 1)
@@ -71,7 +80,7 @@ class StatePool:
             _bytes_of(tensor[slot]).copy_(part)
 
     def _stage(self, pool: PagePool, pages: int) -> tuple[Tensor, Sequence[Tensor]]:
-        """One buffer, seen as [layers, planes, pages, tokens, heads, head_dim] and as the bytes of each of `tensors`."""
+        """One buffer, as [layers, planes, pages, tokens, heads, head_dim] and as bytes for each of `tensors`."""
         page = pool.shape
         staged = torch.empty(page.layers, page.planes, pages, *page[2:5], dtype=page.dtype, device=self.device)
         sizes = [tensor[0].nbytes for tensor in self.tensors]

@@ -77,12 +77,15 @@ class DecodeGraphRunner:
     def _run_once(self, key: Hashable, pool: PagePool, states: LiveStates, inputs: list[Tensor]) -> Tensor:
         """Recording a graph repeats the forward pass, which would advance the states again.
 
-        So it is recorded on rows that change no state. The real pass then overwrites the K/V that those have stored.
+        So it is recorded on a pass that can be repeated: the first row starts from zeros, and the others change no
+        state. The real pass then overwrites the K/V that this one has stored.
         """
         graphs, count = self.graph_cache, len(inputs[0])
         forward = partial(self._forward, pool, states.pool)
         if graphs.records_on(pool.device) and not graphs.has_graph(key):
-            graphs.run(key, forward, [*inputs, _state_table([], count)], pool.device)
+            first = states.rows[0]._replace(is_new=True)
+            with states.pool.borrowed(first.slot):
+                graphs.run(key, forward, [*inputs, _state_table([first], count)], pool.device)
         inputs = [*inputs, _state_table(states.rows, count)]
         return graphs.run(key, forward, inputs, pool.device, is_eager=lambda: not graphs.has_graph(key))
 

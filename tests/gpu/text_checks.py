@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import omni_kernels as kernels
-from omni_pipelines import TextPipeline
+from omni_pipelines import KVCacheConfig, TextPipeline
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.gpu.formats import DYNAMIC_KINDS
@@ -61,7 +61,9 @@ def test_block_diffusion(llm_folder):
 
 
 @pretend_only
-@pytest.mark.parametrize(("family", "cuda_graphs"), [("qwen3", False), ("qwen3", True), ("qwen3-moe", False)])
+@pytest.mark.parametrize(
+    ("family", "cuda_graphs"), [("qwen3", False), ("qwen3", True), ("qwen3-moe", False), ("qwen3.5", True)]
+)
 def test_a_sampled_token_costs_one_blocking_copy(llm_folder, family, cuda_graphs, record_property):
     folder, settings = llm_folder(family), SAMPLED | {"seed": 1, "max_new_tokens": 6}
     llm = on_gpu(folder, cuda_graphs=cuda_graphs)
@@ -73,6 +75,22 @@ def test_a_sampled_token_costs_one_blocking_copy(llm_folder, family, cuda_graphs
     record_property("blocking copies for each token", copies / 6)
     assert copies == 6
     assert waits.total() == 1  # Once in a call, a sample of the weights shows whether the cached K/V still holds.
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_hybrid_model_takes_and_restores_snapshots_without_waiting(llm_folder, cuda_graphs):
+    folder, prompts = llm_folder("qwen3.5"), [list(range(12)), list(range(20, 30)), [5]]
+    llm = on_gpu(folder, cuda_graphs=cuda_graphs, kv_cache_config=KVCacheConfig(tokens_per_block=8))
+    expected = [greedy(folder, prompt, 3) for prompt in prompts]
+    for _ in range(2):  # These check the kernels and record the graphs.
+        assert llm(prompts, max_new_tokens=3, cache_salt="warm-up").token_ids == expected
+    for reused in ([0, 0, 0], [11, 9, 0]):
+        with logged("waits") as waits, logged() as launches:
+            result = llm(prompts, max_new_tokens=3)
+        assert (result.token_ids, result.reused_tokens) == (expected, reused)
+        if IS_PRETEND:
+            assert waits.pop("a copy to the host in runner.py:run_forward_pass") <= 4
+            assert waits.total() == 1 and bool(launches["graph"]) == cuda_graphs
 
 
 def test_experts_replay_as_graphs(llm_folder):

@@ -235,16 +235,16 @@ def test_recording_a_graph_advances_no_state(folder, compiled, monkeypatch):
 def solo(llm_folder):
     """Without reuse, chunks or neighbours."""
     llm = load_llm(llm_folder("qwen3.5"), {"use_kv_cache_manager_v2": False})
-    return llm, cache(lambda prompt: llm(list(prompt), **GREEDY | {"max_new_tokens": 12}).logprobs[0])
+    return llm, cache(lambda prompt: llm(list(prompt), **GREEDY | {"max_new_tokens": 24}).logprobs[0])
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_traffic_gets_the_solo_results_and_leaves_a_clean_audit(solo, seed, tmp_path):
     rng, (source, solo_steps) = Random(seed), solo
-    stem, *branches = random_ids(26, 1, 7, 14, 20)
+    stem, *branches = random_ids(26, 1, 4, 14)
     prompts = [stem[:cut] + branch for cut in (9, 26) for branch in branches]
     config = SMALL_PAGES | rng.choice(
-        [{"max_tokens": 80}, {"max_tokens": 128}, {"max_gpu_total_bytes": 7 * STATE_BYTES}]
+        [{"max_tokens": 104}, {"max_tokens": 144}, {"max_gpu_total_bytes": 7 * STATE_BYTES}]
     )
     config |= [
         {},
@@ -256,15 +256,18 @@ def test_random_traffic_gets_the_solo_results_and_leaves_a_clean_audit(solo, see
     llm = TextPipeline(source.model, source.tokenizer, kv_cache_config=KVCacheConfig(**config), **sizes)
     engine, requests = llm._engine, []
 
-    while len(requests) < 24 or not all(request.finished for request in requests):
-        if len(requests) < 24 and rng.random() < 0.4:
-            settings = {"max_new_tokens": rng.randint(1, 12), "priority": rng.choice([10, 35, 90])}
+    while len(requests) < 20 or not all(request.finished for request in requests):
+        if len(requests) < 20 and rng.random() < 0.4:
+            settings = {"max_new_tokens": rng.randint(1, 24), "priority": rng.choice([10, 35, 90])}
             settings["cache_salt"] = rng.choice([None, None, "salt"])
             requests += llm._builder.texts([rng.choice(prompts)], GREEDY | settings, 0)
             engine._submit(requests[-1:])
         unfinished = [request for request in requests if not request.finished]
         if unfinished and rng.random() < 0.04:
             rng.choice(unfinished).finish_reason = "cancelled"
+        if engine.scheduler and engine.scheduler.running and rng.random() < 0.05:
+            engine.scheduler.suspend_youngest()
+            engine.scheduler.cache.evict(held=True)
         engine._step()
         audit(engine.scheduler.cache, [request.block_table for request in requests if not request.finished])
 
@@ -276,4 +279,4 @@ def test_random_traffic_gets_the_solo_results_and_leaves_a_clean_audit(solo, see
             assert (step.token_id, step.logprob) == (wanted.token_id, pytest.approx(wanted.logprob, abs=1e-4))
     stats = llm.kv_cache_stats
     assert stats.used_pages == stats.used_states == 0
-    print("STATS", stats)
+    assert stats.suspensions > 0
