@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from omni_pipelines.apps.cli.listening import Listening, LogLevel
+from omni_pipelines.apps.cli.setting_flags import as_flag
 from omni_pipelines.apps.demo.limits import DemoLimits
+from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.extras import require
 
 
 @dataclass
 class Demo(Listening):
-    """Serve a page for making images and videos. Only this machine can reach it, unless you ask for more."""
+    """Serve a page for images, videos and worlds. Only this machine can reach it, unless you ask for more."""
 
     port: int | None = None
     """7860, or the next free one."""
@@ -32,6 +34,8 @@ class Demo(Listening):
     """In a frame. This and the next two default to what suits the model and the machine."""
     max_frames: int | None = None
     max_steps: int | None = None
+    max_worlds: int | None = None
+    """Visitors who may use the Play tab at once."""
     log_level: LogLevel = "warning"
     """From info on, each request is logged."""
 
@@ -76,26 +80,40 @@ class Demo(Listening):
         return user, password
 
     def _own_limits(self) -> dict[str, int]:
-        given = {name: getattr(self, name) for name in ("queue_size", "max_pixels", "max_frames", "max_steps")}
+        names = ("queue_size", "max_pixels", "max_frames", "max_steps", "max_worlds")
+        given = {name: getattr(self, name) for name in names}
         return {name: value for name, value in given.items() if value is not None}
 
     def _load(self, model: str) -> tuple[Any, DemoLimits]:
         """The pipeline, loaded so that the largest render within the limits fits in memory, and those limits."""
         import torch
 
-        from omni_pipelines import Cosmos3ImagePipeline, Estimator
+        from omni_pipelines import Cosmos3Pipeline, Estimator
 
         checkpoint = Estimator.of(model, self.revision).checkpoint
         device = torch.device(self.load_options()["device_map"])
         limits = replace(DemoLimits.for_checkpoint(checkpoint, device.type), **self._own_limits())
-        upsampling = {} if self.upsampler else {"upsample": True}
+        if checkpoint.world is not None:
+            self._require_playable(checkpoint)
+        elif self.max_worlds is not None and model != "mini":
+            raise ValueError("--max-worlds goes with the Play tab, which needs a world model or mini.")
+        upsampling = {} if self.upsampler or checkpoint.world else {"upsample": True}
         calls = [(mode, arguments | upsampling) for mode, arguments in limits.largest_calls(checkpoint)]
         try:
             options = self.fitted_options(model, calls)
         except MemoryError as error:
-            largest = f"--max-pixels {limits.max_pixels} and --max-frames {limits.max_frames}"
+            count = f"--max-worlds {limits.max_worlds}" if checkpoint.world else f"--max-frames {limits.max_frames}"
+            largest = f"--max-pixels {limits.max_pixels} and {count}"
             raise MemoryError(f"{error} That is for {largest}, which you can lower.") from None
-        return Cosmos3ImagePipeline.from_pretrained(model, **options), limits
+        return Cosmos3Pipeline.from_pretrained(model, **options), limits
+
+    def _require_playable(self, checkpoint: Checkpoint) -> None:
+        from omni_pipelines.apps.demo.games import steers_camera
+
+        steers_camera(checkpoint)  # It refuses a model that arrows cannot steer, before its weights are downloaded.
+        for name in ("cache", "upsampler", "queue_size", "max_frames", "max_steps"):
+            if getattr(self, name) != getattr(Demo, name):
+                raise ValueError(f"{as_flag(name)} does not go with a world model.")
 
     @asynccontextmanager
     async def _with_request_log(self, _: Any) -> AsyncIterator[None]:

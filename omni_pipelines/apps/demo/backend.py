@@ -126,10 +126,7 @@ class DemoBackend:
 
     def size_within_limit(self, height: int, width: int) -> tuple[int, int]:
         """For an image that is edited: its own size, or the largest of its shape that the limit allows."""
-        scale = min(1.0, math.sqrt(self.limits.max_pixels / (height * width)))
-        stride = self.checkpoint.spatial_stride
-        rows, columns = (max(1, int(side * scale / stride + 1e-9)) for side in (height, width))
-        return rows * stride, columns * stride
+        return self.limits.size_within(height, width, self.checkpoint.spatial_stride)
 
     def instruction_size(self, height: int, width: int) -> tuple[int, int]:
         """The size that the model follows instructions at, if the limit allows it."""

@@ -125,7 +125,7 @@ class Form:
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The call's arguments for the inputs' values."""
-        given = {**given, "seed": _parsed_seed(given["seed"])}
+        given = {**given, "seed": parsed_seed(given["seed"])}
         cached = bool(given.pop("cached"))
         if self.mode == "edit":
             given = self._editing(given)
@@ -156,7 +156,7 @@ class Form:
         return given | {"image": image, "mask_image": mask, "strength": strength, "height": height, "width": width}
 
 
-def _parsed_seed(value: str | int | None) -> int | None:
+def parsed_seed(value: str | int | None) -> int | None:
     text = "" if value is None else str(value).strip()
     if text in ("", "-1"):
         return None

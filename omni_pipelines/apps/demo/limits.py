@@ -1,5 +1,6 @@
 """What one visitor may ask for."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,10 @@ class DemoLimits:
     max_images: int = 4
     max_prompt_characters: int = 30_000
     queue_size: int = 16
+    max_worlds: int = 16
+    max_world_frames: int = 2000
+    max_rewind_steps: int = 24
+    world_idle_seconds: int = 300
 
     def __post_init__(self) -> None:
         require_positive(vars(self))
@@ -40,6 +45,9 @@ class DemoLimits:
             pixels = max(width * height for width, height in checkpoint.defaults.sizes)
             frames = checkpoint.defaults.video.get("num_frames", 1)
             return cls(max_pixels=pixels * 9 // 4, max_frames=2 * frames - 1)
+        if checkpoint.world is not None:  # A world takes gigabytes, and so does each step that it can rewind.
+            pixels = most_pixels(256 if device_type == "cpu" else 480)
+            return cls(max_pixels=pixels, max_worlds=2, max_rewind_steps=2)
         if device_type == "cpu":
             return cls(max_pixels=most_pixels(256), max_frames=33, max_steps=50, max_images=2)
         is_edge = checkpoint.family == "edge"
@@ -57,9 +65,11 @@ class DemoLimits:
         _require("frames", arguments.get("num_frames", 1), self.max_frames)
         _require("steps", arguments["num_inference_steps"], self.max_steps)
         _require("images", arguments.get("num_images_per_prompt", 1), self.max_images)
-        most = self.max_prompt_characters
-        _require("characters in the prompt", len(arguments["prompt"]), most)
-        _require("characters in the negative prompt", len(arguments.get("negative_prompt", "")), most)
+        self.check_prompt(arguments["prompt"])
+        self.check_prompt(arguments.get("negative_prompt", ""), "negative prompt")
+
+    def check_prompt(self, text: str, kind: str = "prompt") -> None:
+        _require(f"characters in the {kind}", len(text), self.max_prompt_characters)
 
     def check_plan(self, plan: "Plan[Any]") -> None:
         """Only a plan knows how the frames are rounded for the VAE, and how long an extended video gets."""
@@ -70,8 +80,17 @@ class DemoLimits:
         """The mode and arguments of the image call and the video call that need the most memory."""
         height = max(16, self.largest_square)
         size = {"height": height, "width": self.max_pixels // height // 16 * 16}
+        if checkpoint.world is not None:
+            worlds = {"num_videos_per_prompt": self.max_worlds, "num_frames": self.max_world_frames}
+            return [("world", size | worlds | {"save_to": "rollout.mp4"})]
         images = size | {"num_images_per_prompt": self.max_images}
         return [("image", images), ("video", size | {"num_frames": self.most_frames(checkpoint)})]
+
+    def size_within(self, height: int, width: int, stride: int) -> tuple[int, int]:
+        """This size, or the largest of its shape within `max_pixels`, in multiples of `stride`."""
+        scale = min(1.0, math.sqrt(self.max_pixels / (height * width)))
+        rows, columns = (max(1, int(side * scale / stride + 1e-9)) for side in (height, width))
+        return rows * stride, columns * stride
 
     def most_frames(self, checkpoint: Checkpoint) -> int:
         """The longest video within `max_frames` that the VAE can decode."""

@@ -13,14 +13,16 @@ if TYPE_CHECKING:
 else:
     gr = require("gradio", "demo")  # before the other modules of the page import it
 
-from omni_pipelines import Cosmos3Pipeline, read_metadata
+from omni_pipelines import Cosmos3Pipeline, Cosmos3WorldPipeline, read_metadata
 from omni_pipelines.apps.demo.backend import DemoBackend
+from omni_pipelines.apps.demo.games import Games
 from omni_pipelines.apps.demo.hosting import GuardedBlocks
 from omni_pipelines.apps.demo.limits import DemoLimits
+from omni_pipelines.apps.demo.play import PlayTab
 from omni_pipelines.apps.demo.restoring import Restored
 from omni_pipelines.apps.demo.tab import BROWSER_EVENT, SERVER_EVENT, Tab, tell
 from omni_pipelines.apps.demo.uploads import Upload, uploaded_path
-from omni_pipelines.apps.pipelines import ABOUT_MINI, public_name
+from omni_pipelines.apps.pipelines import ABOUT, public_name
 from omni_pipelines.apps.sites import Sites
 from omni_pipelines.spec.errors import ArgumentError
 
@@ -53,6 +55,7 @@ _SHOW_OPEN_TAB = """async () => {
 def build_demo(
     pipeline: Cosmos3Pipeline,
     *,
+    world: Cosmos3WorldPipeline | None = None,
     limits: DemoLimits | None = None,
     step_cache: Any = "seacache",
     upsample: Any = True,
@@ -63,6 +66,8 @@ def build_demo(
     """A Gradio app on a loaded pipeline's weights. Launch it, or call this inside your own `with gr.Blocks()`.
 
     Args:
+        pipeline: Any Cosmos3 pipeline. A world model gets the Play tab alone.
+        world: A world model for a Play tab beside the other tabs.
         limits: What a visitor may ask for. If left out, what suits the model and the machine.
         step_cache: What the page's switch turns on, as `enable_cache` takes it.
         upsample: Who expands a prompt if the visitor asks, as the pipelines' argument takes it.
@@ -73,38 +78,55 @@ def build_demo(
     sites = Sites(allow_hosts, allow_origins)
     if (sites.hosts or sites.origins or no_auth) and gr.context.Context.root_block is not None:
         raise ArgumentError("`allow_hosts`, `allow_origins` and `no_auth` do not apply inside your own Blocks.")
-    backend = DemoBackend(pipeline, limits or DemoLimits.suited_to(pipeline), step_cache, upsample)
+    models = [pipeline] if world is None else [pipeline, world]
+    backend = games = None
+    for model in models:
+        own_limits = limits or DemoLimits.suited_to(model)
+        if games is None and model.checkpoint.supports("world"):
+            games = Games(Cosmos3WorldPipeline.from_pipe(model), own_limits)
+        elif backend is None and games is None:
+            backend = DemoBackend(model, own_limits, step_cache, upsample)
+        else:
+            raise ArgumentError("`world` should be a world model, beside a `pipeline` that is none.")
     blocks = GuardedBlocks(
         sites,
         no_auth=no_auth,
-        lacks_guardrail=pipeline.config.enable_safety_checker and pipeline.safety_checker is None,
+        lacks_guardrail=any(model.config.enable_safety_checker and model.safety_checker is None for model in models),
         title="Cosmos3",
         analytics_enabled=False,
         delete_cache=(_CLEANUP_INTERVAL, _FILE_LIFETIME),
     )
     with blocks:
-        _Page(backend, public_name(pipeline))
+        _Page(backend, games, public_name(pipeline))
     return blocks
 
 
 class _Page:
-    def __init__(self, backend: DemoBackend, model_name: str) -> None:
-        self.backend = backend
+    def __init__(self, backend: DemoBackend | None, games: Games | None, model_name: str) -> None:
+        self.backend, self.games = backend, games
         self.tabs: dict[str, Tab] = {}
-        about = html.escape(ABOUT_MINI if model_name == "mini" else model_name)
+        about = html.escape(ABOUT.get(model_name, model_name))
         with gr.Column(elem_classes="omni-page"):
             style = f"<style>{_STYLE.read_text(encoding='utf-8')}</style>"
             gr.HTML(f'{style}<h1>Cosmos3</h1><p class="omni-about">{about}</p>', js_on_load=None)
             with gr.Tabs() as self.switch:
-                for mode in backend.pipelines:
-                    with gr.Tab(mode.title(), id=mode):
-                        self.tabs[mode] = Tab(backend, mode)
+                if backend is not None:
+                    self._add_tabs(backend)
+                if games is not None:
+                    with gr.Tab("Play", id="play"):
+                        PlayTab(games)
         root = gr.context.Context.root_block  # Inside a caller's own Blocks, that is theirs.
         for tab in self.tabs.values():
             self._wire(tab)
-        root.load(outputs=self.switch, js=_OPEN_INTERRUPTED_TAB, **BROWSER_EVENT)
-        self._remember_inputs(root)
+        if self.tabs:
+            root.load(outputs=self.switch, js=_OPEN_INTERRUPTED_TAB, **BROWSER_EVENT)
+            self._remember_inputs(root)
         root.unload(self._leave)
+
+    def _add_tabs(self, backend: DemoBackend) -> None:
+        for mode in backend.pipelines:
+            with gr.Tab(mode.title(), id=mode):
+                self.tabs[mode] = Tab(backend, mode)
 
     def _wire(self, tab: Tab) -> None:
         viewer = tab.viewer
@@ -157,4 +179,6 @@ class _Page:
         root.load(inputs=inputs, outputs=inputs, js=_RECALL, **BROWSER_EVENT)
 
     def _leave(self, request: gr.Request) -> None:
-        self.backend.leave(request.session_hash)
+        for holder in (self.backend, self.games):
+            if holder is not None:
+                holder.leave(request.session_hash)
