@@ -37,7 +37,7 @@ SAMPLE_TOOL = {
     "type": "function",
     "function": {"name": "sample", "description": "A sample.", "parameters": _SAMPLE_PARAMETERS},
 }
-SAMPLE_CHAT = [
+SAMPLE_CHAT: list[Json] = [
     {"role": "user", "content": "Call it."},
     {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": _SAMPLE_CALL}]},
 ]

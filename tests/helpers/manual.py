@@ -17,6 +17,7 @@ from tests.helpers.adapters import random_adapter
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import omni, run_ranks
 from tests.helpers.serving import until
+from tests.helpers.tool_calls import TEMPLATES
 
 SMALL = {"height": 48, "width": 80, "num_inference_steps": 2}
 _DEFAULTS = {"format_version": 1, "image": SMALL, "video": SMALL | {"num_frames": 5}}
@@ -54,7 +55,8 @@ def write_models(cosmos3, llm, seeing_llm):
     policy = {"model": {"config": {"vlm_config": {"model_name": "nvidia/Cosmos3-Edge-Policy-DROID"}}}}
     (folder / "config.json").write_text(json.dumps(policy))
     shutil.copytree(llm, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    shutil.copytree(seeing_llm, "Qwen/Qwen3-VL-2B-Instruct")
+    qwen = Path(shutil.copytree(seeing_llm, "Qwen/Qwen3-VL-2B-Instruct"))
+    (qwen / "chat_template.jinja").write_text(TEMPLATES["json"])
     Path("someone/motion-lora").mkdir(parents=True)
     save_file(random_adapter(1), "someone/motion-lora/pytorch_lora_weights.safetensors")
     save_file(random_adapter(2), "style.safetensors")
