@@ -80,7 +80,8 @@ def test_a_sampled_token_costs_one_blocking_copy(llm_folder, family, cuda_graphs
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_a_hybrid_model_takes_and_restores_snapshots_without_waiting(llm_folder, cuda_graphs):
     folder, prompts = llm_folder("qwen3.5"), [list(range(12)), list(range(20, 30)), [5]]
-    llm = on_gpu(folder, cuda_graphs=cuda_graphs, kv_cache_config=KVCacheConfig(tokens_per_block=8))
+    config = KVCacheConfig(tokens_per_block=8, max_tokens=160)  # A pool that still grew would need new graphs.
+    llm = on_gpu(folder, cuda_graphs=cuda_graphs, kv_cache_config=config)
     expected = [greedy(folder, prompt, 3) for prompt in prompts]
     for _ in range(2):  # These check the kernels and record the graphs.
         assert llm(prompts, max_new_tokens=3, cache_salt="warm-up").token_ids == expected
