@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.training.train import TrainingOutput, train_lora
     from omni_pipelines.cosmos3.checkpoint import read_model_index
     from omni_pipelines.cosmos3.futures import CallFuture
-    from omni_pipelines.cosmos3.identity import identify_model, step_cache_settings
+    from omni_pipelines.cosmos3.identity import adapter_digest, identify_model, step_cache_settings
     from omni_pipelines.cosmos3.memory import Estimator, Loading
     from omni_pipelines.cosmos3.modes.action import Cosmos3ActionPipeline
     from omni_pipelines.cosmos3.modes.image import Cosmos3ImagePipeline
@@ -96,6 +96,7 @@ __all__ = [
     "VideoOutput",
     "Workload",
     "World",
+    "adapter_digest",
     "build_app",
     "build_demo",
     "identify_model",
@@ -144,7 +145,7 @@ _NAMES_BY_MODULE = {
     ".text.inputs": ["InputProcessor"],
     ".cosmos3.checkpoint": ["read_model_index"],
     ".cosmos3.pipeline": ["Cosmos3Pipeline"],
-    ".cosmos3.identity": ["identify_model", "step_cache_settings"],
+    ".cosmos3.identity": ["adapter_digest", "identify_model", "step_cache_settings"],
     ".cosmos3.saved_scheduler": ["saved_scheduler"],
     ".cosmos3.futures": ["CallFuture"],
     ".cosmos3.plan": ["Plan", "Workload"],

@@ -88,7 +88,7 @@ def _named_weights(name: str, options: Mapping[str, Any], asked: Mapping[str, to
     adapters = options.get("lora") or {}
     details = {
         "config": _config_digest(folder),
-        "adapters": [[_adapter_digest(source), float(weight)] for source, weight in adapters.items()],
+        "adapters": [[adapter_digest(source), float(weight)] for source, weight in adapters.items()],
         "scheduler": "scheduler" in options and describe_scheduler(options["scheduler"]),
         "flags": {flag: options[flag] for flag in _RESULT_FLAGS if flag in options},
         "not_recorded": list(AsPublished().replacing(options).replaced),
@@ -141,8 +141,8 @@ def _config_digest(folder: Path) -> str | None:
     return _digest_of(paths) if paths else None
 
 
-def _adapter_digest(source: PathLike) -> str:
-    """peft keeps an adapter's alpha in a file beside it."""
+def adapter_digest(source: PathLike) -> str:
+    """Of an adapter's file, folder or Hub id, which is downloaded. It covers the file in which peft keeps the alpha."""
     path = Path(source).expanduser()
     if path.is_file() or path.suffix == ".safetensors":
         return _digest_of([path, path.with_name("adapter_config.json")])

@@ -1,6 +1,7 @@
 """Parsers for a job's values, which accept the spellings that spreadsheets, JSON writers and people use."""
 
 import json
+import math
 import numbers
 import os
 import re
@@ -173,6 +174,33 @@ def pairs(value: Any) -> dict[str, Any]:
         raise ArgumentError("should be pairs, as in `edge=edges.mp4; depth=depth.mp4`")
     split = [word(item).partition("=") for item in value if word(item)]
     return {choice(name): item.strip() or None for name, _, item in split}
+
+
+def weighted_source(text: str) -> tuple[str, float]:
+    """Parses `SOURCE` or `SOURCE=WEIGHT`. An `=` with no number after it is part of the source."""
+    source, _, weight = text.rpartition("=")
+    if source and _NUMBER.fullmatch(_plain(weight)):
+        return source.strip(), real(weight)
+    return text, 1.0
+
+
+def adapters(value: Any) -> dict[str, float]:
+    """A weight for each source, from an object, a list, or text such as `a.safetensors=0.8; b.safetensors`."""
+    if isinstance(value, str):
+        if _plain(value) == "none":
+            return {}
+        is_json = value.lstrip().startswith(("{", "["))
+        value = parse_json(value) if is_json else [item for item in value.split(";") if item.strip()]
+    if isinstance(value, Mapping):  # Parquet gives each row the keys of all rows, with None for those of others.
+        weighted = [(path(source), real(weight)) for source, weight in value.items() if not is_missing(weight)]
+    else:
+        value = plain_data(value)
+        weighted = [weighted_source(path(item)) for item in (value if isinstance(value, list | tuple) else [value])]
+    if len(dict(weighted)) < len(weighted):
+        raise ValueError("names an adapter twice")
+    if not all(source and math.isfinite(weight) for source, weight in weighted):
+        raise ValueError("should be adapters with finite weights, as in `a.safetensors=0.8; b.safetensors`")
+    return dict(weighted)
 
 
 def weights(value: Any) -> dict[str, float]:

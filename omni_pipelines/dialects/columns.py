@@ -51,6 +51,7 @@ COLUMNS = {
     "name": cells.word,
     "pipeline": cells.choice,
     "count": cells.whole,
+    "lora": cells.adapters,
     "defaults_file": cells.path,
     **dict.fromkeys((*TEMPLATES, "grid"), _only_in_a_job),
     **dict.fromkeys(PROMPT_FILES, cells.path),
@@ -62,7 +63,8 @@ _ALIASES = {
     "num_images_per_prompt": "count",
     "num_videos_per_prompt": "count",
 }
-_SPELLINGS = [name for name in (*COLUMNS, *_ALIASES) if name != "size"]  # `site` and `side` are no slips.
+# `side` and `flora` are no slips.
+_SPELLINGS = [name for name in (*COLUMNS, *_ALIASES) if name not in ("size", "lora")]
 # What well-known prompt lists call the prompt, best first. Beside a column `prompt` they are labels.
 PROMPT_STAND_INS = ("prompts", "prompt_en", "caption", "text")
 LABEL_PREFIX = "label:"  # makes a label of any header
@@ -71,13 +73,15 @@ _OTHER_NAMES = {
     **{alias: SETTINGS[name].short_name or name for alias, name in ALIASES.items()},
     **dict.fromkeys(("batch_size", "batch_count", "n_iter", "num_images", "num_videos"), "count"),
     **dict.fromkeys(("num_samples", "n_samples", "num_outputs_per_prompt"), "count"),
+    "loras": "lora",
 }
 # More such names, which are as likely to be what a template fills in.
 _EVERYDAY_NAMES = {"n": "count", "w": "width", "h": "height", "seconds": "frames", "duration": "frames"}
 _PARAMETERS = {name for mode in MODES for name in parameters_of(mode)}
 _NOT_FOR_JOBS = _PARAMETERS - COLUMNS.keys() - _ALIASES.keys()
 _NOT_FOR_JOBS |= {"model", "checkpoint", "revision", "dtype", "torch_dtype", "quantize", "cache", "guardrails"}
-_NOT_FOR_JOBS |= {"scheduler", "sampler", "sampler_name", "clip_skip", "lora_path", "lora_scale", "output_format"}
+_NOT_FOR_JOBS |= {"scheduler", "sampler", "sampler_name", "clip_skip", "lora_path", "output_format"}
+_NOT_FOR_JOBS |= {"lora_scale", "lora_weight", "lora_strength"}
 SETTING_WORDS = {"size", *_OTHER_NAMES, *_NOT_FOR_JOBS}  # no columns, or not always, yet they name a setting
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from omni_pipelines.spec.files import PathLike, is_path
 from omni_pipelines.spec.modes import input_paths
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _URL = re.compile(r"\b(?P<scheme>\w{1,16}://)(?:[^/\s]*@)?(?P<host>[^/?#\s]*)[^\s'\"]*")
 # From a root up to the last separator. Inside quotes, a folder's name may hold spaces.
 _ROOT = r"(?:~?/|[A-Za-z]:[\\/]|\\\\)"
@@ -27,13 +27,13 @@ def source_name(source: PathLike) -> str:
     text = os.fspath(source)
     path = os.path.expanduser(text)  # noqa: PTH111  Unlike pathlib's, these functions never raise.
     is_local = os.path.exists(path) or text.endswith(".safetensors")  # noqa: PTH110
-    if not text or (_HUB_ID.fullmatch(text) and not is_local):
+    if not text or (HUB_ID.fullmatch(text) and not is_local):
         return text
     return bare_name(os.path.abspath(path))  # noqa: PTH100  This gives "." a name, and does not follow links.
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A sample's arguments, with each input file and the upsampler by its name alone."""
+    """A sample's arguments, with each input file, adapter and upsampler by its name alone."""
     public = dict(settings)
     controls = public.pop("controls", None)
     public |= {name: bare_name(path) for name, path in input_paths(public).items()}
@@ -41,6 +41,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         public["controls"] = {kind: bare_name(path) if is_path(path) else path for kind, path in controls.items()}
     if is_path(public.get("upsample")):
         public["upsample"] = source_name(public["upsample"])
+    if isinstance(public.get("lora"), Mapping):  # A call names loaded adapters, and a batch's job their files.
+        public["lora"] = {bare_name(key) if Path(key).is_absolute() else key: x for key, x in public["lora"].items()}
     return dict(settings) | public
 
 

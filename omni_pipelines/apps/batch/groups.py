@@ -25,7 +25,10 @@ def shape_of(job: Job) -> str:
 
 
 def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
-    """Groups jobs into batches. By default videos are not batched, since one Cosmos3 video fills a GPU."""
+    """Groups jobs into batches. By default videos are not batched, since one Cosmos3 video fills a GPU.
+
+    Batches with the same adapters follow each other, so that those are loaded once.
+    """
     groups: list[list[Job]] = []
     filling: dict[str, list[Job]] = {}
     for job in jobs:
@@ -36,4 +39,4 @@ def group_jobs(jobs: Iterable[Job], batch_size: int | None) -> list[list[Job]]:
             filling[shape] = []
             groups.append(filling[shape])
         filling[shape].append(job)
-    return groups
+    return sorted(groups, key=lambda group: sorted(group[0].arguments.get("lora", ())))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from omni_pipelines import Cosmos3Pipeline, Workload, is_out_of_memory
+from omni_pipelines.apps.batch.adapters import JobAdapters
 from omni_pipelines.apps.batch.groups import varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
@@ -38,6 +39,7 @@ class Setup:
     step_cache: Any
     metadata: bool
     weights_digest: str | None = None  # of the weights that the manifest says made the files
+    adapter_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)  # likewise, of the jobs' adapters
 
 
 class Replica:
@@ -50,6 +52,7 @@ class Replica:
             self.loaded = Cosmos3Pipeline.from_pretrained(setup.model, **options)
             if setup.weights_digest not in (None, self.loaded.weights_digest):
                 raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
+        self.adapters = JobAdapters(self.loaded, setup.adapter_digests)
         self.pipelines: dict[str, Any] = {}
         self.fits: dict[Workload | None, int] = {}  # by a sample's workload, the largest batch still worth trying
         # Two groups at once would share forward passes by chance, and a resumed batch could then round differently.
@@ -109,6 +112,7 @@ class Replica:
         workload = None
         try:
             pipeline = self._pipeline_for(group[0].pipeline)
+            arguments["lora"] = self.adapters.switch_to(arguments.get("lora"))
             plan = pipeline.plan(**arguments)
             workload = plan.workload._replace(samples=1)
             if len(group) > self.fits.get(workload, len(group)):

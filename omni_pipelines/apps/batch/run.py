@@ -117,6 +117,7 @@ def render_batch(
         manifest = Manifest(store, origin, checked, overwrite=overwrite)
         own_jobs = part.select(manifest.jobs) if part else manifest.jobs
         pending = manifest.plan(own_jobs)
+        setup = replace(setup, adapter_digests=manifest.adapter_digests)
         # Group before removing the finished jobs, so that a resumed run forms the same batches.
         groups = [[job for job in group if job.name in pending] for group in group_jobs(own_jobs, batch_size)]
         outcomes = _outcomes(setup, list(filter(None, groups)), workers, ray_address)
@@ -154,7 +155,9 @@ def _outcomes(
     if not groups:
         return  # without loading the model
     if workers is None and ray_address is None:
-        yield from Replica(setup).render_all(groups)
+        replica = Replica(setup)
+        with closing(replica.adapters):
+            yield from replica.render_all(groups)
     else:
         yield from cluster.render_on_ray(setup, groups, workers)
 

@@ -25,12 +25,14 @@ class Batch(SamplingFlags):
     The sampling flags are defaults for what a job leaves out.
     """
 
-    jobs: tyro.conf.Positional[tuple[str, ...]]
+    jobs: tyro.conf.Positional[tuple[str, ...]] = ()
     """Files or globs: .txt with a prompt on each line, .csv, .tsv, .json, .jsonl, .yaml or .parquet."""
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
     """The folder for the results, manifest.jsonl, metadata.jsonl and index.html."""
     dry_run: bool = False
     """Check the jobs and print them as JSON lines, without loading a model."""
+    each: str | None = None
+    """A glob in quotes, or a folder: makes every job once for each of its files, which becomes the job's input."""
     prompt_template: str | None = None
     """Makes each prompt from the job's columns, as in "a {colour} {shape}"."""
     name_template: str | None = None
@@ -53,6 +55,8 @@ class Batch(SamplingFlags):
     def run(self) -> int:
         from omni_pipelines.apps.batch.shards import Shard
 
+        if not self.jobs and self.each is None:
+            raise ValueError("Name a job file or give --each, as in: omni batch jobs.csv -o renders")
         if self.output is None and not self.dry_run:
             raise ValueError("Name a folder for the results, as in: omni batch jobs.csv -o renders")
         if any(value is not None and value < 1 for value in (self.batch_size, self.workers)):  # in a dry run too
@@ -63,8 +67,8 @@ class Batch(SamplingFlags):
         defaults = self.arguments() | {name: getattr(self, name) for name in ("count", *_TEMPLATES)}
         if is_world_model(self.model, self.revision):
             defaults["pipeline"] = "world"
-        with naming_flags({"allow_urls": "allow_urls"}):  # Other names in these errors are those of columns.
-            jobs = omni_pipelines.load_jobs(self.jobs, allow_urls=self.allow_urls, **defaults)
+        with naming_flags({"allow_urls": "allow_urls", "each": "each"}):  # Other names are those of columns.
+            jobs = omni_pipelines.load_jobs(self.jobs or None, each=self.each, allow_urls=self.allow_urls, **defaults)
         if labels := dict.fromkeys(name for job in jobs for name in job.labels):
             print(f"omni: these columns are labels, which change no render: {', '.join(labels)}", file=sys.stderr)
         if self.output is None or self.dry_run:

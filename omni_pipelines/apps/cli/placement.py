@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from omni_pipelines.apps.pipelines import ABOUT_MINI, ABOUT_MINI_WORLD
+from omni_pipelines.dialects.cells import weighted_source
 from omni_pipelines.spec.quantization import Quantize
 
 
@@ -74,7 +75,7 @@ class LoadingFlags(Placement):
         own = {
             "low_memory": self.low_memory,
             "quantize": self.quantize,
-            "lora": dict(map(_adapter, self.lora)),
+            "lora": dict(map(weighted_source, self.lora)),
             "compile": self.compile,
             "cuda_graphs": self.cuda_graphs,
             "attention_backend": self.attention_backend,
@@ -96,17 +97,6 @@ class LoadingFlags(Placement):
         from omni_pipelines.apps.cli.fitting import fitted
 
         return fitted(model, calls, self.load_options(), strict=strict)
-
-
-def _adapter(text: str) -> tuple[str, float]:
-    """Parses `SOURCE` or `SOURCE=WEIGHT`. An `=` with no number after it is part of the source."""
-    name, _, weight = text.rpartition("=")
-    if not name:
-        return text, 1.0
-    try:
-        return name, float(weight)
-    except ValueError:
-        return text, 1.0
 
 
 def pick_device(name: str | None) -> str:

@@ -1,7 +1,6 @@
 """Finds a data set's images and videos with their captions, and counts what it leaves out."""
 
 import os
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,19 +11,15 @@ from omni_pipelines.apps.training.layout import Folders, files_in, names_a_held_
 from omni_pipelines.apps.training.run_folder import holds_a_run
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import TABLE_SUFFIXES, Row
+from omni_pipelines.media.captions import CAPTION_SUFFIXES, MEDIA_SUFFIXES, CaptionFiles
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_within
 
-_CAPTIONS = (".txt", ".caption", ".json")  # best first
-# A file with one of these suffixes has to be readable. One with another suffix is an example if it turns out to be.
-_MEDIA = {
-    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".m2ts"),
-    *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".mxf"),
-}
-_NEVER_MEDIA = {*_CAPTIONS, *TABLE_SUFFIXES, ".bin", ".ico", ".m3u", ".m3u8"}  # FFmpeg or Pillow would open the last.
+# A file with a media suffix has to be readable. One with another suffix is an example if it turns out to be.
+_OPENS_LIKE_MEDIA = (".bin", ".ico", ".m3u", ".m3u8")  # in FFmpeg or Pillow
+_NEVER_MEDIA = {*CAPTION_SUFFIXES, *TABLE_SUFFIXES, *_OPENS_LIKE_MEDIA}
 
 
 @dataclass
@@ -87,13 +82,13 @@ class _Finder:
 
     def add_unlisted(self, files: list[Path]) -> None:
         """The files that no index names. Their captions lie beside them."""
-        captions = _CaptionFiles(files)
-        media_stems = {path.with_suffix("") for path in files if path.suffix.lower() in _MEDIA}
+        captions = CaptionFiles(files)
+        media_stems = {path.with_suffix("") for path in files if path.suffix.lower() in MEDIA_SUFFIXES}
         for path in files:
             if path.suffix.lower() in _NEVER_MEDIA or _identity_of(path) in self._listed:
                 continue
             caption_file = captions.beside(path)
-            if path.suffix.lower() not in _MEDIA:
+            if path.suffix.lower() not in MEDIA_SUFFIXES:
                 is_companion = path.with_suffix("") in media_stems  # such as a photo's RAW file, or kohya's latents
                 has_caption = caption_file is not None or self.settings.instance_prompt is not None
                 if is_companion or not has_caption or not self._is_readable(path, counts=caption_file is not None):
@@ -170,25 +165,6 @@ class _Finder:
             return indexes.caption_of(content, self.settings)
         except ValueError as error:
             raise ArgumentError("{}: {}", file, error) from None
-
-
-class _CaptionFiles:
-    """Finds `a.txt` or `a.png.txt` for `a.png`, in any case. A name with the very same stem comes first."""
-
-    def __init__(self, files: list[Path]) -> None:
-        captions = [path for path in files if path.suffix.lower() in _CAPTIONS]
-        self._by_name = {path.with_suffix(path.suffix.lower()): path for path in captions}
-        self._by_folded_name = {_folded(path): path for path in captions}
-
-    def beside(self, path: Path) -> Path | None:
-        names = [path.with_name(stem + suffix) for suffix in _CAPTIONS for stem in (path.stem, path.name)]
-        found = [*map(self._by_name.get, names), *map(self._by_folded_name.get, map(_folded, names))]
-        return next(filter(None, found), None)
-
-
-def _folded(path: Path) -> Path:
-    """macOS spells an accent as two characters, and other systems as one."""
-    return path.with_name(unicodedata.normalize("NFC", path.name).casefold())
 
 
 def _identity_of(path: Path) -> str:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import Layout, Row, is_note, read_table, spelling_of
+from omni_pipelines.media.captions import CAPTION_COLUMNS, is_a_row
 from omni_pipelines.spec.arguments import whole
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import parse_json, require_within
 
 INDEX_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet", "video_dataset_file.jsonl")
 _PATH_COLUMNS = ("file_name", "vision_path", "filename", "image_file_name", "video_file_name")
-_CAPTION_COLUMNS = ("prompt", "text", "caption")
 
 
 class Example(NamedTuple):
@@ -57,17 +57,16 @@ def examples_in(row: Mapping[str, Any], folder: Path, settings: TrainingSettings
 
 def caption_of(content: str | dict[str, Any], settings: TrainingSettings) -> str:
     """From a caption file, which holds text, a JSON caption, or an object like a row of an index."""
-    is_a_row = isinstance(content, dict) and "subjects" not in content and content.keys() & set(_CAPTION_COLUMNS)
-    return _caption_in(columns_in(content), settings) if is_a_row else _as_text(content)
+    return _caption_in(columns_in(content), settings) if is_a_row(content) else _as_text(content)
 
 
 def _score_header(headers: list[str]) -> int:
     names = set(map(spelling_of, headers))
-    return 0 if names.isdisjoint(_PATH_COLUMNS) else len(names & {*_PATH_COLUMNS, *_CAPTION_COLUMNS})
+    return 0 if names.isdisjoint(_PATH_COLUMNS) else len(names & {*_PATH_COLUMNS, *CAPTION_COLUMNS})
 
 
 def _caption_columns(settings: TrainingSettings) -> list[str]:
-    return [spelling_of(settings.caption_column)] if settings.caption_column else ["caption_json", *_CAPTION_COLUMNS]
+    return [spelling_of(settings.caption_column)] if settings.caption_column else ["caption_json", *CAPTION_COLUMNS]
 
 
 def _frames_of(window: Mapping[str, Any]) -> range:

@@ -12,6 +12,7 @@ from omni_pipelines.dialects import cells
 from omni_pipelines.dialects.columns import PROMPT_FILES
 from omni_pipelines.media.download import download, is_web_address
 from omni_pipelines.media.files import digest_of, replacing
+from omni_pipelines.media.public_names import HUB_ID
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.modes import SETTINGS
@@ -40,6 +41,19 @@ class InputFiles:
             raise ArgumentError("`{}` is a URL that cannot be downloaded: only http and https can.", name)
         raise ArgumentError("`{}`: there is no file {!r}.", name, str(self.folder / written))
 
+    def find_adapter(self, written: str) -> str:
+        """The absolute path of an adapter's file or folder, or else its Hub id."""
+        for spelling in (written, written.replace("\\", "/")):
+            path = self.folder / os.path.expanduser(spelling)  # noqa: PTH111
+            if os.path.isdir(path) and len(list(path.glob("*.safetensors"))) != 1:  # noqa: PTH112
+                raise ArgumentError("`lora`: the folder {!r} should hold one .safetensors file.", str(path))
+            if os.path.exists(path):  # noqa: PTH110
+                return os.path.abspath(path)  # noqa: PTH100  A link into the Hub's cache keeps its name and neighbours.
+        owner, _, _ = written.partition("/")
+        if HUB_ID.fullmatch(written) and not written.endswith(".safetensors") and not self.has(owner):
+            return written
+        raise ArgumentError("`lora`: there is no file or folder {!r}.", str(self.folder / written))
+
     def has(self, written: str) -> bool:
         return (self.folder / written).exists()
 
@@ -52,6 +66,10 @@ class InputFiles:
             if source in values:
                 prompt_path = self.find(source, values.pop(source))
                 values[name] = cells.prompt(read_prompt_file(Path(prompt_path)))
+        if adapters := values.get("lora"):
+            values["lora"] = {self.find_adapter(source): weight for source, weight in adapters.items()}
+            if len(values["lora"]) < len(adapters):
+                raise ArgumentError("`lora` names an adapter twice.")
         return map_inputs(values, self.find)
 
 
@@ -61,6 +79,13 @@ def map_inputs(arguments: dict[str, Any], change: Callable[[str, str], str]) -> 
     if "controls" in arguments:
         changed["controls"] = {kind: path and change("controls", path) for kind, path in arguments["controls"].items()}
     return arguments | changed
+
+
+def map_adapters(arguments: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """The arguments with `lora` as sorted pairs of `change(source)` and the weight, for a digest."""
+    if "lora" not in arguments:
+        return arguments
+    return arguments | {"lora": sorted((change(source), weight) for source, weight in arguments["lora"].items())}
 
 
 def _downloaded(url: str) -> Path:

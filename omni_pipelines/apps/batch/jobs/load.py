@@ -13,9 +13,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import omni_pipelines
 from omni_pipelines.apps.batch import names
 from omni_pipelines.apps.batch.jobs import grids, templates
-from omni_pipelines.apps.batch.jobs.input_files import InputFiles, map_inputs
+from omni_pipelines.apps.batch.jobs.each import SourceFile, paths_with_fields, source_files, with_defaults
+from omni_pipelines.apps.batch.jobs.input_files import InputFiles, map_adapters, map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
 from omni_pipelines.apps.batch.jobs.job_files import read_rows
 from omni_pipelines.apps.batch.jobs.rows import ParsedRow, cells_of, read_row
@@ -41,15 +43,24 @@ class JobFileError(ArgumentError):
     """Lists what is wrong with the jobs, each fault with its file and line."""
 
 
-def load_jobs(sources: "Source | Iterable[Source]", *, allow_urls: bool = False, **defaults: Any) -> list[Job]:
+def load_jobs(
+    sources: "Source | Iterable[Source] | None" = None,
+    *,
+    each: PathLike | None = None,
+    allow_urls: bool = False,
+    **defaults: Any,
+) -> list[Job]:
     """Read and check every job, without loading weights.
 
     Args:
         sources: A job file, a glob, a dict of one job's columns, a DataFrame, or any iterable of those.
+        each: A glob or a folder. Every job is made once for each of its files, and then `sources` may be left out.
         allow_urls: Download the inputs that jobs name by an http or https URL.
         defaults: Values for the columns that a job leaves out, such as `width=512` or a `prompt_template`.
     """
-    resolver = _Resolver(defaults, allow_urls)
+    resolver = _Resolver(defaults, allow_urls, [] if each is None else source_files(each))
+    if sources is None:
+        sources = [] if each is None else {}
     is_single = isinstance(sources, str | os.PathLike | Mapping | Job) or _is_data_frame(sources)
     if report := fault_report(resolver.add_all([sources] if is_single else sources)):
         raise JobFileError("{}", report)
@@ -85,14 +96,17 @@ def _data_frame_rows(frame: Any) -> Iterator[Row]:
 
 
 class _Resolver:
-    def __init__(self, defaults: Mapping[str, Any], allow_urls: bool) -> None:
+    def __init__(self, defaults: Mapping[str, Any], allow_urls: bool, source_files: list[SourceFile]) -> None:
         self.allow_urls = allow_urls
+        self.source_files = source_files
         self.templates = {name: defaults[name] for name in TEMPLATES if defaults.get(name) is not None}
         self.templated = templates.templated_columns(self.templates)
-        settings = {name: value for name, value in defaults.items() if name not in TEMPLATES}
+        self.per_file = paths_with_fields(defaults) if source_files else {}
+        settings = {name: value for name, value in defaults.items() if name not in {*TEMPLATES, *self.per_file}}
         self.defaults = InputFiles(Path(), allow_urls).resolved(_read_defaults(settings))
         self.unused = self.defaults.keys() - {"pipeline", "count"}
         self.content_of = cache(file_digest)
+        self.adapter_content_of = cache(_adapter_by_content)
         self.jobs: dict[str, Job] = {}  # by case-folded stem, since some file systems ignore case
         self.files_read: set[Path] = set()
         self.repeats: Counter[str] = Counter()
@@ -116,6 +130,8 @@ class _Resolver:
                 raise TypeError(f"A job should be a file, a mapping of columns or a Job (got {type(source).__name__}).")
 
     def _add_job(self, job: Job, place: str) -> Iterator[object]:
+        if self.source_files:
+            raise JobFileError("`each` needs job files or rows. A `Job` has its inputs and its name already.")
         cells = replace(job, labels={}).as_row()
         try:
             parsed = read_row(cells, None, frozenset(), allow_urls=self.allow_urls, default_pipeline=job.pipeline)
@@ -128,7 +144,7 @@ class _Resolver:
             return
         self.files_read.add(file.resolve())
         try:
-            rows = read_rows(file, needs_prompt="prompt_template" not in self.templates)
+            rows = read_rows(file, needs_prompt="prompt_template" not in self.templates and not self.source_files)
         except ValueError as error:
             yield error
         else:
@@ -143,15 +159,26 @@ class _Resolver:
             yield fault
             return
         for row in rows:
-            try:
-                self._add_row(row, file, templated)
-            except ValueError as error:
-                yield Message("{}: {}", row.place, error)
+            said = set()  # A row's own fault would come again with each of its files.
+            for source in self.source_files or [None]:
+                place = row.place if source is None else f"{row.place}, for {source.name}"
+                try:
+                    self._add_row(row, source, place, file, templated)
+                except ValueError as error:
+                    if str(error) in said:
+                        break
+                    said.add(str(error))
+                    yield Message("{}: {}", place, error)
 
-    def _add_row(self, row: Row, file: Path | None, templated: frozenset[str]) -> None:
+    def _add_row(
+        self, row: Row, source: SourceFile | None, place: str, file: Path | None, templated: frozenset[str]
+    ) -> None:
         given = cells_of(row)
         default_pipeline = self.defaults.get("pipeline")
         for point in grids.grid_rows(given):
+            if source is not None:
+                point = with_defaults(point, self.per_file)
+                point = source.added_to(point, self.templates, has_default_prompt="prompt" in self.defaults)
             cells, name_awaits_seed = templates.filled(point, self.templates)
             used = templated | templates.templated_columns(templates.own_templates(point))  # They may be a grid's axis.
             parsed = read_row(cells, file, used, allow_urls=self.allow_urls, default_pipeline=default_pipeline)
@@ -159,7 +186,7 @@ class _Resolver:
                 self._count_filled(parsed)
             for name in parsed.ignored:
                 self.ignored.setdefault(name, row.place)
-            self._add(parsed, row.place, name_awaits_seed=name_awaits_seed)
+            self._add(parsed, place, source, name_awaits_seed=name_awaits_seed)
 
     def _count_filled(self, parsed: ParsedRow) -> None:
         """A small file can make a long text for each of many jobs."""
@@ -168,7 +195,13 @@ class _Resolver:
         require_within("filled_characters", self.filled_characters, "The batch")
 
     def _add(
-        self, parsed: ParsedRow, place: str, *, has_default_seed: bool = False, name_awaits_seed: bool = False
+        self,
+        parsed: ParsedRow,
+        place: str,
+        source: SourceFile | None = None,
+        *,
+        has_default_seed: bool = False,
+        name_awaits_seed: bool = False,
     ) -> None:
         own = parsed.own
         stem, suffix = _split(own.pop("name", ""))
@@ -183,13 +216,15 @@ class _Resolver:
 
         # Identical rows ask for several samples, so their seeds count up. Rows that differ in a setting share a seed.
         by_content = map_inputs(with_size_in_pixels(usual_shape, own), lambda _, path: self.content_of(path))
-        identity = digest_of(json.dumps([mode, by_content], sort_keys=True))
+        by_content = map_adapters(by_content, self.adapter_content_of)
+        source_name = "" if source is None else source.path.name  # Files that share a prompt get different noise.
+        identity = digest_of(json.dumps([mode, by_content], sort_keys=True) + source_name)
         earlier = self.repeats[identity]
         self.repeats[identity] += count
         seed = arguments.pop("seed", -1)
         has_default_seed = has_default_seed or seed == -1
         if seed == -1:
-            seed = first_seed_of(arguments["prompt"]) + earlier
+            seed = first_seed_of(arguments["prompt"] + source_name) + earlier
         elif "seed" not in own:
             seed += earlier
 
@@ -201,7 +236,7 @@ class _Resolver:
                 if count > 1:
                     name += f"-{copy + 1}"
             else:
-                name = names.stem_for(arguments["prompt"], identity)
+                name = names.stem_for(source.stem if source else arguments["prompt"], identity)
                 number = earlier + copy + 1
                 if number > 1:
                     name += f"-{number}"
@@ -213,6 +248,8 @@ class _Resolver:
     def _require_free(self, name: str, place: str) -> None:
         if other := self.jobs.get(name.casefold()):
             advice = " A `name_template` gives each job of a grid its own." if other.place == place else ""
+            if self.source_files:
+                advice = " A `name_template` with {folder}, {stem} and a grid's columns gives each job its own."
             raise ValueError(f"The name {name!r} is taken by {other.place}.{advice}")
         *folders, _ = name.casefold().split("/")
         for folder in folders:
@@ -282,6 +319,11 @@ def _header_fault(rows: list[Row], templated: frozenset[str]) -> Message | None:
     except ValueError as error:
         return Message("{}: {}", first.header_place, error)
     return None
+
+
+def _adapter_by_content(source: str) -> str:
+    """A Hub id counts as it is, so that checking jobs downloads nothing."""
+    return omni_pipelines.adapter_digest(source) if Path(source).is_absolute() else source
 
 
 def _takes_shape_from_input(mode: str, arguments: Mapping[str, Any]) -> bool:

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omni_pipelines.apps.batch.jobs.input_files import map_inputs
+from omni_pipelines import adapter_digest
+from omni_pipelines.apps.batch.jobs.input_files import map_adapters, map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
 from omni_pipelines.apps.batch.store.migrate import Version1
 from omni_pipelines.media.files import file_digest, file_version, json_digest
@@ -47,6 +48,7 @@ class JobKeys:
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
         self._inputs: dict[str, tuple[object, str]] = {}  # by path: its version when it was hashed, and the hash
+        self.adapters: dict[str, str] = {}  # the digest of each adapter that a job names
         self._upsampler = cache(_upsampler_by_content)
 
     def of(self, job: Job, entry: Mapping[str, Any] | None = None) -> str:
@@ -67,7 +69,13 @@ class JobKeys:
         return next((path for path in paths if file_version(path) not in (None, self._inputs[path][0])), None)
 
     def _by_content(self, job: Job, entry: Mapping[str, Any]) -> dict[str, Any]:
-        return map_inputs(_with_kept_seed(entry, job), lambda _, path: self._content_of(path))
+        arguments = map_adapters(_with_kept_seed(entry, job), self._adapter_digest)
+        return map_inputs(arguments, lambda _, path: self._content_of(path))
+
+    def _adapter_digest(self, source: str) -> str:
+        if source not in self.adapters:
+            self.adapters[source] = adapter_digest(source)
+        return self.adapters[source]
 
     def _content_of(self, path: str) -> str:
         if path not in self._inputs:

@@ -53,6 +53,11 @@ class Manifest:
             self._append(self._updates(own_jobs, entries))
         return set(self._planned)
 
+    @property
+    def adapter_digests(self) -> dict[str, str]:
+        """What the planned jobs' keys say of their adapters."""
+        return self._keys.adapters
+
     def record(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
         recorded = [self._record(outcome) for outcome in outcomes]
         if time.monotonic() >= self._next_publishing:
@@ -72,6 +77,7 @@ class Manifest:
             entry = pending | {"status": "done", "settings": settings, "bytes": sizes, "hashes": hashes}
         else:
             paths = [*input_paths(job.arguments).values(), str(job.arguments.get("upsample"))]
+            paths += job.arguments.get("lora", ())
             entry = pending | {"status": "failed", "error": without_folders(outcome.error, paths)}
 
         with ExitStack() as staging:
