@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
     from omni_pipelines.cosmos3.worlds.world import World
     from omni_pipelines.diffusion.stats import Stats
+    from omni_pipelines.judging.judge import Judge
     from omni_pipelines.kv.config import KVCacheConfig
     from omni_pipelines.kv.sessions import SessionManager
     from omni_pipelines.media.camera_path import CameraPath
@@ -74,6 +75,7 @@ __all__ = [
     "Job",
     "JobFileError",
     "JobResult",
+    "Judge",
     "KVCacheConfig",
     "LimitError",
     "Loading",
@@ -136,6 +138,7 @@ _NAMES_BY_MODULE = {
     ".cosmos3.modes.world": ["Cosmos3WorldPipeline"],
     ".cosmos3.worlds.world": ["World"],
     ".diffusion.stats": ["Stats"],
+    ".judging.judge": ["Judge"],
     ".kv.config": ["KVCacheConfig"],
     ".kv.sessions": ["SessionManager"],
     ".media.camera_path": ["CameraPath"],

@@ -1,6 +1,5 @@
 """Identifies a model by its content, in the same terms whether it is named or loaded. Batches resume by it."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import nn
 
 from omni_models.cosmos3.media_attention import if_approximate
 from omni_models.loading.files import HUB_OPTIONS, WeightFiles, locate
+from omni_models.runtime.checksum import checksum, is_plain
 from omni_models.runtime.memory import is_offloaded
 from omni_pipelines.cosmos3.checkpoint import dtypes_for
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
@@ -25,7 +25,6 @@ from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.guiders import read_guider
 
 _RENDERING_PARTS = ("transformer", "vae")  # The audio tokenizer is optional, so it counts only by its files.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 _RESULT_FLAGS = ("default_use_system_prompt", "use_native_flow_schedule")
 # A batch's manifest holds a digest of these files. So to add one here would render every finished batch again.
 _CONFIG_FILES = (
@@ -102,13 +101,13 @@ def _loaded_weights(pipeline: Cosmos3Pipeline) -> dict[str, Any]:
     files = pipeline._published.weights
     with transformer.weights_lock.using():
         changes = model_changes(pipeline._published, transformer, vae, pipeline.scheduler)
-        checksum = _checksum([transformer, vae])
+        in_memory = _checksum([transformer, vae])
     details = {
         "config": files and _config_digest(files.folder),
         "adapters": [[adapter.get("digest"), adapter["weight"]] for adapter in changes.get("adapters", ())],
         "scheduler": changes.get("scheduler"),
         "not_recorded": changes.get("not_recorded"),
-        "checksum": checksum,
+        "checksum": in_memory,
         "guider": _guider_record(pipeline),
     }
     return _described(pipeline.weights_digest, {"transformer": transformer.dtype, "vae": vae.dtype}, details)
@@ -155,18 +154,7 @@ def _digest_of(paths: Iterable[Path]) -> str:
 
 
 def _checksum(modules: Sequence[nn.Module]) -> str | None:
-    """Tells weights apart that were edited or replaced in memory. None where they are not all there as plain tensors.
-
-    It hashes the sum of the bits in each row and in each column. That is exact on any device, and takes a GPU a
-    moment, whereas hashing 30 GB would take half a minute.
-    """
+    """Tells weights apart that were edited or replaced in memory. None where they are not all plain tensors."""
     weights = [weight for module in modules for name, weight in module.named_parameters() if "lora_" not in name]
-    is_plain = all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights)
-    if not is_plain or any(is_offloaded(module) or getattr(module, "quantization", None) for module in modules):
-        return None
-    digest = hashlib.sha256()
-    for weight in weights:
-        bits = torch.atleast_2d(weight.detach().view(_INTEGERS[weight.itemsize])).flatten(1)
-        for dim in (0, 1):
-            digest.update(bits.sum(dim, dtype=bits.dtype).cpu().numpy().tobytes())
-    return digest.hexdigest()[:32]
+    is_changed = any(is_offloaded(module) or getattr(module, "quantization", None) for module in modules)
+    return checksum(weights) if all(map(is_plain, weights)) and not is_changed else None

@@ -23,7 +23,7 @@ def weights_digest(folder: Path, parts: Sequence[str] = WEIGHTED) -> str:
     shards = _shards(folder, parts)
     names = [path.relative_to(folder).as_posix() for path in shards]
     with ThreadPoolExecutor() as pool:
-        digests = dict(zip(names, pool.map(_shard_digest, shards), strict=True))
+        digests = dict(zip(names, pool.map(shard_digest, shards), strict=True))
     return digest_of(json.dumps(digests, sort_keys=True))
 
 
@@ -54,7 +54,7 @@ def _shards(folder: Path, parts: Sequence[str]) -> list[Path]:
     return [path for part in parts for path in (folder / part).glob("*.safetensors")]
 
 
-def _shard_digest(path: Path) -> str:
+def shard_digest(path: Path) -> str:
     # In the Hub's cache, a large file is a link to a blob that is named by its SHA-256.
     if path.is_symlink() and (blob := re.search(r"(?:^|/)blobs/([0-9a-f]{64})$", path.readlink().as_posix())):
         return blob[1]

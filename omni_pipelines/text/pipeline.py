@@ -167,6 +167,10 @@ class TextPipeline:
         return min(self.max_positions, self._engine.cache_tokens)
 
     @property
+    def vision(self) -> VisionSource | None:
+        return self._engine.vision_cache.source
+
+    @property
     def has_vision(self) -> bool:
         """Whether its messages may hold images and videos."""
         return self._engine.vision_cache.spec is not None
@@ -287,6 +291,28 @@ class TextPipeline:
         if self.model.scored_tokens is None:
             raise ValueError(f"`score` needs a reward model, and this is a {type(self.model).__name__}.")
         return [[score for (score,) in rows] for rows in self._pooled(chats, "scores", cancel, cache_salt)]
+
+    def next_token_logprobs(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        token_ids: Sequence[int],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cancel: Event | None = None,
+        cache_salt: str | None = None,
+    ) -> Tensor:
+        """How likely each token is to come next, from one prefill: float32 [prompts, tokens] on the CPU."""
+        if not self.model.writes_text or self.model.mask_token_id is not None:
+            raise ValueError("`next_token_logprobs` needs a model that writes text from left to right.")
+        vocabulary = self.model.spec.vocab_size
+        if not token_ids or not all(isinstance(token, int) and 0 <= token < vocabulary for token in token_ids):
+            raise ArgumentError("`token_ids` should be one or more ids, from 0 to {}.", vocabulary - 1)
+        requests = [
+            self._builder.next_token(prompt, token_ids, chat_template_kwargs, cache_salt)
+            for prompt in as_batch(prompts)
+        ]
+        self._engine.complete(requests, cancel)
+        return torch.tensor([cast(Pooling, request.decoding).rows[0] for request in requests])
 
     def _pooled(
         self, prompts: Prompt | Sequence[Prompt], head: Head, cancel: Event | None, cache_salt: str | None

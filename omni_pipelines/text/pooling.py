@@ -1,9 +1,11 @@
-"""Requests that write nothing: they read scores or an embedding off a prompt's hidden states."""
+"""Requests that write nothing: they read scores, an embedding or probabilities off a prompt's hidden states."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from omni_kernels.transfer import send
 from omni_pipelines.text.decoding import Choices, Decoding, Head, Window
 from omni_pipelines.text.settings import Settings
 
@@ -40,3 +42,14 @@ class Pooling(Decoding):
 
     def advance(self, choices: Choices) -> None:
         self.rows += choices
+
+
+class NextToken(Pooling):
+    """The log probability of each of some tokens, as the one that follows the prompt."""
+
+    def __init__(self, prompt: Sequence[int], settings: Settings, token_ids: Sequence[int]) -> None:
+        super().__init__(prompt, settings, "logits", wanted=[len(prompt) - 1], longest_window=1)
+        self.token_ids = torch.tensor(token_ids)
+
+    def choose(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)[:, send(self.token_ids, logits.device)]

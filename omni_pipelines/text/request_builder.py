@@ -13,7 +13,7 @@ from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.generation_config import checkpoint_settings
 from omni_pipelines.text.inputs import InputProcessor
 from omni_pipelines.text.layout import PromptLayout
-from omni_pipelines.text.pooling import Pooling
+from omni_pipelines.text.pooling import NextToken, Pooling
 from omni_pipelines.text.prompts import STEP_TOKEN, Prompt, is_chat, layout_of, options_to_answer, with_step_tokens
 from omni_pipelines.text.reply_plan import ReplyPlan
 from omni_pipelines.text.request import EngineRequest, TextRequest
@@ -81,14 +81,17 @@ class RequestBuilder:
         by_step = head == "scores" and self.model.scored_tokens == "steps"
         if by_step and is_chat(prompt):
             prompt = with_step_tokens(prompt)
-        layout = self.layout(prompt, options, cache_salt)
-        tokens, positions = len(layout.ids), self.model.spec.max_position_embeddings
-        if tokens > positions:
-            raise ContextLengthError(
-                "The text's {:,} tokens are more than the model's {:,} positions.", tokens, positions
-            )
-        wanted = self._step_ends(layout) if by_step else [tokens - 1]
+        layout = self._layout_to_read(prompt, options, cache_salt)
+        wanted = self._step_ends(layout) if by_step else [len(layout.ids) - 1]
         return EngineRequest(layout, Pooling(layout.keys, settings, head, wanted, self.engine.max_batch_tokens))
+
+    def next_token(
+        self, prompt: Prompt, token_ids: Sequence[int], template_options: Mapping[str, Any] | None, salt: str | None
+    ) -> EngineRequest:
+        """A request that reads these tokens' log probabilities after the prompt."""
+        settings = self.settings({"cache_salt": salt})
+        layout = self._layout_to_read(prompt, self.template_options(prompt, template_options, settings), salt)
+        return EngineRequest(layout, NextToken(layout.keys, settings, token_ids))
 
     def settings(self, given: Mapping[str, Any]) -> Settings:
         chosen = self._defaults | {name: value for name, value in given.items() if value is not None}
@@ -136,6 +139,15 @@ class RequestBuilder:
         if not layout.ids or min(layout.ids) < 0 or max(layout.ids) >= spec.vocab_size:
             raise ValueError(f"A prompt should have one or more tokens, from 0 to {spec.vocab_size - 1}.")
         layout.last_turn_start = inputs.last_turn_start(layout.ids)
+        return layout
+
+    def _layout_to_read(self, prompt: Prompt, options: Mapping[str, Any], cache_salt: str | None) -> PromptLayout:
+        layout = self.layout(prompt, options, cache_salt)
+        tokens, positions = len(layout.ids), self.model.spec.max_position_embeddings
+        if tokens > positions:
+            raise ContextLengthError(
+                "The text's {:,} tokens are more than the model's {:,} positions.", tokens, positions
+            )
         return layout
 
     def _text(self, prompt: Prompt, given: dict[str, Any]) -> TextRequest:

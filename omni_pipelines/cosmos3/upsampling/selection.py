@@ -1,20 +1,15 @@
 """Finds the language model that a call's `upsample` argument means, and makes room for it if need be."""
 
-import gc
 import os
 import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from diffusers.utils.accelerate_utils import apply_forward_hook
-
-from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.llm.models import Cosmos3Reasoner
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.plan import Plan
+from omni_pipelines.cosmos3.reasoner import room_for_reasoner
 from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
@@ -45,20 +40,18 @@ class Upsamplers:
     def _captions(self, plan: Plan[Any], context: CallContext, seeds: Sequence[int]) -> list[str]:
         request, transformer = plan.request, context.transformer
         choice, prompts = request.upsample, request.per_sample(request.prompt)
-        uses_reasoner = choice is True and not context.checkpoint.defaults.upsampler
-        if uses_reasoner:
-            # The reasoner bypasses the transformer's `forward`, which is where model offload would fetch the weights.
-            apply_forward_hook(lambda _: None)(transformer)
-
         seconds = request.num_frames / request.fps if request.kind == "video" else None
         options = {"seeds": seeds, "seconds": seconds, "cancel": request.cancel, "cache_salt": request.cache_salt}
         options["media"] = _shown_inputs(plan)
-        if uses_reasoner and transformer.text_source is not None:
-            with context.engine.paused(), _generation_tower_on_the_host(transformer):
+
+        uses_reasoner = choice is True and not context.checkpoint.defaults.upsampler
+        if not uses_reasoner:
+            return self._find(choice, context)(prompts, **options)
+        with room_for_reasoner(transformer, context.engine):
+            # A reasoner that holds a streamed tower, or has this call's adapters, is not kept.
+            if transformer.text_source is not None or request.lora is not None:
                 return Upsampler(_build(None, context))(prompts, **options)
-        if uses_reasoner and request.lora is not None:  # It has this call's adapters, so it is not kept.
-            return Upsampler(_build(None, context))(prompts, **options)
-        return self._find(choice, context)(prompts, **options)
+            return self._find(choice, context)(prompts, **options)
 
     def _find(self, choice: object, context: CallContext) -> Upsampler:
         if isinstance(choice, Upsampler):
@@ -103,22 +96,3 @@ def _build(name: PathLike | None, context: CallContext) -> TextPipeline:
 def _uses_graphs(context: CallContext) -> bool:
     fixed = context.transformer.graph_runner
     return fixed is not None and fixed.cuda_graphs and context.device.type == "cuda"
-
-
-@contextmanager
-def _generation_tower_on_the_host(transformer: Cosmos3VFMTransformer) -> Iterator[None]:
-    """Makes room on a GPU for a streamed text tower, which is read in whole to write captions."""
-    if transformer.shards is not None:  # Sharded weights already leave enough room.
-        yield
-        return
-    device = transformer.device
-    transformer.release_graphs()
-    try:
-        transformer.gen_layers.to("cpu")
-        yield
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # They would keep the text tower while the other comes back.
-        raise
-    finally:
-        gc.collect()
-        transformer.gen_layers.to(device)

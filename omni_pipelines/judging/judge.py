@@ -1,0 +1,120 @@
+"""The judges that come with the package: `Judge.from_pretrained(name)(images, prompts)`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from omni_pipelines.judging.samples import Brief, Scorer, open_sample, split_samples
+from omni_pipelines.judging.scorers import scorer_for
+from omni_pipelines.media.public_names import source_name
+from omni_pipelines.spec.arguments import shown
+from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.files import is_path
+from omni_pipelines.spec.judges import Labels
+from omni_pipelines.spec.values import Prompt
+
+_SAMPLES_AT_ONCE = 16  # Only these are decoded at one time, however long the list of files is.
+
+
+class Judge:
+    """Gives each image or video one float, and higher is better."""
+
+    def __init__(self, scorer: Scorer, name: str) -> None:
+        self.scorer = scorer
+        self.name = name
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: Any,
+        *,
+        ask: str | Sequence[str] | None = None,
+        device_map: str | torch.device | None = None,
+        **options: Any,
+    ) -> Self:
+        """Load a judge, or make one from a model that is loaded.
+
+        Args:
+            model: The Hub id or folder of a vision LLM or of a model like SigLIP, "mini-judge" or "motion". A
+                `TextPipeline`, or a Cosmos3 pipeline for its reasoner, is used with no second copy of its weights.
+            ask: For an LLM, a yes-or-no or 1-to-5 question, or a list of them whose lowest score counts. `{prompt}`
+                and labels are filled in. "adherence", the default, and "physics" stand for our own questions.
+            options: `torch_dtype` and the Hub's options. For an LLM, any of `TextPipeline.from_pretrained`.
+        """
+        if device_map is not None:
+            options["device_map"] = device_map
+        scorer = scorer_for(model, ask, options)
+        name = model if is_path(model) else model.name_or_path
+        return cls(scorer, source_name(name or type(model).__name__))
+
+    def __call__(
+        self,
+        samples: Any,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        labels: Labels | Sequence[Labels] | None = None,
+        sources: Any = None,
+        fps: float | Sequence[float | None] | None = None,
+    ) -> list[float]:
+        """Score each sample. Every other argument is one value for all samples, or a list with one for each.
+
+        Args:
+            samples: A pipeline's output, or a list of images, videos or their files. A video is a list of frames.
+            labels: The values of the other `{names}` in `ask`.
+            sources: For "motion", the video that a sample was to follow.
+            fps: The rate of a video that is given as frames.
+        """
+        media = split_samples(samples)
+        briefs = self._briefs(len(media), prompts, labels, sources)
+        entries = list(zip(media, briefs, _for_each("fps", fps, len(media)), strict=True))
+        scores = []
+        for start in range(0, len(entries), _SAMPLES_AT_ONCE):
+            batch = [open_sample(*entry) for entry in entries[start : start + _SAMPLES_AT_ONCE]]
+            scores += self.scorer.scores(batch)
+        return scores
+
+    def check(
+        self, prompts: Sequence[Prompt], *, labels: Labels | Sequence[Labels] | None = None, sources: Any = None
+    ) -> None:
+        """Raise the errors that a call with these arguments would, as far as they show without the samples."""
+        self._briefs(len(prompts), prompts, labels, sources)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that its scores depend on, as plain data."""
+        return self.scorer.identity()
+
+    def __repr__(self) -> str:
+        return f"Judge({self.name!r})"
+
+    def _briefs(self, count: int, prompts: Any, labels: Any, sources: Any) -> list[Brief]:
+        texts = [_text_of(prompt) for prompt in _for_each("prompts", prompts, count)]
+        all_labels = [_checked_labels(own) for own in _for_each("labels", labels, count)]
+        briefs = list(map(Brief, texts, all_labels, _for_each("sources", sources, count)))
+        for brief in briefs:
+            self.scorer.check(brief)
+        return briefs
+
+
+def _for_each(name: str, value: Any, count: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ArgumentError("`{}` should have an entry for each of {} samples (got {}).", name, count, len(value))
+    return list(value)
+
+
+def _text_of(prompt: Any) -> str:
+    if isinstance(prompt, Mapping):
+        return json.dumps(prompt, ensure_ascii=False)
+    if not isinstance(prompt, str):
+        raise ArgumentError("`prompts` should be text (got {}).", shown(prompt))
+    return prompt
+
+
+def _checked_labels(labels: Any) -> Labels:
+    if not isinstance(labels, Mapping | None):
+        raise ArgumentError("`labels` should be a dict for each sample (got {}).", shown(labels))
+    return labels or {}
