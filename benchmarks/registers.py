@@ -42,7 +42,16 @@ class Usage(NamedTuple):
 
 def launches(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> Iterator[Launch]:
     """Those of a layer of this shape on such a GPU, with the settings that the launchers really choose."""
-    for name, call in _calls(config, dtype, capability).items():
+    return _launches_of(_calls(config, dtype, capability))
+
+
+def hybrid_launches(dtype: torch.dtype) -> Iterator[Launch]:
+    """Those that only Qwen's hybrid models have, at the shape of Qwen3.6-27B."""
+    return _launches_of(_hybrid_calls(dtype))
+
+
+def _launches_of(calls: dict[str, Callable[[], object]]) -> Iterator[Launch]:
+    for name, call in calls.items():
         with mock.patch.object(triton.JITFunction, "run", autospec=True) as run:
             call()
         for (kernel, *arguments), keywords in run.call_args_list:
@@ -102,6 +111,29 @@ def _calls(config: Cosmos3Config, dtype: torch.dtype, capability: int) -> dict[s
     return calls
 
 
+def _hybrid_calls(dtype: torch.dtype) -> dict[str, Callable[[], object]]:
+    cpu, empty = torch.device("cpu"), partial(torch.empty, dtype=dtype)
+    x, k, pages, cos = empty(3, 5120), empty(3, 4, 256), empty(2, 32, 4, 256), torch.empty(3, 32)
+    q, gate = empty(3, 24, 2, 256).unbind(2)
+    qkv, _, b, a = empty(3, 16480).split([10240, 6144, 48, 48], 1)
+    decay, matrices = torch.empty(48), torch.empty(2, 48, 128, 128)
+    calls: dict[str, tuple[Any, ...]] = {
+        "zero-centered norm": (kernels.add_rms_norm, x, x, x[0], 1e-6, None, True),
+        "partial rope": (kernels.qk_norm_rope, q, k, k[0, 0], k[0, 0], cos, cos, 1e-6, True),
+        "output gate": (kernels.gated_sigmoid, gate, q),
+        "output gate to int8": (kernels.gated_sigmoid, gate, q, torch.int8),
+    }
+    for name, length in {"decode": 1, "prefill": 3}.items():
+        rows = kernels.StateRows([kernels.StateRow(length, 0, False)], cpu)
+        paged = kernels.PagedRows([kernels.PagedRow(0, length, length, [1] * 64)], 32, cpu)
+        calls[f"convolution, {name}"] = (kernels.causal_conv, qkv, empty(10240, 4), empty(2, 3, 10240), rows)
+        calls[f"delta rule, {name}"] = (kernels.delta_rule, qkv.contiguous(), a, b, decay, decay, matrices, rows)
+        calls[f"wide heads, split {name}"] = (kernels.paged_attention, q, pages, pages, paged)
+        unsplit = kernels.PagedRows([kernels.PagedRow(0, length, length, [1])], 32, cpu)
+        calls[f"wide heads, paged {name}"] = (kernels.paged_attention, q, pages, pages, unsplit)
+    return {name: partial(op.triton_version, *rest) for name, (op, *rest) in calls.items()}
+
+
 def _eight_bit_calls(config: Cosmos3Config, dtype: torch.dtype, eight_bits: torch.dtype) -> dict[str, Any]:
     x = torch.empty(32, config.hidden_size, dtype=dtype)
     inner = torch.empty(32, config.intermediate_size, dtype=dtype)
@@ -140,14 +172,19 @@ def _is_aligned(argument: object) -> bool:
     return torch.is_tensor(argument) or (isinstance(argument, int) and argument % 16 == 0)
 
 
+def _report(name: str, used: Usage) -> None:
+    print(f"{name}: {used.registers} / {used.spilled} / {used.shared // 1024}", flush=True)
+
+
 def main() -> None:
     print("The most over Nano, Super and Edge: registers / bytes spilled / KiB shared")
     for dtype, target in product((torch.bfloat16, torch.float32), TARGETS):
         by_shape = [launches(Cosmos3Config(**shape), dtype, target) for shape in SHAPES.values()]
         for same in zip(*by_shape, strict=True):
             most = Usage(*map(max, *(usage(launch, target) for launch in same)))
-            figures = f"{most.registers} / {most.spilled} / {most.shared // 1024}"
-            print(f"{dtype}, sm_{target}, {same[0].name}: {figures}", flush=True)
+            _report(f"{dtype}, sm_{target}, {same[0].name}", most)
+        for launch in hybrid_launches(dtype):
+            _report(f"{dtype}, sm_{target}, Qwen3.6, {launch.name}", usage(launch, target))
 
 
 if __name__ == "__main__":

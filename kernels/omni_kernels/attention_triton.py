@@ -23,7 +23,7 @@ LOG2_E = math.log2(math.e)
 _LOG2_E = tl.constexpr(LOG2_E)
 # The running maximum starts finite, so that a query that sees none of a tile's keys gets zeros and not NaN.
 NO_PEAK = tl.constexpr(-1e30)
-_MOST_REGISTERS = 255  # With no limit given, the assembler may spill a few to fit one more block on a multiprocessor.
+MOST_REGISTERS = 255  # With no limit given, the assembler may spill a few to fit one more block on a multiprocessor.
 
 
 class AttentionTile(NamedTuple):
@@ -35,6 +35,7 @@ class AttentionTile(NamedTuple):
 
 FLOAT32_TILE = AttentionTile(16, 16, 8, 2)
 SMALL_TILE = AttentionTile(64, 32, 4, 2)
+WIDE_HEAD_TILE = AttentionTile(32, 32, 8, 2)  # for heads of more than 128 values
 # These are for Hopper. They would spill registers on sm_80, and need more shared memory than sm_89 has.
 SHORT_ROW_TILE = AttentionTile(64, 64, 4, 3)
 LONG_ROW_TILE = AttentionTile(128, 64, 8, 3)
@@ -43,7 +44,9 @@ _LONG_ROW_TOKENS = 256  # Shorter rows would leave most multiprocessors without 
 
 
 def portable_tile(q: Tensor) -> AttentionTile:
-    return FLOAT32_TILE if q.dtype == torch.float32 else SMALL_TILE
+    if q.dtype == torch.float32:
+        return FLOAT32_TILE
+    return WIDE_HEAD_TILE if q.shape[-1] > 128 else SMALL_TILE
 
 
 def suitable_tiles(q: Tensor) -> tuple[AttentionTile, ...]:
@@ -212,7 +215,7 @@ def attend(
             PREFIX_K_STRIDE=prefix_strides[0], PREFIX_V_STRIDE=prefix_strides[1],
             GROUP=group, KV_HEADS=kv_heads, HEAD_DIM=head_dim, CAUSAL=causal,
             BLOCK_Q=tile.queries, BLOCK_K=tile.keys, BLOCK_D=max(16, triton.next_power_of_2(head_dim)),
-            num_warps=tile.warps, num_stages=tile.stages, maxnreg=_MOST_REGISTERS,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=MOST_REGISTERS,
         )  # fmt: skip
 
     if backend is None:

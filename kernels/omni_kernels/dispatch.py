@@ -199,9 +199,9 @@ def op(
     return lambda function: Op(function, triton=triton, native=native, sample=sample)
 
 
-def stateful_op(*, triton: bool, native: bool, sample: Sample) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Makes a `StatefulOp` with these twins."""
-    return lambda function: StatefulOp(function, triton=triton, native=native, sample=sample)
+def stateful_op(*, sample: Sample) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Makes a `StatefulOp` with both twins."""
+    return lambda function: StatefulOp(function, native=True, sample=sample)
 
 
 def first_tokens(count: int) -> Sample:

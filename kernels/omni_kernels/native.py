@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from omni_kernels.attention import AttentionRows
 from omni_kernels.cpu import interface, library
 from omni_kernels.cpu.interface import DTYPES, ERRORS, CKeysAndValues, CLinear, CMatrix, CRope, CSequenceTable
+from omni_kernels.delta_rule import count_key_heads
 from omni_kernels.dispatch import UnsupportedError
 from omni_kernels.fused import Layer, Projection
 from omni_kernels.paged import FixedRows, PagedRows
 from omni_kernels.precision import is_faster_with_amx
 from omni_kernels.quantization import Quantization
+from omni_kernels.state_rows import AnyStateRows, StateRows
 
 _ABSENT = CMatrix()
 _PLAIN = (Tensor, nn.Parameter)
@@ -77,10 +79,10 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, quantization: Quantization = None, zero_centered: bool = False
 ) -> Tensor:
-    _require(not zero_centered)
     _require(quantization is None and x.ndim == 2)
     x, out = _by_token(x), x.new_empty(x.shape)
-    _call("omni_rms_norm", _matrix(x), _ABSENT, _vector(weight, x.shape[1], x.dtype), eps, _matrix(out), _ABSENT)
+    gains = _vector(weight, x.shape[1], x.dtype)
+    _call("omni_rms_norm", _matrix(x), _ABSENT, gains, zero_centered, eps, _matrix(out), _ABSENT)
     return out
 
 
@@ -92,12 +94,11 @@ def add_rms_norm(
     quantization: Quantization = None,
     zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    _require(not zero_centered)
     _require(quantization is None and x.ndim == 2 and x.shape == residual.shape and x.dtype == residual.dtype)
     x, residual = _by_token(x), _by_token(residual)
     out, total = residual.new_empty(x.shape), residual.new_empty(x.shape)
     gains = _vector(weight, x.shape[1], x.dtype)
-    _call("omni_rms_norm", _matrix(x), _matrix(residual), gains, eps, _matrix(out), _matrix(total))
+    _call("omni_rms_norm", _matrix(x), _matrix(residual), gains, zero_centered, eps, _matrix(out), _matrix(total))
     return out, total
 
 
@@ -111,14 +112,13 @@ def qk_norm_rope(
     eps: float,
     zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    _require(not zero_centered)
-
     def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
         tokens, heads, head_dim = x.shape
         out = x.new_empty(x.shape)
         if heads:
             x, rope = _by_token(x), _rope(cos, sin, tokens, head_dim)
-            _call("omni_norm_rope", _matrix(x), _vector(weight, head_dim, x.dtype), rope, eps, _matrix(out.flatten(1)))
+            gains = _vector(weight, head_dim, x.dtype)
+            _call("omni_norm_rope", _matrix(x), gains, zero_centered, rope, head_dim, eps, _matrix(out.flatten(1)))
         return out
 
     return rotated(q, q_weight), rotated(k, k_weight)
@@ -157,6 +157,32 @@ def paged_attention(q: Tensor, k_pages: Tensor, v_pages: Tensor, rows: PagedRows
     pages, table = CKeysAndValues(_matrix(k), _matrix(v)), _table(rows, k_pages.shape[1])
     _call("omni_attention", _matrix(q_rows), CKeysAndValues(), pages, table, q.shape[2], False, _matrix(out.flatten(1)))
     return out
+
+
+def causal_conv(x: Tensor, weight: Tensor, states: Tensor, rows: AnyStateRows) -> Tensor:
+    channels, taps = weight.shape
+    _require(x.shape[1:] == (channels,) and states.shape[1:] == (taps - 1, channels) and weight.is_contiguous())
+    x = _by_token(x)
+    out = x.new_empty(x.shape) if isinstance(rows, StateRows) else x.new_zeros(x.shape)
+    weights = _vector(weight.view(-1), channels * taps, x.dtype)
+    _call("omni_causal_conv", _matrix(x), weights, _slots(states, x.dtype), _table(rows), _matrix(out))
+    return out
+
+
+def delta_rule(
+    qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, rows: AnyStateRows
+) -> Tensor:
+    (tokens, channels), (_, heads, key_dim, value_dim) = qkv.shape, states.shape
+    key_heads = count_key_heads(channels, heads, key_dim, value_dim)
+    _require(key_heads > 0 and heads % key_heads == 0 and channels == 2 * key_heads * key_dim + heads * value_dim)
+    _require(a.shape == b.shape == (tokens, heads))
+    inputs = [_by_token(x) for x in (qkv, a, b)]
+    decay = [_vector(x, heads, torch.float32) for x in (a_log, dt_bias)]
+    matrices = _slots(states, torch.float32)
+    rule = interface.CDeltaRule(*map(_matrix, inputs), *decay, matrices, key_heads, key_dim, value_dim)
+    out = (qkv.new_empty if isinstance(rows, StateRows) else qkv.new_zeros)(tokens, heads * value_dim)
+    _call("omni_delta_rule", rule, _table(rows), _matrix(out))
+    return out.view(tokens, heads, value_dim)
 
 
 def fused_layers(
@@ -255,6 +281,13 @@ def _vector(x: Tensor | None, size: int, dtype: torch.dtype) -> CMatrix:
     return _matrix_at(_address(x), dtype, (1, size), (size, 1))
 
 
+def _slots(states: Tensor, dtype: torch.dtype) -> CMatrix:
+    """A pool of states as [slots, values]. It is written to, so it is never copied."""
+    first = states[0]
+    _require(states.dtype == dtype and first.is_contiguous())
+    return _matrix_at(_address(states), dtype, (len(states), first.numel()), (states.stride(0), 1))
+
+
 def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None, quantize_input: bool = False
 ) -> CLinear:
@@ -268,11 +301,12 @@ def _linear(
 
 
 def _rope(cos: Tensor, sin: Tensor, tokens: int, head_dim: int) -> CRope:
-    _require(cos.shape == sin.shape == (tokens, head_dim / 2) and cos.dtype == sin.dtype == torch.float32)
+    _require(cos.shape == sin.shape == (tokens, cos.shape[-1]) and 2 * cos.shape[1] <= head_dim)
+    _require(cos.dtype == sin.dtype == torch.float32)
     return CRope(_matrix(cos), _matrix(sin))
 
 
-def _table(rows: AttentionRows | PagedRows | FixedRows, page_size: int = 0) -> CSequenceTable:
+def _table(rows: AttentionRows | PagedRows | FixedRows | AnyStateRows, page_size: int = 0) -> CSequenceTable:
     table = rows.table
     _require(table.is_cpu and table.dtype == torch.int32 and table.is_contiguous())
     return CSequenceTable(table.data_ptr(), *table.shape, page_size)

@@ -12,6 +12,7 @@ from omni_kernels.dense import dense_backends, long_row_backend
 from omni_kernels.quantization import FP8
 from tests.gpu import pretend_only
 from tests.gpu.formats import needs_fp8
+from tests.helpers import recurrent_cases
 from tests.helpers.kernel_cases import (
     FP8_WRITERS,
     NAIVE,
@@ -23,6 +24,7 @@ from tests.helpers.kernel_cases import (
     cases,
     naive_attention,
     result_dtype,
+    stateless,
 )
 
 CUDA = torch.device("cuda")
@@ -31,12 +33,22 @@ HALF = torch.bfloat16
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "op", [pytest.param(op, id=op.name, marks=[needs_fp8] if op is kernels.to_fp8 else []) for op in kernels.TRITON_OPS]
+    "op",
+    [
+        pytest.param(op, id=op.name, marks=[needs_fp8] if op is kernels.to_fp8 else [])
+        for op in stateless(kernels.TRITON_OPS)
+    ],
 )
 def test_triton_version_matches_torch(op, dtype):
     for other, arguments in cases(dtype, CUDA):
         if other is op:
             assert_same(op.triton_version(*arguments), op.torch_version(*arguments), result_dtype(op, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("op", recurrent_cases.NAIVE, ids=lambda op: op.name)
+def test_a_recurrent_op_matches_the_naive_version(op, dtype):
+    recurrent_cases.assert_matches_naive(op.triton_version, op, dtype, CUDA)
 
 
 @needs_fp8

@@ -6,20 +6,28 @@ import torch
 import torch.nn.functional as F
 
 import omni_kernels as kernels
+from omni_kernels.dispatch import StatefulOp
 from omni_kernels.quantization import FP8
 
 EPS = 1e-5
-FP8_WRITERS = (kernels.rms_norm, kernels.add_rms_norm, kernels.gated_silu, kernels.relu_squared, kernels.attention)
-ROW_QUANTIZERS = (kernels.rms_norm, kernels.add_rms_norm, kernels.gated_silu, kernels.relu_squared)
+ROW_QUANTIZERS = (
+    kernels.rms_norm,
+    kernels.add_rms_norm,
+    kernels.gated_silu,
+    kernels.gated_sigmoid,
+    kernels.relu_squared,
+)
+FP8_WRITERS = (*ROW_QUANTIZERS, kernels.attention)
 
 
-def naive_norm(x, weight):
-    return x if weight is None else x / (x.square().mean(-1, keepdim=True) + EPS).sqrt() * weight
+def naive_norm(x, weight, eps=EPS, quantization=None, zero_centered=False):
+    return x if weight is None else x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * (weight + zero_centered)
 
 
-def naive_rope(x, weight, cos, sin):
-    rotated = torch.complex(*naive_norm(x, weight).chunk(2, -1)) * torch.complex(cos, sin)[:, None]
-    return torch.cat([rotated.real, rotated.imag], -1)
+def naive_rope(x, weight, cos, sin, eps, zero_centered=False):
+    x, turned = naive_norm(x, weight, eps, None, zero_centered), 2 * cos.shape[1]
+    rotated = torch.complex(*x[..., :turned].chunk(2, -1)) * torch.complex(cos, sin)[:, None]
+    return torch.cat([rotated.real, rotated.imag, x[..., turned:]], -1)
 
 
 def naive_attention(q, k, v, prefix_k, prefix_v, rows, causal):
@@ -67,10 +75,11 @@ NAIVE = {
     "quantize_rows": lambda x, dtype: x,
     "grouped_linear": naive_grouped_linear,
     "paged_attention": naive_paged_attention,
-    "rms_norm": lambda x, weight, eps: naive_norm(x, weight),
-    "add_rms_norm": lambda x, residual, weight, eps: (naive_norm(x + residual, weight), x + residual),
-    "qk_norm_rope": lambda q, k, qw, kw, cos, sin, eps: (naive_rope(q, qw, cos, sin), naive_rope(k, kw, cos, sin)),
+    "rms_norm": naive_norm,
+    "add_rms_norm": lambda x, residual, *rest: (naive_norm(x + residual, *rest), x + residual),
+    "qk_norm_rope": lambda q, k, qw, kw, *rest: (naive_rope(q, qw, *rest), naive_rope(k, kw, *rest)),
     "gated_silu": lambda gate, up: gate * gate.sigmoid() * up,
+    "gated_sigmoid": lambda gate, x: (x / (1 + (-gate).exp())).flatten(1),
     "relu_squared": lambda x: F.relu(x) ** 2,
     "attention": naive_attention,
     "to_fp8": lambda x, scale: (x / scale).clamp(-448, 448),
@@ -101,6 +110,8 @@ def _cases(dtype, device):
     for tokens, width in [(1, 123), (7, 1), (3, 5120)]:
         yield kernels.rms_norm, (300 * strided(tokens, width), weight(width), EPS)  # its squares overflow float16
         yield kernels.add_rms_norm, (strided(tokens, width), strided(tokens, width), weight(width), EPS)
+        yield kernels.rms_norm, (strided(tokens, width), weight(width), EPS, None, True)
+        yield kernels.add_rms_norm, (strided(tokens, width), strided(tokens, width), weight(width), EPS, None, True)
         yield kernels.gated_silu, (5 * strided(tokens, width), strided(tokens, width))
         yield kernels.relu_squared, (strided(tokens, width),)
         yield kernels.to_fp8, (strided(tokens, width), torch.tensor(0.004, device=device))  # Some values saturate.
@@ -124,11 +135,20 @@ def _cases(dtype, device):
         weights = [weight(dim) if wanted else None for wanted in (q_norm, k_norm)]
         yield kernels.qk_norm_rope, (q, k, *weights, angles.cos(), angles.sin(), EPS)
 
+    # Partial RoPE and the output gate, where each head's query and gate alternate.
+    for tokens, heads, dim, pairs, has_norms in [(3, 3, 256, 32, True), (1, 2, 23, 5, True), (2, 1, 8, 1, False)]:
+        angles = 100 * torch.randn(tokens, pairs, device=device)
+        q, gate = strided(tokens, heads * 2 * dim).unflatten(1, (heads, 2, dim)).unbind(2)
+        weights = [weight(dim) if has_norms else None for _ in "qk"]
+        yield kernels.qk_norm_rope, (q, strided(tokens, 1, dim), *weights, angles.cos(), angles.sin(), EPS, has_norms)
+        yield kernels.gated_sigmoid, (gate, strided(tokens, heads, dim))
+
     for lengths, prefixes, heads, kv_heads, dim in [
         ([1], None, 1, 1, 8),
         ([67, 1, 30], None, 6, 2, 20),
         ([5, 33, 5, 2], [(0, 131), (131, 1), (0, 131), (7, 0)], 4, 1, 128),  # shared, tiny and empty prefixes
         ([3, 3, 3, 3], [(0, 9), (9, 1), (0, 9), (40, 0)], 4, 2, 8),  # small rows, which torch pads
+        ([35, 2], [(0, 40), (40, 1)], 2, 1, 256),
         ([64, 65], [(3, 64), (67, 65)], 2, 2, 32),
     ]:
         rows, tokens = kernels.AttentionRows(lengths, prefixes, device), sum(lengths)
@@ -148,6 +168,8 @@ def _cases(dtype, device):
         ([Row(0, 24, 24, [7, 1, 6, 2, 0, 3], 8), Row(10, 2, 16, [4, 5, 8, 9], 8)], 4, 2, 2, 8),  # blocks, a sub-block
         ([Row(39, 1, 40, [9, 2, 4, 5, 0, 1, 3, 8, 7, 6]), Row(2, 1, 3, [9])], 4, 4, 2, 8),  # split keys, an empty split
         ([Row(68, 4, 72, [9, 2, 4, 5, 0, 1, 3, 8, 7])], 8, 2, 1, 20),  # split keys under several queries
+        ([Row(3, 18, 21, [4, 1, 0]), Row(8, 1, 9, [2, 7])], 8, 6, 1, 256),  # Qwen3.5's heads
+        ([Row(39, 1, 40, [9, 2, 4, 5, 0, 1, 3, 8, 7, 6])], 4, 6, 1, 256),
     ]:
         pages = torch.full((2, 10, size, kv_heads, dim), torch.nan, device=device, dtype=dtype)
         for row in rows:
@@ -162,6 +184,18 @@ def _cases(dtype, device):
         )
         q = 2 * strided(len(rows) * longest, heads, dim)
         yield kernels.paged_attention, (q, *pages, kernels.FixedRows(table, longest))
+
+
+def with_quantization(op, arguments, quantization):
+    """It is a norm's last argument but one, if the case says that it is zero-centered, and otherwise the last."""
+    if op in (kernels.rms_norm, kernels.add_rms_norm) and arguments[-1] is True:
+        return *arguments[:-2], quantization, True
+    return *arguments, quantization
+
+
+def stateless(ops):
+    """recurrent_cases.py has the others."""
+    return [op for op in ops if not isinstance(op, StatefulOp)]
 
 
 def results_of(result):
@@ -202,7 +236,8 @@ def assert_writes_fp8(version, op, dtype, device):
         if other is op:
             usual = results_of(op.torch_version(*arguments))[0].double()
             scale = (usual.abs().max().clamp(min=1) / 600).float()  # The largest values saturate.
-            assert_same(results_of(version(*arguments, scale))[0], NAIVE["to_fp8"](usual, scale), FP8)
+            quantized = results_of(version(*with_quantization(op, arguments, scale)))[0]
+            assert_same(quantized, NAIVE["to_fp8"](usual, scale), FP8)
 
 
 def assert_quantizes_rows(version, op, dtype, device):
@@ -211,7 +246,7 @@ def assert_quantizes_rows(version, op, dtype, device):
         if other is op:
             usual = results_of(op.torch_version(*arguments))[0].double()
             for eight_bits in eight_bit_formats(device):
-                quantized = results_of(version(*arguments, eight_bits))[0]
+                quantized = results_of(version(*with_quantization(op, arguments, eight_bits)))[0]
                 assert quantized.values.dtype == eight_bits
                 assert_quantizes(quantized, usual)
 

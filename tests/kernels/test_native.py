@@ -11,9 +11,10 @@ import omni_kernels as kernels
 from omni_kernels import native
 from omni_kernels.cpu import build, library
 from omni_kernels.dispatch import UnsupportedError
+from tests.helpers import recurrent_cases
 from tests.helpers.backends import use_torch_versions
 from tests.helpers.cpu_kernel_cases import RUNNABLE, cases, naive, stack_arguments
-from tests.helpers.kernel_cases import assert_same
+from tests.helpers.kernel_cases import assert_same, stateless
 
 LIBRARIES = {variant: build.library_path(variant) for variant in RUNNABLE}
 if "OMNI_TEST_LIBRARY" in os.environ:
@@ -37,13 +38,27 @@ def variant(request, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "op", [op for op in kernels.NATIVE_OPS if op is not kernels.fused_layers], ids=lambda op: op.name
+    "op", [op for op in stateless(kernels.NATIVE_OPS) if op is not kernels.fused_layers], ids=lambda op: op.name
 )
 def test_it_matches_the_naive_version(op, dtype):
     own_cases = cases(op, dtype)
     assert own_cases
     for arguments in own_cases:
         assert_same(op.native_version(*arguments), naive(op, arguments), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("op", recurrent_cases.NAIVE, ids=lambda op: op.name)
+def test_a_recurrent_op_matches_the_naive_version(op, dtype):
+    recurrent_cases.assert_matches_naive(op.native_version, op, dtype, "cpu")
+
+
+@pytest.mark.parametrize("op", recurrent_cases.NAIVE, ids=lambda op: op.name)
+def test_a_slot_or_a_row_past_its_tensor_is_an_error(op):
+    *inputs, states, _ = recurrent_cases.cases(op, torch.float32, "cpu")[0]
+    for length, slot in [(len(inputs[0]) + 1, 0), (1, len(states)), (1, -1)]:
+        with pytest.raises(IndexError, match="past a tensor"):
+            op.native_version(*inputs, states, kernels.StateRows([kernels.StateRow(length, slot, False)], "cpu"))
 
 
 @pytest.mark.parametrize("length", [2, 13])

@@ -14,11 +14,14 @@ from tests.helpers.kernel_cases import (
     assert_same,
     assert_writes_fp8,
     result_dtype,
+    stateless,
 )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("op", [op for op in kernels.OPS if op is not kernels.fused_layers], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in stateless(kernels.OPS) if op is not kernels.fused_layers], ids=lambda op: op.name
+)
 def test_torch_version_matches_the_naive_one_and_keeps_its_inputs(op, dtype, monkeypatch):
     use_torch_versions(monkeypatch)
     mine = cpu_kernel_cases.cases(op, dtype)

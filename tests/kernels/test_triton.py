@@ -20,6 +20,21 @@ def test_compiles_for_a_gpu_without_spilling(shape, dtype, capability):
 
     used = {one.name: usage(one, capability) for one in launches(Cosmos3Config(**shape), dtype, capability)}
     assert len(used) >= 11
+    assert_fit(used, capability)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability"), [(torch.bfloat16, 80), (torch.float16, 90), (torch.bfloat16, 100), (torch.float32, 90)]
+)
+def test_the_kernels_of_hybrid_models_compile_without_spilling(dtype, capability):
+    from benchmarks.registers import hybrid_launches, usage
+
+    used = {one.name: usage(one, capability) for one in hybrid_launches(dtype)}
+    assert len(used) >= 15
+    assert_fit(used, capability)
+
+
+def assert_fit(used, capability):
     assert not {name: one for name, one in used.items() if one.spilled}
     shared_kib = 227 if capability == 90 else 99  # sm_86, sm_89 and sm_120 run sm_80's tiles with only 99.
     assert max(one.shared for one in used.values()) <= shared_kib * 1024

@@ -30,8 +30,8 @@ struct LayerPass {
     project(normed, {{&layer.q}, Activation::kNone, q}, threads);
     project(normed, {{&layer.k}, Activation::kNone, k}, threads);
     project(normed, {{&layer.v}, Activation::kNone, v}, threads);
-    require_ok(omni_norm_rope(q, layer.q_norm, rope, layer.eps, q, threads));
-    require_ok(omni_norm_rope(k, layer.k_norm, rope, layer.eps, k, threads));
+    require_ok(omni_norm_rope(q, layer.q_norm, false, rope, head_dim, layer.eps, q, threads));
+    require_ok(omni_norm_rope(k, layer.k_norm, false, rope, head_dim, layer.eps, k, threads));
     if (table.page_size) store_in_pages({k, v});
     require_ok(omni_attention(q, {k, v}, layer.stored, table, head_dim, false, mixed, threads));
     project(input_of(mixed), {{&layer.o}, Activation::kNone, update}, threads);
@@ -51,7 +51,7 @@ struct LayerPass {
 
   Input add_and_normalize(const Matrix& weight) {
     const Matrix normed = activations(normed_buffer, stream.columns);
-    require_ok(omni_rms_norm(update, stream, weight, layer.eps, normed, stream, threads));
+    require_ok(omni_rms_norm(update, stream, weight, false, layer.eps, normed, stream, threads));
     return input_of(normed);
   }
 

@@ -37,7 +37,8 @@ struct KeysAndValues {
 
 // The sequences of a pass, a row each.
 // With a prefix, the page size is 0, and a row is: start, length, prefix start, prefix length.
-// With pages, it is: start, length, first position, context, block, and then the numbers of its pages.
+// With recurrent states, it is 0 too, and a row is: start, length, slot, and whether it starts from zeros.
+// With pages, a row is: start, length, first position, context, block, and then the numbers of its pages.
 struct SequenceTable {
   const int32_t* entries;
   int64_t rows;
@@ -46,8 +47,16 @@ struct SequenceTable {
 };
 
 struct Rope {
-  Matrix cos;  // [tokens, head_dim / 2]
+  Matrix cos;  // [tokens, pairs]
   Matrix sin;
+};
+
+struct DeltaRule {
+  Matrix qkv;             // [tokens, 2 * key_heads * key_dim + heads * value_dim]
+  Matrix a, b;            // [tokens, heads]
+  Matrix a_log, dt_bias;  // [heads]
+  Matrix states;          // float32 [slots, heads * key_dim * value_dim]
+  int64_t key_heads, key_dim, value_dim;
 };
 
 struct DecoderLayer {
@@ -72,13 +81,21 @@ Status omni_convolution(const Matrix& x, const Linear& filter, const Convolution
 Status omni_attention(const Matrix& q, const KeysAndValues& own, const KeysAndValues& stored,
                       const SequenceTable& table, int64_t head_dim, bool causal, const Matrix& out, int threads);
 
-// out = norm(x) * weight. With a residual, total = x + residual, and that is what is normalized.
-Status omni_rms_norm(const Matrix& x, const Matrix& residual, const Matrix& weight, double eps, const Matrix& out,
-                     const Matrix& total, int threads);
+// out = norm(x) * weight, or norm(x) * (1 + weight) if it is zero-centered.
+// With a residual, total = x + residual, and that is what is normalized.
+Status omni_rms_norm(const Matrix& x, const Matrix& residual, const Matrix& weight, bool zero_centered, double eps,
+                     const Matrix& out, const Matrix& total, int threads);
 
 // x: [tokens, heads * head_dim]. Each head is normalized if there is a weight, and then rotated. `out` may be x.
-Status omni_norm_rope(const Matrix& x, const Matrix& weight, const Rope& rope, double eps, const Matrix& out,
-                      int threads);
+Status omni_norm_rope(const Matrix& x, const Matrix& weight, bool zero_centered, const Rope& rope, int64_t head_dim,
+                      double eps, const Matrix& out, int threads);
+
+// x: [tokens, channels]; weight: [channels * taps]; states: [slots, (taps - 1) * channels], which are updated.
+Status omni_causal_conv(const Matrix& x, const Matrix& weight, const Matrix& states, const SequenceTable& table,
+                        const Matrix& out, int threads);
+
+// out: [tokens, heads * value_dim]. The states are updated.
+Status omni_delta_rule(const DeltaRule& rule, const SequenceTable& table, const Matrix& out, int threads);
 
 // Whole layers. The hidden states are stream + update, before and after. With pages, each stores its K/V in them, and
 // with a prefix it is not causal.

@@ -40,6 +40,13 @@ class CRope(Structure):
     _fields_ = _fields(CMatrix, "cos", "sin")
 
 
+class CDeltaRule(Structure):
+    _fields_ = [
+        *_fields(CMatrix, "qkv", "a", "b", "a_log", "dt_bias", "states"),
+        *_fields(c_int64, "key_heads", "key_dim", "value_dim"),
+    ]
+
+
 class CDecoderLayer(Structure):
     _fields_ = [
         *_fields(CMatrix, "input_norm", "q_norm", "k_norm", "mlp_norm"),
@@ -54,7 +61,9 @@ SIGNATURES = {
     "omni_linear": [_MATRIX, _LINEAR, _LINEAR, c_bool, _MATRIX, c_int],
     "omni_convolution": [_MATRIX, _LINEAR, POINTER(CConvolution), _MATRIX, c_int],
     "omni_attention": [_MATRIX, _KV, _KV, _TABLE, c_int64, c_bool, _MATRIX, c_int],
-    "omni_rms_norm": [_MATRIX, _MATRIX, _MATRIX, c_double, _MATRIX, _MATRIX, c_int],
-    "omni_norm_rope": [_MATRIX, _MATRIX, _ROPE, c_double, _MATRIX, c_int],
+    "omni_rms_norm": [_MATRIX, _MATRIX, _MATRIX, c_bool, c_double, _MATRIX, _MATRIX, c_int],
+    "omni_norm_rope": [_MATRIX, _MATRIX, c_bool, _ROPE, c_int64, c_double, _MATRIX, c_int],
+    "omni_causal_conv": [_MATRIX, _MATRIX, _MATRIX, _TABLE, _MATRIX, c_int],
+    "omni_delta_rule": [POINTER(CDeltaRule), _TABLE, _MATRIX, c_int],
     "omni_decoder_layers": [_MATRIX, _MATRIX, POINTER(CDecoderLayer), c_int64, _ROPE, _TABLE, c_bool, c_int],
 }

@@ -64,8 +64,8 @@ class TextConfig(BaseModel):
             "use_sliding_window", config.get("model_type") == "llama" and "sliding_window" in config
         )
         if has_window or other_layer_types:
-            known = " and ".join(cls.known_layer_types).replace("_", " ")
-            raise ValueError(f"only {known} is supported, not sliding windows or other kinds of layers")
+            known = " and ".join(cls.known_layer_types)
+            raise ValueError(f"this architecture has only {known} layers, without sliding windows")
 
         heads = config.get("num_attention_heads") or 1
         config.setdefault("num_key_value_heads", heads)
