@@ -8,7 +8,7 @@ from omni_kernels.dispatch import stateful_op
 from omni_kernels.state_rows import AnyStateRows, StateRows, made_up_states, read_states, write_states, zero_padding
 
 
-@stateful_op(sample=made_up_states)
+@stateful_op(sample=made_up_states(1))
 def causal_conv(x: Tensor, weight: Tensor, states: Tensor, rows: AnyStateRows) -> Tensor:
     """SiLU of a depthwise convolution, in float32. x: [tokens, channels]; weight: [channels, taps], the oldest first.
 

@@ -31,7 +31,7 @@ class _Tokens(NamedTuple):
     beta: Tensor
 
 
-@stateful_op(sample=made_up_states)
+@stateful_op(sample=made_up_states(3))
 def delta_rule(
     qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, rows: AnyStateRows
 ) -> Tensor:

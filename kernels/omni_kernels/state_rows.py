@@ -8,7 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from omni_kernels.dispatch import Sample
 from omni_kernels.transfer import send
+
+_CHECKED_ROWS = 4  # A check copies the states several times, and one is megabytes.
+_CHECKED_TOKENS = 200
 
 
 class StateRow(NamedTuple):
@@ -63,7 +67,7 @@ AnyStateRows = StateRows | FixedStateRows
 def read_states(states: Tensor, table: Tensor) -> Tensor:
     """A copy of the state from which each row starts."""
     _, _, slots, is_new = table.unbind(1)
-    return torch.where(by_row(is_new == 1, states), 0, states[slots])
+    return torch.where(_by_row(is_new == 1, states), 0, states[slots])
 
 
 def write_states(states: Tensor, table: Tensor, updated: Tensor) -> None:
@@ -74,24 +78,33 @@ def write_states(states: Tensor, table: Tensor, updated: Tensor) -> None:
 
 
 def zero_padding(output: Tensor, table: Tensor) -> Tensor:
-    return torch.where(by_row(table[:, 1] == 0, output), 0, output)
+    return torch.where(_by_row(table[:, 1] == 0, output), 0, output)
 
 
-def by_row(flags: Tensor, like: Tensor) -> Tensor:
+def _by_row(flags: Tensor, like: Tensor) -> Tensor:
     return flags.view(-1, *[1] * (like.ndim - 1))
 
 
-def made_up_states(args: tuple) -> tuple:
-    """Arguments for checking a twin: the same rows in a small pool of their own, whose values are all different."""
-    *inputs, states, rows = args
-    count = len(rows.table)
-    if isinstance(rows, StateRows):
-        moved = [StateRow(length, count - 1 - at, is_new=at % 2 == 1) for at, length in enumerate(rows.lengths)]
-        rows = StateRows(moved, rows.device)
-    else:
-        table = rows.table.clone()
-        table[:, 2] = torch.arange(count, device=table.device).flip(0)
-        table[:, 3] = table[:, 2] % 2
-        rows = FixedStateRows(table)
-    values = torch.arange(count * states[0].numel(), device=states.device).sin()
-    return *inputs, values.view(count, *states.shape[1:]).to(states.dtype), rows
+def made_up_states(count: int) -> Sample:
+    """For checking a twin: a few tokens in a small pool of their own, which holds varied values.
+
+    The op's first `count` arguments have a row for each token.
+    """
+
+    def sample(args: tuple) -> tuple:
+        *inputs, states, rows = args
+        tokens = min(len(inputs[0]), _CHECKED_ROWS if rows.longest == 1 else _CHECKED_TOKENS)
+        shortened = [x[:tokens] for x in inputs[:count]]
+        values = torch.arange(_CHECKED_ROWS * states[0].numel(), device=states.device).sin()
+        pool = values.view(_CHECKED_ROWS, *states.shape[1:]).to(states.dtype)
+        return *shortened, *inputs[count:], pool, _made_up_rows(rows, tokens, states.device)
+
+    return sample
+
+
+def _made_up_rows(like: AnyStateRows, tokens: int, device: torch.device) -> AnyStateRows:
+    """Rows that take the same kernel. Every other one starts from zeros."""
+    lengths = [1] * tokens if like.longest == 1 else [tokens - tokens // 3, tokens // 3]
+    own = [StateRow(length, _CHECKED_ROWS - 1 - at, at % 2 == 1) for at, length in enumerate(lengths) if length]
+    rows = StateRows(own, device)
+    return rows if isinstance(like, StateRows) else FixedStateRows(rows.table)

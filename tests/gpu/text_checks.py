@@ -53,6 +53,24 @@ def test_dynamic_matmuls_with_biases_and_graphs(llm_folder, quantize):
     assert_close(llm.embed(prompts), TextPipeline.from_pretrained(folder).embed(prompts), 0.2)
 
 
+@pytest.mark.parametrize("quantize", DYNAMIC_KINDS)
+def test_a_hybrid_model_with_dynamic_matmuls(llm_folder, quantize):
+    folder, prompts = llm_folder("qwen3.5"), [list(range(20))]
+    assert_close(
+        on_gpu(folder, quantize=quantize).embed(prompts), TextPipeline.from_pretrained(folder).embed(prompts), 0.4
+    )
+
+
+@pretend_only
+def test_a_hybrid_models_decode_step_has_one_launch_for_each_recurrent_op(llm_folder):
+    folder, prompts = llm_folder("qwen3.5"), [list(range(20)), [5, 6]]
+    llm = on_gpu(folder, cuda_graphs=False)
+    assert llm(prompts, max_new_tokens=3).token_ids == [greedy(folder, prompt, 3) for prompt in prompts]
+    with logged() as launches:
+        llm([[7]], max_new_tokens=2, ignore_eos=True)
+    assert launches["causal_conv_kernel"] == launches["delta_step_kernel"] == 2 * 3  # steps × layers
+
+
 def test_block_diffusion(llm_folder):
     folder, settings = llm_folder("dllm"), {"max_new_tokens": 12, "threshold": 0.3}
     llm = on_gpu(folder, cuda_graphs=True)

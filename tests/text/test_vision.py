@@ -20,7 +20,14 @@ from omni_models.vision.tower import VisionTower, stored_names
 from omni_pipelines import CheckpointError, Cosmos3VideoPipeline, KVCacheConfig, TextPipeline, Upsampler
 from omni_pipelines.apps.cli import main
 from tests.helpers.checkpoints import quiet
-from tests.helpers.llms import SEEING, assert_logits_match, force_suspensions, oracle_logits, poison_new_pages
+from tests.helpers.llms import (
+    SEEING,
+    SEEING_HYBRIDS,
+    assert_logits_match,
+    force_suspensions,
+    oracle_logits,
+    poison_new_pages,
+)
 from tests.helpers.seeing import chat_about, noise_picture, oracle_inputs, stock_seer, write_seeing_cosmos3
 
 GREEDY = {"max_new_tokens": 6, "ignore_eos": True, "logprobs": 20, "temperature": 0}
@@ -37,7 +44,7 @@ CHATS = [
 def seeing_folder(llm_folder, folder_of, tmp_path_factory):
     @cache
     def folder(family):
-        if family in SEEING:
+        if family in SEEING | SEEING_HYBRIDS:
             return llm_folder(family)
         return write_seeing_cosmos3(folder_of(family), tmp_path_factory.mktemp("seeing") / family, family)
 
@@ -56,7 +63,7 @@ def tower_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("family", [*SEEING, "nano", "edge"])
+@pytest.mark.parametrize("family", [*SEEING, *SEEING_HYBRIDS, "nano", "edge"])
 def test_logits_equal_transformers(seeing_folder, family, monkeypatch):
     if family.startswith("qwen2") and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("Before 5.27, transformers gives the text after a long video positions that lie inside the video.")
@@ -77,7 +84,8 @@ def test_logits_equal_transformers(seeing_folder, family, monkeypatch):
     llm = load()
     assert [llm.encode(chat) for chat in CHATS] == [one["input_ids"][0].tolist() for one in inputs]
     check(llm, CHATS[:1])
-    assert check(llm).reused_tokens[0] == inputs[0]["input_ids"].shape[1] - 1
+    recomputed = 5 if family in SEEING_HYBRIDS else 1  # Their snapshot is from before the assistant's header.
+    assert check(llm).reused_tokens[0] == inputs[0]["input_ids"].shape[1] - recomputed
     check(load(max_batch_tokens=7))
     force_suspensions(monkeypatch, evict=True)
     suspended = load(max_batch_tokens=11)
