@@ -209,6 +209,12 @@ def test_a_pass_that_fails_halfway_leaves_no_half_advanced_state(folder, fault):
     assert len(calls) > 8
 
 
+def test_a_snapshot_in_bfloat16_gives_the_cold_result_exactly(folder):
+    llm, prompts = load_llm(folder, SMALL_PAGES, dtype=torch.bfloat16), random_ids(30)
+    cold, warm = (llm(prompts, **GREEDY) for _ in range(2))
+    assert warm.reused_tokens == [29] and warm.logprobs == cold.logprobs
+
+
 def test_embeddings_and_json(folder):
     llm, prompts = load_llm(folder, SMALL_PAGES, max_batch_tokens=16), random_ids(30, 3)
     last = [stock_llm(folder).model(torch.tensor([ids])).last_hidden_state[0, -1].detach() for ids in prompts]

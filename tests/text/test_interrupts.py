@@ -16,12 +16,16 @@ LONG = "a cone and a cube " * 12
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
-    ("files", "points"),
-    [(["omni_pipelines/", "omni_models/"], 40), (["/text/engine.py", "/weights_lock.py", "/threading.py"], 50)],
-    ids=["any", "locks"],
+    ("family", "files", "points"),
+    [
+        ("qwen3", ["omni_pipelines/", "omni_models/"], 40),
+        ("qwen3", ["/text/engine.py", "/weights_lock.py", "/threading.py"], 50),
+        ("qwen3.5", ["/kv/hybrid.py", "/kv/state_pool.py", "/delta_net.py"], 20),
+    ],
+    ids=["any", "locks", "states"],
 )
-def test_ctrl_c_anywhere_in_a_text(llm_folder, files, points):
-    llm, settings = TextPipeline.from_pretrained(llm_folder("qwen3")), {"max_new_tokens": 3, "temperature": 0}
+def test_ctrl_c_anywhere_in_a_text(llm_folder, family, files, points):
+    llm, settings = TextPipeline.from_pretrained(llm_folder(family)), {"max_new_tokens": 3, "temperature": 0}
     expected = llm([LONG, "b"], **settings).token_ids
 
     def check(_):
