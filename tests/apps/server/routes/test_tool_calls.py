@@ -74,12 +74,13 @@ def test_a_thought_text_and_parallel_calls(client, llm, form, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_call_that_runs_out_of_tokens_is_text(client, llm, form, stream):
+def test_a_call_that_runs_out_of_tokens_anywhere_is_text(client, llm, form, stream):
     ids = llm.tokenizer.encode(WRITTEN[form][1])
-    with scripted(llm, ids):
-        (choice,) = complete(client, CHAT, stream=stream, max_tokens=len(ids) - 1).choices
-    text = llm.tokenizer.decode(ids[:-1])
-    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "length")
+    for cut in range(1, len(ids)):
+        with scripted(llm, ids):
+            (choice,) = complete(client, CHAT, stream=stream, max_tokens=cut).choices
+        text = llm.tokenizer.decode(ids[:cut])
+        assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "length")
 
 
 def test_each_choice_numbers_its_own_calls(client):
