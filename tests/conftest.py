@@ -8,7 +8,8 @@ import pytest
 from omni_models.loading.files import BUILTIN
 from omni_pipelines import Cosmos3ImagePipeline
 from tests.helpers.checkpoints import quiet, write_checkpoint
-from tests.helpers.llms import write_llm
+from tests.helpers.llms import SEEING, SEEING_HYBRIDS, write_llm
+from tests.helpers.seeing import write_seeing_cosmos3
 
 
 def pytest_collection_finish():
@@ -49,6 +50,17 @@ def stock(folder_of):
 @pytest.fixture(scope="session")
 def llm_folder(tmp_path_factory):
     return cache(lambda family, **changes: write_llm(tmp_path_factory.mktemp("llm"), family, **changes))
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(llm_folder, folder_of, tmp_path_factory):
+    @cache
+    def folder(family):
+        if family in SEEING | SEEING_HYBRIDS:
+            return llm_folder(family)
+        return write_seeing_cosmos3(folder_of(family), tmp_path_factory.mktemp("seeing") / family, family)
+
+    return folder
 
 
 @pytest.fixture

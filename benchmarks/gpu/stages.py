@@ -22,7 +22,7 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
     "pipeline-checks": lambda _: checks.tests(
         "launch_checks.py", "pipeline_checks.py", "guidance_checks.py", "world_checks.py"
     ),
-    "text-checks": lambda _: checks.tests("text_checks.py"),
+    "text-checks": lambda _: checks.tests("text_checks.py", "judge_checks.py"),
     "training-checks": lambda _: checks.tests("training_checks.py"),
     "clips": partial(nano.rows, nano.CLIPS),
     "eight-bit": quantized.rows,

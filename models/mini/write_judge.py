@@ -42,7 +42,14 @@ def config() -> dict[str, Any]:
         "surface": {"table": words("surface")},
         "verb": {"moves": [*words("moves"), "move", "slide", "roll", "glides", "goes", "heads", "direction"]},
     }
-    return {"model_type": MiniScorer.model_type, "colours": COLOURS, "tables": TABLES, "vocabulary": vocabulary}
+    version = 1  # Raise it when a change of the judge's code changes scores, so that batches score their files again.
+    return {
+        "model_type": MiniScorer.model_type,
+        "version": version,
+        "colours": COLOURS,
+        "tables": TABLES,
+        "vocabulary": vocabulary,
+    }
 
 
 def main(output: Path = Path("models/omni_models/builtin/mini-judge")) -> None:

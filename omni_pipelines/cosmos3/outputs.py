@@ -4,7 +4,7 @@ import base64
 import html
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +28,7 @@ from omni_pipelines.spec.files import ACTIONS_SUFFIX
 from omni_pipelines.spec.modes import input_paths
 from omni_pipelines.spec.requests import Request
 
-_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions")
+_PER_SAMPLE_FIELDS = ("images", "frames", "audio", "actions", "seeds", "settings", "captions", "scores")
 
 
 def common_fields(request: Request, context: CallContext) -> dict[str, Any]:
@@ -47,6 +47,11 @@ class _Output(BaseOutput):
     def select(self, index: int) -> Self:
         """The output of one sample of the batch."""
         fields = {name: self[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in self}
+        return replace(self, **fields)
+
+    def take(self, indexes: list[int]) -> Self:
+        """The output of these samples, in this order. It holds no memory of the others."""
+        fields = {name: _taken(self[name], indexes) for name in _PER_SAMPLE_FIELDS if name in self}
         return replace(self, **fields)
 
     def save(self, path: Destination, *, metadata: bool = True, format: str | None = None) -> list[Path]:
@@ -72,6 +77,7 @@ class ImageOutput(_Output):
     model: str | None = None
     cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
     captions: list[str] | None = None  # what `upsample` made of each sample's prompt
+    scores: list[float] | None = None  # from the call's `judge`
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if _is_latent(self.images):
@@ -116,6 +122,7 @@ class VideoOutput(_Output):
     captions: list[str] | None = None  # what `upsample` made of each sample's prompt
     pipeline: str | None = None
     output_type: str | None = None
+    scores: list[float] | None = field(default=None, kw_only=True)  # from the call's `judge`
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if self.output_type in ("latent", "file"):
@@ -199,6 +206,10 @@ def saved_record(pipeline: str | None, fields: Mapping[str, Any], sample: int) -
         input_digests={name: digest for name, digest in digests.items() if digest},
         **stats.changes,
     )
+
+
+def _taken(values: Any, indexes: list[int]) -> Any:
+    return [values[index] for index in indexes] if isinstance(values, list) else values[indexes]
 
 
 def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:

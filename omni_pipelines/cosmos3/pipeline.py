@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from omni_pipelines.cosmos3.best_of import check_judge, render_judged
 from omni_pipelines.cosmos3.components import PipelineComponents
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.futures import CallFuture, CallQueue
@@ -101,6 +102,7 @@ class Cosmos3Pipeline(PipelineComponents):
             plan = replace(plan, workload=plan.workload._replace(branches=3))
         if plan.request.cancel is not None and self.transformer.ranks is not None:
             raise ArgumentError("`cancel` does not go with `parallel`, whose processes have to stop together.")
+        check_judge(plan.request)
         return replace(plan, step_cache=step_cache)
 
     def _guider_for(self, for_call: Any, step_cache: Any) -> Guider | None:
@@ -125,6 +127,8 @@ class Cosmos3Pipeline(PipelineComponents):
         safety_check: bool = True,
     ) -> T:
         """Runs a mode's `generate`. The weights cannot change until that has returned."""
+        if plan.request.judge is not None:
+            return render_judged(partial(self._generate, generate, on_start=on_start, safety_check=safety_check), plan)
         if getattr(plan.request, "save_to", None) is not None:
             require_writable(plan.request.save_to)
         with self.transformer.weights_lock.using(has_callback=plan.request.callback_on_step_end is not None):

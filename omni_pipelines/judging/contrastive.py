@@ -10,9 +10,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoProcessor
 
 from omni_models.loading.files import HUB_OPTIONS, CheckpointError, chosen_dtype
-from omni_models.runtime.checksum import checksum
 from omni_pipelines.judging.samples import Brief, Sample, as_pil
-from omni_pipelines.media.files import json_digest
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
@@ -69,10 +67,6 @@ class ContrastiveScorer:
     def scores(self, samples: Sequence[Sample]) -> list[float]:
         with torch.inference_mode(), torch.autocast(self.model.device.type, enabled=False):
             return torch.stack([self._score(sample) for sample in samples]).tolist()
-
-    def identity(self) -> dict[str, Any]:
-        preprocessing = json_digest(self.processor.image_processor.to_json_string())
-        return {"checksum": checksum(self.model.parameters()), "preprocessing": preprocessing}
 
     def _score(self, sample: Sample) -> Tensor:
         images = [as_pil(frame) for frame in sample.spaced_frames(_FRAMES)]

@@ -7,7 +7,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -19,7 +19,10 @@ from torch import Tensor, nn
 
 from omni_models.runtime.checksum import checksum
 from omni_pipelines.judging.judge import Judge
+from omni_pipelines.judging.loading import REASONER, load_judge, names_code
+from omni_pipelines.judging.model_identity import asked, model_identity
 from omni_pipelines.media.files import digest_of, json_digest
+from omni_pipelines.media.public_names import source_name
 from omni_pipelines.spec.judges import JudgeFunction
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, enum.Enum, re.Pattern, np.generic)
@@ -27,14 +30,28 @@ _LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.
 _LIBRARY_FOLDERS += [str(Path(__file__).parents[1])]
 
 
-def identify_judge(judge: JudgeFunction) -> dict[str, str]:
+def identify_judge(judge: JudgeFunction | str, *, ask: str | Sequence[str] | None = None) -> dict[str, str]:
     """A name for people to read, and a digest that is the same in every process until the judge changes.
 
     A judge that has an `identity` is taken at its word. Any other is known by its code and all that this refers to.
+
+    Args:
+        judge: A judge, or what `load_judge` takes. No weights are loaded for that, and "reasoner" is known by its
+            questions alone, since it is a part of the model that renders.
     """
-    name = judge.name if isinstance(judge, Judge) else getattr(judge, "__name__", type(judge).__name__)
-    identity = getattr(judge, "identity", None)
-    return {"name": name, "digest": json_digest(_Describer().describe(judge if identity is None else identity))}
+    ask = ask or None
+    if not isinstance(judge, str):
+        name = judge.name if isinstance(judge, Judge) else getattr(judge, "__name__", type(judge).__name__)
+        return _identified(name, getattr(judge, "identity", judge))
+    if judge == REASONER:
+        return _identified(REASONER, asked(ask))
+    if names_code(judge):
+        return identify_judge(load_judge(judge, ask=ask))
+    return _identified(source_name(judge), model_identity(judge, ask, {}))
+
+
+def _identified(name: str, identity: object) -> dict[str, str]:
+    return {"name": name, "digest": json_digest(_Describer().describe(identity))}
 
 
 class _Describer:

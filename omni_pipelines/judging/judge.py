@@ -1,11 +1,13 @@
 """The judges that come with the package: `Judge.from_pretrained(name)(images, prompts)`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 
+from omni_pipelines.judging.model_identity import model_identity
 from omni_pipelines.judging.samples import Brief, Scorer, open_sample, split_samples
 from omni_pipelines.judging.scorers import scorer_for
 from omni_pipelines.media.public_names import source_name
@@ -21,9 +23,10 @@ _SAMPLES_AT_ONCE = 16  # Only these are decoded at one time, however long the li
 class Judge:
     """Gives each image or video one float, and higher is better."""
 
-    def __init__(self, scorer: Scorer, name: str) -> None:
+    def __init__(self, scorer: Scorer, name: str, identify: Callable[[], dict[str, Any]]) -> None:
         self.scorer = scorer
         self.name = name
+        self._identify = identify
 
     @classmethod
     def from_pretrained(
@@ -46,8 +49,8 @@ class Judge:
         if device_map is not None:
             options["device_map"] = device_map
         scorer = scorer_for(model, ask, options)
-        name = model if is_path(model) else model.name_or_path
-        return cls(scorer, source_name(name or type(model).__name__))
+        name = model if is_path(model) else model.name_or_path or type(model).__name__
+        return cls(scorer, source_name(name), partial(model_identity, model, ask, options))
 
     def __call__(
         self,
@@ -84,7 +87,7 @@ class Judge:
     @property
     def identity(self) -> dict[str, Any]:
         """All that its scores depend on, as plain data."""
-        return self.scorer.identity()
+        return self._identify()
 
     def __repr__(self) -> str:
         return f"Judge({self.name!r})"

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from omni_models.loading.files import HUB_OPTIONS, CheckpointError
-from omni_models.runtime.checksum import checksum
 from omni_models.vision.source import VisionSource
 from omni_pipelines.judging.questions import Question
 from omni_pipelines.judging.samples import Brief, Sample
 from omni_pipelines.kv.config import KVCacheConfig
-from omni_pipelines.media.files import json_digest
-from omni_pipelines.media.weights import shard_digest
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.text.pipeline import TextPipeline
 
@@ -49,11 +46,6 @@ class LLMScorer:
             self.llm.clear_cache()  # No later call is about these samples.
         return torch.stack(by_question).amin(0).tolist()
 
-    def identity(self) -> dict[str, Any]:
-        model = self.llm.model
-        weights = {"checksum": checksum(model.parameters()), "quantize": model.quantization}
-        return weights | describe(self.llm.vision, self.llm.tokenizer, self.questions)
-
     def _answers(self, question: Question, samples: Sequence[Sample], parts: Sequence[Mapping[str, Any]]) -> Tensor:
         """For each sample, the expected worth of the answer, given that it is one of those that were asked for."""
         texts = [{"type": "text", "text": question.text_for(sample.brief)} for sample in samples]
@@ -77,16 +69,6 @@ def require_vision(vision: VisionSource | None, name: object) -> None:
             f"{name or 'This model'} has no vision tower that we can run, so it cannot judge. A judge is a vision LLM "
             "(Qwen or Cosmos3), a SigLIP or CLIP model, mini-judge, motion or a function."
         )
-
-
-def describe(vision: VisionSource | None, tokenizer: Any, questions: Sequence[Question]) -> dict[str, Any]:
-    """What an LLM's scores depend on, beside the weights in its memory."""
-    files = vision.files() if vision else {}
-    return {
-        "files": json_digest({name: shard_digest(path) for name, path in files.items()}),
-        "chat_template": json_digest(tokenizer.chat_template),
-        "questions": [[question.template, question.scale.instruction] for question in questions],
-    }
 
 
 def _part_of(sample: Sample) -> dict[str, Any]:

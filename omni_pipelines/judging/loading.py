@@ -8,12 +8,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import omni_pipelines
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.judges import JudgeFunction, require_judgeable
 
 REASONER = "reasoner"
 _FUNCTION = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<name>\w+(\.\w+)*)")
+
+
+def names_code(name: str) -> bool:
+    return name.endswith(".py") or _FUNCTION.fullmatch(name) is not None
 
 
 def load_judge(
@@ -32,11 +35,14 @@ def load_judge(
         return _imported(function["module"], function["name"])
     if name.endswith(".py"):
         raise ArgumentError("`judge` should name a function in that file, as in {}:score.", name)
+
+    from omni_pipelines.judging.judge import Judge  # It imports torch, which `omni --help` does without.
+
     if name != REASONER:
-        return omni_pipelines.Judge.from_pretrained(name, ask=ask, device_map=device)
+        return Judge.from_pretrained(name, ask=ask, device_map=device)
     if pipeline is None:
         raise ArgumentError("`judge` {} needs a loaded Cosmos3.", REASONER)
-    return omni_pipelines.Judge.from_pretrained(pipeline, ask=ask)
+    return Judge.from_pretrained(pipeline, ask=ask)
 
 
 def _imported(module_name: str, name: str) -> JudgeFunction:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,8 @@ from omni_pipelines.media.controls import opencv
 from omni_pipelines.media.fit import fit
 from omni_pipelines.media.read import read_video
 from omni_pipelines.spec.errors import ArgumentError
+
+MOTION = "motion"
 
 # The figures are those of NVIDIA's Cosmos Evaluator.
 _BLUR = 7  # the side of the Gaussian kernel
@@ -36,9 +37,6 @@ class MotionScorer:
 
     def scores(self, samples: Sequence[Sample]) -> list[float]:
         return [_score(sample) for sample in samples]
-
-    def identity(self) -> dict[str, Any]:
-        return {"motion": [_BLUR, _LEAST_CHANGE, _SPECK, _REACH]}
 
 
 def _score(sample: Sample) -> float:

@@ -1,12 +1,11 @@
 """A loaded Cosmos3's own reasoner as a judge, with no second copy of its weights."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.cosmos3.reasoner import room_for_reasoner
 from omni_pipelines.diffusion.engine import Engine
-from omni_pipelines.judging.llm import JUDGES_CACHE, LLMScorer, describe, require_vision
+from omni_pipelines.judging.llm import JUDGES_CACHE, LLMScorer, require_vision
 from omni_pipelines.judging.questions import Question
 from omni_pipelines.judging.samples import Brief, Sample
 from omni_pipelines.text.pipeline import TextPipeline
@@ -31,16 +30,6 @@ class ReasonerScorer:
             scores = self._scorer().scores(samples)
         self.pipeline._free_offloaded_models()
         return scores
-
-    def identity(self) -> dict[str, Any]:
-        pipeline, transformer = self.pipeline, self.pipeline.transformer
-        weights = {
-            "digest": pipeline.weights_digest,
-            "dtype": str(transformer.dtype),
-            "quantize": transformer.quantization,
-            "adapters": [[adapter.get("digest"), adapter["weight"]] for adapter in transformer.adapters_in_effect()],
-        }
-        return weights | describe(pipeline._vision, pipeline.text_tokenizer, self.questions)
 
     def _scorer(self) -> LLMScorer:
         transformer = self.pipeline.transformer

@@ -46,9 +46,6 @@ class Scorer(Protocol):
 
     def scores(self, samples: Sequence[Sample]) -> list[float]: ...
 
-    def identity(self) -> dict[str, Any]:
-        """All that the scores depend on, as plain data."""
-
 
 def split_samples(samples: Any) -> list[Any]:
     """Each image or video of a list or of a pipeline's output. A lone image or file is a list of one."""

@@ -8,7 +8,7 @@ from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
 from omni_pipelines.judging.contrastive import ContrastiveScorer, is_contrastive
 from omni_pipelines.judging.llm import LLMScorer
 from omni_pipelines.judging.mini.scorer import MiniScorer
-from omni_pipelines.judging.motion import MotionScorer
+from omni_pipelines.judging.motion import MOTION, MotionScorer
 from omni_pipelines.judging.questions import Question, read_questions
 from omni_pipelines.judging.reasoner import ReasonerScorer
 from omni_pipelines.judging.samples import Scorer
@@ -16,8 +16,6 @@ from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import is_path
 from omni_pipelines.text.pipeline import TextPipeline
-
-MOTION = "motion"
 
 
 def scorer_for(model: Any, ask: str | Sequence[str] | None, options: Mapping[str, Any]) -> Scorer:

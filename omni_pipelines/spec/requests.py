@@ -109,6 +109,8 @@ class Request(Arguments):
     ] = None
 
     copies: Count = 1  # samples for each prompt; a mode gives it diffusers' name as an alias
+    judge: Any = None  # The pipeline checks it, so a command can resolve a call before it loads the judge.
+    best_of: Count | None = None  # candidates for each prompt, of which the judge keeps `copies`
     guider: InstanceOf[Guider] | None = None  # `resolve` reads it from what the user gave.
     generator: Generators = None
     latents: Latents = None
@@ -145,6 +147,17 @@ class Request(Arguments):
             raise ArgumentError(
                 "`strength` is so low that none of `num_inference_steps` {} runs. It takes at least 1/{}", steps, steps
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_judging(self) -> Self:
+        if self.best_of is not None and self.judge is None:
+            raise ArgumentError("`best_of` needs a `judge`")
+        if self.best_of is not None and self.best_of < self.copies:
+            name = type(self).model_fields["copies"].alias
+            raise ArgumentError("`best_of` {} should be at least `{}` {}", self.best_of, name, self.copies)
+        if self.judge is not None and self.output_type in ("latent", "actions"):
+            raise ArgumentError("A `judge` needs pixels, so `output_type` cannot be {!r}", self.output_type)
         return self
 
     @model_validator(mode="after")
@@ -190,7 +203,8 @@ class Request(Arguments):
 
     @property
     def batch(self) -> int:
-        return len(self.prompt) * self.copies
+        """The samples that are rendered."""
+        return len(self.prompt) * (self.best_of or self.copies)
 
     def per_sample(self, values: Sequence[T]) -> list[T]:
         """Spreads one value, or one for each prompt, over the samples."""

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import shutil
-from functools import cache
 
 import numpy as np
 import pytest
@@ -28,7 +27,7 @@ from tests.helpers.llms import (
     oracle_logits,
     poison_new_pages,
 )
-from tests.helpers.seeing import chat_about, noise_picture, oracle_inputs, stock_seer, write_seeing_cosmos3
+from tests.helpers.seeing import chat_about, noise_picture, oracle_inputs, stock_seer
 
 GREEDY = {"max_new_tokens": 6, "ignore_eos": True, "logprobs": 20, "temperature": 0}
 VIDEO = [noise_picture(8, 12, seed) for seed in range(7)]
@@ -38,17 +37,6 @@ CHATS = [
     chat_about(VIDEO, "What happens?", noise_picture(12, 20)),
     chat_about("No image here."),
 ]
-
-
-@pytest.fixture(scope="module")
-def seeing_folder(llm_folder, folder_of, tmp_path_factory):
-    @cache
-    def folder(family):
-        if family in SEEING | SEEING_HYBRIDS:
-            return llm_folder(family)
-        return write_seeing_cosmos3(folder_of(family), tmp_path_factory.mktemp("seeing") / family, family)
-
-    return folder
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from omni_pipelines import Estimator, Loading, Workload
+from omni_pipelines.judging.loading import REASONER
 from omni_pipelines.spec.limits import gib
 
 
@@ -49,7 +50,7 @@ def fitted(
 def _workloads(
     estimator: Estimator, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool
 ) -> set[tuple[Workload, bool]]:
-    """The sizes of the calls that can run, and whether each upsamples with the model's own reasoner."""
+    """The sizes of the calls that can run, and whether each upsamples or judges with the model's own reasoner."""
     workloads = set()
     for mode, arguments in _distinct(calls):
         try:
@@ -59,7 +60,7 @@ def _workloads(
             if strict:
                 raise
         else:
-            workloads.add((workload, arguments.get("upsample") is True))
+            workloads.add((workload, arguments.get("upsample") is True or arguments.get("judge") == REASONER))
     return workloads
 
 

@@ -12,11 +12,14 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
+from omni_pipelines.apps.cli.placement import pick_device
 from omni_pipelines.apps.cli.sampling import SamplingFlags, text_or_file
 from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model, pipeline_class
+from omni_pipelines.judging.loading import REASONER, load_judge
 from omni_pipelines.media.files import require_writable
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, require_suffix
+from omni_pipelines.spec.judges import JudgeFunction
 from omni_pipelines.spec.modes import input_paths, mode_for, parameters_of, request_class, suffixes_of
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.video_requests import CONTROLS
@@ -45,6 +48,13 @@ class Generate(SamplingFlags):
     """An image or a video from omni: make it again. Other flags win over its settings."""
     allow_differences: tyro.conf.FlagCreatePairsOff[bool] = False
     """With --from: go on although the file was made with something that cannot be repeated."""
+
+    judge: str | None = None
+    """Score each sample: a vision LLM, a SigLIP, reasoner (the model's own), motion, mini-judge or module:function."""
+    ask: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """For an LLM as --judge: adherence, physics, or a yes-or-no or 1-to-5 question with {prompt}. May be repeated."""
+    best_of: int | None = None
+    """Make this many samples, and keep the --count that --judge scores highest."""
 
     guidance_ranks: int | None = None
     """Under torchrun: the groups of processes that share the guidance branches. The rest split the tokens."""
@@ -84,7 +94,7 @@ class Generate(SamplingFlags):
             output = (self.output or Path("output").with_suffix(suffixes_of(mode)[0])).expanduser()
             self._check(mode, arguments, output)
             count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
-            arguments[count_name] = self.count
+            arguments |= {count_name: self.count, **self._judging(output)}
             if mode != "action" or "domain_name" in arguments:  # A policy checkpoint has a domain of its own.
                 is_video_file = mode != "image" and not _is_json(output)
                 resolve(request_class(mode), arguments | {"save_to": output} if is_video_file else arguments)
@@ -93,7 +103,11 @@ class Generate(SamplingFlags):
             if step_cache and mode == "world":
                 raise ArgumentError(TAKES_NO_STEP_CACHE)
 
+            if self.judge not in (None, REASONER):  # It loads first, so that the model is fitted to what is left.
+                arguments["judge"] = self._load_judge()
             pipeline = self._load(self.model_name(), mode, arguments)
+            if self.judge == REASONER:
+                arguments["judge"] = self._load_judge(pipeline)
             if replay:
                 replay.check_weights(pipeline)
                 replay.restore_scheduler(pipeline)
@@ -102,12 +116,27 @@ class Generate(SamplingFlags):
             result, paths = self._render(pipeline, mode, arguments, elsewhere / output.name if elsewhere else output)
         for caption in result.captions or ():
             print(f"Caption: {caption}")
-        for path, seed in zip(paths, result.seeds, strict=True):
+        for index, (path, seed) in enumerate(zip(paths, result.seeds, strict=True)):
             actions = ""
             if result.get("actions") is not None and not _is_json(path):
                 actions = f" and {path.with_suffix(ACTIONS_SUFFIX).name}"
-            print(f"Wrote {path.resolve()}{actions} (seed {seed})")
+            score = f", score {result.scores[index]:.4g}" if result.scores else ""
+            print(f"Wrote {path.resolve()}{actions} (seed {seed}{score})")
         return 0
+
+    def _judging(self, output: Path) -> dict[str, Any]:
+        """The arguments for judging, with the judge's name until it is loaded."""
+        if self.ask and self.judge is None:
+            raise ArgumentError("`ask` needs a `judge`.")
+        if self.judge is not None and _is_json(output):
+            raise ArgumentError("A `judge` needs a video, and a .json `output` has only the actions.")
+        return {"judge": self.judge, "best_of": self.best_of}
+
+    def _load_judge(self, pipeline: Any = None) -> JudgeFunction:
+        device = pick_device(self.device)
+        if device == "cuda" and self._is_distributed:
+            device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        return load_judge(str(self.judge), ask=self.ask, pipeline=pipeline, device=device)
 
     def _mode_for(self, arguments: dict[str, Any]) -> str:
         if is_world_model(self.model, self.revision):

@@ -34,6 +34,7 @@ from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.embodiments import Embodiment, find_embodiment
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.judges import JudgeFunction
 from omni_pipelines.spec.limits import limit
 from omni_pipelines.spec.prompts import PromptMetadata, action_caption
 from omni_pipelines.spec.requests import OutputType
@@ -85,6 +86,8 @@ class Cosmos3ActionPipeline(ModePipeline):
         normalize_cfg: bool | None = None,
         guider: Any = None,
         num_videos_per_prompt: int = 1,
+        judge: JudgeFunction | None = None,
+        best_of: int | None = None,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,

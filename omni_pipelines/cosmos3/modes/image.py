@@ -26,6 +26,7 @@ from omni_pipelines.media.video_reader import FramesInMemory
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.inputs import images_in
+from omni_pipelines.spec.judges import JudgeFunction
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import ImageRequest, OutputType
 from omni_pipelines.spec.resolve import resolve
@@ -63,6 +64,8 @@ class Cosmos3ImagePipeline(ModePipeline):
         normalize_cfg: bool | None = None,
         guider: Any = None,
         num_images_per_prompt: int = 1,
+        judge: JudgeFunction | None = None,
+        best_of: int | None = None,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         latents: Tensor | None = None,
@@ -101,6 +104,8 @@ class Cosmos3ImagePipeline(ModePipeline):
             normalize_cfg: Keep the guided velocity no longer than the prompt's own, as cosmos-framework can.
             guider: In place of `guidance_scale`: one of diffusers' guiders, or a function of (cond, uncond, step)
                 that returns the guided velocity. `pipe.guider` if left out, and False for none.
+            judge: A `Judge`, or any function of (samples, prompts) that returns floats. The result has its `.scores`.
+            best_of: Make this many samples of each prompt, and return those that `judge` scores highest.
             seed: One for each image, or a first seed to count up from. Random if left out; see `.seeds`.
             latents: The starting noise, [batch, channels, 1, latent height, latent width].
             upsample: Expand a short prompt first: True for the model's own reasoner, or a `TextPipeline`, its name

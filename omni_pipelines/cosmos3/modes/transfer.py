@@ -30,6 +30,7 @@ from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.judges import JudgeFunction
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
@@ -76,6 +77,8 @@ class Cosmos3TransferPipeline(ModePipeline):
         normalize_cfg: bool | None = None,
         guider: Any = None,
         num_videos_per_prompt: int = 1,
+        judge: JudgeFunction | None = None,
+        best_of: int | None = None,
         seed: int | Sequence[int] | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         recipe: str = "nvidia",

@@ -23,6 +23,7 @@ from omni_pipelines.media.read import read_image
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 from omni_pipelines.spec.files import PathLike
+from omni_pipelines.spec.judges import JudgeFunction
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.values import Prompt
 from omni_pipelines.spec.world_request import WorldRequest
@@ -60,6 +61,8 @@ class Cosmos3WorldPipeline(ModePipeline):
         window_frames: int | None = None,
         sink_frames: int | None = None,
         num_videos_per_prompt: int = 1,
+        judge: JudgeFunction | None = None,
+        best_of: int | None = None,
         seed: int | Sequence[int] | None = None,
         recipe: str = "nvidia",
         lora: Mapping[str, float] | None = None,

@@ -4,19 +4,16 @@ from collections.abc import Sequence
 from itertools import pairwise, permutations
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
 
 from omni_models.loading.files import read_json
 from omni_pipelines.judging.mini.claims import Claims, Solid, read_claims
-from omni_pipelines.judging.mini.sight import SIZE, Sighting, look, table_of
+from omni_pipelines.judging.mini.sight import MIN_TABLE, SIZE, Sighting, look, table_of
 from omni_pipelines.judging.samples import Brief, Sample
-from omni_pipelines.media.files import file_digest, json_digest
 from omni_pipelines.media.fit import stretch
 
-_RULES = 1  # Raise this when a change of the code changes scores, so that batches score their files again.
 _FRAMES = 33  # of a video
 _MOST_SEEN = 5  # More than this many are wrong in any order.
 
@@ -32,16 +29,12 @@ class MiniScorer:
     def __init__(self, folder: Path) -> None:
         self.config = read_json(folder / "config.json")
         self.shapes = load_file(folder / "model.safetensors")
-        self._digest = json_digest([self.config, file_digest(folder / "model.safetensors")])
 
     def check(self, brief: Brief) -> None:
         read_claims(brief.prompt, self.config["vocabulary"])
 
     def scores(self, samples: Sequence[Sample]) -> list[float]:
         return [self._score(sample) for sample in samples]
-
-    def identity(self) -> dict[str, Any]:
-        return {"files": self._digest, "rules": _RULES}
 
     def _score(self, sample: Sample) -> float:
         claims = read_claims(sample.brief.prompt, self.config["vocabulary"])
@@ -51,8 +44,8 @@ class MiniScorer:
         facts = []
         for index, sightings in enumerate(seen):
             facts += _best_facts(claims, sightings, is_in_place=index == 0 or claims.motion is None)
-        if claims.table is not None:
-            facts.append(table_of(frames[0], self.config["tables"]) == claims.table)
+        table, share = table_of(frames[0], self.config["colours"], self.config["tables"])
+        facts += [claims.table in (None, table), share >= MIN_TABLE]
         if claims.motion is not None and sample.is_video:
             facts.append(_travels(seen, claims.motion))
         if not all(facts):

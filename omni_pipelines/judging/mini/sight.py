@@ -12,7 +12,11 @@ from torch import Tensor
 SIZE = 128
 PLACES = ("left", "middle", "right")
 MIN_OVERLAP = 0.88  # of an outline with the true shape's; a blob that is no solid falls below it
+MIN_TABLE = 0.97  # the share of the table that has to be of one finish
 _THUMBNAIL = 32
+_TABLE_TOP = 58  # the first row that is clear of the wall
+_DEEPEST_SHADOW = 0.45
+_TOLERANCE = 0.08  # in RGB, from 0 to 1
 
 Palette = Mapping[str, Sequence[float]]  # RGB in 0..1, by name
 
@@ -78,10 +82,15 @@ def blobs(image: Tensor, colours: Palette) -> list[Blob]:
     return found
 
 
-def table_of(image: Tensor, tables: Palette) -> str:
-    """The name of the colour that is nearest to that of the table's front edge."""
-    front = image[:, -6:].flatten(1).median(1).values
-    return min(tables, key=lambda name: float(front.dist(torch.tensor(tables[name]))))
+def table_of(image: Tensor, colours: Palette, tables: Palette) -> tuple[str, float]:
+    """The finish that most of the table's pixels have, and their share. One step often smears two together."""
+    is_near_a_solid = F.max_pool2d((_paint(image, colours) >= 0)[None].float(), 7, stride=1, padding=3)[0] > 0
+    pixels = image[:, _TABLE_TOP:][:, ~is_near_a_solid[_TABLE_TOP:]].T  # [pixels, 3]
+    finishes = torch.tensor(list(tables.values()))
+    light = (pixels @ finishes.T / finishes.square().sum(1)).clamp(_DEEPEST_SHADOW, 1.1)  # [pixels, finishes]
+    errors = (pixels[:, None] - light[..., None] * finishes).norm(dim=2)
+    counts = (errors < _TOLERANCE).sum(0)
+    return list(tables)[int(counts.argmax())], int(counts.max()) / max(len(pixels), 1)
 
 
 def _paint(image: Tensor, colours: Palette) -> Tensor:
