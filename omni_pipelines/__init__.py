@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from omni_models.loading.files import CheckpointError
     from omni_models.runtime.memory import is_out_of_memory
     from omni_models.runtime.ranks import Parallelism
+    from omni_pipelines.apps.batch.export.run import ExportReport, export_batch
     from omni_pipelines.apps.batch.jobs.job import Job
     from omni_pipelines.apps.batch.jobs.load import JobFileError, load_jobs
     from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
@@ -70,6 +71,7 @@ __all__ = [
     "CosmosActionCondition",
     "DemoLimits",
     "Estimator",
+    "ExportReport",
     "ImageOutput",
     "InputProcessor",
     "Job",
@@ -101,6 +103,7 @@ __all__ = [
     "adapter_digest",
     "build_app",
     "build_demo",
+    "export_batch",
     "identify_model",
     "is_out_of_memory",
     "load_jobs",
@@ -118,6 +121,7 @@ _NAMES_BY_MODULE = {
     "omni_models.cosmos3.transformer": ["Cosmos3VFMTransformer"],
     "omni_models.loading.files": ["CheckpointError"],
     "omni_models.runtime.ranks": ["Parallelism"],
+    ".apps.batch.export.run": ["ExportReport", "export_batch"],
     ".apps.batch.jobs.job": ["Job"],
     ".apps.batch.jobs.load": ["JobFileError", "load_jobs"],
     "omni_models.runtime.memory": ["is_out_of_memory"],

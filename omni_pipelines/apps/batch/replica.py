@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import shutil
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,6 +21,7 @@ from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.public_names import bare_name
+from omni_pipelines.spec.files import ACTIONS_SUFFIX
 from omni_pipelines.spec.modes import parameters_of
 
 
@@ -136,6 +138,8 @@ class Replica:
         with TemporaryDirectory() as folder:
             try:
                 paths = result.save(Path(folder, job.name), metadata=self.setup.metadata)
+                if "actions" in job.arguments:  # They are the video's labels, as predicted ones are.
+                    paths.append(shutil.copyfile(job.arguments["actions"], paths[0].with_suffix(ACTIONS_SUFFIX)))
             except (ValueError, OSError) as error:
                 return Outcome(job, error=_describe(error))
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

@@ -3,6 +3,11 @@ import pytest
 from omni_pipelines import render_batch
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # `load_dataset` would report its use.
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"

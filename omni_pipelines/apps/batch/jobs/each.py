@@ -43,7 +43,7 @@ class SourceFile:
         """The row with this file as an input, with the labels that its templates use, and with a prompt."""
         row_templates = {**default_templates, **templates.own_templates(row)}
         used = templates.templated_columns(row_templates)
-        result = self._with_input(row)
+        result = self._with_input(row, is_placed="caption" in used and self.path == self.caption_file)
 
         labels = {SOURCE_LABEL: self.name} | {field: getattr(self, field) for field in _FIELDS if field in used}
         for header in row:
@@ -75,10 +75,9 @@ class SourceFile:
             raise ArgumentError("The caption in {} is empty.", self.caption_file)
         return content
 
-    def _with_input(self, row: Mapping[Any, Any]) -> dict[Any, Any]:
+    def _with_input(self, row: Mapping[Any, Any], *, is_placed: bool) -> dict[Any, Any]:
         """The file goes where a cell says `{file}`, or else into the column for its kind."""
         result = dict(row)
-        is_placed = False
         for header in _headers_of(row, *_PATH_COLUMNS):
             require_shallow(row[header], Message("`{}`", header))
             result[header] = self._filled(_split(column_of(str(header)), row[header]))
@@ -132,7 +131,10 @@ def source_files(each: PathLike) -> list[SourceFile]:
     paths = {name: root / name for name in sorted(names)}
     folders = {path.parent for path in paths.values()}
     captions = CaptionFiles([file for folder in folders for file in sorted(folder.iterdir())])
-    return [SourceFile(path, name, captions.beside(path)) for name, path in paths.items()]
+    return [
+        SourceFile(path, name, path if _suffix(name) in CAPTION_SUFFIXES else captions.beside(path))
+        for name, path in paths.items()
+    ]
 
 
 def paths_with_fields(defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -158,9 +158,10 @@ class _Resolver:
         if fault := _header_fault(rows, templated):
             yield fault
             return
+        sources: list[SourceFile | None] = [*self.source_files] or [None]
         for row in rows:
             said = set()  # A row's own fault would come again with each of its files.
-            for source in self.source_files or [None]:
+            for source in sources:
                 place = row.place if source is None else f"{row.place}, for {source.name}"
                 try:
                     self._add_row(row, source, place, file, templated)

@@ -282,8 +282,8 @@ class Manifest:
 
 
 def _files_of(job: Job) -> list[str]:
-    actions = Path(job.name).with_suffix(ACTIONS_SUFFIX).as_posix() if job.pipeline == "action" else None
-    return [job.name, actions] if actions else [job.name]
+    has_actions = job.pipeline == "action" or "actions" in job.arguments
+    return [job.name, Path(job.name).with_suffix(ACTIONS_SUFFIX).as_posix()] if has_actions else [job.name]
 
 
 def _line(entry: Entry) -> bytes:

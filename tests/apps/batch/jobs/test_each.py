@@ -91,6 +91,8 @@ def test_the_kind_of_a_file_chooses_its_column():
     assert [min(job.arguments.keys() - {"prompt", "seed"}) for job in jobs] == ["video", "image", "audio"]
     (job,) = load_jobs(each="clips/cats/*.txt")
     assert (job.pipeline, job.arguments["prompt"]) == ("image", "a cat {stem}")
+    (job,) = load_jobs(each="clips/cats/*.txt", prompt_template="{caption} at night")
+    assert job.arguments["prompt"] == "a cat {stem} at night"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Writes a batch's finished samples in the formats that trainers read."""
