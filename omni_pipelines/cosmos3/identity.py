@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from omni_models.cosmos3.media_attention import if_approximate
+from omni_models.loading.convrot import transformer_files
 from omni_models.loading.files import HUB_OPTIONS, WeightFiles, locate
 from omni_models.runtime.checksum import checksum, is_plain
 from omni_models.runtime.memory import is_offloaded
@@ -131,8 +132,10 @@ def _given(**facts: Any) -> dict[str, Any]:
 
 
 def _stored_dtype(folder: Path, part: str) -> torch.dtype:
-    files = WeightFiles(folder / part, strip="model.")
-    return files.dtype_of("embed_tokens.weight" if part == "transformer" else next(iter(files.shapes)))
+    if part == "transformer":
+        return transformer_files(folder / part).dtype_of("embed_tokens.weight")
+    files = WeightFiles(folder / part)
+    return files.dtype_of(next(iter(files.shapes)))
 
 
 def _config_digest(folder: Path) -> str | None:

@@ -25,6 +25,7 @@ from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.gpu.formats import DYNAMIC_KINDS, needs_fp8
 from tests.helpers.checkpoints import assert_close, assert_differs, load, make_vae, seeded, write_adapter, write_fp8
+from tests.helpers.convrot import write_convrot
 from tests.helpers.engine import decoded_at_once
 from tests.helpers.media import read_clip, smooth_frames
 from tests.pretend_cuda import memory
@@ -326,6 +327,13 @@ def test_fp8_dynamic_runs_once_it_is_on_a_gpu(ours, folder_of):
     with pytest.raises(ValueError, match="cannot be fp8-dynamic on cpu"):
         pipe(**IMAGE)
     assert_same_output(pipe.to("cuda")(**IMAGE), ours("nano")(**IMAGE), 0.05)
+
+
+@pytest.mark.parametrize("options", [{"cuda_graphs": True}, {"low_memory": True}], ids=str)
+def test_convrot(folder, options):
+    write_convrot(folder, 4)  # Its attention is in int8.
+    pipe = load(folder, device_map="cuda", dtype=torch.float16, **options)
+    assert_same_output(never_waiting(pipe, **IMAGE), load(folder)(**IMAGE), 0.02)
 
 
 def test_torchao(folder_of):

@@ -9,9 +9,11 @@ from torch import nn
 from omni_models.cosmos3.community import refuse_by_files, refuse_by_tensors
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.variants import CAUSAL_MARKS, WORLD_KEY
+from omni_models.layers.rotated import RotatedLinear
 from omni_models.layers.sublayer import Sublayer
 from omni_models.loading.adapters import adapter_names
-from omni_models.loading.files import WeightFiles, checking, read_json, staged_weights, write_json, write_weights
+from omni_models.loading.convrot import transformer_files
+from omni_models.loading.files import checking, read_json, staged_weights, write_json, write_weights
 from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.loading.quantization import require_known
 from omni_models.loading.weights import StoredWeights, load_weights
@@ -48,7 +50,7 @@ def load_transformer(
     def is_calibration_data(key: str) -> bool:
         return is_fp8 and "_quantizer." in key
 
-    stored = StoredWeights(WeightFiles(folder, strip="model."), COSMOS3_KEYS)
+    stored = StoredWeights(transformer_files(folder), COSMOS3_KEYS)
     refuse_by_tensors(stored.files, is_nvidia_fp8=is_fp8)
     load_weights(model, stored, dtype, is_unused=is_calibration_data, left_out=left_out, quantize=quantize)
     model.quantization = quantize
@@ -75,6 +77,8 @@ def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> Non
         raise ValueError("A LoRA is loaded. To save it in the weights, call `fuse_lora` and `unload_lora_weights`.")
     if model.quantization or any(type(weight) is not nn.Parameter for weight in model.parameters()):
         raise ValueError("Weights that `quantize` made cannot be saved. Quantize again on loading.")
+    if any(isinstance(module, RotatedLinear) for module in model.modules()):
+        raise ValueError("ConvRot weights cannot be saved. Copy the folder that they were loaded from.")
     if model.shards is not None:
         raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")
 

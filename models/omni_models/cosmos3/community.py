@@ -1,4 +1,4 @@
-"""Refuses by name the community's quantized checkpoints. They keep the published config, so only their files tell."""
+"""Refuses by name the community's quantizations other than ConvRot. They keep the config, so only their files tell."""
 
 from pathlib import Path
 from typing import NoReturn
@@ -9,7 +9,6 @@ from omni_models.loading.files import WEIGHTS, CheckpointError, WeightFiles
 NVFP4_MARK = "nvfp4_blockwise*.json"
 _FORMAT_OF_FILE = {NVFP4_MARK: "blockwise NVFP4", "*.gguf": "GGUF"}
 _FORMAT_OF_TENSOR = {  # by the end of a key
-    ".comfy_quant": "ComfyUI's format (ConvRot)",
     ".weight_global_scale": "blockwise NVFP4",
     ".weight_scale_2": "NVFP4",
     ".weight_quantizer._scale": "blockwise FP8",
@@ -29,7 +28,7 @@ def refuse_by_files(folder: Path) -> None:
     for pattern, name in _FORMAT_OF_FILE.items():
         if any(folder.glob(pattern)):
             _refuse(folder, name)
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(folder.glob("[!.]*.safetensors")):
         refuse_by_tensors(WeightFiles(folder, path.stem), is_nvidia_fp8=False)
 
 
@@ -43,5 +42,5 @@ def refuse_by_tensors(files: WeightFiles, *, is_nvidia_fp8: bool) -> None:
 def _refuse(folder: Path, name: str) -> NoReturn:
     raise CheckpointError(
         f"The weights in {folder} are quantized in {name}, which omni-pipelines does not read. Load NVIDIA's FP8 "
-        "checkpoint, or the original one with `quantize`."
+        "checkpoint, a ConvRot one, or the original one with `quantize`."
     )

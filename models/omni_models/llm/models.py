@@ -12,6 +12,7 @@ from omni_models.layers.linear import Linear
 from omni_models.layers.rope import consecutive_axes, interleaved_axes
 from omni_models.llm.causal import CausalLM
 from omni_models.llm.config import ExpertFields, HybridConfig
+from omni_models.loading.convrot import transformer_files
 from omni_models.loading.files import WeightFiles
 from omni_models.loading.keys import COSMOS3_REASONER_KEYS
 from omni_models.loading.qwen3_next import Qwen3NextFiles
@@ -177,7 +178,7 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
         return model
 
     def _files_in(self, folder: Path) -> WeightFiles:
-        return WeightFiles(folder / "transformer", strip="model.")
+        return transformer_files(folder / "transformer")
 
     def is_unused(self, published: str) -> bool:
         is_in_text_tower = published.startswith(("layers.", "embed_tokens.", "norm.", "lm_head."))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from omni_models.layers.decoder import DecoderLayer
+from omni_models.loading.convrot import adopt_convrot
 from omni_models.loading.files import WeightFiles, check_weights
 from omni_models.loading.keys import KeyMap
 from omni_models.loading.quantization import quantize_layer
@@ -46,7 +47,10 @@ def load_weights(
         left_out: Prefixes of parameters that stay on the meta device, to be streamed later.
         quantize: Converts each decoder layer as soon as it is read, so the whole model is never in full precision.
     """
-    found = {key: shape for key, shape in stored.files.shapes.items() if not is_unused(key)}
+    marks = adopt_convrot(model, stored.files, stored.keys)
+    if marks and quantize is not None:
+        raise ValueError("`quantize` is for a checkpoint that is not quantized, and this one is in ConvRot.")
+    found = {key: shape for key, shape in stored.files.shapes.items() if key not in marks and not is_unused(key)}
     expected = {stored.keys.published(name): weight.shape for name, weight in model.named_parameters()}
     check_weights(stored.files.folder, found, expected)
 

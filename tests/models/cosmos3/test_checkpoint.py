@@ -176,10 +176,8 @@ def test_damage_is_named(folder, message):
 @pytest.mark.parametrize(
     ("file", "tensor", "named"),
     [
-        (WEIGHTS, "layers.0.mlp.up_proj.comfy_quant", "ConvRot"),
         (WEIGHTS, "layers.0.mlp.up_proj.weight_quantizer._scale", "blockwise FP8"),
         ("transformer/model.safetensors", "layers.0.mlp.up_proj.weight_global_scale", "blockwise NVFP4"),
-        ("transformer/nano_int4.safetensors", "layers.0.mlp.up_proj.comfy_quant", "ConvRot"),
         ("transformer/nano.gguf", "any", "GGUF"),
     ],
 )
