@@ -6,7 +6,18 @@ import psutil
 import torch
 
 
+def best_device() -> torch.device:
+    """An NVIDIA GPU, or else a Mac's, or else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
 def free_bytes(device: torch.device) -> int:
+    if device.type == "mps":  # It shares the host's memory, of which Metal recommends using only a part.
+        in_use = torch.mps.current_allocated_memory()
+        cached = torch.mps.driver_allocated_memory() - in_use
+        return max(0, min(torch.mps.recommended_max_memory() - in_use, psutil.virtual_memory().available + cached))
     if device.type != "cuda":
         return psutil.virtual_memory().available
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
