@@ -12,6 +12,7 @@ from torch import Tensor
 from omni_kernels.dispatch import op
 from omni_kernels.precision import is_faster_in_float32
 from omni_kernels.quantization import quantized_if_asked
+from omni_kernels.transfer import send
 
 DENSE_MIN_TOKENS = 1024  # A row this long fills a GPU alone, so a dense backend attends to the row's own keys.
 _PADDED_MAX_KEYS = 256  # Up to this many keys, padding the rows into one batch is faster than a loop over them.
@@ -32,7 +33,7 @@ class AttentionRows:
         # For each row: (start, length, prefix_start, prefix_length).
         self.spans = [(start, length, *prefix) for start, length, prefix in rows]
         self.host_table = torch.tensor(self.spans, dtype=torch.int32, device="cpu")
-        self.table = self.host_table.to(device, non_blocking=True)
+        self.table = send(self.host_table, device)
 
     @classmethod
     def of_tables(cls, table: Tensor, host_table: Tensor) -> Self:

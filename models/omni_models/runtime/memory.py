@@ -5,6 +5,8 @@ from functools import cache
 import psutil
 import torch
 
+_OUT_OF_MEMORY = ("can't allocate memory", "DefaultCPUAllocator: not enough memory", "MPS backend out of memory")
+
 
 def best_device() -> torch.device:
     """An NVIDIA GPU, or else a Mac's, or else the CPU."""
@@ -33,8 +35,10 @@ def keep_freed_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    """torch's allocators for the CPU and for MPS raise a plain RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def is_group_offloaded(model: torch.nn.Module) -> bool:

@@ -16,6 +16,7 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
 import omni_kernels as kernels
+from omni_kernels.transfer import send
 from omni_models.layers.tensors import join
 
 _CHANNELS_PER_PART = 256  # A CPU folds an upsampler's weight in parts, which stay in its cache.
@@ -212,7 +213,8 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor, time_stride: int = 1) -> 
 def _as_phases(weight: Tensor) -> Tensor:
     """A 3×3 weight over doubled pixels, as four 2×2 ones over the original pixels: [outputs * 4, inputs, 2, 2]."""
     taps = torch.tensor([[[1.0, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [phase, pixel, the taps that meet it]
-    sums = torch.einsum("pia,qjb->pqijab", taps, taps).reshape(16, 9).to(weight, non_blocking=True)
+    sums = torch.einsum("pia,qjb->pqijab", taps, taps).reshape(16, 9)
+    sums = send(sums.to(weight.dtype), weight.device)
     return (sums @ weight.flatten(2).mT).view(-1, 2, 2, weight.shape[1]).movedim(-1, 1)  # channels last
 
 
