@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoModel, AutoProcessor
 
-from omni_models.loading.files import HUB_OPTIONS, CheckpointError, chosen_dtype
+from omni_models.loading.files import HUB_OPTIONS, CheckpointError, chosen_dtype, locate
 from omni_pipelines.judging.samples import Brief, Sample, as_pil
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
@@ -17,6 +17,7 @@ from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.prompts import json_object
 
 _MODEL_TYPES = ("siglip", "siglip2", "clip")
+_FILES = ["*.json", "*.model", "merges.txt", "model*.safetensors"]
 _FRAMES = 8  # of a video
 
 
@@ -47,15 +48,17 @@ class ContrastiveScorer:
     ) -> Self:
         if unknown := hub_options.keys() - set(HUB_OPTIONS):
             raise ArgumentError("The judge {} takes no `{}`.", name, min(unknown))
-        options = {"trust_remote_code": False, **hub_options}
+        folder = locate(name, _FILES, **hub_options)
         try:
-            processor = AutoProcessor.from_pretrained(name, **options)
+            processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         except ImportError:  # transformers' own message does not name our extra.
             require("sentencepiece", "siglip")
             require("google.protobuf", "siglip")
             raise
         chosen = chosen_dtype(torch_dtype, dtype) or torch.float32
-        model, loading = AutoModel.from_pretrained(name, dtype=chosen, output_loading_info=True, **options)
+        model, loading = AutoModel.from_pretrained(
+            folder, dtype=chosen, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
         if missing := sorted(loading["missing_keys"]):  # transformers would leave them random.
             raise CheckpointError(f"{name} lacks {len(missing)} weights, such as {missing[0]}.")
         return cls(model.to(device_map), processor)
@@ -74,7 +77,7 @@ class ContrastiveScorer:
         logit = self.model(**inputs).logits_per_image.float().mean()  # over frames and pieces of the prompt
         if self.model.config.model_type == "clip":
             return logit / self.model.logit_scale.exp().float().squeeze()
-        return logit.sigmoid()
+        return logit.cpu().double().sigmoid()  # In float32, all good matches would tie at 1.
 
     def _inputs(self, images: list[Image.Image], prompt: str) -> Any:
         length = self.model.config.text_config.max_position_embeddings

@@ -42,7 +42,8 @@ def identify_judge(judge: JudgeFunction | str, *, ask: str | Sequence[str] | Non
     ask = ask or None
     if not isinstance(judge, str):
         name = judge.name if isinstance(judge, Judge) else getattr(judge, "__name__", type(judge).__name__)
-        return _identified(name, getattr(judge, "identity", judge))
+        stated = getattr(judge, "identity", None)
+        return _identified(name, stated if isinstance(stated, str | int | dict) else judge)
     if judge == REASONER:
         return _identified(REASONER, asked(ask))
     if names_code(judge):
@@ -51,13 +52,20 @@ def identify_judge(judge: JudgeFunction | str, *, ask: str | Sequence[str] | Non
 
 
 def _identified(name: str, identity: object) -> dict[str, str]:
-    return {"name": name, "digest": json_digest(_Describer().describe(identity))}
+    return {"name": name, "digest": json_digest(_Describer(_package_of(identity)).describe(identity))}
+
+
+def _package_of(judge: object) -> str | None:
+    """A function's package is the user's own code, even if it is installed."""
+    function = judge.func if isinstance(judge, partial) else judge
+    return str(function.__module__).partition(".")[0] if inspect.isroutine(function) else None
 
 
 class _Describer:
     """Turns an object into plain data. It follows the user's own code, and knows a library's only by name."""
 
-    def __init__(self) -> None:
+    def __init__(self, own_package: str | None) -> None:
+        self._own_package = own_package
         self._seen: dict[int, object] = {}  # It keeps each object alive, so that no id is used twice.
 
     def describe(self, value: Any) -> Any:
@@ -72,7 +80,7 @@ class _Describer:
             case list():
                 return [self.describe(item) for item in value]
             case set() | frozenset():  # Their order differs between processes.
-                return sorted(json_digest(_Describer().describe(item)) for item in value)
+                return sorted(json_digest(_Describer(self._own_package).describe(item)) for item in value)
             case dict():
                 return [self.describe(item) for item in value.items()]
             case Tensor():
@@ -97,13 +105,13 @@ class _Describer:
         return self._instance(value)
 
     def _function(self, function: FunctionType) -> Any:
-        if _is_installed(function.__code__.co_filename):  # It may be a decorator's wrapper around the user's code.
+        if not self._is_own(function.__globals__.get("__name__", "")):  # It may be a decorator around the user's code.
             return [function.__qualname__, self.describe(getattr(function, "__wrapped__", None))]
         parts = (function.__code__, function.__defaults__, function.__kwdefaults__)
-        return self.describe((*parts, *_referred_to(function)))
+        return self.describe((*parts, *self._referred_to(function)))
 
     def _class(self, kind: type) -> Any:
-        if not _is_own(kind.__module__):
+        if not self._is_own(kind.__module__):
             return kind.__qualname__
         members = [item for item in vars(kind).items() if not re.fullmatch(r"__\w+__|_abc_impl", item[0])]
         return self.describe((kind.__bases__, vars(kind).get("__call__"), *members))
@@ -115,23 +123,28 @@ class _Describer:
             parts.append(value.fget if isinstance(value, property) else value.__func__)
         if isinstance(value, nn.Module):
             parts.append(checksum([*value.parameters(), *value.buffers()]))
-        if _is_own(kind.__module__):
+        if self._is_own(kind.__module__):
             slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
             return self.describe((*parts, fields, slots))
         # A library's object, such as a pipeline, counts by its networks. Its other fields may be caches or clocks.
         return self.describe((*parts, *(field for field in fields.values() if isinstance(field, nn.Module))))
 
+    def _referred_to(self, function: FunctionType) -> Iterator[Any]:
+        """The function's closure and globals, and whatever it names in the user's other modules."""
+        names = dict.fromkeys(name for code in _nested(function.__code__) for name in code.co_names)
+        values = [*inspect.getclosurevars(function).nonlocals.values(), *_named(function.__globals__, names)]
+        instructions = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+        modules = [sys.modules.get(step.argval) for step in instructions if step.opname == "IMPORT_NAME"]
+        yield from values
+        for module in [*values, *modules]:
+            if isinstance(module, ModuleType) and self._is_own(module.__name__):
+                yield from _named(vars(module), names)
 
-def _referred_to(function: FunctionType) -> Iterator[Any]:
-    """The function's closure and globals, and whatever it names in the user's other modules."""
-    names = dict.fromkeys(name for code in _nested(function.__code__) for name in code.co_names)
-    values = [*inspect.getclosurevars(function).nonlocals.values(), *_named(function.__globals__, names)]
-    instructions = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
-    modules = [sys.modules.get(step.argval) for step in instructions if step.opname == "IMPORT_NAME"]
-    yield from values
-    for module in [*values, *modules]:
-        if isinstance(module, ModuleType) and _is_own(module.__name__):
-            yield from _named(vars(module), names)
+    def _is_own(self, module_name: str) -> bool:
+        if module_name.partition(".")[0] in ("__main__", self._own_package) or module_name not in sys.modules:
+            return True
+        file = getattr(sys.modules[module_name], "__file__", None)
+        return file is not None and not any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
 
 
 def _named(namespace: Mapping[str, Any], names: Mapping[str, None]) -> list[Any]:
@@ -143,12 +156,3 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _nested(constant)
-
-
-def _is_own(module_name: str) -> bool:
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    return module_name == "__main__" or (file is not None and not _is_installed(file))
-
-
-def _is_installed(file: str) -> bool:
-    return file.startswith("<frozen") or any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)

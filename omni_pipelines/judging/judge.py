@@ -78,7 +78,7 @@ class Judge:
             scores += self.scorer.scores(batch)
         return scores
 
-    def check(
+    def check_arguments(
         self, prompts: Sequence[Prompt], *, labels: Labels | Sequence[Labels] | None = None, sources: Any = None
     ) -> None:
         """Raise the errors that a call with these arguments would, as far as they show without the samples."""

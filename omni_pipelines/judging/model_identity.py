@@ -13,9 +13,8 @@ from omni_pipelines.media.weights import shard_digest
 from omni_pipelines.spec.files import PathLike, is_path
 from omni_pipelines.text.pipeline import TextPipeline
 
-_CONFIGS = ["config.json", "*processor_config.json", "chat_template.*"]
-_WEIGHTS = ["model*.safetensors", "transformer/*.safetensors", "vision_encoder/*.safetensors"]
-_OLDER_WEIGHTS = ["pytorch_model*.bin"]  # OpenAI's CLIP has only these.
+_FILES = ["config.json", "*processor_config.json", "chat_template.*"]
+_FILES += ["model*.safetensors", "transformer/*.safetensors", "vision_encoder/*.safetensors"]
 
 
 def model_identity(model: Any, ask: str | Sequence[str] | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,13 +34,9 @@ def _named(name: PathLike, options: Mapping[str, Any]) -> dict[str, Any]:
     if name == MOTION:
         return {"name": MOTION}
     hub_options = {option: options[option] for option in HUB_OPTIONS if option in options}
-
-    def files(patterns: Sequence[str]) -> list[Path]:
-        folder = locate(name, [], patterns, **hub_options)
-        return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-
+    folder = locate(name, [], _FILES, **hub_options)
     return {
-        "files": _digest([*files(_CONFIGS), *(files(_WEIGHTS) or files(_OLDER_WEIGHTS))]),
+        "files": _digest(path for pattern in _FILES for path in sorted(folder.glob(pattern))),
         "dtype": str(chosen_dtype(options.get("torch_dtype"), options.get("dtype"))),
         "quantize": options.get("quantize"),
     }

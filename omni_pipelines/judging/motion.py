@@ -51,9 +51,9 @@ def _score(sample: Sample) -> float:
     source_frames = (fit(frame, *video.size) for frame in source.frames())
     moving = invented = 0
     for own, wanted in zip(_moving_pixels(video.frames()), _moving_pixels(source_frames), strict=False):
-        moving += np.count_nonzero(own)
-        invented += np.count_nonzero(own > _widened(wanted))
-    return float(1 - invented / max(moving, 1))
+        moving += int(np.count_nonzero(own))
+        invented += int(np.count_nonzero(own > _widened(wanted)))
+    return 1 - invented / max(moving, 1)
 
 
 def _moving_pixels(frames: Iterable[Tensor]) -> Iterator[np.ndarray]:

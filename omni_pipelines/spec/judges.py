@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -43,7 +44,7 @@ def require_judgeable(
     labels: Sequence[Labels] | None = None,
     sources: Sequence[Any] | None = None,
 ) -> None:
-    """Raises the errors that show before anything is rendered. A judge can add its own, in a method `check`."""
+    """Raises the errors that show before anything is rendered. A judge adds its own in `check_arguments`."""
     if not callable(judge) or inspect.isclass(judge):
         raise ArgumentError(
             "`judge` should be a function of (samples, prompts), or come from Judge.from_pretrained (got {}).",
@@ -53,8 +54,8 @@ def require_judgeable(
         inspect.signature(judge).bind([], [], **_extras_for(judge, 0, None, None, None))
     except TypeError as error:
         raise ArgumentError("`judge` should take two lists, (samples, prompts): {}.", error) from None
-    if hasattr(judge, "check"):
-        judge.check(list(prompts), **_extras_for(judge.check, len(prompts), labels, sources, None))
+    if hasattr(judge, "check_arguments"):
+        judge.check_arguments(list(prompts), **_extras_for(judge.check_arguments, len(prompts), labels, sources, None))
 
 
 def source_of(arguments: Mapping[str, Any]) -> Any:
@@ -80,8 +81,9 @@ def _extras_for(
         "sources": list(sources or [None] * count),
         "fps": list(fps or [None] * count),
     }
-    after_the_prompts = list(inspect.signature(function).parameters)[1:]
-    return {name: values for name, values in extras.items() if name in after_the_prompts}
+    parameters = inspect.signature(function).parameters
+    bound = function.keywords if isinstance(function, partial) else {}  # What the user has fixed stays.
+    return {name: values for name, values in extras.items() if name in parameters and name not in bound}
 
 
 def _checked(result: Any, count: int) -> list[float]:

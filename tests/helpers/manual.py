@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from omni_models.loading.files import BUILTIN
 from omni_pipelines.apps.cli import main
 from tests.helpers.adapters import random_adapter
+from tests.helpers.contrastive import write_contrastive
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import omni, run_ranks
 from tests.helpers.serving import until
@@ -57,6 +58,7 @@ def write_models(cosmos3, llm, seeing_llm):
     shutil.copytree(llm, "HuggingFaceTB/SmolLM2-135M-Instruct")
     qwen = Path(shutil.copytree(seeing_llm, "Qwen/Qwen3-VL-2B-Instruct"))
     (qwen / "chat_template.jinja").write_text(TEMPLATES["json"])
+    write_contrastive(Path("google/siglip-base-patch16-224"), "Siglip")
     Path("someone/motion-lora").mkdir(parents=True)
     save_file(random_adapter(1), "someone/motion-lora/pytorch_lora_weights.safetensors")
     save_file(random_adapter(2), "style.safetensors")

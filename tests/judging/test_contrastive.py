@@ -60,7 +60,7 @@ def test_what_it_cannot_use_is_refused(folder_for, tmp_path):
     with pytest.raises(ArgumentError, match="takes no `quantize`"):
         Judge.from_pretrained(folder, quantize="int8")
     with pytest.raises(ArgumentError, match="prompt is empty"):
-        Judge.from_pretrained(folder).check([" "])
+        Judge.from_pretrained(folder).check_arguments([" "])
     damaged = rewritten(folder, tmp_path / "a", lambda weights: {k: x for k, x in weights.items() if k != "logit_bias"})
     with pytest.raises(CheckpointError, match="lacks 1 weights, such as logit_bias"):
         Judge.from_pretrained(damaged)

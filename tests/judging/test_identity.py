@@ -1,5 +1,6 @@
 """A function's identity changes with whatever decides its scores, and with nothing else."""
 
+import site
 import sys
 from types import ModuleType
 
@@ -76,6 +77,11 @@ def test_it_changes_with_the_code_and_what_that_uses(digest_of, old, new):
 def test_it_ignores_the_folder_comments_and_unused_names(digest_of):
     moved = "# A comment.\n\n" + SOURCE.replace("UNUSED = 1", "UNUSED = 2").replace('{"a", "b"}', '{"b", "a"}')
     assert digest_of(moved, "/elsewhere") == digest_of(SOURCE)
+
+
+def test_an_installed_judge_is_known_by_its_code_too(digest_of):
+    installed = site.getsitepackages()[0]
+    assert digest_of(SOURCE, installed) != digest_of(SOURCE.replace("* 10", "* 11"), installed)
 
 
 def test_a_stated_identity_counts_alone(digest_of):

@@ -94,4 +94,4 @@ def test_a_video_has_to_move_as_it_is_told(judge):
 @pytest.mark.parametrize("prompt", ["", "a cat", "no cube", "some cubes", "a cube " * 4, "a cube" + " la" * 10_000])
 def test_a_prompt_that_it_cannot_read_is_an_error(judge, prompt):
     with pytest.raises(ArgumentError, match="reads plain prompts"):
-        judge.check([prompt])
+        judge.check_arguments([prompt])

@@ -1,5 +1,7 @@
 """The one way in which a judge is called."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,7 @@ def test_a_judge_gets_what_it_names_and_cannot_change_the_samples():
 
     assert score(judge, IMAGES, PROMPTS, labels=[{"n": 1}, {"n": 2}], sources=["a", "b"], fps=[10, 20]) == [11, 22]
     assert score(judge, IMAGES, PROMPTS) == [0, 0] and IMAGES[0].size == (8, 8)
+    assert score(partial(judge, fps=[3, 4]), IMAGES, PROMPTS, fps=[10, 20]) == [3, 4]
 
 
 @pytest.mark.parametrize("judge", ["mini-judge", dict, lambda image: 1, lambda samples, prompts, more: 1])

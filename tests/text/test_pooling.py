@@ -13,6 +13,7 @@ from omni_pipelines import TextPipeline
 from tests.helpers.checkpoints import edit_json
 from tests.helpers.llms import (
     in_every_state,
+    load_llm,
     random_ids,
     rewritten,
     stock_llm,
@@ -109,3 +110,15 @@ def test_an_embedding_shares_passes_with_a_running_answer(llm_folder):
     with ThreadPoolExecutor(1) as pool:
         torch.testing.assert_close(pool.submit(llm.embed, text).result(), embedding)
     assert first + "".join(stream) == answer
+
+
+def test_next_token_logprobs_equal_transformers(llm_folder):
+    folder, prompts, wanted = llm_folder("qwen3"), random_ids(40, 1), [7, 3, 7]
+    llm = load_llm(folder, max_batch_tokens=16)
+    rows = [stock_llm(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(0)[wanted] for prompt in prompts]
+    torch.testing.assert_close(llm.next_token_logprobs(prompts, wanted), torch.stack(rows), atol=1e-4, rtol=0)
+    for token_ids in ([], [-1], [10**6], ["a"]):
+        with pytest.raises(ValueError, match="`token_ids` should be"):
+            llm.next_token_logprobs(prompts, token_ids)
+    with pytest.raises(ValueError, match="from left to right"):
+        load_llm("mini-text").next_token_logprobs("a", [1])

@@ -1,9 +1,13 @@
+import json
+import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from omni_pipelines import Judge, read_metadata
 from omni_pipelines.apps.cli import main
+from omni_pipelines.media.write_image import write_image
 
 PROMPT = "a red cube on the left and a blue cone on the right"
 
@@ -38,3 +42,16 @@ def test_the_models_own_reasoner_judges_videos(seeing_folder, capsys):
 def test_faults_name_the_flags(flags, message, capsys):
     assert main(["generate", PROMPT, *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_file_cannot_name_a_judge(capsys):
+    Path("jobs.csv").write_text("prompt,judge\na red cube,my_module:score\n")
+    assert main(["batch", "jobs.csv", "-o", "out"]) == 1
+    assert "'judge' is not a column" in capsys.readouterr().err
+
+    assert main(["generate", PROMPT, "--steps", "1", "-o", "a.png"]) == 0
+    record = read_metadata("a.png")
+    record["settings"]["judge"] = "my_module:score"
+    write_image(Image.open("a.png"), Path("b.png"), json.dumps(record))
+    assert main(["generate", "--from", "b.png"]) == 1
+    assert "my_module" not in sys.modules and "judge" in capsys.readouterr().err
