@@ -241,6 +241,13 @@ class ModePipeline(Cosmos3Pipeline):
         """
         return run_sweep(self, {"prompt": prompt, **arguments})
 
+    def write_captions(self, prompt: Any, *, upsample: Any = True, **arguments: Any) -> list[str]:
+        """The caption of each sample of a call with these arguments, without rendering it."""
+        if not upsample or arguments.get("judge") is not None:
+            raise ArgumentError("`write_captions` needs `upsample`, and renders nothing for a `judge`.")
+        plan = self.plan(prompt, upsample=upsample, **arguments)
+        return self._generate(lambda upsampled, _: upsampled.request.prompt, plan)
+
     def noise(
         self, seed: Any, *, height: int | None = None, width: int | None = None, num_frames: int | None = None
     ) -> Tensor:

@@ -92,3 +92,11 @@ def test_mini_text_from_the_command_line_and_in_a_batch(ours, tmp_path):
     render_batch([{"name": "b", "prompt": "a red cube", "upsample": "yes", "steps": 1}], tmp_path / "batch", "mini")
     for name in ("a.png", "batch/b.png"):
         assert read_metadata(tmp_path / name)["settings"]["prompt"] == expected.captions[0] != "a red cube"
+
+
+def test_captions_can_be_written_without_rendering(ours):
+    mini, arguments = ours("mini"), {"seed": 3, "num_images_per_prompt": 2, "num_inference_steps": 1}
+    rendered = mini("a cube", upsample=True, **arguments)
+    assert mini.write_captions("a cube", callback_on_step_end=pytest.fail, **arguments) == rendered.captions
+    with pytest.raises(ValueError, match="needs `upsample`"):
+        mini.write_captions("a cube", upsample=False)
