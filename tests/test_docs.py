@@ -38,6 +38,7 @@ def reader(named_files, tmp_path, monkeypatch):
     for mode in ("transfer", "action"):
         monkeypatch.setitem(defaults[mode], "num_inference_steps", 2)
 
+    monkeypatch.setattr("omni_pipelines.apps.comfyui.install.find_spec", lambda name: "as in ComfyUI's Python")
     monkeypatch.setattr("sys.stdin", io.StringIO("Name a planet."))
     monkeypatch.setattr(gr.Blocks, "block_thread", gr.Blocks.close)
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")

@@ -81,6 +81,7 @@ def write_inputs():
         frames[0].save(f"{name}.jpg")
     for name in ("depth", "seg", "source", "seen", "street"):
         write_clip(f"{name}.mp4", frames)
+    Path("path/to/ComfyUI/custom_nodes").mkdir(parents=True)
     Path("photos/a.txt").write_text("a pattern")
     Path("jobs.csv").write_text("prompt\na red cube\n")
     shutil.copytree(Path(__file__).parents[2] / "examples", "examples")

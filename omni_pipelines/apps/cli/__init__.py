@@ -11,6 +11,7 @@ import omni_pipelines
 from omni_pipelines.apps.cli.batch import Batch
 from omni_pipelines.apps.cli.chat import Chat
 from omni_pipelines.apps.cli.check import Check
+from omni_pipelines.apps.cli.comfyui import Comfyui
 from omni_pipelines.apps.cli.demo import Demo
 from omni_pipelines.apps.cli.export import Export
 from omni_pipelines.apps.cli.generate import Generate
@@ -22,7 +23,7 @@ from omni_pipelines.apps.cli.tune_cache import TuneCache
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.cli(
-        Generate | Batch | Export | Demo | Serve | Train | Chat | Info | Check | TuneCache,
+        Generate | Batch | Export | Demo | Serve | Comfyui | Train | Chat | Info | Check | TuneCache,
         prog="omni",
         description="Run NVIDIA's Cosmos3 models.",
         args=arguments,

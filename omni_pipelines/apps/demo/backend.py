@@ -20,7 +20,7 @@ from omni_pipelines import (
     step_cache_settings,
 )
 from omni_pipelines.apps.demo.limits import DemoLimits
-from omni_pipelines.apps.demo.preview import INTERVAL, Previewer
+from omni_pipelines.apps.previews import INTERVAL, Previewer
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
 from omni_pipelines.spec.tiers import edit_size, tier_size, untrained_aspects

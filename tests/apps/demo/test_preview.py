@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from omni_pipelines import Cosmos3ImagePipeline
-from omni_pipelines.apps.demo.preview import Previewer
+from omni_pipelines.apps.previews import Previewer
 from tests.helpers.checkpoints import assert_close
 
 

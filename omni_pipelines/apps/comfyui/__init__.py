@@ -1,0 +1,1 @@
+"""Nodes for ComfyUI. Only `install`, `widgets` and `media` can be imported outside it."""
