@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from omni_pipelines.apps.batch.export.run import ExportReport, export_batch
     from omni_pipelines.apps.batch.jobs.job import Job
     from omni_pipelines.apps.batch.jobs.load import JobFileError, load_jobs
-    from omni_pipelines.apps.batch.run import BatchReport, JobResult, render_batch
+    from omni_pipelines.apps.batch.report import BatchReport, JobResult
+    from omni_pipelines.apps.batch.run import render_batch
+    from omni_pipelines.apps.batch.store.rejecting import reject_samples
     from omni_pipelines.apps.demo.limits import DemoLimits
     from omni_pipelines.apps.demo.page import build_demo
     from omni_pipelines.apps.server.app import build_app
@@ -109,6 +111,7 @@ __all__ = [
     "load_jobs",
     "read_metadata",
     "read_model_index",
+    "reject_samples",
     "render_batch",
     "saved_scheduler",
     "step_cache_settings",
@@ -125,7 +128,9 @@ _NAMES_BY_MODULE = {
     ".apps.batch.jobs.job": ["Job"],
     ".apps.batch.jobs.load": ["JobFileError", "load_jobs"],
     "omni_models.runtime.memory": ["is_out_of_memory"],
-    ".apps.batch.run": ["BatchReport", "JobResult", "render_batch"],
+    ".apps.batch.report": ["BatchReport", "JobResult"],
+    ".apps.batch.run": ["render_batch"],
+    ".apps.batch.store.rejecting": ["reject_samples"],
     ".apps.demo.page": ["build_demo"],
     ".apps.demo.limits": ["DemoLimits"],
     ".apps.server.app": ["build_app"],

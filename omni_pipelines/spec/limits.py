@@ -34,6 +34,7 @@ LIMITS = {  # name: what it counts, and the most
     "tool_grammar": ("or more characters", 2**21),
     "examples": ("training examples", 1_000_000),
     "jobs": ("jobs", 1_000_000),
+    "attempts": ("attempts", 256),
     "filled_characters": ("characters from grids and templates", 2**27),
 }
 

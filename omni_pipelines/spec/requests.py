@@ -82,7 +82,13 @@ class Request(Arguments):
         ),
     ] = None
     num_inference_steps: Annotated[
-        Count, Setting(int, short_name="steps", aliases="num_steps n_steps inference_steps sampling_steps sample_steps")
+        Count,
+        Setting(
+            int,
+            "Denoising steps. Fewer are faster and rougher.",
+            short_name="steps",
+            aliases="num_steps n_steps inference_steps sampling_steps sample_steps",
+        ),
     ]
     guidance_scale: Annotated[
         Scale | None,  # None with a `guider`
@@ -254,8 +260,8 @@ class Shape(Arguments):
 class Sized(Request, Shape):
     """A request that states the size of its output."""
 
-    height: Annotated[Count, Setting(int, aliases="image_height video_height")]
-    width: Annotated[Count, Setting(int, aliases="image_width video_width")]
+    height: Annotated[Count, Setting(int, "The height in pixels.", aliases="image_height video_height")]
+    width: Annotated[Count, Setting(int, "The width in pixels.", aliases="image_width video_width")]
     add_resolution_template: Annotated[
         bool, Setting(bool, "State the size in the prompt, as in training.", aliases="use_resolution_template")
     ] = True

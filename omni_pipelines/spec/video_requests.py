@@ -26,7 +26,9 @@ _EXCLUDED_BY = {
     "strength": ("last_image", "condition_video_keep"),
     "extend_by": ("strength", "last_image", "audio", "latents", "sound_latents", "condition_video_keep"),
 }
-_FRAMES = Setting(int, short_name="frames", aliases="frame_count frame_num n_frames video_length")
+_FRAMES = Setting(
+    int, "The video's length in frames.", short_name="frames", aliases="frame_count frame_num n_frames video_length"
+)
 _SOUND = Setting(
     bool,
     "Make audio too. With --extend-by, the default if --video has audio.",
@@ -52,7 +54,9 @@ def control_sources(value: Any) -> dict[str, Any]:
 
 
 class FramesRequest(Request):
-    fps: Annotated[Fps, Setting(float, aliases="frame_rate framerate frames_per_second action_fps")]
+    fps: Annotated[
+        Fps, Setting(float, "Frames per second.", aliases="frame_rate framerate frames_per_second action_fps")
+    ]
     image: InputImage = None
     video: Annotated[
         Any,
@@ -199,7 +203,10 @@ class TransferRequest(FramesRequest, Sized):
         Setting(dict[str, float], "Transfer: NAME=WEIGHT, for each control.", short_name="control_weight"),
     ] = None
     control_guidance: Annotated[Scale, Setting(float, "Transfer: steers towards the controls. 1 turns it off.")]
-    control_guidance_interval: Annotated[Interval | None, Setting(tuple[float, float])] = None
+    control_guidance_interval: Annotated[
+        Interval | None,
+        Setting(tuple[float, float], "Transfer: steer towards the controls only between these timesteps."),
+    ] = None
     edge_threshold: Annotated[Strength | None, Setting(Strength, "Transfer: for a derived edge control.")] = None
     blur_strength: Annotated[BlurStrength | None, Setting(BlurStrength, "Transfer: for a derived blur control.")] = None
     emphasize_control_in_prompt: Annotated[

@@ -41,3 +41,27 @@ def write_rows(path, rows):
     """As Notepad saves it."""
     text = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
     path.write_bytes(text.encode("utf-8-sig"))
+
+
+def corner(images, prompts):
+    """A judge to which a random model's seeds give scores all over 0 to 1."""
+    return [np.asarray(image)[:4, :4].mean() / 255 for image in images]
+
+
+class Scripted:
+    """A judge that gives these scores in turn."""
+
+    def __init__(self, *scores, identity="first"):
+        self.scores = list(scores)
+        self.identity = identity
+
+    def __call__(self, samples, prompts):
+        return [self.scores.pop(0) for _ in samples]
+
+
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in files_in(folder)}
+
+
+def indexed(folder):
+    return {row["file_name"]: row.get("score") for row in rows_of(folder / "metadata.jsonl")}

@@ -51,12 +51,12 @@ def signature_text(function):
 def flags_of(command):
     """The flags and their fixed choices, as `--help` lists them."""
     screen = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
-    wide = mock.patch.dict(os.environ, COLUMNS="200")  # A list of choices must not wrap.
+    wide = mock.patch.dict(os.environ, COLUMNS="129")  # the widest single column, so that no choices wrap
     with wide, redirect_stdout(screen), suppress(SystemExit):
         omni(command, "--help")
     screen.seek(0)
     flags = {}
-    for names, choices in re.findall(r"│ (-[^{│]*?)(?:\{(\S+)\}|\{|  |│)", screen.read()):  # Boxes may be side by side.
+    for names, choices in re.findall(r"│ (-[^{│]*?)(?:\{(\S+)\}|\{|  |│)", screen.read()):
         for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", names):
             flags[flag] = choices.split(",") if choices else []
     return flags

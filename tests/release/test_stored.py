@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from omni_models.loading.files import BUILTIN
 from omni_pipelines import read_metadata, render_batch
 from omni_pipelines.media.weights import weights_digest
+from tests.helpers.batches import Scripted
 from tests.release import interface, jobs
 from tests.release.records import ROOT, assert_holds, assert_same_pixels, digest_of_weights, each_release, read
 
@@ -83,6 +84,17 @@ def test_a_batch_is_upgraded_in_place_and_keeps_a_corrected_caption(release, cop
         assert entry["weights"]["digest"] == weights_digest(BUILTIN / "mini")
         assert entry["settings"].get("image") in (None, "image.png")
     assert ("a crimson cube" in index.read_text()) == (release / "batch/metadata.jsonl").exists()
+
+
+@each_release(having="batch")
+def test_a_batch_is_curated_without_rendering(release, copy):
+    before = sorted(writing_times("batch/**/*.png", "batch/**/*.mp4").values())
+    judge = Scripted(*[0.5] * len(before))
+    report = render_batch("jobs.jsonl", "batch", progress=False, judge=judge, min_score=1)
+    assert len(report.rejected) == len(before)
+    report = render_batch("jobs.jsonl", "batch", progress=False, judge=judge, min_score=0)
+    assert len(report.skipped) == len(report.scores) == len(before)
+    assert sorted(writing_times("batch/**/*.png", "batch/**/*.mp4").values()) == before
 
 
 @each_release(having="batch")

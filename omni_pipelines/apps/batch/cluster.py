@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from omni_pipelines.apps.batch.jobs.job import Job
-from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
+from omni_pipelines.apps.batch.replica import Replica, Setup
+from omni_pipelines.apps.batch.tasks import Outcome, Task, any_renders
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
-from omni_pipelines.spec.modes import input_paths
 
 ATTEMPTS = 3
 DEPTH = 2  # groups in a worker at once: one renders while the other's files are encoded
@@ -27,29 +26,24 @@ LOCAL_ENVIRONMENT = {
 }
 
 
-class _Task(NamedTuple):
-    group: list[Job]
-    deaths: int = 0
-
-
 class _Worker:
-    def load(self, setup: Setup, environment: Mapping[str, str | None]) -> None:
+    def load(self, setup: Setup, environment: Mapping[str, str | None], will_render: bool) -> None:
         _set_environment(environment)  # Restore the user's proxy settings, which downloads need.
-        self.replica = Replica(setup)
+        self.replica = Replica(setup, will_render=will_render)
 
-    def render(self, group: list[Job], inputs: dict[str, bytes]) -> list[Outcome]:
-        return self.replica.render(group, inputs)
+    def render(self, task: Task, files: dict[str, bytes]) -> list[Outcome]:
+        return self.replica.run(task, files)
 
 
-def render_on_ray(setup: Setup, groups: list[list[Job]], workers: int | None) -> Iterator[list[Outcome]]:
-    """On the cluster that this process has joined, or else on a new local one."""
+def run_on_ray(setup: Setup, waiting: deque[Task], workers: int | None) -> Iterator[list[Outcome]]:
+    """On the cluster that this process has joined, or else on a new local one. The caller may add to `waiting`."""
     with connected(None) as (ray, environment):
         on_cpu = str(setup.load_options.get("device_map")) == "cpu"
         count, resources = _replicas(ray, workers, on_cpu=on_cpu)
         actor_class = ray.remote(max_concurrency=DEPTH, **resources)(_Worker)
-        pool = _Pool(ray, actor_class, (setup, environment), groups)
+        pool = _Pool(ray, actor_class, (setup, environment, any_renders(waiting)), waiting)
         try:
-            yield from pool.run(min(count, len(groups)))
+            yield from pool.run(min(count, len(waiting)))
         finally:
             for actor in pool.is_ready:
                 ray.kill(actor)
@@ -71,17 +65,17 @@ def _result(ray: Any, reference: Any) -> Any:
 
 
 class _Pool:
-    """Schedules groups on actors, and gives a dead actor's jobs to the others.
+    """Schedules tasks on actors, and gives a dead actor's jobs to the others.
 
     Ray's own actor restarts are not used, because they hold those jobs until the actor's machine is back.
     """
 
-    def __init__(self, ray: Any, worker: Any, to_load: tuple[Any, ...], groups: list[list[Job]]) -> None:
+    def __init__(self, ray: Any, worker: Any, to_load: tuple[Any, ...], waiting: deque[Task]) -> None:
         self.ray = ray
         self.worker = worker
         self.to_load = to_load
-        self.waiting = deque(map(_Task, groups))
-        self.running: dict[Any, tuple[Any, _Task | None]] = {}  # a worker with no task is loading
+        self.waiting = waiting
+        self.running: dict[Any, tuple[Any, Task | None]] = {}  # a worker with no task is loading
         self.is_ready: dict[Any, bool] = {}  # for each actor that is alive
 
     def run(self, count: int) -> Iterator[list[Outcome]]:
@@ -89,6 +83,7 @@ class _Pool:
             self._start()
         lost_loading = 0
         while self.waiting or any(task for _, task in self.running.values()):
+            self._hand_out()  # what the caller has added
             (reference,), _ = self.ray.wait(list(self.running))
             actor, task = self.running.pop(reference)
             try:
@@ -116,18 +111,16 @@ class _Pool:
             self.ray.kill(actor)
             self._start()
 
-    def _retry(self, task: _Task, cause: str) -> list[Outcome]:
+    def _retry(self, task: Task, cause: str) -> list[Outcome]:
         """Requeues the task. Returns a failed outcome once a job has no attempts left."""
-        group = task.group
         deaths = task.deaths + 1
-        if deaths > 1 and len(group) > 1:
+        if deaths > 1 and len(task.jobs) > 1:
             # A second death suggests that the group is too large or that one of its jobs is at fault, so split it.
-            middle = len(group) // 2
-            self.waiting.extendleft([_Task(group[middle:], deaths=1), _Task(group[:middle], deaths=1)])
+            self.waiting.extendleft(reversed(task._replace(deaths=1).halves()))
         elif deaths < ATTEMPTS:
-            self.waiting.appendleft(_Task(group, deaths))
+            self.waiting.appendleft(task._replace(deaths=deaths))
         else:
-            return [Outcome(group[0], error=f"Its worker died {deaths} times. {cause}")]
+            return [task.failure(f"Its worker died {deaths} times. {cause}")]
         return []
 
     def _hand_out(self) -> None:
@@ -140,7 +133,7 @@ class _Pool:
                 if held and (held[0].deaths or self.waiting[0].deaths):
                     continue
                 task = self.waiting.popleft()
-                reference = actor.render.remote(task.group, _read_inputs(task.group))
+                reference = actor.render.remote(task, _read_files(task))
                 self.running[reference] = (actor, task)
 
 
@@ -149,14 +142,13 @@ def _cause_of_death(error: Exception) -> str:
     return " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))[:600]
 
 
-def _read_inputs(group: list[Job]) -> dict[str, bytes]:
-    """The contents of the group's input files, by path."""
-    paths = {path for job in group for path in input_paths(job.arguments).values()}
-    inputs = {}
-    for path in paths:
+def _read_files(task: Task) -> dict[str, bytes]:
+    """The contents of the files that the task reads, by path."""
+    files = {}
+    for path in task.paths():
         with suppress(OSError):  # The worker then fails the job that needs this file.
-            inputs[path] = Path(path).read_bytes()
-    return inputs
+            files[path] = Path(path).read_bytes()
+    return files
 
 
 def _replicas(ray: Any, workers: int | None, *, on_cpu: bool) -> tuple[int, dict[str, Any]]:

@@ -1,16 +1,16 @@
-"""One copy of the model, which turns groups of jobs into the bytes of their files."""
+"""One copy of the model, which turns groups of jobs into the bytes of their files, and of the judge."""
 
 import dataclasses
 import gc
 import shutil
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, wait
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,17 +19,12 @@ from omni_pipelines.apps.batch.adapters import JobAdapters
 from omni_pipelines.apps.batch.groups import varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
+from omni_pipelines.apps.batch.judge import JudgeSetup, scores_of
+from omni_pipelines.apps.batch.tasks import Outcome, Task
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.public_names import bare_name
 from omni_pipelines.spec.files import ACTIONS_SUFFIX
 from omni_pipelines.spec.modes import parameters_of
-
-
-class Outcome(NamedTuple):
-    job: Job
-    files: dict[str, bytes] = {}
-    settings: dict[str, Any] | None = None
-    error: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,68 +37,110 @@ class Setup:
     metadata: bool
     weights_digest: str | None = None  # of the weights that the manifest says made the files
     adapter_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)  # likewise, of the jobs' adapters
+    judge: JudgeSetup | None = None
 
 
 class Replica:
-    def __init__(self, setup: Setup) -> None:
+    """Without `will_render`, the model is loaded only if a sample turns out to need a retry."""
+
+    def __init__(self, setup: Setup, *, will_render: bool = True) -> None:
         self.setup = setup
-        self.loaded: Any = setup.model
-        if isinstance(setup.model, str):
-            device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
-            options = {**device, **setup.load_options}
-            self.loaded = Cosmos3Pipeline.from_pretrained(setup.model, **options)
-            if setup.weights_digest not in (None, self.loaded.weights_digest):
-                raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
-        self.adapters = JobAdapters(self.loaded, setup.adapter_digests)
+        self.model: Any = None
+        self.adapters: Any = None  # the jobs' own
         self.pipelines: dict[str, Any] = {}
         self.fits: dict[Workload | None, int] = {}  # by a sample's workload, the largest batch still worth trying
         # Two groups at once would share forward passes by chance, and a resumed batch could then round differently.
         self.one_at_a_time = threading.Lock()
+        self.judge = None if setup.judge is None else setup.judge.function(self._loaded_model)
+        if will_render:
+            self._loaded_model()
 
-    def render_all(self, groups: Iterable[list[Job]]) -> Iterator[list[Outcome]]:
-        """A group is encoded while the next renders. A group that fails is halved, down to the job at fault."""
-        waiting = deque(groups)
+    def run_all(self, waiting: deque[Task]) -> Iterator[list[Outcome]]:
+        """Works until `waiting` is empty. The caller may add to it after each list of outcomes.
+
+        A group is encoded while the next renders. A task that fails is halved, down to the job at fault.
+        """
         finished: list[tuple[Job, Any]] = []  # each with its output, or the reason why it has none
-        while waiting:
-            group = waiting.popleft()
-            with self.one_at_a_time:
-                future, workload = self._submit(group)
-                try:
-                    yield [self._encode(*pair) for pair in finished]
-                    error = future.exception()
-                finally:  # If the caller leaves early, as by Ctrl-C, the call stops.
-                    future.cancel()
-                    wait([future])
-
-            middle = (len(group) + 1) // 2
-            if error is None:
-                finished = [(job, future.result().select(index)) for index, job in enumerate(group)]
-            elif not isinstance(error, Exception):
-                raise error
-            elif len(group) == 1:
-                finished = [(group[0], _describe(error))]
-            else:
+        while waiting or finished:
+            if not waiting:
+                yield [self._encode(*pair) for pair in finished]
                 finished = []
-                waiting.extendleft([group[middle:], group[:middle]])
-            if error is not None and is_out_of_memory(error):
-                self.fits[workload] = middle
-                _release_memory(error)
-        yield [self._encode(*pair) for pair in finished]
+            elif waiting[0].samples:
+                yield self._score(waiting.popleft())
+            else:
+                finished = yield from self._render(waiting, finished)
 
-    def render(self, group: list[Job], inputs: Mapping[str, bytes]) -> list[Outcome]:
-        """For a machine that does not have the input files. `inputs` holds them, by path."""
+    def run(self, task: Task, files: Mapping[str, bytes]) -> list[Outcome]:
+        """For a machine that does not have the files that the task reads. `files` holds them, by path."""
         with TemporaryDirectory() as folder:
             copies = {}
-            for number, (path, data) in enumerate(inputs.items()):
+            for number, (path, data) in enumerate(files.items()):
                 copies[path] = Path(folder, str(number), bare_name(path))  # The saved settings hold this name.
                 copies[path].parent.mkdir()
                 copies[path].write_bytes(data)
-            local = [_with_copies(job, copies) for job in group]
-            outcomes = chain.from_iterable(self.render_all([local]))  # in the group's order
-            return [outcome._replace(job=job) for job, outcome in zip(group, outcomes, strict=True)]
+            samples = {name: str(copies.get(path, path)) for name, path in task.samples.items()}
+            local = Task([_with_copies(job, copies) for job in task.jobs], samples)
+            outcomes = chain.from_iterable(self.run_all(deque([local])))  # in the jobs' order
+            pairs = zip(task.jobs, outcomes, strict=True)
+            return [outcome._replace(job=job, scored=task.samples.get(job.name)) for job, outcome in pairs]
+
+    def close(self) -> None:
+        if self.adapters is not None:
+            self.adapters.close()
+
+    def _loaded_model(self) -> Any:
+        if self.model is None:
+            self.model = _load(self.setup)
+            self.adapters = JobAdapters(self.model, self.setup.adapter_digests)
+        return self.model
+
+    def _render(
+        self, waiting: deque[Task], earlier: list[tuple[Job, Any]]
+    ) -> Generator[list[Outcome], None, list[tuple[Job, Any]]]:
+        """Renders the first task, and meanwhile yields the outcomes of the one before. Returns what it finished."""
+        task = waiting.popleft()
+        with self.one_at_a_time:
+            future, workload = self._submit(task.jobs)
+            try:
+                yield [self._encode(*pair) for pair in earlier]
+                error = future.exception()
+            finally:  # If the caller leaves early, as by Ctrl-C, the call stops.
+                future.cancel()
+                wait([future])
+
+        if error is None:
+            return [(job, future.result().select(index)) for index, job in enumerate(task.jobs)]
+        if not isinstance(error, Exception):
+            raise error
+        first, second = task.halves()
+        if is_out_of_memory(error):
+            self.fits[workload] = len(first.jobs)
+            _release_memory(error)
+        if not second.jobs:
+            return [(task.jobs[0], _describe(error))]
+        waiting.extendleft([second, first])
+        return []
+
+    def _score(self, task: Task) -> list[Outcome]:
+        """The judge never runs beside a render, so their activations do not have to fit in memory together."""
+        assert self.judge is not None
+        try:
+            with self.one_at_a_time:
+                scores = scores_of(self.judge, task)
+        except Exception as error:
+            reason = f"The judge failed: {_describe(error)}"
+            if is_out_of_memory(error):
+                _release_memory(error)
+        else:
+            pairs = zip(task.jobs, scores, strict=True)
+            return [Outcome(job, scored=task.samples[job.name], score=score) for job, score in pairs]
+        if len(task.jobs) == 1:
+            return [task.failure(reason)]
+        return [outcome for half in task.halves() for outcome in self._score(half)]
 
     def _submit(self, group: list[Job]) -> tuple[Future[Any], Workload | None]:
         """The group's call, and the workload of one of its samples if it could be planned."""
+        self._loaded_model()  # An error here is no job's fault, and ends the run.
         arguments = dict(group[0].arguments)
         if "step_cache" in parameters_of(group[0].pipeline):
             arguments["step_cache"] = self.setup.step_cache
@@ -128,7 +165,7 @@ class Replica:
 
     def _pipeline_for(self, mode: str) -> Any:
         if mode not in self.pipelines:
-            self.pipelines[mode] = pipeline_class(mode).from_pipe(self.loaded)
+            self.pipelines[mode] = pipeline_class(mode).from_pipe(self.model)
             self.pipelines[mode].set_progress_bar_config(disable=True)
         return self.pipelines[mode]
 
@@ -144,6 +181,16 @@ class Replica:
                 return Outcome(job, error=_describe(error))
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         return Outcome(job, files, result.settings[0])
+
+
+def _load(setup: Setup) -> Cosmos3Pipeline:
+    if not isinstance(setup.model, str):
+        return setup.model
+    device = {"device_map": "cuda"} if torch.cuda.is_available() else {}
+    pipeline = Cosmos3Pipeline.from_pretrained(setup.model, **{**device, **setup.load_options})
+    if setup.weights_digest not in (None, pipeline.weights_digest):
+        raise OSError(f"The weights of {setup.model} changed during the batch, or differ between its machines.")
+    return pipeline
 
 
 def _with_copies(job: Job, copies: Mapping[str, Path]) -> Job:

@@ -1,9 +1,10 @@
 """Runs a batch: plans what is missing, renders it here or on a cluster, and records each result as it comes."""
 
 import os
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,46 +16,22 @@ from omni_pipelines.apps.batch import cluster
 from omni_pipelines.apps.batch.groups import group_jobs
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.jobs.load import Source, load_jobs
-from omni_pipelines.apps.batch.replica import Outcome, Replica, Setup
+from omni_pipelines.apps.batch.judge import JudgeSetup
+from omni_pipelines.apps.batch.options import check_options
+from omni_pipelines.apps.batch.replica import Replica, Setup
+from omni_pipelines.apps.batch.report import BatchReport, JobResult, read_report
 from omni_pipelines.apps.batch.shards import Shard
+from omni_pipelines.apps.batch.store.attempts import Criteria
 from omni_pipelines.apps.batch.store.folder import Folder
 from omni_pipelines.apps.batch.store.keys import Origin
-from omni_pipelines.apps.batch.store.log import recorded_dtypes
+from omni_pipelines.apps.batch.store.log import Entry, recorded_dtypes
 from omni_pipelines.apps.batch.store.manifest import Manifest
 from omni_pipelines.apps.batch.store.migrate import Version1
-from omni_pipelines.apps.batch.store.sheet import SHEET
+from omni_pipelines.apps.batch.tasks import Outcome, Task, any_renders
 from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
-
-
-@dataclass(frozen=True)
-class JobResult:
-    """What `progress` is called with."""
-
-    job: Job
-    files: list[Path]  # none if it failed
-    error: str | None
-    done: int  # the jobs that have ended so far, those of earlier runs included
-    total: int
-
-
-@dataclass(frozen=True)
-class BatchReport:
-    folder: Path
-    rendered: list[Path]
-    skipped: list[Path]  # done by an earlier run
-    failed: dict[str, str]  # the reason, by file name
-    pruned: list[Path] = field(default_factory=list)
-    pruning_waits: bool = False  # It was asked for, but a job has failed or another shard is not done.
-
-    def __repr__(self) -> str:
-        counts = f"{len(self.rendered)} rendered, {len(self.skipped)} already done, {len(self.failed)} failed"
-        if self.pruned:
-            counts += f", {len(self.pruned)} removed"
-        if self.pruning_waits:
-            counts += ". Nothing is removed until every job is done"
-        return f"{counts}. See {self.folder / SHEET}"
+from omni_pipelines.spec.judges import JudgeFunction
 
 
 def render_batch(
@@ -72,6 +49,11 @@ def render_batch(
     shard: str | tuple[int, int] | None = None,
     prune: bool = False,
     allow_urls: bool = False,
+    judge: JudgeFunction | PathLike | None = None,
+    ask: str | Sequence[str] | None = None,
+    judge_device: str | None = None,
+    min_score: float | None = None,
+    attempts: int = 1,
     **load_options: Any,
 ) -> BatchReport:
     """Render the jobs that `folder` does not hold yet. A job that fails is reported, and the rest go on.
@@ -89,11 +71,16 @@ def render_batch(
         shard: Render only this part of the jobs, such as "2/8". Shards count from 1, and may share the folder.
         prune: Once every job is done, remove the files that a batch wrote for jobs that are no longer among `jobs`.
         allow_urls: As for `load_jobs`.
+        judge: Scores every sample: a `Judge`, a function, or a name as for `omni batch --judge`.
+        ask: For an LLM judge that is given by name, its question or questions.
+        judge_device: Where a judge that is given by name runs. The model's device if left out.
+        min_score: A sample that scores less moves to `rejected/`, and is left out of `metadata.jsonl`.
+        attempts: The most samples to render for a job, each with a new seed, until one reaches `min_score`.
         load_options: For `from_pretrained`. Without a dtype, a batch that is resumed keeps its own.
     """
-    for name, value in (("batch_size", batch_size), ("workers", workers)):
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise ArgumentError("`{}` should be at least 1 (got {!r}).", name, value)
+    judge = os.fspath(judge) if isinstance(judge, os.PathLike) else judge
+    judging = {"judge": judge, "ask": ask, "judge_device": judge_device}
+    check_options(batch_size=batch_size, workers=workers, min_score=min_score, attempts=attempts, **judging)
     part = None if shard is None else Shard.parse(shard)
     is_named = isinstance(model, str | os.PathLike)
     if not is_named and (workers is not None or ray_address is not None or load_options):
@@ -112,21 +99,54 @@ def render_batch(
         if ray_address is not None:
             stack.enter_context(cluster.connected(ray_address))
         setup, origin = _identified(setup, {"cache": cache, "metadata": metadata}, ray_address, resumed_dtypes)
+        criteria = None
+        if judge is not None:
+            device = judge_device or _device_of(setup)
+            identified = _identified_judge(JudgeSetup(judge, ask, device), checked, workers, ray_address)
+            setup = replace(setup, judge=identified)
+            criteria = Criteria(str(identified.digest), min_score, attempts)
         store = Folder(target, part)
         stack.enter_context(store.locked())
-        manifest = Manifest(store, origin, checked, overwrite=overwrite)
-        own_jobs = part.select(manifest.jobs) if part else manifest.jobs
-        pending = manifest.plan(own_jobs)
+        manifest = Manifest(store, origin, checked, criteria, overwrite=overwrite)
+        unfinished = manifest.plan()
         setup = replace(setup, adapter_digests=manifest.adapter_digests)
-        # Group before removing the finished jobs, so that a resumed run forms the same batches.
-        groups = [[job for job in group if job.name in pending] for group in group_jobs(own_jobs, batch_size)]
-        outcomes = _outcomes(setup, list(filter(None, groups)), workers, ray_address)
-        with closing(outcomes), manifest.published():
-            failed = _record_all(manifest, outcomes, progress, done=len(own_jobs) - len(pending), total=len(own_jobs))
+        # Finished jobs are grouped too, so that a resumed run forms the same batches.
+        queue = _Queue(manifest, group_jobs(manifest.own_jobs, batch_size))
+        outcomes = _outcomes(setup, queue.waiting, workers, ray_address)
+        with closing(outcomes), manifest.records.published():
+            failed = _report_all(manifest, queue.record_all(outcomes), progress, remaining=len(unfinished))
             pruned = manifest.prune() if prune else []
-    rendered = [target / job.name for job in own_jobs if job.name in pending and job.name not in failed]
-    skipped = [target / job.name for job in own_jobs if job.name not in pending]
-    return BatchReport(target, rendered, skipped, failed, pruned or [], pruning_waits=pruned is None)
+        report = read_report(target, manifest.own_jobs, queue.rendered, failed)
+    return replace(report, pruned=pruned or [], pruning_waits=pruned is None)
+
+
+class _Queue:
+    """Each group has one task at a time. The next goes to the front, so a group is settled soon after it starts."""
+
+    def __init__(self, manifest: Manifest, groups: list[list[Job]]) -> None:
+        self.manifest = manifest
+        self.waiting: deque[Task] = deque()
+        self.rendered: set[str] = set()  # the jobs that have a sample from this run
+        self._awaited: dict[str, list[Job]] = {}  # the group of each job that is in a task
+        for group in reversed(groups):
+            self._add_next_task(group)
+
+    def record_all(self, outcomes: Iterable[list[Outcome]]) -> Iterator[tuple[Job, Entry]]:
+        """Yields the jobs that end. A task is recorded first, so an error in `progress` loses no work."""
+        for of_task in filter(None, outcomes):
+            entries = [(outcome.job, self.manifest.record(outcome)) for outcome in of_task]
+            self.rendered.update(outcome.job.name for outcome in of_task if outcome.files)
+            for outcome in of_task:
+                group = self._awaited.pop(outcome.job.name)
+            if not any(job.name in self._awaited for job in group):  # A task that was halved ends in parts.
+                self._add_next_task(group)
+            self.manifest.records.publish_if_due()
+            yield from ((job, entry) for job, entry in entries if entry is not None)
+
+    def _add_next_task(self, group: list[Job]) -> None:
+        if task := self.manifest.next_task(group):
+            self.waiting.appendleft(task)
+            self._awaited |= dict.fromkeys((job.name for job in task.jobs), group)
 
 
 def _identified(
@@ -149,32 +169,56 @@ def _identified(
     return replace(setup, weights_digest=weights["digest"]), Origin(keyed, weights, identity.names, version_1)
 
 
+def _device_of(setup: Setup) -> str | None:
+    """None if the model's device is left to each machine."""
+    device = setup.load_options.get("device_map") if isinstance(setup.model, str) else setup.model.device
+    return None if device in (None, "auto") else str(device)
+
+
+def _identified_judge(judge: JudgeSetup, jobs: list[Job], workers: int | None, ray_address: str | None) -> JudgeSetup:
+    """Binds the setup to its digest. On Ray it stays a name, by which each worker loads its own."""
+    if ray_address is not None and isinstance(judge.judge, str):
+        return replace(judge, digest=cluster.on_cluster(partial(replace(judge, device="cpu").identify, jobs)))
+    if workers is not None:
+        return replace(judge, digest=replace(judge, device="cpu").identify(jobs))
+    loaded = judge.loaded()
+    return replace(loaded, digest=loaded.identify(jobs))
+
+
 def _outcomes(
-    setup: Setup, groups: list[list[Job]], workers: int | None, ray_address: str | None
+    setup: Setup, waiting: deque[Task], workers: int | None, ray_address: str | None
 ) -> Generator[list[Outcome], None, None]:
-    if not groups:
+    if not waiting:
         return  # without loading the model
     if workers is None and ray_address is None:
-        replica = Replica(setup)
-        with closing(replica.adapters):
-            yield from replica.render_all(groups)
+        with closing(Replica(setup, will_render=any_renders(waiting))) as replica:
+            yield from replica.run_all(waiting)
     else:
-        yield from cluster.render_on_ray(setup, groups, workers)
+        yield from cluster.run_on_ray(setup, waiting, workers)
 
 
-def _record_all(
-    manifest: Manifest, outcomes: Iterable[list[Outcome]], progress: Any, done: int, total: int
+def _report_all(
+    manifest: Manifest, ended: Iterable[tuple[Job, Entry]], progress: Any, remaining: int
 ) -> dict[str, str]:
-    """Returns the failures. A group is recorded before it is reported, so an error in `progress` loses no work."""
-    failed = {}
-    with tqdm(total=total, initial=done, unit="job", smoothing=0.05, disable=callable(progress) or not progress) as bar:
-        for group in outcomes:
-            for job, files, _, error in manifest.record(group):
-                done += 1
-                if error is not None:
-                    failed[job.name] = f"{job.place}: {error}"
-                    bar.set_postfix(failed=len(failed), refresh=False)
-                bar.update()
-                if callable(progress):
-                    progress(JobResult(job, [manifest.folder.path / name for name in files], error, done, total))
+    """Returns the failures."""
+    failed, rejected = {}, 0
+    total = len(manifest.own_jobs)
+    earlier = total - remaining
+    is_hidden = callable(progress) or not progress
+    with tqdm(total=total, initial=earlier, unit="job", smoothing=0.05, disable=is_hidden) as bar:
+        for done, (job, entry) in enumerate(ended, earlier + 1):
+            result = JobResult(job, [], entry.get("error"), done, total)
+            if result.error is not None:
+                failed[job.name] = f"{job.place}: {result.error}"
+            elif entry["status"] == "rejected":
+                rejected += 1
+                result = replace(result, is_rejected=True)
+            else:
+                files = [manifest.folder.path / name for name in entry["bytes"]]
+                result = replace(result, files=files, score=entry.get("score"))
+            if failed or rejected:
+                bar.set_postfix(failed=len(failed), rejected=rejected, refresh=False)
+            bar.update()
+            if callable(progress):
+                progress(result)
     return failed

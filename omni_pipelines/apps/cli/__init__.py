@@ -16,6 +16,7 @@ from omni_pipelines.apps.cli.demo import Demo
 from omni_pipelines.apps.cli.export import Export
 from omni_pipelines.apps.cli.generate import Generate
 from omni_pipelines.apps.cli.info import Info
+from omni_pipelines.apps.cli.reject import Reject
 from omni_pipelines.apps.cli.serve import Serve
 from omni_pipelines.apps.cli.train import Train
 from omni_pipelines.apps.cli.tune_cache import TuneCache
@@ -23,7 +24,7 @@ from omni_pipelines.apps.cli.tune_cache import TuneCache
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.cli(
-        Generate | Batch | Export | Demo | Serve | Comfyui | Train | Chat | Info | Check | TuneCache,
+        Generate | Batch | Reject | Export | Demo | Serve | Comfyui | Train | Chat | Info | Check | TuneCache,
         prog="omni",
         description="Run NVIDIA's Cosmos3 models.",
         args=arguments,

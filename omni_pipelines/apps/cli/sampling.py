@@ -15,9 +15,11 @@ _FLAG_OF |= dict.fromkeys(("num_images_per_prompt", "num_videos_per_prompt"), "c
 
 
 @dataclass(kw_only=True)
-class SamplingFlags(SettingFlags, LoadingFlags):
+class CallFlags:
     negative_prompt: str | None = None
+    """What guidance steers away from, in place of the recipe's or the checkpoint's own."""
     negative_prompt_file: Path | None = None
+    """Read the negative prompt from this file."""
     count: int = 1
     """Samples for each prompt."""
     upsample: bool = False
@@ -29,6 +31,9 @@ class SamplingFlags(SettingFlags, LoadingFlags):
     metadata: bool = True
     """Keep the prompt and settings inside the file."""
 
+
+@dataclass(kw_only=True)
+class SamplingFlags(CallFlags, SettingFlags, LoadingFlags):
     def arguments(self) -> dict[str, Any]:
         """The flags that were given, under the pipelines' names."""
         arguments = given_settings(self)

@@ -34,6 +34,17 @@ def _flag_field(flag: str, name: str) -> tuple[str, Any, Any]:
     return flag, Annotated[kind, tyro.conf.arg(help=setting.help)], field(default=default)
 
 
+def flags_first_used_by(mode: str) -> Any:
+    """A dataclass of the flags that no earlier one of the `MODES` has."""
+    own = [(flag, name) for flag, name in SETTING_OF.items() if _first_mode_with(name) == mode]
+    fields = [_flag_field(*pair) for pair in own]
+    return make_dataclass(f"{mode.title()}Flags", fields, kw_only=True)
+
+
+def _first_mode_with(name: str) -> str:
+    return next(mode for mode, request in MODES.items() if name in request.settings())
+
+
 SettingFlags: Any = make_dataclass("SettingFlags", [_flag_field(*pair) for pair in SETTING_OF.items()], kw_only=True)
 
 

@@ -1,5 +1,6 @@
 import hashlib
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,11 +9,16 @@ from PIL import Image
 
 from omni_pipelines import load_jobs, read_metadata
 from omni_pipelines.apps.batch.replica import Replica, Setup
+from omni_pipelines.apps.batch.tasks import Task
 from tests.helpers.batches import (
     A,
     B,
     C,
 )
+
+
+def tasks(*groups):
+    return deque(Task(load_jobs(group)) for group in groups)
 
 
 def test_a_replica_refuses_other_weights_than_the_manifests():
@@ -25,7 +31,7 @@ def test_an_input_that_travels_to_a_replica_keeps_its_name_and_digest(ours, tmp_
     Image.new("RGB", (32, 32), "red").save(photo)
     jobs, data = load_jobs(A | {"image": photo, "strength": 1}), photo.read_bytes()
     photo.unlink()
-    (outcome,) = Replica(Setup(ours("nano"), {}, None, True)).render(jobs, {str(photo): data})
+    (outcome,) = Replica(Setup(ours("nano"), {}, None, True)).run(Task(jobs), {str(photo): data})
     photo.write_bytes(outcome.files["a.png"])
     record = read_metadata(photo)
     assert record["settings"]["image"] == "photo.png"
@@ -38,12 +44,12 @@ def test_a_group_renders_alone_whoever_asks_for_the_next(pipe):
     groups = [load_jobs(job | {"steps": 20}) for job in (A, B, C)]
     pipe.transformer.register_forward_pre_hook(lambda _, arguments: branches.append(len(arguments[0])))
     with ThreadPoolExecutor(3) as pool:
-        assert all(outcome.files for (outcome,) in pool.map(lambda group: replica.render(group, {}), groups))
+        assert all(outcome.files for (outcome,) in pool.map(lambda group: replica.run(Task(group), {}), groups))
     assert len(branches) == 3 * 20
 
 
 def test_leaving_early_stops_the_group_that_renders(pipe):
-    outcomes = Replica(Setup(pipe, {}, None, True)).render_all([load_jobs(A), load_jobs(B | {"steps": 1000})])
+    outcomes = Replica(Setup(pipe, {}, None, True)).run_all(tasks(A, B | {"steps": 1000}))
     forward_passes = []
     pipe.transformer.register_forward_pre_hook(lambda *_: forward_passes.append(1))
     next(filter(None, outcomes))
@@ -64,6 +70,6 @@ def test_a_call_that_ran_out_of_memory_lets_go_of_its_tensors_before_the_next(pi
         raise torch.OutOfMemoryError
 
     pipe.transformer.register_forward_pre_hook(run_out_once)
-    groups = Replica(Setup(pipe, {}, None, True)).render_all([load_jobs([A, B])])
+    groups = Replica(Setup(pipe, {}, None, True)).run_all(tasks([A, B]))
     assert [outcome.error for outcomes in groups for outcome in outcomes] == [None, None]
     assert was_alive == [False, False]

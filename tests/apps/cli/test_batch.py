@@ -1,6 +1,11 @@
+import re
 from pathlib import Path
 
+import pytest
+
 from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.cli.sampling import SamplingFlags
+from tests.helpers.batches import indexed
 
 
 def test_errors_name_flags_but_leave_columns_and_the_users_text_alone(capsys):
@@ -20,3 +25,29 @@ def test_a_file_in_the_way_names_the_flag(capsys):
     last_line = capsys.readouterr().err.splitlines()[-1]
     assert last_line.startswith("omni: `prune`/index.html exists")
     assert last_line.endswith("with --overwrite.")
+
+
+def test_every_flag_has_a_help_text_in_a_group(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "129")
+    with pytest.raises(SystemExit):
+        main(["batch", "--help"])
+    groups = capsys.readouterr().out.split("╭")
+    assert all(len(re.findall(r"^│ -", group, re.M)) <= 20 for group in groups)
+    text = " ".join("".join(groups).replace("│", "").split())
+    assert not re.findall(r"(?:--[\w-]+|[A-Z]{3,}|\}) \((?:default|repeatable)", text)
+    assert all(f"--{name.replace('_', '-')}" in text for name in SamplingFlags.__dataclass_fields__)
+
+
+def test_mini_judge_curates_a_batch(capsys):
+    Path("jobs.csv").write_text("name,prompt,kind\nright,a red cube,x\nwrong,a blue cone,x\n")
+    command = ["batch", "jobs.csv", "-o", "out", "--steps", "4", "--judge", "mini-judge", "--min-score"]
+    assert main([*command, "0.6", "--attempts", "3"]) == 0
+    assert min(indexed(Path("out")).values()) >= 0.6
+    assert main([*command, "2"]) == 0
+    assert "kind=x  0 of 2" in capsys.readouterr().out
+
+
+def test_a_dry_run_checks_the_flags_for_judging(capsys):
+    Path("jobs.txt").write_text("a cube")
+    assert main(["batch", "jobs.txt", "--dry-run", "--min-score", "0.5"]) == 1
+    assert capsys.readouterr().err == "omni: --min-score needs a --judge.\n"

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from omni_pipelines.apps.batch.shards import Shard
-from omni_pipelines.apps.batch.store.log import MANIFEST
+from omni_pipelines.apps.batch.store.log import HAS_SAMPLE, MANIFEST
 from omni_pipelines.media.files import digest_of, file_digest, require_writable, staged, unused_kept_path
 
 _HASH_LENGTH = 16
@@ -51,10 +51,10 @@ class Folder:
         return (self.path / name).exists()
 
     def is_whole(self, entry: Mapping[str, Any]) -> bool:
-        """Whether the job is done, and all its files have their recorded sizes."""
+        """Whether the job has a sample, and all its files have their recorded sizes."""
         with suppress(OSError, KeyError):
             sizes = entry["bytes"].items()
-            if entry["status"] == "done":
+            if entry["status"] in HAS_SAMPLE:
                 return all((self.path / name).stat().st_size == size for name, size in sizes)
         return False
 
@@ -66,9 +66,30 @@ class Folder:
         recorded = entry.get("hashes", {}).get(name)
         return self.has_written_size(name, entry) and file_digest(self.path / name)[:_HASH_LENGTH] == recorded
 
+    def may_be_as_written(self, name: str, entry: Mapping[str, Any]) -> bool:
+        """The first release recorded no hashes, so its files are known only by their sizes."""
+        return self.is_as_written(name, entry) if entry.get("hashes") else self.has_written_size(name, entry)
+
     def leads_outside(self, name: str) -> bool:
         """A class folder may be a link to somewhere else."""
         return "/" in name and not (self.path / name).parent.resolve().is_relative_to(self.path.resolve())
+
+    def require_inside(self, name: str) -> None:
+        if self.leads_outside(name):
+            raise ValueError(f"The name {name!r} leads out of {self.path}, through a link.")
+
+    def make_room_for(self, name: str) -> None:
+        self.require_inside(name)
+        with explained(self.path / name):
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            if self.has(name):
+                self.keep(name)
+
+    def move(self, name: str, destination: str) -> None:
+        self.require_inside(name)
+        self.make_room_for(destination)
+        with explained(self.path / destination):
+            (self.path / name).replace(self.path / destination)
 
     def keep(self, name: str, as_name: str | None = None) -> None:
         (self.path / name).replace(unused_kept_path(self.path, as_name or name))

@@ -46,16 +46,17 @@ class Index:
     def lines(self, done: Sequence[str]) -> Iterator[bytes]:
         """A row for each of these files, with the user's corrections, and then the user's own lines."""
         names = [name for name in done if not self._was_deleted(name)]
+        is_scored = any("score" in self._entries.get(name) for name in names)
         kinds: dict[str, set[tuple[tuple[str, ...], str]]] = {}
         for name in names:
-            for column, value in _labels_of(self._entries.get(name)).items():
+            for column, value in _labels_of(self._entries.get(name), is_scored).items():
                 kinds.setdefault(column, set()).update(_kinds_in(value))
         # Arrow gives a column one type, so labels whose types differ are written as text.
         mixed = [column for column, found in kinds.items() if len({place for place, _ in found}) < len(found)]
 
         for name in names:
-            values = _row_of(self._entries.get(name))
-            row = {column: values.get(column) for column in ("file_name", "prompt", "seed", *kinds)}
+            row = dict.fromkeys(("file_name", "prompt", "seed", *(["score"] if is_scored else []), *kinds))
+            row |= _row_of(self._entries.get(name), is_scored)
             row |= {column: _as_text(row[column]) for column in mixed}
             if name in self.corrections:  # The user's letters stay readable, as they were typed.
                 text = json.dumps(row | self.corrections[name].values, ensure_ascii=False)
@@ -77,7 +78,9 @@ class Index:
         assert isinstance(name, str)
         self._present.add(name)
         self._has_own_row |= row.keys() >= _OWN_COLUMNS
-        if values := _corrected_values(row, [_row_of(entry) for entry in history]):
+        # A label named `score` gives way to the judge's, as soon as any file has one.
+        written = [_row_of(entry, "score" in entry or "score_label" in row) for entry in history]
+        if values := _corrected_values(row, written):
             self.corrections[name] = _Correction(values, line)
 
     def _was_deleted(self, name: str) -> bool:
@@ -99,22 +102,24 @@ def _corrected_values(row: dict[str, Any], written: list[dict[str, Any]]) -> dic
     return {column: row.get(column) for column in columns if not is_as_written(column)}
 
 
-def _row_of(entry: Entry) -> dict[str, Any]:
+def _row_of(entry: Entry, is_scored: bool) -> dict[str, Any]:
     own = {"file_name": entry["file"], "prompt": entry["settings"].get("prompt"), "seed": entry.get("seed")}
-    return own | _labels_of(entry)
+    if is_scored:
+        own["score"] = entry.get("score")
+    return own | _labels_of(entry, is_scored)
 
 
-def _labels_of(entry: Entry) -> dict[str, Any]:
-    return {_column_name(name): value for name, value in entry.get("labels", {}).items()}
+def _labels_of(entry: Entry, is_scored: bool) -> dict[str, Any]:
+    return {_column_name(name, is_scored): value for name, value in entry.get("labels", {}).items()}
 
 
 def _as_text(value: Any) -> str | None:
     return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 
-def _column_name(label: str) -> str:
-    """`datasets` takes a column with such a name for a path to load."""
-    return f"{label}_label" if label.endswith(("file_name", "file_names")) else label
+def _column_name(label: str, is_scored: bool) -> str:
+    is_path = label.endswith(("file_name", "file_names"))  # as `datasets` takes it, which would load that path
+    return f"{label}_label" if is_path or (is_scored and label == "score") else label
 
 
 def _kinds_in(value: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:

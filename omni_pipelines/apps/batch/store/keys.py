@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from omni_pipelines import adapter_digest
 from omni_pipelines.apps.batch.jobs.input_files import map_adapters, map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job, first_seed_of
+from omni_pipelines.apps.batch.store.attempts import first_seed
 from omni_pipelines.apps.batch.store.migrate import Version1
 from omni_pipelines.media.files import file_digest, file_version, json_digest
 from omni_pipelines.media.weights import weights_digest
@@ -63,6 +64,10 @@ class JobKeys:
             return self.origin.version_1.is_current(entry, job.pipeline, self._by_content(job, entry))
         return self.origin.has_weights_of(entry) and entry.get("key") == self.of(job, entry)
 
+    def input_digests(self, job: Job) -> dict[str, str]:
+        """By argument or control. They tell inputs of the same name apart, without naming their folders."""
+        return {name: self._content_of(path)[:16] for name, path in input_paths(job.arguments).items()}
+
     def changed_input(self, job: Job) -> str | None:
         """An input that was written to after the job's key was made, so that the job may have read other content."""
         paths = input_paths(job.arguments).values()
@@ -85,9 +90,11 @@ class JobKeys:
 
 def _with_kept_seed(entry: Mapping[str, Any], job: Job) -> dict[str, Any]:
     """Equal rows count their seeds up. A file keeps its seed when a row above its own is added or removed."""
-    seed = entry.get("seed")
-    is_default = isinstance(seed, int) and 0 <= seed - first_seed_of(job.arguments["prompt"]) < limit("jobs")
-    return job.arguments | {"seed": seed} if job.has_default_seed and is_default else job.arguments
+    if not (job.has_default_seed and isinstance(entry.get("seed"), int)):
+        return job.arguments
+    seed = first_seed(entry)
+    is_default = 0 <= seed - first_seed_of(job.arguments["prompt"]) < limit("jobs")
+    return job.arguments | {"seed": seed} if is_default else job.arguments
 
 
 def _upsampler_by_content(name: str) -> str:

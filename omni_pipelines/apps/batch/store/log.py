@@ -15,6 +15,7 @@ from omni_pipelines.spec.limits import parse_json
 
 MANIFEST_VERSION = 2
 LISTED = "listed"  # marks the lines of the manifest whose files `metadata.jsonl` was given a row for
+HAS_SAMPLE = ("done", "unscored")  # the statuses of an entry whose files lie under their own names
 MANIFEST = "manifest.jsonl"
 SHARD_LOGS = "manifest.shard-*.jsonl"
 _PARTS = ("transformer", "vae")
@@ -22,10 +23,13 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _ENTRY_START = b'{"omni_batch"'
 _REQUIRED_FIELDS = {"file": str, "status": str, "settings": dict}
 _OPTIONAL_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("bytes", "hashes", "labels", "weights", "lora", "version_1"), dict),
-    **dict.fromkeys(("model", "error"), str),
-    "time": int | float,
+    **dict.fromkeys(("bytes", "hashes", "labels", "weights", "lora", "inputs", "version_1"), dict),
+    **dict.fromkeys(("model", "error", "judge"), str),
+    **dict.fromkeys(("time", "score"), int | float),
+    "attempt": int,
+    "rejected": list,
 }
+_REQUIRED_OF_REJECTED = {"attempt": int, "seed": int, "settings": dict, "bytes": dict}
 
 Entry = dict[str, Any]
 
@@ -63,6 +67,10 @@ class Entries(ExitStack):
         """It is empty if there is none."""
         return _read(self._places[name]) if name in self._places else {}
 
+    def log_of(self, name: str) -> str:
+        """The name of the log that holds this file's entry."""
+        return Path(self._places[name].log.name).name
+
     def finished(self, name: str) -> list[Entry]:
         """Every entry that says this file is done, older ones too. Compacting the logs leaves only the newest."""
         if name not in self._places:
@@ -87,6 +95,8 @@ class Entries(ExitStack):
         # Within one log the last line counts, whatever a clock did. Between logs the time decides.
         is_newer = rival.log is place.log or place.time >= rival.time
         self._places[name], older = (place, rival) if is_newer else (rival, place)
+        if is_newer and not place.is_done:  # Its row was taken out by us, and not by the user.
+            self.listed.discard(name)
         if older.is_done:
             self._superseded.setdefault(name, []).append(older)
 
@@ -94,7 +104,8 @@ class Entries(ExitStack):
 def recorded_dtypes(folder: Path, names: Iterable[str]) -> dict[str, str] | None:
     """The dtypes of the transformer and the VAE that made the newest of these files."""
     with Entries(folder) as entries:
-        done = (entry for entry in map(entries.get, names) if entry.get("status") == "done")
+        found = map(entries.get, names)
+        done = (entry for entry in found if entry.get("status") in HAS_SAMPLE or entry.get("rejected"))
         newest: Entry = max(done, key=lambda entry: entry.get("time", 0), default={})
     dtypes = newest.get("weights", {}).get("dtype")
     if "version_1" in newest:
@@ -128,8 +139,14 @@ def _parsed(line: bytes, path: Path, number: int) -> Entry | None:
 
 
 def _is_well_formed(entry: Mapping[str, Any]) -> bool:
-    if not all(isinstance(entry.get(name), kind) for name, kind in _REQUIRED_FIELDS.items()):
+    if not (_has_fields(entry, _REQUIRED_FIELDS) and stays_inside(entry["file"])):
         return False
-    if not all(isinstance(entry[name], kind) for name, kind in _OPTIONAL_FIELDS.items() if name in entry):
+    return all(_has_fields(sample, _REQUIRED_OF_REJECTED) for sample in entry.get("rejected", ()))
+
+
+def _has_fields(record: Any, required: Mapping[str, type]) -> bool:
+    if not (isinstance(record, dict) and all(isinstance(record.get(name), kind) for name, kind in required.items())):
         return False
-    return all(map(stays_inside, {entry["file"], *entry.get("bytes", ())}))
+    if not all(isinstance(record[name], kind) for name, kind in _OPTIONAL_FIELDS.items() if name in record):
+        return False
+    return all(map(stays_inside, record.get("bytes", ())))

@@ -92,7 +92,7 @@ def test_a_correction_is_set_aside_when_its_image_is_replaced(run, out):
 
 def test_a_row_that_a_killed_run_left_outdated_is_no_correction(run, out):
     run(A)
-    with mock.patch("omni_pipelines.apps.batch.store.manifest.Manifest.publish"):
+    with mock.patch("omni_pipelines.apps.batch.store.records.Records.publish"):
         run(A | {"prompt": "a cone"})
     run(A | {"prompt": "a cone"})
     assert rows_of(out / "metadata.jsonl")[0]["prompt"] == "a cone"

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from omni_pipelines import read_metadata, render_batch
+from omni_pipelines import load_jobs, read_metadata, render_batch
 from omni_pipelines.apps.cli import fitting, main
 from tests.helpers.adapters import random_adapter
 from tests.helpers.batches import (
@@ -114,3 +114,11 @@ def test_no_name_leads_out_of_the_folder(nano, tmp_path):
     (tmp_path / "out/manifest.jsonl").write_text(json.dumps(entry))
     with pytest.raises(ValueError, match="not from a batch"):
         render_batch({"prompt": "a"}, tmp_path / "out", nano, prune=True)
+
+
+def test_each_does_not_take_its_own_results_as_sources(run, out, tmp_path):
+    Image.new("RGB", (32, 32)).save(tmp_path / "photo.png")
+    job = {"prompt": "a cube", "strength": 1, "steps": 1}
+    assert run(load_jobs(job, each=f"{tmp_path}/**/*.png"))
+    with pytest.raises(ValueError, match="made itself"):
+        run(load_jobs(job, each=f"{tmp_path}/**/*.png"))

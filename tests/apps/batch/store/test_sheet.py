@@ -13,7 +13,7 @@ from tests.helpers.browser import chromium
 
 
 def test_progress_is_called_after_each_job_and_the_sheet_keeps_up(nano, tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_pipelines.apps.batch.store.manifest._PUBLISHING_SHARE", 1)
+    monkeypatch.setattr("omni_pipelines.apps.batch.store.records._PUBLISHING_SHARE", 1)
     seen = []
 
     def note(result):
