@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from omni_pipelines.apps.batch.replica import Replica, Setup
-from omni_pipelines.apps.batch.tasks import Outcome, Task, any_renders
+from omni_pipelines.apps.batch.tasks import Outcome, Task
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 
@@ -29,7 +29,9 @@ LOCAL_ENVIRONMENT = {
 class _Worker:
     def load(self, setup: Setup, environment: Mapping[str, str | None], will_render: bool) -> None:
         _set_environment(environment)  # Restore the user's proxy settings, which downloads need.
-        self.replica = Replica(setup, will_render=will_render)
+        self.replica = Replica(setup)
+        if will_render:
+            self.replica.loaded_model()
 
     def render(self, task: Task, files: dict[str, bytes]) -> list[Outcome]:
         return self.replica.run(task, files)
@@ -41,7 +43,8 @@ def run_on_ray(setup: Setup, waiting: deque[Task], workers: int | None) -> Itera
         on_cpu = str(setup.load_options.get("device_map")) == "cpu"
         count, resources = _replicas(ray, workers, on_cpu=on_cpu)
         actor_class = ray.remote(max_concurrency=DEPTH, **resources)(_Worker)
-        pool = _Pool(ray, actor_class, (setup, environment, any_renders(waiting)), waiting)
+        will_render = not all(task.samples for task in waiting)
+        pool = _Pool(ray, actor_class, (setup, environment, will_render), waiting)
         try:
             yield from pool.run(min(count, len(waiting)))
         finally:

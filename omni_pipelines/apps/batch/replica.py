@@ -19,7 +19,7 @@ from omni_pipelines.apps.batch.adapters import JobAdapters
 from omni_pipelines.apps.batch.groups import varying_arguments
 from omni_pipelines.apps.batch.jobs.input_files import map_inputs
 from omni_pipelines.apps.batch.jobs.job import Job
-from omni_pipelines.apps.batch.judge import JudgeSetup, scores_of
+from omni_pipelines.apps.batch.judge import JudgeSetup, require_judgeable_jobs, scores_of
 from omni_pipelines.apps.batch.tasks import Outcome, Task
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.public_names import bare_name
@@ -41,9 +41,9 @@ class Setup:
 
 
 class Replica:
-    """Without `will_render`, the model is loaded only if a sample turns out to need a retry."""
+    """The model is loaded when it is first needed, so scoring a finished batch does without it."""
 
-    def __init__(self, setup: Setup, *, will_render: bool = True) -> None:
+    def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.model: Any = None
         self.adapters: Any = None  # the jobs' own
@@ -51,15 +51,21 @@ class Replica:
         self.fits: dict[Workload | None, int] = {}  # by a sample's workload, the largest batch still worth trying
         # Two groups at once would share forward passes by chance, and a resumed batch could then round differently.
         self.one_at_a_time = threading.Lock()
-        self.judge = None if setup.judge is None else setup.judge.function(self._loaded_model)
-        if will_render:
-            self._loaded_model()
+        self.judge = None if setup.judge is None else setup.judge.load(self.loaded_model)
+
+    def loaded_model(self) -> Any:
+        if self.model is None:
+            self.model = _load(self.setup)
+            self.adapters = JobAdapters(self.model, self.setup.adapter_digests)
+        return self.model
 
     def run_all(self, waiting: deque[Task]) -> Iterator[list[Outcome]]:
         """Works until `waiting` is empty. The caller may add to it after each list of outcomes.
 
         A group is encoded while the next renders. A task that fails is halved, down to the job at fault.
         """
+        if self.judge is not None:
+            require_judgeable_jobs(self.judge, [job for task in waiting for job in task.jobs])
         finished: list[tuple[Job, Any]] = []  # each with its output, or the reason why it has none
         while waiting or finished:
             if not waiting:
@@ -87,12 +93,6 @@ class Replica:
     def close(self) -> None:
         if self.adapters is not None:
             self.adapters.close()
-
-    def _loaded_model(self) -> Any:
-        if self.model is None:
-            self.model = _load(self.setup)
-            self.adapters = JobAdapters(self.model, self.setup.adapter_digests)
-        return self.model
 
     def _render(
         self, waiting: deque[Task], earlier: list[tuple[Job, Any]]
@@ -140,7 +140,7 @@ class Replica:
 
     def _submit(self, group: list[Job]) -> tuple[Future[Any], Workload | None]:
         """The group's call, and the workload of one of its samples if it could be planned."""
-        self._loaded_model()  # An error here is no job's fault, and ends the run.
+        self.loaded_model()  # An error here is no job's fault, and ends the run.
         arguments = dict(group[0].arguments)
         if "step_cache" in parameters_of(group[0].pipeline):
             arguments["step_cache"] = self.setup.step_cache

@@ -27,8 +27,9 @@ from omni_pipelines.apps.batch.store.keys import Origin
 from omni_pipelines.apps.batch.store.log import Entry, recorded_dtypes
 from omni_pipelines.apps.batch.store.manifest import Manifest
 from omni_pipelines.apps.batch.store.migrate import Version1
-from omni_pipelines.apps.batch.tasks import Outcome, Task, any_renders
+from omni_pipelines.apps.batch.tasks import Outcome, Task
 from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model
+from omni_pipelines.judging.identity import identify_judge
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.judges import JudgeFunction
@@ -101,10 +102,8 @@ def render_batch(
         setup, origin = _identified(setup, {"cache": cache, "metadata": metadata}, ray_address, resumed_dtypes)
         criteria = None
         if judge is not None:
-            device = judge_device or _device_of(setup)
-            identified = _identified_judge(JudgeSetup(judge, ask, device), checked, workers, ray_address)
-            setup = replace(setup, judge=identified)
-            criteria = Criteria(str(identified.digest), min_score, attempts)
+            criteria = Criteria(_judge_digest(judge, ask, ray_address), min_score, attempts)
+            setup = replace(setup, judge=JudgeSetup(judge, ask, judge_device or _device_of(setup), criteria.judge))
         store = Folder(target, part)
         stack.enter_context(store.locked())
         manifest = Manifest(store, origin, checked, criteria, overwrite=overwrite)
@@ -175,14 +174,12 @@ def _device_of(setup: Setup) -> str | None:
     return None if device in (None, "auto") else str(device)
 
 
-def _identified_judge(judge: JudgeSetup, jobs: list[Job], workers: int | None, ray_address: str | None) -> JudgeSetup:
-    """Binds the setup to its digest. On Ray it stays a name, by which each worker loads its own."""
-    if ray_address is not None and isinstance(judge.judge, str):
-        return replace(judge, digest=cluster.on_cluster(partial(replace(judge, device="cpu").identify, jobs)))
-    if workers is not None:
-        return replace(judge, digest=replace(judge, device="cpu").identify(jobs))
-    loaded = judge.loaded()
-    return replace(loaded, digest=loaded.identify(jobs))
+def _judge_digest(judge: str | JudgeFunction, ask: str | Sequence[str] | None, ray_address: str | None) -> str:
+    """A cluster has the judge that a name stands for, whereas this machine may not."""
+    identify = partial(identify_judge, judge, ask=ask)
+    is_remote = ray_address is not None and isinstance(judge, str)
+    identity = cluster.on_cluster(identify) if is_remote else identify()
+    return str(identity["digest"])
 
 
 def _outcomes(
@@ -191,7 +188,7 @@ def _outcomes(
     if not waiting:
         return  # without loading the model
     if workers is None and ray_address is None:
-        with closing(Replica(setup, will_render=any_renders(waiting))) as replica:
+        with closing(Replica(setup)) as replica:
             yield from replica.run_all(waiting)
     else:
         yield from cluster.run_on_ray(setup, waiting, workers)

@@ -1,6 +1,6 @@
 """What a replica is asked to do, and what it answers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from omni_pipelines.apps.batch.jobs.job import Job
@@ -39,7 +39,3 @@ class Task(NamedTuple):
             return {path for job in self.jobs for path in input_paths(job.arguments).values()}
         sources = {source_of(job.arguments) for job in self.jobs} - {None}
         return sources | {self.samples[job.name] for job in self.jobs}
-
-
-def any_renders(tasks: Iterable[Task]) -> bool:
-    return not all(task.samples for task in tasks)

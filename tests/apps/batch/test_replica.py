@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from omni_pipelines import load_jobs, read_metadata
+from omni_pipelines.apps.batch.judge import JudgeSetup
 from omni_pipelines.apps.batch.replica import Replica, Setup
 from omni_pipelines.apps.batch.tasks import Task
 from tests.helpers.batches import (
@@ -23,7 +24,12 @@ def tasks(*groups):
 
 def test_a_replica_refuses_other_weights_than_the_manifests():
     with pytest.raises(OSError, match="differ between its machines"):
-        Replica(Setup("mini", {}, None, True, weights_digest="0" * 64))
+        Replica(Setup("mini", {}, None, True, weights_digest="0" * 64)).loaded_model()
+
+
+def test_a_replica_refuses_another_judge_than_the_manifests():
+    with pytest.raises(OSError, match="differs between its machines"):
+        Replica(Setup("mini", {}, None, True, judge=JudgeSetup("mini-judge", None, None, "0" * 32)))
 
 
 def test_an_input_that_travels_to_a_replica_keeps_its_name_and_digest(ours, tmp_path):

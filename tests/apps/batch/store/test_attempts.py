@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omni_pipelines import ArgumentError, Cosmos3Pipeline, read_metadata, render_batch
+from omni_pipelines import ArgumentError, Cosmos3Pipeline, Judge, read_metadata, render_batch
 from omni_pipelines.apps.batch.store.folder import Folder
 from omni_pipelines.apps.batch.store.records import Records
 from tests.helpers.batches import (
@@ -240,6 +240,16 @@ def test_a_video_is_judged_as_it_was_written_and_moves_with_its_actions(curate, 
     assert sorted(path.name for path in out.rglob("a.*") if path.parent == out) == ["a.actions.json", "a.mp4"]
 
 
+def test_an_llm_judges_by_name_as_it_does_when_called(seeing_folder, out):
+    folder, ask = seeing_folder("nano"), "Is it {colour}?"
+    for judge, name in ((seeing_folder("qwen3-vl"),) * 2, ("reasoner", Cosmos3Pipeline.from_pretrained(folder))):
+        report = render_batch([A, B], out, folder, judge=judge, ask=ask)
+        expected = Judge.from_pretrained(name, ask=ask)([out / "a.png", out / "b.png"], "", labels={"colour": "red"})
+        assert list(report.scores.values()) == pytest.approx(expected, abs=1e-5)
+        with pytest.raises(ArgumentError, match="no such label"):
+            render_batch([A, B], out, folder, judge=judge, ask="Is it {size}?")
+
+
 def test_a_label_named_score_gives_way_and_corrections_stay(run, curate, out):
     jobs = [A | {"label:score": "high"}, B | {"label:score": "low"}]
     run(jobs)
@@ -282,10 +292,9 @@ def test_rejected_jobs_outlive_other_job_files_until_they_are_pruned(curate, out
         ({"judge": corner, "ask": "physics"}, "given by name"),
         ({"judge": 3}, "should be a function"),
         ({"judge": "motion"}, "source"),
-        ({"judge": "reasoner", "ask": "Is it {size}?"}, "no such label"),
     ],
 )
-def test_wrong_options_are_refused_before_anything_is_written(run, out, options, message):
+def test_wrong_options_are_refused_before_anything_is_rendered(run, out, options, message):
     with pytest.raises(ArgumentError, match=message):
         run(A, **options)
-    assert not out.exists()
+    assert not files_in(out)
