@@ -6,12 +6,12 @@ KERNEL_SOURCES := $(wildcard kernels/omni_kernels/cpu/*.h kernels/omni_kernels/c
 
 # A GPU machine with no network has torch and its usual companions. `make gpu-wheels` gathers the rest for it.
 CARRIED := diffusers av tyro docstring-parser typeguard pydantic pydantic-core annotated-types typing-extensions \
-	typing-inspection requests urllib3 llguidance
-CARRIED_PURE := chardet charset-normalizer # Their pure-Python wheels are smaller, and keep the whole under 64 MiB.
+	typing-inspection requests urllib3 llguidance chardet charset-normalizer
 GPU_PYTHON_VERSION ?= 3.12
-WHEELS := $(wildcard .whl/*.whl)
+# Unpacked and compressed together, the wheels take two thirds of the room.
+PACKED := .whl/site.tar.xz
 SITE := build/gpu-site
-ifneq ($(and $(WHEELS),$(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') or '')")),)
+ifneq ($(and $(wildcard $(PACKED)),$(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') or '')")),)
 GPU_READY := $(SITE)/ready
 GPU_PYTHON := PYTHONPATH=$(SITE):.:kernels:models $(PYTHON)
 else
@@ -64,17 +64,17 @@ gpu-dry: $(GPU_READY)
 	$(GPU_PYTHON) -m benchmarks.gpu --dry $(ARGS)
 
 gpu-wheels:
-	rm -rf .whl
-	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --no-deps --only-binary=:all: \
-		--python-version $(GPU_PYTHON_VERSION) \
+	rm -rf .whl $(SITE)
+	$(PYTHON) -m pip install --quiet --target $(SITE) --no-compile --constraint constraints.txt --no-deps \
+		--only-binary=:all: --python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux_2_31_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		$(CARRIED)
-	$(PYTHON) -m pip download --quiet --dest .whl --constraint constraints.txt --no-deps --only-binary=:all: \
-		--platform any $(CARRIED_PURE)
+	mkdir .whl
+	$(PYTHON) -m tarfile --create $(PACKED) $(SITE)
 
-$(SITE)/ready: $(WHEELS)
+$(SITE)/ready: $(PACKED)
 	rm -rf $(SITE)
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(SITE) $(WHEELS)
+	$(PYTHON) -m tarfile --extract $(PACKED)
 	touch $@
 
 $(PEER_SITE)/ready: benchmarks/vllm_omni/requirements.txt | $(DEV)
