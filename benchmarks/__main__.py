@@ -18,6 +18,7 @@ from benchmarks.comparison import compare
 from benchmarks.floor import Measured, Rate
 from benchmarks.machine import describe_machine
 from benchmarks.models import TOKENIZER, Pair, build_vae, load_pair, quarter_checkpoint
+from benchmarks.playing import play_row
 from benchmarks.serving import serve_row
 from benchmarks.sharing import mixed_row, threads_row
 from benchmarks.step_plans import plan_row
@@ -25,7 +26,7 @@ from benchmarks.training import train_row
 from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES
 
-_ON_MINI = {"batch": batch_row, "threads": threads_row, "serve": serve_row, "plan": plan_row}
+_ON_MINI = {"batch": batch_row, "threads": threads_row, "serve": serve_row, "plan": plan_row, "world-play": play_row}
 ROWS = (*denoising.ROWS, *decoding.ROWS, *_ON_MINI, "edit", "mixed", "train", *worlds.ROWS, *text.ROWS, *qwen.ROWS)
 
 

@@ -18,7 +18,8 @@ _THUMBNAIL = 32
 class Sighting:
     colour: str
     shape: str | None  # None if it is like no solid
-    x: float
+    x: float  # the centre of its bounding box
+    y: float
 
     @property
     def place(self) -> str:
@@ -34,8 +35,8 @@ def _paint(image: Tensor) -> Tensor:
     return torch.where(vivid, torch.einsum("kc,chw->khw", hues, image - darkest).argmax(0), -1)
 
 
-def _blobs(image: Tensor) -> list[tuple[str, float, Tensor]]:
-    """Colour, centre column and a thumbnail [outline, shading] of each run of columns that holds a solid."""
+def _blobs(image: Tensor) -> list[tuple[str, tuple[float, float], Tensor]]:
+    """Colour, centre and a thumbnail [outline, shading] of each run of columns that holds a solid."""
     paint, blobs = _paint(image), []
     counts = torch.stack([(paint == index).sum(0) for index in range(len(COLOURS))])
     owners = torch.where(counts.amax(0) >= 2, counts.argmax(0), -1).tolist()
@@ -50,7 +51,9 @@ def _blobs(image: Tensor) -> list[tuple[str, float, Tensor]]:
         brightness = image[:, :, window].amax(0)
         planes = torch.stack([mask.float(), mask * brightness / brightness[mask].mean()])[:, rows]
         thumbnail = F.interpolate(planes[None], (_THUMBNAIL, _THUMBNAIL), mode="area")[0]
-        blobs.append((list(COLOURS)[index], (columns[0] + columns[-1] + 1) / 2, thumbnail))
+        top, *_, bottom = rows.nonzero()[:, 0].tolist()
+        centre = (columns[0] + columns[-1] + 1) / 2, (top + bottom + 1) / 2
+        blobs.append((list(COLOURS)[index], centre, thumbnail))
     return blobs
 
 
@@ -64,11 +67,17 @@ def _models() -> list[tuple[str, Tensor]]:
 def look(image: Tensor) -> list[Sighting]:
     """The solids in an image ([3, height, width] in 0..1), from left to right."""
     sightings = []
-    for colour, x, thumbnail in _blobs(image):
+    for colour, centre, thumbnail in _blobs(image):
         shape, model = min(_models(), key=lambda pair: float((pair[1] - thumbnail).square().sum()))
         overlap = torch.minimum(model[0], thumbnail[0]).sum() / torch.maximum(model[0], thumbnail[0]).sum()
-        sightings.append(Sighting(colour, shape if overlap >= MIN_OVERLAP else None, x))
+        sightings.append(Sighting(colour, shape if overlap >= MIN_OVERLAP else None, *centre))
     return sightings
+
+
+def locate(image: Tensor) -> tuple[float, float]:
+    """The x and y of an image's one solid. They are NaN if it has none, or several."""
+    centres = [centre for _, centre, _ in _blobs(image)]
+    return centres[0] if len(centres) == 1 else (torch.nan, torch.nan)
 
 
 def shows(image: Tensor, scene: Scene) -> bool:

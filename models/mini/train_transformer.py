@@ -12,11 +12,11 @@ from diffusers import AutoencoderKLWan, Cosmos3OmniTransformer
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 
-from mini.padded_forward import predict_velocity, read_text
+from mini.latents import CELLS, encode, patchify
+from mini.padded_forward import Frames, Prefix, predict_velocity, read_text, tokenize
 from mini.phrasing import Claims, add_metadata, describe, describe_nothing
-from mini.scenes import COLOURS, MOTIONS, PLACES, SHAPES, TABLES, TURNS, VIDEO_FRAMES, Scene, draw, moved, random_scene
+from mini.scenes import COLOURS, MOTIONS, PLACES, SHAPES, TABLES, TURNS, VIDEO_FRAMES, Scene, moved, random_scene
 from mini.training import fast_precision, fit
-from omni_models.vae.wan_layers import encode_frame
 
 CONFIG = {
     "hidden_size": 160,
@@ -89,24 +89,23 @@ class Student(nn.Module):
         nn.init.normal_(self.model.embed_tokens.weight, std=0.5)
         nn.init.zeros_(self.model.lm_head.weight)
 
-    def read(self, examples: list[Example], depth: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor, Tensor]:
-        """Text K/V, text lengths and the quiz's loss."""
-        closing = "<|im_end|><|im_start|>assistant<|im_end|><|vision_start|>"
-        rows = self.tokenizer([f"<|im_start|>user {example.prompt}{closing}" for example in examples]).input_ids
-        lengths = torch.tensor([len(row) for row in rows])
-        states = read_text(self.model, nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True), depth)
-        last = states[READING_DEPTH - 1][0][torch.arange(len(rows)), lengths - 1]
+    def read(self, examples: list[Example], depth: int) -> tuple[Prefix, Tensor]:
+        """The text's K/V and the quiz's loss."""
+        ids, lengths = tokenize(self.tokenizer, [example.prompt for example in examples])
+        states = read_text(self.model, ids, depth)
+        last = states[READING_DEPTH - 1][0][torch.arange(len(ids)), lengths - 1]
         guesses = self.quiz(F.rms_norm(last, last.shape[-1:])).view(-1, len(ANSWERS)).float()
         answers = torch.tensor([_answers(example.claims) for example in examples])
-        return [(k, v) for _, k, v in states], lengths, F.cross_entropy(guesses, answers.flatten())
+        text = Prefix([(k, v) for _, k, v in states], lengths, ids.shape[1])
+        return text, F.cross_entropy(guesses, answers.flatten())
 
     def reading_losses(self, rng: Random, progress: float) -> dict[str, Tensor]:
         metadata = rng.random() < 0.15
         examples = [_example(rng, video=rng.random() < 0.2, metadata=metadata) for _ in range(48)]
         with fast_precision():
-            return {"quiz": self.read(examples, READING_DEPTH)[2]}
+            return {"quiz": self.read(examples, READING_DEPTH)[1]}
 
-    def drawing_losses(self, rng: Random, progress: float, encode: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
+    def drawing_losses(self, rng: Random, progress: float, patches_of: Callable[[Scene], Tensor]) -> dict[str, Tensor]:
         # Videos come in once images have taken shape, often as three of their frames, which costs far less.
         video = progress > 0.15 and rng.random() < (0.3 if progress <= 0.5 else 0.7)
         count = 1 if not video else VIDEO_FRAMES if rng.random() < 0.5 * progress else 3
@@ -119,16 +118,15 @@ class Student(nn.Module):
         def repeat(x: Tensor) -> Tensor:
             return x.repeat_interleave(draws, 0)
 
-        clean = repeat(torch.stack([torch.stack([encode(scene) for scene in frames]) for frames in scenes]))
+        clean = repeat(torch.stack([torch.stack([patches_of(scene) for scene in frames]) for frames in scenes]))
         noisy = repeat(torch.tensor([[n > 0 or not example.from_image for n in range(count)] for example in examples]))
         sigmas = torch.sigmoid((2.0 if video else 1.3) + 1.6 * torch.randn(len(clean)))
         velocity = torch.randn_like(clean) - clean
-        patches = clean + (sigmas[:, None] * noisy)[..., None, None, None] * velocity
+        patches = clean + (sigmas[:, None] * noisy)[..., None, None] * velocity
         with fast_precision():
-            text_kv, lengths, quiz = self.read(examples, len(self.model.layers))
-            text_kv = [(repeat(k), repeat(v)) for k, v in text_kv]
-            positions = repeat(torch.tensor(frames))
-            guess = predict_velocity(self.model, text_kv, repeat(lengths), patches, positions, 1000 * sigmas, noisy)
+            text, quiz = self.read(examples, len(self.model.layers))
+            inputs = Frames(patches, CELLS.expand(*noisy.shape, -1, -1), repeat(torch.tensor(frames)))
+            guess, _ = predict_velocity(self.model, text.repeat(draws), inputs, 1000 * sigmas, noisy)
         return {"videos" if video else "images": F.mse_loss(guess[noisy], velocity[noisy]), "quiz": 0.2 * quiz}
 
 
@@ -141,22 +139,19 @@ def _pick_frames(rng: Random, example: Example, count: int) -> list[int]:
 def train_transformer(work: Path, vae: AutoencoderKLWan, tokenizer: PreTrainedTokenizerFast) -> Cosmos3OmniTransformer:
     torch.manual_seed(0)
     student = Student(tokenizer)
-    mean, std = torch.tensor(vae.config.latents_mean), torch.tensor(vae.config.latents_std)
 
     @cache
-    @torch.no_grad()
-    def encode(scene: Scene) -> Tensor:
-        latents = (encode_frame(vae, draw(scene)[None] * 2 - 1)[0].movedim(0, -1) - mean) / std
-        return latents.reshape(8, 2, 8, 2, -1).transpose(1, 2).flatten(2)  # [rows, columns, patch]
+    def patches_of(scene: Scene) -> Tensor:
+        return patchify(encode(vae, [scene]))[0]
 
     def drawing_losses(rng: Random, progress: float) -> dict[str, Tensor]:
-        return student.drawing_losses(rng, progress, encode)
+        return student.drawing_losses(rng, progress, patches_of)
 
     def late_losses(rng: Random, progress: float) -> dict[str, Tensor]:
-        return student.drawing_losses(rng, 1.0, encode)
+        return student.drawing_losses(rng, 1.0, patches_of)
 
     def mixed_losses(rng: Random, progress: float) -> dict[str, Tensor]:
-        return student.drawing_losses(rng, rng.choice((0.5, 1.0)), encode)
+        return student.drawing_losses(rng, rng.choice((0.5, 1.0)), patches_of)
 
     matrices = [weight for weight in student.model.layers.parameters() if weight.ndim == 2]
     for name, losses, steps, lr in [

@@ -24,6 +24,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from omni_models.loading.updates import UPDATE, merged
 from omni_models.runtime.files import FileVersion, staged
 from omni_models.runtime.mapped_files import MappedFiles
 from omni_models.runtime.rollback import deferred_interrupts
@@ -74,7 +75,7 @@ def locate(
 def _built_in_or_local(name: str) -> Path:
     """As in diffusers, a local checkpoint comes first. A folder of results with that name is none."""
     if not any(Path(name, file).is_file() for file in ("model_index.json", "config.json")):
-        return BUILTIN / name
+        return merged(BUILTIN / name) if (BUILTIN / name / UPDATE).exists() else BUILTIN / name
     warnings.warn(f"{name!r} is the folder of that name here, and not the built-in model.", stacklevel=1)
     return Path(name)
 
