@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from omni_pipelines.apps.cli.listening import Listening, LogLevel
+from omni_pipelines.apps.cli.placement import Placement
 from omni_pipelines.apps.cli.setting_flags import as_flag
 from omni_pipelines.apps.demo.limits import DemoLimits
+from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.extras import require
 
@@ -53,6 +55,7 @@ class Demo(Listening):
         pipeline, limits = self._load(model)
         app = page.build_demo(
             pipeline,
+            world=self._load_mini_world() if model == "mini" else None,
             limits=limits,
             step_cache=self.cache,
             upsample=self.upsampler or True,
@@ -114,6 +117,10 @@ class Demo(Listening):
         for name in ("cache", "upsampler", "queue_size", "max_frames", "max_steps"):
             if getattr(self, name) != getattr(Demo, name):
                 raise ValueError(f"{as_flag(name)} does not go with a world model.")
+
+    def _load_mini_world(self) -> Any:
+        placement = Placement(device=self.device, dtype=self.dtype)
+        return pipeline_class("world").from_pretrained("mini-world", **placement.load_options())
 
     @asynccontextmanager
     async def _with_request_log(self, _: Any) -> AsyncIterator[None]:
