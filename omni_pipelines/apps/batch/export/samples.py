@@ -116,7 +116,7 @@ class Samples:
         whole = []
         for name in self._entries:
             entry = self._entries.get(name)
-            if self._folder.is_whole(entry):
+            if self._is_kept(entry):
                 whole.append(name)
             elif entry["status"] == "done":
                 self.left_out["changed" if self._folder.has(name) else "deleted"] += 1
@@ -132,6 +132,9 @@ class Samples:
             with path.open("rb") as file:
                 yield from filter(bytes.strip, file)
 
+    def _is_kept(self, entry: Entry) -> bool:
+        return entry["status"] == "done" and self._folder.is_whole(entry)
+
     def _kept_row(self, line: bytes) -> dict[str, Any] | None:
         index_path = self._folder.path / METADATA
         try:
@@ -143,7 +146,7 @@ class Samples:
             start = line.decode(errors="replace").strip()[:80]
             raise ValueError(f"Each line of {index_path} should be UTF-8 JSON with a `file_name` inside it: {start!r}.")
         if name in self._entries:
-            return row if self._folder.is_whole(self._entries.get(name)) else None
+            return row if self._is_kept(self._entries.get(name)) else None
         if not (self._folder.path / name).is_file():
             raise FileNotFoundError(f"{index_path} has a row for {name!r}, but there is no such file.")
         if PurePosixPath(name).suffix.lower() not in _KINDS:

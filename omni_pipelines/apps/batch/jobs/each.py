@@ -123,6 +123,7 @@ def source_files(each: PathLike) -> list[SourceFile]:
     files = (name for name in matches if not (root / name).is_dir())
     names = {Path(name).as_posix() for name in islice(files, limit("jobs") + 1)}
     require_within("jobs", len(names), Message("`each`"))
+    names = {name for name in names if not _is_set_aside(root, name)}
     if any(_suffix(name) in _MEDIA for name in names):  # `clips/*` also matches their captions and Thumbs.db.
         names = {name for name in names if _suffix(name) not in _COMPANIONS}
     if not names:
@@ -176,6 +177,12 @@ def _root_and_pattern(each: PathLike) -> tuple[Path, str]:
         return path.parent, glob.escape(path.name)
     *_, root = takewhile(Path.is_dir, reversed(path.parents))
     return root, str(path.relative_to(root))
+
+
+def _is_set_aside(root: Path, name: str) -> bool:
+    """Whether a wildcard has led into the files that a batch rejected or replaced."""
+    folders = (root / parent for parent in Path(name).parents if parent.name in ("rejected", "kept"))
+    return any(folder.with_name("manifest.jsonl").exists() for folder in folders)
 
 
 def _suffix(name: str) -> str:

@@ -27,12 +27,21 @@ def test_only_kept_samples_are_exported_and_the_batch_is_not_written_to(solids, 
     (solids / names[1]).unlink()
     (solids / names[2]).write_bytes(b"half")
     with (solids / "manifest.jsonl").open("a") as log:  # as a run does, before it writes the index
-        log.write(json.dumps(manifest(solids)[names[3]] | {"status": "failed"}) + "\n")
+        log.write(json.dumps(manifest(solids)[names[3]] | {"status": "unscored"}) + "\n")
     before = contents(solids)
     report = export_batch(solids, out)
     assert sorted(names_in(out)) == sorted(names[4:])
-    assert repr(report) == f"Exported 8 train samples to {out}. Left out: 1 deleted, 1 changed, 1 failed."
+    assert repr(report) == f"Exported 8 train samples to {out}. Left out: 1 deleted, 1 changed, 1 unscored."
     assert contents(solids) == before
+
+
+def test_rejected_samples_stay_behind_and_scores_go_along(nano, tmp_path, out):
+    def judge(images, prompts):
+        return [0.9 if "cube" in prompt else 0.1 for prompt in prompts]
+
+    render_batch(GRID, tmp_path / "judged", nano, judge=judge, min_score=0.5, attempts=1, progress=False)
+    assert export_batch(tmp_path / "judged", out).left_out == {"rejected": 6}
+    assert [(sample["json"]["shape"], sample["json"]["score"]) for sample in read_tars(out)] == [("cube", 0.9)] * 6
 
 
 def test_an_index_that_a_kill_left_behind_is_brought_up_to_date(solids, nano, out):

@@ -39,7 +39,15 @@ def test_a_corrected_caption_does_not_move_its_sample(solids, tmp_path):
     assert names_in(tmp_path / "before", "test") == names_in(tmp_path / "after", "test")
 
 
-@pytest.mark.parametrize("is_old", [True])
+def test_the_captions_that_were_upsampled_from_one_prompt_stay_together(solids, sides):
+    entries = manifest(solids).values()
+    for entry in entries:
+        entry["job_prompt"] = entry["labels"]["colour"]
+    (solids / "manifest.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    assert all(not train & test for train, test in sides(solids, "colour"))
+
+
+@pytest.mark.parametrize("is_old", [False, True])
 def test_a_source_file_stays_on_one_side_with_all_that_was_made_from_it(nano, tmp_path, out, sides, is_old):
     def source(number):
         name = f"{number}.png" if is_old else f"{number}/same name.png"

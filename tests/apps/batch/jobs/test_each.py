@@ -95,6 +95,17 @@ def test_the_kind_of_a_file_chooses_its_column():
     assert job.arguments["prompt"] == "a cat {stem} at night"
 
 
+def test_a_wildcard_does_not_lead_into_what_a_batch_has_rejected():
+    for name in ("a.mp4", "manifest.jsonl", "rejected/attempt-1/a.mp4", "kept/a-1.mp4", "mine/kept/b.mp4"):
+        write(f"earlier/{name}", name)
+
+    def matched(each):
+        return [job.labels["source_file"] for job in load_jobs({"prompt": "a"}, each=each)]
+
+    assert matched("earlier/**") == ["a.mp4", "mine/kept/b.mp4"]
+    assert matched("earlier/rejected/**") == ["attempt-1/a.mp4"]
+
+
 @pytest.mark.parametrize(
     ("row", "each", "message"),
     [
