@@ -212,6 +212,8 @@ def test_every_plain_argument_of_a_pipeline_is_a_column():
     not_data = {
         "generator",
         "guider",
+        "judge",
+        "best_of",
         "cancel",
         "session",
         "cache_salt",
