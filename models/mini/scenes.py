@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mini.solids import FOOT, SIDE, sprite
+from omni_pipelines.judging.mini.sight import place_of
 
 SIZE = 128
 HORIZON = 56
@@ -46,10 +47,6 @@ class Solid:
 class Scene:
     table: str
     solids: tuple[Solid, ...]
-
-
-def place_of(x: float) -> str:
-    return PLACES[(x >= 48) + (x > 80)]
 
 
 def random_scene(rng: Random, count: int) -> Scene:
