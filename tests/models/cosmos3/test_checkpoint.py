@@ -206,7 +206,7 @@ def test_json_saved_by_a_windows_editor(folder, ours):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("minni", {}, r"built-in model \(mini, mini-text, mini-world\)"),
+        ("minni", {}, r"built-in model \(mini, mini-judge, mini-text, mini-world\)"),
         ("./no/such/folder", {}, "not a folder"),
         ("mini", {"use_safetensors": False}, "cannot be turned off"),
         ("mini", {"variant": "fp16"}, "`variant` is not an option"),
