@@ -121,7 +121,10 @@ class DemoBackend:
     def usual_steps(self, mode: str, cached: bool, is_instruction: bool = False) -> int:
         return min(self._usual(mode, cached, is_instruction)["num_inference_steps"], self.limits.max_steps)
 
-    def usual_guidance(self, mode: str, cached: bool, is_instruction: bool = False) -> float:
+    def usual_guidance(self, mode: str, cached: bool, is_instruction: bool = False) -> float | None:
+        """None if the pipeline has a guider, which does the guidance itself."""
+        if self.pipelines[mode].guider is not None:
+            return None
         return self._usual(mode, cached, is_instruction)["guidance_scale"]
 
     def size_within_limit(self, height: int, width: int) -> tuple[int, int]:

@@ -83,7 +83,10 @@ class Form:
             inputs["num_inference_steps"] = whole(
                 defaults["num_inference_steps"], label=f"Steps (≤ {limits.max_steps})"
             )
-            inputs["guidance_scale"] = gr.Number(defaults["guidance_scale"], label="Guidance", step=0.5, min_width=100)
+            guidance = self.backend.usual_guidance(self.mode, cached=False)
+            inputs["guidance_scale"] = gr.Number(
+                guidance, label="Guidance", step=0.5, min_width=100, visible=guidance is not None
+            )
         self.notice = gr.HTML(
             html_template='<p role="status" class="omni-notice">{{value}}</p>',
             js_on_load=None,

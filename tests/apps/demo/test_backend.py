@@ -1,7 +1,10 @@
+import gradio as gr
 import pytest
+from diffusers import AdaptiveProjectedGuidance
 
 from omni_pipelines import DemoLimits
 from omni_pipelines.apps.demo.backend import DemoBackend
+from omni_pipelines.apps.demo.form import Form
 from tests.helpers.checkpoints import load
 from tests.helpers.media import smooth_frames, write_clip
 
@@ -95,3 +98,15 @@ def test_an_empty_negative_prompt_never_stands_in_for_one_that_could_not_be_fetc
         plan(backend, "video", negative_prompt="")
     assert plan(backend, "video", negative_prompt="blur").request.negative_prompt == ["blur"]
     assert backend.plan_of_numbers("video", {"num_frames": 5}).total_frames == 5  # The notice is not about that.
+
+
+@pytest.mark.parametrize("mode", ["image", "video"])
+def test_a_pipelines_guider_takes_the_place_of_the_guidance_field(pipe, mode, monkeypatch):
+    monkeypatch.setattr(pipe, "guider", AdaptiveProjectedGuidance(guidance_scale=3))
+    form = Form(DemoBackend(pipe, DemoLimits(), "seacache"), mode)
+    with gr.Blocks():
+        form.add_prompt()
+        form.add_settings()
+    field = form.inputs["guidance_scale"]
+    assert not field.visible
+    assert plan(form.backend, mode, guidance_scale=field.value, **SMALL).request.guider is not None
