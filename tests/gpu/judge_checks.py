@@ -2,7 +2,9 @@
 
 import pytest
 
-from omni_pipelines import Cosmos3ImagePipeline, Judge
+from omni_pipelines import Cosmos3ImagePipeline, Judge, render_batch
+from omni_pipelines.apps.batch.judge import JudgeSetup
+from omni_pipelines.judging.identity import identify_judge
 from tests.helpers.checkpoints import quiet
 from tests.helpers.contrastive import write_contrastive
 from tests.helpers.seeing import noise_picture
@@ -39,3 +41,12 @@ def test_the_best_tensor_stays_on_the_gpu():
     small = {"height": 16, "width": 16, "num_inference_steps": 1, "guidance_scale": 1, "output_type": "pt"}
     result = pipe("a", judge=lambda samples, prompts: [0, 1], best_of=2, seed=0, **small)
     assert result.images.is_cuda and len(result.images) == 1 and result.seeds == [1]
+
+
+def test_a_batchs_judge_goes_to_the_gpu_and_keeps_its_identity(tmp_path):
+    name = str(write_contrastive(tmp_path / "siglip", "Siglip"))
+    judge = JudgeSetup(name, None, None, identify_judge(name)["digest"]).load(model=None)
+    assert judge.scorer.model.device.type == "cuda"
+    job = {"name": "a", "prompt": "a", "height": 16, "width": 16, "steps": 1, "guidance": 1}
+    report = render_batch(job, tmp_path / "out", judge=name)
+    assert [report.scores["a.png"]] == pytest.approx(Judge.from_pretrained(name)(report.rendered, "a"), abs=1e-3)

@@ -17,7 +17,7 @@ class Reject:
 
     def run(self) -> int:
         if not self.files:
-            raise ValueError("Name the samples, as in: omni reject renders/cube-3.png")
+            raise ValueError("Name the samples, as in: omni reject renders/cube-1.png")
         for path in omni_pipelines.reject_samples(self.files):
             print(f"Rejected: {path}")
         print("Run the batch again to replace them.")
