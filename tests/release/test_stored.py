@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from omni_models.loading.files import BUILTIN
-from omni_pipelines import read_metadata, render_batch
+from omni_pipelines import read_metadata, reject_samples, render_batch
 from omni_pipelines.media.weights import weights_digest
 from tests.helpers.batches import Scripted
 from tests.release import interface, jobs
@@ -95,6 +95,15 @@ def test_a_batch_is_curated_without_rendering(release, copy):
     report = render_batch("jobs.jsonl", "batch", progress=False, judge=judge, min_score=0)
     assert len(report.skipped) == len(report.scores) == len(before)
     assert sorted(writing_times("batch/**/*.png", "batch/**/*.mp4").values()) == before
+
+
+@each_release(having="batch")
+def test_a_batchs_sample_is_rejected_by_hand_and_replaced(release, copy):
+    sample = Path("batch/a-red-cube-763b8942a2.png")
+    original = sample.read_bytes()
+    (moved,) = reject_samples(sample)
+    assert render_batch("jobs.jsonl", "batch", progress=False).rendered == [sample]
+    assert moved.read_bytes() == original != sample.read_bytes()
 
 
 @each_release(having="batch")

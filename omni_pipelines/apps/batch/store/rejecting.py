@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from omni_pipelines.apps.batch.store import sheet
 from omni_pipelines.apps.batch.store.attempts import job_name_of, rejected_name, set_aside
 from omni_pipelines.apps.batch.store.folder import Folder
 from omni_pipelines.apps.batch.store.log import HAS_SAMPLE, MANIFEST, Entries, Entry
@@ -29,6 +30,8 @@ def reject_samples(files: PathLike | Iterable[PathLike]) -> list[Path]:
         for path, names in names_by_folder.items():
             store = Folder(path, None)
             stack.enter_context(store.locked())
+            if not sheet.is_ours(path / sheet.SHEET):
+                raise FileExistsError(f"{path / sheet.SHEET} exists, and no batch wrote it. Move it first.")
             with Entries(path) as entries:
                 chosen = [(_sample_entry(store, entries, name), entries.log_of(name)) for name in names]
                 checked.append((Records(store, entries), chosen))

@@ -46,6 +46,14 @@ def test_one_wrong_name_moves_nothing(run, out, wrong):
     assert files_in(out) == ["a.png"]
 
 
+def test_the_users_own_page_is_not_replaced(run, out):
+    run(A)
+    (out / "index.html").write_text("mine")
+    with pytest.raises(FileExistsError, match="no batch wrote it"):
+        reject_samples(out / "a.png")
+    assert (out / "index.html").read_text() == "mine" and files_in(out) == ["a.png"]
+
+
 def test_a_busy_folder_is_refused(nano, out):
     def reject(result):
         with pytest.raises(OSError, match="Another run"):
