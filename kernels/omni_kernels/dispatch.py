@@ -185,7 +185,7 @@ class StatefulOp(Op[P, R]):
         return with_updated_states(self.torch_version, *args)
 
 
-def with_updated_states(version: Callable[..., Tensor], *args: Any) -> tuple[Tensor, Tensor]:
+def with_updated_states(version: Callable[..., Any], *args: Any) -> Any:
     """Runs a version of a `StatefulOp` on a copy of the states, and returns its result and that copy."""
     *inputs, states, rows = args
     states = states.clone()

@@ -110,7 +110,8 @@ class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
 
 class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
     def decoder_config(self) -> DecoderConfig:
-        fields = ExpertFields(**(self.config.get("text_config") or self.config) | {"norm_topk_prob": True})
+        text_config = self.config.get("text_config") or self.config
+        fields = ExpertFields.model_validate(text_config | {"norm_topk_prob": True})
         return replace(super().decoder_config(), experts=fields.experts())
 
 
@@ -130,7 +131,8 @@ class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
     usual_config: ClassVar[dict[str, Any]] = {"head_dim": 256, "num_key_value_heads": 2, "intermediate_size": 1}
 
     def decoder_config(self) -> DecoderConfig:
-        fields = ExpertFields(**(self.config.get("text_config") or self.config) | {"norm_topk_prob": True})
+        text_config = self.config.get("text_config") or self.config
+        fields = ExpertFields.model_validate(text_config | {"norm_topk_prob": True})
         return replace(super().decoder_config(), experts=fields.experts())
 
 
@@ -138,7 +140,7 @@ class Qwen3NextForCausalLM(Qwen3_5ForCausalLM):
     usual_config: ClassVar[dict[str, Any]] = {"head_dim": 256, "num_key_value_heads": 2}
 
     def decoder_config(self) -> DecoderConfig:
-        fields = ExpertFields(**{"norm_topk_prob": True} | self.config)
+        fields = ExpertFields.model_validate({"norm_topk_prob": True} | self.config)
         return replace(super().decoder_config(), experts=fields.experts())
 
     def _files_in(self, folder: Path) -> WeightFiles:
