@@ -133,7 +133,7 @@ class Batch:
         return 1 if report.failed else 0
 
     def _load_jobs(self, flags: SamplingFlags) -> "list[omni_pipelines.Job]":
-        defaults = flags.arguments() | {"count": flags.count}
+        defaults: dict[str, Any] = flags.arguments() | {"count": flags.count}
         if is_world_model(flags.model, flags.revision):
             defaults["pipeline"] = "world"
         with naming_flags({"allow_urls": "allow_urls", "each": "each"}):  # Other names are those of columns.
