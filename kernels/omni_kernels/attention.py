@@ -15,6 +15,7 @@ from omni_kernels.quantization import quantized_if_asked
 from omni_kernels.transfer import send
 
 DENSE_MIN_TOKENS = 1024  # A row this long fills a GPU alone, so a dense backend attends to the row's own keys.
+CHECKED_ATTENTION_TOKENS = DENSE_MIN_TOKENS + 128
 _PADDED_MAX_KEYS = 256  # Up to this many keys, padding the rows into one batch is faster than a loop over them.
 
 
@@ -79,7 +80,18 @@ class AttentionRows:
         return index[:, :widest].flatten(), real[:, None, None]
 
 
-@op(native=True)
+def _two_short_rows(args: tuple) -> tuple:
+    """The longest row and the last one, cut to lengths that still take the same code path."""
+    q, k, v, prefix_k, prefix_v, rows, *rest = args
+    if len(q) <= CHECKED_ATTENTION_TOKENS:
+        return args
+    spans = [max(rows.spans, key=lambda span: span[1]), rows.spans[-1]]
+    lengths = [min(spans[0][1], DENSE_MIN_TOKENS), min(spans[1][1], CHECKED_ATTENTION_TOKENS - DENSE_MIN_TOKENS)]
+    short = AttentionRows(lengths, [span[2:] for span in spans], q.device)
+    return *(x[: sum(lengths)] for x in (q, k, v)), prefix_k, prefix_v, short, *rest
+
+
+@op(native=True, sample=_two_short_rows)
 def attention(
     q: Tensor,
     k: Tensor,

@@ -27,7 +27,7 @@ TOLERANCES = {
     torch.int8: 3e-2,
     torch.float8_e4m3fn: 6e-2,
 }
-_CHECKED_TOKENS = 4096  # A check takes many times the op's own memory, so a video's tokens are not all used.
+CHECKED_TOKENS = 512  # A check takes many times the op's own memory, so a video's tokens are not all used.
 
 
 def _triton_device_type() -> str | None:
@@ -208,9 +208,9 @@ def first_tokens(count: int) -> Sample:
     """For an op that treats each token alone. Its first `count` arguments have a row for each token."""
 
     def sample(args: tuple) -> tuple:
-        if args[0].ndim < 2 or len(args[0]) <= _CHECKED_TOKENS:
+        if args[0].ndim < 2 or len(args[0]) <= CHECKED_TOKENS:
             return args
-        shortened = [None if x is None else x[:_CHECKED_TOKENS] for x in args[:count]]
+        shortened = [None if x is None else x[:CHECKED_TOKENS] for x in args[:count]]
         return (*shortened, *args[count:])
 
     return sample

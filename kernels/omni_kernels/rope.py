@@ -3,13 +3,21 @@
 import torch
 from torch import Tensor
 
-from omni_kernels.dispatch import needs_gradient, op
+from omni_kernels.dispatch import CHECKED_TOKENS, needs_gradient, op
 from omni_kernels.norm import normalized
 
 _SMALL = 2**12  # elements, up to which the number of calls matters more than a copy
 
 
-@op(native=True)
+def _first_tokens(args: tuple) -> tuple:
+    q, k, q_weight, k_weight, cos, sin, *rest = args
+    if len(q) <= CHECKED_TOKENS:
+        return args
+    q, k, cos, sin = (x[:CHECKED_TOKENS] for x in (q, k, cos, sin))
+    return q, k, q_weight, k_weight, cos, sin, *rest
+
+
+@op(native=True, sample=_first_tokens)
 def qk_norm_rope(
     q: Tensor,
     k: Tensor,

@@ -176,8 +176,10 @@ class AdaptableWeights(ModelMixin, PeftAdapterMixin):
                 adapters.fuse(self, lora_scale, names)
 
     def unfuse_lora(self) -> None:
-        with self._changing_layers(), self._merging():
-            super().unfuse_lora()
+        with self._changing_layers():
+            adapters.require_unfusable(self)
+            with self._merging():
+                super().unfuse_lora()
 
     def adapters_in_effect(self) -> list[dict[str, Any]]:
         """For saved settings: the origin and the weight of every adapter that a forward pass would apply."""

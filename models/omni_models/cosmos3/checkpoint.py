@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from omni_models.cosmos3 import residency
 from omni_models.cosmos3.community import refuse_by_files, refuse_by_tensors
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.variants import CAUSAL_MARKS, WORLD_KEY
@@ -31,7 +32,14 @@ def read_config(folder: Path) -> Cosmos3Config:
 
 
 def load_transformer(
-    model: Any, folder: Path, dtype: torch.dtype | None, *, low_memory: bool, quantize: str | None, sharded: bool
+    model: Any,
+    folder: Path,
+    dtype: torch.dtype | None,
+    *,
+    quantize: str | None,
+    low_memory: bool,
+    streamed: bool,
+    sharded: bool,
 ) -> None:
     """Fills a transformer that is on the meta device."""
     is_fp8 = bool(model.spec.quantization_config)
@@ -42,9 +50,10 @@ def load_transformer(
         raise ValueError("`quantize` does not go with `shard_weights`. To shard 8-bit weights, load an FP8 checkpoint.")
 
     left_out: tuple[str, ...] = ()
-    if low_memory or sharded:
+    stays_in_files = sharded or (streamed and quantize is None)
+    if low_memory or stays_in_files:
         left_out += TEXT_PARTS
-    if sharded:
+    if stays_in_files:
         left_out += ("gen_layers.",)
 
     def is_calibration_data(key: str) -> bool:
@@ -57,10 +66,12 @@ def load_transformer(
     model.stored_dtype = stored.files.dtype_of("embed_tokens.weight")
     if is_fp8:
         _note_shared_input_scales(model.gen_layers, stored)
-    if left_out:
-        model.text_source = WeightStream(stored.read)
+    if left_out or streamed:
+        model.stream = WeightStream(stored.read, model.weights_lock.mapped_files[-1])
     if sharded:
-        model.shards = ShardedLayers(model.text_source, "gen_layers", model.gen_layers, model.ranks)
+        model.shards = ShardedLayers(model.stream, "gen_layers", model.gen_layers, model.ranks)
+    if streamed:  # Quantized layers wait on the host.
+        residency.release_towers(model)
 
 
 def _note_shared_input_scales(gen_layers: nn.Module, stored: StoredWeights) -> None:
@@ -83,11 +94,10 @@ def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> Non
         raise ValueError("Sharded weights cannot be saved. Load the model without `shard_weights`.")
 
     weights = model.state_dict()
-    if model.text_source is not None:
-        for prefix in TEXT_PARTS:
+    if model.stream is not None:
+        for prefix in (*TEXT_PARTS, "gen_layers."):
             name = prefix.removesuffix(".")
-            filled = model.text_source.filled(name, model.get_submodule(name), torch.device("cpu"))
-            weights |= filled.state_dict(prefix=prefix)
+            weights |= model.stream.on_the_host(name, model.get_submodule(name))
     config = model.spec.model_dump()
     if not config["quantization_config"]:
         del config["quantization_config"]

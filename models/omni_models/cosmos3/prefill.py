@@ -1,5 +1,6 @@
 """Runs the text tower over new texts, to get their K/V."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ from omni_models.cosmos3.inputs import Layers, Text, length_of
 from omni_models.layers.attend import PrefixAttention
 from omni_models.layers.attention import KV
 from omni_models.layers.norms import Residual
-from omni_models.runtime.streaming import WeightStream
+from omni_models.runtime.streaming import WeightStream, is_streamed
 
 Prefixes = dict[Text, Layers | None]  # for each text, the K/V of as much of its start as is cached
 
@@ -42,7 +43,9 @@ class TextTower:
         for text, prefix in texts.items():
             embedded = self._embed(text[length_of(prefix) :], device)
             prefills[text] = _Prefill(self.config, prefix, embedded)
-        layers = self.layers if self.stream is None else self.stream.layers("text_layers", self.layers, device)
+        layers: Iterable[nn.Module] = self.layers
+        if self.stream is not None:
+            layers = self.stream.layers("text_layers", self.layers, device, range(len(self.layers)))
         for layer in layers:
             for prefill in prefills.values():
                 prefill.run(layer)
@@ -50,7 +53,7 @@ class TextTower:
         return {text: tuple(prefill.kv) for text, prefill in prefills.items()}
 
     def _embed(self, ids: Text, device: torch.device) -> Tensor:
-        if self.stream is None:
+        if self.stream is None or not is_streamed(self.embed_tokens):
             return self.embed_tokens(send(torch.tensor(ids), device))
         (table,) = self.stream.mapped("embed_tokens", self.embed_tokens).values()
         return table[list(ids)].to(device, self.embed_tokens.weight.dtype)  # Only these rows leave the memory map.

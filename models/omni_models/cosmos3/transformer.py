@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,7 +40,7 @@ from omni_models.runtime.compiling import CompiledLayers
 from omni_models.runtime.memory import is_group_offloaded, is_offloaded
 from omni_models.runtime.ranks import Parallelism, Ranks
 from omni_models.runtime.rollback import moved_wholly
-from omni_models.runtime.streaming import ShardedLayers, WeightStream, keeping_meta
+from omni_models.runtime.streaming import ShardedLayers, WeightStream, is_streamed, keeping_meta
 
 FULL_PRECISION_STEPS = 3  # NVIDIA's FP8 checkpoints leave the activations of this many first and last steps alone.
 
@@ -58,7 +59,7 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
         self.spec = spec = Cosmos3Config(**config)
         self.register_to_config(**spec.model_dump(exclude={"quantization_config", WORLD_KEY}))
         self.step_cache: Any = None  # Pipelines read this setting. Each run keeps its own history.
-        self.text_source: WeightStream | None = None  # with `low_memory`
+        self.stream: WeightStream | None = None  # It fills the modules that are on the meta device.
         self.graph_runner: StackGraphRunner | None = None  # with `compile` or CUDA graphs
         self.attention_backend: str | None = None  # one of diffusers', in place of our own choice
         self.ranks: Ranks | None = None  # with `parallel`
@@ -113,6 +114,20 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
         require_matmul(self.quantization, device)
         edge = min(self.full_precision_steps, steps // 4)  # A few-step model still gets half of its steps in 8 bits.
         return edge <= step < steps - edge
+
+    @property
+    def text_source(self) -> WeightStream | None:
+        """The stream, while the text tower is not in memory."""
+        return self.stream if is_streamed(self.norm) else None
+
+    @property
+    def streams_gen_layers(self) -> bool:
+        return self.stream is not None and self.shards is None and any(map(is_streamed, self.gen_layers))
+
+    def streamed_gen_layers(self, indices: Sequence[int]) -> Iterator[nn.Module]:
+        """These layers with their weights, whether those are resident or not."""
+        assert self.stream is not None
+        return self.stream.layers("gen_layers", self.gen_layers, self.device, indices, is_hot=True)
 
     def _text_tower(self) -> TextTower:
         return TextTower(self.spec, self.embed_tokens, self.text_layers, self.text_source)
@@ -173,14 +188,21 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
         return self.norm_moe_gen(hidden_states)
 
     def _run_layers(self, inputs: StackInput, attends: list[Attend]) -> Tensor:
-        if self.graph_runner is not None and self.graph_runner.takes(self.gen_layers, inputs, attends):
+        layers: Iterable[nn.Module]
+        if self.streams_gen_layers:
+            if self.graph_runner is not None:
+                warnings.warn("While layers are streamed, steps are not compiled or replayed as graphs.", stacklevel=1)
+            skipped = inputs.branches[0].skipped_layers
+            layers = self.streamed_gen_layers([index for index in range(len(attends)) if index not in skipped])
+        elif self.graph_runner is not None and self.graph_runner.takes(self.gen_layers, inputs, attends):
             return self.graph_runner(self.gen_layers, inputs, attends)
+        else:
+            layers = inputs.without_skipped(self.shards.filled(self.gen_layers) if self.shards else self.gen_layers)
         if inputs.wants_only_kv:
-            return store_clean(self.gen_layers, inputs.hidden_states, inputs.rope, attends)
-        layers = self.shards.filled(self.gen_layers) if self.shards else self.gen_layers
+            return store_clean(layers, inputs.hidden_states, inputs.rope, attends)
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         return run_layers(
-            inputs.without_skipped(layers),
+            layers,
             inputs.hidden_states,
             inputs.rope,
             attends,
@@ -295,7 +317,7 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move and change of dtype comes through here. An offload moves the weights as part of a call."""
-        convert = fn if self.text_source is None else keeping_meta(fn)
+        convert = fn if self.stream is None else keeping_meta(fn)
         if is_offloaded(self):
             return super()._apply(convert, recurse)
         new_dtype = convert(self.norm_moe_gen.weight.new_empty(0)).dtype
@@ -333,11 +355,15 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
         torch_dtype: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
         low_memory: bool = False,
+        streamed: bool = False,
         quantize: str | None = None,
         parallel: Parallelism | None = None,
         **hub_options: Any,
     ) -> Self:
-        """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error."""
+        """Load published weights, in their own dtype unless one is given. Any weight that does not fit is an error.
+
+        `streamed` leaves both towers empty, for `residency` to bring in as much of them as there is room for.
+        """
         dtype = chosen_dtype(torch_dtype, dtype)
         patterns = [f"{subfolder}/{name}".lstrip("/") for name in ("config.json", "*.safetensors*")]
         folder = locate(pretrained_model_name_or_path, patterns, **hub_options) / subfolder
@@ -348,7 +374,8 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
             model.ranks = Ranks(parallel.guidance_ranks, parallel.timeout_seconds)
             require_divisible(model.spec, model.ranks)
         sharded = parallel is not None and parallel.shard_weights
-        load_transformer(model, folder, dtype, low_memory=low_memory, quantize=quantize, sharded=sharded)
+        ways = {"low_memory": low_memory, "streamed": streamed, "sharded": sharded}
+        load_transformer(model, folder, dtype, quantize=quantize, **ways)
         return model
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:

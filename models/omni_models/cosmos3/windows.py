@@ -4,8 +4,9 @@ Keys are stored after RoPE and every query sees its whole window, so the order o
 where a row's length cuts off the unused end of its last page. So the text engine's paged kernels serve as they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -83,8 +84,12 @@ def window_attends(
     return [_NullActions(attend, is_null) for attend in attends]
 
 
-def store_clean(layers: nn.ModuleList, hidden_states: Tensor, rope: Rope, attends: list[Any]) -> Tensor:
+def store_clean(layers: Iterable[nn.Module], hidden_states: Tensor, rope: Rope, attends: list[Any]) -> Tensor:
     """Fills the pages. The last layer computes only K and V, so the result is that layer's input."""
-    if len(layers) > 1:
-        hidden_states = run_layers(layers[:-1], hidden_states, rope, attends[:-1])
-    return layers[-1](hidden_states, rope, attends[-1], keep_kv=attends[-1].store)
+    coming = iter(layers)
+    earlier: Iterable[nn.Module] = islice(coming, len(attends) - 1)
+    if isinstance(layers, nn.ModuleList):  # A CPU runs a list of layers as one op.
+        earlier = nn.ModuleList(earlier)
+    if len(attends) > 1:
+        hidden_states = run_layers(earlier, hidden_states, rope, attends[:-1])
+    return next(coming)(hidden_states, rope, attends[-1], keep_kv=attends[-1].store)

@@ -21,6 +21,7 @@ from omni_models.layers.sublayer import Sublayer
 
 MixerState = Attend | RecurrentState  # what one layer's token mixer knows of the earlier tokens
 _CPU_MLP_TOKENS = 1024
+_GPU_MLP_TOKENS = 8192  # enough to fill any GPU
 
 
 class DecoderLayer(nn.Module):
@@ -78,18 +79,26 @@ class DecoderLayer(nn.Module):
             attended = self.linear_attn(normed, attend, out_dtype)
         else:
             attended = self.self_attn(normed, rope, attend, out_dtype, keep_kv)
+        del normed
 
-        if torch.compiler.is_dynamo_compiling() or not stream.is_cpu or stream.shape[0] <= _CPU_MLP_TOKENS:
+        if torch.compiler.is_dynamo_compiling() or len(stream) <= mlp_tokens(stream.device):
             return self._feed_forward(stream, attended, out_dtype)
-        # A CPU runs a long sequence's MLP in parts. malloc would map its large tensors anew each time, and the page
-        # faults cost ten times as much as filling them.
-        count = -(-len(stream) // _CPU_MLP_TOKENS)
+        count = -(-len(stream) // mlp_tokens(stream.device))
         parts = zip(stream.tensor_split(count), attended.tensor_split(count), strict=True)
         return Residual(torch.cat([self._feed_forward(*part, out_dtype).total() for part in parts]))
 
     def _feed_forward(self, stream: Tensor, attended: Tensor, out_dtype: torch.dtype | None) -> Residual:
         normed, stream = self.mlp_norm(Residual(stream, attended), self.mlp.input_quantization() if out_dtype else None)
         return Residual(stream, self.mlp(normed, out_dtype))
+
+
+def mlp_tokens(device: torch.device) -> int:
+    """A longer sequence goes through the MLP in pieces, which bounds its widest tensors.
+
+    On a CPU that is faster too. malloc would map large tensors anew each time, and the page faults cost ten times as
+    much as filling them.
+    """
+    return _CPU_MLP_TOKENS if device.type == "cpu" else _GPU_MLP_TOKENS
 
 
 def decoder_stack(config: DecoderConfig) -> nn.ModuleList:
@@ -125,6 +134,7 @@ def run_layers(
             residual = layer(residual, rope, attends[layer.index], quantized_matmuls=quantized_matmuls)
         else:  # cache-dit has put one wrapper in the place of all layers, and that takes a tensor.
             residual = Residual(layer(residual.total(), rope, attends, quantized_matmuls=quantized_matmuls))
+        del layer  # A streamed layer is freed before the next one is fetched.
     return residual.total()
 
 

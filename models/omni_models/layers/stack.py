@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-_THREADS = 4
+READING_THREADS = 4
 
 
 class LayerStack(nn.ModuleList):
@@ -26,15 +26,15 @@ class LayerStack(nn.ModuleList):
         def move(layer: nn.Module) -> None:
             with torch.cuda.device(target), torch.cuda.stream(stream), torch.inference_mode(is_inference):
                 for weight in layer.parameters():
-                    _read_pages(weight)
+                    read_pages(weight)
                 layer._apply(fn)
 
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPoolExecutor(READING_THREADS) as pool:
             list(pool.map(move, self))
         return self
 
 
-def _read_pages(weight: Tensor) -> None:
+def read_pages(weight: Tensor) -> None:
     """Reads a byte of each page. CUDA would do that within its copy, which threads take turns at."""
-    if type(weight) is nn.Parameter and weight.is_cpu and weight.is_contiguous():
+    if type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.is_contiguous():
         weight.detach().view(-1).view(torch.uint8)[:: mmap.PAGESIZE].clone()

@@ -154,6 +154,11 @@ def require_fusable(model: nn.Module, scale: float, names: Sequence[str] | None)
                 raise ValueError(f"Fusing the adapter {name!r} would give NaN or infinite weights.")
 
 
+def require_unfusable(model: nn.Module) -> None:
+    if any(layer.merged_adapters and layer.base_layer.weight.is_meta for layer in lora_layers(model)):
+        raise ValueError("An adapter cannot be unfused from weights that are streamed now. Load the model again.")
+
+
 def fuse(model: nn.Module, scale: float, names: Sequence[str] | None) -> None:
     """diffusers would also rescale an adapter that is fused already, after which it could not be taken out again."""
     for layer in lora_layers(model):

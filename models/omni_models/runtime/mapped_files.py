@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from weakref import WeakSet
 
-from torch import nn
+from torch import UntypedStorage, nn
 
 from omni_models.runtime.files import FileVersion
 
@@ -14,9 +14,13 @@ class MappedFiles:
 
     def __init__(self, versions: Mapping[Path, FileVersion], model: nn.Module) -> None:
         self._versions = {path.resolve(): version for path, version in versions.items()}
-        plain = [weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_cpu]
+        self._mapped: WeakSet[UntypedStorage] = WeakSet()
+        self.watch(model)
+
+    def watch(self, module: nn.Module) -> None:
+        plain = [weight for weight in module.parameters() if type(weight) is nn.Parameter and weight.is_cpu]
         storages = [weight.untyped_storage() for weight in plain]
-        self._mapped = WeakSet(storage for storage in storages if not storage.resizable())  # torch's own can grow
+        self._mapped.update(storage for storage in storages if not storage.resizable())  # torch's own can grow
 
     def require_unchanged(self) -> None:
         if not self._mapped:

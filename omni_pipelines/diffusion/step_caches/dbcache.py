@@ -5,7 +5,8 @@ call gets a context and a wrapper of its own around the shared layers, and the t
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,6 +48,33 @@ class _AcrossRanks(nn.Module):
         return self.layer(share.hidden_states, share.rope, attends, quantized_matmuls=share.quantized_matmuls)
 
 
+class _StreamCursor:
+    """Hands out streamed layers as cache-dit asks for them. After a jump, the stream starts again from there."""
+
+    def __init__(self, model: Cosmos3VFMTransformer) -> None:
+        self._model = model
+        self.close()
+
+    def close(self) -> None:
+        self._coming: Iterator[nn.Module] = iter(())
+        self._next_index: int | None = None
+
+    def take(self, index: int) -> nn.Module:
+        if index != self._next_index:
+            self._coming = self._model.streamed_gen_layers(range(index, len(self._model.gen_layers)))
+        self._next_index = index + 1
+        return next(self._coming)
+
+
+class _Streamed(nn.Module):
+    def __init__(self, cursor: _StreamCursor, index: int) -> None:
+        super().__init__()
+        self.cursor, self.index = cursor, index
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.cursor.take(self.index)(*args, **kwargs)
+
+
 class _History(NamedTuple):
     """What a sample's context has counted. Masks, caps and refreshes go by it, so a new context takes it over."""
 
@@ -77,8 +105,11 @@ class CacheDit(LayerStepCache):
                 "does."
             )
         self.layers = model.gen_layers
+        self.cursor = _StreamCursor(model)
         if model.ranks is not None:
             self.layers = nn.ModuleList(_AcrossRanks(model.ranks, layer) for layer in model.gen_layers)
+        elif model.stream is not None:
+            self.layers = nn.ModuleList(_Streamed(self.cursor, index) for index in range(len(model.gen_layers)))
         self.separate = bool(cache_config.enable_separate_cfg)
         # Each call gets new contexts, and none alternates between branches, so cache-dit must not reset or alternate.
         context_config = replace(cache_config, enable_separate_cfg=False, num_inference_steps=None)
@@ -125,7 +156,9 @@ class CacheDit(LayerStepCache):
     def _run_blocks(self, blocks: Any, inputs: StackInput) -> Tensor:
         if self.model.ranks is not None:
             return blocks(inputs.hidden_states, inputs)
-        return blocks(inputs.hidden_states, inputs.rope, inputs.attends(), quantized_matmuls=inputs.quantized_matmuls)
+        with closing(self.cursor):
+            attends = inputs.attends()
+            return blocks(inputs.hidden_states, inputs.rope, attends, quantized_matmuls=inputs.quantized_matmuls)
 
     def _new_blocks(self, history: _History | None) -> Any:
         """Blocks with an empty cache."""
