@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from omni_pipelines.cosmos3.step_plan_fitter import StepPlanFitter
     from omni_pipelines.cosmos3.sweep import SweepOutput
     from omni_pipelines.cosmos3.upsampling.upsampler import Upsampler
+    from omni_pipelines.cosmos3.ways import DoesNotFitError, Way
     from omni_pipelines.cosmos3.worlds.world import World
     from omni_pipelines.diffusion.stats import Stats
     from omni_pipelines.judging.judge import Judge
@@ -72,6 +73,7 @@ __all__ = [
     "Cosmos3WorldPipeline",
     "CosmosActionCondition",
     "DemoLimits",
+    "DoesNotFitError",
     "Estimator",
     "ExportReport",
     "ImageOutput",
@@ -100,6 +102,7 @@ __all__ = [
     "UnsafeContentError",
     "Upsampler",
     "VideoOutput",
+    "Way",
     "Workload",
     "World",
     "adapter_digest",
@@ -162,6 +165,7 @@ _NAMES_BY_MODULE = {
     ".cosmos3.futures": ["CallFuture"],
     ".cosmos3.plan": ["Plan", "Workload"],
     ".cosmos3.memory": ["Estimator", "Loading"],
+    ".cosmos3.ways": ["DoesNotFitError", "Way"],
     ".cosmos3.step_plan_fitter": ["StepPlanFitter"],
     ".cosmos3.sweep": ["SweepOutput"],
     ".text.decoding": ["TokenLogprobs"],

@@ -15,10 +15,12 @@ from omni_models.loading.quantization import WEIGHT_ONLY, require_known, require
 from omni_models.runtime.memory import keep_freed_memory
 from omni_models.runtime.ranks import Parallelism
 from omni_models.vision.source import COSMOS3_FOLDER, VisionSource
+from omni_pipelines.cosmos3.auto_placement import AutoPlacement, Limits
 from omni_pipelines.cosmos3.callbacks import CallbackAttributes
 from omni_pipelines.cosmos3.checkpoint import FLAGS, describe_checkpoint, dtypes_for, read_folder, write_folder
 from omni_pipelines.cosmos3.device_placement import DevicePlacement, devices_for
 from omni_pipelines.cosmos3.lora import LoraMethods
+from omni_pipelines.cosmos3.memory import Estimator, Loading, max_cached_text
 from omni_pipelines.cosmos3.provenance import UNRECORDABLE, AsPublished, model_changes
 from omni_pipelines.cosmos3.safety import PassedPrompts, SafetyChecker, load_guardrail
 from omni_pipelines.cosmos3.upsampling.selection import Upsamplers
@@ -44,7 +46,10 @@ _FOREIGN_COMPONENTS = {
     "image_processor": "It prepares images itself.",
     "video_processor": "It prepares videos itself.",
 }
-_LOADING_OPTIONS = ("torch_dtype", "device_map", "low_memory", "quantize", "lora", "parallel", "compile", "cuda_graphs")
+_LOADING_OPTIONS = (
+    *("torch_dtype", "device_map", "max_memory", "low_memory", "quantize"),
+    *("lora", "parallel", "compile", "cuda_graphs"),
+)
 
 
 class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
@@ -127,6 +132,7 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
         torch_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
         dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
         device_map: Any = None,
+        max_memory: Mapping[int | str, int | str | None] | None = None,
         low_memory: bool = False,
         quantize: Quantize | None = None,
         lora: Mapping[str, float] | None = None,
@@ -140,7 +146,10 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
 
         Args:
             torch_dtype: The weights' dtype, or one for each component and a "default". `dtype` is another name for it.
-            device_map: One device such as "cuda", "balanced", or a device for each component.
+            device_map: One device such as "cuda", "balanced", or a device for each component. With "auto", each call
+                takes the fastest exact way that fits on the best device, and streams the weights that do not.
+            max_memory: With "auto", the most to use on each device, such as `{0: "12GiB"}`, or None for all that is
+                free there. Beside a GPU, "cpu" limits the pinned memory.
             low_memory: Leave the text tower in its files, and bring it in a layer at a time for each new prompt.
             quantize: Store the towers' weights in 8 bits, which changes the image a little. The dynamic kinds
                 quantize the activations too, and run the matmuls in 8 bits.
@@ -156,8 +165,10 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
             if options.pop(option, None) is False:
                 raise ArgumentError("`{}` cannot be turned off.", option)
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-        given, devices = _overrides(options, (*_LOADING_OPTIONS, *HUB_OPTIONS)), devices_for(device_map)
-        loading = {"low_memory": low_memory, "quantize": quantize, "parallel": parallel}
+        given = _overrides(options, (*_LOADING_OPTIONS, *HUB_OPTIONS))
+        limits = _limits_for(device_map, max_memory, given)
+        devices = devices_for(device_map if limits is None else limits.device)
+        loading: dict[str, Any] = {"low_memory": low_memory, "quantize": quantize, "parallel": parallel}
         if "transformer" in given and (asked := [name for name, value in loading.items() if value]):
             raise ArgumentError("`{}` applies while a transformer loads, so not to one that is given.", asked[0])
         if parallel is not None and (devices or not isinstance(parallel, Parallelism)):
@@ -167,10 +178,17 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
         if quantize in WEIGHT_ONLY:
             require("torchao", "quantize")
 
-        name = pretrained_model_name_or_path
-        loaded = read_folder(
-            name, dtypes_for(torch_dtype, dtype), given, hub_options, cls._loads_world_models, **loading
-        )
+        name, dtypes = pretrained_model_name_or_path, dtypes_for(torch_dtype, dtype)
+        if limits is not None:
+            estimator = Estimator.of(name, **hub_options)
+            usual = estimator.usual_workload(cls._usual_mode())
+            if quantize and not low_memory:  # A streamed text tower is not quantized, so that is settled now.
+                asked = Loading(dtypes["transformer"] or estimator.dtype, quantize=quantize)
+                budget = estimator.budget(limits.device, limits.device_bytes)
+                loading["low_memory"] = estimator.fastest_way(usual, asked, budget, limits.device).streams_text
+            placement = AutoPlacement(limits, may_keep_text=not loading["low_memory"])
+            loading["streamed"] = True
+        loaded = read_folder(name, dtypes, given, hub_options, cls._loads_world_models, **loading)
         pipeline = cls(**loaded.arguments)
         pipeline._published = loaded.published
         pipeline._vision = VisionSource(name, hub_options, COSMOS3_FOLDER)
@@ -190,7 +208,16 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
             pipeline.transformer.set_attention_backend(attention_backend)
         if cuda_graphs:
             pipeline.enable_cuda_graphs()
-        return pipeline.compile() if compile else pipeline
+        if compile:
+            pipeline.compile()
+        if limits is not None:
+            pipeline.sessions.limit(max_bytes=max_cached_text(placement.budget))
+            placement.start(pipeline, usual)
+        return pipeline
+
+    @classmethod
+    def _usual_mode(cls) -> str | None:
+        return None
 
     def _place(self, devices: Mapping[str, torch.device]) -> None:
         for name, device in {**devices, "safety_checker": devices.get("vae")}.items():
@@ -266,6 +293,16 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
             raise ArgumentError("`text_tokenizer` needs a chat template, an EOS token and the token <|vision_start|>.")
         self._tokenizer = current
         return current
+
+
+def _limits_for(device_map: Any, max_memory: Any, given: Mapping[str, Any]) -> Limits | None:
+    if device_map != "auto":
+        if max_memory is not None:
+            raise ArgumentError("`max_memory` goes with `device_map` auto (got {!r}).", device_map)
+        return None
+    if "transformer" in given:
+        raise ArgumentError("`device_map` auto streams a transformer from its files, so not one that is given.")
+    return Limits.read(max_memory)
 
 
 def _overrides(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -33,6 +33,20 @@ from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
 from omni_pipelines.text.inputs import InputProcessor
 
+_LESS_MEMORY = 'Try a smaller size or batch, or device_map="auto" with a lower `max_memory`.'
+
+
+class Room:
+    """Is told what a call does next. With `device_map="auto"` a subclass then makes room for that."""
+
+    tiled = False  # whether the decode has to be
+
+    def enter(self, phase: str) -> None:
+        pass
+
+    def note_texts(self, branches: Sequence[Branch]) -> None:
+        pass
+
 
 @dataclass(frozen=True, kw_only=True)
 class CallContext:
@@ -55,6 +69,7 @@ class CallContext:
     on_step: OnStep | None
     progress_bar: Callable[..., Any]
     stats: Stats
+    room: Room
 
     def latent_shape(self, frames: int, height: int, width: int) -> Sequence[int]:
         """[channels, frames, height, width] of one sample."""
@@ -88,6 +103,7 @@ class CallContext:
             stats=self.stats,
             on_step=self.on_step,
         )
+        self.room.note_texts([main, *(one.branch for one in guidance)])
         with self.timed("denoise"), self.cached_text.pinned(), self.progress_bar(total=len(state.times)) as progress:
             state.on_progress = progress.update
             self.engine.denoise(state)
@@ -97,13 +113,14 @@ class CallContext:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Adds the block's seconds to the statistics, and names the phase if memory runs out in it."""
+        """Makes room for a phase, adds its seconds to the statistics, and names it if memory runs out in it."""
         started = time.perf_counter()
         try:
+            self.room.enter(phase)
             yield
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
-                error.add_note(f"Out of memory in the phase {phase!r}. Try a smaller size or batch, or `low_memory`.")
+                error.add_note(f"Out of memory in the phase {phase!r}. {_LESS_MEMORY}")
             raise
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()

@@ -68,6 +68,8 @@ class FrameSink(ExitStack):
                 self._write(sample, checked)
             elif self.request.output_type == "pil":
                 self.gathered[sample] += [frame for pixels in checked for frame in to_output(pixels, "pil")]
+            elif self.request.output_type == "np":
+                self.gathered[sample] += [pixels.cpu() for pixels in checked]
             else:
                 self.gathered[sample] += checked
 
@@ -76,7 +78,7 @@ class FrameSink(ExitStack):
         next_pixels = []
         for sample, video in enumerate(latents):
             last_frames: deque[Tensor] = deque(maxlen=overlap)
-            frames = _remembering(last_frames, chain.from_iterable(decode_video(self.context.vae, video)))
+            frames = _remembering(last_frames, chain.from_iterable(_decoded(self.context, video)))
             self.add(sample, (frame[None] for frame in islice(frames, wanted.start, wanted.stop)))
             if last_frames:
                 next_pixels.append(torch.stack(list(last_frames), 1)[None])
@@ -129,6 +131,11 @@ class FrameSink(ExitStack):
         return saved_record(self.request.kind, common_fields(self.request, self.context), sample)
 
 
+def _decoded(context: CallContext, video: Tensor) -> Iterator[Tensor]:
+    """It starts within the decode phase, which decides on tiles."""
+    yield from decode_video(context.vae, video, tiled=context.room.tiled)
+
+
 def _remembering(last_frames: deque[Tensor], frames: Iterable[Tensor]) -> Iterator[Tensor]:
     for frame in frames:
         last_frames.append(frame)
@@ -141,7 +148,7 @@ def decode_frames(request: FramesRequest, context: CallContext, denoised: Render
         return denoised
     with FrameSink(request, context, denoised.audio, denoised.sample_rate) as sink:
         for sample, video in enumerate(denoised.frames):
-            sink.add(sample, _first_frames(decode_video(context.vae, video), denoised.num_frames))
+            sink.add(sample, _first_frames(_decoded(context, video), denoised.num_frames))
     return denoised._replace(frames=sink.frames)
 
 

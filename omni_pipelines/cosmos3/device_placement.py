@@ -3,15 +3,18 @@
 import copy
 import numbers
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import accelerate
 import torch
 from diffusers import DiffusionPipeline
 
+from omni_models.cosmos3 import residency
 from omni_models.runtime.memory import free_bytes, is_offloaded
 from omni_models.runtime.rollback import dtype_among, moved_wholly
+from omni_pipelines.cosmos3.auto_placement import AutoPlacement
+from omni_pipelines.cosmos3.ways import Way
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.diffusion.scheduler import DEFAULT_MAX_TOKENS
 from omni_pipelines.spec.errors import ArgumentError
@@ -74,7 +77,11 @@ class DevicePlacement(DiffusionPipeline):
         """As in diffusers, once the running calls have ended. If one component fails to move, all stay as they were."""
         modules = [part for part in self.components.values() if isinstance(part, torch.nn.Module)]
         dtype = dtype_among(*args, *kwargs.values())
-        with self.transformer.weights_lock.changing(), moved_wholly(*modules, dtype=dtype):
+        with self.transformer.weights_lock.changing(), ExitStack() as stack:
+            if self.placement is not None and _names_another_device(self.device, *args, kwargs.get("device")):
+                self._upsamplers.clear()
+                residency.release_towers(self.transformer)  # The next call brings in what fits there.
+            stack.enter_context(moved_wholly(*modules, dtype=dtype))
             if not hasattr(self, "_offload_device"):  # Model offload comes through here after every call.
                 self.sessions.clear()  # Its K/V would never be served again, but would hold the old device's memory.
             without_checker: Any = copy.copy(self)
@@ -110,6 +117,8 @@ class DevicePlacement(DiffusionPipeline):
             super().enable_group_offload(*args, exclude_modules=[*excluded, *present], **kwargs)
 
     def _require_movable(self) -> None:
+        if self.placement is not None:
+            raise ArgumentError("With `device_map` auto the weights move as needed, so an offload has nothing to do.")
         if self.transformer.graph_runner or self.transformer.ranks:
             raise ArgumentError(
                 "An offload does not go with `compile`, `cuda_graphs` or `parallel`. `low_memory` does."
@@ -119,6 +128,12 @@ class DevicePlacement(DiffusionPipeline):
         self._require_movable()
         if self.transformer.text_source is not None:
             raise ArgumentError("This offload streams both towers itself, so load the model without `low_memory`.")
+
+    @property
+    def placement(self) -> Way | None:
+        """What `device_map="auto"` chose for the last call, or at first for the default one."""
+        placement = AutoPlacement.of(self.transformer)
+        return placement.way if placement else None
 
     @property
     def is_offloaded(self) -> bool:
@@ -141,6 +156,11 @@ class DevicePlacement(DiffusionPipeline):
         return self.transformer.dtype
 
 
+def _names_another_device(current: torch.device, *arguments: Any) -> bool:
+    named = [argument for argument in arguments if isinstance(argument, str | int | torch.device)]
+    return any(torch.empty(0, device=device).device != current for device in named)
+
+
 def devices_for(device_map: Any) -> dict[str, torch.device]:
     """The device of each component that `device_map` places."""
     if device_map == "balanced":
@@ -150,7 +170,8 @@ def devices_for(device_map: Any) -> dict[str, torch.device]:
         with suppress(RuntimeError, TypeError):  # These are torch's errors for something that names no device.
             return {name: torch.device(device) for name, device in given.items() if device is not None}
     raise ArgumentError(
-        "`device_map` should be one device such as 'cuda', 'balanced', or a dict from {} to a device (got {!r}).",
+        "`device_map` should be one device such as 'cuda', 'auto', 'balanced', or a dict from {} to a device "
+        "(got {!r}).",
         ", ".join(PLACED),
         device_map,
     )

@@ -3,6 +3,8 @@
 Latents are float32 [batch, channels, frames, height, width], as `output_type="latent"` gives them.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, Literal
 
@@ -13,7 +15,9 @@ from torch import Tensor
 
 from omni_models.vae.wan import decode_images, decode_video, encode_video
 from omni_pipelines.cosmos3.conditioning.frames import frames_on_grid
+from omni_pipelines.cosmos3.context import Room
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
+from omni_pipelines.cosmos3.plan import Workload
 from omni_pipelines.cosmos3.safety import SafetyChecker, check_frames
 from omni_pipelines.media.file_kinds import is_image
 from omni_pipelines.media.fit import as_vae_input, fit
@@ -28,6 +32,8 @@ from omni_pipelines.spec.limits import limit, require_room, require_within
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE
 from omni_pipelines.spec.resolve import default_arguments
 from omni_pipelines.spec.values import Fps, Seeds, as_list
+
+RoomFor = Callable[[Workload, str], AbstractContextManager[Room]]  # from a size and a phase
 
 
 class _Size(Arguments):
@@ -46,7 +52,13 @@ class _DecodeArguments(Arguments):
 
 
 def encode_media(
-    vae: AutoencoderKLWan, checkpoint: Checkpoint, media: Any, height: int | None, width: int | None, as_batch: bool
+    vae: AutoencoderKLWan,
+    room_for: RoomFor,
+    checkpoint: Checkpoint,
+    media: Any,
+    height: int | None,
+    width: int | None,
+    as_batch: bool,
 ) -> Tensor:
     asked = _Size.check({"height": height, "width": width})
     videos = _videos_of(media, as_batch)
@@ -64,9 +76,10 @@ def encode_media(
     count = frames_on_grid(checkpoint, length, "`media`", round_up=False)
 
     latents = []
-    for video in videos:
-        frames = [fit(frame, height, width) for frame in islice(video.frames(), count)]
-        latents.append(encode_video(vae, as_vae_input(frames)))
+    with room_for(Workload(width, height, encoded_frames=count), "prepare"):
+        for video in videos:
+            frames = [fit(frame, height, width) for frame in islice(video.frames(), count)]
+            latents.append(encode_video(vae, as_vae_input(frames)))
     return torch.cat(latents)
 
 
@@ -93,6 +106,7 @@ def latent_frame_count(checkpoint: Checkpoint, channels: int, latents: Any) -> i
 
 def decode_latents(
     vae: AutoencoderKLWan,
+    room_for: RoomFor,
     checkpoint: Checkpoint,
     checker: SafetyChecker | None,
     latents: Tensor,
@@ -105,13 +119,16 @@ def decode_latents(
     def checked(pixels: Tensor) -> Tensor:
         return check_frames(checker, pixels * 0.5 + 0.5)
 
-    if frames == 1:
-        if fps is not None:
-            raise ArgumentError("`fps` goes with the latents of a video, and these have one frame.")
-        images = [checked(image) for image in decode_images(vae, latents).split(1)]
-        return ImageOutput(to_output(torch.cat(images), output_type))
-
-    videos = [checked(torch.cat(list(decode_video(vae, sample)))) for sample in latents]
+    if frames == 1 and fps is not None:
+        raise ArgumentError("`fps` goes with the latents of a video, and these have one frame.")
+    height, width = (side * checkpoint.spatial_stride for side in latents.shape[-2:])
+    with room_for(Workload(width, height, frames, len(latents)), "decode") as room:
+        if frames == 1:
+            images = [checked(image) for image in decode_images(vae, latents, tiled=room.tiled).split(1)]
+            return ImageOutput(to_output(torch.cat(images), output_type))
+        home = vae.device if output_type == "pt" else "cpu"
+        decoded = (decode_video(vae, sample, tiled=room.tiled) for sample in latents)
+        videos = [checked(torch.cat([chunk.to(home) for chunk in chunks])) for chunks in decoded]
     usual_fps = default_arguments("video", DEFAULT_RECIPE, checkpoint.for_any_mode())["fps"]
     return VideoOutput(to_video_output(videos, output_type), fps=asked.fps or usual_fps, output_type=output_type)
 

@@ -1,17 +1,20 @@
 """How much memory a call needs, and how to load the model so that it fits. It reads configs, but no weights."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLWan
+from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer
 
-from omni_models.cosmos3.checkpoint import TEXT_PARTS, read_config
+from omni_models.cosmos3.checkpoint import read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_models.layers.linear import QuantizedLinear
 from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json
 from omni_models.runtime import memory
 from omni_pipelines.cosmos3.checkpoint import (
@@ -22,15 +25,21 @@ from omni_pipelines.cosmos3.checkpoint import (
     read_index,
     read_scheduler,
 )
+from omni_pipelines.cosmos3.demand import DemandModel, Weights
 from omni_pipelines.cosmos3.plan import Plan, Workload
+from omni_pipelines.cosmos3.ways import LAYERS_IN_FLIGHT, DoesNotFitError, Way, fastest_way
+from omni_pipelines.kv.sessions import MAX_BYTES
 from omni_pipelines.media.defaults_file import ACTION_STATISTICS, default_dtype, read_defaults
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.modes import request_class
 
 _CAPTION_TOKENS = 1600
 _ADAPTER_RANK = 16
-_LAYERS_IN_FLIGHT = ("text_layers.0.", "text_layers.1.")  # A streamed layer runs while the next is fetched.
-_CONFIGS = ["transformer/config.json", "vae/config.json", "scheduler/*", INDEX, ACTION_STATISTICS]
+_CONFIGS = ["transformer/config.json", "vae/config.json", "sound_tokenizer/config.json", "scheduler/*"]
+_CONFIGS += [INDEX, ACTION_STATISTICS]
+_GPU = torch.device("cuda")
+_USABLE_SHARE = 0.95  # of free memory. The rest is for gaps between the allocator's blocks, and for libraries.
+_CACHED_TEXT_SHARE = 1 / 16  # of a budget
 
 
 @dataclass(frozen=True)
@@ -72,8 +81,8 @@ class Estimator:
         self.dtype: torch.dtype = default_dtype(defaults) or _stored_dtype(folder / "transformer")
 
     @classmethod
-    def of(cls, name: PathLike, revision: str | None = None) -> "Estimator":
-        return cls(locate(name, _CONFIGS, OPTIONAL_FILES, revision=revision), name)
+    def of(cls, name: PathLike, revision: str | None = None, **hub_options: Any) -> "Estimator":
+        return cls(locate(name, _CONFIGS, OPTIONAL_FILES, revision=revision, **hub_options), name)
 
     @staticmethod
     def free_bytes(device: torch.device) -> int:
@@ -83,20 +92,73 @@ class Estimator:
         """As `pipe.plan`, before the model is loaded."""
         module = import_module(f"omni_pipelines.cosmos3.modes.{request_class(mode).kind}")
         pipeline_class = getattr(module, f"Cosmos3{mode.title()}Pipeline")
-        return pipeline_class._mode().plan({"prompt": "", **arguments}, self.checkpoint)
+        return pipeline_class._mode().plan({"prompt": "", **arguments}, self.checkpoint).completed()
+
+    @staticmethod
+    def budget(device: torch.device, cap: int | None = None) -> int:
+        """The bytes that `device_map="auto"` plans with on this machine."""
+        return usable_bytes(memory.free_bytes(device), cap)
+
+    def choose(
+        self,
+        workload: Workload,
+        loading: Loading,
+        budget: int,
+        device: torch.device = _GPU,
+        *,
+        uses_reasoner: bool = False,
+    ) -> Way:
+        """The fastest exact way within `budget` bytes. The device need not be present.
+
+        Args:
+            uses_reasoner: The call upsamples its prompt with the text tower, which then has to fit whole.
+
+        Raises:
+            DoesNotFitError: If there is none.
+        """
+        way = self.fastest_way(workload, loading, budget, device)
+        if way.peak > budget:
+            quantized = None
+            if not (loading.quantize or self._is_quantized):
+                quantized = self.fastest_way(workload, replace(loading, quantize="int8"), budget, device).peak
+            raise DoesNotFitError(way.peak, budget, quantized if quantized and quantized <= budget else None)
+        if uses_reasoner and way.streams_text:
+            require_room_for_reasoner(self._weights(replace(loading, low_memory=True)), budget)
+        return way
+
+    def fastest_way(self, workload: Workload, loading: Loading, budget: int, device: torch.device) -> Way:
+        """As `choose`, but if nothing fits this is the leanest way."""
+        demand = self._demand_model(loading, device).demand(workload, 0, max_cached_text(budget))
+        if not loading.low_memory:
+            way = fastest_way(self._weights(loading), demand, budget, may_keep_text=True)
+            if not way.streams_text:
+                return way
+        # Quantized layers wait in the host's memory, which only a CUDA device has apart from its own.
+        unstreamable = ("gen_layers.",) if loading.quantize and device.type != "cuda" else ()
+        weights = self._weights(replace(loading, low_memory=True), unstreamable)
+        return fastest_way(weights, demand, budget, may_keep_text=False)
 
     def footprint(
         self, workload: Workload, loading: Loading, *, tiled: bool = False, uses_reasoner: bool = False
     ) -> Footprint:
-        """`tiled` counts on the VAE's fallback to tiles, and `uses_reasoner` on upsampling with the text tower."""
-        spec, itemsize = self.model.spec, loading.dtype.itemsize
-        weights = self._transformer_bytes(loading)
-        if uses_reasoner and loading.low_memory:  # The text tower, never quantized, takes the other tower's place.
-            text_tower = [weight for name, weight in self.model.named_parameters() if name.startswith(TEXT_PARTS)]
-            weights = max(weights, sum(_stored_bytes(weight, loading.dtype) for weight in text_tower))
-        weights += itemsize * sum(weight.numel() for weight in self.vae.parameters())
+        """With the generation tower resident on a GPU.
 
-        return Footprint(weights, workload.working_bytes(self.checkpoint, spec, self.vae, itemsize, tiled=tiled))
+        `tiled` counts on the VAE's fallback to tiles, and `uses_reasoner` on upsampling with the text tower.
+        """
+        weights = self._weights(loading)
+        text = LAYERS_IN_FLIGHT * weights.text_layer if loading.low_memory else weights.text_tower
+        towers = text + weights.layers * weights.layer
+        if uses_reasoner:  # A streamed text tower takes the other tower's place.
+            towers = max(towers, weights.text_tower)
+        demand = self._demand_model(loading, _GPU).demand(workload, 0, MAX_BYTES)
+        return Footprint(weights.fixed + towers, demand.most(tiled=tiled))
+
+    def usual_workload(self, mode: str | None = None) -> Workload:
+        """That of the mode's default call. For a mode that needs inputs, it is the default image's or video's."""
+        for kind in filter(None, (mode, "image", "video")):
+            with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+                return self.plan(kind, {}).workload
+        return Workload(832, 480)
 
     def training_footprint(
         self, workload: Workload, loading: Loading, text_cache_bytes: int, *, recomputes: bool
@@ -128,16 +190,61 @@ class Estimator:
         streaming = [True] if asked.low_memory else [False, True]
         return [Loading(dtype, low_memory, asked.quantize) for dtype in dtypes for low_memory in streaming]
 
-    def _transformer_bytes(self, loading: Loading) -> int:
-        total = 0
-        for name, weight in self.model.named_parameters():
-            if loading.low_memory and name.startswith(TEXT_PARTS) and not name.startswith(_LAYERS_IN_FLIGHT):
-                continue
-            if loading.quantize and "_layers." in name and weight.ndim == 2:
-                total += weight.numel() + len(weight) * torch.float32.itemsize  # Each output has a scale.
-            else:
-                total += _stored_bytes(weight, loading.dtype)
-        return total
+    @property
+    def _is_quantized(self) -> bool:
+        return any(isinstance(module, QuantizedLinear) for module in self.model.gen_layers.modules())
+
+    def _weights(self, loading: Loading, unstreamable: tuple[str, ...] = ()) -> Weights:
+        """A streamed text tower is never quantized."""
+        quantized = ("gen_layers.",) if loading.low_memory else ("gen_layers.", "text_layers.")
+        # `.to(dtype)` leaves these as they are.
+        unconverted = {*self.model.time_embedder.parameters()}
+        for module in self.model.modules():
+            if isinstance(module, QuantizedLinear):
+                unconverted.update(module.parameters())
+
+        def size(name: str, weight: torch.Tensor) -> int:
+            if loading.quantize and name.startswith(quantized) and weight.ndim == 2:
+                return weight.numel() + len(weight) * torch.float32.itemsize  # Each output has a scale.
+            return weight.nbytes if weight in unconverted else weight.numel() * loading.dtype.itemsize
+
+        return Weights.of(self.model, [self.vae], size, unstreamable)
+
+    def _demand_model(self, loading: Loading, device: torch.device) -> DemandModel:
+        sound = self.sound_tokenizer
+        return DemandModel(
+            checkpoint=self.checkpoint,
+            spec=self.model.spec,
+            vae_config=self.vae.config,
+            vae_values=self.vae.num_parameters(),
+            dtype=loading.dtype,
+            vae_dtype=loading.dtype,
+            device=device,
+            sound_config=sound.config if sound else None,
+            unloaded_sound_bytes=sound.num_parameters() * loading.dtype.itemsize if sound else 0,
+            is_quantized=bool(loading.quantize) or self._is_quantized,
+        )
+
+    @cached_property
+    def sound_tokenizer(self) -> Cosmos3AVAEAudioTokenizer | None:
+        path = self.folder / "sound_tokenizer/config.json"
+        with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return Cosmos3AVAEAudioTokenizer.from_config(read_json(path)) if path.exists() else None
+
+
+def usable_bytes(free: int, cap: int | None) -> int:
+    usable = int(_USABLE_SHARE * free)
+    return usable if cap is None else min(usable, cap)
+
+
+def max_cached_text(budget: int) -> int:
+    return min(MAX_BYTES, int(_CACHED_TEXT_SHARE * budget))
+
+
+def require_room_for_reasoner(weights: Weights, budget: int) -> None:
+    if (needed := weights.fixed + weights.text_tower) > budget:
+        advice = "Upsampling needs the whole text tower. Give `upsample` a smaller language model instead."
+        raise DoesNotFitError(needed, budget, advice=advice)
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
@@ -146,8 +253,3 @@ def _stored_dtype(folder: Path) -> torch.dtype:
         return WeightFiles(folder, strip="model.").dtype_of("embed_tokens.weight")
     config = read_json(folder / "config.json")
     return getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")
-
-
-def _stored_bytes(weight: torch.Tensor, dtype: torch.dtype) -> int:
-    is_fp8 = weight.dtype.itemsize == 1
-    return weight.numel() * (1 if is_fp8 else dtype.itemsize)

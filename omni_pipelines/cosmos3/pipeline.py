@@ -1,7 +1,8 @@
 """What the Cosmos3 pipelines have in common: the way of a call, from its arguments to its mode's `generate`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from omni_models.cosmos3.inputs import Branch
+from omni_pipelines.cosmos3.auto_placement import AutoPlacement, demand_model_of
 from omni_pipelines.cosmos3.best_of import check_judge, render_judged
 from omni_pipelines.cosmos3.components import PipelineComponents
-from omni_pipelines.cosmos3.context import CallContext
+from omni_pipelines.cosmos3.context import CallContext, Room
 from omni_pipelines.cosmos3.futures import CallFuture, CallQueue
 from omni_pipelines.cosmos3.latents import decode_latents, encode_media, seed_noise
 from omni_pipelines.cosmos3.lora import transformer_for_call
-from omni_pipelines.cosmos3.plan import Mode, Plan
+from omni_pipelines.cosmos3.plan import Mode, Plan, Workload
 from omni_pipelines.cosmos3.provenance import model_changes
 from omni_pipelines.cosmos3.safety import check_prompts, drawable_prompts
 from omni_pipelines.cosmos3.signatures import bound_arguments, call_arguments
@@ -75,12 +78,15 @@ class Cosmos3Pipeline(PipelineComponents):
             height: With `width`, the size to scale and crop to. If left out, the input's own, rounded down.
         """
         with self.transformer.weights_lock.using():
-            return encode_media(self.vae, self.checkpoint, media, height, width, self._encodes_list_as_batch)
+            as_batch = self._encodes_list_as_batch
+            return encode_media(self.vae, self._room_for, self.checkpoint, media, height, width, as_batch)
 
     def decode(self, latents: Tensor, *, output_type: str = "pil", fps: float | None = None) -> Any:
         """An `ImageOutput` for latents of one frame, and otherwise a `VideoOutput` at `fps` or the usual rate."""
         with self.transformer.weights_lock.using():
-            output = decode_latents(self.vae, self.checkpoint, self.safety_checker, latents, output_type, fps)
+            output = decode_latents(
+                self.vae, self._room_for, self.checkpoint, self.safety_checker, latents, output_type, fps
+            )
         return replace(output, model=self.name_or_path)
 
     def _call(self, mode: Mode[Any], arguments: Mapping[str, Any], *, safety_check: bool = True) -> Any:
@@ -103,7 +109,7 @@ class Cosmos3Pipeline(PipelineComponents):
         if plan.request.cancel is not None and self.transformer.ranks is not None:
             raise ArgumentError("`cancel` does not go with `parallel`, whose processes have to stop together.")
         check_judge(plan.request)
-        return replace(plan, step_cache=step_cache)
+        return replace(plan, step_cache=step_cache).completed()
 
     def _guider_for(self, for_call: Any, step_cache: Any) -> Guider | None:
         """The call's own guider, or else the pipeline's."""
@@ -131,9 +137,10 @@ class Cosmos3Pipeline(PipelineComponents):
             return render_judged(partial(self._generate, generate, on_start=on_start, safety_check=safety_check), plan)
         if getattr(plan.request, "save_to", None) is not None:
             require_writable(plan.request.save_to)
-        with self.transformer.weights_lock.using(has_callback=plan.request.callback_on_step_end is not None):
+        has_callback = plan.request.callback_on_step_end is not None
+        with self.transformer.weights_lock.using(has_callback=has_callback), self._room_for_call(plan) as room:
             plan.request.stop_if_cancelled()
-            context = self._context_for(plan, safety_check=safety_check)
+            context = self._context_for(plan, room, safety_check=safety_check)
             on_start(context)
             check_prompts(context.safety_checker, plan.request.prompt)
             if plan.request.guider is not None:
@@ -148,11 +155,19 @@ class Cosmos3Pipeline(PipelineComponents):
         self._free_offloaded_models()
         return output
 
+    def _room_for_call(self, plan: Plan[Any]) -> AbstractContextManager[Room]:
+        placement = AutoPlacement.of(self.transformer)
+        return placement.calling(self, plan) if placement else nullcontext(Room())
+
+    def _room_for(self, workload: Workload, phase: str) -> AbstractContextManager[Room]:
+        placement = AutoPlacement.of(self.transformer)
+        return placement.using(self, workload, phase) if placement else nullcontext(Room())
+
     def _free_offloaded_models(self) -> None:
         if not self.transformer.weights_lock.in_use:  # Model offload moves the weights, so the last call does this.
             self.maybe_free_model_hooks()
 
-    def _context_for(self, plan: Plan[Any], *, safety_check: bool) -> CallContext:
+    def _context_for(self, plan: Plan[Any], room: Room, *, safety_check: bool) -> CallContext:
         """The only code that reads the pipeline during a call."""
         request, device = plan.request, self.execution_device
         transformer = transformer_for_call(self.transformer, request.lora)
@@ -189,6 +204,7 @@ class Cosmos3Pipeline(PipelineComponents):
             on_step=self._bind_callback(request.callback_on_step_end, steering),
             progress_bar=self.progress_bar,
             stats=stats,
+            room=room,
         )
 
     def _cached_text(self, request: Request) -> Cosmos3StateAdapter:
@@ -206,6 +222,10 @@ class ModePipeline(Cosmos3Pipeline):
         """The mode's request class, and its `plan` and `generate` functions."""
         raise NotImplementedError
 
+    @classmethod
+    def _usual_mode(cls) -> str | None:
+        return cls._mode().request_class.kind
+
     @property
     def _request_class(self) -> type[Request]:
         return self._mode().request_class
@@ -213,8 +233,8 @@ class ModePipeline(Cosmos3Pipeline):
     def plan(self, *args: Any, **kwargs: Any) -> Plan[Any]:
         """Resolve a call with these arguments and open its inputs, without running or writing anything."""
         plan = self._plan(self._mode(), bound_arguments(self, args, kwargs))
-        spec, itemsize = self.transformer.spec, self.dtype.itemsize
-        needed = plan.workload.working_bytes(plan.checkpoint, spec, self.vae, itemsize, tiled=False)
+        demand = demand_model_of(self).demand(plan.workload, 0, self.sessions.max_bytes)
+        needed = demand.most(tiled=False)
         return replace(plan, memory_bytes=needed)
 
     def submit(self, *args: Any, **kwargs: Any) -> CallFuture:
@@ -293,7 +313,21 @@ class ModePipeline(Cosmos3Pipeline):
             self._passed_prompts.check(self.safety_checker, drawable_prompts(request.prompt, checkpoint))
             model = transformer_for_call(self.transformer, request.lora)
             branch = prediction.branch(self._current_tokenizer())
-            return predict(model, self._cached_text(request), branch, prediction.timesteps)
+            with self._room_for_a_pass(branch):
+                return predict(model, self._cached_text(request), branch, prediction.timesteps)
+
+    @contextmanager
+    def _room_for_a_pass(self, branch: Branch) -> Iterator[None]:
+        """For a forward pass outside the engine. Pausing the engine keeps other calls from moving the weights."""
+        if AutoPlacement.of(self.transformer) is None:
+            yield
+            return
+        checkpoint, (latent_frames, rows, columns) = self.checkpoint, branch.segments[0].geometry.grid
+        size = (columns * checkpoint.spatial_stride, rows * checkpoint.spatial_stride)
+        frames = 1 + (latent_frames - 1) * checkpoint.temporal_stride
+        workload = Workload(*size, frames, branch.batch, branches=1, text_tokens=int(branch.text_mask.sum()))
+        with self._room_for(workload, "denoise"), Engine.of(self.transformer).paused():
+            yield
 
     def schedule(
         self,

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from omni_models.cosmos3.config import Cosmos3Config
-from omni_models.vae.wan import decode_bytes, laid_out_bytes, tiled_decode_bytes
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, to_json
 from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
@@ -32,37 +29,23 @@ class Workload(NamedTuple):
     branches: int = 2
     has_uncontrolled_branch: bool = False  # Control guidance needs one more, which has the target alone.
     stored_frames: int = 0  # the latent frames whose K/V each sample of a world model keeps
+    text_tokens: int = _TEXT_TOKENS  # of all distinct prompts and negative prompts
+    # `Plan.completed` fills these in.
+    encoded_frames: int = 0  # of the longest input that goes through the VAE
+    audio_seconds: float = 0
+    tensor_pixels: int = 0  # of a result that stays on the device
+    has_step_cache: bool = False
 
     def tokens(self, checkpoint: Checkpoint) -> int:
         """The vision tokens of a guided forward pass."""
         latent_frames, _, _ = checkpoint.latent_grid(self.frames, self.height, self.width)
-        per_segment = latent_frames * self._tokens_per_frame(checkpoint)
+        per_segment = latent_frames * self.tokens_per_frame(checkpoint)
         segments = self.branches * self.vision_segments + self.has_uncontrolled_branch
         return self.samples * segments * per_segment
 
-    def _tokens_per_frame(self, checkpoint: Checkpoint) -> int:
+    def tokens_per_frame(self, checkpoint: Checkpoint) -> int:
         patch_side = checkpoint.spatial_stride * checkpoint.patch_size
         return math.ceil(self.width / patch_side) * math.ceil(self.height / patch_side)
-
-    def working_bytes(
-        self, checkpoint: Checkpoint, spec: Cosmos3Config, vae: AutoencoderKLWan, itemsize: int, *, tiled: bool
-    ) -> int:
-        """An estimate of the memory needed beside the weights. `tiled` counts on the decode's fallback to tiles."""
-        pixels, is_video = self.width * self.height, self.frames > 1 or self.stored_frames > 0
-        decoding = decode_bytes(vae.config, pixels, itemsize, is_video=is_video)
-        if tiled:
-            decoding = min(decoding, tiled_decode_bytes(vae.config, pixels, self.frames, itemsize))
-        if is_video:
-            decoding += laid_out_bytes(vae, itemsize)
-
-        attention_width = spec.num_attention_heads * spec.head_dim
-        values_per_token = 3 * spec.intermediate_size + 4 * (spec.hidden_size + attention_width)
-        largest_pass = max(self.tokens(checkpoint), _TEXT_TOKENS) * values_per_token * itemsize
-        kv_per_token = spec.num_hidden_layers * 2 * spec.num_key_value_heads * spec.head_dim * itemsize
-        # Text K/V is there twice: once for the call, and once in the store for the next. A pool of pages grows ahead
-        # of its frames, to at most twice their size.
-        frame_tokens = self.samples * self.stored_frames * self._tokens_per_frame(checkpoint)
-        return 2 * (_TEXT_TOKENS + frame_tokens) * kv_per_token + max(largest_pass, decoding)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -102,6 +85,23 @@ class Plan(Generic[R]):
     def output_pixels(self) -> int:
         size = self.request.output_size or (self.workload.height, self.workload.width)
         return self.workload.samples * self.total_frames * math.prod(size)
+
+    def completed(self) -> Self:
+        """The plan with what its inputs, its output and its step cache add to the workload of any mode."""
+        request, workload = self.request, self.workload
+
+        def has(*names: str) -> bool:
+            return any(getattr(request, name, None) is not None for name in names)
+
+        fps = getattr(request, "fps", None) if getattr(request, "enable_sound", False) else None
+        stays_on_device = request.output_type == "pt" and not has("save_to")
+        workload = workload._replace(
+            encoded_frames=workload.frames if has("video", "controls", "last_image") else int(has("image")),
+            audio_seconds=workload.frames / fps if fps else 0,
+            tensor_pixels=self.output_pixels if stays_on_device else 0,
+            has_step_cache=self.step_cache is not None,
+        )
+        return replace(self, workload=workload)
 
     def opening_frames(self) -> list[list[Tensor]]:
         """For each input, the frames that the result starts from, at the model's size."""

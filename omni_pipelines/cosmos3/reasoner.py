@@ -3,11 +3,13 @@
 import gc
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from diffusers.utils.accelerate_utils import apply_forward_hook
 
+from omni_models.cosmos3 import residency
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
+from omni_pipelines.cosmos3.auto_placement import AutoPlacement
 from omni_pipelines.diffusion.engine import Engine
 
 
@@ -19,7 +21,8 @@ def room_for_reasoner(transformer: Cosmos3VFMTransformer, engine: Engine) -> Ite
     if transformer.text_source is None:
         yield
         return
-    with engine.paused(), _generation_tower_on_the_host(transformer):
+    placement = AutoPlacement.of(transformer)
+    with placement.lent() if placement else nullcontext(), engine.paused(), _generation_tower_on_the_host(transformer):
         yield
 
 
@@ -29,14 +32,21 @@ def _generation_tower_on_the_host(transformer: Cosmos3VFMTransformer) -> Iterato
     if transformer.shards is not None:  # Sharded weights already leave enough room.
         yield
         return
-    device = transformer.device
+    device, resident = transformer.device, residency.resident_layers(transformer)
+    is_automatic = AutoPlacement.of(transformer) is not None
     transformer.release_graphs()
     try:
-        transformer.gen_layers.to("cpu")
+        if is_automatic:
+            residency.keep_layers(transformer, 0)
+        else:
+            transformer.gen_layers.to("cpu")
         yield
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # They would keep the text tower while the other comes back.
         raise
     finally:
         gc.collect()
-        transformer.gen_layers.to(device)
+        if is_automatic:
+            residency.keep_layers(transformer, resident)
+        else:
+            transformer.gen_layers.to(device)

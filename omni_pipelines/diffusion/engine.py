@@ -92,9 +92,10 @@ class Engine:
             with deferred_interrupts():
                 self._advance(batch, velocities)
 
-    def decode_images(self, vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
-        decode = self._image_decoder if self.scheduler.max_tokens else decode_images
-        return decode(vae, latents)
+    def decode_images(self, vae: AutoencoderKLWan, latents: Tensor, *, tiled: bool = False) -> Tensor:
+        if self.scheduler.max_tokens and not tiled:
+            return self._image_decoder(vae, latents)
+        return decode_images(vae, latents, tiled=tiled)
 
     def paused(self) -> AbstractContextManager[None]:
         """No forward pass runs during the block."""

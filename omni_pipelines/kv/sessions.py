@@ -12,6 +12,8 @@ from omni_pipelines.kv.manager import BlockTable
 from omni_pipelines.kv.text_store import TextStore
 from omni_pipelines.spec.errors import ArgumentError
 
+MAX_BYTES = 2 * 2**30  # by default
+
 
 class TextOrigin(NamedTuple):
     """What computed a text's K/V."""
@@ -42,7 +44,7 @@ class SessionManager:
     limit, the least recently used sessions are evicted first, but never one that is in use.
     """
 
-    def __init__(self, max_bytes: int = 2 * 2**30, max_sessions: int = 256, max_tokens: int = 2**14) -> None:
+    def __init__(self, max_bytes: int = MAX_BYTES, max_sessions: int = 256, max_tokens: int = 2**14) -> None:
         self._store = TextStore()
         self._weights: Hashable = None
         self._sessions: OrderedDict[str, Session] = OrderedDict()
@@ -69,6 +71,10 @@ class SessionManager:
         """The size of the RoPE tables and of the text K/V pages, which texts with a common prefix share."""
         with self._lock:
             return self._store.nbytes + sum(session.nbytes for session in self._sessions.values())
+
+    @property
+    def max_bytes(self) -> int:
+        return self._limits["max_bytes"]
 
     @property
     def names(self) -> list[str]:

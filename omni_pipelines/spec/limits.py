@@ -1,7 +1,9 @@
 """What is refused before it can take all memory or time. `OMNI_MAX_PIXELS` and its kin change a limit."""
 
 import json
+import numbers
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +39,8 @@ LIMITS = {  # name: what it counts, and the most
     "attempts": ("attempts", 256),
     "filled_characters": ("characters from grids and templates", 2**27),
 }
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*) ?(?P<prefix>[kmgt])(?P<suffix>ib|b|)")
+_LEAST_BYTES = 1024  # Someone who writes 12 means GiB.
 
 
 def _variable(name: str) -> str:
@@ -72,6 +76,21 @@ def require_room(samples: int, frames: int, height: int, width: int) -> None:
 
 def gib(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def parse_bytes(size: object, name: str = "max_memory") -> int:
+    """A number of bytes, or a size such as "12GiB" or "500 MB". As on a card's box, "12G" is 12 GiB."""
+    count = 0.0
+    if isinstance(size, numbers.Real) and not isinstance(size, bool):
+        count = float(size)
+    elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
+        base = 1000 if match["suffix"] == "b" else 1024
+        count = float(match["number"]) * base ** (1 + "kmgt".index(match["prefix"]))
+    elif isinstance(size, str) and size.isdecimal():
+        count = float(size)
+    if not _LEAST_BYTES <= count < 2**63:
+        raise ArgumentError("`{}` should be a size such as 12GiB or 500MB, or bytes (got {!r}).", name, size)
+    return int(count)
 
 
 def require_positive(values: Mapping[str, float]) -> None:

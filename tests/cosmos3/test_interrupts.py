@@ -59,7 +59,7 @@ def test_out_of_memory(pipe, ours):
 def test_cancel_ends_a_call_in_any_phase_and_leaves_no_file(tmp_path, monkeypatch, phase):
     pipe, cancel, work = quiet(Cosmos3VideoPipeline.from_pretrained("mini")), threading.Event(), []
     llm = TextPipeline.from_pretrained("mini-text")
-    monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)  # a chunk for each frame
+    monkeypatch.setattr("omni_models.vae.wan_memory.PIXELS_PER_PASS", 1)  # a chunk for each frame
     watched = {"upsample": llm.model, "denoise": pipe.transformer, "decode": pipe.vae.decoder.mid_block.attentions[0]}
     watched[phase].register_forward_hook(lambda *_: (work.append(phase), cancel.set())[1])
     with pytest.raises(InterruptedError):

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import omni_kernels as kernels
-from omni_models.vae import wan, wan_layers
+from omni_models.vae import wan, wan_layers, wan_memory
 from omni_pipelines import (
     Cosmos3ActionPipeline,
     Cosmos3ImagePipeline,
@@ -106,7 +106,7 @@ def test_a_video_lays_out_each_vae_weight_once(monkeypatch):
     vae, latents, shapes = make_vae(), torch.randn(6, 6, 2, 3), []
     with torch.no_grad():
         expected = vae.decode(wan._denormalize(vae, latents[None])).sample[0].transpose(0, 1)
-    monkeypatch.setattr(wan, "_PIXELS_PER_PASS", 1)  # Each latent frame is a chunk.
+    monkeypatch.setattr(wan_memory, "PIXELS_PER_PASS", 1)  # Each latent frame is a chunk.
     for name in ("_channels_last", "_as_phases"):
         lay_out = getattr(wan_layers, name)
         monkeypatch.setattr(wan_layers, name, lambda weight, f=lay_out: shapes.append(weight.shape) or f(weight))
@@ -401,7 +401,7 @@ def test_running_out_of_memory_names_the_phase_and_leaves_the_pipeline_usable(ou
 @pretend_only
 @pytest.mark.parametrize("frames", [1, 5])
 def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames, monkeypatch):
-    monkeypatch.setattr("omni_models.vae.wan.decode_bytes", lambda *_, **__: 0)  # The estimate does not foresee it.
+    monkeypatch.setattr(wan_memory, "decode_bytes", lambda *_: 0)  # The estimate does not foresee it.
     pipe = load(folder_of("nano"), Cosmos3VideoPipeline, device_map="cuda")
     arguments = VIDEO | {"height": 128, "width": 128, "num_frames": frames, "num_inference_steps": 1}
     torch.cuda.reset_peak_memory_stats()

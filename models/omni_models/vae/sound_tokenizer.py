@@ -22,6 +22,10 @@ class Cosmos3AVAEAudioTokenizer(diffusers.Cosmos3AVAEAudioTokenizer):
         self._placement = torch.empty(0, dtype=self.dtype, device=self.device)
         return self
 
+    @property
+    def is_deferred(self) -> bool:
+        return self._placement is not None
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with _LOADING:
             if self._placement is None:

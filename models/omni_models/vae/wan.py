@@ -6,8 +6,7 @@ The stock module keeps a video's convolution state on itself. Nothing here does,
 import copy
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from diffusers import AutoencoderKLWan
@@ -18,10 +17,10 @@ from torch import Tensor
 from omni_kernels import is_emulated
 from omni_kernels.transfer import send
 from omni_models.runtime.memory import free_bytes, is_out_of_memory
+from omni_models.vae import wan_memory
 from omni_models.vae.wan_layers import WanPass, decode_frame
-from omni_models.vae.wan_tiles import TILE_SIDE, decode_in_tiles
+from omni_models.vae.wan_tiles import decode_in_tiles
 
-_PIXELS_PER_PASS = 2**18  # Small images, or a small video's frames, share a pass. More would only cost memory.
 _OWN_METHODS = threading.Lock()  # diffusers' `encode` and `decode` keep their state on the VAE.
 
 
@@ -43,29 +42,6 @@ def _denormalize(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
 def _plain_weight(vae: AutoencoderKLWan) -> Tensor:
     """It has the VAE's device and dtype even under layerwise casting. diffusers' properties walk all modules."""
     return vae.decoder.norm_out.gamma
-
-
-def decode_bytes(config: Mapping[str, Any], pixels: int, itemsize: int, *, is_video: bool) -> int:
-    """An estimate of the decoder's working memory, in tensors of its last stage.
-
-    An image's peak is 14 of them, and a video's, with its frames and history, is 85. The rest is for cuDNN's workspace.
-    """
-    width = config.get("decoder_base_dim") or config["base_dim"]
-    return (100 if is_video else 20) * pixels // (config.get("patch_size") or 1) ** 2 * width * itemsize
-
-
-def tiled_decode_bytes(config: Mapping[str, Any], pixels: int, frames: int, itemsize: int) -> int:
-    """The same for a decode in tiles: a tile with its margins, and the whole video after the attention block."""
-    tile = decode_bytes(config, min(pixels, 2 * TILE_SIDE**2), itemsize, is_video=frames > 1)
-    latent_frames = 1 + (frames - 1) // config["scale_factor_temporal"]
-    width = (config.get("decoder_base_dim") or config["base_dim"]) * config["dim_mult"][-1]
-    latent_pixels = pixels // config["scale_factor_spatial"] ** 2
-    return tile + latent_frames * latent_pixels * width * itemsize
-
-
-def laid_out_bytes(vae: AutoencoderKLWan, itemsize: int) -> int:
-    """A GPU also keeps the decoder's weights in a second layout while it decodes a video."""
-    return itemsize * sum(weight.numel() for weight in vae.decoder.parameters())
 
 
 def _needs_own_methods(vae: AutoencoderKLWan) -> bool:
@@ -108,36 +84,31 @@ def _pixels_per_frame(vae: AutoencoderKLWan, latents: Tensor) -> int:
 
 
 def images_per_pass(vae: AutoencoderKLWan, latents: Tensor) -> int:
-    return 1 if vae.use_slicing else max(1, _PIXELS_PER_PASS // _pixels_per_frame(vae, latents))
-
-
-def _steps_per_chunk(vae: AutoencoderKLWan, pixels_per_frame: int) -> int:
-    """How many latent frames of a video share a pass."""
-    return max(1, _PIXELS_PER_PASS // (pixels_per_frame * vae.config.scale_factor_temporal))
+    return 1 if vae.use_slicing else wan_memory.images_per_pass(_pixels_per_frame(vae, latents))
 
 
 @apply_forward_hook
 @torch.no_grad()
-def decode_images(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
+def decode_images(vae: AutoencoderKLWan, latents: Tensor, *, tiled: bool = False) -> Tensor:
     """[batch, channels, 1, h, w] to float32 [batch, 3, height, width] in -1..1."""
     if _needs_own_methods(vae):
         return torch.cat([_own_decode(vae, image)[:, :, 0] for image in latents.split(1)])
-    return torch.cat(list(_tiled_if_need_be(_image_groups, _fast(vae), latents, is_video=False)))
+    return torch.cat(list(_tiled_if_need_be(_image_groups, _fast(vae), latents, is_video=False, tiled=tiled)))
 
 
 @apply_forward_hook
 @torch.no_grad()
-def decode_video(vae: AutoencoderKLWan, latents: Tensor) -> Iterator[Tensor]:
+def decode_video(vae: AutoencoderKLWan, latents: Tensor, *, tiled: bool = False) -> Iterator[Tensor]:
     """One sample's [channels, frames, h, w] to float32 chunks of [frames, 3, height, width] in -1..1.
 
     Memory does not grow with the video, except in tiles or through the VAE's own `decode`.
     """
     if latents.shape[1] == 1:
-        yield decode_images(vae, latents[None])
+        yield decode_images(vae, latents[None], tiled=tiled)
     elif _needs_own_methods(vae):
         yield _own_decode(vae, latents[None])[0].transpose(0, 1)
     else:
-        yield from _tiled_if_need_be(_video_chunks, _fast(vae), latents[None], is_video=True)
+        yield from _tiled_if_need_be(_video_chunks, _fast(vae), latents[None], is_video=True, tiled=tiled)
 
 
 def _tiled_if_need_be(
@@ -146,14 +117,15 @@ def _tiled_if_need_be(
     latents: Tensor,
     *,
     is_video: bool,
+    tiled: bool,
 ) -> Iterator[Tensor]:
     """If memory is short or runs out, the remaining images are decoded in tiles, so the denoising is not lost."""
     raw = _denormalize(vae, latents.to(_plain_weight(vae)))
-    needed = decode_bytes(vae.config, _pixels_per_frame(vae, latents), raw.itemsize, is_video=is_video)
-    if is_video and not raw.is_cpu:
-        needed += laid_out_bytes(vae, raw.itemsize)
+    height, width = (side * vae.config.scale_factor_spatial for side in raw.shape[-2:])
+    frames = 1 + (raw.shape[2] - 1) * vae.config.scale_factor_temporal
+    needed = wan_memory.decode_bytes(vae.config, height, width, frames, raw.itemsize)
     delivered = 0
-    if needed <= free_bytes(raw.device):
+    if not tiled and needed <= free_bytes(raw.device):
         try:
             for images in decode(vae, raw):
                 yield images
@@ -164,7 +136,8 @@ def _tiled_if_need_be(
                 raise
 
     # The retry is outside the handler, whose traceback holds the tensors of the failed attempt.
-    warnings.warn("The decode would not fit in memory, so it is tiled, which takes longer.", stacklevel=2)
+    if not tiled:
+        warnings.warn("The decode would not fit in memory, so it is tiled, which takes longer.", stacklevel=2)
     if is_video:
         chunks = decode_in_tiles(vae, raw[0])[delivered:].split(vae.config.scale_factor_temporal)
     else:
@@ -180,7 +153,7 @@ def _image_groups(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
 
 def _video_chunks(vae: AutoencoderKLWan, raw: Tensor) -> Iterator[Tensor]:
     wan_pass = WanPass(vae)
-    chunks = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
+    chunks = raw.split(wan_memory.steps_per_pass(vae.config, _pixels_per_frame(vae, raw)), 2)
     for chunk in chunks:
         pixels = wan_pass.decode(chunk, last=chunk is chunks[-1])
         yield _as_pixels(pixels[0].transpose(0, 1))
@@ -201,7 +174,7 @@ def encode_video(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
         vae = _fast(vae)
         stride, weight = vae.config.scale_factor_temporal, vae.quant_conv.weight
         frames = 1 + (pixels.shape[2] - 1) // stride * stride
-        chunk_frames = stride * _steps_per_chunk(vae, len(pixels) * pixels.shape[-2:].numel())
+        chunk_frames = stride * wan_memory.steps_per_pass(vae.config, len(pixels) * pixels.shape[-2:].numel())
         chunks = pixels[:, :, :frames].tensor_split(list(range(1, frames, chunk_frames)), 2)
         wan_pass = WanPass(vae)
         raw = torch.cat([wan_pass.encode(chunk.to(weight), last=chunk is chunks[-1]) for chunk in chunks], 2)
@@ -217,7 +190,7 @@ def decode_chunk(vae: AutoencoderKLWan, latents: Tensor, earlier: WanPass | None
     """
     wan_pass = _going_on_from(vae, earlier)
     raw = _denormalize(vae, latents.to(_plain_weight(wan_pass.vae)))
-    parts = raw.split(_steps_per_chunk(vae, _pixels_per_frame(vae, raw)), 2)
+    parts = raw.split(wan_memory.steps_per_pass(vae.config, _pixels_per_frame(vae, raw)), 2)
     pixels = torch.cat([wan_pass.decode(part, last=False)[0] for part in parts], 1)
     return _as_pixels(pixels.transpose(0, 1)), wan_pass.fork()  # A fork leaves the laid-out weights behind.
 

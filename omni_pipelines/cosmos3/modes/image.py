@@ -191,7 +191,7 @@ def _segments(plan: ImagePlan, context: CallContext) -> tuple[list[Segment], lis
 def _decode(plan: ImagePlan, context: CallContext, latents: Tensor) -> Any:
     request = plan.request
     with context.timed("decode"):
-        pixels = context.engine.decode_images(context.vae, latents).mul_(0.5).add_(0.5)
+        pixels = context.engine.decode_images(context.vae, latents, tiled=context.room.tiled).mul_(0.5).add_(0.5)
         if request.mask_image is not None:
             edits = request.per_sample(plan.edits)
             pixels = torch.stack([paste(image, edit) for image, edit in zip(pixels, edits, strict=True)])

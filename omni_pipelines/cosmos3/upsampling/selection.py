@@ -26,6 +26,9 @@ class Upsamplers:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
+    def clear(self) -> None:
+        self._kept = {}
+
     def upsampled(self, plan: Plan[Any], context: CallContext) -> Plan[Any]:
         """The plan with a caption for each sample. It follows that sample's seed, so it is the same in any batch."""
         request, generator = plan.request, context.noise.generator

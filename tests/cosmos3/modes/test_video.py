@@ -137,7 +137,7 @@ def test_streaming_holds_no_more_than_two_chunks(video, tmp_path, monkeypatch):
         most.append(len(alive))
         return pixels
 
-    monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)
+    monkeypatch.setattr("omni_models.vae.wan_memory.PIXELS_PER_PASS", 1)
     monkeypatch.setattr("omni_pipelines.cosmos3.decoding.check_frames", watching)
     video(num_frames=41, output_type="pil", save_to=tmp_path / "a.mp4")
     assert len(most) == 11 and max(most) <= 2
@@ -156,7 +156,7 @@ def test_a_chunk_is_encoded_while_the_next_is_decoded(video, tmp_path, monkeypat
     def slow_writer(*_):
         yield lambda frames: overlapped.append(second_is_decoded.wait(30))
 
-    monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)
+    monkeypatch.setattr("omni_models.vae.wan_memory.PIXELS_PER_PASS", 1)
     monkeypatch.setattr("omni_pipelines.cosmos3.decoding.check_frames", decoding)
     monkeypatch.setattr("omni_pipelines.cosmos3.decoding.video_writer", slow_writer)
     video(output_type="pil", save_to=tmp_path / "a.mp4")
@@ -164,7 +164,7 @@ def test_a_chunk_is_encoded_while_the_next_is_decoded(video, tmp_path, monkeypat
 
 
 def test_a_refused_video_leaves_no_file(pipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("omni_models.vae.wan._PIXELS_PER_PASS", 1)  # The first chunk passes, and is written.
+    monkeypatch.setattr("omni_models.vae.wan_memory.PIXELS_PER_PASS", 1)  # The first chunk passes, and is written.
     checker = Checker()
     checker.check_video_safety = lambda frames: frames if len(frames) == 1 else None
     with pytest.raises(UnsafeContentError):

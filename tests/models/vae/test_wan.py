@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import configs
 from benchmarks.floor import counted_flops
 from omni_models.vae import wan as wan_vae
-from omni_models.vae import wan_tiles
-from omni_models.vae.wan import decode_bytes, decode_images, decode_video, encode_video, tiled_decode_bytes
+from omni_models.vae import wan_memory, wan_tiles
+from omni_models.vae.wan import decode_images, decode_video, encode_video
 from omni_models.vae.wan_layers import WanPass, decode_frame, encode_frame
+from omni_models.vae.wan_memory import decode_bytes, encode_bytes, tiled_decode_bytes
 from tests.helpers.checkpoints import assert_close, make_vae
 
 WAN_2_1 = {"is_residual": False, "patch_size": None, "in_channels": 3, "out_channels": 3, "scale_factor_spatial": 8}
@@ -35,7 +36,7 @@ def test_one_frame(config, monkeypatch):
 @pytest.mark.parametrize("steps_per_chunk", [1, 2, 3, 9])
 @torch.no_grad()
 def test_a_video_in_chunks_of_any_length(config, steps_per_chunk, monkeypatch):
-    monkeypatch.setattr(wan_vae, "_steps_per_chunk", lambda *_: steps_per_chunk)
+    monkeypatch.setattr(wan_memory, "steps_per_pass", lambda *_: steps_per_chunk)
     vae, pixels = make_vae(**config, **PLAIN_LATENTS), torch.rand(1, 3, 19, 32, 48) * 2 - 1
     latents = vae.encode(pixels).latent_dist.mode()
     assert_close(encode_video(vae, pixels), latents, 1e-5)
@@ -61,7 +62,7 @@ def test_a_video_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return decode(wan_pass, chunk, last=last)
 
-    monkeypatch.setattr(wan_vae, "_steps_per_chunk", lambda *_: 1)
+    monkeypatch.setattr(wan_memory, "steps_per_pass", lambda *_: 1)
     monkeypatch.setattr(WanPass, "decode", failing_at_the_end)
     with pytest.warns(UserWarning, match="tiled"):
         chunks = list(decode_video(vae, latents))
@@ -116,6 +117,12 @@ def test_a_video_takes_less_arithmetic_than_the_stock_decoder(full_size):
     assert ours < 0.85 * counted_flops(lambda: full_size.decode(latents))
 
 
+@pytest.fixture
+def fused_norm(monkeypatch):
+    """As on a GPU. For meta tensors torch would take it apart, into several tensors in float32."""
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: torch.empty_like(x))
+
+
 class PeakBytes(TorchDispatchMode):
     def __init__(self, weights):
         super().__init__()
@@ -138,28 +145,32 @@ class PeakBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("frames", [1, 189])
 @pytest.mark.parametrize(("width", "height"), [(320, 192), (832, 480), (1280, 720)])
-def test_the_memory_estimate_covers_the_peak(full_size, width, height, frames, monkeypatch):
+def test_the_memory_estimate_covers_the_peak(full_size, fused_norm, width, height, frames, monkeypatch):
     monkeypatch.setattr(wan_vae, "free_bytes", lambda device: 2**40)
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # Meta tensors have no values to be checked for NaN.
     latents = torch.empty(48, min(4, frames // 4 + 1), height // 16, width // 16, device="meta")
     with PeakBytes(full_size.parameters()) as memory:
         for _ in decode_video(full_size, latents):
             pass
-    estimate = decode_bytes(full_size.config, width * height, 2, is_video=frames > 1)
-    if frames > 1:
-        estimate += wan_vae.laid_out_bytes(full_size, 2)
-    assert memory.peak < estimate < 2 * memory.peak
+    estimate = decode_bytes(full_size.config, height, width, frames, 2)
+    assert memory.peak < estimate < 1.2 * memory.peak + 2**27  # A weight's second layout may not meet the peak.
 
 
 @pytest.mark.parametrize("frames", [1, 13])
-def test_the_estimate_for_tiles_covers_the_largest_tile(full_size, frames, monkeypatch):
+def test_the_estimate_for_tiles_covers_the_largest_tile(full_size, fused_norm, frames, monkeypatch):
     windows = wan_tiles._windows
     monkeypatch.setattr(wan_tiles, "_windows", lambda *arguments: windows(*arguments)[1:2])  # margins on both sides
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.empty(x.shape, dtype=x.dtype))
     latents = torch.empty(48, frames // 4 + 1, 45, 80, dtype=torch.bfloat16, device="meta")
     with PeakBytes(full_size.parameters()) as memory:
         wan_tiles.decode_in_tiles(full_size, latents)
-    estimate = tiled_decode_bytes(full_size.config, 1280 * 720, frames, 2)
-    if frames > 1:
-        estimate += wan_vae.laid_out_bytes(full_size, 2)
-    assert memory.peak < estimate < 2 * memory.peak
+    estimate = tiled_decode_bytes(full_size.config, 720, 1280, frames, 2)
+    assert memory.peak < estimate < 1.25 * memory.peak
+
+
+@pytest.mark.parametrize("frames", [1, 13])
+def test_the_estimate_for_encoding_covers_the_peak(full_size, fused_norm, frames):
+    with PeakBytes(full_size.parameters()) as memory:
+        encode_video(full_size, torch.empty(1, 3, frames, 480, 832))
+    estimate = encode_bytes(full_size.config, 480, 832, frames, 2)
+    assert memory.peak < estimate < 1.25 * memory.peak
