@@ -56,7 +56,8 @@ def write_checkpoint(folder: Path, config: dict[str, Any], vae_config: dict[str,
 
 
 def _write_random_weights(folder: Path, shapes: dict[str, torch.Size]) -> None:
-    pool = (0.02 * torch.randn(2**24)).bfloat16()  # Drawing 15 billion numbers would take minutes.
+    count = min(2**24, sum(shape.numel() for shape in shapes.values()))  # Drawing 15 billion would take minutes.
+    pool = (0.02 * torch.randn(count)).bfloat16()
     homes: dict[str, str] = {}
     shard: dict[str, torch.Tensor] = {}
     for number, (key, shape) in enumerate(shapes.items()):

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,19 +15,22 @@ from omni_models.cosmos3 import residency
 from omni_models.cosmos3.checkpoint import TEXT_PARTS
 from omni_models.cosmos3.inputs import Branch, real_texts
 from omni_models.layers.linear import QuantizedLinear
+from omni_models.llm.models import Cosmos3Reasoner
 from omni_models.loading.adapters import adapter_names
 from omni_models.runtime import memory
 from omni_models.runtime.streaming import is_streamed, stored_bytes
 from omni_pipelines.cosmos3.context import Room
 from omni_pipelines.cosmos3.demand import Demand, DemandModel, Weights
-from omni_pipelines.cosmos3.memory import require_room_for_reasoner, usable_bytes
+from omni_pipelines.cosmos3.memory import CAPTION_TOKENS, require_room_for_reasoner, usable_bytes
 from omni_pipelines.cosmos3.plan import Plan, Workload
-from omni_pipelines.cosmos3.ways import DoesNotFitError, Way, denoising_bytes, fastest_way
+from omni_pipelines.cosmos3.ways import LAYERS_IN_FLIGHT, DoesNotFitError, Way, denoising_bytes, fastest_way
 from omni_pipelines.diffusion.engine import Engine
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import gib, parse_bytes
+from omni_pipelines.spec.requests import Request
 
 _CANCEL_CHECK_SECONDS = 0.1
+_TEMPLATE_TOKENS = 64  # the system prompt, and the sentences on size and duration
 _PLACEMENTS: WeakKeyDictionary[nn.Module, "AutoPlacement"] = WeakKeyDictionary()
 
 
@@ -87,6 +90,22 @@ def demand_model_of(pipeline: Any) -> DemandModel:
     )
 
 
+def _has_to_keep_text(pipeline: Any) -> bool:
+    """Releasing the text tower frees nothing while a reasoner shares it. The upsampler's can be built again."""
+    transformer = pipeline.transformer
+    if transformer.text_source is not None:
+        return False
+    pipeline._upsamplers.drop_reasoner()
+    return Cosmos3Reasoner.is_sharing(transformer)
+
+
+def _likely_text_tokens(request: Request) -> int:
+    """Before the texts are worded and tokenized. It errs on the long side for English and JSON."""
+    texts = {str(text) for text in (*request.prompt, *request.negative_prompt)}
+    captions = request.batch * CAPTION_TOKENS if getattr(request, "upsample", None) else 0
+    return captions + sum(_TEMPLATE_TOKENS + len(text.encode(errors="replace")) // 3 for text in texts)
+
+
 def _is_deferred(sound_tokenizer: Any) -> bool:
     return getattr(sound_tokenizer, "is_deferred", False)
 
@@ -96,7 +115,7 @@ class _Share:
     """What one user of the model takes of the budget."""
 
     held: int = 0  # bytes, in its present phase
-    least: int = 0  # bytes, in its largest phase if all is streamed
+    most: int = 0  # bytes, in its largest phase
     may_wait_for_others: bool = True  # as a call may in its callback
 
 
@@ -106,6 +125,11 @@ class _Claim(_Share, Room):
     pipeline: Any
     workload: Workload
     only_codes: bool = False  # It uses the VAE alone.
+    phase: str | None = None
+    cached_text: int = field(init=False)  # bytes, before the call has added its own
+
+    def __post_init__(self) -> None:
+        self.cached_text = self.pipeline.sessions.nbytes
 
     def enter(self, phase: str) -> None:
         self.placement.arrange(self, phase)
@@ -145,13 +169,16 @@ class AutoPlacement:
     def calling(self, pipeline: Any, plan: Plan[Any]) -> Iterator[Room]:
         """Refuses a call that cannot fit, and holds back one that does not fit beside those that are running."""
         request = plan.request
-        claim = _Claim(placement=self, pipeline=pipeline, workload=plan.workload)
+        workload = plan.workload._replace(text_tokens=_likely_text_tokens(request))
+        claim = _Claim(placement=self, pipeline=pipeline, workload=workload)
         claim.may_wait_for_others = request.callback_on_step_end is not None
         try:
             with self._changed:
                 weights, _ = self._measure(pipeline)
-                claim.least = self._way_for(claim, budget=0).peak - weights.fixed
-                while self._has_to_wait(claim, weights):
+                demand = self._demand(claim)
+                claim.most = demand.most(tiled=True) - demand.lasting
+                in_flight = LAYERS_IN_FLIGHT * max(weights.layer, weights.text_layer)
+                while self._has_to_wait(claim, shared=weights.fixed + in_flight + demand.lasting):
                     request.stop_if_cancelled()
                     self._changed.wait(_CANCEL_CHECK_SECONDS)
                 self._claims.add(claim)
@@ -192,7 +219,9 @@ class AutoPlacement:
         if Engine.of(transformer).frame_stores:  # An open world would take a change of residency for new weights.
             return
         with self._changed:
-            is_alone = self._measure_budget(claim)
+            if claim.phase in (None, "upsample"):  # Later, the call's own tensors would pass for other programs'.
+                self._measure_budget(claim)
+            claim.phase, is_alone = phase, self._claims == {claim}
             weights, demand = self._measure(pipeline)[0], self._demand(claim)
             way = self._way_for(claim)
             resident = residency.resident_layers(transformer)
@@ -224,7 +253,6 @@ class AutoPlacement:
             return
         with Engine.of(transformer).paused():
             if releases_text:
-                pipeline._upsamplers.clear()  # Its reasoner would keep the tower alive.
                 residency.release_text_tower(transformer)
             residency.keep_layers(transformer, layers)
             if loads_text:
@@ -234,13 +262,18 @@ class AutoPlacement:
         if budget is None:
             budget = self.budget - sum(other.held for other in self._claims.copy() - {claim})
         weights, _ = self._measure(claim.pipeline)
-        return fastest_way(weights, self._demand(claim), budget, may_keep_text=self._may_keep_text)
+        demand = self._demand(claim)
+        way = fastest_way(weights, demand, budget, may_keep_text=self._may_keep_text)
+        if way.streams_text and _has_to_keep_text(claim.pipeline):
+            with_text = weights._replace(fixed=weights.fixed + weights.text_tower, text_tower=0, text_layer=0)
+            return fastest_way(with_text, demand, budget, may_keep_text=False)
+        return way
 
     def _demand(self, claim: _Claim) -> Demand:
         _, model = self._measure(claim.pipeline)
         sessions = claim.pipeline.sessions
         if not claim.only_codes:
-            return model.demand(claim.workload, sessions.nbytes, sessions.max_bytes)
+            return model.demand(claim.workload, claim.cached_text, sessions.max_bytes)
         return model.coding(claim.workload)._replace(lasting=min(2 * sessions.nbytes, sessions.max_bytes))
 
     def _require_fit(self, claim: _Claim) -> None:
@@ -254,10 +287,10 @@ class AutoPlacement:
             quantized = fastest_way(in_8_bits, demand, self.budget, may_keep_text=False).peak
         raise DoesNotFitError(needed, self.budget, quantized if quantized and quantized <= self.budget else None)
 
-    def _has_to_wait(self, claim: _Claim, weights: Weights) -> bool:
+    def _has_to_wait(self, claim: _Claim, shared: int) -> bool:
         """It waits only for calls that end by themselves."""
         running = self._claims.copy()
-        fits = weights.fixed + claim.least + sum(other.least for other in running) <= self.budget
+        fits = shared + claim.most + sum(other.most for other in running) <= self.budget
         return not fits and not all(other.may_wait_for_others for other in running)
 
     def _drop(self, claim: _Share) -> None:
@@ -278,10 +311,10 @@ class AutoPlacement:
             self._measured = (state, weights, demand_model_of(pipeline))
         return self._measured[1:]
 
-    def _measure_budget(self, claim: _Claim) -> bool:
-        """Other programs take and free a GPU's memory. Returns whether the call is alone, as measuring needs."""
-        if self._claims.copy() - {claim}:
-            return False
+    def _measure_budget(self, claim: _Claim) -> None:
+        """Other programs take and free a GPU's memory. That shows only while no other call runs."""
+        if self._claims != {claim}:
+            return
         transformer = claim.pipeline.transformer
         device = transformer.device
         cap = self._limits.device_bytes if device == self._limits.device else None
@@ -293,7 +326,6 @@ class AutoPlacement:
         else:  # The host counts mapped weights as free, so it is measured only without them.
             free = self._free_at_start if device == self._limits.device else memory.free_bytes(device)
             self.budget = usable_bytes(free, cap)
-        return True
 
     def _announce(self, pipeline: Any, way: Way, call: str) -> None:
         """Each way is announced once."""

@@ -183,9 +183,9 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
             estimator = Estimator.of(name, **hub_options)
             usual = estimator.usual_workload(cls._usual_mode())
             if quantize and not low_memory:  # A streamed text tower is not quantized, so that is settled now.
-                asked = Loading(dtypes["transformer"] or estimator.dtype, quantize=quantize)
+                as_asked = Loading(dtypes["transformer"] or estimator.dtype, quantize=quantize)
                 budget = estimator.budget(limits.device, limits.device_bytes)
-                loading["low_memory"] = estimator.fastest_way(usual, asked, budget, limits.device).streams_text
+                loading["low_memory"] = estimator.fastest_way(usual, as_asked, budget, limits.device).streams_text
             placement = AutoPlacement(limits, may_keep_text=not loading["low_memory"])
             loading["streamed"] = True
         loaded = read_folder(name, dtypes, given, hub_options, cls._loads_world_models, **loading)

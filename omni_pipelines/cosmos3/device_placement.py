@@ -79,7 +79,7 @@ class DevicePlacement(DiffusionPipeline):
         dtype = dtype_among(*args, *kwargs.values())
         with self.transformer.weights_lock.changing(), ExitStack() as stack:
             if self.placement is not None and _names_another_device(self.device, *args, kwargs.get("device")):
-                self._upsamplers.clear()
+                self._upsamplers.drop_reasoner()
                 residency.release_towers(self.transformer)  # The next call brings in what fits there.
             stack.enter_context(moved_wholly(*modules, dtype=dtype))
             if not hasattr(self, "_offload_device"):  # Model offload comes through here after every call.

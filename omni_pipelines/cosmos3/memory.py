@@ -33,7 +33,7 @@ from omni_pipelines.media.defaults_file import ACTION_STATISTICS, default_dtype,
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.modes import request_class
 
-_CAPTION_TOKENS = 1600
+CAPTION_TOKENS = 1600
 _ADAPTER_RANK = 16
 _CONFIGS = ["transformer/config.json", "vae/config.json", "sound_tokenizer/config.json", "scheduler/*"]
 _CONFIGS += [INDEX, ACTION_STATISTICS]
@@ -166,7 +166,7 @@ class Estimator:
         """For a batch without guidance, and an adapter of NVIDIA's recipe. Validation images have the same size."""
         spec, itemsize = self.model.spec, loading.dtype.itemsize
         layers, tokens = spec.num_hidden_layers, workload.tokens(self.checkpoint)
-        text_tokens = workload.samples * _CAPTION_TOKENS
+        text_tokens = workload.samples * CAPTION_TOKENS
         kv_bytes_per_token = 2 * spec.num_key_value_heads * spec.head_dim * itemsize
         # A layer keeps these for its backward pass, some of them in float32.
         layer_bytes = tokens * (4 * spec.intermediate_size * itemsize + 12 * spec.hidden_size * 4)

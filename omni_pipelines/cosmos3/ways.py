@@ -24,9 +24,10 @@ class Way:
         return min(self.layers_in_encode, self.layers_in_decode) < self.resident_layers
 
     def __str__(self) -> str:
-        parts = ["streaming the text tower" if self.streams_text else "keeping all weights in memory"]
+        streamed = ["the text tower"] if self.streams_text else []
         if self.resident_layers < self.layers:
-            parts = [f"streaming the text tower and {self.layers - self.resident_layers} of {self.layers} layers"]
+            streamed.append(f"{self.layers - self.resident_layers} of {self.layers} layers")
+        parts = [f"streaming {' and '.join(streamed)}" if streamed else "keeping all weights in memory"]
         if self.moves_aside:
             parts.append("moving layers aside for the VAE")
         if self.tiled:
@@ -50,7 +51,8 @@ class DoesNotFitError(MemoryError):
                 f'Only 8-bit weights would fit, in {gib(self.needed_quantized)}: load with quantize="int8" '
                 "(--quantize int8), which changes the result a little."
             )
-        return f"This needs at least {gib(self.needed)}, and there is room for {gib(self.budget)}. {advice}"
+        amount = "a little more than" if gib(self.needed) == gib(self.budget) else "at least"
+        return f"This needs {amount} {gib(self.needed)}, and there is room for {gib(self.budget)}. {advice}"
 
 
 def fastest_way(weights: Weights, demand: Demand, budget: int, *, may_keep_text: bool) -> Way:

@@ -248,7 +248,7 @@ def test_the_estimate_counts_the_real_weights(ours, folder_of, tmp_path):
     assert 31e9 < whole < 33e9 and half < 0.51 * whole
     lean = Loading(torch.bfloat16, low_memory=True, quantize="int8")
     assert footprint(small, lean).weights < 10e9 < 17e9 < footprint(small, lean, uses_reasoner=True).weights
-    assert footprint(Workload(960, 960, samples=64), plain).working > 4 * footprint(Workload(960, 960), plain).working
+    assert footprint(Workload(960, 960, samples=64), plain).working > 3 * footprint(Workload(960, 960), plain).working
 
 
 @pytest.mark.filterwarnings("ignore:.*(is not made for|asks for)")

@@ -1,7 +1,6 @@
 """`device_map="auto"` within a budget, against the same call with all weights resident."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -139,15 +138,16 @@ def test_step_caches_skip_streamed_layers(deep, name):
 
 def test_calls_share_streamed_passes_with_an_adapter(deep, expected, tmp_path):
     lora = {write_adapter(tmp_path, deep, ["add_q_proj", "to_v", "up_proj"]): 1.0}
-    wanted, budget = resident(deep, lora=lora)(**SMALL).images, budget_for(deep, SMALL, 3)
+    wanted, budget = resident(deep, lora=lora)(**SMALL).images, budget_for(deep, SMALL, LAYERS) + 2**19
     assert differs_by(wanted, expected) > 1e-3
     with capped(budget) as peak:
         pipe = within(deep, budget, lora=lora)
-        with ThreadPoolExecutor(3) as pool:
-            *adapted, plain = pool.map(lambda lora: pipe(**SMALL, lora=lora), [None, None, {}])
+        plain = pipe(**SMALL, lora={})
+        adapted = [future.result() for future in [pipe.submit(**SMALL) for _ in range(2)]]
     for result in adapted:
         assert differs_by(result.images, wanted) < 1e-5
         assert result.stats.steps_shared or not IS_PRETEND
+    assert pipe.transformer.streams_gen_layers
     assert differs_by(plain.images, expected) < 1e-5
     assert peak() <= budget or not IS_PRETEND
 
@@ -161,7 +161,7 @@ def test_layers_move_aside_for_a_decode_and_come_back(deep):
             frames = pipe(
                 **VIDEO, callback_on_step_end=lambda *_: seen.append(resident_layers(pipe.transformer))
             ).frames
-            assert differs_by(frames, wanted) == 0, _
+            assert differs_by(frames, wanted) == 0
     way = pipe.placement
     assert set(seen) == {way.resident_layers} and resident_layers(pipe.transformer) == way.layers_in_decode
     assert way.moves_aside and not way.tiled
@@ -171,7 +171,7 @@ def test_layers_move_aside_for_a_decode_and_come_back(deep):
 def test_a_budget_that_has_no_room_for_a_whole_decode_tiles_it(deep, monkeypatch):
     monkeypatch.setattr("omni_models.vae.wan_tiles.TILE_SIDE", 64)
     pipe, latents = resident(deep, Cosmos3VideoPipeline), torch.randn(1, 4, 3, 20, 20)
-    wanted, budget = pipe.decode(latents, output_type="np").frames, 18 * 2**20
+    wanted, budget = pipe.decode(latents, output_type="np").frames, 12 * 2**20
     with capped(budget) as peak:
         frames = within(deep, budget, Cosmos3VideoPipeline).decode(latents, output_type="np").frames
     assert differs_by(frames, wanted) < 1e-5
@@ -237,8 +237,9 @@ def test_the_estimate_holds_where_activations_outweigh_the_weights(deep, changes
     assert_estimated(way, peak(), budget)
 
 
-def test_the_mlp_in_pieces_equals_the_whole(deep, expected, monkeypatch):
+def test_the_mlp_runs_in_pieces(deep, expected, monkeypatch):
     monkeypatch.setattr("omni_models.layers.decoder._GPU_MLP_TOKENS", 5)
-    with logged() as launches:
-        assert differs_by(resident(deep)(**SMALL).images, expected) < 1e-5
-    assert launches["gated_silu_kernel"] > 3 * LAYERS * SMALL["num_inference_steps"] or not IS_PRETEND
+    pipe, lengths = resident(deep), []
+    pipe.transformer.gen_layers[0].mlp.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+    assert differs_by(pipe(**SMALL).images, expected) < 1e-5
+    assert lengths[:3] == [4, 4, 4]  # of the 12 tokens of a guided step

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -154,6 +155,7 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
     """Cosmos3's text tower as a language model. It takes the fields of a `Cosmos3Config`."""
 
     keys = COSMOS3_REASONER_KEYS
+    _sharing: ClassVar[WeakSet["Cosmos3Reasoner"]] = WeakSet()
 
     def __init__(
         self, *, quantization_config: dict[str, Any] | None, max_position_embeddings: int = 131072, **config: Any
@@ -177,7 +179,13 @@ class Cosmos3Reasoner(Qwen3VLForConditionalGeneration):
         model.layers = transformer.resident("text_layers")
         model.norm = transformer.resident("norm")
         model.lm_head = transformer.resident("lm_head")
+        cls._sharing.add(model)
         return model
+
+    @classmethod
+    def is_sharing(cls, transformer: Any) -> bool:
+        """Whether a reasoner that is alive has this transformer's own text tower."""
+        return any(model.layers is transformer.text_layers for model in cls._sharing)
 
     def _files_in(self, folder: Path) -> WeightFiles:
         return transformer_files(folder / "transformer")

@@ -55,7 +55,8 @@ def _assign(module: nn.Module, replaced: Mapping[nn.Parameter, nn.Parameter]) ->
     """It writes into each module's own dict, which the views that `with_adapters` makes share."""
     with deferred_interrupts():
         for owner in module.modules():
-            owner._parameters.update({key: replaced[old] for key, old in owner._parameters.items() if old in replaced})
+            for key, old in owner.named_parameters(recurse=False):
+                owner._parameters[key] = replaced.get(old, old)
 
 
 def _absent(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -139,7 +139,7 @@ def _tiled_if_need_be(
     if not tiled:
         warnings.warn("The decode would not fit in memory, so it is tiled, which takes longer.", stacklevel=2)
     if is_video:
-        chunks = decode_in_tiles(vae, raw[0])[delivered:].split(vae.config.scale_factor_temporal)
+        chunks = decode_in_tiles(vae, raw[0])[delivered:].split(1)
     else:
         chunks = tuple(decode_in_tiles(vae, image) for image in raw[delivered:])
     for chunk in chunks:

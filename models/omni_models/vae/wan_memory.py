@@ -67,7 +67,8 @@ def tiled_decode_bytes(config: Mapping[str, Any], height: int, width: int, frame
     whole, *tiled = _decoder_stages(config, latent_area, areas, 1, is_video=frames > 1)
     features = _latent_frames(config, frames) * latent_area * whole.width * itemsize
     passes = [_pass_bytes(stages, itemsize, is_video=frames > 1) for stages in ([whole], tiled)]
-    return max(features + max(passes), tiled[-1].frames * height * width * _OUTPUT_BYTES)
+    output = min(frames, 2) * height * width * _OUTPUT_BYTES  # A frame comes from the host while the last one leaves.
+    return max(features + max(passes), output)
 
 
 def encode_bytes(config: Mapping[str, Any], height: int, width: int, frames: int, itemsize: int) -> int:
@@ -79,7 +80,7 @@ def encode_bytes(config: Mapping[str, Any], height: int, width: int, frames: int
     pixels = copies * height * width * 3 * itemsize
     stages = []
     for level, halves in enumerate([*config["temperal_downsample"], False]):
-        stages.append(_Stage(area // 4**level, count, *widths[level : level + 2], config["num_res_blocks"]))
+        stages.append(_Stage(area // 4**level, count, widths[level], widths[level + 1], config["num_res_blocks"]))
         count = math.ceil(count / 2) if halves else count
     stages.append(stages[-1]._replace(inputs=widths[-1], blocks=3))  # the middle block and the last convolution
     return pixels + _pass_bytes(stages, itemsize, is_video=frames > 1)
@@ -98,7 +99,7 @@ def _decoder_stages(
         upsampled = 0
         if level < len(doubles_frames):
             upsampled = 2 * frames if is_video and doubles_frames[level] else frames
-        stages.append(_Stage(area, frames, *widths[level : level + 2], config["num_res_blocks"] + 1, upsampled))
+        stages.append(_Stage(area, frames, widths[level], widths[level + 1], config["num_res_blocks"] + 1, upsampled))
         frames = upsampled
     return stages
 

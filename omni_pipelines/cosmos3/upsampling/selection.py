@@ -1,10 +1,13 @@
 """Finds the language model that a call's `upsample` argument means, and makes room for it if need be."""
 
+import gc
 import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from omni_models.llm.models import Cosmos3Reasoner
 from omni_pipelines.cosmos3.context import CallContext
@@ -26,8 +29,11 @@ class Upsamplers:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def clear(self) -> None:
-        self._kept = {}
+    def drop_reasoner(self) -> None:
+        """Lets go of the text tower, if that is what it keeps."""
+        if any(isinstance(source, nn.Module) for source, *_ in list(self._kept)):
+            self._kept = {}
+            gc.collect()
 
     def upsampled(self, plan: Plan[Any], context: CallContext) -> Plan[Any]:
         """The plan with a caption for each sample. It follows that sample's seed, so it is the same in any batch."""
