@@ -30,7 +30,7 @@ QUICK := tests/release tests/spec tests/kv tests/media tests/diffusion tests/ker
 	tests/text/test_vision.py tests/apps/cli/test_generate.py tests/apps/batch/test_run.py \
 	tests/apps/server/routes/test_text.py
 
-.PHONY: run test test-quick lint wheel bench bench-vllm-omni gpu gpu-dry gpu-wheels
+.PHONY: run test test-quick lint docs wheel bench bench-vllm-omni gpu gpu-dry gpu-wheels
 
 run: $(READY)
 	$(BIN)/omni generate "A red cube on a white table, studio lighting." --seed 0 -o outputs/red-cube.png
@@ -47,6 +47,10 @@ lint: $(DEV)
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES) $(wildcard benchmarks/*.cpp tests/kernels/*.h)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(DEV)
+	$(BIN)/python -m docgen
+	$(BIN)/mkdocs build --strict
 
 wheel: $(READY)
 	.ci/wheel

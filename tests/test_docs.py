@@ -9,13 +9,15 @@ from pathlib import Path
 import gradio as gr
 import pytest
 
+import docgen
 from omni_pipelines.spec.recipes import RECIPES
 from omni_pipelines.spec.tiers import LANDSCAPE
 from tests.helpers import manual
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WITH_EXAMPLES = [page for page in PAGES if re.search(r"^(```python|omni )", page.read_text(), re.M)]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+WRITTEN_BY_HAND = [page for page in PAGES if not page.read_text().startswith(docgen.NOTICE)]
+WITH_EXAMPLES = [page for page in WRITTEN_BY_HAND if re.search(r"^(```python|omni )", page.read_text(), re.M)]
 
 
 @pytest.fixture(scope="module")

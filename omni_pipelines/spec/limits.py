@@ -5,39 +5,86 @@ import numbers
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from omni_pipelines.spec.errors import ArgumentError, Detail, LimitError, Message
 
-LIMITS = {  # name: what it counts, and the most
-    "prompt_characters": ("characters in a prompt", 100_000),
-    "pixels": ("pixels in a frame", 4096 * 4096),
-    "frames": ("frames denoised at once", 4_001),
-    "clip_frames": ("frames in an extended video", 100_000),
-    "world_frames": ("frames in a world", 100_000),
-    "window_frames": ("latent frames in view", 1_024),
-    "worlds": ("open worlds", 512),
-    "steps": ("steps", 10_000),
-    "plan_steps": ("steps to fit a step plan on", 128),
-    "plan_prompts": ("prompts to fit a step plan on", 256),
-    "samples": ("samples in a call", 1_024),
-    "call_pixels": ("pixels in all the frames of a call", 2**32),
-    "input_pixels": ("pixels in an input image", 2**27),
-    "file_bytes": ("bytes in a text file", 2**28),
-    "download_bytes": ("bytes in a download", 2**30),
-    "download_seconds": ("seconds for a download", 300),
-    "nesting": ("levels of nesting", 64),
-    "chat_media": ("images and videos", 64),
-    "chat_pixels": ("pixels in the frames that the model is shown", 2**28),
-    "chat_frames": ("frames in a video that a model is shown", 18_000),
-    "tools": ("tools", 128),
-    "tool_characters": ("or more characters of JSON", 200_000),
-    "tool_keywords": ("or more keywords once references and unions are expanded", 100_000),
-    "tool_grammar": ("or more characters", 2**21),
-    "examples": ("training examples", 1_000_000),
-    "jobs": ("jobs", 1_000_000),
-    "attempts": ("attempts", 256),
-    "filled_characters": ("characters from grids and templates", 2**27),
+
+class Limit(NamedTuple):
+    unit: str  # follows the amount in the error
+    default: int
+    description: str  # for docs/reference/limits.md
+
+
+LIMITS = {
+    "prompt_characters": Limit(
+        "characters in a prompt",
+        100_000,
+        "Characters in a prompt, a negative prompt, a label or a JSON schema. NVIDIA's longest has about 15,000.",
+    ),
+    "pixels": Limit("pixels in a frame", 4096 * 4096, "Pixels in a frame."),
+    "frames": Limit(
+        "frames denoised at once",
+        4_001,
+        "Frames that are denoised at once. Each chunk of a transfer counts separately.",
+    ),
+    "clip_frames": Limit(
+        "frames in an extended video",
+        100_000,
+        "Frames in an extended video. Audio is decoded only as far as the video goes.",
+    ),
+    "world_frames": Limit("frames in a world", 100_000, "Frames in a world or a rollout, and so its rows of actions."),
+    "window_frames": Limit(
+        "latent frames in view", 1_024, "Latent frames in a world's window, or in a world that has no window."
+    ),
+    "worlds": Limit("open worlds", 512, "Open worlds in a process, forks included."),
+    "steps": Limit("steps", 10_000, "Denoising steps."),
+    "plan_steps": Limit("steps to fit a step plan on", 128, "Steps that a step plan is fitted on."),
+    "plan_prompts": Limit("prompts to fit a step plan on", 256, "Prompts that a step plan is fitted on."),
+    "samples": Limit("samples in a call", 1_024, "Samples in a call or a sweep."),
+    "call_pixels": Limit(
+        "pixels in all the frames of a call",
+        2**32,
+        "Pixels in all frames of a call, a sweep or its grid. A world model's MP4 is exempt, because it is streamed.",
+    ),
+    "input_pixels": Limit(
+        "pixels in an input image", 2**27, "Pixels in an input image, mask or frame, as its header states them."
+    ),
+    "file_bytes": Limit(
+        "bytes in a text file",
+        2**28,
+        "Bytes in a job, prompt, actions, statistics or cache file, or in an unpacked Parquet file.",
+    ),
+    "download_bytes": Limit(
+        "bytes in a download", 2**30, "Bytes in an input that a batch downloads, or that is passed as bytes."
+    ),
+    "download_seconds": Limit("seconds for a download", 300, "Seconds for a download."),
+    "nesting": Limit("levels of nesting", 64, "Levels of nesting in JSON, YAML, tools and tool calls."),
+    "chat_media": Limit("images and videos", 64, "Images and videos in a chat."),
+    "chat_pixels": Limit(
+        "pixels in the frames that the model is shown",
+        2**28,
+        "Pixels in all the frames that a chat shows to the model.",
+    ),
+    "chat_frames": Limit(
+        "frames in a video that a model is shown", 18_000, "Frames in a chat's video, before sampling."
+    ),
+    "tools": Limit("tools", 128, "Tools in a chat."),
+    "tool_characters": Limit("or more characters of JSON", 200_000, "Characters in a chat's tools, as JSON."),
+    "tool_keywords": Limit(
+        "or more keywords once references and unions are expanded",
+        100_000,
+        "Keywords and `enum` values in the tools' parameters, once references and unions are expanded.",
+    ),
+    "tool_grammar": Limit("or more characters", 2**21, "Characters in the grammar that constrains tool calls."),
+    "examples": Limit("training examples", 1_000_000, "Examples in a training set, repeats included."),
+    "jobs": Limit(
+        "jobs", 1_000_000, "Jobs in a batch (`count` included), files that `--each` matches, and samples in an export."
+    ),
+    "attempts": Limit("attempts", 256, "Attempts for each job of a curated batch."),
+    "filled_characters": Limit(
+        "characters from grids and templates", 2**27, "Characters that a batch's grids and templates produce."
+    ),
 }
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*) ?(?P<prefix>[kmgt])(?P<suffix>ib|b|)")
 _LEAST_BYTES = 1024  # Someone who writes 12 means GiB.
@@ -50,7 +97,7 @@ def _variable(name: str) -> str:
 def limit(name: str) -> int:
     variable = _variable(name)
     if (given := os.environ.get(variable)) is None:
-        return LIMITS[name][1]
+        return LIMITS[name].default
     if not given.isdecimal():
         raise ValueError(f"{variable} should be a whole number (got {given!r}).")
     return int(given)
@@ -60,7 +107,7 @@ def require_within(name: str, amount: int, subject: object = "That") -> None:
     """`subject` starts the error's sentence. It is text, a `Path`, or a `Message` if it names an argument."""
     if amount > (most := limit(name)):
         shown = f"{amount:,}" if amount < 10**18 else "very many"
-        unit, variable = LIMITS[name][0], _variable(name)
+        unit, variable = LIMITS[name].unit, _variable(name)
         advice = Detail(f" The environment variable {variable} changes it.")
         raise LimitError(
             "{} has {} {}, and the limit is {:,}.{}", subject, shown, unit, most, advice, variable=variable

@@ -21,6 +21,21 @@ from omni_pipelines.apps.cli.serve import Serve
 from omni_pipelines.apps.cli.train import Train
 from omni_pipelines.apps.cli.tune_cache import TuneCache
 
+COMMANDS: dict[str, type] = {
+    "generate": Generate,
+    "batch": Batch,
+    "reject": Reject,
+    "export": Export,
+    "demo": Demo,
+    "serve": Serve,
+    "comfyui": Comfyui,
+    "train": Train,
+    "chat": Chat,
+    "info": Info,
+    "check": Check,
+    "tune-cache": TuneCache,
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.cli(

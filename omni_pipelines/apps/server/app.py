@@ -28,6 +28,8 @@ from omni_pipelines.apps.sites import Sites, as_list
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import PathLike
 
+ROUTERS = [module.router for module in (images, videos, text, robots, worlds, status)]
+
 
 def build_app(
     pipe: Cosmos3Pipeline | TextPipeline | None,
@@ -73,8 +75,8 @@ def build_app(
     app = FastAPIOffline(redoc_url=None, title="omni-pipelines", version="1", lifespan=_lifespan)
     app.state.service = service
     app.state.jobs = VideoJobs(service)
-    for routes in (images, videos, text, robots, worlds, status):
-        app.include_router(routes.router)
+    for router in ROUTERS:
+        app.include_router(router)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these in a shape of its own.
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(AuthMiddleware, service=service, callers=Callers(api_keys))

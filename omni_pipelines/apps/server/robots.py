@@ -20,7 +20,7 @@ from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.recipes import DROID_POLICY
 
 Observation = dict[Any, Any]
-router = APIRouter()
+router = APIRouter(tags=["Robots"])
 _POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011  # a websocket's close codes
 _MOST_AHEAD = 64  # messages that may wait on one connection
 _MOST_STATE_VALUES = 2**16

@@ -25,7 +25,7 @@ from omni_pipelines.dialects.realtime_replies import Chunk, Reply, error_reply, 
 from omni_pipelines.spec.limits import require_shallow
 from omni_pipelines.spec.world_model import WorldModel
 
-router = APIRouter()
+router = APIRouter(tags=["Worlds"])
 
 
 @router.websocket("/v1/realtime_video/generate")
