@@ -56,13 +56,28 @@ class CallSyntax:
             return []
         return [{"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": call} for call in calls]
 
+
+class _TagTokens:
+    """Finds where a reply has the token that opens a call. It decodes each token once, however many calls there are."""
+
+    def __init__(self, calls: CallSyntax) -> None:
+        self._tokenizer = calls.tokenizer
+        has_usual_tag = calls.tags.get("open") == call_formats.OPEN
+        self._tag_id = calls.tokenizer.token_to_id(call_formats.OPEN) if has_usual_tag else None
+        self._starts: set[int] = set()  # in characters
+        self._searched = self._last_index = self._last_start = 0
+
     def is_spelled(self, start: int, token_ids: Sequence[int]) -> bool:
         """Whether the tag at this character is made of ordinary tokens, as when the model quotes a tool's result."""
-        tag_id = self.tokenizer.token_to_id(call_formats.OPEN)
-        if tag_id is None or self.tags.get("open") != call_formats.OPEN:
+        if self._tag_id is None:
             return False
-        tags = (at for at in reversed(range(len(token_ids))) if token_ids[at] == tag_id)
-        return all(len(self.tokenizer.decode(token_ids[:at])) != start for at in tags)
+        for index in range(self._searched, len(token_ids)):
+            if token_ids[index] == self._tag_id:
+                self._last_start += len(self._tokenizer.decode(token_ids[self._last_index : index]))
+                self._last_index = index
+                self._starts.add(self._last_start)
+            self._searched = index + 1
+        return start not in self._starts
 
 
 class ReplyReader:
@@ -76,6 +91,7 @@ class ReplyReader:
         if calls is not None:
             fields["call"] = _delimiters(calls.tags)
         self.calls = calls
+        self._tag_tokens = None if calls is None else _TagTokens(calls)
         self._template = load_response_template(template_of(fields))
         self._parser = ResponseParser(self._template, prefix="")
         self._lock = Lock()  # The engine reads too, if a call ends the reply.
@@ -124,10 +140,10 @@ class ReplyReader:
                 self._end_call(token_ids, is_closed=bool(closing))
 
     def _end_call(self, token_ids: Sequence[int], *, is_closed: bool) -> None:
-        assert self.calls is not None
+        assert self.calls is not None and self._tag_tokens is not None
         text = self._text[self._call_start : self._position]
         ending = "" if is_closed else self._closing_token(token_ids)
-        is_spelled = self.calls.is_spelled(self._call_start - len(self._prefix), token_ids)
+        is_spelled = self._tag_tokens.is_spelled(self._call_start - len(self._prefix), token_ids)
         if ending is not None and not is_spelled and (calls := self.calls.parse(text + ending)):
             self._tool_calls += calls
             self._follows_tag = True

@@ -1,5 +1,7 @@
 """Replies with tool calls, cut at every position."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from omni_pipelines.text.inputs import InputProcessor
@@ -103,6 +105,15 @@ def test_a_tag_that_is_spelled_out_of_ordinary_tokens_makes_no_call():
     quoted, called = WRITTEN["json"]
     ids = [token for character in f"é {quoted}" for token in tokenizer.encode(character)] + tokenizer.encode(called)
     assert plainly(reader().read(tokenizer.decode(ids), ids)) == ("", f"é {quoted}", [GRIPPED])
+
+
+def test_each_token_is_decoded_once_however_many_calls_there_are():
+    tokenizer, reader = reader_for("json", tags=TAGS)
+    text = "é".join([WRITTEN["json"][1]] * 30)
+    ids, one = tokenizer.encode(text), reader()
+    spy = one._tag_tokens._tokenizer = Mock(wraps=one.calls.tokenizer)
+    assert functions_of(one.read(text, ids).tool_calls) == [GRIPPED] * 30
+    assert sum(len(call.args[0]) for call in spy.decode.call_args_list) <= len(ids)
 
 
 def test_a_tokenizers_own_response_template_reads_another_format():
