@@ -1,7 +1,6 @@
 """Builds a chat anew from a request's messages, so that the pipeline gets only files that the operator allows."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from omni_pipelines.dialects.http_dialect import Dialect
@@ -10,15 +9,13 @@ from omni_pipelines.dialects.http_values import json_object
 from omni_pipelines.dialects.openai_fields import FUNCTION, MEDIA_PART, MESSAGE, TEXT_PART, TOOL_CALL
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_shallow, require_within
-from omni_pipelines.text.parts import IMAGE_OPTIONS, VIDEO_OPTIONS, frame_urls, kind_of
+from omni_pipelines.text.part_options import FRAME_COUNTS, IMAGE_OPTIONS, SIZES, VIDEO_OPTIONS
+from omni_pipelines.text.parts import frame_urls, kind_of
+from omni_pipelines.text.tools import Json
 
-Json = dict[str, Any]
 _OPTIONS = {"image": IMAGE_OPTIONS, "video": VIDEO_OPTIONS}
 _MESSAGE_KEYS = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id")
 _TEXT_TYPES = ("text", "input_text", "output_text")
-# Ways to say one thing. A part that uses one of them does not take the others from the request's options.
-_SIZES = ({"size"}, {"min_pixels", "max_pixels", "total_pixels"}, {"resized_height", "resized_width"})
-_FRAME_COUNTS = ({"fps", "min_frames", "max_frames"}, {"nframes"}, {"num_frames"})
 
 
 class ChatReader:
@@ -35,7 +32,7 @@ class ChatReader:
 
     def read(self, messages: Sequence[Json]) -> list[Json]:
         """It may block."""
-        return _in_order_of_calls([self._message(message) for message in messages])
+        return [self._message(message) for message in messages]
 
     def _message(self, given: Json) -> Json:
         message = self._fields.nested("messages", given, _MESSAGE_KEYS, MESSAGE)
@@ -95,23 +92,9 @@ class ChatReader:
         return {"type": kind, kind: source, **self._shared_options(kind, own), **own}
 
     def _shared_options(self, kind: str, own: Json) -> Json:
-        overridden: set[str] = set().union(*_SIZES) if own.get("detail") == "low" else set()
-        for ways in (_SIZES, _FRAME_COUNTS):
+        """A part that chooses its size or its frames in one way does not take the other ways from the request."""
+        overridden: set[str] = set().union(*SIZES) if own.get("detail") == "low" else set()
+        for ways in (SIZES, FRAME_COUNTS):
             if any(way & own.keys() for way in ways):
                 overridden.update(*(way for way in ways if not way & own.keys()))
         return {name: value for name, value in self._shared.items() if name in _OPTIONS[kind] - overridden}
-
-
-def _in_order_of_calls(chat: list[Json]) -> list[Json]:
-    """Templates leave out the ids, so the model can match a result to its call only by their order."""
-    ordered: list[Json] = []
-    for are_results, group in groupby(chat, lambda message: message["role"] == "tool"):
-        messages = list(group)
-        calls = ordered[-1].get("tool_calls", ()) if ordered else ()
-        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
-        if are_results and places:
-            if any(message.get("tool_call_id") not in places for message in messages):
-                raise ArgumentError("`tool_call_id` should be the id of a call in the assistant's message before it.")
-            messages.sort(key=lambda message: places[message["tool_call_id"]])
-        ordered += messages
-    return ordered

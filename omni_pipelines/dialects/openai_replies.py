@@ -4,14 +4,12 @@ import json
 import time
 from collections import Counter
 from itertools import accumulate, count
-from typing import Any
 from uuid import uuid4
 
 from omni_pipelines.text.decoding import TokenLogprobs
 from omni_pipelines.text.outputs import TextOutput, TextUpdate
 from omni_pipelines.text.pipeline import TextPipeline
-
-Json = dict[str, Any]
+from omni_pipelines.text.tools import Json
 
 
 class Reply:

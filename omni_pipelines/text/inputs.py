@@ -2,8 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Any, Self
@@ -14,23 +13,16 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
-from omni_pipelines.spec.arguments import shown
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.text import call_formats, thinking
 from omni_pipelines.text.call_formats import CallFormat
+from omni_pipelines.text.messages import Chat, is_tool_result, with_data_as_json, with_text_content
 from omni_pipelines.text.token_cache import TextSplitter, TokenizationCache, TokenizationCacheConfig, TokenizationStats
 
 CacheSwitch = bool | TokenizationCacheConfig
 _FRAMING = re.compile(r"<[|｜].+[|｜]>|</?tool_response>")  # Some tokenizers do not mark these as special.
 _REPLY_TAGS = (thinking.OPEN, thinking.CLOSE, call_formats.OPEN, call_formats.CLOSE)
-_TOOL_ROLES = ("tool", "ipython", "function")
-
-
-@dataclass(frozen=True)
-class Verbatim:
-    """A part of a message that we wrote ourselves, so its control tokens are tokens."""
-
-    text: str
+_MOST_CHECKED_CHATS = 1024
 
 
 class InputProcessor:
@@ -69,8 +61,8 @@ class InputProcessor:
         turn_marks = [token for token in framing if token not in _REPLY_TAGS]
         self._turn_mark = re.compile(_any_of(turn_marks))
         self._turn_mark_ids = {self.control_ids[token] for token in turn_marks}
-        self._checked_chats: set[Hashable] = set()
-        self._call_formats: dict[str, CallFormat | None] = {}  # by chat template
+        self._checked_chats: set[int] = set()  # a hash for each kind of chat
+        self._samples: dict[str, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.tokenizer, self.switch)  # A copy starts with an empty cache.
@@ -140,14 +132,17 @@ class InputProcessor:
             encoding.truncate(max_length - added, direction=self.tokenizer.truncation_side)
         return tokenizer.post_process(encoding, add_special_tokens=add_special_tokens).ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
+    def encode_chat(self, messages: Chat, **template_options: Any) -> list[int]:
         """The ids of `apply_chat_template`, except that `<|im_end|>` typed in a message stays ten characters."""
         if self.tokenizer.chat_template is None:
             raise ValueError("This model has no chat template. Pass a string, not messages.")
         # This marker goes inside each typed control token, so that only the template's own match after rendering.
         marker = uuid4().hex
-        verbatim: dict[str, str] = {}  # by the mark that stands for it until the chat is rendered
-        chat = [_as_text(message, verbatim) for message in messages]
+        verbatim: dict[str, str] = {}  # by the placeholder that stands for it until the chat is rendered
+        chat = [with_text_content(message, verbatim) for message in messages]
+        has_data = any(not isinstance(message["content"], str) for message in chat)
+        if has_data and not self._writes_data(template_options.get("chat_template")):
+            chat = list(map(with_data_as_json, chat))
         typed = self._typed_beside_tools if template_options.get("tools") else self._typed
         escaped = [self._escaped(message, typed, marker) for message in chat]
         options = {"add_generation_prompt": not template_options.get("continue_final_message")}
@@ -183,38 +178,45 @@ class InputProcessor:
 
     def call_format(self, chat_template: str | None = None) -> CallFormat | None:
         """How the chat template writes a tool call, if it is in a way that we know."""
-        key = repr(chat_template or self.tokenizer.chat_template)
-        if key not in self._call_formats:
+        return call_formats.format_of(self._rendered_sample(call_formats.SAMPLE_CHAT, chat_template))
+
+    def _writes_data(self, chat_template: str | None) -> bool:
+        """Whether the template writes a tool's result that is a dict. Qwen3-VL's leaves it out without an error."""
+        result = {"role": "tool", "content": {"key": "sample_result"}}
+        return "sample_result" in self._rendered_sample([*call_formats.SAMPLE_CHAT, result], chat_template)
+
+    def _rendered_sample(self, chat: Chat, chat_template: str | None) -> str:
+        key = repr((chat, chat_template or self.tokenizer.chat_template))
+        if key not in self._samples:
             options = {"tools": [call_formats.SAMPLE_TOOL], "chat_template": chat_template}
             try:
-                self._call_formats[key] = call_formats.format_of(self._render(call_formats.SAMPLE_CHAT, options))
-            except ValueError:  # There is no template, or it refuses calls.
-                self._call_formats[key] = None
-        return self._call_formats[key]
+                self._samples[key] = self._render(chat, options)
+            except ValueError:  # There is no template, or it refuses this chat.
+                self._samples[key] = ""
+        return self._samples[key]
 
     def _escaped(self, message: Mapping[str, Any], typed: re.Pattern[str], marker: str) -> dict[str, Any]:
         """`typed` is for what a person wrote. A call's arguments may quote a tool, so they count as its text."""
-        is_result = message["role"] in _TOOL_ROLES
+        is_result = is_tool_result(message)
         return {
             key: _escape(value, self._typed_by_tools if is_result or key == "tool_calls" else typed, marker)
             for key, value in message.items()
         }
 
-    def _render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+    def _render(self, messages: Chat, options: Mapping[str, Any]) -> str:
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
-            has_data = any(not isinstance(message.get("content"), str | None) for message in messages)
-            advice = " Pass a tool's result as JSON text, from json.dumps." if has_data else ""
-            raise ValueError(f"The model's chat template refuses these messages: {error}.{advice}") from None
+            raise ValueError(f"The model's chat template refuses these messages: {error}.") from None
 
-    def _require_every_message(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> None:
+    def _require_every_message(self, messages: Chat, options: Mapping[str, Any]) -> None:
         """Renders the chat with a mark in place of each text, once for each kind of chat."""
         roles = [message["role"] for message in messages]
         template = options.get("chat_template") or self.tokenizer.chat_template
         extras = tuple(name for name in ("tools", "documents") if options.get(name))
         has_calls = any(message.get("tool_calls") for message in messages)
-        kind = (repr(template), extras, has_calls, frozenset(pairwise([None, *roles, None])), len(roles).bit_length())
+        transitions = frozenset(pairwise([None, *roles, None]))
+        kind = hash((repr(template), extras, has_calls, transitions, len(roles).bit_length()))
         if kind in self._checked_chats:
             return
         marked, marks = list(messages), {}
@@ -233,6 +235,8 @@ class InputProcessor:
                 raise ArgumentError("The model's chat template drops `{}`, which it was not written for.", name)
         if has_calls and self._render([_without_calls(message) for message in marked], options) == rendered:
             raise ArgumentError("The model's chat template drops `tool_calls`, which it was not written for.")
+        if len(self._checked_chats) >= _MOST_CHECKED_CHATS:  # A server's clients may make up any roles.
+            self._checked_chats.clear()
         self._checked_chats.add(kind)
 
     def _ids(self, splitter: TextSplitter, text: str) -> list[int]:
@@ -271,33 +275,3 @@ def _encodable(text: str) -> str:
     except UnicodeEncodeError:
         raise ValueError("The text holds half of a character (a lone surrogate).") from None
     return text
-
-
-def _as_text(message: object, verbatim: dict[str, str]) -> Mapping[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ArgumentError("A message should be a dict with a `role` and a `content` (got {}).", ascii(message)[:60])
-    content = message.get("content")
-    if isinstance(content, str):
-        return message
-    if content is None and "tool_calls" in message:
-        return {**message, "content": ""}  # Qwen3-VL's template fails on None.
-    if isinstance(content, list) and all(map(_is_text, content)):
-        return {**message, "content": "".join(_text_of(part, verbatim) for part in content)}
-    if message["role"] in _TOOL_ROLES and isinstance(content, Mapping | list | int | float):
-        return message  # The template writes a tool's result as JSON.
-    fault = next(part for part in content if not _is_text(part)) if isinstance(content, list) else content
-    raise ArgumentError(
-        "A message's `content` should be text, or a list of text, image and video parts (got {}).", shown(fault)
-    )
-
-
-def _is_text(part: object) -> bool:
-    return isinstance(part, Verbatim) or (isinstance(part, Mapping) and isinstance(part.get("text"), str))
-
-
-def _text_of(part: Verbatim | Mapping[str, str], verbatim: dict[str, str]) -> str:
-    if not isinstance(part, Verbatim):
-        return part["text"]
-    mark = uuid4().hex
-    verbatim[mark] = part.text
-    return mark

@@ -1,7 +1,7 @@
 """An image or video part's options, under the names of qwen-vl-utils and transformers: its size and its frames."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -12,6 +12,9 @@ from omni_pipelines.spec.arguments import Arguments, Count, Real
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_within
 
+# The ways to choose one thing. Options of different ways contradict each other.
+SIZES = ({"min_pixels", "max_pixels", "total_pixels"}, {"size"}, {"resized_height", "resized_width"})
+FRAME_COUNTS = ({"fps", "min_frames", "max_frames"}, {"nframes"}, {"num_frames"})
 _Amount = Annotated[Count, Field(le=2**40)]
 _Rate = Annotated[Real, Field(ge=0.001, le=1000)]
 _Seconds = Annotated[Real, Field(ge=0, le=10**9)]
@@ -27,15 +30,9 @@ class ImageOptions(Arguments):
     resized_height: _Amount | None = None
     resized_width: _Amount | None = None
 
-    # Each row lists the ways to choose one thing. Options of different ways contradict each other.
-    _alternatives: ClassVar[list[list[set[str]]]] = [
-        [{"min_pixels", "max_pixels", "total_pixels"}, {"size"}, {"resized_height", "resized_width"}],
-        [{"fps", "min_frames", "max_frames"}, {"nframes"}, {"num_frames"}],
-    ]
-
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        for ways in self._alternatives:
+        for ways in (SIZES, FRAME_COUNTS):
             given = [min(way & self.model_fields_set) for way in ways if way & self.model_fields_set]
             if len(given) > 1:
                 raise ArgumentError("`{}` does not go with `{}`", given[0], given[1])
@@ -145,3 +142,7 @@ class VideoOptions(ImageOptions):
         fewest = math.ceil((self.min_frames or spec.videos.min_frames) / step) * step
         most = self.max_frames or max(spec.videos.max_frames, self.min_frames or 0)
         return min(max(wanted, fewest), most, length)
+
+
+IMAGE_OPTIONS = frozenset(ImageOptions.model_fields)
+VIDEO_OPTIONS = frozenset(VideoOptions.model_fields)

@@ -22,8 +22,6 @@ from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.text.errors import ContextLengthError
 from omni_pipelines.text.part_options import ImageOptions, VideoOptions
 
-IMAGE_OPTIONS = frozenset(ImageOptions.model_fields)
-VIDEO_OPTIONS = frozenset(VideoOptions.model_fields)
 _KINDS = {"image": "image", "image_url": "image", "input_image": "image", "video": "video", "video_url": "video"}
 _SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path", "base64")
 _JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's form for the frames that a client has sampled

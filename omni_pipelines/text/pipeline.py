@@ -28,9 +28,10 @@ from omni_pipelines.text.engine import TextEngine
 from omni_pipelines.text.folder import GENERATION_CONFIG, read_text_folder
 from omni_pipelines.text.graph_runner import DecodeGraphRunner
 from omni_pipelines.text.inputs import CacheSwitch, InputProcessor
+from omni_pipelines.text.messages import Chat
 from omni_pipelines.text.outputs import TextOutput, TextUpdate, drafts_of, output_of, pieces_of, updates_of
 from omni_pipelines.text.pooling import Pooling
-from omni_pipelines.text.prompts import Chat, Prompt, as_batch
+from omni_pipelines.text.prompts import Prompt, as_batch
 from omni_pipelines.text.request import TextRequest
 from omni_pipelines.text.request_builder import RequestBuilder
 from omni_pipelines.text.token_cache import TokenizationStats

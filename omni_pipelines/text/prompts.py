@@ -7,13 +7,13 @@ from typing import Any, TypeGuard
 from omni_models.vision.spec import VisionSpec
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
-from omni_pipelines.text.inputs import InputProcessor, Verbatim
+from omni_pipelines.text.inputs import InputProcessor
 from omni_pipelines.text.layout import PromptLayout, expanded, framing
+from omni_pipelines.text.messages import Chat, Verbatim, with_results_in_order
 from omni_pipelines.text.parts import Media, PartReader, kind_of
 from omni_pipelines.text.settings import Settings
 from omni_pipelines.text.vision_cache import VisionEncoderCache
 
-Chat = Sequence[Mapping[str, Any]]
 Prompt = str | Chat | Sequence[int]
 STEP_TOKEN = "<extra_0>"  # ends each step that a process reward model scores
 
@@ -52,6 +52,7 @@ def layout_of(
     if isinstance(prompt, str):
         return PromptLayout(inputs.encode(prompt))
     if is_chat(prompt):
+        prompt = with_results_in_order(prompt)
         media_count = sum(kind_of(part) is not None for message in prompt for part in _parts_of(message))
         if not media_count:
             return PromptLayout(inputs.encode_chat(prompt, **template_options))

@@ -12,6 +12,7 @@ from tests.helpers.tool_calls import CHAT, GRIPPED, MOVE, MOVED, TEMPLATES, WRIT
 
 TOOLS = [MOVE, get_json_schema(grip)]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
+RESULT_OF_B = {"role": "tool", "tool_call_id": "b", "content": ""}
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)
@@ -108,7 +109,7 @@ def test_results_reach_the_model_in_the_order_of_their_calls(client):
         ([], {"tools": [MOVE] * 129}, "tools"),
         ([asking({"id": "a", "function": {"name": "grip", "arguments": '{"hand'}})], {}, "arguments"),
         ([asking({"id": "a", "function": {"arguments": "{}"}})], {}, "tool_calls"),
-        ([asking({"id": "a", "function": {"name": "grip"}}), {"role": "tool", "content": ""}], {}, "tool_call_id"),
+        ([asking({"id": "a", "function": {"name": "grip"}}), RESULT_OF_B], {}, "tool_call_id"),
     ],
 )
 def test_a_bad_request_names_its_field(client, later, fields, param):
