@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
     from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
     from omni_models.loading.files import CheckpointError
-    from omni_models.runtime.memory import is_out_of_memory
+    from omni_models.runtime.memory import best_device, is_out_of_memory
     from omni_models.runtime.ranks import Parallelism
     from omni_pipelines.apps.batch.export.run import ExportReport, export_batch
     from omni_pipelines.apps.batch.jobs.job import Job
@@ -106,6 +106,7 @@ __all__ = [
     "Workload",
     "World",
     "adapter_digest",
+    "best_device",
     "build_app",
     "build_demo",
     "export_batch",
@@ -130,7 +131,7 @@ _NAMES_BY_MODULE = {
     ".apps.batch.export.run": ["ExportReport", "export_batch"],
     ".apps.batch.jobs.job": ["Job"],
     ".apps.batch.jobs.load": ["JobFileError", "load_jobs"],
-    "omni_models.runtime.memory": ["is_out_of_memory"],
+    "omni_models.runtime.memory": ["best_device", "is_out_of_memory"],
     ".apps.batch.report": ["BatchReport", "JobResult"],
     ".apps.batch.run": ["render_batch"],
     ".apps.batch.store.rejecting": ["reject_samples"],

@@ -15,7 +15,9 @@ from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer
 from omni_models.cosmos3.checkpoint import read_config
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.layers.linear import QuantizedLinear
-from omni_models.loading.files import CheckpointError, WeightFiles, locate, read_json
+from omni_models.loading.convrot import adopt_convrot, transformer_files
+from omni_models.loading.files import CheckpointError, locate, missing_bytes, read_json
+from omni_models.loading.keys import COSMOS3_KEYS
 from omni_models.runtime import memory
 from omni_pipelines.cosmos3.checkpoint import (
     INDEX,
@@ -30,6 +32,7 @@ from omni_pipelines.cosmos3.plan import Plan, Workload
 from omni_pipelines.cosmos3.ways import LAYERS_IN_FLIGHT, DoesNotFitError, Way, fastest_way
 from omni_pipelines.kv.sessions import MAX_BYTES
 from omni_pipelines.media.defaults_file import ACTION_STATISTICS, default_dtype, read_defaults
+from omni_pipelines.media.weights import WEIGHTED
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.modes import request_class
 
@@ -65,7 +68,7 @@ class Estimator:
     """Estimates from the configs of the checkpoint in `folder`."""
 
     def __init__(self, folder: Path, name: PathLike) -> None:
-        self.folder = folder
+        self.folder, self._name = folder, name
         with torch.device("meta"):
             self.vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json"))
             self.model = Cosmos3VFMTransformer(**read_config(folder / "transformer").model_dump())
@@ -78,7 +81,8 @@ class Estimator:
         sound_library, *_ = index.get("sound_tokenizer") or [None]
         negative = ""  # The estimate allows for any text.
         self.checkpoint = describe_checkpoint(*configs, defaults, negative, has_sound_tokenizer=bool(sound_library))
-        self.dtype: torch.dtype = default_dtype(defaults) or _stored_dtype(folder / "transformer")
+        stored_dtype = _adopt_files(self.model, folder / "transformer")
+        self.dtype: torch.dtype = default_dtype(defaults) or stored_dtype
 
     @classmethod
     def of(cls, name: PathLike, revision: str | None = None, **hub_options: Any) -> "Estimator":
@@ -119,7 +123,7 @@ class Estimator:
         way = self.fastest_way(workload, loading, budget, device)
         if way.peak > budget:
             quantized = None
-            if not (loading.quantize or self._is_quantized):
+            if not (loading.quantize or self.is_quantized):
                 quantized = self.fastest_way(workload, replace(loading, quantize="int8"), budget, device).peak
             raise DoesNotFitError(way.peak, budget, quantized if quantized and quantized <= budget else None)
         if uses_reasoner and way.streams_text:
@@ -182,16 +186,14 @@ class Estimator:
         adapter = 16 * adapter_values  # in float32, with gradients and Adam's two averages
         return Footprint(validation.weights + adapter, text_cache_bytes + max(step, validation.working))
 
-    def ways_to_load(self, asked: Loading, *, may_change_dtype: bool) -> list[Loading]:
-        """What was asked for, and then ever leaner ways: first streaming the text tower, then bfloat16."""
-        dtypes = [asked.dtype]
-        if may_change_dtype and asked.dtype == torch.float32:
-            dtypes.append(torch.bfloat16)
-        streaming = [True] if asked.low_memory else [False, True]
-        return [Loading(dtype, low_memory, asked.quantize) for dtype in dtypes for low_memory in streaming]
+    @property
+    def download_bytes(self) -> int | None:
+        """The size of the weights that the Hub's cache still lacks, or None for a local checkpoint."""
+        return missing_bytes(str(self._name), self.folder, [f"{part}/*.safetensors*" for part in WEIGHTED])
 
     @property
-    def _is_quantized(self) -> bool:
+    def is_quantized(self) -> bool:
+        """Whether the files are, as FP8 and ConvRot ones."""
         return any(isinstance(module, QuantizedLinear) for module in self.model.gen_layers.modules())
 
     def _weights(self, loading: Loading, unstreamable: tuple[str, ...] = ()) -> Weights:
@@ -222,7 +224,7 @@ class Estimator:
             device=device,
             sound_config=sound.config if sound else None,
             unloaded_sound_bytes=sound.num_parameters() * loading.dtype.itemsize if sound else 0,
-            is_quantized=bool(loading.quantize) or self._is_quantized,
+            is_quantized=bool(loading.quantize) or self.is_quantized,
         )
 
     @cached_property
@@ -247,9 +249,11 @@ def require_room_for_reasoner(weights: Weights, budget: int) -> None:
         raise DoesNotFitError(needed, budget, advice=advice)
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
-    """That of the weights if they are there, and before their download what the config states."""
-    with suppress(CheckpointError, KeyError):
-        return WeightFiles(folder, strip="model.").dtype_of("embed_tokens.weight")
+def _adopt_files(model: Cosmos3VFMTransformer, folder: Path) -> torch.dtype:
+    """Gives the model the layers that its files hold, and returns their dtype. Before a download the config says."""
+    with suppress(CheckpointError, KeyError):  # Loading reports any fault.
+        files = transformer_files(folder)
+        adopt_convrot(model, files, COSMOS3_KEYS)
+        return files.dtype_of("embed_tokens.weight")
     config = read_json(folder / "config.json")
     return getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")

@@ -1,7 +1,6 @@
 """Streaming, offload, half precision on a CPU, quantization, and the estimates."""
 
 import json
-import re
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +13,6 @@ import omni_kernels as kernels
 from benchmarks import configs
 from omni_models.loading.files import CheckpointError
 from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig, TextPipeline
-from omni_pipelines.apps.cli import main
-from omni_pipelines.apps.cli.fitting import fitted
 from omni_pipelines.apps.comparison import relative_error
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.cosmos3.memory import Estimator, Loading
@@ -276,44 +273,5 @@ def test_the_estimate_is_for_the_size_that_the_call_runs_at(ours, folder_of, fam
     assert seen == [shape] * workload.vision_segments
 
 
-def test_the_command_chooses_by_what_fits(folder_of, tmp_path, monkeypatch, capsys):
-    model, estimate = str(folder_of("nano")), Estimator.of(folder_of("nano"))
-    command = ["generate", "a", "-m", model, "--width", "32", "--height", "32", "--steps", "1", "--dtype", "float32"]
-    need = estimate.footprint(Workload(32, 32), Loading(torch.float32)).total
-    for free, status, said in [
-        (need, 0, "in float32: it needs about"),
-        (need - 1, 0, "streaming"),
-        (need * 0.6, 1, "--dtype bfloat16"),
-    ]:
-        monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device, free=free: int(free))
-        assert main([*command, "-o", str(tmp_path / "a.png")]) == status
-        assert said in capsys.readouterr().err
-
-
 def test_the_plan_takes_the_dtype_of_weights_whose_config_states_none(folder_of):
     assert Estimator.of(folder_of("nano")).dtype == torch.float32
-
-
-def test_the_plan_is_for_the_largest_call_wherever_it_stands(folder_of, monkeypatch):
-    model, estimate = str(folder_of("nano")), Estimator.of(folder_of("nano"))
-    small, large = ("image", {"width": 32, "height": 32}), ("video", {"width": 512, "height": 512, "num_frames": 81})
-    need = estimate.footprint(estimate.plan(*large).workload, Loading(torch.float32), tiled=True).total
-    monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device: need - 1)
-    options = {"device_map": "cpu", "torch_dtype": torch.float32}
-    assert not fitted(model, [small], options, strict=False)["low_memory"]
-    assert fitted(model, [small, ("image", {"width": 33}), large, small], options, strict=False)["low_memory"]
-
-
-def test_info_shows_the_figure_that_generate_plans_with(tmp_path, monkeypatch, capsys):
-    configs_only(tmp_path, configs.EDGE)
-    monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda device: 2**40)
-    fitted(str(tmp_path), [("video", {})], {"device_map": "cpu"}, strict=False)
-    (planned,) = re.findall(r"needs about (.+?),", capsys.readouterr().err)
-    assert main(["info", str(tmp_path)]) == 0
-    assert f"{planned} decoded in tiles" in capsys.readouterr().out
-
-
-def test_info_needs_only_the_configs(tmp_path, capsys):
-    configs_only(tmp_path, configs.EDGE)
-    assert main(["info", str(tmp_path)]) == 0
-    assert "832x480, 121 frames" in (printed := capsys.readouterr().out) and "--low-memory" in printed

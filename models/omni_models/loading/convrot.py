@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, PositiveInt, model_validator
-from torch import nn
+from torch import Tensor, nn
 
 from omni_models.layers.rotated import RotatedInt4Linear, RotatedInt8Linear, RotatedLinear
 from omni_models.loading.files import WEIGHTS, CheckpointError, WeightFiles, checking
@@ -55,30 +55,35 @@ def is_convrot(files: WeightFiles) -> bool:
 
 def adopt_convrot(model: nn.Module, files: WeightFiles, keys: KeyMap) -> set[str]:
     """In a model on the meta device, replaces each linear that the files mark. Returns the keys of those marks."""
+    if not is_convrot(files):
+        return set()
+    tensors = files.read(files.shapes)  # They are only mapped.
     marks = set()
     for name, module in list(model.named_modules()):
         published = keys.published(f"{name}.weight").removesuffix(".weight")
-        if isinstance(module, nn.Linear) and published + MARK in files.shapes:
-            model.set_submodule(name, _rotated_linear(module, files, published))
+        if isinstance(module, nn.Linear) and published + MARK in tensors:
+            weight, scale = tensors.get(f"{published}.weight"), tensors.get(f"{published}.weight_scale")
+            subject = f"{published} in {files.folder}"
+            mark = _read_mark(tensors[published + MARK], f"The mark of {subject}")
+            model.set_submodule(name, _rotated_linear(module, mark, subject, weight, scale))
             marks.add(published + MARK)
     return marks
 
 
-def _rotated_linear(source: nn.Linear, files: WeightFiles, name: str) -> RotatedLinear:
-    subject = f"{name} in {files.folder}"
-    mark = _read_mark(files, name + MARK)
-    weight, scale = f"{name}.weight", f"{name}.weight_scale"
-    if not {weight, scale} <= files.shapes.keys() or files.dtype_of(weight) != torch.int8:
+def _rotated_linear(
+    source: nn.Linear, mark: _Mark, subject: str, weight: Tensor | None, scale: Tensor | None
+) -> RotatedLinear:
+    if weight is None or scale is None or weight.dtype != torch.int8:
         raise CheckpointError(f"{subject} is marked as {mark.format}, but lacks an int8 weight or its scale.")
 
     linear: RotatedLinear
     if mark.format == "int8_tensorwise":
         size = mark.convrot_groupsize if mark.convrot else 1
-        linear = RotatedInt8Linear(source, size, scales_each_row=files.shapes[scale] != ())
+        linear = RotatedInt8Linear(source, size, scales_each_row=scale.ndim > 0)
     else:
         size = mark.group_size
         rotation_size = 1 if mark.convrot is False else size  # The published int4 files are rotated, and do not say so.
-        linear = RotatedInt4Linear(source, rotation_size, group_size=size, scale_dtype=files.dtype_of(scale))
+        linear = RotatedInt4Linear(source, rotation_size, group_size=size, scale_dtype=scale.dtype)
     if source.in_features % size or not _is_power(linear.rotation_size, linear.seed_size):
         raise CheckpointError(
             f"{subject} has groups of {size} columns. That should be a power of {linear.seed_size} "
@@ -87,9 +92,7 @@ def _rotated_linear(source: nn.Linear, files: WeightFiles, name: str) -> Rotated
     return linear
 
 
-def _read_mark(files: WeightFiles, key: str) -> _Mark:
-    subject = f"{key} in {files.folder}"
-    tensor = files.read([key])[key]
+def _read_mark(tensor: Tensor, subject: str) -> _Mark:
     if tensor.dtype != torch.uint8 or tensor.numel() > _MAX_MARK_BYTES:
         raise CheckpointError(f"{subject} should be at most {_MAX_MARK_BYTES} bytes of JSON.")
     try:

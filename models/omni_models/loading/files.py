@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatch
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,15 @@ def _has_listing(name: str, snapshot: Path) -> bool:
     except CachedRepoTreeNotFoundError:
         return False
     return True
+
+
+def missing_bytes(name: str, folder: Path, patterns: Sequence[str]) -> int | None:
+    """How much `locate` would still download for these patterns. `folder` is from `locate`, and None means local."""
+    if folder.parent.name != "snapshots" or Path(name).expanduser().is_dir():
+        return None
+    listing = get_cached_repo_tree(name, revision=folder.name, cache_dir=folder.parents[2])
+    wanted = [file for file in listing if any(fnmatch(file.path, pattern) for pattern in patterns)]
+    return sum(file.size for file in wanted if not (folder / file.path).exists())
 
 
 def chosen_dtype(*spellings: torch.dtype | str | None) -> torch.dtype | None:

@@ -157,7 +157,7 @@ class Batch:
         from omni_pipelines.apps.batch.store.log import recorded_dtypes
 
         if self.running.ray_address:  # The workers' devices are not known here.
-            return flags.given_options()
+            return flags.auto_options(flags.device)
         judging = {"judge": REASONER} if self.curation.judge == REASONER else {}  # It needs the text tower in memory.
         calls = ((job.pipeline, job.arguments | judging) for job in jobs)
         starts_anew = flags.dtype or self.running.overwrite

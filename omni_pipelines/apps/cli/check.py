@@ -8,11 +8,11 @@ from typing import Any
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.apps.cli.placement import MemoryFlags
 
 
 @dataclass
-class Check(Placement):
+class Check(MemoryFlags):
     """Compare numbers and speed with diffusers on one image, holding one copy of the model at a time."""
 
     model: tyro.conf.Positional[str]
@@ -41,7 +41,8 @@ class Check(Placement):
         if self.steps is not None:
             arguments["num_inference_steps"] = self.steps
 
-        pipeline: Any = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **self.load_options())
+        options = self.fitted_options(self.model, [("image", arguments)])
+        pipeline: Any = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **options)
         pipeline.set_progress_bar_config(disable=True)
         pipeline.sessions.limit(max_bytes=0)  # No prefix cache, so every run prefills its text.
         print(f"Comparing {self.model} at {self.width}x{self.height} in {pipeline.dtype} on {pipeline.device}")
@@ -52,11 +53,16 @@ class Check(Placement):
 
         ours = [timed(draw_here) for _ in range(1 + self.repeats)][1:]  # the first run warms up
         dtype, device = pipeline.dtype, pipeline.device
+        fits_whole = not pipeline.placement.streams_text
         pipeline.transformer = None
         gc.collect()
-        peer = diffusers_twin(
-            pipeline, Cosmos3OmniTransformer.from_pretrained(transformer_folder, dtype=dtype).to(device)
-        )
+        transformer = Cosmos3OmniTransformer.from_pretrained(transformer_folder, dtype=dtype)
+        if fits_whole or device.type == "cpu":
+            transformer.to(device)
+        else:
+            print("The model does not fit whole, so diffusers runs with its group offload.")
+            transformer.enable_group_offload(device, offload_type="leaf_level")
+        peer = diffusers_twin(pipeline, transformer)
 
         def draw_there() -> torch.Tensor:
             return peer(**arguments, num_frames=1, generator=torch.Generator().manual_seed(0), output_type="pt")
@@ -74,9 +80,10 @@ class Check(Placement):
 
     def _transformer_folder(self) -> Path:
         estimator = omni_pipelines.Estimator.of(self.model, self.revision)
-        if estimator.model.spec.quantization_config:
+        if estimator.is_quantized:
+            kind = "an FP8" if estimator.model.spec.quantization_config else "a ConvRot"
             raise ValueError(
-                f"{self.model} is an FP8 checkpoint, which diffusers runs only through NVIDIA's ModelOpt, so there is "
+                f"{self.model} is {kind} checkpoint, which diffusers does not run by itself, so there is "
                 "nothing here to compare it with. Check the same model's bfloat16 checkpoint."
             )
         return estimator.folder / "transformer"

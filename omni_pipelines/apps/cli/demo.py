@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from omni_pipelines.apps.cli.listening import Listening, LogLevel
-from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.apps.cli.placement import Placement, pick_device
 from omni_pipelines.apps.cli.setting_flags import as_flag
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.pipelines import pipeline_class
@@ -94,16 +94,14 @@ class Demo(Listening):
         from omni_pipelines import Cosmos3Pipeline, Estimator
 
         checkpoint = Estimator.of(model, self.revision).checkpoint
-        device = torch.device(self.load_options()["device_map"])
+        device = torch.device(pick_device(self.device))
         limits = replace(DemoLimits.for_checkpoint(checkpoint, device.type), **self._own_limits())
         if checkpoint.world is not None:
             self._require_playable(checkpoint)
         elif self.max_worlds is not None and model != "mini":
             raise ValueError("--max-worlds goes with the Play tab, which needs a world model or mini.")
-        upsampling = {} if self.upsampler or checkpoint.world else {"upsample": True}
-        calls = [(mode, arguments | upsampling) for mode, arguments in limits.largest_calls(checkpoint)]
         try:
-            options = self.fitted_options(model, calls)
+            options = self.fitted_options(model, limits.largest_calls(checkpoint))
         except MemoryError as error:
             count = f"--max-worlds {limits.max_worlds}" if checkpoint.world else f"--max-frames {limits.max_frames}"
             largest = f"--max-pixels {limits.max_pixels} and {count}"

@@ -1,56 +1,62 @@
-"""Applies the memory plan to a command's options, and tells the user what was chosen or what would fit."""
+"""Asks the library's planner about a command's calls before any weights are downloaded.
 
-import sys
+`device_map="auto"` would find a way for each call by itself. Asking first lets a command fail early, load only what its
+largest call leaves room for, and go from float32 to bfloat16.
+"""
+
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from omni_pipelines import Estimator, Loading, Workload
-from omni_pipelines.judging.loading import REASONER
-from omni_pipelines.spec.limits import gib
+from omni_pipelines import DoesNotFitError, Estimator, Loading, Way, Workload
+
+Call = tuple[str, dict[str, Any]]  # a mode and its arguments
 
 
-def fitted(
-    model: str, calls: Iterable[tuple[str, dict[str, Any]]], options: dict[str, Any], *, strict: bool
-) -> dict[str, Any]:
+def fitted(model: str, calls: Iterable[Call], options: dict[str, Any], *, strict: bool) -> dict[str, Any]:
+    """`options` are those of `from_pretrained`, with one device in `max_memory`."""
     estimator = Estimator.of(model, options.get("revision"))
+    ((name, cap),) = options["max_memory"].items()
+    device = torch.device(name)
     workloads = _workloads(estimator, calls, strict=strict)
-    if not workloads:
-        return options
-
-    def need(loading: Loading) -> int:
-        footprints = (
-            estimator.footprint(workload, loading, tiled=True, uses_reasoner=uses_reasoner)
-            for workload, uses_reasoner in workloads
-        )
-        return max(footprint.total for footprint in footprints)
-
-    device = torch.device(options["device_map"])
-    free = Estimator.free_bytes(device)
     dtype = options.get("torch_dtype", estimator.dtype)
     asked = Loading(dtype, low_memory=bool(options.get("low_memory")), quantize=options.get("quantize"))
-    ways = estimator.ways_to_load(asked, may_change_dtype="torch_dtype" not in options)
-    chosen = next((way for way in ways if need(way) <= free), None)
-    if chosen is None:
-        advice = _advice(estimator, need, asked, device)
-        raise MemoryError(f"{model} needs about {gib(need(ways[-1]))} on {device}, where {gib(free)} is free. {advice}")
+    budget = estimator.budget(device, cap)
 
-    how = f"on {device} in {str(chosen.dtype).removeprefix('torch.')}"
-    if chosen.low_memory:
-        how += ", streaming the text tower"
-    print(f"omni: running {how}: it needs about {gib(need(chosen))}, and {gib(free)} is free", file=sys.stderr)
-    changes: dict[str, Any] = {"low_memory": chosen.low_memory}
-    if chosen.dtype != asked.dtype:
-        changes["torch_dtype"] = chosen.dtype
+    loading, ways = fitting_ways(estimator, workloads, asked, budget, device)
+    if loading.dtype != asked.dtype and "torch_dtype" in options:
+        needed = max(estimator.fastest_way(workload, asked, budget, device).peak for workload, _ in workloads)
+        raise DoesNotFitError(needed, budget, advice="It fits with --dtype bfloat16.")
+    changes: dict[str, Any] = {"low_memory": any(way.streams_text for way in ways) or asked.low_memory}
+    if loading.dtype != asked.dtype:
+        changes["torch_dtype"] = loading.dtype
     return options | changes
 
 
-def _workloads(
-    estimator: Estimator, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool
-) -> set[tuple[Workload, bool]]:
-    """The sizes of the calls that can run, and whether each upsamples or judges with the model's own reasoner."""
+def fitting_ways(
+    estimator: Estimator,
+    workloads: Collection[tuple[Workload, bool]],
+    asked: Loading,
+    budget: int,
+    device: torch.device,
+) -> tuple[Loading, list[Way]]:
+    """A way for each workload, in bfloat16 if they do not all fit in float32."""
+    try:
+        return asked, [
+            estimator.choose(workload, asked, budget, device, uses_reasoner=uses_reasoner)
+            for workload, uses_reasoner in workloads
+        ]
+    except DoesNotFitError:
+        if asked.dtype != torch.float32:
+            raise
+    return fitting_ways(estimator, workloads, replace(asked, dtype=torch.bfloat16), budget, device)
+
+
+def _workloads(estimator: Estimator, calls: Iterable[Call], *, strict: bool) -> set[tuple[Workload, bool]]:
+    """The sizes of the calls that can run, and whether each upsamples with the model's own reasoner."""
     workloads = set()
     for mode, arguments in _distinct(calls):
         try:
@@ -60,30 +66,15 @@ def _workloads(
             if strict:
                 raise
         else:
-            workloads.add((workload, arguments.get("upsample") is True or arguments.get("judge") == REASONER))
+            has_own_upsampler = bool(estimator.checkpoint.defaults.upsampler)
+            workloads.add((workload, arguments.get("upsample") is True and not has_own_upsampler))
     return workloads
 
 
-def _distinct(calls: Iterable[tuple[str, dict[str, Any]]]) -> Iterable[tuple[str, dict[str, Any]]]:
+def _distinct(calls: Iterable[Call]) -> Iterable[Call]:
     """One of each group of calls that differ only in their prompts and seeds, as most of a large batch's do."""
     groups = {}
     for mode, arguments in calls:
         settings = {name: value for name, value in arguments.items() if name not in ("prompt", "seed")}
         groups[mode, repr(settings)] = mode, arguments
     return groups.values()
-
-
-def _advice(estimator: Estimator, need: Callable[[Loading], int], asked: Loading, device: torch.device) -> str:
-    lean = Loading(torch.bfloat16, low_memory=True, quantize=asked.quantize)
-    quantized = Loading(torch.bfloat16, low_memory=True, quantize="int8")
-    free = Estimator.free_bytes(device)
-    remedies = []
-    if need(lean) <= free:
-        remedies.append(f"--dtype bfloat16 ({gib(need(lean))})")
-    elif need(quantized) <= free and not estimator.model.spec.quantization_config:
-        remedies.append(f"--low-memory --quantize int8 ({gib(need(quantized))})")
-    if device.type != "cpu" and need(lean) <= Estimator.free_bytes(torch.device("cpu")):
-        remedies += ["--device cpu", "enable_group_offload in Python"]
-    if not remedies:
-        return "Try a smaller size, or Cosmos3-Edge."
-    return f"This would do: {', or '.join(remedies)}."

@@ -81,6 +81,8 @@ class Generate(SamplingFlags):
                     "Pass --dtype bfloat16 for a result that differs a little."
                 )
             return pipeline_class(mode).from_pretrained(model, **options)
+        if self.memory is not None:
+            raise ValueError("--memory does not go with torchrun. There, --low-memory and --shard-weights save memory.")
         parallel = omni_pipelines.Parallelism(self.guidance_ranks, self.shard_weights)
         return pipeline_class(mode).from_pretrained(model, parallel=parallel, **self.given_options())
 

@@ -1,22 +1,25 @@
-"""`omni info`: describes this machine, or estimates a model's memory."""
+"""`omni info`: describes this machine, or estimates a model's memory and suggests commands that fit."""
 
 import platform
-import warnings
+import re
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import pick_device
-from omni_pipelines.apps.pipelines import rollout_to_estimate
+from omni_pipelines.apps.cli.placement import memory_cap, pick_device
+from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.limits import gib
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass
 class Info:
-    """Show the device, the versions and which kernels are in use; or for a MODEL, the memory that it needs."""
+    """Show the device, the versions and which kernels are in use; or for a MODEL, its memory and commands that fit."""
 
     model: tyro.conf.Positional[str | None] = None
     """A Hub id or a folder. Only its configs are fetched."""
@@ -27,56 +30,66 @@ class Info:
     frames: int | None = None
     """With this, only a video of so many frames is shown, or for 1 an image."""
     device: str | None = None
-    """Such as cpu, cuda or cuda:1. A GPU if there is one."""
+    """Such as cpu, cuda, cuda:1 or mps. A GPU if there is one, and with --memory also if there is none."""
+    memory: str | None = None
+    """Suggest commands that fit in this much, such as 12GiB. What is free here if left out."""
 
     def run(self) -> int:
         sizes = {"width": self.width, "height": self.height, "num_frames": self.frames}
         given = {name: value for name, value in sizes.items() if value is not None}
         if given and (self.model is None or min(given.values()) < 1):
             raise ValueError("--width, --height and --frames go with a MODEL, and should be at least 1.")
-        if self.revision and self.model is None:
-            raise ValueError("--revision goes with a MODEL.")
+        if self.model is None and (self.revision or self.memory is not None):
+            raise ValueError(f"{'--revision' if self.revision else '--memory'} goes with a MODEL.")
         return self._machine() if self.model is None else self._memory(self.model, given)
 
-    def _memory(self, model: str, given: dict[str, int]) -> int:
-        import torch
+    def _memory(self, model: str, sizes: dict[str, int]) -> int:
+        from omni_pipelines.apps.cli.suggestions import Suggestions
 
-        from omni_pipelines import Estimator, Loading
+        cap = memory_cap(self.memory)
+        device = self._planned_device()
+        estimator = omni_pipelines.Estimator.of(model, self.revision)
+        budget = cap or estimator.budget(device)
+        given = {"-m": model, "--revision": self.revision, "--device": self.device, "--memory": self.memory}
+        flags = [word for flag, value in given.items() if value for word in (flag, value)]
+        suggestions = Suggestions(estimator, device, budget, flags)
 
-        estimator = Estimator.of(model, self.revision)
-        device = torch.device(pick_device(self.device))
-        dtype = estimator.dtype
-        free = estimator.free_bytes(device)
-        print(f"{model} in {str(dtype).removeprefix('torch.')}, computed; {device} has {gib(free)} free")
-        ways = {"as it is": Loading(dtype), "--low-memory": Loading(dtype, low_memory=True)}
-        if not estimator.model.spec.quantization_config:
-            ways["--quantize int8"] = Loading(dtype, quantize="int8")
-            ways["both"] = Loading(dtype, low_memory=True, quantize="int8")
-
-        world = estimator.checkpoint.world
-        arguments: dict[str, Any] = given
-        if world is not None:
-            modes, arguments = ["world"], rollout_to_estimate(estimator.checkpoint, **given)
-        elif self.frames is None:
-            modes = [mode for mode in ("image", "video") if estimator.checkpoint.supports(mode)]
-        elif self.frames == 1:
-            modes = ["image"]
-            del given["num_frames"]
-        else:
-            modes = ["video"]
+        print(f"{model} in {str(estimator.dtype).removeprefix('torch.')}, computed for {gib(budget)} on {device}")
+        if (missing := estimator.download_bytes) is not None:
+            print(f"The download is {gib(missing)}." if missing else "The weights are downloaded already.")
+        modes = self._modes(estimator.checkpoint)
+        if modes == ["image"]:
+            sizes.pop("num_frames", None)
         for mode in modes:
-            with warnings.catch_warnings(action="ignore"):  # They are about output quality, and nothing is rendered.
-                plan = estimator.plan(mode, arguments)
-            workload = plan.workload
-            print(f"{mode}, {_size_of_world(plan) if world else _size_of(workload)}")
-            for name, loading in ways.items():
-                need = estimator.footprint(workload, loading)
-                least = estimator.footprint(workload, loading, tiled=True)
-                totals = f"{gib(need.total):>10}, or {gib(least.total):>9} decoded in tiles"
-                print(f"  {name:16} {totals}  ({gib(need.weights)} of weights)")
+            plan = suggestions.plan(mode, sizes)
+            size = _size_of_world(plan) if mode == "world" else _size_of(plan.workload)
+            least, whole = suggestions.memory_range(plan.workload)
+            print(f"\n{mode}, {size}: {gib(whole)} with all weights in memory, and at least {gib(least)}")
+            for line in suggestions.lines(mode, sizes):
+                print(f"  {line}")
         if estimator.checkpoint.family != "distilled":
             self._training_memory(estimator)
         return 0
+
+    def _planned_device(self) -> "torch.device":
+        """With --memory it need not be in this machine."""
+        import torch
+
+        if self.memory is None:
+            return torch.device(pick_device(self.device))
+        if self.device is None:
+            best = omni_pipelines.best_device()
+            return torch.device("cuda") if best.type == "cpu" else best
+        if not re.fullmatch(r"cpu|mps|cuda(:\d)?", self.device):
+            raise ValueError(f"--device should be cpu, cuda, cuda:N or mps (got {self.device!r}).")
+        return torch.device(self.device)
+
+    def _modes(self, checkpoint: Checkpoint) -> list[str]:
+        if checkpoint.world is not None:
+            return ["world"]
+        if self.frames is None:
+            return [mode for mode in ("image", "video") if checkpoint.supports(mode)]
+        return ["image" if self.frames == 1 else "video"]
 
     def _training_memory(self, estimator: "omni_pipelines.Estimator") -> None:
         from omni_pipelines import Loading, Workload
@@ -91,8 +104,8 @@ class Info:
         need = estimator.training_footprint(
             workload, loading, settings.text_cache_bytes, recomputes=settings.gradient_checkpointing
         )
-        print(f"omni train, {_size_of(workload)}")
-        print(f"  {'by default':16} {gib(need.total):>10}  (up to {gib(settings.text_cache_bytes)} of cached text)")
+        cached = f"up to {gib(settings.text_cache_bytes)} of cached text"
+        print(f"\nomni train, {_size_of(workload)}: {gib(need.total)}, with {cached}")
 
     def _machine(self) -> int:
         import torch

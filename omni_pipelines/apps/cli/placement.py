@@ -8,15 +8,17 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+import omni_pipelines
 from omni_pipelines.apps.pipelines import ABOUT_MINI, ABOUT_MINI_WORLD
 from omni_pipelines.dialects.cells import weighted_source
+from omni_pipelines.spec.limits import parse_bytes
 from omni_pipelines.spec.quantization import Quantize
 
 
 @dataclass(kw_only=True)
 class Placement:
     device: str | None = None
-    """Such as cpu, cuda or cuda:1. A GPU if there is one."""
+    """Such as cpu, cuda, cuda:1 or mps. A GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The checkpoint's own if left out, or bfloat16 where float32 would not fit."""
     revision: str | None = None
@@ -44,7 +46,34 @@ class Placement:
 
 
 @dataclass(kw_only=True)
-class LoadingFlags(Placement):
+class MemoryFlags(Placement):
+    memory: str | None = None
+    """The most to use on the device, such as 12GiB. What is free if left out. Weights that do not fit are streamed."""
+
+    def auto_options(self, device: str | None) -> dict[str, Any]:
+        """`given_options` for `device_map="auto"`. Without a device, the machine that loads the model chooses one."""
+        cap = memory_cap(self.memory)
+        if device is None and cap is not None:
+            raise ValueError("--memory needs --device here, since the workers' devices are not known.")
+        limit = {"max_memory": {device: cap}} if device else {}
+        return self.given_options() | {"device_map": "auto"} | limit
+
+    def fitted_options(
+        self, model: str, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool = False
+    ) -> dict[str, Any]:
+        """`auto_options` for this machine, with the unset options chosen so that the largest call fits.
+
+        Args:
+            calls: Each is a mode and its arguments.
+            strict: Raise a faulty call's error here. Otherwise that call is passed over, and fails when it runs.
+        """
+        from omni_pipelines.apps.cli.fitting import fitted
+
+        return fitted(model, calls, self.auto_options(pick_device(self.device)), strict=strict)
+
+
+@dataclass(kw_only=True)
+class LoadingFlags(MemoryFlags):
     model: Annotated[str | None, tyro.conf.arg(aliases=["-m"])] = None
     """A Hub id, a folder, or mini (the default): a miniature that knows only coloured solids on a table."""
     safety_checker: bool = True
@@ -85,25 +114,19 @@ class LoadingFlags(Placement):
             options["safety_checker"] = None
         return options
 
-    def fitted_options(
-        self, model: str, calls: Iterable[tuple[str, dict[str, Any]]], *, strict: bool = False
-    ) -> dict[str, Any]:
-        """`load_options`, with the unset options chosen so that the largest call fits in memory.
 
-        Args:
-            calls: Each is a mode and its arguments.
-            strict: Raise a faulty call's error here. Otherwise that call is passed over, and fails when it runs.
-        """
-        from omni_pipelines.apps.cli.fitting import fitted
-
-        return fitted(model, calls, self.load_options(), strict=strict)
+def memory_cap(size: str | None) -> int | None:
+    try:
+        return None if size is None else parse_bytes(size)
+    except ValueError:
+        raise ValueError(f"--memory should be a size with a unit, such as 12GiB or 500MB (got {size!r}).") from None
 
 
 def pick_device(name: str | None) -> str:
     import torch
 
     if name is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        return omni_pipelines.best_device().type
     try:
         torch.empty(0, device=name)
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -122,7 +122,7 @@ class Serve(Listening):
         model = self.model_name()
         if omni_pipelines.read_model_index(model, self.revision) is not None:
             return self._load_cosmos3(model)
-        for flag in ("llm", "cache", "lora", "low_memory", "attention_backend"):
+        for flag in ("llm", "cache", "lora", "memory", "low_memory", "attention_backend"):
             if getattr(self, flag):
                 raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
         return _Loaded(None, self._load_llm(model, self.revision, self.quantize), self.limits)

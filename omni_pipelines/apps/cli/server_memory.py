@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from omni_pipelines import Cosmos3Pipeline, Estimator, Loading, Workload
+from omni_pipelines.apps.cli.fitting import Call
 from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.pipelines import rollout_to_estimate
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.limits import limit
 
-Call = tuple[str, dict[str, Any]]  # a mode and its arguments
 _SIDE_STEP = 32  # Every checkpoint takes sides that are multiples of this.
 _ONLY_USUAL_SIZES = "omni: that is for the usual sizes. The largest requests within the limits do not fit, and fail."
 
@@ -70,7 +70,7 @@ class MemoryPlan:
         return rollout_to_estimate(self._estimator.checkpoint, num_frames=self._limits.max_frames)
 
     def _in_the_same_precision(self, calls: list[Call]) -> dict[str, Any]:
-        """Streaming the text tower is exact. bfloat16 would change every result, for a request that may never come."""
+        """Streaming is exact. bfloat16 would change every result, for a request that may never come."""
         if self._flags.dtype:
             return self._flags.fitted_options(self._model, calls)
         own_dtype: Any = str(self._estimator.dtype).removeprefix("torch.")

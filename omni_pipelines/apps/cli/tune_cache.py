@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.apps.cli.placement import MemoryFlags
 from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, given_settings, naming_flags
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.files import file_digest, require_writable
@@ -23,7 +23,7 @@ _USUAL_PSNR = 30.0
 
 
 @dataclass(kw_only=True)
-class TuneCache(SettingFlags, Placement):
+class TuneCache(SettingFlags, MemoryFlags):
     """Find which of a step plan, SeaCache, cache-dit and fewer steps takes the fewest passes for your prompts.
 
     Half of the prompts fit and rank the settings, and the other half check the best. If it is stopped, the same command
@@ -107,7 +107,8 @@ class TuneCache(SettingFlags, Placement):
         mode = mode_for(arguments)
         if mode != "action":  # A policy checkpoint has a domain of its own.
             pipeline_class(mode).check_arguments(prompt=prompts, **arguments)
-        pipeline = pipeline_class(mode).from_pretrained(self.model, **self.load_options())
+        options = self.fitted_options(self.model, [(mode, arguments)])
+        pipeline = pipeline_class(mode).from_pretrained(self.model, **options)
         if pipeline.checkpoint.distilled_steps:
             raise ValueError("A distilled checkpoint takes a few fixed steps, which leaves nothing to tune.")
         pipeline.set_progress_bar_config(desc="step plan", leave=False, disable=None)
