@@ -15,6 +15,7 @@ from omni_models.loading.files import BUILTIN
 from omni_pipelines.apps.cli import main
 from tests.helpers.adapters import random_adapter
 from tests.helpers.contrastive import write_contrastive
+from tests.helpers.convrot import write_convrot
 from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.processes import omni, run_ranks
 from tests.helpers.serving import until
@@ -29,7 +30,7 @@ _SHORTER = {
     "check": "--steps 2 --repeats 1 --height 64 --width 64",
 }
 _PORTS = {"serve": "8000", "demo": "7860"}
-_RUN_ELSEWHERE = ("pip", "make", "source")  # by .ci/run, .ci/extras and tests/gpu/test_runner.py
+_RUN_ELSEWHERE = ("pip", "make", "source", "hf")  # by .ci/run, .ci/extras and tests/gpu/test_runner.py, or by the user
 
 
 def blocks_of(page):
@@ -48,13 +49,14 @@ def write_quick_mini(folder, *, image_steps):
 
 
 def write_models(cosmos3, llm, seeing_llm):
-    for name in ("Nano", "Super", "Edge-Policy-DROID"):
+    for name in ("Nano", "Super", "Edge", "Edge-Policy-DROID"):
         folder = Path(shutil.copytree(cosmos3, f"nvidia/Cosmos3-{name}"))
         (folder / "omni_defaults.json").write_text(json.dumps(_DEFAULTS))
         (folder / "assets").mkdir()
         (folder / "assets/negative_prompt.json").write_text(json.dumps({"subjects": ["a blur"]}))
     policy = {"model": {"config": {"vlm_config": {"model_name": "nvidia/Cosmos3-Edge-Policy-DROID"}}}}
     (folder / "config.json").write_text(json.dumps(policy))
+    write_convrot(Path(shutil.copytree("nvidia/Cosmos3-Nano", "nano-int4")), 4)
     shutil.copytree(llm, "HuggingFaceTB/SmolLM2-135M-Instruct")
     qwen = Path(shutil.copytree(seeing_llm, "Qwen/Qwen3-VL-2B-Instruct"))
     (qwen / "chat_template.jinja").write_text(TEMPLATES["json"])
