@@ -62,8 +62,10 @@ def load_weights(
     names = [name for name, _ in model.named_parameters() if not name.startswith(left_out)]
 
     if quantize is not None:
-        for prefix, layer in list(model.named_modules()):
-            if isinstance(layer, DecoderLayer) and not f"{prefix}.".startswith(left_out):
+        # A list of all modules would keep the replaced linears alive, and with them their weights.
+        layers = {prefix: module for prefix, module in model.named_modules() if isinstance(module, DecoderLayer)}
+        for prefix, layer in layers.items():
+            if not f"{prefix}.".startswith(left_out):
                 _fill(model, stored, [name for name in names if name.startswith(f"{prefix}.")])
                 quantize_layer(layer, quantize)
     _fill(model, stored, [name for name in names if model.get_parameter(name).is_meta])

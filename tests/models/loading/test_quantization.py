@@ -1,6 +1,7 @@
 """`quantize="int8-dynamic"` on a CPU, against diffusers and transformers with rounded weights and inputs."""
 
 import sys
+import weakref
 
 import diffusers
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import omni_kernels as kernels
+from omni_models.loading.files import WeightFiles
 from omni_pipelines import SeaCacheConfig, TextPipeline, read_metadata, render_batch
 from omni_pipelines.apps import cli
 from omni_pipelines.apps.cli.serve import Serve
@@ -179,3 +181,20 @@ def test_what_cannot_run_is_refused_by_name(folder, llm_folder, tmp_path):
 def test_the_command_says_why_it_cannot_load_the_model(flags, message, capsys):
     assert cli.main(["generate", "a cube", *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"low_memory": True}, {"device_map": "auto"}], ids=str)
+def test_loading_never_holds_two_layers_in_full_precision(folder_of, monkeypatch, options):
+    read, matrices, most = WeightFiles.read, [], 0
+
+    def watched(files, keys):
+        nonlocal most
+        tensors = read(files, keys)
+        in_layers = {key: x for key, x in tensors.items() if key.startswith("layers.") and x.ndim == 2}
+        matrices.extend(weakref.ref(x.untyped_storage()) for x in in_layers.values())
+        most = max(most, sum(matrix() is not None for matrix in matrices))
+        return tensors
+
+    monkeypatch.setattr(WeightFiles, "read", watched)
+    load(folder_of("nano"), **DYNAMIC, **options)
+    assert len(matrices) >= 21 and most == 7  # A layer has seven.
