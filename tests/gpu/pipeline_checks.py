@@ -17,9 +17,12 @@ from omni_pipelines import (
     Cosmos3OmniPipeline,
     Cosmos3TransferPipeline,
     Cosmos3VideoPipeline,
+    Estimator,
     SeaCacheConfig,
     render_batch,
 )
+from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.cli.suggestions import Suggestions
 from omni_pipelines.diffusion import image_decoder
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
@@ -411,3 +414,12 @@ def test_a_decode_that_runs_out_of_memory_is_retried_in_tiles(folder_of, frames,
     monkeypatch.setattr("omni_models.vae.wan_tiles.TILE_SIDE", 64)
     with memory.only_free(peak * 9 // 10), pytest.warns(UserWarning, match="tiled"):
         assert_close(pipe(**arguments).frames, whole, 1e-5)
+
+
+def test_omni_check_offloads_diffusers_where_the_model_does_not_fit(folder_of, capsys):
+    model, size = str(folder_of("nano")), {"height": 32, "width": 32}
+    suggestions = Suggestions(Estimator.of(model), torch.device("cuda"), 0, [])
+    least, _ = suggestions.memory_range(suggestions.plan("image", size).workload)
+    flags = f"--height 32 --width 32 --steps 1 --repeats 1 --prompt a --memory {least}"
+    assert main(["check", model, *flags.split()]) == 0
+    assert "group offload" in capsys.readouterr().out

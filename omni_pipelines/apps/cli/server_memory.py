@@ -1,4 +1,4 @@
-"""Plans the memory of `omni serve` for the largest requests that its limits allow."""
+"""Plans the memory of `omni serve` for the usual requests, and checks it against the server's limits."""
 
 import math
 import sys
@@ -8,14 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from omni_pipelines import Cosmos3Pipeline, Estimator, Loading, Workload
-from omni_pipelines.apps.cli.fitting import Call
+from omni_pipelines.apps.cli.fitting import Call, fitted
 from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.pipelines import rollout_to_estimate
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.limits import limit
 
 _SIDE_STEP = 32  # Every checkpoint takes sides that are multiples of this.
-_ONLY_USUAL_SIZES = "omni: that is for the usual sizes. The largest requests within the limits do not fit, and fail."
 
 
 class MemoryPlan:
@@ -24,25 +23,29 @@ class MemoryPlan:
         self._estimator = Estimator.of(model, flags.revision)
 
     def load_options(self) -> dict[str, Any]:
-        """The options of `from_pretrained` with which the largest image request and the largest single video fit.
+        """The options of `from_pretrained`. They are for the usual sizes, and a larger request streams more weights.
 
-        The default limits are far above most requests. Where they do not fit, this plans for the usual sizes.
+        So no request that may never come costs every other its precision, or chat its text tower.
         """
-        limits = self._limits
         if self._estimator.checkpoint.supports("world"):
             return self._flags.fitted_options(self._model, [("world", self._usual_rollout())])
+        options = self._flags.fitted_options(self._model, self._usual_calls())
+        self._check_the_largest_requests(options)
+        return options
+
+    def _check_the_largest_requests(self, options: dict[str, Any]) -> None:
+        """The default limits are far above most requests, so only raised ones have to fit."""
+        limits = self._limits
         largest = [
             _call("video", limits.max_pixels, limits.max_frames),
             _call("image", limits.max_pixels, limits.max_samples),
         ]
         try:
-            return self._in_the_same_precision(largest)
+            fitted(self._model, largest, {"torch_dtype": self._estimator.dtype} | options, strict=False)
         except MemoryError as error:
             if limits.max_pixels > ServerLimits.max_pixels or limits.max_frames > ServerLimits.max_frames:
                 raise MemoryError(f"{error} Or lower --max-frames or --max-pixels.") from None
-        options = self._flags.fitted_options(self._model, self._usual_calls())
-        print(_ONLY_USUAL_SIZES, file=sys.stderr)
-        return options
+            print("omni: the largest requests within the limits do not fit in memory, and will fail.", file=sys.stderr)
 
     def limits_for(self, pipeline: Cosmos3Pipeline) -> ServerLimits:
         """A GPU that runs out of memory fails one request. A host kills the process, so no such request may start."""
@@ -68,15 +71,6 @@ class MemoryPlan:
 
     def _usual_rollout(self) -> dict[str, Any]:
         return rollout_to_estimate(self._estimator.checkpoint, num_frames=self._limits.max_frames)
-
-    def _in_the_same_precision(self, calls: list[Call]) -> dict[str, Any]:
-        """Streaming is exact. bfloat16 would change every result, for a request that may never come."""
-        if self._flags.dtype:
-            return self._flags.fitted_options(self._model, calls)
-        own_dtype: Any = str(self._estimator.dtype).removeprefix("torch.")
-        options = replace(self._flags, dtype=own_dtype).fitted_options(self._model, calls)
-        del options["torch_dtype"]
-        return options
 
     def _usual_calls(self) -> list[Call]:
         """The checkpoint's default image and video, as far as it makes them and the limits allow."""

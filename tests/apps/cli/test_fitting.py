@@ -1,36 +1,42 @@
 """The commands load with `device_map="auto"`, and plan before they download."""
 
 import json
-import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from omni_models.loading.files import BUILTIN
-from omni_pipelines import Estimator, read_metadata
+from benchmarks import configs
+from omni_pipelines import DoesNotFitError, Estimator, read_metadata
 from omni_pipelines.apps.cli import main
+from omni_pipelines.apps.cli.demo import Demo
 from omni_pipelines.apps.cli.fitting import fitted
 from omni_pipelines.apps.cli.placement import LoadingFlags
+from omni_pipelines.apps.cli.serve import Serve
 from omni_pipelines.apps.cli.suggestions import Suggestions
-from tests.helpers.deep import write_deep
+from tests.cosmos3.test_memory import configs_only
+from tests.helpers.checkpoints import edit_json
 
 SMALL = {"width": 32, "height": 32}
 FLAGS = ["--width", "32", "--height", "32", "--steps", "2", "--device", "cpu"]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(write_deep(tmp_path_factory.mktemp("deep")))
-
-
-def memory_range(model, mode="image", sizes=SMALL):
+def memory_range(model, sizes=SMALL):
     suggestions = Suggestions(Estimator.of(model), torch.device("cpu"), 0, [])
-    return suggestions.memory_range(suggestions.plan(mode, sizes).workload)
+    return suggestions.memory_range(suggestions.plan("image", sizes).workload)
 
 
-def test_generate_streams_within_its_memory_and_gives_the_same_image(model, capsys):
+@pytest.fixture
+def edge(tmp_path, monkeypatch):
+    """The published configs, without weights, on a machine that has room."""
+    monkeypatch.setattr("omni_models.runtime.memory.free_bytes", lambda _: 2**40)
+    return str(configs_only(tmp_path, configs.EDGE))
+
+
+def test_generate_streams_within_its_memory_and_gives_the_same_image(folder_of, capsys):
+    model = str(folder_of("nano"))
     least, _ = memory_range(model)
     command = ["generate", "a cube", "-m", model, *FLAGS, "--seed", "0"]
     assert main([*command, "-o", "whole.png"]) == 0
@@ -42,37 +48,40 @@ def test_generate_streams_within_its_memory_and_gives_the_same_image(model, caps
     assert "dtype" not in read_metadata("streamed.png")
 
 
-def test_bfloat16_is_taken_only_where_float32_cannot_fit_and_was_not_asked_for(model, capsys):
-    least, _ = memory_range(model)
-    command = ["generate", "a", "-m", model, *FLAGS, "-o", "a.png", "--memory", str(int(0.95 * least))]
-    assert main([*command, "--dtype", "float32"]) == 1
-    assert "It fits with --dtype bfloat16" in capsys.readouterr().err
-    assert main(command) == 0
-    assert read_metadata("a.png")["dtype"] == "bfloat16" and "in bfloat16" in capsys.readouterr().err
+def test_bfloat16_is_taken_only_where_float32_cannot_fit_and_was_not_asked_for(edge):
+    edit_json(Path(edge, "transformer/config.json"), dtype="float32")
+    least, _ = memory_range(edge, {})
+
+    def options(memory, **flags):
+        return LoadingFlags(device="cpu", memory=str(memory), **flags).fitted_options(edge, [("image", {})])
+
+    assert "torch_dtype" not in options(least)
+    assert options(least - 1)["torch_dtype"] == torch.bfloat16
+    with pytest.raises(DoesNotFitError, match="It fits with --dtype bfloat16"):
+        options(least - 1, dtype="float32")
 
 
-@pytest.mark.parametrize("command", ["generate", "batch", "demo", "serve", "check", "tune-cache"])
-def test_each_command_refuses_too_little_memory_before_it_needs_weights(tmp_path, command, capsys):
-    (tmp_path / "jobs.json").write_text(json.dumps([{"prompt": "a"}]))
-    folder = shutil.copytree(BUILTIN / "mini", tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
-    words = {
-        "generate": ["a", "-m"],
-        "batch": ["jobs.json", "-o", "out", "-m"],
-        "demo": ["--port", "0", "-m"],
-        "serve": ["--port", "0", "-m"],
-        "check": [],
-        "tune-cache": ["--prompts", "a", "b", "-o", "tuned", "-m"],
-    }
-    assert main([command, *words[command], str(folder), "--memory", "1MiB"]) == 1
+@pytest.mark.parametrize("words", ["generate a -m", "batch jobs.json -o out -m", "check", "tune-cache a b -m"])
+def test_too_little_memory_is_refused_before_any_weights_are_needed(edge, words, capsys):
+    Path("jobs.json").write_text(json.dumps([{"prompt": "a"}]))
+    assert main([*words.split(), edge, "--memory", "1GiB"]) == 1
     assert "This needs at least" in capsys.readouterr().err
 
 
-def test_the_plan_is_for_the_largest_call_wherever_it_stands(model):
-    small, large = ("image", SMALL), ("image", {"width": 1024, "height": 1024})
-    _, whole = memory_range(model, *large)
-    options = {"max_memory": {"cpu": whole // 2}}
-    assert not fitted(model, [small], options, strict=False)["low_memory"]
-    assert fitted(model, [small, ("image", {"width": 33}), large, small], options, strict=False)["low_memory"]
+def test_the_demo_and_the_server_take_it_too():
+    with pytest.raises(MemoryError, match="--max-pixels"):
+        Demo(memory="1MiB")._load("mini")
+    with pytest.raises(DoesNotFitError):
+        Serve(memory="1MiB")._load()
+    with pytest.raises(ValueError, match="--memory goes with Cosmos3"):
+        Serve(model="mini-text", memory="1GiB")._load()
+
+
+def test_the_plan_is_for_the_largest_call_wherever_it_stands(edge):
+    small, large = ("image", SMALL), ("video", {})
+    options = {"max_memory": {"cpu": 12 * 2**30}}
+    assert not fitted(edge, [small], options, strict=False)["low_memory"]
+    assert fitted(edge, [small, ("image", {"width": 33}), large, small], options, strict=False)["low_memory"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +90,6 @@ def test_the_plan_is_for_the_largest_call_wherever_it_stands(model):
         (["generate", "a", "--memory", "12"], "--memory should be a size with a unit"),
         (["generate", "a", "--memory", ""], "--memory should be a size with a unit"),
         (["generate", "a", "--memory", "1GiB", "--shard-weights"], "--memory does not go with torchrun"),
-        (["serve", "-m", "mini-text", "--port", "0", "--memory", "1GiB"], "--memory goes with Cosmos3"),
         (["info", "--memory", "1GiB"], "--memory goes with a MODEL"),
         (["info", "mini", "--memory", "1GiB", "--device", "gpu"], "--device should be"),
     ],

@@ -66,7 +66,7 @@ def test_the_commands_run_as_they_are_printed(folder_of, info, family):
     commands = commands_in(info(model, "--memory", "1GiB", "--device", "cpu", "--width", 32, "--height", 32, *frames))
     assert len(commands) == 2
     for command in commands:
-        assert main([*command, "--steps", "1"]) == 0
+        assert main([*command, "--steps", "2"]) == 0
 
 
 def test_the_download_counts_only_the_weights_that_are_missing(folder, tmp_path, info, monkeypatch):

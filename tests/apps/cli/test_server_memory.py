@@ -35,13 +35,13 @@ def nano(tmp_path_factory):
     ("gib", "limits", "streams", "fits_the_limits"),
     [
         (78, {}, False, True),
-        (64, {}, True, True),  # The default video would fit without streaming.
-        (46, {}, False, False),
-        (34, {"max_frames": 17, "max_pixels": 512 * 512}, False, True),
-        (34, {"max_frames": 1, "max_samples": 32}, True, True),
+        (48, {}, False, True),  # The largest video streams layers, and chat keeps its text tower.
+        (38, {}, True, True),
+        (38, {"max_frames": 17, "max_pixels": 512 * 512}, False, True),
+        (16, {}, True, False),
     ],
 )
-def test_the_text_tower_is_streamed_if_the_limits_need_it(
+def test_the_text_tower_is_streamed_if_the_usual_sizes_need_it(
     nano, set_free, capsys, gib, limits, streams, fits_the_limits
 ):
     set_free(gib)
@@ -51,7 +51,7 @@ def test_the_text_tower_is_streamed_if_the_limits_need_it(
 
 
 def test_raised_limits_that_cannot_fit_are_refused(nano, set_free):
-    set_free(78)
+    set_free(48)
     with pytest.raises(MemoryError, match="lower --max-frames"):
         MemoryPlan(ON_THE_CPU, nano, ServerLimits(max_frames=2001)).load_options()
 
