@@ -40,8 +40,7 @@ class _Worker:
 def run_on_ray(setup: Setup, waiting: deque[Task], workers: int | None) -> Iterator[list[Outcome]]:
     """On the cluster that this process has joined, or else on a new local one. The caller may add to `waiting`."""
     with connected(None) as (ray, environment):
-        devices = setup.load_options.get("max_memory") or [setup.load_options.get("device_map")]
-        on_cpu = all(str(device) == "cpu" for device in devices)
+        on_cpu = setup.device == "cpu"
         count, resources = _replicas(ray, workers, on_cpu=on_cpu)
         actor_class = ray.remote(max_concurrency=DEPTH, **resources)(_Worker)
         will_render = not all(task.samples for task in waiting)

@@ -39,6 +39,17 @@ class Setup:
     adapter_digests: Mapping[str, str] = dataclasses.field(default_factory=dict)  # likewise, of the jobs' adapters
     judge: JudgeSetup | None = None
 
+    @property
+    def device(self) -> str | None:
+        """The model's, or None if that is left to each machine."""
+        device = self.load_options.get("device_map") if isinstance(self.model, str) else self.model.device
+        if device == "auto":
+            named = list(self.load_options.get("max_memory") or ())
+            device = named[0] if len(named) == 1 else None
+        if isinstance(device, int):
+            return f"cuda:{device}"
+        return None if device is None else str(device)
+
 
 class Replica:
     """The model is loaded when it is first needed, so scoring a finished batch does without it."""

@@ -103,7 +103,7 @@ def render_batch(
         criteria = None
         if judge is not None:
             criteria = Criteria(_judge_digest(judge, ask, ray_address), min_score, attempts)
-            setup = replace(setup, judge=JudgeSetup(judge, ask, judge_device or _device_of(setup), criteria.judge))
+            setup = replace(setup, judge=JudgeSetup(judge, ask, judge_device or setup.device, criteria.judge))
         store = Folder(target, part)
         stack.enter_context(store.locked())
         manifest = Manifest(store, origin, checked, criteria, overwrite=overwrite)
@@ -166,12 +166,6 @@ def _identified(
         torch_dtype = {"default": resumed_dtypes["transformer"], "vae": resumed_dtypes["vae"]}
         setup = replace(setup, load_options={**setup.load_options, "torch_dtype": torch_dtype})
     return replace(setup, weights_digest=weights["digest"]), Origin(keyed, weights, identity.names, version_1)
-
-
-def _device_of(setup: Setup) -> str | None:
-    """None if the model's device is left to each machine."""
-    device = setup.load_options.get("device_map") if isinstance(setup.model, str) else setup.model.device
-    return None if device in (None, "auto") else str(device)
 
 
 def _judge_digest(judge: str | JudgeFunction, ask: str | Sequence[str] | None, ray_address: str | None) -> str:

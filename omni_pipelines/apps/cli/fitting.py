@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from omni_pipelines import DoesNotFitError, Estimator, Loading, Way, Workload
+from omni_pipelines.judging.loading import REASONER
 
 Call = tuple[str, dict[str, Any]]  # a mode and its arguments
 
@@ -56,7 +57,7 @@ def fitting_ways(
 
 
 def _workloads(estimator: Estimator, calls: Iterable[Call], *, strict: bool) -> set[tuple[Workload, bool]]:
-    """The sizes of the calls that can run, and whether each upsamples with the model's own reasoner."""
+    """The sizes of the calls that can run, and whether each upsamples or judges with the model's own reasoner."""
     workloads = set()
     for mode, arguments in _distinct(calls):
         try:
@@ -66,8 +67,8 @@ def _workloads(estimator: Estimator, calls: Iterable[Call], *, strict: bool) -> 
             if strict:
                 raise
         else:
-            has_own_upsampler = bool(estimator.checkpoint.defaults.upsampler)
-            workloads.add((workload, arguments.get("upsample") is True and not has_own_upsampler))
+            upsamples = arguments.get("upsample") is True and not estimator.checkpoint.defaults.upsampler
+            workloads.add((workload, upsamples or arguments.get("judge") == REASONER))
     return workloads
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from benchmarks import configs
 from omni_pipelines import DoesNotFitError, Estimator, read_metadata
+from omni_pipelines.apps.batch.replica import Setup
 from omni_pipelines.apps.cli import main
 from omni_pipelines.apps.cli.demo import Demo
 from omni_pipelines.apps.cli.fitting import fitted
@@ -104,6 +105,13 @@ def test_the_workers_of_a_cluster_choose_their_own_device():
     assert LoadingFlags(memory="2GiB").auto_options("cuda")["max_memory"] == {"cuda": 2**31}
     with pytest.raises(ValueError, match="--memory needs --device"):
         LoadingFlags(memory="2GiB").auto_options(None)
+
+
+def test_a_batchs_judge_and_workers_follow_its_device():
+    def device(name):
+        return Setup("mini", LoadingFlags().auto_options(name), None, metadata=True).device
+
+    assert [device("cpu"), device("cuda:1"), device(None)] == ["cpu", "cuda:1", None]
 
 
 def test_a_mac_gets_mps(monkeypatch):
