@@ -62,6 +62,7 @@ nav:
       - reference/commands.md
       - reference/routes.md
       - reference/limits.md
+      - reference/checkpoints.md
   - Project:
       - CHANGELOG.md
       - CONTRIBUTING.md
