@@ -32,6 +32,9 @@ class DevicePlacement(DiffusionPipeline):
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
         """Compile the generation transformer, for every pipeline that shares it. The next call does the work.
 
+        One compiled layer serves every prompt and size, until the dtype or the set of adapters changes. Calls with
+        `control_weights`, `lora` or a chosen attention backend are not compiled or replayed, and warn of that.
+
         Args:
             cuda_graphs: On a GPU, replay it as a graph for small inputs, where launch overhead dominates.
             options: For `torch.compile`.
@@ -44,6 +47,8 @@ class DevicePlacement(DiffusionPipeline):
         """On a GPU, replay the generation transformer and the upsampler as graphs, without compiling.
 
         It pays for small inputs, where launch overhead dominates, and holds for all pipelines on this transformer.
+        A graph covers samples of under 1,024 media tokens, and each new mix of sizes records one. With `parallel`, it
+        goes with split guidance, but not with split tokens or sharded weights.
         """
         self._require_no_offload("cuda_graphs")
         self.transformer.enable_cuda_graphs()
@@ -58,7 +63,8 @@ class DevicePlacement(DiffusionPipeline):
     def enable_pass_sharing(self, max_tokens: int = DEFAULT_MAX_TOKENS) -> Self:
         """Let calls from several threads share forward passes, as they do by default.
 
-        It holds for every pipeline that shares the transformer.
+        It holds for every pipeline that shares the transformer. Calls share only if they have the same `lora` and
+        autocast state, and never with cache-dit, `control_weights` or `parallel`.
 
         Args:
             max_tokens: The most media tokens in a shared forward pass. A call that has more by itself runs alone.

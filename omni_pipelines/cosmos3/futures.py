@@ -61,6 +61,7 @@ class CallFuture(Future[Any]):
         self._submitters_state = thread_state(device)
 
     def cancel(self) -> bool:
+        """Stop the call, whether it is waiting or running."""
         self._stop.set()
         return super().cancel()
 

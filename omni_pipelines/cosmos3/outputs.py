@@ -64,20 +64,24 @@ class _Output(BaseOutput):
 
 @dataclass(repr=False)
 class ImageOutput(_Output):
-    """`images` is a list of PIL images, or one array or tensor, as `output_type` asked.
-
-    `seeds` has None where the noise came from a `generator` or `latents`. Otherwise `pipe(**settings[i])` draws
-    image i again.
-    """
+    """The images of a call. It displays itself in a notebook."""
 
     images: Any
+    """A list of PIL images, or one array or tensor, as `output_type` asked."""
     seeds: list[int | None] | None = None
+    """Each sample's seed, or None if its noise came from `generator` or `latents`."""
     settings: list[dict[str, Any]] | None = None
+    """For each sample, the arguments that make it again."""
     stats: Stats | None = None
+    """The work that the call did."""
     model: str | None = None
-    cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
-    captions: list[str] | None = None  # what `upsample` made of each sample's prompt
-    scores: list[float] | None = None  # from the call's `judge`
+    """The checkpoint's name."""
+    cache: dict[str, Any] | None = None
+    """The step cache that was on, in the form of its settings file."""
+    captions: list[str] | None = None
+    """What `upsample` made of each sample's prompt."""
+    scores: list[float] | None = None
+    """Each sample's score from the call's `judge`."""
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if _is_latent(self.images):
@@ -105,24 +109,23 @@ class ImageOutput(_Output):
 
 @dataclass(repr=False)
 class VideoOutput(_Output):
-    """`frames` has a video for each sample: a list of PIL images, a slice of one array or tensor, or a file's path.
-
-    `audio` is [batch, channels, samples] in -1..1, as long as the video, or None.
-    """
+    """The videos of a call. Its other fields are those of `ImageOutput`."""
 
     frames: Any
+    """A video for each sample: a list of PIL images, a slice of one array or tensor, or a file's path."""
     audio: Tensor | None = None
+    """[batch, channels, samples] in -1..1 at `sample_rate`, as long as the video, or None."""
     fps: float | None = None
     sample_rate: int | None = None
     seeds: list[int | None] | None = None
     settings: list[dict[str, Any]] | None = None
     stats: Stats | None = None
     model: str | None = None
-    cache: dict[str, Any] | None = None  # the step cache that was on, in the form of its settings file
-    captions: list[str] | None = None  # what `upsample` made of each sample's prompt
+    cache: dict[str, Any] | None = None
+    captions: list[str] | None = None
     pipeline: str | None = None
     output_type: str | None = None
-    scores: list[float] | None = field(default=None, kw_only=True)  # from the call's `judge`
+    scores: list[float] | None = field(default=None, kw_only=True)
 
     def _save(self, path: Path, *, metadata: bool) -> list[Path]:
         if self.output_type in ("latent", "file"):

@@ -53,6 +53,8 @@ T = TypeVar("T")
 
 
 class Cosmos3Pipeline(PipelineComponents):
+    """The base class of the Cosmos3 pipelines. They have the same components, and one serves many threads."""
+
     _callback_tensor_inputs = ["latents", "denoised"]
     _encodes_list_as_batch = False  # Otherwise `encode` takes a list of images for the frames of one video.
 
@@ -69,6 +71,7 @@ class Cosmos3Pipeline(PipelineComponents):
         )
 
     def disable_cache(self) -> None:
+        """Turn off what `enable_cache` turned on."""
         self.transformer.disable_cache()
 
     def encode(self, media: Any, *, height: int | None = None, width: int | None = None) -> Tensor:
@@ -240,7 +243,9 @@ class ModePipeline(Cosmos3Pipeline):
     def submit(self, *args: Any, **kwargs: Any) -> CallFuture:
         """Start a call in the background. It takes the arguments of a call, or one `Plan` of this pipeline's.
 
-        A fault in the arguments is raised here. Calls that run at the same time share forward passes.
+        A wrong argument is raised here. The call keeps this thread's autocast state and CUDA stream, and its callback
+        runs on another thread. `latents` is copied but other arrays are not, so leave those alone until the call ends.
+        Under an offload, calls run one at a time. `generator` and `parallel` are refused.
         """
         if self.transformer.ranks is not None:
             raise ArgumentError("`submit` does not go with `parallel`, whose processes make one call at a time.")
@@ -255,9 +260,10 @@ class ModePipeline(Cosmos3Pipeline):
         return future
 
     def sweep(self, prompt: Any, **arguments: Any) -> SweepOutput:
-        """Make a sample for each combination of the arguments that are lists, the prompt included.
+        """Render every combination of the arguments that are lists, the prompt included.
 
-        Small ones share forward passes. The result shows itself as a labelled grid, whose columns are the last list.
+        A setting that is a list itself takes a list of lists. Without a `seed`, all cells share a random one. Together
+        they keep to the limits of one call, and an error in one stops them all.
         """
         return run_sweep(self, {"prompt": prompt, **arguments})
 
@@ -295,6 +301,8 @@ class ModePipeline(Cosmos3Pipeline):
     ) -> Tensor:
         """One unguided prediction of noise minus clean latents, with gradients if they are on. Cached text is reused.
 
+        It uses no step cache, 8-bit activations or shared forward passes, and waits for the GPU once. While gradients
+        are on and the text tower requires one, the text is computed each time. There are no gradients with `parallel`.
         Arguments not listed here are those of a call.
 
         Args:
@@ -350,5 +358,5 @@ class ModePipeline(Cosmos3Pipeline):
         resolve(cls._mode().request_class, arguments | {"video": group_frame_files(arguments.get("video"))})
 
     def default_arguments(self, recipe: str = DEFAULT_RECIPE) -> dict[str, Any]:
-        """The values that a call takes for what it leaves out. A `ValueError` if the checkpoint lacks this mode."""
+        """The values that a call takes for the arguments that it leaves out."""
         return default_arguments(self._request_class.kind, recipe, self.checkpoint)

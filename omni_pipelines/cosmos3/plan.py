@@ -50,16 +50,20 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan(Generic[R]):
-    """What `pipe.plan(...)` returns. Each mode's subclass adds its opened inputs."""
+    """What `pipe.plan(...)` returns, and `pipe.submit` takes. Each mode's subclass adds its opened inputs."""
 
     request: R
     checkpoint: Checkpoint
     workload: Workload
-    total_frames: int = 1  # of each sample of the result
-    chunks: int = 1  # that are denoised one after another
+    """The `width`, `height`, `frames` and `samples` that are denoised at once."""
+    total_frames: int = 1
+    """The frames in each sample of the result."""
+    chunks: int = 1
+    """The number of chunks that are denoised one after another."""
     # A pipeline fills these two in.
     step_cache: StepCacheConfig | None = None
-    memory_bytes: int = 0  # an estimate of what the call needs beside the weights
+    memory_bytes: int = 0
+    """An estimate of the memory that the call needs beside the weights."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -73,16 +77,19 @@ class Plan(Generic[R]):
 
     @property
     def tokens(self) -> int:
+        """The vision tokens of one forward pass with guidance."""
         return self.workload.tokens(self.checkpoint)
 
     @property
     def steps(self) -> int:
+        """The denoising steps of all chunks together."""
         if isinstance(self.step_cache, StepPlan):
             return self.chunks * len(self.step_cache.jumps)
         return self.chunks * (self.request.num_inference_steps - self.request.skipped_steps)
 
     @property
     def output_pixels(self) -> int:
+        """The pixels of the whole result."""
         size = self.request.output_size or (self.workload.height, self.workload.width)
         return self.workload.samples * self.total_frames * math.prod(size)
 

@@ -39,7 +39,7 @@ def describe_scheduler(scheduler: SchedulerMixin) -> dict[str, Any]:
 def model_changes(
     published: AsPublished, transformer: Cosmos3VFMTransformer, vae: AutoencoderKLWan, scheduler: SchedulerMixin
 ) -> dict[str, Any]:
-    """Keys of the saved settings, as docs/media.md lists them. Those that do not apply are left out."""
+    """Keys of the saved settings, as docs/reference/media.md lists them. Those that do not apply are left out."""
     changes: dict[str, Any] = {
         "adapters": transformer.adapters_in_effect(),
         "quantize": transformer.quantization,

@@ -20,7 +20,14 @@ _REMEMBERED_PROMPTS = 1024
 
 
 class UnsafeContentError(ArgumentError):
-    """The safety checker refused a prompt or a result."""
+    """The safety checker refused a prompt or a result.
+
+    A `safety_checker` has the two methods of NVIDIA's guardrail. `check_text_safety(prompt)` returns whether a prompt
+    is safe. It sees every prompt that is not empty, and the negative prompt only if a guider or a guidance scale below
+    1 can steer towards it, because NVIDIA's default one trips the guardrail. `check_video_safety(frames)` gets uint8
+    frames, a decoded chunk at a time, and returns them or None. A checker that is a module moves with `.to()`, but
+    keeps its dtype.
+    """
 
 
 @runtime_checkable

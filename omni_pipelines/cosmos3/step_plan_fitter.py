@@ -56,7 +56,8 @@ class StepPlanFitter:
             prompts: Like those that you will render. A dozen will do for images, and three for videos.
             seed: That of the first prompt. The others count up from it.
             store: Where finished runs are kept. A fitter with the same store and arguments goes on from there.
-            arguments: Those of a call. The plan is for their schedule and guidance.
+            arguments: Those of a call, in any mode but worlds. The plan is for their schedule and guidance. Input
+                files are shared by all prompts.
         """
         if not isinstance(prompts, list | tuple) or not prompts:
             raise ArgumentError("`prompts` should be a list of one or more prompts.")
@@ -78,7 +79,8 @@ class StepPlanFitter:
     def fit(self, passes: int) -> dict[str, Any]:
         """A plan of at most so many forward passes for each sample, as a step-cache file holds it.
 
-        A step takes one pass, and with guidance two. Plans of several sizes share the exact runs.
+        A step takes one pass, and with guidance two. Plans of several sizes share the exact runs. In a call with a
+        plan, callbacks see only the steps that run.
         """
         if (passes := parsed("passes", whole, passes)) < 1:
             raise ArgumentError("`passes` should be at least 1 (got {}).", passes)

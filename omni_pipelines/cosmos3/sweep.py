@@ -41,14 +41,17 @@ class SweepOutput:
 
     @property
     def images(self) -> list[Image.Image]:
+        """The image of each cell."""
         return [output.images[0] for output in self.outputs]
 
     @property
     def frames(self) -> list[list[Image.Image]]:
+        """The video of each cell."""
         return [output.frames[0] for output in self.outputs]
 
     @property
     def settings(self) -> list[dict[str, Any]]:
+        """The settings of each cell."""
         return [output.settings[0] for output in self.outputs]
 
     def grid(self) -> ImageOutput | VideoOutput:

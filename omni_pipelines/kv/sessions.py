@@ -55,7 +55,11 @@ class SessionManager:
     def limit(
         self, *, max_bytes: int | None = None, max_sessions: int | None = None, max_tokens: int | None = None
     ) -> None:
-        """`max_bytes=0` keeps nothing."""
+        """Change the limits, which are 2 GiB, 256 sessions and 16,384 tokens by default. `max_bytes=0` keeps nothing.
+
+        Memory is taken as it is needed, up to half of what was free on the model's device. A shared prefix of under 32
+        tokens is not reused.
+        """
         limits = {"max_bytes": max_bytes, "max_sessions": max_sessions, "max_tokens": max_tokens}
         given = {name: value for name, value in limits.items() if value is not None}
         for name, value in given.items():

@@ -1,4 +1,4 @@
-"""The settings that a saved file carries. docs/media.md has the format."""
+"""The settings that a saved file carries. docs/reference/media.md has the format."""
 
 import json
 from collections.abc import Mapping

@@ -55,58 +55,74 @@ class ActionRequest(AudioRequest):
         str,
         Setting(
             str,
-            "Actions: the embodiment, such as umi, av or droid_lerobot. Predictions go to NAME.actions.json.",
+            "The embodiment that the actions are for, such as umi, av or droid_lerobot.",
             short_name="domain",
         ),
     ]
+    """A checkpoint whose `checkpoint.json` or `config.json` marks it as a policy has a default, except in job files."""
     mode: Annotated[
         ActionMode,
         Setting(
             ActionMode,
-            "Actions: if left out, the one that fits --actions, --video or --image.",
+            "What to predict. The default is the mode that fits --actions, --video or --image.",
             short_name="action_mode",
         ),
     ]
+    """Forward dynamics and a policy see only the first frame of their input."""
     actions: Annotated[
         Any,
         Setting(
             Path,
-            "Actions: a JSON file of rows to play out from --image.",
+            "A JSON file of actions, with a row for each frame after the first.",
             per_sample=True,
             aliases="action action_path",
         ),
     ] = None
-    chunk_size: Annotated[Count | None, Setting(int, "Actions: how many.", aliases="action_chunk_size")] = None
+    """In Python it may also be a tensor, array or list."""
+    chunk_size: Annotated[Count | None, Setting(int, "The number of actions.", aliases="action_chunk_size")] = None
+    """The default is the whole input, or 16 for a policy.
+
+    As in cosmos-framework, another number cuts the input or repeats its last step, and gives no frames past its last
+    multiple of four. Both come with a warning.
+    """
     resolution_tier: Annotated[
-        Tier, BeforeValidator(tier), Setting(Tier, "Actions: a larger input is scaled down.", aliases="image_size")
+        Tier,
+        BeforeValidator(tier),
+        Setting(Tier, "The resolution to which a larger input is scaled down.", aliases="image_size"),
     ]
     view_point: Annotated[
-        ViewPoint, Setting(ViewPoint, "Actions: where the camera is.", aliases="action_view_point")
+        ViewPoint, Setting(ViewPoint, "The camera's position, which the prompt states.", aliases="action_view_point")
     ] = "ego_view"
     raw_action_dim: Annotated[
-        Count | None, Setting(int, "Actions: the values in one, for a domain that has several widths.")
+        Count | None, Setting(int, "The number of values in an action, for a domain that has several widths.")
     ] = None
     action_latents: Latents = None
+    """The starting noise of predicted actions, `[batch, chunk_size, 64]`."""
     state: Annotated[
         Any,
         PlainValidator(_states),
-        Input(tuple[float, ...], "Actions: the robot's state now, with as many values as an action."),
+        Input(tuple[float, ...], "The robot's current state, with as many values as an action."),
     ] = None
-    left_image: Annotated[Images, Input(Path, "Actions: the left outside camera. --image is the wrist's.")] = None
-    right_image: Annotated[Images, Input(Path, "Actions: the right outside camera. --image is the wrist's.")] = None
+    """In DROID's joint space (`raw_action_dim=8`), the last value is the gripper as the robot reports it."""
+    left_image: Annotated[Images, Input(Path, "The left camera's view. --image is then the wrist's.")] = None
+    """The two go below `image` at half its size. With `view_point="three_camera_view"`, `image` may hold all three."""
+    right_image: Annotated[Images, Input(Path, "The right camera's view. --image is then the wrist's.")] = None
     action_statistics: Annotated[
         Any,
         Setting(
             Path,
-            "Actions: a JSON file by which they are normalized for the model.",
+            "A JSON file of cosmos-framework's statistics, by which actions and states are normalized.",
             per_sample=True,
             aliases="action_stats_path",
         ),
     ] = None
+    """Predictions are denormalized by it. In Python it may also be the file's content."""
     action_normalization: Annotated[
-        Normalization | None, Setting(Normalization, "Actions: which of the statistics. quantile if left out.")
+        Normalization | None, Setting(Normalization, "The statistics to normalize by. The default is quantile.")
     ] = None
+    """`quantile` uses `q01` and `q99`, and `quantile_rot` uses those in `global_raw`."""
     output_type: Literal[OutputType, "actions"] = "pil"  # type: ignore[assignment]
+    """For predicted actions, `"actions"` skips decoding the video."""
 
     def action_widths(self) -> tuple[int, ...]:
         return allowed_widths(self.domain_name, self.raw_action_dim, predicted=self.mode != "forward_dynamics")

@@ -48,6 +48,13 @@ class Message:
         return next((str(part) for part in self.parts if isinstance(part, Name)), None)
 
     def render(self, names: Names = _OUR_NAMES, *, show_path: Callable[[Path], str] = str, details: bool = True) -> str:
+        """The text of the message.
+
+        Args:
+            names: Your own name for each argument, such as `{"num_frames": "--frames"}`.
+            show_path: How to write the path of an input file. For other people's eyes, use `lambda path: path.name`.
+            details: False leaves out a decoder's own message, and advice on environment variables.
+        """
         texts = []
         for part in self.parts:
             if isinstance(part, Name):
@@ -80,7 +87,7 @@ def _fill(template: str, values: Iterator[object]) -> Iterator[Part]:
 
 
 class ArgumentError(Message, ValueError):
-    """A call's argument is wrong."""
+    """A `ValueError` for a wrong argument. It knows which arguments it names, so an app can use its own words."""
 
     def __init__(self, template: str, *values: object) -> None:
         super().__init__(template, *values)

@@ -37,14 +37,19 @@ OutputType = Literal["pil", "np", "pt", "latent"]
 Upsample = Annotated[Any, Setting(bool | str, saved=False, has_flag=False, aliases="prompt_upsampling enhance_prompt")]
 UpsampleSeed = Annotated[
     Seed | None,
-    Setting(int, "The caption's seed. The sample's own if left out.", saved=False, aliases="prompt_upsampler_seed"),
+    Setting(
+        int,
+        "The seed of the upsampled caption. The default is the sample's own.",
+        saved=False,
+        aliases="prompt_upsampler_seed",
+    ),
 ]
 Images = Annotated[Any, PlainValidator(images_in)]
 InputImage = Annotated[
     Images,
     Input(
         Path,
-        "A video's first frame. For an image, the one to work on.",
+        "The image to edit, or the first frame of a video.",
         aliases="init_image input_image image_path image_file first_frame start_image input_reference image_reference "
         "reference_image url images image_url",
     ),
@@ -53,7 +58,7 @@ RedrawStrength = Annotated[
     Share | None,
     Setting(
         float,
-        "Redraw --image or --video: the share of the steps that run, up to 1.",
+        "Redraw --image or --video, by running this share of the steps. 1 is plain generation.",
         aliases="denoise denoising_strength",
     ),
 ]
@@ -68,66 +73,108 @@ class Request(Arguments):
     selected_by: ClassVar[tuple[str, ...]] = ()  # arguments that call for this mode, where none is named
 
     prompt: Annotated[Texts, Setting(Prompt, per_sample=True, has_flag=False)]
+    """Text, a JSON caption as a string or dict, or a list of those. Chat control tokens in it stay text."""
     negative_prompt: Annotated[
         Texts,
         Setting(Prompt, per_sample=True, has_flag=False, aliases="negative neg neg_prompt n_prompt negative_text"),
     ] = [""]
+    """What guidance steers away from: one for all prompts, or one for each."""
     seed: Annotated[
         Seeds,
         Setting(
             int,
-            "With --count, the seeds count up from it.",
+            "The first sample's seed, from which the others count up. The default is a random one.",
             per_sample=True,
             aliases="random_seed noise_seed base_seed manual_seed",
         ),
     ] = None
+    """A list gives one for each sample. Only the low 32 bits count. The result has the seeds as `.seeds`."""
     num_inference_steps: Annotated[
         Count,
         Setting(
             int,
-            "Denoising steps. Fewer are faster and rougher.",
+            "The number of denoising steps. Fewer are faster and rougher.",
             short_name="steps",
             aliases="num_steps n_steps inference_steps sampling_steps sample_steps",
         ),
     ]
     guidance_scale: Annotated[
         Scale | None,  # None with a `guider`
-        Setting(float, "1 turns guidance off.", short_name="guidance", aliases="cfg cfg_scale true_cfg_scale"),
+        Setting(
+            float,
+            "The scale of classifier-free guidance. 1 turns it off, which halves the work.",
+            short_name="guidance",
+            aliases="cfg cfg_scale true_cfg_scale",
+        ),
     ]
+    """Below 1 it steers towards the negative prompt, so you get a warning."""
     guidance_interval: Annotated[
         Interval | None,
         Setting(tuple[float, float], "Guide only between these timesteps, which run from 1000 down to 0."),
     ] = None
+    """The other steps skip the negative branch."""
     flow_shift: Annotated[
         FlowShift,
         Setting(float | Literal["scheduler"], "Larger values spend more steps at high noise.", aliases="shift"),
     ]
+    """`"scheduler"` keeps the scheduler's own noise levels."""
     sigmas: Annotated[
-        Sigmas | None, Setting(tuple[float, ...], "Each step's noise level before the shift, in place of --steps.")
+        Sigmas | None, Setting(tuple[float, ...], "The noise level of each step, in place of --steps.")
     ] = None
+    """As in diffusers, the shift then applies to them, so pass `flow_shift=1` for exactly these."""
     normalize_cfg: Annotated[
-        bool | None, Setting(bool, "Keep the guided velocity no longer than the prompt's own.")
+        bool | None, Setting(bool, "Scale the guided velocity down to the norm that it had before guidance.")
     ] = None
-    recipe: Annotated[str, Setting(Literal["nvidia", "diffusers"], "nvidia if left out.")]
+    recipe: Annotated[
+        str,
+        Setting(
+            Literal["nvidia", "diffusers"],
+            "The prompt format, schedule and defaults to follow: nvidia (the default) or diffusers.",
+        ),
+    ]
     use_system_prompt: Annotated[bool, Setting(bool, "Put Cosmos3's system prompt first.")]
     lora: Annotated[
         dict[str, Real] | None, Setting(None, aliases="attention_kwargs cross_attention_kwargs joint_attention_kwargs")
     ] = None
+    """A weight for each loaded adapter that is to be active in this call. `{}` turns all of them off."""
 
-    copies: Count = 1  # samples for each prompt; a mode gives it diffusers' name as an alias
-    judge: Any = None  # The pipeline checks it, so a command can resolve a call before it loads the judge.
-    best_of: Count | None = None  # candidates for each prompt, of which the judge keeps `copies`
-    guider: InstanceOf[Guider] | None = None  # `resolve` reads it from what the user gave.
+    copies: Count = 1  # A mode gives it diffusers' name as an alias.
+    judge: Any = None
+    """A `Judge`, or any function of `(samples, prompts)` that returns floats. The result has its `.scores`."""
+    best_of: Count | None = None
+    """Render this many samples of each prompt, and return those that `judge` scores highest."""
+    guider: InstanceOf[Guider] | None = None
+    """One of diffusers' guiders, its record from `output.settings`, or a function of `(cond, uncond, step)`.
+
+    The default is `pipe.guider`, and False turns that off. It does not go with `guidance_scale`, `normalize_cfg`, a
+    step plan or a distilled checkpoint.
+    """
     generator: Generators = None
+    """A `torch.Generator`, or one for each sample, in place of `seed`."""
     latents: Latents = None
+    """The starting noise, `[batch, channels, frames, height, width]`."""
     session: str | None = None
+    """A name that makes this call's cached text the last to be evicted, and keeps its RoPE tables."""
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    """Calls with different salts share no cached text."""
     step_cache: Any = None
+    """For this call alone: what `enable_cache` takes, a step plan, an output's `.cache`, or False for none."""
     output_type: OutputType = "pil"
+    """`"pil"`, `"np"` (channels last), `"pt"` (channels first) or `"latent"`."""
     return_dict: bool = True
+    """False returns a tuple in place of the output object."""
     cancel: Annotated[Any, PlainValidator(event)] = None
+    """A `threading.Event`. Once it is set, the call raises `InterruptedError` and writes nothing.
+
+    It is checked at each step, decoded chunk and caption token.
+    """
     callback_on_step_end: Callable[..., Any] | None = None
+    """A function of `(pipe, step, timestep, tensors)`, which may return `{"latents": ...}`.
+
+    Inside it, the pipeline's `_interrupt`, `guidance_scale` and `num_timesteps` are those of its own call.
+    """
     callback_on_step_end_tensor_inputs: list[Literal["latents", "denoised"]] = ["latents"]
+    """The tensors that the callback gets: `"latents"`, and `"denoised"` for the estimate of the result."""
     # No argument. `resolve` sets it where the result keeps its input's (height, width) but the model works at another.
     output_size: tuple[int, int] | None = None
 
@@ -157,6 +204,7 @@ class Request(Arguments):
 
     @model_validator(mode="after")
     def _check_judging(self) -> Self:
+        # The pipeline checks the judge itself, so a command can resolve a call before it loads one.
         if self.best_of is not None and self.judge is None:
             raise ArgumentError("`best_of` needs a `judge`")
         if self.best_of is not None and self.best_of < self.copies:
@@ -247,12 +295,17 @@ class Shape(Arguments):
 
     resolution: Annotated[
         Annotated[Resolution, BeforeValidator(tier)] | None,
-        Setting(Resolution, "A trained size, in place of --width and --height.", saved=False),
+        Setting(
+            Resolution, "A resolution that the model was trained at, in place of --width and --height.", saved=False
+        ),
     ] = None
     aspect_ratio: Annotated[
         Annotated[tuple[int, ...], PlainValidator(ratio_of)] | None,
         Setting(
-            str, "1:1, 4:3, 3:4, 16:9 or 9:16, at --resolution or the model's own.", saved=False, aliases="ar aspect"
+            str,
+            "One of 1:1, 4:3, 3:4, 16:9 and 9:16, in place of --width and --height.",
+            saved=False,
+            aliases="ar aspect",
         ),
     ] = None
 
@@ -265,7 +318,9 @@ class Sized(Request, Shape):
     add_resolution_template: Annotated[
         bool, Setting(bool, "State the size in the prompt, as in training.", aliases="use_resolution_template")
     ] = True
-    add_negative_template: Annotated[bool, Setting(bool, "State it in the negative prompt too.")] = True
+    add_negative_template: Annotated[bool, Setting(bool, "State the size and length in the negative prompt too.")] = (
+        True
+    )
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -287,19 +342,33 @@ class ImageRequest(Sized):
     kind = "image"
 
     copies: Count = Field(1, alias="num_images_per_prompt")
+    """The number of images for each prompt."""
     upsample: Upsample = None
+    """Expand the prompt into a JSON caption first, unless it is one already.
+
+    True uses the checkpoint's own language model. A `TextPipeline`, the name of one or an `Upsampler` uses that, and a
+    named model stays loaded. The result has the `.captions`.
+    """
     upsample_seed: UpsampleSeed = None
     image: InputImage = None
+    """Give one for all prompts, or one for each.
+
+    An edit takes its size from the image: a long side of 512 for an instruction, the image's own size in multiples of
+    16 with `strength` (at most the largest trained size), and exactly its size with a mask. Images that differ in size
+    need `height` and `width`.
+    """
     mask_image: Annotated[
         Images,
         Input(
             Path,
-            "Redraw its transparent parts, or else its white ones.",
+            "Redraw --image only where this mask is transparent or, if it is opaque, white.",
             short_name="mask",
             aliases="mask_path mask_file",
         ),
     ] = None
+    """It has the size of `image`, and may go with `strength`."""
     strength: RedrawStrength = None
+    """The number of steps is rounded down."""
 
     @model_validator(mode="after")
     def _check_editing(self) -> Self:

@@ -13,7 +13,7 @@ class Setting:
     Args:
         form: The plain type in which a user writes it in a flag or a cell. With None it has no flag and no column.
             The field's own type does the checking. A `Path` is an input file, and is saved by its name and digest.
-        help: What `omni generate --help` says about it.
+        help: What `--help` says about it. In the reference, the field's docstring follows this.
         short_name: The flag's name, and another name for the column. The field's own name if left out.
         aliases: Other programs' names for it, with spaces between them. A dialect accepts those of its own program,
             and anywhere else they get a "Did you mean".

@@ -31,7 +31,7 @@ _FRAMES = Setting(
 )
 _SOUND = Setting(
     bool,
-    "Make audio too. With --extend-by, the default if --video has audio.",
+    "Generate audio too. With --extend-by, this is the default if --video has audio.",
     short_name="sound",
     aliases="generate_sound generate_audio sound_gen",
 )
@@ -54,9 +54,12 @@ def control_sources(value: Any) -> dict[str, Any]:
 
 
 class FramesRequest(Request):
-    fps: Annotated[
-        Fps, Setting(float, "Frames per second.", aliases="frame_rate framerate frames_per_second action_fps")
-    ]
+    fps: Annotated[Fps, Setting(float, "The frame rate.", aliases="frame_rate framerate frames_per_second action_fps")]
+    """It runs from 0.1 to 1,000. A call that follows an input video takes that video's rate by default.
+
+    Inputs that differ in rate need it. At another rate, up to 16 times, an input's audio changes speed and pitch with
+    its frames.
+    """
     image: InputImage = None
     video: Annotated[
         Any,
@@ -69,8 +72,14 @@ class FramesRequest(Request):
     ] = None
 
     copies: Count = Field(1, alias="num_videos_per_prompt")
+    """The number of videos for each prompt."""
     save_to: Path | None = None
+    """An MP4, GIF or WebP file to write while decoding. `.frames` then holds the paths.
+
+    An MP4's frames are not kept in memory, but its audio is, at 23 MB a minute.
+    """
     save_metadata: bool = True
+    """False leaves the prompt and the settings out of the file of `save_to`."""
 
     @model_validator(mode="after")
     def _check_media(self) -> Self:
@@ -92,6 +101,7 @@ class FramesRequest(Request):
 class AudioRequest(FramesRequest):
     enable_sound: Annotated[bool, _SOUND] = False
     sound_latents: Latents = None
+    """The audio's starting noise, `[batch, channels, latent length]`."""
 
     @model_validator(mode="after")
     def _check_sound(self) -> Self:
@@ -107,7 +117,9 @@ class VideoRequest(AudioRequest, Sized):
     kind = "video"
 
     enable_sound: Annotated[bool | None, _SOUND] = None  # type: ignore[assignment]
+    """Only Nano and Super can, and `save_to` must then be an MP4."""
     num_frames: Annotated[Count, _FRAMES]
+    """The model takes 4k+1 frames (any number for `mini`). The recipe rounds other counts, with a warning."""
     add_duration_template: StatesDuration = True
     upsample: Upsample = None
     upsample_seed: UpsampleSeed = None
@@ -120,19 +132,25 @@ class VideoRequest(AudioRequest, Sized):
             aliases="condition_frame_indexes",
         ),
     ] = None
+    """The default is the first two, which are five frames (two for `mini`)."""
     condition_video_keep: Annotated[
-        VideoEnd | None, Setting(VideoEnd, "Which end of --video those come from.", short_name="keep")
+        VideoEnd | None, Setting(VideoEnd, "The end of --video that the kept frames come from.", short_name="keep")
     ] = None
     last_image: Annotated[Images, Input(Path, "The video's last frame.", aliases="last_frame end_image")] = None
     audio: Annotated[
         Any,
         PlainValidator(audios_in),
-        Input(Path, "Audio for the video to follow.", aliases="audio_path audio_reference"),
+        Input(Path, "The audio that the video should follow.", aliases="audio_path audio_reference"),
     ] = None
+    """It is a file, `(samples, rate)`, or samples at 48 kHz.
+
+    It is cut or padded to the video's length, and becomes the result's audio. The checkpoint needs an audio encoder.
+    """
     strength: RedrawStrength = None
     extend_by: Annotated[
-        Count | None, Setting(int, "Add so many frames to --video, in chunks of at most --frames.")
+        Count | None, Setting(int, "Add this many frames to --video, in chunks of at most --frames.")
     ] = None
+    """New audio has the level of the eight seconds before it. A model without audio leaves the new frames silent."""
 
     @model_validator(mode="before")
     @classmethod
@@ -193,39 +211,49 @@ class TransferRequest(FramesRequest, Sized):
         PlainValidator(control_sources),
         Setting(
             dict[str, Path],
-            "Transfer: NAME=VIDEO for edge, blur, depth, seg or wsm; or just edge or blur, to derive it from --video.",
+            "A video for edge, blur, depth, seg or wsm, as NAME=VIDEO. Without one, edge and blur come from --video.",
             short_name="control",
             per_sample=True,
         ),
     ]
+    """In Python it is a dict, with None for a control to derive. Deriving needs the extra `controls`."""
     control_weights: Annotated[
         dict[str, Annotated[Real, Field(ge=0)]] | None,
-        Setting(dict[str, float], "Transfer: NAME=WEIGHT, for each control.", short_name="control_weight"),
+        Setting(dict[str, float], "The weight of each control, as NAME=WEIGHT.", short_name="control_weight"),
     ] = None
-    control_guidance: Annotated[Scale, Setting(float, "Transfer: steers towards the controls. 1 turns it off.")]
+    """The default is equal weights, except that the recipe `diffusers` then attends to all controls at once."""
+    control_guidance: Annotated[Scale, Setting(float, "The scale of guidance towards the controls. 1 turns it off.")]
+    """It steers away from the prediction without controls, and text guidance applies to the result."""
     control_guidance_interval: Annotated[
         Interval | None,
-        Setting(tuple[float, float], "Transfer: steer towards the controls only between these timesteps."),
+        Setting(tuple[float, float], "Guide towards the controls only between these timesteps."),
     ] = None
-    edge_threshold: Annotated[Strength | None, Setting(Strength, "Transfer: for a derived edge control.")] = None
-    blur_strength: Annotated[BlurStrength | None, Setting(BlurStrength, "Transfer: for a derived blur control.")] = None
+    edge_threshold: Annotated[
+        Strength | None, Setting(Strength, "The threshold of a derived edge control. The default is medium.")
+    ] = None
+    blur_strength: Annotated[
+        BlurStrength | None, Setting(BlurStrength, "The strength of a derived blur control. The default is medium.")
+    ] = None
     emphasize_control_in_prompt: Annotated[
-        bool | None, Setting(bool, "Transfer: end the prompt by saying which controls to follow.")
+        bool | None, Setting(bool, "End the prompt with a sentence that names the controls.")
     ] = None
     num_frames: Annotated[Count | None, _FRAMES] = None
+    """A transfer's controls must have that many, and by default it is as long as they are."""
     max_frames: Annotated[
-        Count | None, Setting(int, "Transfer: as many frames as the first control has, up to this many.")
+        Count | None, Setting(int, "Generate as many frames as the first control has, up to this many.")
     ] = None
     add_duration_template: StatesDuration = True
     num_video_frames_per_chunk: Annotated[
         Count | None,
-        Setting(int, "Transfer: a longer video is made in chunks of this many frames.", short_name="chunk_frames"),
+        Setting(int, "Generate the video in chunks of this many frames.", short_name="chunk_frames"),
     ] = None
+    """As in cosmos-framework, a shorter video is padded to a whole chunk, so lower this for a quick preview."""
     num_conditional_frames: Annotated[
-        Index, Setting(int, "Transfer: the frames that two chunks share.", short_name="overlap")
+        Index, Setting(int, "The number of frames that two chunks share.", short_name="overlap")
     ] = 1
+    """It is 0 or 4k+1."""
     num_first_chunk_conditional_frames: Annotated[
-        Index, Setting(int, "Transfer: the frames of --video that the video starts with.", short_name="start_frames")
+        Index, Setting(int, "Start with this many frames of --video.", short_name="start_frames")
     ] = 0
 
     @model_validator(mode="after")

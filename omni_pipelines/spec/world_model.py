@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from omni_pipelines.spec.video_requests import CONTROLS
 
-_ACTION_SCHEMA = 5  # Earlier exports lay their rows out otherwise.
+_ACTION_SCHEMA = 5  # Earlier exports lay their rows out differently.
 
 
 class _Block(BaseModel):

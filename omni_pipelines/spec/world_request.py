@@ -28,17 +28,22 @@ class WorldRequest(FramesRequest, Shape):
     guidance_scale: float | None = 1.0
     flow_shift: str = "scheduler"
 
-    height: Annotated[Count | None, _SHARED["height"]] = None  # With None, the plan takes the size from the input.
+    height: Annotated[Count | None, _SHARED["height"]] = None
+    """Without a size, a world's first image shrinks to fit the 480 tier, as in training, so 640×360 gives 640×352."""
     width: Annotated[Count | None, _SHARED["width"]] = None
     num_frames: Annotated[Count | None, _SHARED["num_frames"]] = None
     actions: Annotated[Any, _SHARED["actions"]] = None
+    """A world also takes cosmos-framework's object around the rows, and stands still without any."""
     domain_name: Annotated[str | Annotated[list[str], Field(min_length=1)] | None, _SHARED["domain_name"]] = None
-    normalized: Annotated[bool, Setting(bool, "World models: --actions are normalized already.")] = False
+    """A world also takes a list, with a name for each row."""
+    normalized: Annotated[bool, Setting(bool, "Take --actions as normalized already.")] = False
     controls: Annotated[dict[str, Any] | None, PlainValidator(control_sources), _SHARED["controls"]] = None
+    """A world takes one control, which is stretched to its size, and refused if that would distort it by over 3%."""
     window_frames: Annotated[
-        Count | None, Setting(int, "World models: the latent frames that each one sees, with the sinks and itself.")
+        Count | None, Setting(int, "The number of latent frames that a new one attends to, with the sinks and itself.")
     ] = None
-    sink_frames: Annotated[Index, Setting(int, "World models: the first latent frames, which stay in view.")] = 0
+    """The default comes from the checkpoint. One that has no window keeps every frame."""
+    sink_frames: Annotated[Index, Setting(int, "The number of first latent frames that never leave the window.")] = 0
 
     @model_validator(mode="after")
     def _check_world(self) -> Self:

@@ -15,6 +15,10 @@ from torch import Tensor
 class Parallelism:
     """How the processes of `torchrun` share a call.
 
+    They share a seed if none is given, and a callback that stops one stops all. Offloads and `device_map` do not go
+    with it, nor `quantize`, cache-dit or saving with `shard_weights`. With `upsample=True`, each process holds the
+    whole text tower while it writes the caption, which a small upsampler avoids.
+
     Args:
         guidance_ranks: The number of groups that the guidance branches are divided among. Within a group the tokens
             are split. The default is 2 for an even number of processes, and otherwise 1. Without guidance, give 1.

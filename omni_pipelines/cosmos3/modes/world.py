@@ -87,7 +87,7 @@ class Cosmos3WorldPipeline(ModePipeline):
             domain_name: The embodiment, such as "camera_pose", or a list with one for each row.
             controls: For Sim-Transfer, in place of `image` and `actions`: one video, as in {"depth": "depth.mp4"}.
             num_frames: Stop after this many frames. If left out, as many as the actions or the control give.
-            num_inference_steps: For each chunk: the checkpoint's four, or two.
+            num_inference_steps: For each chunk: the checkpoint's four, or two as in SGLang's default for Sim-Bimanual.
             window_frames: The latent frames that a new one sees, with the sinks and itself.
             sink_frames: The first latent frames, which never leave the window.
             callback_on_step_end: It is called for each sample, with the latents of the current chunk.
@@ -172,6 +172,9 @@ class Cosmos3WorldPipeline(ModePipeline):
         **options: Any,
     ) -> "WorldEnv":
         """A Gymnasium environment on a new world. It needs the extra `gym`.
+
+        An observation is uint8 [height, width, 3]. An action is one step's normalized rows, without the slots that the
+        embodiment does not use. `env.world` is the world itself.
 
         Args:
             reward: It takes an observation and the action that led to it.

@@ -30,7 +30,10 @@ _SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 
 class Upsampler:
     """Expands short prompts into captions with a language model.
 
-    Defaults come from the model's `omni_defaults.json`, or else are those that suit Cosmos3's reasoner.
+    Defaults come from the model's `omni_defaults.json`, or else are those that suit Cosmos3's reasoner. With an
+    autoregressive model, decoding is constrained to the caption's JSON schema if the instruction has `{form}`. An
+    answer that is cut off, or is no caption, is an error. The model is shown the image or video that a call starts
+    from, so one without a vision tower refuses such calls. To use it anyway, call the upsampler yourself first.
 
     Args:
         instruction: The user's message. `{prompt}`, `{medium}` and `{form}` in it are filled in.

@@ -57,6 +57,7 @@ class World:
     Attributes:
         action_shape: The rows that a step takes and the values in a row. None for a world that follows a control.
         frames_per_step: The frames that a step makes, which is also how many rows or control frames it takes.
+        fps: The frame rate of its video, whose size is `width` by `height`.
     """
 
     def __init__(self, pipeline: Cosmos3Pipeline, plan: WorldPlan, state: _State | None = None) -> None:
@@ -80,6 +81,7 @@ class World:
 
     @property
     def seed(self) -> int:
+        """The seed of its noise."""
         return self._current().rollout.scene.seed
 
     @property
@@ -100,6 +102,7 @@ class World:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` was called."""
         return self._state is None
 
     def step(self, actions: Any, *, normalized: bool | None = None, domain_name: Domains = None) -> Any:
