@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
-from omni_pipelines.apps.batch.export.samples import as_text
+from omni_pipelines.apps.batch.store.index import as_text
 
 # The name of a scalar type in `datasets`, a list with the items' type, or a dict with each field's. None fits any type.
 Type: TypeAlias = "str | list[Type] | dict[str, Type] | None"

@@ -14,7 +14,7 @@ import numpy as np
 
 from omni_pipelines.apps.batch.names import stays_inside
 from omni_pipelines.apps.batch.store.folder import Folder, hash_of
-from omni_pipelines.apps.batch.store.index import METADATA, Index
+from omni_pipelines.apps.batch.store.index import METADATA, Index, as_text, lines_of
 from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.media.actions import read_actions
 from omni_pipelines.media.text_files import read_json_file
@@ -129,8 +129,7 @@ class Samples:
             index.take_outdated(set(whole))
             yield from index.lines(whole)
         else:
-            with path.open("rb") as file:
-                yield from filter(bytes.strip, file)
+            yield from lines_of(path)
 
     def _is_kept(self, entry: Entry) -> bool:
         return entry["status"] == "done" and self._folder.is_whole(entry)
@@ -143,8 +142,8 @@ class Samples:
             row = None
         name = row.get("file_name") if isinstance(row, dict) else None
         if not isinstance(name, str) or not stays_inside(name):
-            start = line.decode(errors="replace").strip()[:80]
-            raise ValueError(f"Each line of {index_path} should be UTF-8 JSON with a `file_name` inside it: {start!r}.")
+            start = line.decode().strip()[:80]
+            raise ValueError(f"Each line of {index_path} should be JSON with a `file_name` inside it: {start!r}.")
         if name in self._entries:
             return row if self._is_kept(self._entries.get(name)) else None
         if not (self._folder.path / name).is_file():
@@ -160,10 +159,6 @@ def open_samples(folder: Path) -> Iterator[Samples]:
         if next(iter(entries), None) is None:
             raise FileNotFoundError(f"{folder} is not the folder of a batch: it has no manifest.jsonl.")
         yield Samples(folder, entries, spool)
-
-
-def as_text(value: Any) -> str | None:
-    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 
 def _plain(value: Any) -> Any:

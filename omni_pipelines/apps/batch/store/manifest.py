@@ -12,7 +12,7 @@ from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.store import migrate, sheet
 from omni_pipelines.apps.batch.store.attempts import Attempts, Criteria, as_rejected, awaiting_render, job_name_of
 from omni_pipelines.apps.batch.store.folder import Folder, explained, hash_of
-from omni_pipelines.apps.batch.store.index import METADATA, OUTDATED_CORRECTIONS, Index
+from omni_pipelines.apps.batch.store.index import METADATA, Index
 from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
 from omni_pipelines.apps.batch.store.log import MANIFEST_VERSION, Entries, Entry
 from omni_pipelines.apps.batch.store.records import Records
@@ -55,7 +55,7 @@ class Manifest:
                 raise ValueError(f"{self.folder.path / min(clash)} is both an input and an output of these jobs.")
             self._warn_of_repeated_seeds(entries)
             self._warn_of_missing_judge(entries)
-            self._handle_foreign_index(entries)
+            self.records.check_index(entries, overwrite=self.overwrite)
             self.records.append(self._updates(entries))
             for job in self.own_jobs:  # Another threshold alone may settle a job.
                 if job.name in self._planned and self._goes_on(job):
@@ -225,15 +225,6 @@ class Manifest:
             elif not entry.get("hashes") and self.folder.has_written_size(name, entry):
                 self.folder.keep(name)  # The first release recorded no hashes, so this file may have been edited.
                 yield name
-
-    def _handle_foreign_index(self, entries: Entries) -> None:
-        path = self.folder.path / METADATA
-        if Index(path, entries).is_ours:
-            return
-        if self.overwrite:
-            self.folder.keep(METADATA, as_name=OUTDATED_CORRECTIONS)
-        else:
-            warnings.warn(f"No batch wrote {path}, so it is left as it is.", stacklevel=1)
 
     def _under_existing_name(self, job: Job, names: set[str], entries: Entries) -> Job:
         """Before names could have folders, `cats/a` became `cats_a`. Such a file keeps its name."""

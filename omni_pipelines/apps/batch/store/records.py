@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -50,6 +51,18 @@ class Records:
     def finish_moving(self, entry: Entry) -> None:
         for name, destination in list(Attempts(self.folder, None).misplaced_files(entry)):
             self.folder.move(name, destination)
+
+    def check_index(self, entries: Entries, *, overwrite: bool) -> None:
+        """Warns of what publishing will not mend. With `overwrite`, an index that no batch wrote moves to `kept/`."""
+        path = self.folder.path / METADATA
+        index = Index(path, entries)
+        if overwrite and not index.is_ours:
+            self.folder.keep(METADATA, as_name=OUTDATED_CORRECTIONS)
+        elif not index.is_ours:
+            warnings.warn(f"No batch wrote {path}, so it is left as it is.", stacklevel=1)
+        elif index.broken_line is not None:
+            start = index.broken_line.decode().strip()[:80]
+            warnings.warn(f"{path} has a line that is no JSON object, which is left as it is: {start}", stacklevel=1)
 
     def publish(self, *, compact: bool) -> None:
         """Rewrites the contact sheet and the data set's index. With `compact`, the logs too: a line for each file."""

@@ -34,7 +34,9 @@ def reject_samples(files: PathLike | Iterable[PathLike]) -> list[Path]:
                 raise FileExistsError(f"{path / sheet.SHEET} exists, and no batch wrote it. Move it first.")
             with Entries(path) as entries:
                 chosen = [(_sample_entry(store, entries, name), entries.log_of(name)) for name in names]
-                checked.append((Records(store, entries), chosen))
+                records = Records(store, entries)
+                records.check_index(entries, overwrite=False)
+                checked.append((records, chosen))
 
         moved = []
         for records, chosen in checked:

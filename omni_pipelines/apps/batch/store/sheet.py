@@ -1,6 +1,5 @@
 """The contact sheet: one page that shows every file of a batch, and fetches nothing but those files."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from html import escape
@@ -9,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from omni_pipelines.apps.batch.store.attempts import attempt_of, rejected_name
+from omni_pipelines.apps.batch.store.index import as_text
 from omni_pipelines.apps.batch.store.log import HAS_SAMPLE, Entry
 
 SHEET = "index.html"
@@ -49,7 +49,7 @@ def contact_sheet(entries: Iterable[Entry]) -> Iterator[str]:
 
 
 def label_text(name: str, value: Any) -> str:
-    return f"{name}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+    return f"{name}={as_text(value)}"
 
 
 def _figures(entry: Entry) -> Iterator[str]:

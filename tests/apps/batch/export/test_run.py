@@ -121,7 +121,7 @@ def test_no_file_of_the_user_is_replaced(solids, out, capsys):
     ("line", "message"),
     [
         ('{"file_name": "../outside.png"}', "with a `file_name` inside it"),
-        ("not json", "should be UTF-8 JSON"),
+        ("not json", "should be JSON"),
         ('{"file_name": "gone.png"}', "no such file"),
         ('{"file_name": "index.html"}', "An export takes .png"),
     ],

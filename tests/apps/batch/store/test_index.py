@@ -1,17 +1,21 @@
 """`metadata.jsonl`: Hugging Face's `datasets` opens it, and corrections to it stay."""
 
+import json
 from unittest import mock
 
 import datasets
+import pandas as pd
 import pytest
 
-from omni_pipelines import read_metadata, render_batch
+from omni_pipelines import read_metadata, reject_samples, render_batch
 from tests.helpers.batches import (
     GRID,
     SMALL,
     A,
     B,
     C,
+    Scripted,
+    indexed,
     pixels,
     rows_of,
     write_rows,
@@ -104,3 +108,45 @@ def test_overwrite_sets_the_users_own_index_aside(run, out):
     (out / "metadata.jsonl").write_text("mine")
     run(A, overwrite=True)
     assert [path.read_text() for path in (out / "kept").iterdir()] == ["mine"]
+
+
+@pytest.mark.filterwarnings("ignore:.*read as cp1252")
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-16", "\r\n"), ("cp1252", "\r\n"), ("utf-8", "\r")])
+def test_an_index_stays_ours_however_an_editor_saves_it(run, out, encoding, line_end):
+    index = out / "metadata.jsonl"
+    run([A, B])
+    first, second = rows_of(index)
+    first["prompt"] = "ein Würfel"
+    text = "".join(json.dumps(row, ensure_ascii=False) + line_end for row in (first, second))
+    index.write_bytes(text.encode(encoding))
+    reject_samples(out / "b.png")
+    assert rows_of(index) == [first]
+
+
+def test_what_pandas_rounds_or_converts_is_no_correction(run, out):
+    index = out / "metadata.jsonl"
+    run(A | {"grade": "2"}, judge=Scripted(1 / 3))
+    pd.read_json(index, lines=True).assign(rating=5).to_json(index, orient="records", lines=True)
+    run(A | {"grade": "3"}, judge=Scripted(0.9))
+    assert [(row["score"], row["grade"], row["rating"]) for row in rows_of(index)] == [(0.9, "3", 5)]
+
+
+def test_a_second_row_for_a_file_leaves_the_index_with_it(run, out):
+    index = out / "metadata.jsonl"
+    run([A, B])
+    further = [{"file_name": name, "prompt": "another caption"} for name in ("a.png", "b.png")]
+    write_rows(index, rows_of(index) + further)
+    reject_samples(out / "a.png")
+    assert list(indexed(out)) == ["b.png"] and rows_of(index)[-1] == further[1]
+    assert [rows_of(path) for path in (out / "kept").iterdir()] == [further[:1]]
+
+
+def test_a_broken_line_is_named_and_kept(run, out):
+    index = out / "metadata.jsonl"
+    run([A, B])
+    index.write_text(index.read_text().replace("cube b", 'a "cube"'))
+    with pytest.warns(UserWarning, match=r'no JSON object.*"b\.png"'):
+        reject_samples(out / "a.png")
+    index.write_text(index.read_text().replace('"cube"', "cube"))
+    run([A, B])
+    assert [row["prompt"] for row in rows_of(index)] == ["cube a", "a cube"]
