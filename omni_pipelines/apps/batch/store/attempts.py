@@ -105,9 +105,10 @@ class Attempts:
                     yield name, aside
 
     def _candidate(self, entry: Entry) -> Sample | None:
-        """A rejected sample that passes now, or may, since the judge or the threshold has changed."""
+        """The best rejected sample that passes now, or may, since the judge or the threshold has changed."""
         assert self.criteria is not None
-        for sample in sorted(entry.get("rejected", []), key=attempt_of):
+        ranked = sorted(entry.get("rejected", []), key=lambda sample: (-sample.get("score", 0), attempt_of(sample)))
+        for sample in ranked:
             is_low = self.criteria.has_scored(sample, entry) and not self.criteria.passes(sample)
             if not (is_low or sample.get("by_hand")):
                 return sample

@@ -298,3 +298,11 @@ def test_wrong_options_are_refused_before_anything_is_rendered(run, out, options
     with pytest.raises(ArgumentError, match=message):
         run(A, **options)
     assert not files_in(out)
+
+
+def test_a_mistyped_threshold_is_undone_by_a_lower_one(run, out):
+    run(A, judge=Scripted(0.6, 0.9), min_score=0.8, attempts=2)
+    kept = contents(out)
+    run(A, judge=Scripted(), min_score=8)
+    run(A, judge=Scripted(), min_score=0.5)
+    assert contents(out) == kept
