@@ -35,3 +35,8 @@ def _folded(path: Path) -> Path:
 def is_a_row(content: Any) -> bool:
     """Whether a caption file holds its caption in one of the columns, as img2dataset's do, and is no JSON caption."""
     return isinstance(content, dict) and "subjects" not in content and not content.keys().isdisjoint(CAPTION_COLUMNS)
+
+
+def is_set_aside(folder: Path) -> bool:
+    """Whether a batch moves its rejected or replaced files to this folder."""
+    return folder.name in ("rejected", "kept") and folder.with_name("manifest.jsonl").exists()

@@ -11,7 +11,7 @@ from omni_pipelines.apps.training.layout import Folders, files_in, names_a_held_
 from omni_pipelines.apps.training.run_folder import holds_a_run
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.dialects.tables import TABLE_SUFFIXES, Row
-from omni_pipelines.media.captions import CAPTION_SUFFIXES, MEDIA_SUFFIXES, CaptionFiles
+from omni_pipelines.media.captions import CAPTION_SUFFIXES, MEDIA_SUFFIXES, CaptionFiles, is_set_aside
 from omni_pipelines.media.read import read_video
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError, Message
@@ -50,7 +50,10 @@ def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Found
     if data.resolve().is_relative_to(output.resolve()):
         raise ValueError(f"The output folder {output} holds the data. Choose another.")
 
-    files = files_in(data, is_skipped=lambda folder: folder.resolve() == output.resolve() or holds_a_run(folder))
+    def is_skipped(folder: Path) -> bool:
+        return folder.resolve() == output.resolve() or holds_a_run(folder) or is_set_aside(folder)
+
+    files = files_in(data, is_skipped)
     index_files = [path for path in files if path.name.lower() in indexes.INDEX_NAMES]
     if settings.caption_column and not index_files:
         raise ArgumentError("`caption_column` needs a metadata.jsonl, .csv or .parquet, and {} has none.", data)

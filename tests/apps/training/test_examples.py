@@ -171,3 +171,10 @@ def test_latents_follow_the_whole_file(data, ours, tmp_path):
     assert samples_in(data, instance_prompt="a", resolution=32)[0].pixels_key != before.pixels_key
     with pytest.raises(ValueError, match="has changed since the run began"):
         LatentsCache(ours("nano"), tmp_path / "latents").latents_of(before)
+
+
+def test_what_a_batch_has_rejected_or_replaced_is_no_example(data):
+    add_images(data, "a", "rejected/attempt-1/a", "kept/a-1", "mine/rejected/b", captioned=False)
+    (data / "manifest.jsonl").touch()
+    used = [sample.path.relative_to(data).as_posix() for sample in samples_in(data, instance_prompt="a cube")]
+    assert used == ["a.png", "mine/rejected/b.png"]

@@ -15,7 +15,14 @@ from omni_pipelines.apps.batch.jobs.input_files import INPUTS
 from omni_pipelines.dialects import cells, framework
 from omni_pipelines.dialects.columns import LABEL_PREFIX, PROMPT_FILES, column_of, label_name, names_of
 from omni_pipelines.dialects.tables import TABLE_SUFFIXES
-from omni_pipelines.media.captions import CAPTION_COLUMNS, CAPTION_SUFFIXES, MEDIA_SUFFIXES, CaptionFiles, is_a_row
+from omni_pipelines.media.captions import (
+    CAPTION_COLUMNS,
+    CAPTION_SUFFIXES,
+    MEDIA_SUFFIXES,
+    CaptionFiles,
+    is_a_row,
+    is_set_aside,
+)
 from omni_pipelines.media.file_kinds import is_still
 from omni_pipelines.media.text_files import read_prompt_file
 from omni_pipelines.spec.errors import ArgumentError, Message
@@ -71,6 +78,13 @@ class SourceFile:
         content: Any = read_prompt_file(self.caption_file)
         if is_a_row(content):
             content = next(filter(None, map(content.get, CAPTION_COLUMNS)), None)
+        elif isinstance(content, dict) and "subjects" not in content:  # It may hold annotations or a camera's data.
+            raise ArgumentError(
+                "{} has no caption under the key subjects, {}. If all of it is the caption, give it as `prompt_file`, "
+                "with {{stem}} in the path.",
+                self.caption_file,
+                ", ".join(CAPTION_COLUMNS),
+            )
         if cells.is_empty(content):
             raise ArgumentError("The caption in {} is empty.", self.caption_file)
         return content
@@ -181,8 +195,7 @@ def _root_and_pattern(each: PathLike) -> tuple[Path, str]:
 
 def _is_set_aside(root: Path, name: str) -> bool:
     """Whether a wildcard has led into the files that a batch rejected or replaced."""
-    folders = (root / parent for parent in Path(name).parents if parent.name in ("rejected", "kept"))
-    return any(folder.with_name("manifest.jsonl").exists() for folder in folders)
+    return any(is_set_aside(root / parent) for parent in Path(name).parents[:-1])
 
 
 def _suffix(name: str) -> str:

@@ -95,6 +95,15 @@ def test_the_kind_of_a_file_chooses_its_column():
     assert job.arguments["prompt"] == "a cat {stem} at night"
 
 
+def test_a_json_file_that_holds_no_caption_is_not_taken_for_one():
+    write("clips/birds/1.mp4", "birds")
+    write("clips/birds/1.json", '{"width": 512}')
+    with pytest.raises(JobFileError, match=r"1\.json has no caption"):
+        load_jobs(each="clips/birds")
+    (job,) = load_jobs({"prompt_file": "clips/birds/{stem}.json"}, each="clips/birds")
+    assert job.arguments["prompt"] == '{"width": 512}'
+
+
 def test_a_wildcard_does_not_lead_into_what_a_batch_has_rejected():
     for name in ("a.mp4", "manifest.jsonl", "rejected/attempt-1/a.mp4", "kept/a-1.mp4", "mine/kept/b.mp4"):
         write(f"earlier/{name}", name)
