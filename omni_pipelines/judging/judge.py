@@ -12,9 +12,10 @@ from omni_pipelines.judging.samples import Brief, Scorer, open_sample, split_sam
 from omni_pipelines.judging.scorers import scorer_for
 from omni_pipelines.media.public_names import source_name
 from omni_pipelines.spec.arguments import shown
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import is_path
 from omni_pipelines.spec.judges import Labels
+from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.values import Prompt
 
 _SAMPLES_AT_ONCE = 16  # Only these are decoded at one time, however long the list of files is.
@@ -111,9 +112,10 @@ def _for_each(name: str, value: Any, count: int) -> list[Any]:
 
 def _text_of(prompt: Any) -> str:
     if isinstance(prompt, Mapping):
-        return json.dumps(prompt, ensure_ascii=False)
+        prompt = json.dumps(prompt, ensure_ascii=False)
     if not isinstance(prompt, str):
         raise ArgumentError("`prompts` should be text (got {}).", shown(prompt))
+    require_within("prompt_characters", len(prompt), Message("`prompts`"))
     return prompt
 
 

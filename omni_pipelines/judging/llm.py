@@ -72,6 +72,8 @@ def require_vision(vision: VisionSource | None, name: object) -> None:
 
 
 def _part_of(sample: Sample) -> dict[str, Any]:
+    if sample.file is not None:  # The chat then keeps only the frames that the model is shown, within its limits.
+        return {"type": "video", "video": sample.file}
     frames = list(sample.video.frames())
     if not sample.is_video:
         return {"type": "image", "image": frames[0]}

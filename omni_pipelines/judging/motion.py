@@ -31,7 +31,7 @@ class MotionScorer:
     def check(self, brief: Brief) -> None:
         if brief.source is None:
             raise ArgumentError(
-                "The `judge` motion compares a video with its source, and this sample has none. In a call or a job, "
+                "The motion judge compares a video with its source, and this sample has none. In a call or a job, "
                 "that is `video` or the first of `controls`."
             )
 
@@ -43,9 +43,9 @@ def _score(sample: Sample) -> float:
     video, source = sample.video, read_video(sample.brief.source, "sources")
     length = video.length()
     if length < 2:
-        raise ArgumentError("The `judge` motion is for videos, and this sample has one frame.")
+        raise ArgumentError("The motion judge is for videos, and this sample has one frame.")
     if (given := source.length(at_most=length)) < length:
-        raise ArgumentError("The `judge` motion has only {} frames of the source for a video of {}.", given, length)
+        raise ArgumentError("The motion judge has only {} frames of the source for a video of {}.", given, length)
 
     # As in transfer, the frames are paired one by one, and the source is scaled and cropped to the video's size.
     source_frames = (fit(frame, *video.size) for frame in source.frames())

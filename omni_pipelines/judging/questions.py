@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from omni_pipelines.judging.samples import Brief
 from omni_pipelines.spec.arguments import shown
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
+from omni_pipelines.spec.limits import require_within
 
 QUESTIONS = {
     "adherence": "A generator was given this prompt:\n{prompt}\n"
@@ -15,7 +16,6 @@ QUESTIONS = {
     "rest and fall as gravity demands, touch without passing through each other, and move without jumps. "
     "Rate it from 1 to 5, where 1 is plainly impossible, 3 has small faults, and 5 has none.",
 }
-_MOST_QUESTIONS = 32
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 _ONE_TO_FIVE = re.compile(r"\b1\s*(\([^()]*\)\s*)?(to|and|through|[-–—]|\.\.)\s*5\b|\bone to five\b", re.IGNORECASE)
 _CLOSED = re.compile(r"(is|are|was|were|does|do|did|has|have)\b", re.IGNORECASE)
@@ -40,26 +40,33 @@ class Question:
     def text_for(self, brief: Brief) -> str:
         """A value is never searched for fields, so the braces of a JSON prompt stay as they are."""
         values = {**brief.labels, "prompt": brief.prompt}
+        characters = 0
 
         def fill(field: re.Match[str]) -> str:
+            nonlocal characters
             if field[1] is None:
                 return field[0][0]
             if values.get(field[1]) is None:
                 known = ", ".join(f"{{{name}}}" for name, value in values.items() if value is not None)
                 raise ArgumentError("`ask` has {}, but the sample has no such label. It has {}.", field[0], known)
-            return str(values[field[1]])
+            text = str(values[field[1]])
+            characters += len(text)
+            require_within("prompt_characters", characters, Message("`ask`, filled,"))
+            return text
 
         return f"{_FIELD.sub(fill, self.template)}\n{self.scale.instruction}"
 
 
 def read_questions(ask: str | Sequence[str] | None) -> list[Question]:
     texts = ask if isinstance(ask, list | tuple) else ["adherence" if ask is None else ask]
-    if not 1 <= len(texts) <= _MOST_QUESTIONS or not all(isinstance(text, str) for text in texts):
-        raise ArgumentError("`ask` should be a question, or a list of up to {} (got {}).", _MOST_QUESTIONS, shown(ask))
+    require_within("questions", len(texts), Message("`ask`"))
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise ArgumentError("`ask` should be a question, or a list of them (got {}).", shown(ask))
     return [_question(QUESTIONS.get(str(text), str(text)).strip()) for text in texts]
 
 
 def _question(template: str) -> Question:
+    require_within("prompt_characters", len(template), Message("`ask`"))
     if re.fullmatch(r"[a-zA-Z_-]*", template):
         raise ArgumentError("`ask` should be a question, {} (got {!r}).", " or ".join(QUESTIONS), template)
     sentences = re.split(r"(?<=[.?!])\s+|\n+", template)

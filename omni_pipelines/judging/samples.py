@@ -32,6 +32,7 @@ class Sample:
     brief: Brief
     video: VideoReader  # An image is a video of one frame.
     is_video: bool
+    file: Path | None = None  # of a video, if that states its own rate
 
     def spaced_frames(self, most: int) -> list[Tensor]:
         """Up to this many evenly spaced frames, with the first and the last among them."""
@@ -65,8 +66,9 @@ def open_sample(media: Any, brief: Brief, fps: float | None) -> Sample:
     if is_image(media):
         return Sample(brief, FramesInMemory([read_image(media, "samples")]), is_video=False)
     video = read_video(media, "samples")
+    file = media if is_path(media) and video.fps else None
     video.fps = video.fps or fps
-    return Sample(brief, video, is_video=True)
+    return Sample(brief, video, is_video=True, file=file)
 
 
 def as_pil(frame: Tensor) -> Image.Image:

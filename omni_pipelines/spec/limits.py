@@ -82,6 +82,7 @@ LIMITS = {
         "jobs", 1_000_000, "Jobs in a batch (`count` included), files that `--each` matches, and samples in an export."
     ),
     "attempts": Limit("attempts", 256, "Attempts for each job of a curated batch."),
+    "questions": Limit("questions", 32, "Questions that an LLM judge is asked. Each has the limit of a prompt."),
     "filled_characters": Limit(
         "characters from grids and templates", 2**27, "Characters that a batch's grids and templates produce."
     ),

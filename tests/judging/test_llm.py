@@ -7,12 +7,15 @@ import torch
 import transformers
 
 from omni_models.vision.tower import VisionTower
-from omni_pipelines import ArgumentError, CheckpointError, Cosmos3ImagePipeline, Judge, TextPipeline
+from omni_pipelines import ArgumentError, CheckpointError, Cosmos3ImagePipeline, Judge, LimitError, TextPipeline
 from omni_pipelines.judging.identity import identify_judge
 from omni_pipelines.judging.questions import ONE_TO_FIVE, QUESTIONS, YES_OR_NO, read_questions
-from omni_pipelines.judging.samples import Brief
+from omni_pipelines.judging.samples import Brief, as_pil
+from omni_pipelines.media.read import read_video
+from omni_pipelines.media.video_reader import Shown
 from tests.helpers.checkpoints import quiet
 from tests.helpers.llms import load_llm
+from tests.helpers.media import smooth_frames, write_clip
 from tests.helpers.seeing import chat_about, noise_picture, oracle_inputs, stock_seer
 
 IMAGE, VIDEO = noise_picture(30, 41), [noise_picture(8, 12, seed) for seed in range(4)]
@@ -65,6 +68,27 @@ def test_a_judge_keeps_no_cache_and_sees_a_videos_rate(seeing_folder):
     judge = pickle.loads(pickle.dumps(Judge.from_pretrained(seeing_folder("qwen3-vl"), ask="Is it fast?")))
     assert judge([VIDEO], "a", fps=1) != judge([VIDEO], "a", fps=2) == judge([VIDEO], "a")
     assert judge.scorer.llm.kv_cache_stats.cached_pages == 0
+
+
+def test_a_file_scores_as_its_frames_do_and_a_long_one_is_refused_unread(seeing_folder, tmp_path, monkeypatch):
+    judge = Judge.from_pretrained(seeing_folder("qwen3-vl"))
+    write_clip(path := tmp_path / "a.mp4", smooth_frames(9), fps=4)
+    frames = [as_pil(frame) for frame in read_video(path).frames()]
+    assert judge(path, "a") == pytest.approx(judge([frames], "a", fps=4), abs=1e-6)
+    monkeypatch.setenv("OMNI_MAX_CHAT_FRAMES", "8")
+    monkeypatch.setattr(Shown, "pixels", None)
+    with pytest.raises(LimitError, match="frames"):
+        judge(path, "a")
+
+
+def test_questions_and_prompts_have_limits():
+    for ask in (["Is it?"] * 33, "Is it?" * 20_000):
+        with pytest.raises(LimitError, match="`ask` has"):
+            read_questions(ask)
+    with pytest.raises(LimitError, match="`ask`, filled,"):
+        read_questions("Is it {prompt}?" * 5000)[0].text_for(Brief("a" * 90_000))
+    with pytest.raises(LimitError, match="`prompts` has"):
+        Judge.from_pretrained("mini-judge")(IMAGE, "a red cube " * 10_000)
 
 
 def test_thinking_is_off_whatever_the_template_does(seeing_folder):
@@ -122,7 +146,7 @@ def test_a_question_shows_its_scale(ask, scale):
     assert read_questions(ask)[0].template == QUESTIONS.get(ask, ask)
 
 
-@pytest.mark.parametrize("ask", ["", "physic", "What colour is it?", "Rate it from 1 to 10.", [], [3], ["Is it?"] * 33])
+@pytest.mark.parametrize("ask", ["", "physic", "What colour is it?", "Rate it from 1 to 10.", [], [3]])
 def test_a_question_without_such_an_answer_is_refused(ask):
     with pytest.raises(ArgumentError, match="`ask` should be"):
         read_questions(ask)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
 from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.tasks import Task
 from omni_pipelines.judging.identity import identify_judge
 from omni_pipelines.judging.loading import REASONER, load_judge
+from omni_pipelines.judging.samples import as_pil
 from omni_pipelines.media.read import read_image, read_video
 from omni_pipelines.spec.judges import JudgeFunction, Media, require_judgeable, score, source_of
 
@@ -58,10 +58,6 @@ def _briefing(jobs: Sequence[Job]) -> tuple[list[str], dict[str, Any]]:
 def _read_sample(job: Job, path: Path) -> tuple[Media, float | None]:
     """The image, or the video's frames and their rate."""
     if job.pipeline == "image":
-        return _as_pil(read_image(path, "sample")), None
+        return as_pil(read_image(path, "sample")), None
     video = read_video(path, "sample")
-    return [_as_pil(frame) for frame in video.frames()], video.fps
-
-
-def _as_pil(frame: torch.Tensor) -> Image.Image:
-    return Image.fromarray(frame.float().round().byte().permute(1, 2, 0).contiguous().numpy())
+    return [as_pil(frame) for frame in video.frames()], video.fps
