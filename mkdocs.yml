@@ -62,6 +62,8 @@ nav:
       - reference/commands.md
       - reference/routes.md
       - reference/limits.md
+      - reference/jobs.md
+      - reference/folders.md
       - reference/checkpoints.md
   - Project:
       - CHANGELOG.md

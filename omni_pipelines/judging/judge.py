@@ -40,11 +40,30 @@ class Judge:
     ) -> Self:
         """Load a judge, or make one from a model that is loaded.
 
+        A vision LLM scores a yes-or-no question by the probability of yes, out of yes and no. It scores a 1-to-5
+        question by the expected grade, where 1 counts as 0 and 5 as 1. A sentence that asks for that form of answer is
+        added. The model sees a video as it does in a chat. A Cosmos3's reasoner judges with the adapters that are
+        active on its pipeline.
+
+        SigLIP and SigLIP 2 give the probability of a match, and CLIP gives the cosine similarity, so a threshold does
+        not carry over between them. They see up to eight evenly spaced frames of a video. A long prompt is cut into
+        pieces, and of a JSON caption only the values are read. The logits of all frames and pieces are averaged.
+
+        "motion" needs the extra `controls`. It compares a transfer with its source, which is the call's `video` or
+        else its first control. A pixel's motion is invented if nothing moves within 7 pixels of it in the source, and
+        the score is 1 minus the invented share. Missing motion does not count, so a frozen video scores 1.
+
+        "mini-judge" reads the colours, shapes, places, table and direction that a plain prompt names for one to three
+        of `mini`'s solids. If all are right, nothing else is there and the table is not smeared, it scores how true the
+        outlines are, from 0.88 to 1. Any other sample gets at most 0.5.
+
         Args:
             model: The Hub id or folder of a vision LLM or of a model like SigLIP, "mini-judge" or "motion". A
                 `TextPipeline`, or a Cosmos3 pipeline for its reasoner, is used with no second copy of its weights.
             ask: For an LLM, a yes-or-no or 1-to-5 question, or a list of them whose lowest score counts. `{prompt}`
-                and labels are filled in. "adherence", the default, and "physics" stand for our own questions.
+                and labels are filled in, and `{{` is a brace. "adherence", the default, asks whether the sample shows
+                all that its prompt names. "physics" grades whether objects last, fall and move as real ones do.
+            device_map: The device for a model that is given by name.
             options: `torch_dtype` and the Hub's options. For an LLM, any of `TextPipeline.from_pretrained`.
         """
         if device_map is not None:
@@ -66,6 +85,7 @@ class Judge:
 
         Args:
             samples: A pipeline's output, or a list of images, videos or their files. A video is a list of frames.
+            prompts: What the samples should show.
             labels: The values of the other `{names}` in `ask`.
             sources: For "motion", the video that a sample was to follow.
             fps: The rate of a video that is given as frames.

@@ -21,12 +21,17 @@ class JobResult:
     """What `progress` is called with."""
 
     job: Job
-    files: list[Path]  # none if it failed or was rejected
+    files: list[Path]
+    """The job's files. There are none if it failed or was rejected."""
     error: str | None
-    done: int  # the jobs that have ended so far, those of earlier runs included
+    """Why the job or its judge failed."""
+    done: int
+    """The jobs that have ended so far, including those of earlier runs."""
     total: int
-    score: float | None = None  # of the sample that was kept
-    is_rejected: bool = False  # None of its attempts passed.
+    score: float | None = None
+    """The score of the sample that was kept."""
+    is_rejected: bool = False
+    """Whether none of the job's attempts passed."""
 
 
 class Yield(NamedTuple):
@@ -39,15 +44,26 @@ class Yield(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchReport:
+    """What `render_batch` returns. A shard reports only its own jobs."""
+
     folder: Path
-    rendered: list[Path]  # and kept
-    skipped: list[Path]  # done by an earlier run
-    failed: dict[str, str]  # the reason, by file name
+    rendered: list[Path]
+    """The files that this run rendered and kept."""
+    skipped: list[Path]
+    """The files that an earlier run had rendered."""
+    failed: dict[str, str]
+    """The reason for each failure, by file name."""
     pruned: list[Path] = field(default_factory=list)
-    pruning_waits: bool = False  # It was asked for, but a job has failed or another shard is not done.
-    rejected: list[Path] = field(default_factory=list)  # the best attempt of each job that never passed
-    scores: dict[str, float] = field(default_factory=dict)  # of the samples that were kept, by file name
-    yields: dict[str, dict[Any, Yield]] = field(default_factory=dict)  # by label and value, in a curated batch
+    """The files that `prune` removed."""
+    pruning_waits: bool = False
+    """Whether `prune` did nothing, because a job has failed or another shard is not done."""
+    rejected: list[Path] = field(default_factory=list)
+    """The best attempt of each job that never passed."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The score of each kept sample, by file name."""
+    yields: dict[str, dict[Any, Yield]] = field(default_factory=dict)
+    """In a curated batch, `yields[label][value]` counts the `kept` samples, the `jobs` and all their `samples`.
+    The printed table has the eight values of each label that lost most."""
 
     def __repr__(self) -> str:
         counts = f"{len(self.rendered)} rendered, {len(self.skipped)} already done, "

@@ -59,23 +59,41 @@ def render_batch(
 ) -> BatchReport:
     """Render the jobs that `folder` does not hold yet. A job that fails is reported, and the rest go on.
 
+    Jobs that differ only in prompt, negative prompt, seed and input images or audio share a call. A call that runs out
+    of memory is halved, and later calls of that size start that small. A job whose input is written to during the run
+    fails, and a second run on a busy folder is refused.
+
+    A judge sees each file as it was written, after any compression, with the job's own prompt. It runs between
+    renders, and the model is loaded only if a job needs a render or the judge is its reasoner. If a judge raises or
+    returns NaN, the job fails, and the next run scores its file without rendering it. A run without a judge leaves
+    earlier scores and verdicts as they are.
+
+    Attempt N has the job's seed plus (N - 1) × 2,654,435,769, and moves to `rejected/attempt-N/` if it is rejected.
+    So shards, Ray and a resumed run keep the same samples, unless float rounding takes a score across the threshold.
+    A changed job starts again from its own seed. You may delete `rejected/`, since the manifest keeps the verdicts.
+
     Args:
         jobs: What `load_jobs` returns or takes.
+        folder: Where the files, `manifest.jsonl`, `metadata.jsonl` and `index.html` go.
         model: A Hub id, a folder, "mini", or a loaded pipeline. By name it goes to a GPU if there is one.
         batch_size: The most jobs in one call. If left out, 16 images or one video.
         step_cache: What `enable_cache` takes.
         metadata: Keep the prompt and settings inside each file.
         overwrite: Render every job again, and replace files of the same names whoever wrote them.
-        workers: Replicas of the model on a local Ray cluster, or on the one at `ray_address`.
-        ray_address: A Ray cluster to join. Without `workers`, each of its GPUs gets a replica.
+        workers: Replicas of the model on a local Ray cluster, or on the one at `ray_address`. Each takes a GPU, or a
+            share of the cores. A local cluster listens on loopback and sends no usage reports. A job that kills its
+            worker three times fails.
+        ray_address: A Ray cluster to join. Without `workers`, each GPU gets a replica, or else each machine.
         progress: Show a progress bar; or a function to call in its place, on this thread, after each job.
         shard: Render only this part of the jobs, such as "2/8". Shards count from 1, and may share the folder.
         prune: Once every job is done, remove the files that a batch wrote for jobs that are no longer among `jobs`.
+            It waits for other shards too. Files that you edited or added stay, as do those whose rows you corrected.
         allow_urls: As for `load_jobs`.
         judge: Scores every sample: a `Judge`, a function, or a name as for `omni batch --judge`.
         ask: For an LLM judge that is given by name, its question or questions.
         judge_device: Where a judge that is given by name runs. The model's device if left out.
-        min_score: A sample that scores less moves to `rejected/`, and is left out of `metadata.jsonl`.
+        min_score: A sample that scores less moves to `rejected/`, and is left out of `metadata.jsonl`. If a job
+            has no sample that passes a new threshold, its best rejected one that does comes back.
         attempts: The most samples to render for a job, each with a new seed, until one reaches `min_score`.
         load_options: For `from_pretrained`. Without a dtype, a batch that is resumed keeps its own.
     """

@@ -20,15 +20,27 @@ class DemoLimits:
     """What one visitor may ask for. `suited_to` gives limits for a model and its machine."""
 
     max_pixels: int = 1024 * 1088
+    """Pixels in a frame. An image to edit is scaled down to it. `suited_to` allows 192×192 for `mini`, and for a
+    published model 320×256 on a CPU and its largest trained size on a GPU."""
     max_frames: int = 401
+    """Frames in a video, which may be extended to four times as many. `suited_to` allows 17 for `mini`, and for a
+    published model 33 on a CPU and its longest trained video on a GPU."""
     max_steps: int = 100
+    """Denoising steps. `suited_to` allows 50 for a published model on a CPU."""
     max_images: int = 4
+    """Images in one render. `suited_to` allows 2 for a published model on a CPU."""
     max_prompt_characters: int = 30_000
+    """Characters in a prompt or a negative prompt."""
     queue_size: int = 16
+    """Renders that are waiting, over all visitors."""
     max_worlds: int = 16
+    """Visitors who use the Play tab at once. `suited_to` allows 2 for a published world model."""
     max_world_frames: int = 2000
+    """Frames in a world."""
     max_rewind_steps: int = 24
+    """Steps by which a world can be rewound. `suited_to` allows 2 for a published world model."""
     world_idle_seconds: int = 300
+    """Seconds without a move, after which a visitor's world is closed."""
 
     def __post_init__(self) -> None:
         require_positive(vars(self))

@@ -65,11 +65,16 @@ def build_demo(
 ) -> "gr.Blocks":
     """A Gradio app on a loaded pipeline's weights. Launch it, or call this inside your own `with gr.Blocks()`.
 
+    Its `launch` refuses requests from other sites and hosts, and limits uploads to 30 MB unless it is given a
+    `max_file_size`. To open it to others, with `share=True`, with `server_name` or from a hosted notebook, it needs
+    `auth=(user, password)` or `no_auth`.
+
     Args:
         pipeline: Any Cosmos3 pipeline. A world model gets the Play tab alone.
         world: A world model for a Play tab beside the other tabs.
         limits: What a visitor may ask for. If left out, what suits the model and the machine.
-        step_cache: What the page's switch turns on, as `enable_cache` takes it.
+        step_cache: What the page's switch turns on, as `enable_cache` takes it. The switch also fills in a tuned
+            file's steps and guidance. A step plan has the switch only on the tab of its mode.
         upsample: Who expands a prompt if the visitor asks, as the pipelines' argument takes it.
         allow_hosts: Names under which a reverse proxy serves the app that you launch.
         allow_origins: Other sites whose pages may send it requests, such as "http://localhost:3000".

@@ -1,4 +1,4 @@
-"""A run's folder: its record, its checkpoints and its result. docs/training.md has the format."""
+"""A run's folder: its record, its checkpoints and its result. docs/reference/folders.md has the format."""
 
 import json
 import re

@@ -35,8 +35,12 @@ _PARTS = ("transformer", "vae")  # whose weights shape the adapter
 
 @dataclass(frozen=True, repr=False)
 class TrainingOutput:
-    path: Path  # of the adapter, for `load_lora_weights`
-    losses: list[float]  # of every step, also those before the run was resumed
+    """What `train_lora` returns."""
+
+    path: Path
+    """The adapter's file, for `load_lora_weights`."""
+    losses: list[float]
+    """The loss of every step, including those before the run was resumed."""
 
     def __repr__(self) -> str:
         return f"TrainingOutput({str(self.path)!r}, {len(self.losses)} steps)"
@@ -53,11 +57,19 @@ def train_lora(
 ) -> TrainingOutput:
     """Train an adapter for the generation tower. The same call again goes on from the latest checkpoint.
 
+    Each file is scaled and cropped to the nearest of five aspect ratios, and one batch may mix them. A caption is
+    formatted as a call's prompt would be. Noise levels are logit-normal for images and follow Waver's mode sampling for
+    videos, whose first 0, 1 or 2 latent frames stay clean with odds of 7 to 2 to 1. A loss that is not finite stops
+    the run, and a checkpoint is written only once its weights have given a finite loss.
+
     Args:
         model: A Hub id, a folder or "mini".
         data: A folder of images and videos with their captions, or a table that lists them.
+        output_dir: The run's folder. One with a `training.json`, `loss.png` or adapter from elsewhere is refused.
         device: A GPU if there is one. Under `accelerate launch`, each process takes its own.
-        settings: Such as `max_train_steps`, `rank` or `instance_prompt`. docs/training.md lists them.
+        revision: A branch, tag or commit of a model on the Hub.
+        settings: The training settings, such as `max_train_steps`, `rank` or `instance_prompt`. A checkpoint may have
+            defaults of its own: `mini` takes 300 steps of 8 examples at a rate of 0.002, and trains its MLPs too.
     """
     if not isinstance(model, str | os.PathLike):
         raise TypeError("`model` should be a Hub id or a folder, such as a loaded pipeline's `name_or_path`.")

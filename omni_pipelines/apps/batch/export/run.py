@@ -22,9 +22,13 @@ _WRITERS = {"webdataset": write_webdataset, "parquet": write_parquet, "lerobot":
 
 @dataclass(frozen=True)
 class ExportReport:
+    """What `export_batch` returns."""
+
     folder: Path
-    samples: dict[str, int]  # by split
-    left_out: dict[str, int]  # by the reason, such as "rejected" or "pending"
+    samples: dict[str, int]
+    """The number of samples in each split."""
+    left_out: dict[str, int]
+    """The number of samples left out for each reason, such as "rejected" or "pending"."""
 
     def __repr__(self) -> str:
         counts = " and ".join(f"{count:,} {split}" for split, count in self.samples.items())
@@ -45,11 +49,21 @@ def export_batch(
 ) -> ExportReport:
     """Write the samples that a batch has kept as a data set. `output` appears whole or not at all.
 
+    Files that you added to `metadata.jsonl` go along. Samples that are rejected or unfinished, or whose file is gone or
+    has another size, are left out and counted. Any other change to a file is an error. Files keep the settings that
+    are saved inside them. The same folder and options give the same bytes, and only one sample or Parquet row group is
+    in memory at a time.
+
     Args:
-        folder: What `render_batch` wrote.
+        folder: What `render_batch` wrote. It is only read, so it may be read-only or still rendering.
+        output: A new folder outside the batch. The export is written beside it, and the next one removes what a
+            killed export left there.
         format: "webdataset", "parquet", or "lerobot" for videos with actions.
-        split: The share of the samples for "train". The others are "test". Samples of one source file stay together,
-            and so do those of one prompt that have no source file.
+        split: The share of the samples for "train". The others are "test". Samples stay together if they share an
+            input image, video or control by content, and that file goes with them if the batch rendered it too.
+            Samples without those are grouped by their audio or actions, or else by the job's prompt, in any case and
+            spacing. If all form one group, that is an error. A folder from version 0.1 knows its inputs only by name
+            and lacks the prompts from before upsampling. Run its batch once more to add both, which renders nothing.
         split_by: A column of `metadata.jsonl` whose equal values stay together instead.
         seed: Decides the split and the samples' order.
         shard_megabytes: The most that a shard holds of images and videos.

@@ -15,8 +15,11 @@ class Job:
     pipeline: str
     arguments: dict[str, Any]
     place: str = field(default="", compare=False)
-    labels: dict[str, Any] = field(default_factory=dict)  # the row's columns that are no settings
-    has_default_seed: bool = field(default=False, compare=False)  # one that was made from its prompt
+    """The job's file and line, for messages."""
+    labels: dict[str, Any] = field(default_factory=dict)
+    """The row's columns that are not settings."""
+    has_default_seed: bool = field(default=False, compare=False)
+    """Whether the seed was derived from the prompt."""
 
     def as_row(self) -> dict[str, Any]:
         """A row that gives this job again."""

@@ -50,12 +50,24 @@ def load_jobs(
     allow_urls: bool = False,
     **defaults: Any,
 ) -> list[Job]:
-    """Read and check every job, without loading weights.
+    """Read and check every job, without loading weights. Each fault is reported with its file and line.
+
+    A job without a `name` is named after its prompt and a hash of its row, so rows can be added or moved. Editing such
+    a row makes a new file and keeps the old one. Characters that a path cannot hold become `_`, a name never leaves
+    the output folder, and two jobs with one name are an error.
+
+    A job without a `seed`, or with -1, gets one from its prompt. So a sweep over a setting shares a seed, and equal
+    rows count up. A finished file keeps its seed when rows are added or removed. A grid's values may be any iterable.
 
     Args:
         sources: A job file, a glob, a dict of one job's columns, a DataFrame, or any iterable of those.
         each: A glob or a folder. Every job is made once for each of its files, and then `sources` may be left out.
-        allow_urls: Download the inputs that jobs name by an http or https URL.
+            A job without a prompt takes the file's caption: `a.txt`, `a.caption` or `a.json` for `a.mp4`, or
+            `a.mp4.txt` and so on. The default name and seed follow from the file's name too, and the label
+            `source_file` is its path from the first wildcard on. Hidden files and a batch's `rejected/` and `kept/`
+            are skipped, and so are captions and tables if the glob also matches images, videos or audio.
+        allow_urls: Download the inputs that jobs name by an http or https URL. Each is fetched once, to
+            `assets/omni-pipelines` in Hugging Face's cache. Delete it there to fetch it again.
         defaults: Values for the columns that a job leaves out, such as `width=512` or a `prompt_template`.
     """
     resolver = _Resolver(defaults, allow_urls, [] if each is None else source_files(each))

@@ -1,6 +1,6 @@
 """Reads the append-only logs of a batch's folder: `manifest.jsonl`, and one for each shard.
 
-docs/batch.md has the format. An entry is written before its file. So a file without one is not ours,
+docs/reference/folders.md has the format. An entry is written before its file. So a file without one is not ours,
 and is replaced only with `overwrite`.
 """
 

@@ -18,7 +18,8 @@ from omni_pipelines.spec.files import PathLike
 def reject_samples(files: PathLike | Iterable[PathLike]) -> list[Path]:
     """Move a batch's samples to its `rejected/` and out of its index. The batch's next run replaces them.
 
-    Returns their new paths. If one of the files is no finished sample, none is moved.
+    Returns their new paths. If one of the files is no finished sample, none is moved. The next run renders their jobs
+    with new seeds, with or without a judge. While a run is writing to the folder, this is refused.
     """
     names_by_folder: dict[Path, dict[str, None]] = defaultdict(dict)
     for file in [files] if isinstance(files, str | os.PathLike) else files:
