@@ -65,6 +65,8 @@ nav:
       - reference/jobs.md
       - reference/folders.md
       - reference/checkpoints.md
+      - reference/text.md
+      - reference/http.md
   - Project:
       - CHANGELOG.md
       - CONTRIBUTING.md

@@ -29,7 +29,9 @@ class Body(Arguments):
     dialect: ClassVar[Dialect]
 
     model: str | None = None
+    """One of the served models. It may be left out."""
     cache_salt: str | None = None
+    """Divides the caller's cached prefixes further."""
 
     @classmethod
     def names(cls) -> set[str]:
@@ -49,17 +51,29 @@ class GenerationBody(Body):
     model_config = ConfigDict(extra="allow")
 
     max_tokens: Count | None = None
+    """The most tokens to generate. By default a chat may fill the context, and a completion has 16."""
     n: Count = 1
+    """The number of choices for each prompt."""
     best_of: Count | None = None
+    """It may only equal `n`."""
     seed: int | None = None
+    """Random if it is left out or -1."""
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16), _FIRST_FAULT] | None = None
+    """Up to 16 strings that end the reply, of up to 256 characters each."""
     stream: bool = False
+    """Send the reply as server-sent events."""
     stream_options: dict[str, Any] = {}
+    """`include_usage` adds a last chunk with the token counts."""
     response_format: dict[str, Any] = {}
+    """The types `json_object` and `json_schema` constrain the answer."""
     json_schema: dict[str, Any] | str | None = None
+    """A schema, in place of `response_format`."""
     tools: list[Any] | None = None
+    """The functions that a chat may call."""
     tool_choice: str | dict[str, Any] | None = None
+    """`auto`, `none`, `required` or a named function."""
     parallel_tool_calls: bool | None = None
+    """If false, the reply ends with its first call."""
 
     @classmethod
     def names(cls) -> set[str]:
@@ -107,15 +121,25 @@ class ChatBody(GenerationBody):
     dialect = openai_fields.CHAT
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=4096), _FIRST_FAULT]
+    """Up to 4,096 messages. Tool results may come in any order if they have a `tool_call_id`."""
     logprobs: bool = False
+    """Return each new token's log probability."""
     top_logprobs: Index | None = None
+    """The number of alternatives to return with each."""
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """`none` turns thinking off. Any other effort turns it on, and the levels do not differ."""
     enable_thinking: bool | None = None
+    """Turns thinking on or off."""
     continue_final_message: bool = False
+    """Continue a last message of the assistant, which is otherwise followed by a new one."""
     add_generation_prompt: bool | None = None
+    """It may only be the opposite of `continue_final_message`."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Only `enable_thinking` is accepted here."""
     mm_processor_kwargs: dict[str, Any] = {}
+    """Options such as `max_pixels` and `fps`, for every image or video part that has none of its own."""
     media_io_kwargs: dict[str, Any] = {}
+    """The same options for videos, under the key `video`, as in vLLM."""
 
     def settings(self, fields: Fields) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
@@ -146,8 +170,11 @@ class CompletionBody(GenerationBody):
     dialect = openai_fields.COMPLETION
 
     prompt: _Texts
+    """A text or token ids, or a list of either."""
     logprobs: Index | None = None
+    """Return each new token's log probability, with this many alternatives."""
     echo: bool = False
+    """Start the reply with the prompt. It does not go with `logprobs`."""
 
     def texts(self) -> list[Any]:
         return as_batch(self.prompt)
@@ -162,8 +189,11 @@ class EmbeddingBody(Body):
     dialect = openai_fields.EMBEDDING
 
     input: _Texts
+    """A text or token ids, or a list of either."""
     dimensions: Count | None = None
+    """Keep only this many of the first values."""
     encoding_format: Literal["float", "base64"] = "float"
+    """`float` or `base64`."""
 
     def texts(self) -> list[Any]:
         return as_batch(self.input)

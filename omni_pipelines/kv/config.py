@@ -21,24 +21,45 @@ V2_ONLY = (
 
 
 class KVCacheConfig(BaseModel):
-    """The smallest of the three limits on device memory is the quota. Memory is allocated on demand, up to it."""
+    """The settings of a `TextPipeline`'s K/V cache.
+
+    The quota on the device, which may be a CPU, is the smallest of `max_tokens`, `max_gpu_total_bytes` and
+    `free_gpu_memory_fraction`. Without any of them it is 0.9 of a GPU's free memory, or 0.25 on a CPU and for Cosmos3's
+    reasoner. It is fixed at the first request, and memory is allocated as it is needed.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     use_kv_cache_manager_v2: bool | Literal["auto"] = "auto"
+    """`"auto"` asks the model's class, and every supported one prefers V2. V1 reuses no prefix and has no lower tiers,
+    so it recomputes a request that it had to preempt."""
     tokens_per_block: Annotated[int, Field(ge=2)] = 32
+    """The tokens in a page, a power of two."""
     max_tokens: PositiveInt | None = None
+    """The quota in tokens. It does not count a hybrid model's live recurrent states."""
     max_gpu_total_bytes: PositiveInt | None = None
+    """The quota in bytes."""
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    profile_memory: bool = True  # on a GPU, set aside what the largest forward pass needs before taking the fraction
+    """The quota as a fraction of the device's free memory."""
+    profile_memory: bool = True
+    """First set aside the memory of the largest forward pass, which is measured on a GPU and estimated on a CPU."""
     max_util_for_resume: Annotated[float, Field(gt=0, le=1)] = 0.95
+    """No request starts or resumes while more than this fraction of the quota is in use."""
     enable_block_reuse: bool = True
+    """Reuse the cached pages of a prompt's prefix."""
     enable_partial_reuse: bool = True
-    host_cache_size: NonNegativeInt = 0  # bytes
+    """Also copy the matching start of a page, so that a prefix is reused to the token."""
+    host_cache_size: NonNegativeInt = 0
+    """The bytes of host memory for pages that are evicted from the device."""
     disk_cache_size: NonNegativeInt = 0
+    """The bytes of disk space for pages that are evicted from the device or the host."""
     disk_cache_path: DirectoryPath | None = None
+    """The folder of the disk tier. Its file has no name, and is deleted when the process ends."""
     secondary_offload_min_priority: Priority = DEFAULT_PRIORITY
-    max_snapshot_bytes: NonNegativeInt | None = None  # of a hybrid model's recurrent states, in all tiers together
+    """Cached pages of a lower priority are dropped instead of offloaded. The default is 35, as for a request."""
+    max_snapshot_bytes: NonNegativeInt | None = None
+    """A bound on a hybrid model's snapshots, in all tiers together. With 0 none are taken. Without it, only the quota
+    and the tiers bound them."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

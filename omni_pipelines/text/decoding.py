@@ -18,8 +18,11 @@ class TokenLogprobs(NamedTuple):
     """Natural logarithms of the model's own probabilities, before temperature, penalties and a schema."""
 
     token_id: int
+    """The generated token."""
     logprob: float
-    top: dict[int, float]  # the likeliest tokens by id, the likeliest first
+    """Its log probability."""
+    top: dict[int, float]
+    """The log probabilities of the likeliest tokens by id, in descending order."""
 
 
 class Window(NamedTuple):

@@ -4,4 +4,4 @@ from omni_pipelines.spec.errors import ArgumentError
 
 
 class ContextLengthError(ArgumentError):
-    """A prompt and its answer need more tokens than the model's positions, or than the whole K/V cache holds."""
+    """A prompt and `max_new_tokens` need more tokens than the model has positions, or than the K/V cache holds."""

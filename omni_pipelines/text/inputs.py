@@ -26,7 +26,11 @@ _MOST_CHECKED_CHATS = 1024
 
 
 class InputProcessor:
-    """Works on private copies of the tokenizer, so that neither threads nor settings ever change the user's."""
+    """Tokenizes texts and chats. Pass a subclass as `input_processor` to change how.
+
+    A subclass gets the tokenization cache only if it sets `supports_tokenization_cache = True` itself. The processor
+    works on private copies of the tokenizer, so neither threads nor settings ever change yours.
+    """
 
     supports_tokenization_cache = True  # Each subclass must set this itself, since it may tokenize differently.
 

@@ -17,31 +17,50 @@ from omni_pipelines.text.tools import Json
 
 @dataclass(frozen=True)
 class TextOutput:
-    """An entry for each prompt. `token_ids` has the new tokens only, the one that ended them included."""
+    """The result of a `TextPipeline` call. Each list has an entry for each prompt."""
 
     texts: list[str]
+    """All that the model generated, with the tags of any thought and tool calls."""
     token_ids: list[list[int]]
-    finish_reasons: list[str]  # "stop", "length" or "tool_calls"
+    """The new tokens, including the one that ended the reply."""
+    finish_reasons: list[str]
+    """`"stop"`, `"length"` or `"tool_calls"`."""
     seeds: list[int]
-    passes: list[int]  # forward passes, in which a chunked prefill counts once
-    reused_tokens: list[int]  # of the prompt, whose K/V was in the cache
+    """The seeds, which repeat a sampled reply."""
+    passes: list[int]
+    """The number of forward passes. A chunked prefill counts once."""
+    reused_tokens: list[int]
+    """The prompt's tokens that came from the K/V cache."""
     seconds: float
-    logprobs: list[list[TokenLogprobs] | None] | None  # for each new token, if they were asked for
+    """The duration of the whole call."""
+    logprobs: list[list[TokenLogprobs] | None] | None
+    """A `TokenLogprobs` for each new token, if `logprobs` was set."""
     prompt_tokens: list[int]
-    thoughts: list[str]  # what a reasoning model wrote before its answer, without tags
-    answers: list[str]  # the texts without their thoughts and tool calls
-    messages: list[Json]  # to append to the chats: `content`, and any `reasoning_content` and `tool_calls`
+    """The prompt's length in tokens."""
+    thoughts: list[str]
+    """What a reasoning model wrote before its answer, without the tags."""
+    answers: list[str]
+    """The text without its thought and its tool calls. It is empty if the thought was cut off."""
+    messages: list[Json]
+    """The reply as a message to append to the chat. It has `content`, and any `reasoning_content` and `tool_calls`. A
+    call has an `id`, and a `function` with the `name` and a dict of `arguments`."""
 
 
 class TextUpdate(NamedTuple):
-    """What one prompt has gained since its last update."""
+    """What has been generated for one prompt since its last update. `on_update` receives these."""
 
     prompt_index: int
+    """The prompt's place in the call."""
     text: str
+    """The new text, with any tags."""
     logprobs: list[TokenLogprobs] | None
+    """A `TokenLogprobs` for each new token, if `logprobs` was set."""
     thought: str = ""
+    """The new part of the thought."""
     answer: str = ""
-    tool_calls: tuple[Json, ...] = ()  # Each comes whole.
+    """The new part of the answer."""
+    tool_calls: tuple[Json, ...] = ()
+    """The calls that have just been completed. A call never comes in parts."""
 
 
 def output_of(requests: Sequence[TextRequest], seconds: float) -> TextOutput:

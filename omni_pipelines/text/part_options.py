@@ -24,11 +24,18 @@ _MOST_TOKENS_IN_FRAME = 768  # in qwen-vl-utils, however large a frame's share o
 
 class ImageOptions(Arguments):
     detail: Literal["auto", "low", "high"] = "auto"
-    min_pixels: _Amount | None = None  # in a frame
+    """OpenAI's option. `"low"` limits a frame to the area of 512×512 pixels."""
+    min_pixels: _Amount | None = None
+    """The least area of a frame after resizing. The area decides the number of tokens."""
     max_pixels: _Amount | None = None
-    size: dict[Literal["shortest_edge", "longest_edge"], _Amount] | None = None  # in place of the checkpoint's areas
+    """The largest area of a frame after resizing. Both bounds default to the checkpoint's."""
+    size: dict[Literal["shortest_edge", "longest_edge"], _Amount] | None = None
+    """transformers' `{"shortest_edge": ..., "longest_edge": ...}`, which are areas. For Qwen3-VL and Cosmos3 they count
+    all frames of a video together."""
     resized_height: _Amount | None = None
+    """The exact height, which is rounded to whole tokens."""
     resized_width: _Amount | None = None
+    """The exact width, which goes with `resized_height`."""
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -67,16 +74,26 @@ class ImageOptions(Arguments):
 
 
 class VideoOptions(ImageOptions):
-    total_pixels: _Amount | None = None  # in the whole video, where a group of frames counts once
-    fps: _Rate | None = None  # frames that the model sees of each second
+    total_pixels: _Amount | None = None
+    """A budget for the whole video, in which a pair of frames counts once."""
+    fps: _Rate | None = None
+    """How many evenly spaced frames of each second the model sees. The default is the checkpoint's, or 2."""
     min_frames: _Amount | None = None
+    """The fewest frames to sample. The default is the checkpoint's, or 4."""
     max_frames: _Amount | None = None
-    nframes: _Amount | None = None  # qwen-vl-utils' name, which rounds to whole groups of frames
-    num_frames: _Amount | None = None  # transformers' name
+    """The most frames to sample. The default is the checkpoint's, or 768."""
+    nframes: _Amount | None = None
+    """Sample this many evenly spaced frames. As in qwen-vl-utils, it is rounded to whole pairs."""
+    num_frames: _Amount | None = None
+    """The same, under transformers' name."""
     do_sample_frames: bool | None = None
-    sample_fps: _Rate | None = None  # the rate of frames that come without one
+    """If false, the model sees every frame."""
+    sample_fps: _Rate | None = None
+    """The frame rate of a list of frames. It defaults to `fps`, so that the model sees all of them."""
     video_start: _Seconds = 0.0
+    """Where to start, in seconds."""
     video_end: _Seconds | None = None
+    """Where to stop, in seconds."""
 
     @model_validator(mode="after")
     def _check_frames(self) -> Self:

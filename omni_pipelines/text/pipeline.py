@@ -39,17 +39,21 @@ from omni_pipelines.text.vision_cache import VisionEncoderCache
 
 
 class TextPipeline:
-    """One engine serves every thread, and batches their requests together.
+    """Runs a language model. Calls from any number of threads are batched together.
+
+    If a forward pass fails, its requests are retried one at a time, so only the request at fault gets the error. In
+    half precision, a different batch can round a close choice of tokens the other way.
 
     Args:
-        kv_cache_config: The K/V cache's version, size and tiers.
+        kv_cache_config: A `KVCacheConfig` with the K/V cache's version, size and tiers.
         enable_tokenization_cache: True, or a `TokenizationCacheConfig` to set its sizes.
-        max_batch_size: Requests in one forward pass.
-        max_batch_tokens: Tokens in one forward pass. A longer prompt is prefilled in chunks.
+        input_processor: A subclass of `InputProcessor`.
+        max_batch_size: The most requests in one forward pass.
+        max_batch_tokens: The most tokens in one forward pass. A longer prompt is prefilled in chunks.
+        generation_config: A dict that replaces the checkpoint's `generation_config.json`.
         cuda_graphs: Call `enable_cuda_graphs()`.
-        generation_config: In place of the checkpoint's `generation_config.json`.
-        vision: Where the model's vision tower is. `from_pretrained` and `from_pipe` give it.
-        defaults: Settings for the calls that leave them out, such as `decoding_strategy`.
+        vision: Where the model's vision tower is. `from_pretrained` and `from_pipe` supply it.
+        defaults: Text settings for the calls that leave them out, such as `temperature`.
     """
 
     def __init__(
@@ -94,11 +98,13 @@ class TextPipeline:
         quantize: Quantize | None = None,
         **options: Any,
     ) -> Self:
-        """Load a Hub id, a folder or "mini-text".
+        """Load a Hub id, a folder or "mini-text". No code from the checkpoint is run.
 
         Args:
-            quantize: Store the layers' weights in 8 bits. The dynamic kinds multiply in 8 bits too.
-            options: The constructor's and the Hub's.
+            torch_dtype: The dtype of the weights, also called `dtype`. The default is the checkpoint's own.
+            device_map: The device to move the model to.
+            quantize: Store the layers' weights in 8 bits. The dynamic kinds also multiply in 8 bits.
+            options: The constructor's arguments, and the Hub's, such as `revision` and `token`.
         """
         require_known(quantize)
         require_matmul(quantize, None if device_map is None else torch.device(device_map))
@@ -113,7 +119,7 @@ class TextPipeline:
 
     @classmethod
     def from_pipe(cls, pipeline: Any, **options: Any) -> Self:
-        """The reasoner of a loaded Cosmos3, on the same weights."""
+        """Use the text model of a loaded Cosmos3 pipeline (its reasoner), without copying the weights."""
         source = getattr(pipeline, "_vision", None)
         options.setdefault("vision", source)
         if source is not None and "generation_config" not in options:
@@ -132,16 +138,19 @@ class TextPipeline:
         return self
 
     def compile(self, *, cuda_graphs: bool = True, **options: Any) -> Self:
-        """Run decode and refine steps from fixed buffers: as CUDA graphs on a GPU, with `torch.compile` on a CPU.
+        """Speed up decoding with CUDA graphs on a GPU, or `torch.compile` on a CPU without the native kernels.
+
+        Rows, queries and pages are padded to powers of two, so a few shapes serve every batch and decoding strategy.
+        Prefills are not compiled, since their lengths vary too much.
 
         Args:
-            cuda_graphs: False keeps the shapes, and launches each kernel from the host.
-            options: For `torch.compile`.
+            cuda_graphs: If false, the shapes are still padded, but each kernel is launched from the host.
+            options: Passed to `torch.compile`.
         """
         return self._use_graph_runner(cuda_graphs=cuda_graphs, compiled=CompiledLayers(**options))
 
     def enable_cuda_graphs(self) -> Self:
-        """On a GPU, replay decode and refine steps as CUDA graphs. This needs no compiling."""
+        """On a GPU, replay decoding steps as CUDA graphs. This needs no compiling."""
         graph_runner = self._engine.graph_runner
         return self._use_graph_runner(cuda_graphs=True, compiled=graph_runner.compiled if graph_runner else None)
 
@@ -152,6 +161,7 @@ class TextPipeline:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerFast:
+        """The transformers tokenizer. You may replace it or add tokens to it."""
         return self._builder.tokenizer
 
     @tokenizer.setter
@@ -160,11 +170,12 @@ class TextPipeline:
 
     @property
     def max_positions(self) -> int:
+        """The model's context length."""
         return self.model.spec.max_position_embeddings
 
     @property
     def max_sequence_tokens(self) -> int:
-        """The most that a prompt and its answer may have together: the model's positions, or the whole K/V cache."""
+        """The most tokens in a prompt and its reply together: the context length, or what the K/V cache holds."""
         return min(self.max_positions, self._engine.cache_tokens)
 
     @property
@@ -173,15 +184,17 @@ class TextPipeline:
 
     @property
     def has_vision(self) -> bool:
-        """Whether its messages may hold images and videos."""
+        """Whether the model has a vision tower, so that messages may hold images and videos."""
         return self._engine.vision_cache.spec is not None
 
     @property
     def kv_cache_stats(self) -> KVCacheStats:
+        """Counts of the K/V cache's pages, reused tokens and suspensions, and of `snapshots` and `used_states`."""
         return self._engine.stats
 
     @property
     def tokenization_stats(self) -> TokenizationStats | None:
+        """The tokenization cache's hits, misses and size, or None if it is off."""
         return self._builder.inputs.stats
 
     def clear_cache(self) -> None:
@@ -232,13 +245,17 @@ class TextPipeline:
         on_update: Callable[[TextUpdate], None] | None = None,
         **settings: Any,
     ) -> TextOutput:
-        """Continue a text, a chat or token ids, or each of a list of those. docs/text.md lists the settings.
+        """Continue a string, a list of messages or a list of token ids. A list of such prompts is a batch.
+
+        A chat that ends with a message of the assistant is continued, as in transformers' pipeline. To start a new turn
+        instead, pass `chat_template_kwargs={"continue_final_message": False}`.
 
         Args:
-            seed: One for each prompt, or a first seed to count up from. Random if left out.
-            each: For each prompt, settings of its own.
-            cancel: Once another thread sets it, the call raises `InterruptedError` after its next forward pass.
-            on_update: Gets each prompt's new text and log probabilities as they are written, on this thread.
+            seed: A seed for each prompt, or a first seed to count up from. Random if left out.
+            each: A dict of settings for each prompt, which override the call's.
+            cancel: Once another thread sets this event, the call raises `InterruptedError` after its next forward pass.
+            on_update: Called on this thread with a `TextUpdate` whenever a prompt has new text.
+            settings: The text settings, and `chat_template_kwargs` with options for the chat template.
         """
         started = time.perf_counter()
         requests = self._builder.texts(as_batch(prompt), settings, seed, each)
@@ -251,11 +268,11 @@ class TextPipeline:
         return output_of(requests, time.perf_counter() - started)
 
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[str, None, None]:
-        """The text in pieces, as it is written. Closing the generator cancels the request."""
+        """Yield one prompt's text in pieces, as it is generated. Closing the generator cancels the request."""
         return pieces_of(self._engine, self._single(prompt, settings))
 
     def drafts(self, prompt: Prompt, *, blank: str = "░", **settings: Any) -> Generator[str, None, None]:
-        """The whole text after each forward pass, with `blank` for every position that is still open."""
+        """Yield the whole text after each forward pass of block diffusion, with `blank` for each masked position."""
         return drafts_of(self._engine, self._single(prompt, settings), blank)
 
     def embed(
@@ -266,7 +283,10 @@ class TextPipeline:
         cancel: Event | None = None,
         cache_salt: str | None = None,
     ) -> Tensor:
-        """Each text's last hidden state, scaled to length one: float32 [texts, width] on the CPU.
+        """Each text's last hidden state, L2-normalized, as a float32 tensor `[texts, width]` on the CPU.
+
+        Any autoregressive model gives one, but only an embedding model was trained for it. Qwen3-Embedding expects a
+        query as the two lines `Instruct: {task}` and `Query:{query}`, and a document as it is.
 
         Args:
             dimensions: Keep only this many of the first values, as models such as Qwen3-Embedding allow.
@@ -302,7 +322,7 @@ class TextPipeline:
         cancel: Event | None = None,
         cache_salt: str | None = None,
     ) -> Tensor:
-        """How likely each token is to come next, from one prefill: float32 [prompts, tokens] on the CPU."""
+        """The log probability that each of `token_ids` comes next, as float32 `[prompts, tokens]`, from one prefill."""
         if not self.model.writes_text or self.model.mask_token_id is not None:
             raise ValueError("`next_token_logprobs` needs a model that writes text from left to right.")
         vocabulary = self.model.spec.vocab_size

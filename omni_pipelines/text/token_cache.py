@@ -25,9 +25,20 @@ _WORD_END = re.compile("(?<=[A-Za-z]) ")
 
 @dataclass(frozen=True)
 class TokenizationCacheConfig:
+    """The sizes of the tokenization cache, which `enable_tokenization_cache` turns on for a text or Cosmos3 pipeline.
+
+    The cache tokenizes only what is new in a long chat or an edited caption. The ids are exactly the tokenizer's,
+    because a text is split only where no token can cross. One such place is before an added token, unless those strip
+    spaces or BPE dropout is on. The other is between an ASCII letter and a space, under the splitting rules of GPT-2,
+    SmolLM2, Qwen and Llama 3. Other tokenizers, and calls that add special tokens or truncate, bypass the cache.
+    """
+
     max_entries: int = 2**16
+    """The most pieces of text to keep."""
     max_characters: int = 2**24
-    piece_characters: int = 1024  # a long message is cut about this often
+    """The most characters in all pieces together."""
+    piece_characters: int = 1024
+    """A long message is split into pieces of about this length."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

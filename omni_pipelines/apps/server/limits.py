@@ -19,34 +19,40 @@ class ServerLimits:
     """The defaults leave room for every size that the published checkpoints were trained on."""
 
     max_body_bytes: int = 64 * 2**20
-    """In a request, a websocket message or a download."""
+    """The most bytes in a request, a websocket message or a download. A larger request gets 413."""
     max_pixels: int = 1536 * 1024
-    """In a frame of a result."""
+    """The most pixels in a frame of a result."""
     max_input_pixels: int = 2**25
-    """In an input image, and in all of a request's results that keep its size."""
+    """The most pixels in an input image or in a frame of an input video. With a mask the results keep the input's size,
+    and this counts all of them."""
     max_frames: int = 401
+    """The most frames in a video, or in a world that has no window."""
     max_steps: int = 200
+    """The most denoising steps."""
     max_samples: int = 10
-    """Images, videos or answers in a request."""
+    """The most images, videos or chat choices in a request."""
     max_media_tokens: int | None = None
-    """In one request's forward pass, over all samples. On a CPU, `omni serve` sets it to what fits in memory."""
+    """The most tokens in one request's forward pass, over all samples. On a CPU, `omni serve` sets it to what fits in
+    memory."""
     max_new_tokens: int = 8192
+    """The most tokens in a reply."""
     max_texts: int = 256
-    """In a request for completions."""
+    """The most prompts in a request for completions, times its `n`."""
     max_embeddings: int | None = None
-    """Texts in a request for embeddings. OpenAI's 2,048, unless `max_texts` is changed, which then holds here too."""
+    """The most texts in a request for embeddings. The default is OpenAI's 2,048, or `max_texts` if you change that."""
     queue_size: int = 64
-    """Requests that are running or waiting."""
+    """The most requests that are running or waiting. A further one gets 429."""
     idle_seconds: int = 30
-    """For which a client may stall while it sends a request or reads a reply."""
+    """How long a client may stall while it sends a request or reads a reply. It then gets 408, or its connection is
+    closed."""
     max_worlds: int = 8
-    """That are open at once. On a CPU, `omni serve` lowers it to what fits in memory."""
+    """The most worlds that are open at once. On a CPU, `omni serve` lowers it to what fits in memory."""
     world_idle_seconds: int = 60
-    """For which a world runs on without a message from its client, or a script to follow."""
+    """How long a world runs on without a valid message from its client, or a script to follow."""
     keep_seconds: int = 3600
-    """For which a finished job is kept."""
+    """How long a finished video job is kept."""
     max_stored_bytes: int = 4 * 2**30
-    """Of all finished jobs. Past it, the caller that stores the most loses its oldest."""
+    """The most bytes in all finished jobs. Past it, the key that stores the most loses its oldest job."""
 
     def __post_init__(self) -> None:
         require_positive({name: value for name, value in vars(self).items() if value is not None})

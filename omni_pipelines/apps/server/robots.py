@@ -42,6 +42,12 @@ _VLLM_METADATA = {
 
 @router.websocket("/")
 async def as_nvidia(socket: WebSocket) -> None:
+    """OpenPI's protocol for DROID policies, with the replies of NVIDIA's server.
+
+    Each observation is answered with a chunk of actions. A client may send 64 messages ahead of their answers, within
+    `max_body_bytes`. A list or map in a message may have 4,096 items.
+    """
+
     async def answer(observation: Observation) -> Any:
         started = time.perf_counter()
         actions = await _act(socket, observation)
@@ -57,6 +63,8 @@ async def as_nvidia(socket: WebSocket) -> None:
 
 @router.websocket("/v1/realtime/robot/openpi")
 async def as_vllm_omni(socket: WebSocket) -> None:
+    """The same protocol, with the replies of vLLM-Omni."""
+
     async def answer(observation: Observation) -> Any:
         endpoint = observation.get("endpoint")
         if isinstance(endpoint, str) and endpoint == "reset":  # No state is kept between observations.

@@ -30,6 +30,33 @@ router = APIRouter(tags=["Worlds"])
 
 @router.websocket("/v1/realtime_video/generate")
 async def generate(socket: WebSocket) -> None:
+    """A world that its client steers live. Every message is msgpack, as in SGLang 1.0.1.
+
+    The first message has the `type` `init`, and starts the world:
+
+    - `prompt`, `seed`, `size`, `fps`, `num_inference_steps` and `lora` are as for a video.
+    - Without a `seed` it is random, where SGLang takes 42.
+    - `first_frame` is an image's bytes or `data:` URL. If it is left out, the frame is generated.
+    - `condition_inputs` has `domain_name` or `domain_id`, and `action_rows` as a first script.
+    - `normalized` is false for raw rows. As in SGLang, rows are otherwise taken to be normalized.
+    - `max_chunks` closes the socket after so many chunks.
+    - `realtime_output_format` is `raw`, the default, or `jpeg` or `webp`.
+    - `output_compression` and `realtime_preview_max_width` apply to those two.
+    - `realtime_output_pacing` sends frames no faster than `fps`.
+
+    The world then generates chunk after chunk, whether or not events come. An `action` event's `payload` is one row,
+    which is held until the next event, or a script of up to 4,096 rows, after which the world stands still. SGLang's
+    `{"mode": "state", "transitions": [...]}` works too. A row that is replaced before any step has seen it still counts
+    for one frame, so a short key press is not lost.
+
+    Each chunk comes as one or more `frame_batch` messages with a `payload`, followed by `chunk_stats`. From 64 KiB on,
+    a batch is a `frame_batch_header`, and its payload is the next message. The first chunk starts with the first frame,
+    and `event_id` names the latest event that steered a chunk.
+
+    A faulty message gets `{"type": "error", "content": ...}` and changes nothing. At `max_worlds`, or after
+    `world_idle_seconds` without a script or a valid message, the server sends an error and closes with 1008. To hold a
+    row for longer, send it again.
+    """
     await socket.accept()
     with suppress(ClientDisconnect, WebSocketDisconnect), ExitStack() as held:
         await _Session(socket, held).run()

@@ -22,13 +22,21 @@ _PNG_LEVEL = 1  # Pillow's 6 saves a fifth of the bytes, and takes nearly four t
 
 @router.post("/generations", openapi_extra=settings_body(["image"], "application/json"))
 async def generate(request: Request) -> Response:
-    """Draws a prompt."""
+    """Generates images, as `b64_json` with each one's `seed`.
+
+    With `response_format` set to `file`, the reply is one image file. `output_format` is png, jpeg or webp, and
+    `output_compression` sets the quality of the last two. A PNG is compressed lightly, for speed.
+    """
     return await _answer(request, needs_image=False)
 
 
 @router.post("/edits", openapi_extra=settings_body(["image"], "multipart/form-data"))
 async def edit(request: Request) -> Response:
-    """Edits `image` by instruction, or redraws it with `strength` or `mask`."""
+    """Edits one `image` by instruction, or redraws it with `strength` or `mask`.
+
+    If the mask has transparency, its transparent parts are redrawn and its opaque parts stay, whatever their colour.
+    Otherwise its white parts are redrawn.
+    """
     return await _answer(request, needs_image=True)
 
 

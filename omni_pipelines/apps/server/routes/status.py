@@ -13,18 +13,21 @@ router = APIRouter(tags=["Status"])
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
+    """Lists the served models, with the adapters that a request may choose."""
     service = service_of(request)
     return {"object": "list", "data": [_described(service, name) for name in service.model_names]}
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(request: Request, model: str) -> dict[str, Any]:
+    """Describes one of the served models."""
     return _described(service_of(request), model)
 
 
 @router.get("/health")
 @router.get("/v1/health/ready", include_in_schema=False)
 async def health() -> dict[str, str]:
+    """Answers once the model is loaded. It needs no key."""
     return {"status": "healthy"}
 
 
@@ -35,6 +38,7 @@ async def openpi_health() -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
+    """Gives the whole server's metrics for Prometheus. Their names start with `omni_`."""
     return Response(generate_latest(service_of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -38,16 +38,24 @@ _USUAL_COMPLETION_TOKENS = 16  # as at OpenAI
 
 @router.post("/chat/completions", openapi_extra=model_body(ChatBody, _CHAT_EXAMPLE))
 async def chat(request: Request) -> Response:
+    """Answers a chat, whose messages may hold images, videos, tool calls and their results.
+
+    The thought comes in `reasoning_content`, apart from `content`. A reply with tool calls has the `finish_reason`
+    `tool_calls`, unless it ran out of tokens, and a stream sends each call whole in one chunk. A prompt that does not
+    fit gets 400 with the code `context_length_exceeded`.
+    """
     return await _answer(request, ChatBody)
 
 
 @router.post("/completions", openapi_extra=model_body(CompletionBody, {"prompt": "Once upon a time"}))
 async def complete(request: Request) -> Response:
+    """Continues one or several texts, without a chat template."""
     return await _answer(request, CompletionBody)
 
 
 @router.post("/embeddings", openapi_extra=model_body(EmbeddingBody, {"input": "A red cube"}))
 async def embed(request: Request) -> Response:
+    """Gives the embedding of each text."""
     service = service_of(request)
     with service.queue.place():
         body, fields = await in_thread(_read, request, await request.body(), EmbeddingBody)

@@ -37,7 +37,20 @@ _NamedJob = Annotated[VideoJob, Depends(_named_job)]
 
 @router.post("", openapi_extra=_BODY)
 async def create(request: Request) -> Response:
-    """Starts a job: a video, a transfer or actions."""
+    """Starts a job for a video, a transfer, actions or a world model's rollout.
+
+    Beside the settings, it takes these fields of OpenAI, vLLM-Omni and SGLang:
+
+    - `seconds` is the length.
+    - `input_reference`, `image_reference`, `video_reference` or `video_url` is the image or video to start from.
+    - `generate_sound` and `audio_reference` are for audio. `sound_duration` has to be the video's length, or 0.
+    - `edge`, `blur`, `depth`, `seg` and `wsm` each give a control.
+    - So do `control_reference` with `control_type`, and `control_path` with `control_hint`.
+    - `action_mode`, `action`, `action_chunk_size` and `image_size` are for actions.
+
+    For actions the size follows the input, so `size` may only repeat the input's or its tier's. A transfer that derives
+    no control does not use a source video, and the header `X-Omni-Warning` says so.
+    """
     with ExitStack() as held, ExitStack() as kept:
         job, plan, fields = await _new_job(request, held, kept)
         request.app.state.jobs.start(job, job.run(plan, fields.client_names), held.pop_all())
@@ -47,7 +60,7 @@ async def create(request: Request) -> Response:
 
 @router.post("/sync", openapi_extra=_BODY)
 async def make(request: Request) -> Response:
-    """Makes one video, and answers with its MP4."""
+    """Generates one video from the same fields, and replies with its MP4."""
     with ExitStack() as held, ExitStack() as kept:
         job, plan, fields = await _new_job(request, held, kept)
         with in_clients_words(fields.client_names):
@@ -67,6 +80,7 @@ async def list_jobs(
     limit: Annotated[int, Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
+    """Lists the caller's jobs, in pages that `after`, `limit` and `order` choose."""
     query = Fields(request.query_params.multi_items(), ("after", "limit", "order"), QUERY)
     jobs = sorted(request.app.state.jobs.of(caller_of(request)), key=lambda job: job.id, reverse=order == "desc")
     if after is not None:
@@ -78,6 +92,7 @@ async def list_jobs(
 
 @router.get("/{video_id}")
 async def retrieve(job: _NamedJob) -> Response:
+    """Gives a job's status and progress, and any `action` that it has predicted."""
     return JSONResponse(job.described(), headers=_POLLING)
 
 
@@ -85,7 +100,7 @@ async def retrieve(job: _NamedJob) -> Response:
 async def content(
     request: Request, job: _NamedJob, index: Annotated[int, Query(ge=0)] = 0, variant: Literal["video"] = "video"
 ) -> Response:
-    """The MP4. `index` chooses among several samples."""
+    """Gives a finished job's MP4. `index` chooses among several samples."""
     query = Fields(request.query_params.multi_items(), ("index", "variant"), QUERY)
     if job.error:
         raise ApiError(422, job.error.code, job.error.message, job.error.param)
