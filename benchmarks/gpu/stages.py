@@ -20,7 +20,12 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
     "mini": checks.mini,
     "images": partial(nano.rows, nano.IMAGES),
     "pipeline-checks": lambda _: checks.tests(
-        "launch_checks.py", "pipeline_checks.py", "guidance_checks.py", "world_checks.py", "memory_checks.py"
+        "launch_checks.py",
+        "pipeline_checks.py",
+        "guidance_checks.py",
+        "world_checks.py",
+        "memory_checks.py",
+        "comfyui_checks.py",
     ),
     "text-checks": lambda _: checks.tests("text_checks.py", "judge_checks.py"),
     "training-checks": lambda _: checks.tests("training_checks.py"),

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from omni_pipelines.apps.comfyui.patcher import PipelinePatcher
 from omni_pipelines.apps.comfyui.progress import cancellable, progress_arguments
 from omni_pipelines.apps.pipelines import pipeline_class
@@ -21,12 +23,12 @@ class Model:
         arguments = {**arguments, "step_cache": self.step_cache}
         pipeline = self._pipeline(mode, arguments)
         progress = progress_arguments(pipeline, pipeline.plan(**arguments).steps)
-        with cancellable() as cancel:
+        with torch.inference_mode(False), cancellable() as cancel:
             return pipeline(**arguments, **progress, cancel=cancel)
 
     def write_caption(self, mode: str, arguments: Mapping[str, Any]) -> str:
         pipeline = self._pipeline(mode, {"upsample": True, **arguments})
-        with cancellable() as cancel:
+        with torch.inference_mode(False), cancellable() as cancel:
             (caption,) = pipeline.write_captions(**arguments, cancel=cancel)
         return caption
 

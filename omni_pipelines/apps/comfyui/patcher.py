@@ -19,8 +19,8 @@ class Cosmos3(torch.nn.Module):
 class PipelinePatcher(ModelPatcher):
     """It loads the pipeline when a node first needs it, and drops it when ComfyUI wants its memory.
 
-    Moving the weights to the CPU would take as
-    much RAM as the checkpoint, whereas its files are in the system's page cache anyway if there is room for them.
+    That frees pinned memory and the upsampler too. The files stay in the system's page cache if there is room for them.
+    Nodes run in inference mode, in which torchao's weights cannot be moved, so the library's work leaves that mode.
     """
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
@@ -42,6 +42,7 @@ class PipelinePatcher(ModelPatcher):
         self._activate(self._pipeline, loras)
         return self._pipeline
 
+    @torch.inference_mode(False)
     def _activate(self, pipeline: Cosmos3Pipeline, loras: Mapping[str, float]) -> None:
         """Only the adapters of the last call stay in memory."""
         files = {path: file_version(path) for path in loras}
@@ -56,10 +57,13 @@ class PipelinePatcher(ModelPatcher):
             pipeline.set_adapters(names, list(loras.values()))
 
     def _placement(self) -> dict[str, Any]:
-        return {"device_map": self.load_device}
+        """Each call then fits itself into what ComfyUI has left free, up to this limit."""
+        most = model_management.get_total_memory(self.load_device) - model_management.extra_reserved_memory()
+        return {"device_map": "auto", "max_memory": {str(self.load_device): int(most)}}
 
     # ComfyUI calls these.
 
+    @torch.inference_mode(False)
     def partially_load(self, device_to: torch.device, *_: Any, **__: Any) -> int:
         if self._pipeline is not None:
             return 0
@@ -80,4 +84,4 @@ class PipelinePatcher(ModelPatcher):
     def unpatch_model(self, *_: Any, **__: Any) -> None:
         self._pipeline, self._adapter_files = None, {}
         self.model.device = self.offload_device
-        gc.collect()
+        gc.collect()  # ComfyUI loads its next model at once, so no reference cycle may hold the weights.

@@ -20,6 +20,7 @@ from tests.helpers.comfy import as_prompt, library_results, read_workflow
 
 PORT = os.environ.get("OMNI_TEST_COMFYUI_PORT")
 pytestmark = pytest.mark.skipif(not PORT, reason="OMNI_TEST_COMFYUI_PORT names no running ComfyUI.")
+_PREVIEW_IMAGE = 1
 _ENDS = ("execution_success", "execution_error", "execution_interrupted")
 
 
@@ -36,7 +37,8 @@ class Client:
         while True:
             message = self.socket.recv(timeout=300)
             if isinstance(message, bytes):
-                self.previews.append(Image.open(io.BytesIO(message[8:])))
+                if int.from_bytes(message[:4]) == _PREVIEW_IMAGE:
+                    self.previews.append(Image.open(io.BytesIO(message[8:])))
                 continue
             message = json.loads(message)
             kind, data = message["type"], message["data"]
