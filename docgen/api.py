@@ -14,7 +14,7 @@ _SECTIONS = {
     "Results": "ImageOutput VideoOutput ActionOutput SweepOutput Stats Plan CallFuture read_metadata",
     "Worlds": "Cosmos3WorldPipeline World CameraPath",
     "Caches": "SessionManager SeaCacheConfig StepPlanFitter KVCacheConfig TokenizationCacheConfig",
-    "Text": "TextPipeline TextOutput TextUpdate TokenLogprobs",
+    "Text": "TextPipeline TextOutput TextUpdate TokenLogprobs InputProcessor",
     "Batches": "load_jobs Job render_batch BatchReport JobResult reject_samples export_batch ExportReport",
     "Apps": "train_lora TrainingOutput build_demo DemoLimits build_app ServerLimits",
     "Errors": "ArgumentError LimitError ContextLengthError JobFileError UnsafeContentError CheckpointError",
@@ -28,11 +28,13 @@ _INTERNAL = {
     "ImageOutput": "select take",
     "VideoOutput": "select take",
     "Stats": "note_unrecorded changes input_digests weights",
+    "InputProcessor": "current salted response_fields encode encode_chat last_turn_start ends_in_thought call_format",
     "Plan": "opening_frames",
     "DemoLimits": "for_checkpoint check_arguments check_plan largest_calls size_within most_frames",
     "ServerLimits": "require_plannable",
     "ArgumentError": "renamed",
 }
+_LISTED_FIRST = ("from_pretrained", "from_pipe", "__call__")
 _PARAMETER_SECTIONS = (griffe.DocstringSectionKind.parameters, griffe.DocstringSectionKind.attributes)
 
 
@@ -66,14 +68,14 @@ def _class(cls: Any, shown: dict[str, str]) -> Iterator[str]:
     if cls.name in _LISTED_WITH_THE_LIMITS:
         yield f"[Limits](limits.md#{_LISTED_WITH_THE_LIMITS[cls.name]}) lists its fields."
     members = [member for member in _members(cls) if _is_documented(member, cls)]
-    for parent in dict.fromkeys(shown[member.path] for member in members if member.path in shown):
-        yield f"It shares members with [`{parent}`](#{parent.lower()})."
+    if parents := dict.fromkeys(shown[member.path] for member in members if member.path in shown):
+        yield f"For its other members, see {' and '.join(f'[`{name}`](#{name.lower()})' for name in parents)}."
     own = [member for member in members if shown.setdefault(member.path, cls.name) == cls.name]
     own = [member for member in own if member.name not in _INTERNAL.get(cls.name, "").split()]
 
     if cls.name not in _LISTED_WITH_THE_LIMITS:
         yield "\n".join(_attribute(member) for member in own if member.is_attribute)
-    for method in own:
+    for method in sorted(own, key=lambda member: member.name not in _LISTED_FIRST):
         if method.is_function:
             yield f"#### `{cls.name}.{method.name}`"
             yield from _function(method)
@@ -94,8 +96,11 @@ def _is_documented(member: Any, cls: Any) -> bool:
 
 
 def _attribute(member: Any) -> str:
-    is_plain = isinstance(member.value, str) and member.value != "None" and "class-attribute" in member.labels
-    default = f" (`{member.value}`)" if is_plain else ""
+    value = member.value if "class-attribute" in member.labels else None
+    if isinstance(value, griffe.ExprCall) and str(value.function) == "Field":
+        value = next((argument for argument in value.arguments if not isinstance(argument, griffe.ExprKeyword)), None)
+    is_plain = value not in (None, "None") and not isinstance(value, griffe.ExprCall)
+    default = f" (`{value}`)".replace("'", '"') if is_plain else ""
     return _item(member.name, default, member.docstring.value if member.docstring else "")
 
 

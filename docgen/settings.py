@@ -6,9 +6,11 @@ from typing import Literal, get_args, get_origin
 
 from docgen.markdown import code, field_list, literal
 from omni_pipelines.apps.cli.docstrings import field_docstring
-from omni_pipelines.apps.cli.setting_flags import SETTING_OF, as_flag
+from omni_pipelines.apps.cli.flags import as_flag
+from omni_pipelines.apps.cli.setting_flags import SETTING_OF
 from omni_pipelines.apps.training.settings import TrainingSettings
 from omni_pipelines.spec.modes import MODES, SETTINGS
+from omni_pipelines.text.part_options import VideoOptions
 from omni_pipelines.text.settings import Settings
 
 _HEADINGS = {
@@ -45,6 +47,12 @@ def blocks() -> Iterator[str]:
         "A checkpoint's `generation_config.json` comes before the defaults in brackets."
     )
     yield field_list(Settings)
+    yield "## Image and video parts"
+    yield (
+        "These options go in a part of a chat message, beside its source. Choose the size in one way, and the frames "
+        "in one way. The options from `total_pixels` on are for videos."
+    )
+    yield field_list(VideoOptions)
     yield "## Training settings"
     yield "Pass these to `train_lora`. Each is also a flag of [`omni train`](commands.md#omni-train)."
     yield field_list(TrainingSettings)

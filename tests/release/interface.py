@@ -10,6 +10,7 @@ from importlib.metadata import entry_points
 from unittest import mock
 
 import omni_pipelines
+from omni_pipelines.apps.cli import parse
 from tests.release import jobs
 
 COMMANDS = ("generate", "batch", "demo", "serve", "train", "chat", "info", "check", "tune-cache")
@@ -49,11 +50,11 @@ def signature_text(function):
 
 
 def flags_of(command):
-    """The flags and their fixed choices, as `--help` lists them."""
+    """The flags and their fixed choices, as the parser itself lists them."""
     screen = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
     wide = mock.patch.dict(os.environ, COLUMNS="129")  # the widest single column, so that no choices wrap
     with wide, redirect_stdout(screen), suppress(SystemExit):
-        omni(command, "--help")
+        parse([command, "--help"])
     screen.seek(0)
     flags = {}
     for names, choices in re.findall(r"│ (-[^{│]*?)(?:\{(\S+)\}|\{|  |│)", screen.read()):

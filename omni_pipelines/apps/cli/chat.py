@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.apps.cli.placement import LOADING_GROUPS, Placement
 from omni_pipelines.media.text_files import read_text
 from omni_pipelines.spec.quantization import Quantize
 
@@ -21,44 +21,71 @@ Message = dict[str, Any]
 
 @dataclass
 class Chat(Placement):
-    """Talk to a language model. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves.
+    """Chat with a language model in the terminal.
 
-    /image PATH and /video PATH show a file to a model that sees, together with the next message.
+    Ctrl-C stops an answer, /clear starts a new chat, and Ctrl-D exits. /image PATH and /video PATH attach a file to the
+    next message, for a vision model. A reasoning model's thinking is dimmed.
+
+    Sampling settings that you leave out are the checkpoint's own. On a CPU the default dtype is float32, and
+    --dtype bfloat16 decodes faster.
     """
 
+    GROUPS = {
+        "Messages": "message system image video json_schema",
+        **LOADING_GROUPS,
+        "Sampling": "max_new_tokens temperature top_k top_p repetition_penalty seed",
+        "Block diffusion, for Fast-dLLM v2 models": "decoding_strategy threshold block_size sub_block_size "
+        "use_block_cache buffer_size add_block_threshold semi_complete_threshold",
+    }
+    EXAMPLES = ("omni chat", 'omni chat "What is this?" --image photo.jpg -m Qwen/Qwen3-VL-2B-Instruct')
+
     message: tyro.conf.Positional[str | None] = None
-    """Answer this and leave. Piped input counts as one message."""
+    """Answer this message and exit. Without it, piped input counts as one message."""
     model: Annotated[str, tyro.conf.arg(aliases=["-m"])] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hub id or a folder: Llama, Qwen, Cosmos3 or Fast-dLLM v2. Or mini-text, which only describes solids."""
+    """A Llama, Qwen, Cosmos3 or Fast-dLLM v2 model, as a Hub id or a folder. The built-in mini-text needs no download,
+    but only describes solids."""
     quantize: Quantize | None = None
-    """Store the weights in 8 bits. The dynamic kinds multiply in 8 bits too."""
+    """Store the weights in 8 bits. The dynamic kinds also run the matmuls in 8 bits."""
     compile: bool = False
-    """Replay decoding as graphs on a GPU, or compile it on a CPU that lacks the native kernels."""
+    """Replay decoding as CUDA graphs on a GPU, or compile it on a CPU that lacks the native kernels."""
     cuda_graphs: bool = False
-    """Replay decoding as graphs on a GPU."""
+    """Replay decoding as CUDA graphs on a GPU."""
     image: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
-    """An image to go with the first message. May be repeated."""
+    """Attach an image to the first message."""
     video: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()
-    """The same for a video."""
+    """Attach a video to the first message."""
     json_schema: Path | None = None
-    """A file with a JSON schema, which every answer keeps to."""
-    system: str | None = None
+    """Constrain every answer to the JSON schema in this file."""
+    system: Annotated[str | None, tyro.conf.arg(metavar="PROMPT")] = None
+    """Start the chat with this system prompt."""
     max_new_tokens: int | None = None
+    """The most tokens in an answer."""
     temperature: float | None = None
-    """0 is greedy. The checkpoint's own if left out."""
+    """The sampling temperature. 0 always takes the likeliest token."""
     top_k: int | None = None
+    """Sample only from this many of the likeliest tokens."""
     top_p: float | None = None
+    """Sample only from the likeliest tokens that add up to this probability."""
     repetition_penalty: float | None = None
+    """Penalize tokens that have appeared already. 1 turns it off."""
     seed: int | None = None
+    """The seed of every answer. Default: a random one."""
     decoding_strategy: Literal["autoregressive", "fast_dllm_v2", "multi_bd"] | None = None
-    """The checkpoint's own if left out. The flags below are for the two diffusion strategies."""
+    """How to decode. multi_bd works on several blocks in a forward pass. Default: the checkpoint's own."""
     threshold: float | None = None
+    """Accept a token once its probability is above this. 1 accepts one token in each forward pass."""
     block_size: int | None = None
+    """The tokens in an attention block. Any but the trained size costs quality."""
     sub_block_size: int | None = None
+    """With fast_dllm_v2, fill each block from left to right in runs of this many tokens."""
     use_block_cache: bool = False
+    """With fast_dllm_v2, run only the current sub-block. That is faster, but the text may differ."""
     buffer_size: int | None = None
+    """With multi_bd, the most blocks in a forward pass."""
     add_block_threshold: float | None = None
+    """With multi_bd, start a new block once this share of the newest one is decoded."""
     semi_complete_threshold: float | None = None
+    """With multi_bd, the share of a block to decode before the next block may accept a token below --threshold."""
 
     def run(self) -> int:
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OWN}
@@ -66,18 +93,25 @@ class Chat(Placement):
         if self.json_schema is not None:
             settings["json_schema"] = read_text(self.json_schema)
         shown = [_part("image", path) for path in self.image] + [_part("video", path) for path in self.video]
+        message = self._only_message()
         llm = omni_pipelines.TextPipeline.from_pretrained(self.model, **self.llm_options(), **settings)
         if self.compile:
             llm.compile()
         opening = [{"role": "system", "content": self.system}] if self.system else []
-        if self.message is not None or not sys.stdin.isatty():
-            message = sys.stdin.read().strip() if self.message is None else self.message
-            if not message:
-                raise ValueError("There is no message to answer.")
-            self._answer(llm, [*opening, _from_user(message, shown)], _Printer())
-        else:
+        if message is None:
             self._converse(llm, opening, shown)
+        else:
+            self._answer(llm, [*opening, _from_user(message, shown)], _Printer())
         return 0
+
+    def _only_message(self) -> str | None:
+        """The message to answer before exiting, or None for a conversation."""
+        if self.message is None and sys.stdin.isatty():
+            return None
+        message = sys.stdin.read().strip() if self.message is None else self.message
+        if not message:
+            raise ValueError("There is no message to answer.")
+        return message
 
     def _converse(self, llm: Any, opening: list[Message], shown: list[dict[str, Any]]) -> None:
         history = list(opening)

@@ -8,23 +8,33 @@ from typing import Any
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import MemoryFlags
+from omni_pipelines.apps.cli.placement import LOADING_GROUPS, MemoryFlags
 
 
 @dataclass
 class Check(MemoryFlags):
-    """Compare numbers and speed with diffusers on one image, holding one copy of the model at a time."""
+    """Compare one image's numbers and speed with diffusers.
+
+    Only one copy of the model is in memory at a time. It exits with 1 if the images differ by more than the tolerance.
+    """
+
+    GROUPS = {**LOADING_GROUPS, "Comparison": "prompt width height steps repeats tolerance"}
+    EXAMPLES = ("omni check mini --width 64 --height 64", "omni check nvidia/Cosmos3-Nano")
 
     model: tyro.conf.Positional[str]
-    """A Hub id, a folder, or mini."""
+    """The model, as a Hub id, a folder or mini."""
     prompt: str = "A red cube on a white table, studio lighting."
+    """The prompt of the image."""
     height: int = 256
+    """The height in pixels."""
     width: int = 256
+    """The width in pixels."""
     steps: int | None = None
-    """35, or a distilled checkpoint's own."""
+    """The number of denoising steps. Default: 35, or a distilled checkpoint's own."""
     repeats: int = 3
+    """The number of timed runs on each side, after one to warm up."""
     tolerance: float | None = None
-    """The relative L2 error of the pixels that still passes: 1e-4 in float32, 0.05 in float16, 0.2 in bfloat16."""
+    """The pixels' largest relative L2 error that passes. Default: 1e-4 in float32, 0.05 in float16, 0.2 in bfloat16."""
 
     def run(self) -> int:
         import torch
@@ -41,7 +51,7 @@ class Check(MemoryFlags):
         if self.steps is not None:
             arguments["num_inference_steps"] = self.steps
 
-        options = self.fitted_options(self.model, [("image", arguments)])
+        options = self.fitted_options(self.model, [("image", arguments)], strict=True)
         pipeline: Any = Cosmos3ImagePipeline.from_pretrained(self.model, safety_checker=None, **options)
         pipeline.set_progress_bar_config(disable=True)
         pipeline.sessions.limit(max_bytes=0)  # No prefix cache, so every run prefills its text.

@@ -8,7 +8,13 @@ import tyro
 
 @dataclass
 class Comfyui:
-    """Add the Cosmos3 nodes and two example workflows to ComfyUI. Run it in ComfyUI's own Python environment."""
+    """Add the Cosmos3 nodes and two example workflows to ComfyUI.
+
+    Run it in ComfyUI's own Python environment, and then restart ComfyUI.
+    """
+
+    GROUPS = {"ComfyUI": "folder"}
+    EXAMPLES = ("omni comfyui path/to/ComfyUI",)
 
     folder: tyro.conf.Positional[Path]
     """ComfyUI's folder, which holds custom_nodes."""

@@ -5,41 +5,59 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
+import tyro
+
+from omni_pipelines.apps.cli.flags import as_flag
 from omni_pipelines.apps.cli.listening import Listening, LogLevel
-from omni_pipelines.apps.cli.placement import Placement, pick_device
-from omni_pipelines.apps.cli.setting_flags import as_flag
+from omni_pipelines.apps.cli.placement import LOADING_GROUPS, Placement, pick_device
+from omni_pipelines.apps.cli.sampling import checked_cache
 from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.extras import require
 
+_LIMITS = ("queue_size", "max_pixels", "max_frames", "max_steps", "max_worlds")
+
 
 @dataclass
 class Demo(Listening):
-    """Serve a page for images, videos and worlds. Only this machine can reach it, unless you ask for more."""
+    """Open a web page that generates images and videos, and plays worlds.
+
+    Only this machine can reach it, unless you pass --host or --share. It needs the extra `demo`.
+    """
+
+    GROUPS = {
+        "Page": "port cache upsampler log_level",
+        "Access from other machines": "host share auth no_auth allow_host allow_origin",
+        "Limits": " ".join(_LIMITS),
+        **LOADING_GROUPS,
+    }
+    EXAMPLES = ("omni demo", "omni demo -m nvidia/Cosmos3-Nano --share --auth ann:secret")
 
     port: int | None = None
-    """7860, or the next free one."""
-    auth: str | None = None
-    """USER:PASSWORD to sign in with. The variable OMNI_AUTH keeps it out of the list of processes."""
+    """The port to listen on. Default: 7860, or the next free one."""
+    auth: Annotated[str | None, tyro.conf.arg(metavar="USER:PASSWORD")] = None
+    """Ask visitors to sign in. Set OMNI_AUTH instead to keep the password out of the process list."""
     share: bool = False
     """Also open a public link through Gradio's servers."""
     cache: str = "seacache"
-    """What the page's step-cache switch turns on: seacache, or a file from `omni tune-cache`."""
-    upsampler: str | None = None
-    """A language model to expand prompts, in place of the model's own reasoner."""
+    """The step cache that the page's switch turns on: seacache, or a file from `omni tune-cache`."""
+    upsampler: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    """Expand prompts with this language model, in place of the checkpoint's own."""
     queue_size: int | None = None
-    """Requests that may wait; 16 if left out."""
+    """The most requests that may wait. Default: 16."""
     max_pixels: int | None = None
-    """In a frame. This and the next two default to what suits the model and the machine."""
+    """The most pixels in a frame. The default suits the model and the machine."""
     max_frames: int | None = None
+    """The most frames in a video. The default suits the model and the machine."""
     max_steps: int | None = None
+    """The most denoising steps in a render. The default suits the model and the machine."""
     max_worlds: int | None = None
-    """Visitors who may use the Play tab at once."""
+    """The most visitors who may use the Play tab at once. The default suits the model."""
     log_level: LogLevel = "warning"
-    """From info on, each request is logged."""
+    """How much to log. info and debug log each request."""
 
     def run(self) -> int:
         credentials = self._credentials()
@@ -49,6 +67,8 @@ class Demo(Listening):
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
         page = require("omni_pipelines.apps.demo.page", "demo")
         DemoLimits(**self._own_limits())  # This checks them before anything is downloaded.
+        if checked_cache(self.cache) is None:
+            raise ValueError("--cache none is not needed: the page uses no step cache until a visitor turns it on.")
         model = self.model_name()
         self.require_guardrail(model, share=self.share)
 
@@ -83,8 +103,7 @@ class Demo(Listening):
         return user, password
 
     def _own_limits(self) -> dict[str, int]:
-        names = ("queue_size", "max_pixels", "max_frames", "max_steps", "max_worlds")
-        given = {name: getattr(self, name) for name in names}
+        given = {name: getattr(self, name) for name in _LIMITS}
         return {name: value for name, value in given.items() if value is not None}
 
     def _load(self, model: str) -> tuple[Any, DemoLimits]:

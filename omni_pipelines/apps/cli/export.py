@@ -7,32 +7,39 @@ from typing import Annotated, Literal
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.setting_flags import naming_flags
 
 
 @dataclass(kw_only=True)
 class Export:
-    """Write the samples that a batch has kept as WebDataset shards, Parquet or a LeRobot data set."""
+    """Export a batch's samples as WebDataset shards, Parquet or a LeRobot data set.
+
+    Rejected samples are left out.
+    """
+
+    GROUPS = {
+        "Input and output": "folder output format shard_megabytes overwrite",
+        "Splitting": "split split_by seed",
+    }
+    EXAMPLES = ("omni export renders -o set --split 0.9", "omni export episodes -o robot --format lerobot")
 
     folder: tyro.conf.Positional[Path]
     """The folder that `omni batch` wrote."""
     output: Annotated[Path, tyro.conf.arg(aliases=["-o"])]
-    """A new folder for the data set. It appears whole or not at all."""
+    """A new folder for the data set. It appears only once it is complete."""
     format: Literal["webdataset", "parquet", "lerobot"] = "webdataset"
-    """lerobot is for videos with actions."""
+    """The format of the data set. lerobot needs videos with actions."""
     split: float | None = None
-    """The share for training, such as 0.9. Samples of one source file, or else of one prompt, stay on one side."""
-    split_by: str | None = None
-    """A column of metadata.jsonl whose equal values stay on one side instead."""
+    """The share of samples for training, such as 0.9. Samples from one source file, or else from one prompt, stay on
+    the same side."""
+    split_by: Annotated[str | None, tyro.conf.arg(metavar="COLUMN")] = None
+    """Keep samples on the same side if they agree in this column of metadata.jsonl instead."""
     seed: int = 0
-    """Decides the split and the samples' order."""
+    """The seed for the split and for the order of the samples."""
     shard_megabytes: float = 256
-    """The most that a shard holds of images and videos."""
+    """The most megabytes of images and videos in a shard."""
     overwrite: bool = False
     """Replace an earlier export in that folder. Other files are never replaced."""
 
     def run(self) -> int:
-        arguments = asdict(self)
-        with naming_flags({name: name for name in arguments}):
-            print(omni_pipelines.export_batch(**arguments))
+        print(omni_pipelines.export_batch(**asdict(self)))
         return 0

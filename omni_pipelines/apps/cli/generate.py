@@ -12,8 +12,9 @@ import tyro
 
 import omni_pipelines
 from omni_pipelines.apps.cli.output_names import move_to_unused_names
-from omni_pipelines.apps.cli.placement import pick_device
-from omni_pipelines.apps.cli.sampling import SamplingFlags, text_or_file
+from omni_pipelines.apps.cli.placement import LOADING_GROUPS, pick_device
+from omni_pipelines.apps.cli.sampling import SamplingFlags, checked_cache, text_or_file
+from omni_pipelines.apps.cli.setting_flags import SETTING_GROUPS
 from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model, pipeline_class
 from omni_pipelines.judging.loading import REASONER, load_judge
 from omni_pipelines.media.files import require_writable
@@ -30,36 +31,46 @@ if TYPE_CHECKING:
 
 @dataclass
 class Generate(SamplingFlags):
-    """Make an image or a video. Settings that you leave out take the recipe's values for the model.
+    """Generate an image or a video.
 
-    --control selects transfer, and --domain or --state selects actions. It is a video if the output is .mp4 or .gif,
+    Settings that you leave out take the recipe's values for the model. You get a video if the output is .mp4 or .gif,
     or if you give --video, --frames, --fps or a flag for audio. --image is a video's first frame, unless --strength,
-    --mask or an output in .png or .jpg makes it the image to work on. A world model, such as mini-world, makes a
-    rollout from --actions or a --control.
+    --mask or a .png or .jpg output makes it the image to edit.
+
+    --control selects transfer, and --domain or --state selects actions. A world model, such as mini-world, makes a
+    rollout from --actions or --control.
     """
 
+    GROUPS = {
+        "Prompt and output": "prompt prompt_file output metadata source allow_differences",
+        **LOADING_GROUPS,
+        **SETTING_GROUPS,
+        "Judging": "judge ask best_of",
+        "Several GPUs, under torchrun": "guidance_ranks shard_weights",
+    }
+    EXAMPLES = (
+        'omni generate "a red cube on a white table" --seed 1 -o cube.png',
+        'omni generate "a green cube" --image cube.png --strength 0.5 -o green.png',
+        'omni generate "a rainy street" -m nvidia/Cosmos3-Nano -o street.mp4',
+    )
+
     prompt: tyro.conf.Positional[str | None] = None
-    """What to show, as text or as a JSON caption."""
+    """What to generate, as text or as a JSON caption."""
     output: Annotated[Path | None, tyro.conf.arg(aliases=["-o"])] = None
-    """.png, .jpg, .webp, .mp4, .gif, or .json for actions alone. If it exists, the new file gets a number."""
+    """The file to write: .png, .jpg, .webp, .mp4, .gif, or .json for actions alone. If it exists, the new file gets a
+    number. Default: output.png or output.mp4."""
     prompt_file: Path | None = None
-    """A text or JSON file that holds the prompt."""
+    """Read the prompt from this text or JSON file."""
     source: Annotated[Path | None, tyro.conf.arg(name="from")] = None
-    """An image or a video from omni: make it again. Other flags win over its settings."""
+    """Generate this image or video again, from the settings stored in it. Other flags override them."""
     allow_differences: tyro.conf.FlagCreatePairsOff[bool] = False
-    """With --from: go on although the file was made with something that cannot be repeated."""
-
-    judge: str | None = None
-    """Score each sample: a vision LLM, a SigLIP, reasoner (the model's own), motion, mini-judge or module:function."""
-    ask: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """For an LLM as --judge: adherence, physics, or a yes-or-no or 1-to-5 question with {prompt}. May be repeated."""
+    """With --from, continue even if the file was made in a way that cannot be repeated exactly."""
     best_of: int | None = None
-    """Make this many samples, and keep the --count that --judge scores highest."""
-
+    """Generate this many samples, and keep the --count that --judge scores highest."""
     guidance_ranks: int | None = None
-    """Under torchrun: the groups of processes that share the guidance branches. The rest split the tokens."""
+    """The number of process groups that divide the guidance branches. Within a group, processes divide the tokens."""
     shard_weights: bool = False
-    """Under torchrun: each process holds only its share of the weights."""
+    """Keep only a share of the weights in each process."""
 
     def run(self) -> int:
         if not self._is_distributed or int(os.environ["RANK"]) == 0:
@@ -87,35 +98,34 @@ class Generate(SamplingFlags):
         return pipeline_class(mode).from_pretrained(model, parallel=parallel, **self.given_options())
 
     def _generate(self, elsewhere: Path | None = None) -> int:
-        with self.naming_flags():
-            replay = self._replay()
-            arguments = typed = self._arguments()
-            mode = replay.mode if replay else self._mode_for(typed)
-            if replay:
-                arguments = self._with_saved(replay, typed)
-            output = (self.output or Path("output").with_suffix(suffixes_of(mode)[0])).expanduser()
-            self._check(mode, arguments, output)
-            count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
-            arguments |= {count_name: self.count, **self._judging(output)}
-            if mode != "action" or "domain_name" in arguments:  # A policy checkpoint has a domain of its own.
-                is_video_file = mode != "image" and not _is_json(output)
-                resolve(request_class(mode), arguments | {"save_to": output} if is_video_file else arguments)
-            if step_cache := self.step_cache():
-                arguments["step_cache"] = step_cache
-            if step_cache and mode == "world":
-                raise ArgumentError(TAKES_NO_STEP_CACHE)
+        replay = self._replay()
+        arguments = typed = self._arguments()
+        mode = replay.mode if replay else self._mode_for(typed)
+        if replay:
+            arguments = self._with_saved(replay, typed)
+        output = (self.output or Path("output").with_suffix(suffixes_of(mode)[0])).expanduser()
+        self._check(mode, arguments, output)
+        count_name = "num_images_per_prompt" if mode == "image" else "num_videos_per_prompt"
+        arguments |= {count_name: self.count, **self._judging(output)}
+        if mode != "action" or "domain_name" in arguments:  # A policy checkpoint has a domain of its own.
+            is_video_file = mode != "image" and not _is_json(output)
+            resolve(request_class(mode), arguments | {"save_to": output} if is_video_file else arguments)
+        if step_cache := checked_cache(self.cache):
+            arguments["step_cache"] = step_cache
+        if step_cache and mode == "world":
+            raise ArgumentError(TAKES_NO_STEP_CACHE)
 
-            if self.judge not in (None, REASONER):  # It loads first, so that the model is fitted to what is left.
-                arguments["judge"] = self._load_judge()
-            pipeline = self._load(self.model_name(), mode, arguments)
-            if self.judge == REASONER:
-                arguments["judge"] = self._load_judge(pipeline)
-            if replay:
-                replay.check_weights(pipeline)
-                replay.restore_scheduler(pipeline)
-            if replay and not self.lora:
-                replay.restore_adapters(pipeline)
-            result, paths = self._render(pipeline, mode, arguments, elsewhere / output.name if elsewhere else output)
+        if self.judge not in (None, REASONER):  # It loads first, so that the model is fitted to what is left.
+            arguments["judge"] = self._load_judge()
+        pipeline = self._load(self.model_name(), mode, arguments)
+        if self.judge == REASONER:
+            arguments["judge"] = self._load_judge(pipeline)
+        if replay:
+            replay.check_weights(pipeline)
+            replay.restore_scheduler(pipeline)
+        if replay and not self.lora:
+            replay.restore_adapters(pipeline)
+        result, paths = self._render(pipeline, mode, arguments, elsewhere / output.name if elsewhere else output)
         for caption in result.captions or ():
             print(f"Caption: {caption}")
         for index, (path, seed) in enumerate(zip(paths, result.seeds, strict=True)):

@@ -4,7 +4,7 @@ import platform
 import re
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -19,20 +19,29 @@ if TYPE_CHECKING:
 
 @dataclass
 class Info:
-    """Show the device, the versions and which kernels are in use; or for a MODEL, its memory and commands that fit."""
+    """Describe this machine, or show how a model fits into memory.
+
+    Without a MODEL, it shows the device, the versions and the kernels in use. With one, it shows the memory that the
+    model needs, the size of its download, and commands that fit.
+    """
+
+    GROUPS = {"Model": "model revision", "Machine": "device memory", "Size": "width height frames"}
+    EXAMPLES = ("omni info", "omni info nvidia/Cosmos3-Nano --memory 12GiB")
 
     model: tyro.conf.Positional[str | None] = None
-    """A Hub id or a folder. Only its configs are fetched."""
+    """The model, as a Hub id or a folder. Only its configs are downloaded."""
     revision: str | None = None
-    """A branch, tag or commit of a model on the Hub, such as fp8."""
+    """The branch, tag or commit of a model on the Hub, such as fp8."""
     width: int | None = None
+    """Plan for this width in pixels. Default: the model's own."""
     height: int | None = None
+    """Plan for this height in pixels. Default: the model's own."""
     frames: int | None = None
-    """With this, only a video of so many frames is shown, or for 1 an image."""
+    """Plan only for a video of this many frames, or with 1 only for an image."""
     device: str | None = None
-    """Such as cpu, cuda, cuda:1 or mps. A GPU if there is one, and with --memory also if there is none."""
-    memory: str | None = None
-    """Suggest commands that fit in this much, such as 12GiB. What is free here if left out."""
+    """The device, such as cpu, cuda, cuda:1 or mps. Default: a GPU if there is one, or if --memory is given."""
+    memory: Annotated[str | None, tyro.conf.arg(metavar="SIZE")] = None
+    """Suggest commands that fit in this much memory, such as 12GiB. Default: what is free on this machine."""
 
     def run(self) -> int:
         sizes = {"width": self.width, "height": self.height, "num_frames": self.frames}

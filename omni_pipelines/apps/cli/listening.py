@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 
@@ -16,14 +16,14 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
 @dataclass(kw_only=True)
 class Listening(LoadingFlags):
-    host: str = "127.0.0.1"
-    """The address to listen on. Only this machine can reach the default."""
+    host: Annotated[str, tyro.conf.arg(metavar="ADDRESS")] = "127.0.0.1"
+    """The address to listen on, such as 0.0.0.0 to let other machines connect."""
     no_auth: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Open up to other machines without a key or password, because your own gateway checks who gets in."""
+    """Let other machines connect without a key or password, because your own gateway authenticates them."""
     allow_host: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """The name under which a reverse proxy serves this, such as cosmos.example.com. May be repeated."""
+    """Accept requests that a reverse proxy passes on under this name, such as cosmos.example.com."""
     allow_origin: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """A site whose pages may send requests (CORS), such as http://localhost:3000. May be repeated."""
+    """Let the pages of this site send requests (CORS), such as http://localhost:3000."""
 
     def prepare(self, port: int | None, log_level: LogLevel) -> Sites:
         """Checks the port and the sites, and silences warnings if the log is to hold only errors."""

@@ -14,15 +14,20 @@ from omni_pipelines.dialects.cells import weighted_source
 from omni_pipelines.spec.limits import parse_bytes
 from omni_pipelines.spec.quantization import Quantize
 
+LOADING_GROUPS = {
+    "Model": "model revision device dtype lora safety_checker",
+    "Memory and speed": "memory low_memory quantize compile cuda_graphs attention_backend",
+}
+
 
 @dataclass(kw_only=True)
 class Placement:
     device: str | None = None
-    """Such as cpu, cuda, cuda:1 or mps. A GPU if there is one."""
+    """The device to run on, such as cpu, cuda, cuda:1 or mps. Default: a GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """The checkpoint's own if left out, or bfloat16 where float32 would not fit."""
+    """The weights' dtype. Default: the checkpoint's own, or bfloat16 if float32 would not fit."""
     revision: str | None = None
-    """A branch, tag or commit of a model on the Hub, such as fp8."""
+    """The branch, tag or commit of a model on the Hub, such as fp8."""
 
     def given_options(self) -> dict[str, Any]:
         """The `from_pretrained` options that the user gave, which hold on any machine."""
@@ -47,8 +52,9 @@ class Placement:
 
 @dataclass(kw_only=True)
 class MemoryFlags(Placement):
-    memory: str | None = None
-    """The most to use on the device, such as 12GiB. What is free if left out. Weights that do not fit are streamed."""
+    memory: Annotated[str | None, tyro.conf.arg(metavar="SIZE")] = None
+    """Use at most this much of the device's memory, such as 12GiB, and stream the weights that do not fit.
+    Default: all that is free."""
 
     def auto_options(self, device: str | None) -> dict[str, Any]:
         """`given_options` for `device_map="auto"`. Without a device, the machine that loads the model chooses one."""
@@ -75,22 +81,23 @@ class MemoryFlags(Placement):
 @dataclass(kw_only=True)
 class LoadingFlags(MemoryFlags):
     model: Annotated[str | None, tyro.conf.arg(aliases=["-m"])] = None
-    """A Hub id, a folder, or mini (the default): a miniature that knows only coloured solids on a table."""
+    """The model, as a Hub id such as nvidia/Cosmos3-Edge or a folder. Default: mini, a built-in miniature that draws
+    only coloured solids on a table."""
     safety_checker: bool = True
     """Use NVIDIA's guardrail if the checkpoint asks for it."""
 
     low_memory: bool = False
-    """Stream the text tower, for half the memory. It comes on by itself where the model would not fit otherwise."""
+    """Stream the text model's weights from disk, which halves the memory. This happens anyway if they do not fit."""
     quantize: Quantize | None = None
-    """Store the weights in 8 bits, which changes the image a little. The dynamic kinds multiply in 8 bits too."""
-    lora: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """An adapter's file, folder or Hub id, perhaps with its weight, as in style.safetensors=0.8. May be repeated."""
+    """Store the weights in 8 bits, which changes results a little. The dynamic kinds also run the matmuls in 8 bits."""
+    lora: Annotated[tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="SOURCE[=WEIGHT]")] = ()
+    """Apply the LoRA in this file, folder or Hub repository, as in style.safetensors=0.8."""
     compile: bool = False
-    """Compile the step, and on a GPU replay it as a graph. It pays over many images."""
+    """Compile the denoising step, and on a GPU replay it as a CUDA graph. It pays off over many images."""
     cuda_graphs: bool = False
-    """On a GPU, replay the step and the upsampler as graphs, without compiling. Images and short videos gain."""
+    """Replay the denoising step and the upsampler as CUDA graphs, without compiling. Images and short videos gain."""
     attention_backend: str | None = None
-    """One of diffusers' names, such as flash or sage. The fastest exact backend if left out."""
+    """The attention backend, by its name in diffusers, such as flash or sage. Default: the fastest exact one."""
 
     def model_name(self) -> str:
         name = self.model or "mini"
@@ -101,10 +108,13 @@ class LoadingFlags(MemoryFlags):
         return name
 
     def given_options(self) -> dict[str, Any]:
+        adapters = dict(map(weighted_source, self.lora))
+        if len(adapters) < len(self.lora):
+            raise ValueError("--lora names an adapter twice.")
         own = {
             "low_memory": self.low_memory,
             "quantize": self.quantize,
-            "lora": dict(map(weighted_source, self.lora)),
+            "lora": adapters,
             "compile": self.compile,
             "cuda_graphs": self.cuda_graphs,
             "attention_backend": self.attention_backend,

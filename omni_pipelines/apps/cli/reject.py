@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
@@ -10,10 +11,17 @@ import omni_pipelines
 
 @dataclass
 class Reject:
-    """Move a batch's samples to its rejected/ folder. The batch's next run replaces them, with new seeds."""
+    """Reject samples of a batch by hand.
 
-    files: tyro.conf.Positional[tuple[Path, ...]]
-    """Images or videos that `omni batch` wrote. Its contact sheet writes this command for the ones that you tick."""
+    They move to the batch's rejected/ folder, and its next run replaces them with new seeds. The batch's index.html
+    writes this command for the samples that you tick.
+    """
+
+    GROUPS = {"Samples": "files"}
+    EXAMPLES = ("omni reject renders/cube-1.png renders/cube-3.png",)
+
+    files: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="FILES ...")]
+    """The images or videos to reject, which `omni batch` wrote."""
 
     def run(self) -> int:
         if not self.files:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from omni_pipelines import Cosmos3Pipeline, saved_scheduler, step_cache_settings
+from omni_pipelines.apps.cli.flags import as_flag
 from omni_pipelines.apps.cli.nearby import candidates
 from omni_pipelines.apps.cli.placement import LoadingFlags
 from omni_pipelines.apps.records import is_recorded_input, unrepeatable
@@ -63,8 +64,8 @@ class Replay:
             if arguments.get(name) is not None and name not in typed:
                 arguments[name] = self._find_input(name, arguments[name])
                 if arguments[name] is None:
-                    flag = (SETTINGS[name].short_name or name).replace("_", "-")
-                    self._missing.append(f"--{flag} {_shown(self.settings[name])}")
+                    flag = as_flag(SETTINGS[name].short_name or name)
+                    self._missing.append(f"{flag} {_shown(self.settings[name])}")
         mask = arguments.get("mask_image")
         if mask and "mask_image" not in typed and mask_has_changed_meaning(self.record, mask):
             self._differences.append(

@@ -1,39 +1,40 @@
 """The flags that `omni generate` and `omni batch` share."""
 
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import tyro
 
 from omni_pipelines.apps.cli.placement import LoadingFlags
-from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, given_settings, naming_flags
+from omni_pipelines.apps.cli.setting_flags import SettingFlags, given_settings
 from omni_pipelines.media.text_files import read_prompt_file
-
-# The flag that stands for each of the pipelines' arguments.
-_FLAG_OF = {name: flag for flag, name in SETTING_OF.items()}
-_FLAG_OF |= dict.fromkeys(("num_images_per_prompt", "num_videos_per_prompt"), "count")
 
 
 @dataclass(kw_only=True)
-class CallFlags:
+class SamplingFlags(SettingFlags, LoadingFlags):
     negative_prompt: str | None = None
-    """What guidance steers away from, in place of the recipe's or the checkpoint's own."""
+    """What guidance steers away from, in place of the recipe's or the checkpoint's own negative prompt."""
     negative_prompt_file: Path | None = None
     """Read the negative prompt from this file."""
     count: int = 1
-    """Samples for each prompt."""
+    """The number of samples for each prompt."""
     upsample: bool = False
-    """Have the model's reasoner expand the prompt into a caption first."""
-    upsampler: str | None = None
-    """A language model to do that instead."""
+    """Expand the prompt into a detailed JSON caption first, with the checkpoint's own language model."""
+    upsampler: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    """Expand the prompt with this language model instead."""
     cache: str | None = None
-    """Skip steps: seacache, a file from `omni tune-cache`, or none."""
+    """Trade a little quality for speed with a step cache: seacache, a file from `omni tune-cache`, or none."""
     metadata: bool = True
-    """Keep the prompt and settings inside the file."""
+    """Store the prompt and the settings inside each file."""
 
+    judge: str | None = None
+    """Score each sample with a vision LLM or SigLIP (a Hub id or a folder), reasoner (the checkpoint's own language
+    model), motion, mini-judge, or your own module:function."""
+    ask: Annotated[tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="QUESTION")] = ()
+    """What an LLM judge is asked: adherence, physics, or your own yes-or-no or 1-to-5 question. It may contain
+    {prompt}, and in a batch a job's labels."""
 
-@dataclass(kw_only=True)
-class SamplingFlags(CallFlags, SettingFlags, LoadingFlags):
     def arguments(self) -> dict[str, Any]:
         """The flags that were given, under the pipelines' names."""
         arguments = given_settings(self)
@@ -46,13 +47,12 @@ class SamplingFlags(CallFlags, SettingFlags, LoadingFlags):
             arguments["negative_prompt"] = negative
         return arguments
 
-    def step_cache(self) -> str | None:
-        if self.cache not in (None, "none", "seacache") and not Path(str(self.cache)).expanduser().is_file():
-            raise FileNotFoundError(f"--cache should be seacache or a file, or none (got {self.cache!r}).")
-        return None if self.cache == "none" else self.cache
 
-    def naming_flags(self) -> AbstractContextManager[None]:
-        return naming_flags({field.name: field.name for field in fields(self) if field.name != "prompt"} | _FLAG_OF)
+def checked_cache(cache: str | None) -> str | None:
+    """The value of --cache as the pipelines take it. A mistyped one is refused before the model loads."""
+    if cache not in (None, "none", "seacache") and not Path(str(cache)).expanduser().is_file():
+        raise FileNotFoundError(f"--cache should be seacache or a file, or none (got {cache!r}).")
+    return None if cache == "none" else cache
 
 
 def text_or_file(text_name: str, text: str | None, file_name: str, path: Path | None) -> Any:

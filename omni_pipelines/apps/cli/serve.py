@@ -6,16 +6,18 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import tyro
 
 import omni_pipelines
+from omni_pipelines.apps.cli.flags import as_flag
 from omni_pipelines.apps.cli.listening import Listening, LogLevel
-from omni_pipelines.apps.cli.placement import Placement
+from omni_pipelines.apps.cli.placement import LOADING_GROUPS, Placement
+from omni_pipelines.apps.cli.sampling import checked_cache
 from omni_pipelines.apps.pipelines import TAKES_NO_STEP_CACHE, is_world_model
 from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.extras import require
@@ -33,25 +35,43 @@ class _Loaded(NamedTuple):
 
 @dataclass
 class Serve(Listening):
-    """Serve images, videos, chat, robot actions or worlds over HTTP. --model may also be a language model alone."""
+    """Serve images, videos, chat, robot actions and worlds over an OpenAI-compatible API.
+
+    --model may also be a language model, which is then served alone. Only this machine can reach the server, unless you
+    pass --host. It needs the extra `serve`.
+    """
+
+    GROUPS = {
+        "Server": "port llm served_model_name cache grace_seconds log_level",
+        "Access": "host api_key no_auth allow_host allow_origin allowed_local_media_path allow_urls",
+        **LOADING_GROUPS,
+        "Limits": " ".join(limit.name for limit in fields(ServerLimits)),
+    }
+    EXAMPLES = (
+        "omni serve",
+        "omni serve -m HuggingFaceTB/SmolLM2-135M-Instruct",
+        "omni serve -m nvidia/Cosmos3-Nano --host 0.0.0.0 --api-key YOUR_KEY",
+    )
 
     port: int = 8000
+    """The port to listen on."""
     api_key: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """Every route but health then needs a key. May be repeated: each key sees only its own jobs. The variable
-    OMNI_API_KEY, with spaces between keys, keeps them out of the list of processes."""
-    llm: str | None = None
-    """A language model for the text routes, in place of the model's own reasoner."""
+    """Require this key on every route but the health checks. Each key sees only its own jobs. Set OMNI_API_KEY instead,
+    with spaces between keys, to keep them out of the process list."""
+    llm: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    """Answer the text routes with this language model, in place of the checkpoint's own."""
     served_model_name: str | None = None
+    """The model's id in the API. Default: the name that it was loaded by."""
     allowed_local_media_path: Path | None = None
-    """The folder under which requests may name files."""
+    """Let requests name input files under this folder."""
     allow_urls: bool = False
     """Download the inputs that requests name by an http or https URL."""
     cache: str | None = None
-    """Skip steps in every request: seacache, or a file from `omni tune-cache`."""
+    """Use this step cache for every request: seacache, or a file from `omni tune-cache`."""
     grace_seconds: float = 20
-    """For which running requests may go on after SIGTERM."""
+    """How long running requests may continue after SIGTERM."""
     log_level: LogLevel = "info"
-    """info has a line for each request. No level logs prompts or keys."""
+    """How much to log. info and debug log each request, and no level logs prompts or keys."""
     limits: tyro.conf.OmitArgPrefixes[ServerLimits] = field(default_factory=ServerLimits)
 
     def run(self) -> int:
@@ -62,6 +82,7 @@ class Serve(Listening):
             raise ValueError(f"--grace-seconds should be 0 or more (got {self.grace_seconds}).")
         if self.allowed_local_media_path and not self.allowed_local_media_path.expanduser().is_dir():
             raise ValueError(f"--allowed-local-media-path: there is no folder {self.allowed_local_media_path}.")
+        self.cache = checked_cache(self.cache)
         running = require("omni_pipelines.apps.server.running", "serve")
         build_app = omni_pipelines.build_app
 
@@ -80,7 +101,8 @@ class Serve(Listening):
             )
             if app.state.service.why_no_llm:
                 print("omni:", app.state.service.why_no_llm, file=sys.stderr)
-            print(f"Serving on http://{self.host}:{self.port}, with the API's description at /docs", flush=True)
+            host = f"[{self.host.strip('[]')}]" if ":" in self.host else self.host
+            print(f"Serving on http://{host}:{self.port}, with the API's description at /docs", flush=True)
             running.Server(app, self.grace_seconds, self.log_level).run([listener])
         return 0
 
@@ -124,7 +146,7 @@ class Serve(Listening):
             return self._load_cosmos3(model)
         for flag in ("llm", "cache", "lora", "memory", "low_memory", "attention_backend"):
             if getattr(self, flag):
-                raise ValueError(f"--{flag.replace('_', '-')} goes with Cosmos3, and {model} is a language model.")
+                raise ValueError(f"{as_flag(flag)} goes with Cosmos3, and {model} is a language model.")
         return _Loaded(None, self._load_llm(model, self.revision, self.quantize), self.limits)
 
     def _load_cosmos3(self, model: str) -> _Loaded:

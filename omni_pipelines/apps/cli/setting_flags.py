@@ -1,18 +1,23 @@
 """A flag for each setting that the requests declare."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import field, make_dataclass
 from typing import Annotated, Any, get_args, get_origin
 
 import tyro
 
-from omni_pipelines.spec.errors import Message
+from omni_pipelines.apps.cli.flags import as_flag, flags_of
 from omni_pipelines.spec.modes import MODES, SETTINGS
 
 # The setting that each flag stands for.
 SETTING_OF = {
     setting.short_name or name: name for name, setting in SETTINGS.items() if setting.form and setting.has_flag
+}
+_COUNTS = ("num_images_per_prompt", "num_videos_per_prompt")
+_METAVARS = {
+    "control": "NAME[=VIDEO]",
+    "control_weight": "NAME=WEIGHT",
+    "guidance_interval": "LOW HIGH",
+    "control_guidance_interval": "LOW HIGH",
 }
 
 
@@ -31,20 +36,25 @@ def _flag_field(flag: str, name: str) -> tuple[str, Any, Any]:
         kind, default = tyro.conf.FlagCreatePairsOff[bool], False
     else:
         kind, default = setting.form | None, None
-    return flag, Annotated[kind, tyro.conf.arg(help=setting.help)], field(default=default)
+    return flag, Annotated[kind, tyro.conf.arg(help=setting.help, metavar=_METAVARS.get(flag))], field(default=default)
 
 
-def flags_first_used_by(mode: str) -> Any:
-    """A dataclass of the flags that no earlier one of the `MODES` has."""
-    own = [(flag, name) for flag, name in SETTING_OF.items() if _first_mode_with(name) == mode]
-    fields = [_flag_field(*pair) for pair in own]
-    return make_dataclass(f"{mode.title()}Flags", fields, kw_only=True)
+def _flags_of_mode(mode: str) -> str:
+    return " ".join(flag for flag, name in SETTING_OF.items() if name in MODES[mode].settings())
 
 
-def _first_mode_with(name: str) -> str:
-    return next(mode for mode, request in MODES.items() if name in request.settings())
-
-
+# The help lists a flag only once, so each mode's heading gets those that no earlier heading has.
+SETTING_GROUPS = {
+    "Size": "width height resolution aspect_ratio frames fps",
+    "Input files": "image mask video strength last_image audio",
+    "Prompt processing": "negative_prompt negative_prompt_file upsample upsampler upsample_seed use_system_prompt "
+    "add_resolution_template add_duration_template add_negative_template",
+    "Sampling": f"count {_flags_of_mode('image')} cache",
+    "Video": _flags_of_mode("video"),
+    "Transfer": _flags_of_mode("transfer"),
+    "Actions": _flags_of_mode("action"),
+    "World models": _flags_of_mode("world"),
+}
 SettingFlags: Any = make_dataclass("SettingFlags", [_flag_field(*pair) for pair in SETTING_OF.items()], kw_only=True)
 
 
@@ -64,21 +74,11 @@ def given_settings(flags: Any) -> dict[str, Any]:
     return given
 
 
-def as_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-@contextmanager
-def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
-    """Words an error with the flags that the user typed. `flags` has each argument's flag, as a field's name."""
-    try:
-        yield
-    except (ValueError, OSError, FloatingPointError) as error:
-        # An `ArgumentError` is a message, and an error of a built-in class may hold one.
-        message = next((part for part in (error, *error.args) if isinstance(part, Message)), None)
-        if message is None:
-            raise
-        raise ValueError(message.render({name: as_flag(flag) for name, flag in flags.items()})) from error
+def flag_names(command: type) -> dict[str, str]:
+    """The command's flag for each argument that an error may name."""
+    names = {flag.field: flag.names[0] for flag in flags_of(command) if flag.names}
+    renamed = {name: flag for flag, name in SETTING_OF.items()} | dict.fromkeys(_COUNTS, "count")
+    return names | {name: names[flag] for name, flag in renamed.items() if flag in names}
 
 
 def _pairs(flag: str, items: tuple[str, ...], value_type: type) -> dict[str, Any]:

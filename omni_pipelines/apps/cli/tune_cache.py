@@ -1,15 +1,15 @@
 """`omni tune-cache`: searches for a step cache's settings, or fits a step plan, on the user's prompts."""
 
 import shutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import tyro
 
 import omni_pipelines
-from omni_pipelines.apps.cli.placement import MemoryFlags
-from omni_pipelines.apps.cli.setting_flags import SETTING_OF, SettingFlags, given_settings, naming_flags
+from omni_pipelines.apps.cli.placement import LOADING_GROUPS, MemoryFlags
+from omni_pipelines.apps.cli.setting_flags import SETTING_GROUPS, SettingFlags, given_settings
 from omni_pipelines.apps.pipelines import pipeline_class
 from omni_pipelines.media.files import file_digest, require_writable
 from omni_pipelines.media.public_names import source_name
@@ -24,27 +24,42 @@ _USUAL_PSNR = 30.0
 
 @dataclass(kw_only=True)
 class TuneCache(SettingFlags, MemoryFlags):
-    """Find which of a step plan, SeaCache, cache-dit and fewer steps takes the fewest passes for your prompts.
+    """Find the fastest step plan or step cache that keeps the quality of your prompts.
 
-    Half of the prompts fit and rank the settings, and the other half check the best. If it is stopped, the same command
-    goes on from there. The flags of `omni generate` describe the calls to tune for.
+    It compares a step plan, SeaCache, cache-dit and simply fewer steps by their forward passes. Half of the prompts fit
+    and rank the candidates, and the other half check the winner. The flags for settings describe the calls to tune for,
+    as in `omni generate`. If it is stopped, the same command resumes. It needs the extra `tune`.
     """
 
-    prompts: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Two or more, like the ones that you will render. A step plan wants about 24 for images, and 6 for videos."""
+    GROUPS = {
+        "Prompts and output": "prompts prompt_files output",
+        "Goal": "method min_psnr min_ssim passes",
+        **LOADING_GROUPS,
+        **SETTING_GROUPS,
+    }
+    EXAMPLES = (
+        'omni tune-cache "a red cube" "a blue cone" "a green sphere" "a yellow cone"',
+        "omni tune-cache --prompt-files captions/*.json --method plan --passes 20",
+    )
+
+    prompts: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="PROMPTS ...")] = ()
+    """Two or more prompts like those that you will render. A step plan needs about 24 for images, or 6 for videos."""
     prompt_files: tuple[Path, ...] = ()
-    """More prompts: a text or JSON file for each."""
+    """Read more prompts from these text or JSON files, one from each."""
     output: Annotated[Path, tyro.conf.arg(aliases=["-o"])] = Path("tuned")
-    """A folder for cache.json, plot.png and sheet.png."""
+    """The folder for cache.json, plot.png and sheet.png."""
     model: Annotated[str, tyro.conf.arg(aliases=["-m"])] = "mini"
+    """The model to tune for, as a Hub id or a folder."""
     method: Method | None = None
-    """Try this one alone. If left out, they all compete."""
+    """Try only this method. Default: all of them."""
     min_psnr: float | None = None
-    """In dB, for the worst prompt, against the exact result. 30 if left out."""
+    """The PSNR in dB that the worst prompt has to reach against the exact result. Default: 30."""
     min_ssim: float = 0.0
+    """The SSIM that the worst prompt has to reach too."""
     passes: int | None = None
-    """In place of --min-psnr: find the best quality in so many forward passes. A guided step takes two."""
+    """In place of --min-psnr, find the best quality within this many forward passes. A guided step takes two."""
     negative_prompt: str | None = None
+    """What guidance steers away from, in place of the recipe's or the checkpoint's own negative prompt."""
 
     def run(self) -> int:
         prompts = [*self.prompts, *map(read_prompt_file, self.prompt_files)]
@@ -59,13 +74,11 @@ class TuneCache(SettingFlags, MemoryFlags):
 
         usual_psnr = _USUAL_PSNR if self.passes is None else 0.0
         goal = search.Goal(usual_psnr if self.min_psnr is None else self.min_psnr, self.min_ssim, self.passes)
-        flags = {field.name: field.name for field in fields(self)} | {name: flag for flag, name in SETTING_OF.items()}
-        with naming_flags(flags):
-            pipeline, arguments = self._load(prompts)
-            plan = pipeline.plan(prompts[0], **arguments)
-            store = stores.Store(self.output, _work(pipeline, prompts, arguments))
-            methods = self._methods(plan.request.num_inference_steps, search.candidates.has_cache_dit())
-            tuning = search.tune(pipeline, prompts, arguments, goal, methods, store, print)
+        pipeline, arguments = self._load(prompts)
+        plan = pipeline.plan(prompts[0], **arguments)
+        store = stores.Store(self.output, _work(pipeline, prompts, arguments))
+        methods = self._methods(plan.request.num_inference_steps, search.candidates.has_cache_dit())
+        tuning = search.tune(pipeline, prompts, arguments, goal, methods, store, print)
 
         size = f"{plan.workload.width}×{plan.workload.height}" + f"×{plan.total_frames}" * (plan.total_frames > 1)
         title = f"{source_name(self.model)}, {size}, {plan.steps // plan.chunks} steps"

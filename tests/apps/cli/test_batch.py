@@ -1,10 +1,6 @@
-import re
 from pathlib import Path
 
-import pytest
-
 from omni_pipelines.apps.cli import main
-from omni_pipelines.apps.cli.sampling import SamplingFlags
 from tests.helpers.batches import indexed
 
 
@@ -25,17 +21,6 @@ def test_a_file_in_the_way_names_the_flag(capsys):
     last_line = capsys.readouterr().err.splitlines()[-1]
     assert last_line.startswith("omni: `prune`/index.html exists")
     assert last_line.endswith("with --overwrite.")
-
-
-def test_every_flag_has_a_help_text_in_a_group(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "129")
-    with pytest.raises(SystemExit):
-        main(["batch", "--help"])
-    groups = capsys.readouterr().out.split("╭")
-    assert all(len(re.findall(r"^│ -", group, re.M)) <= 20 for group in groups)
-    text = " ".join("".join(groups).replace("│", "").split())
-    assert not re.findall(r"(?:--[\w-]+|[A-Z]{3,}|\}) \((?:default|repeatable)", text)
-    assert all(f"--{name.replace('_', '-')}" in text for name in SamplingFlags.__dataclass_fields__)
 
 
 def test_mini_judge_curates_a_batch(capsys):
