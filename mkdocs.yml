@@ -62,6 +62,17 @@ nav:
       - reference/commands.md
       - reference/routes.md
       - reference/limits.md
+  - Formats and rules:
+      - reference/recipes.md
+      - reference/diffusers.md
+      - reference/actions.md
+      - reference/media.md
+      - reference/step-caches.md
+      - reference/checkpoints.md
+      - reference/jobs.md
+      - reference/folders.md
+      - reference/text.md
+      - reference/http.md
       - reference/jobs.md
       - reference/folders.md
       - reference/checkpoints.md
