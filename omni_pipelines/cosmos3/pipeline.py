@@ -136,6 +136,7 @@ class Cosmos3Pipeline(PipelineComponents):
         safety_check: bool = True,
     ) -> T:
         """Runs a mode's `generate`. The weights cannot change until that has returned."""
+        Engine.of(self.transformer).require_outside_step()
         if plan.request.judge is not None:
             return render_judged(partial(self._generate, generate, on_start=on_start, safety_check=safety_check), plan)
         if getattr(plan.request, "save_to", None) is not None:
@@ -249,6 +250,8 @@ class ModePipeline(Cosmos3Pipeline):
         """
         if self.transformer.ranks is not None:
             raise ArgumentError("`submit` does not go with `parallel`, whose processes make one call at a time.")
+        engine = Engine.of(self.transformer)
+        engine.require_outside_step()
         is_planned = len(args) == 1 and isinstance(args[0], Plan)
         if is_planned and (kwargs or not isinstance(args[0].request, self._request_class)):
             raise ValueError(f"A plan goes alone, and has to come from a {type(self).__name__}.")
@@ -256,7 +259,7 @@ class ModePipeline(Cosmos3Pipeline):
 
         future = CallFuture(plan, partial(self._generate, self._mode().generate), self.execution_device)
         tokens = math.inf if self.is_offloaded else plan.tokens  # An offload serves one call at a time.
-        CallQueue.of(Engine.of(self.transformer)).add(future, tokens)
+        CallQueue.of(engine).add(future, tokens)
         return future
 
     def sweep(self, prompt: Any, **arguments: Any) -> SweepOutput:

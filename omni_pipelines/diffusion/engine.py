@@ -101,6 +101,9 @@ class Engine:
         """No forward pass runs during the block."""
         return self._lock.paused()
 
+    def require_outside_step(self) -> None:
+        self._lock.require_outside_step()
+
     def _queue(self, *states: DenoiseState) -> None:
         with self._lock.mutex:
             for state in states:

@@ -264,7 +264,8 @@ def test_a_callback_may_wait_for_calls_that_were_queued_before_it(adapted):
     assert_differs(draw(adapted), before)
 
 
-def test_calls_with_callbacks_do_not_let_each_other_overtake_a_change_for_ever():
+def test_calls_with_callbacks_do_not_let_each_other_overtake_a_change_for_ever(monkeypatch):
+    monkeypatch.setattr("omni_models.runtime.weights_lock._LONG_CALLBACK_SECONDS", 600)
     lock, order = WeightsLock(), []
     has_overtaken, may_call_back = threading.Event(), threading.Event()
 
@@ -293,3 +294,32 @@ def test_calls_with_callbacks_do_not_let_each_other_overtake_a_change_for_ever()
         wait_until(lambda: len(lock._released._waiters) == 2)
         may_call_back.set()
     assert order == ["change", "later call"]
+
+
+def test_a_callback_of_a_call_that_overtook_a_change_may_wait_for_an_earlier_call(monkeypatch):
+    monkeypatch.setattr("omni_models.runtime.weights_lock._LONG_CALLBACK_SECONDS", 0.05)
+    lock, has_overtaken, has_run = WeightsLock(), threading.Event(), threading.Event()
+
+    def change():
+        with lock.changing():
+            return has_run.is_set()
+
+    def overtake():
+        with lock.using(has_callback=True):
+            has_overtaken.set()
+            wait_until(lambda: len(lock._users) == 1 and len(lock._released._waiters) == 2)
+            with lock.calling_back():
+                has_run.wait(20)
+
+    def awaited():
+        with lock.using(has_callback=True):
+            has_run.set()
+
+    with ThreadPoolExecutor(3) as pool:
+        with lock.using(has_callback=True), lock.calling_back():
+            changed = pool.submit(change)
+            wait_until(lambda: lock._changers)
+            pool.submit(overtake)
+            assert has_overtaken.wait(60)
+        pool.submit(awaited)
+    assert changed.result()

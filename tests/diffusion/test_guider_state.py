@@ -168,6 +168,19 @@ def test_a_failure_in_a_shared_pass_does_not_advance_a_guider_twice(pipe):
         assert_close(future.result().images, expected)
 
 
+@pytest.mark.parametrize("method", ["__call__", "submit"])
+def test_a_guider_that_calls_the_pipeline_gets_an_error_and_does_not_hang(ours, method):
+    pipe = ours("nano")
+
+    def calling(cond, uncond, step):
+        getattr(pipe, method)("a cone", **SMALL)
+        return cond
+
+    with pytest.raises(RuntimeError, match="inside one of its own steps"):
+        pipe.submit("a cube", guider=calling, **SMALL).result(60)
+    assert pipe("a cube", **SMALL).stats.steps == 5
+
+
 def test_the_pipelines_guider_is_the_default_of_its_calls(pipe):
     plain, guided = pipe("a", **SMALL).images, pipe("a", **SMALL, guider=MOMENTUM())
     assert_differs(guided.images, plain)

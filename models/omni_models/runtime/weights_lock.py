@@ -11,6 +11,8 @@ import torch
 
 from omni_models.runtime.mapped_files import MappedFiles
 
+_LONG_CALLBACK_SECONDS = 5.0
+
 
 class WeightsLock:
     """A readers-writer lock. A waiting change goes before new calls, or a busy model would never let it through.
@@ -96,18 +98,22 @@ class WeightsLock:
         """While every running call is in a callback, which may be waiting for the new call, that call goes first.
 
         Calls with callbacks could let each other in for ever. So one that has overtaken the change lets in another
-        only if that began during its current callback.
+        only if that began during its current callback, or if the callback takes so long that it is probably waiting.
         """
-        at_arrival = self._callbacks.copy()
+        may_await_it = self._callbacks.copy()
 
         def may_be_awaited() -> bool:
             running = self._callbacks.copy()
             users = set(self._users.copy().values())
             one_predates_the_change = bool(users - set(self._overtakers.copy().values()))
-            causes = running.keys() if one_predates_the_change or not has_callback else running.keys() & at_arrival
+            causes = running.keys() if one_predates_the_change or not has_callback else running.keys() & may_await_it
             return bool(causes) and users <= set(running.values())
 
-        self._released.wait_for(lambda: not self._changers or may_be_awaited())
+        while True:
+            at_start = self._callbacks.copy()
+            if self._released.wait_for(lambda: not self._changers or may_be_awaited(), _LONG_CALLBACK_SECONDS):
+                return
+            may_await_it = at_start
 
     def _require_unchanged_files(self) -> None:
         for files in self.mapped_files:
