@@ -1,3 +1,4 @@
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -106,7 +107,7 @@ def test_seacache_in_transfer_with_branches_out_of_step(ours, stock):
     assert actual.stats.passes_skipped == theirs.count(0) > 0 and {1, 2} <= set(mine)
 
 
-def test_inverse_dynamics_has_no_picture_to_watch_and_runs_in_full(ours):
+def test_inverse_dynamics_has_no_image_to_watch_and_runs_in_full(ours):
     pipe = ours("nano", Cosmos3OmniPipeline)
     with cached(pipe.transformer, SeaCacheConfig(threshold=9)) as computed:
         pipe("a", action=condition("inverse_dynamics"), num_inference_steps=5, output_type="latent")
@@ -203,6 +204,13 @@ def test_cache_dits_own_entry_gives_the_numbers_of_its_own_patched_forward(pipe,
 def test_cache_dit_still_adapts_diffusers_own_class(stock):
     adapter = cache_dit.caching.block_adapters.BlockAdapterRegister.get_adapter(stock("nano"), skip_post_init=True)
     assert adapter.blocks is stock("nano").transformer.layers
+
+
+@pytest.mark.parametrize("name", ["dbcache", "taylorseer"])
+def test_a_call_with_cache_dit_logs_nothing(pipe, name, monkeypatch):
+    pipe.enable_cache(*CACHES[name]())
+    monkeypatch.setattr(cache_dit.logger._default_handler, "stream", printed := io.StringIO())
+    assert draw(pipe).stats.steps == 20 and printed.getvalue() == ""
 
 
 def test_cache_dit_can_keep_the_branches_apart(pipe):

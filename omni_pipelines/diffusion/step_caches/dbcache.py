@@ -5,6 +5,7 @@ call gets a context and a wrapper of its own around the shared layers, and the t
 """
 
 import copy
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -32,6 +33,10 @@ _NAME = "gen_layers"
 _PATTERN = ForwardPattern.Pattern_3  # hidden states in, hidden states out
 # Use the class's `forward`, because the one that `cache_dit.enable_cache` puts on the instance is not thread-safe.
 _forward = apply_forward_hook(Cosmos3VFMTransformer.forward)
+# cache-dit announces each wrapper that it builds, which here is one for every sample of every call.
+_ANNOUNCEMENTS = ("Match Blocks: ", f"Skipped Forward Pattern Check: {_PATTERN}")
+_BLOCKS_LOGGER = logging.getLogger("cache_dit.caching.cache_blocks.pattern_base")
+_BLOCKS_LOGGER.addFilter(lambda record: not record.getMessage().startswith(_ANNOUNCEMENTS))
 
 
 class _AcrossRanks(nn.Module):
