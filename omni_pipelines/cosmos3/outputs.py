@@ -46,8 +46,7 @@ def common_fields(request: Request, context: CallContext) -> dict[str, Any]:
 class _Output(BaseOutput):
     def select(self, index: int) -> Self:
         """The output of one sample of the batch."""
-        fields = {name: self[name][index : index + 1] for name in _PER_SAMPLE_FIELDS if name in self}
-        return replace(self, **fields)
+        return self.take([index])
 
     def take(self, indexes: list[int]) -> Self:
         """The output of these samples, in this order. It holds no memory of the others."""

@@ -29,7 +29,10 @@ from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.limits import require_within
 from omni_pipelines.spec.values import Prompt
 
-_NOT_FOR_FITTING = ("step_cache", "guider", "generator", "latents", "cancel", "callback_on_step_end", "save_to")
+_NOT_FOR_FITTING = (
+    *("step_cache", "guider", "judge", "generator", "latents"),
+    *("cancel", "callback_on_step_end", "save_to"),
+)
 
 
 class _ExactRun(TypedDict):

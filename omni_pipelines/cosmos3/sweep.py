@@ -12,12 +12,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any, get_origin
 
-import torch
 from PIL import Image
 
-from omni_models.runtime.ranks import Ranks
 from omni_pipelines.cosmos3.outputs import ImageOutput, VideoOutput
 from omni_pipelines.cosmos3.plan import Plan
+from omni_pipelines.diffusion.noise import random_seed
 from omni_pipelines.media.file_kinds import is_image
 from omni_pipelines.media.files import Destination
 from omni_pipelines.media.grid import labelled_grid
@@ -82,7 +81,7 @@ class SweepOutput:
 def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
     axes, fixed = _split(arguments)
     if "seed" not in axes and fixed.get("seed") is None and "latents" not in arguments:
-        fixed["seed"] = _random_seed(pipeline.transformer.ranks)  # Settings can be compared only on the same noise.
+        fixed["seed"] = random_seed(pipeline.transformer.ranks)  # Settings can be compared only on the same noise.
     calls = [fixed | dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     plans = [pipeline.plan(**call) for call in calls]  # A fault in any shows before the first runs.
     require_within("call_pixels", sum(plan.output_pixels for plan in plans), "The sweep")
@@ -95,11 +94,6 @@ def run_sweep(pipeline: Any, arguments: Mapping[str, Any]) -> SweepOutput:
             outputs.append(output)
             progress.update()
     return SweepOutput(axes, outputs)
-
-
-def _random_seed(ranks: Ranks | None) -> int:
-    seed = int(torch.randint(2**31, ()))
-    return seed if ranks is None else int(ranks.broadcast([seed])[0])
 
 
 def _outputs(pipeline: Any, plans: list[Plan[Any]]) -> Generator[Any, None, None]:

@@ -40,12 +40,14 @@ def checked_latents(given: Tensor, shape: Sequence[int], name: str) -> Tensor:
     return given
 
 
+def random_seed(ranks: Ranks | None) -> int:
+    """The processes of a parallel call all get the same one."""
+    seed = int(torch.randint(2**31, ()))
+    return seed if ranks is None else int(ranks.broadcast([seed])[0])
+
+
 def _seeds_of(request: Request, ranks: Ranks | None) -> list[int]:
     if isinstance(request.seed, list):
         return request.seed
-    first = request.seed
-    if first is None:
-        first = int(torch.randint(2**31, ()))
-        if ranks is not None:
-            first = int(ranks.broadcast([first])[0])
+    first = random_seed(ranks) if request.seed is None else request.seed
     return list(range(first, first + request.batch))

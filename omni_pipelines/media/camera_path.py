@@ -47,7 +47,7 @@ class CameraPath:
             turn: In degrees to the left.
         """
         move = _Move.check({"frames": frames, "forward": forward, "left": left, "up": up, "turn": turn})
-        require_within("clip_frames", move.frames, "The move")
+        require_within("world_frames", move.frames, "The move")
         step = move.pose_after_one_frame()
 
         rows = torch.zeros(move.frames, _ROW_WIDTH)

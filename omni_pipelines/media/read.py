@@ -28,6 +28,11 @@ def read_image(source: Any, name: str = "image") -> Tensor:
     return on_white(read_image_with_alpha(source, name))
 
 
+def read_images(value: Any, name: str = "image") -> list[Tensor]:
+    """Each image of an argument that may hold one or several, or be left out."""
+    return [] if value is None else [read_image(source, name) for source in parsed(name, images_in, value)]
+
+
 def read_image_with_alpha(source: Any, name: str) -> Tensor:
     """Like `read_image`, but a source that has alpha keeps it, as a fourth channel."""
     if is_path(source):

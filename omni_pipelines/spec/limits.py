@@ -29,9 +29,9 @@ LIMITS = {
         "Frames that are denoised at once. Each chunk of a transfer counts separately.",
     ),
     "clip_frames": Limit(
-        "frames in an extended video",
+        "frames",
         100_000,
-        "Frames in an extended video. Audio is decoded only as far as the video goes.",
+        "Frames in an extended video or a transfer. Audio is decoded only as far as the video goes.",
     ),
     "world_frames": Limit("frames in a world", 100_000, "Frames in a world or a rollout, and so its rows of actions."),
     "window_frames": Limit(
@@ -45,7 +45,7 @@ LIMITS = {
     "call_pixels": Limit(
         "pixels in all the frames of a call",
         2**32,
-        "Pixels in all frames of a call, a sweep or its grid. A world model's MP4 is exempt, because it is streamed.",
+        "Pixels in all frames of a call, a sweep or its grid. A chunked video that is streamed to an MP4 is exempt.",
     ),
     "input_pixels": Limit(
         "pixels in an input image", 2**27, "Pixels in an input image, mask or frame, as its header states them."

@@ -27,6 +27,13 @@ def tier_size(tier: int, height: float, width: float, *, with_two_by_three: bool
     return min(sizes, key=lambda size: abs(size[0] / size[1] - height / width))
 
 
+def shrunk_to_fit(size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
+    """As in training, an input is scaled down until it fits on the canvas, but never up."""
+    height, width = size
+    scale = min(canvas[0] / height, canvas[1] / width, 1.0)
+    return max(1, int(scale * height + 0.5)), max(1, int(scale * width + 0.5))
+
+
 def usual_tier(checkpoint: Checkpoint, *, is_video: bool) -> int:
     return 720 if checkpoint.family == "base" else _largest_tier(checkpoint.family, is_video)
 

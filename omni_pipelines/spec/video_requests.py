@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from omni_pipelines.spec.arguments import Count, Index, Real
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import check_video_format, holds_audio
 from omni_pipelines.spec.inputs import audios_in, recorded, videos_in
 from omni_pipelines.spec.limits import require_within
@@ -90,6 +90,11 @@ class FramesRequest(Request):
             if self.output_type != "pil":
                 raise ArgumentError("With `save_to` the frames go to the file, so leave `output_type` out")
         return self
+
+    def require_room_for_result(self, pixels: int) -> None:
+        """For a video that is made in chunks. Only an MP4 is written as its frames come, and so may be any size."""
+        if self.save_to is None or self.save_to.suffix.lower() != ".mp4":
+            require_within("call_pixels", pixels, Message("Without an .mp4 as `save_to`, the result"))
 
     @property
     def model_fps(self) -> float:

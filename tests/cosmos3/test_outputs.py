@@ -83,6 +83,9 @@ def test_a_notebook_shows_images_and_keeps_prompts_as_text(pipe):
 
 def test_a_selected_sample_keeps_its_own_settings(ours):
     batch = ours("nano")(**SMALL | {"prompt": ["a", "b"]})
+    assert batch.select(-1).seeds == batch.seeds[-1:]
+    with pytest.raises(IndexError):
+        batch.select(len(batch.seeds))
     second = batch.select(1)
     assert second.images.equal(batch.images[1:])
     assert (second.seeds, second.settings[0]["prompt"]) == ([1], "b")

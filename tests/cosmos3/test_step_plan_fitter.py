@@ -89,6 +89,7 @@ def test_what_cannot_be_planned_is_refused(pipe, ours):
         ({"prompts": ["a"] * 257}, "OMNI_MAX_PLAN_PROMPTS"),
         ({"prompts": ["a"], "num_inference_steps": 129}, "OMNI_MAX_PLAN_STEPS"),
         ({"prompts": ["a"], "step_cache": "seacache"}, "`step_cache` does not go"),
+        ({"prompts": ["a"], "judge": lambda images, prompts: [1.0]}, "`judge` does not go"),
     ]:
         with pytest.raises(ValueError, match=fault):
             StepPlanFitter(pipe, **arguments)

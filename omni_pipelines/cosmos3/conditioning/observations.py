@@ -14,7 +14,7 @@ from omni_pipelines.media.read import read_image
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.action_request import ActionRequest
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.tiers import tier_size
+from omni_pipelines.spec.tiers import shrunk_to_fit, tier_size
 from omni_pipelines.spec.values import broadcast
 
 _THREE_CAMERA_SIZE = (540, 640)
@@ -52,9 +52,7 @@ def observation_sizes(request: ActionRequest, checkpoint: Checkpoint, videos: li
         raise ValueError(f"The images or videos of one batch should have one size (got {sorted(sizes)}).")
     height, width = sizes.pop()
     canvas = tier_size(request.resolution_tier, height, width, with_two_by_three=request.rules.has_two_by_three)
-    scale = min(canvas[0] / height, canvas[1] / width, 1.0)
-    content = (max(1, int(scale * height + 0.5)), max(1, int(scale * width + 0.5)))
-    return ObservationSizes((height, width), content, canvas)
+    return ObservationSizes((height, width), shrunk_to_fit((height, width), canvas), canvas)
 
 
 def encode_observations(

@@ -76,8 +76,7 @@ def render_extended(plan: VideoPlan, context: CallContext) -> Rendered:
     done = total - (request.extend_by or 0)
     with context.timed("prepare"):
         require_audio(request, context)
-        if request.save_to is None:
-            require_within("call_pixels", plan.output_pixels, Message("Without `save_to`, the result"))
+        request.require_room_for_result(plan.output_pixels)
         audio = _AudioTrack(request, context, done, total)
         branches = prompt_branches(request, context.tokenizer, request.prompt_metadata(length), segments=())
 

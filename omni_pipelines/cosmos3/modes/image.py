@@ -21,11 +21,9 @@ from omni_pipelines.diffusion.segment_state import Source
 from omni_pipelines.media.fit import fit
 from omni_pipelines.media.followed import FollowedInputs
 from omni_pipelines.media.pixels import to_output
-from omni_pipelines.media.read import read_image
+from omni_pipelines.media.read import read_images
 from omni_pipelines.media.video_reader import FramesInMemory
-from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.inputs import images_in
 from omni_pipelines.spec.judges import JudgeFunction
 from omni_pipelines.spec.prompts import PromptMetadata
 from omni_pipelines.spec.requests import ImageRequest, OutputType
@@ -115,7 +113,8 @@ class Cosmos3ImagePipeline(ModePipeline):
             lora: For this call alone: a weight for each loaded adapter that is to be active. `{}` turns all off.
             session: Every call reuses cached text K/V. A name also keeps it from eviction, and keeps the RoPE tables.
             cache_salt: Calls with different salts share no cached text K/V.
-            step_cache: For this call alone: what `enable_cache` takes, an output's `.cache`, or False for none.
+            step_cache: For this call alone: what `enable_cache` takes, a step plan, an output's `.cache`, or False
+                for none.
             use_system_prompt: Put Cosmos3's system prompt first.
             add_resolution_template: State the size in the prompt, as in training. On unless the checkpoint says not.
             add_negative_template: False keeps such sentences off the negative prompt.
@@ -142,8 +141,7 @@ class ImagePlan(Plan[ImageRequest]):
 
 def plan_image(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ImagePlan:
     # The images are read before `resolve`, because the size follows them.
-    sources = [] if arguments.get("image") is None else parsed("image", images_in, arguments["image"])
-    images = [read_image(source) for source in sources]
+    images = read_images(arguments.get("image"))
     followed = FollowedInputs([FramesInMemory([image]) for image in images], "image") if images else None
 
     request = resolve(ImageRequest, arguments, checkpoint, followed)

@@ -28,9 +28,10 @@ from omni_pipelines.media.read import read_video
 from omni_pipelines.media.video_reader import VideoReader
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
-from omni_pipelines.spec.errors import ArgumentError
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.judges import JudgeFunction
+from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.requests import OutputType
 from omni_pipelines.spec.resolve import resolve
 from omni_pipelines.spec.tiers import warn_if_untrained
@@ -180,10 +181,12 @@ def _require_one_rate(controls: Mapping[str, VideoReader]) -> None:
 
 
 def _total_frames(request: TransferRequest, controls: Mapping[str, VideoReader]) -> int:
-    most = request.num_frames
+    most = limit("clip_frames") + 1
+    most = min(most, request.num_frames or request.max_frames or most)
     if request.max_frames:
-        most = next(iter(controls.values())).length(at_most=request.max_frames)
+        most = next(iter(controls.values())).length(at_most=most)
     lengths = {name: video.length(at_most=most) for name, video in controls.items()}
+    require_within("clip_frames", max(lengths.values()), Message("A video in `controls`"))
     total = min(lengths.values())
     if total != max(lengths.values()):
         argument = "max_frames" if request.max_frames else "num_frames"
@@ -235,6 +238,7 @@ def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
     request = plan.request
     total, length, overlap = plan.total_frames, plan.workload.frames, plan.overlap
     with context.timed("prepare"):
+        request.require_room_for_result(plan.output_pixels)
         control_frames = [_control_frames(request, name, video, total) for name, video in plan.controls.items()]
         control_chunks = [_overlapping_chunks(frames, length, overlap) for frames in control_frames]
         first_pixels = _first_pixels(request, plan.source, length)

@@ -149,6 +149,8 @@ class Cosmos3VideoPipeline(ModePipeline):
             chunk_frames: The most frames to denoise at once. If left out, the model's usual length.
             enable_sound: Make audio for the new frames. If left out, on if both the video and the model have audio.
         """
+        if "extend_by" in arguments:
+            raise ArgumentError("`extend` takes the number of new frames as `num_frames`, not `extend_by`.")
         if num_frames is None:
             length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
             overlap = max(arguments.get("condition_frame_indexes_vision") or [1]) * self.checkpoint.temporal_stride + 1

@@ -13,15 +13,14 @@ from omni_pipelines.cosmos3.plan import Plan, Workload
 from omni_pipelines.cosmos3.worlds.actions import Actions, WorldActionSpace
 from omni_pipelines.media.fit import as_vae_input, fit, interpolated
 from omni_pipelines.media.followed import FollowedInputs
-from omni_pipelines.media.read import read_image, read_video
+from omni_pipelines.media.read import read_images, read_video
 from omni_pipelines.media.video_reader import FramesInMemory, VideoReader
 from omni_pipelines.spec.arguments import parsed
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.errors import ArgumentError, Message
-from omni_pipelines.spec.inputs import images_in
 from omni_pipelines.spec.limits import limit, require_within
 from omni_pipelines.spec.resolve import resolve
-from omni_pipelines.spec.tiers import tier_size, warn_if_untrained
+from omni_pipelines.spec.tiers import shrunk_to_fit, tier_size, warn_if_untrained
 from omni_pipelines.spec.video_requests import control_sources
 from omni_pipelines.spec.world_model import WorldModel
 from omni_pipelines.spec.world_request import WorldRequest
@@ -79,7 +78,7 @@ def plan_start(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> WorldPla
     """The plan of a world's first frame."""
     # The inputs are opened before `resolve`, because the frame rate and the shape follow them.
     control = _open_control(arguments.get("controls"))
-    images = [read_image(source) for source in _image_sources(arguments.get("image"))]
+    images = read_images(arguments.get("image"))
     inputs = [control] if control else [FramesInMemory([image]) for image in images]
     followed = FollowedInputs(inputs, "controls" if control else "image") if inputs else None
     request = resolve(WorldRequest, arguments, checkpoint, followed)
@@ -130,9 +129,7 @@ def plan_world(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> WorldPla
         raise ArgumentError("`num_frames` is {}, but `{}` end after {} frames.", total, name, available)
 
     plan.require_length(total)
-    if request.save_to is None or request.save_to.suffix.lower() != ".mp4":  # Only an MP4 is written as frames come.
-        subject = Message("A rollout without an .mp4 as `save_to`")
-        require_within("call_pixels", request.batch * total * math.prod(plan.size), subject)
+    request.require_room_for_result(request.batch * total * math.prod(plan.size))
     chunks = math.ceil((total - 1) / plan.frames_per_step)
     if request.window_frames is None:
         workload = workload._replace(stored_frames=workload.stored_frames * (1 + chunks))
@@ -148,10 +145,6 @@ def _actions_of(request: WorldRequest, checkpoint: Checkpoint) -> list[Actions]:
             raise ArgumentError("A list as `domain_name` needs `actions`, with a row for each name.")
         rows = space.still(request.domain_name, normalized=request.normalized)[None]
     return space.read(rows, request.domain_name, normalized=request.normalized, prompts=len(request.prompt))
-
-
-def _image_sources(value: Any) -> list[Any]:
-    return [] if value is None else parsed("image", images_in, value)
 
 
 def _open_control(value: Any) -> VideoReader | None:
@@ -182,8 +175,7 @@ def _as_trained(
 ) -> tuple[tuple[int, int], list[Tensor]]:
     """Images shrink to fit the tier's canvas, but never grow. Returns the video's size, and each padded canvas."""
     canvas = tier_size(_TIER, *size)
-    scale = min(canvas[0] / size[0], canvas[1] / size[1], 1.0)
-    content = (max(1, int(scale * size[0] + 0.5)), max(1, int(scale * size[1] + 0.5)))
+    content = shrunk_to_fit(size, canvas)
     canvases = []
     for image in images:
         pixels = as_vae_input([image])[0]

@@ -150,6 +150,8 @@ def test_bad_combinations_are_named(videos, arguments, named):
 
 
 def test_extend_names_its_own_arguments(videos):
+    with pytest.raises(ValueError, match="as `num_frames`, not `extend_by`"):
+        videos.extend(smooth_frames(5), "a", extend_by=4)
     with pytest.raises(ValueError, match="`chunk_frames` should be at least 9"):
         videos.extend(FRAMES, "a", num_frames=4, chunk_frames=5, **QUICK)
     with pytest.raises(ValueError, match="With `num_frames`, the video has 1,000,007 frames"):

@@ -221,3 +221,17 @@ def test_the_caption_rounds_the_rate_and_may_leave_the_controls_unnamed(ours):
 def test_no_blur_makes_the_source_its_own_control(transfer):
     derived = transfer(controls="blur", video=DEPTH[:5], blur_strength="none")
     assert torch.equal(derived.frames, transfer(controls={"blur": DEPTH[:5]}).frames)
+
+
+def test_the_whole_video_counts_against_the_limits_unless_it_is_streamed(transfer, monkeypatch, tmp_path):
+    monkeypatch.setenv("OMNI_MAX_CALL_PIXELS", str(8 * 48 * 80))
+    call = partial(transfer, controls={"depth": DEPTH[:9]}, output_type="pil", num_inference_steps=1)
+    for target in (None, tmp_path / "a.gif"):
+        with pytest.raises(ValueError, match="OMNI_MAX_CALL_PIXELS"):
+            call(save_to=target)
+    assert call(save_to=tmp_path / "a.mp4").frames[0].exists()
+
+    monkeypatch.setenv("OMNI_MAX_CLIP_FRAMES", "8")
+    with pytest.raises(ValueError, match="OMNI_MAX_CLIP_FRAMES"):
+        call(save_to=tmp_path / "b.mp4")
+    assert len(call(max_frames=5).frames[0]) == 5
