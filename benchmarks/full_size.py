@@ -78,24 +78,41 @@ def warm_row(name: str, folder: Path, repeats: int) -> None:
         sys.exit("The outputs differ.")
 
 
+def _run_within(folder: Path, budget: str) -> tuple[str, float, float]:
+    pipeline = load_ours(folder, torch.bfloat16, device_map="auto", max_memory={"cpu": budget})
+    _, seconds = timed(lambda: our_call(pipeline, replace(COLD, decoded=True))(seed=0).images)
+    return str(pipeline.placement), seconds, resident_mib("VmHWM") / 1024
+
+
+def budget_row(folder: Path, budget: str) -> None:
+    """A new process loads the model with `device_map="auto"`, and draws and decodes one image."""
+    way, seconds, peak = _apart(_run_within, folder, budget)
+    print(f"within {budget}, {way}: {seconds:.1f} s, peak {peak:.2f} GiB")
+
+
 def main(
-    row: tyro.conf.Positional[Literal["edge", "edge-warm", "nano"]],
+    row: tyro.conf.Positional[Literal["edge", "edge-warm", "nano", "nano-auto"]],
     repeats: int | None = None,
     tokenizer: str = TOKENIZER,
+    memory: str = "10GiB",
 ) -> None:
     """Time a short prompt at 256x256 in bfloat16. Use an otherwise idle machine.
 
     Args:
         row: `edge` and `nano` are two steps from a cold start. `edge-warm` is ten steps after a warm-up.
+            `nano-auto` is `nano` with a decode, within `memory`.
         repeats: Timed calls of each side. The default is one for a cold row and three for the warm one.
         tokenizer: A Hub id, or a folder for a machine with no network.
+        memory: The budget of `nano-auto`.
     """
     print(describe_machine(), flush=True)
-    config = configs.NANO if row == "nano" else configs.EDGE
+    config = configs.NANO if row.startswith("nano") else configs.EDGE
     with TemporaryDirectory() as folder:
         _apart(write_checkpoint, Path(folder), config, configs.VAE, tokenizer)
         if row == "edge-warm":
             warm_row(row, Path(folder), repeats or 3)
+        elif row == "nano-auto":
+            budget_row(Path(folder), memory)
         else:
             cold_row(row, Path(folder), repeats or 1)
 

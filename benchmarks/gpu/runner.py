@@ -13,7 +13,7 @@ from typing import Any
 import tyro
 
 FORMAT_VERSION = 1
-# The seconds after which a stage is stopped. Without a checkpoint, four runs of nine minutes always cover them.
+# The seconds after which a stage is stopped. Without a checkpoint, five runs of nine minutes always cover them.
 LIMITS = {
     "machine": 60,
     "kernel-checks": 180,
@@ -29,6 +29,7 @@ LIMITS = {
     "text": 100,
     "compile": 180,
     "loading": 60,
+    "small-cards": 500,
     "step-plan": 300,  # only with a checkpoint
 }
 _DRY_LIMIT = 1800  # Triton's interpreter is slow.

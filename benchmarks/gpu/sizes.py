@@ -20,6 +20,7 @@ class Size:
     new_tokens: int
     product_side: int  # of the matrices that show the floor's rate
     loaded_bytes: int
+    free_on_small_cards: tuple[int, int]  # bytes, for an image and for a video
     mini_options: tuple[str, ...]
     plan_prompts: int  # Three of five are fitted on.
     plan_call: dict[str, Any]
@@ -53,6 +54,7 @@ SIZES = {
         new_tokens=128,
         product_side=8192,
         loaded_bytes=2**31,
+        free_on_small_cards=(15 * 2**29, 23 * 2**29),  # 8 and 12 GiB, less half of one for CUDA itself
         mini_options=("--height", "128", "--width", "128"),
         plan_prompts=20,
         plan_call={"height": 480, "width": 832},
@@ -66,6 +68,7 @@ SIZES = {
         new_tokens=3,
         product_side=64,
         loaded_bytes=2**10,
+        free_on_small_cards=(2**25, 2**25),
         mini_options=("--height", "16", "--width", "16", "--steps", "2", "--repeats", "1", "--prompt", "a cube"),
         plan_prompts=3,
         plan_call={"height": 16, "width": 16, "num_inference_steps": 2},

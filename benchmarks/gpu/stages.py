@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import checks, kernels, long_video, nano, quantized, step_plan
+from benchmarks.gpu import checks, kernels, long_video, nano, quantized, small_cards, step_plan
 from benchmarks.gpu.sizes import SIZES, Finding, Findings, Size
 
 STAGES: dict[str, Callable[[Size], Findings]] = {
@@ -35,6 +35,7 @@ STAGES: dict[str, Callable[[Size], Findings]] = {
     "text": nano.text,
     "compile": partial(nano.rows, nano.COMPILED),
     "loading": nano.loading,
+    "small-cards": small_cards.rows,
 }
 
 

@@ -128,9 +128,9 @@ class DemandModel:
         if is_emulated(self.vae_dtype, self.device):
             itemsize, copy = _FLOAT32, _FLOAT32 * self.vae_values
         size = (self.vae_config, workload.height, workload.width)
-        frames = max(workload.frames, 2) if workload.stored_frames else workload.frames
+        frames = workload.frames
 
-        whole = wan_memory.decode_bytes(*size, frames, itemsize)
+        whole = wan_memory.decode_bytes(*size, frames, itemsize, goes_on=workload.stored_frames > 0)
         tiled = wan_memory.tiled_decode_bytes(*size, frames, itemsize)
         if frames == 1:  # Images share a pass, and are gathered on the device.
             pixels = workload.height * workload.width

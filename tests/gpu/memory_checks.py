@@ -214,9 +214,10 @@ def test_a_call_that_cannot_fit_is_refused_before_any_work(deep):
     [
         {"num_frames": 513, "output_type": "latent"},
         {"num_frames": 13, "height": 256, "width": 256},
+        {"num_frames": 13},
         {"num_frames": 13, "height": 256, "width": 256, "video": smooth_frames(13, 256, 256)},
     ],
-    ids=["steps", "decode", "encode"],
+    ids=["steps", "decode", "decode in one pass", "encode"],
 )
 def test_the_estimate_holds_where_activations_outweigh_the_weights(deep, changes, monkeypatch, record_property):
     from tests.pretend_cuda.operators import counting_only

@@ -89,8 +89,12 @@ def test_without_a_gpu_it_stops_at_once_and_says_why(output, monkeypatch):
 
 @pytest.mark.skipif(not (find_spec("triton") and shutil.which("g++")), reason="Pretend CUDA needs Triton and g++.")
 def test_the_timing_stages_run_dry(output):
-    assert run(("kernel-timings", "clips", "text", "step-plan"), output=output, dry=True, checkpoint="mini") == 0
+    assert (
+        run(("kernel-timings", "clips", "text", "small-cards", "step-plan"), output=output, dry=True, checkpoint="mini")
+        == 0
+    )
     assert stages_in(output)["step-plan"]["findings"][-1]["quality"].startswith("3.0 passes")
+    assert "streaming" in stages_in(output)["small-cards"]["findings"][1]["way"]
     clip = stages_in(output)["clips"]["findings"][1]
     assert clip["times faster"] > 0
     assert float(clip["relative L2"]) < 0.05

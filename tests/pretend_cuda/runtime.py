@@ -86,6 +86,10 @@ def _reset_peak(device=None):
     _card(device).peak = _card(device).allocated
 
 
+def _set_memory_fraction(fraction, device=None):
+    _card(device).total = int(fraction * memory.Card.total)
+
+
 def _set_sync_debug_mode(mode):
     streams.LOG.waiting_is_an_error = mode == "error"
 
@@ -111,6 +115,7 @@ _ANSWERS = {
     "reset_peak_memory_stats": _reset_peak,
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    "set_per_process_memory_fraction": _set_memory_fraction,
     "empty_cache": lambda: None,
     "Stream": streams.Stream,
     "stream": streams.use_stream,

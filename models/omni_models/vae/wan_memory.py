@@ -31,8 +31,14 @@ class _Stage(NamedTuple):
         """An upsampler has 16 taps, as four phases."""
         return (27 * self.convolved + 16 * bool(self.upsampled_frames) * self.width) * self.width
 
+    def starting_a_video(self, steps: int) -> "_Stage":
+        """For a pass of so many latent frames, whose first gives a single frame."""
+        frames, upsampled = (count and count - count // steps + 1 for count in (self.frames, self.upsampled_frames))
+        return self._replace(frames=frames, upsampled_frames=upsampled)
+
     def activations(self, *, has_history: bool) -> int:
-        window = self.frames + 4 if has_history else 0  # two earlier frames, and their replacements
+        # A convolution's window has two earlier frames, and their replacements. A video's start is joined from parts.
+        window = self.frames + 4 if has_history else self.frames * (self.frames > 1)
         first_block = (self.frames + window) * self.inputs + self.frames * self.width
         later_block = (3 * self.frames + window) * self.width
         upsampler = (self.frames + 13 * self.upsampled_frames) * self.width
@@ -48,15 +54,20 @@ def steps_per_pass(config: Mapping[str, Any], pixels: int) -> int:
     return images_per_pass(pixels * config["scale_factor_temporal"])
 
 
-def decode_bytes(config: Mapping[str, Any], height: int, width: int, frames: int, itemsize: int) -> int:
-    """The working memory for one video, or for one image in a pass."""
+def decode_bytes(
+    config: Mapping[str, Any], height: int, width: int, frames: int, itemsize: int, *, goes_on: bool = False
+) -> int:
+    """The working memory for one video, or for one image in a pass. With `goes_on`, more frames come later."""
     stride = config["scale_factor_spatial"]
     areas = [height * width // stride**2 * 4**level for level in range(len(config["dim_mult"]))]
     steps = min(steps_per_pass(config, height * width), _latent_frames(config, frames))
-    stages = _decoder_stages(config, areas[0], areas, steps, is_video=frames > 1)
-    working = _pass_bytes(stages, itemsize, is_video=frames > 1)
+    has_history = goes_on or steps < _latent_frames(config, frames)
+    stages = _decoder_stages(config, areas[0], areas, steps, is_video=goes_on or frames > 1)
+    if not has_history:
+        stages = [stage.starting_a_video(steps) for stage in stages]
+    working = _pass_bytes(stages, itemsize, has_history=has_history)
     output = stages[-1].frames * height * width * _OUTPUT_BYTES
-    return working + output if frames > 1 else max(working, output)  # A video's last chunk is still on its way.
+    return working + output if has_history else max(working, output)  # The pass before is still on its way out.
 
 
 def tiled_decode_bytes(config: Mapping[str, Any], height: int, width: int, frames: int, itemsize: int) -> int:
@@ -66,7 +77,7 @@ def tiled_decode_bytes(config: Mapping[str, Any], height: int, width: int, frame
     areas = [math.prod(sides) for sides in zip(rows, columns, strict=True)]
     whole, *tiled = _decoder_stages(config, latent_area, areas, 1, is_video=frames > 1)
     features = _latent_frames(config, frames) * latent_area * whole.width * itemsize
-    passes = [_pass_bytes(stages, itemsize, is_video=frames > 1) for stages in ([whole], tiled)]
+    passes = [_pass_bytes(stages, itemsize, has_history=frames > 1) for stages in ([whole], tiled)]
     output = min(frames, 2) * height * width * _OUTPUT_BYTES  # A frame comes from the host while the last one leaves.
     return max(features + max(passes), output)
 
@@ -83,7 +94,7 @@ def encode_bytes(config: Mapping[str, Any], height: int, width: int, frames: int
         stages.append(_Stage(area // 4**level, count, widths[level], widths[level + 1], config["num_res_blocks"]))
         count = math.ceil(count / 2) if halves else count
     stages.append(stages[-1]._replace(inputs=widths[-1], blocks=3))  # the middle block and the last convolution
-    return pixels + _pass_bytes(stages, itemsize, is_video=frames > 1)
+    return pixels + _pass_bytes(stages, itemsize, has_history=frames > 1)
 
 
 def _decoder_stages(
@@ -104,9 +115,9 @@ def _decoder_stages(
     return stages
 
 
-def _pass_bytes(stages: Sequence[_Stage], itemsize: int, *, is_video: bool) -> int:
-    values = max(stage.activations(has_history=is_video) for stage in stages)
-    if is_video:  # Each convolution keeps two frames, and on a GPU its weight in a second layout.
+def _pass_bytes(stages: Sequence[_Stage], itemsize: int, *, has_history: bool) -> int:
+    values = max(stage.activations(has_history=has_history) for stage in stages)
+    if has_history:  # Each convolution keeps two frames, and on a GPU its weight in a second layout.
         values += sum(2 * stage.area * stage.convolved + stage.weights for stage in stages)
     else:
         values += 32 * max(stage.width for stage in stages) ** 2  # One weight is laid out at a time.
