@@ -87,6 +87,7 @@ def demand_model_of(pipeline: Any) -> DemandModel:
         is_quantized=bool(transformer.quantization) or has_quantized_files,
         has_adapters=bool(adapter_names(transformer)),
         is_compiled=transformer.compiled is not None,
+        has_fixed_buffers=transformer.graph_runner is not None,
     )
 
 
@@ -301,7 +302,7 @@ class AutoPlacement:
     def _measure(self, pipeline: Any) -> tuple[Weights, DemandModel]:
         transformer, sound = pipeline.transformer, pipeline.sound_tokenizer
         others = [pipeline.vae, None if _is_deferred(sound) else sound, pipeline.safety_checker]
-        state = (transformer.weights_lock.changes, id(transformer.compiled), *map(id, others))
+        state = (transformer.weights_lock.changes, id(transformer.graph_runner), *map(id, others))
         if self._measured is None or self._measured[0] != state:
             unstreamable: tuple[str, ...] = ()
             if transformer.quantization and transformer.device.type != "cuda":  # They would wait in the same memory.

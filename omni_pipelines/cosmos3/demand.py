@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from omni_kernels import is_emulated
-from omni_kernels.attention import CHECKED_ATTENTION_TOKENS
+from omni_kernels.attention import CHECKED_ATTENTION_TOKENS, DENSE_MIN_TOKENS
 from omni_kernels.dispatch import CHECKED_TOKENS
 from omni_models.cosmos3.checkpoint import TEXT_PARTS
 from omni_models.cosmos3.config import Cosmos3Config
+from omni_models.cosmos3.graph_runner import TEXT_STEP
 from omni_models.layers.decoder import mlp_tokens
 from omni_models.vae import wan_memory
 from omni_pipelines.cosmos3.plan import Workload
@@ -70,7 +71,7 @@ class Demand(NamedTuple):
     step: int = 0
     decode: int = 0
     tiled_decode: int = 0
-    lasting: int = 0  # on top of each, and after the call: cached text, and the sound tokenizer
+    lasting: int = 0  # on top of each, and after the call: cached text, graphs and the sound tokenizer
     spare: int = 0  # Later calls may cache this much more text. Weights leave it free, so that they need not move then.
 
     def most(self, *, tiled: bool) -> int:
@@ -93,6 +94,7 @@ class DemandModel:
     is_quantized: bool = False
     has_adapters: bool = False
     is_compiled: bool = False
+    has_fixed_buffers: bool = False  # for `compile` or CUDA graphs
 
     def demand(self, workload: Workload, cached_text: int, max_cached_text: int) -> Demand:
         """`cached_text` is the size of the store of text K/V before the call."""
@@ -111,13 +113,14 @@ class DemandModel:
             for nbytes in (coding.decode, coding.tiled_decode)
         )
         cached = min(2 * (cached_text + own_text), max_cached_text)  # The store's pool grows ahead of its pages.
+        lasting = cached + self._buffer_bytes(workload) + (self.unloaded_sound_bytes if workload.audio_seconds else 0)
         demand = Demand(
             encode=coding.encode + 3 * latents,
             prefill=prefill + 3 * latents,
             step=step,
             decode=decode,
             tiled_decode=tiled_decode,
-            lasting=cached + (self.unloaded_sound_bytes if workload.audio_seconds else 0),
+            lasting=lasting,
             spare=max_cached_text - cached,
         )
         return self._of_a_world(workload, demand) if workload.stored_frames else demand
@@ -140,7 +143,10 @@ class DemandModel:
             tiled = max(tiled + gathered, 3 * gathered)
         encode = 0
         if workload.encoded_frames:
-            encode = copy + wan_memory.encode_bytes(*size, workload.encoded_frames, itemsize)
+            height, width = workload.encoded_size or (workload.height, workload.width)
+            encode = copy + wan_memory.encode_bytes(self.vae_config, height, width, workload.encoded_frames, itemsize)
+        if not workload.is_decoded:
+            return Demand(encode=encode)
         return Demand(encode=encode, decode=copy + whole, tiled_decode=copy + min(whole, tiled))
 
     def _of_a_world(self, workload: Workload, demand: Demand) -> Demand:
@@ -171,6 +177,14 @@ class DemandModel:
         if workload.vision_segments > 2:  # Weighted controls attend once for each, and sum the results.
             per_token += 2 * self.spec.num_attention_heads * self.spec.head_dim * _FLOAT32
         return self._tokens(workload) * per_token + _SOLVER_TENSORS * self._latent_bytes(workload)
+
+    def _buffer_bytes(self, workload: Workload) -> int:
+        """The fixed copy of the text K/V. Short rows are replayed as a graph, which keeps its activations."""
+        if not self.has_fixed_buffers:
+            return 0
+        row_tokens = workload._replace(samples=1, branches=1).tokens(self.checkpoint)
+        graph = self._layer_bytes(self._tokens(workload)) if row_tokens < DENSE_MIN_TOKENS else 0
+        return (workload.text_tokens + TEXT_STEP) * self._kv_bytes() + graph
 
     def _layer_bytes(self, tokens: int) -> int:
         """The activations in a decoder layer, with the stack's input."""

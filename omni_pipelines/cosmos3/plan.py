@@ -30,8 +30,10 @@ class Workload(NamedTuple):
     has_uncontrolled_branch: bool = False  # Control guidance needs one more, which has the target alone.
     stored_frames: int = 0  # the latent frames whose K/V each sample of a world model keeps
     text_tokens: int = _TEXT_TOKENS  # of all distinct prompts and negative prompts
+    encoded_size: tuple[int, int] | None = None  # the height and width of inputs that are padded for the VAE
     # `Plan.completed` fills these in.
     encoded_frames: int = 0  # of the longest input that goes through the VAE
+    is_decoded: bool = True
     audio_seconds: float = 0
     tensor_pixels: int = 0  # of a result that stays on the device
     has_step_cache: bool = False
@@ -104,6 +106,7 @@ class Plan(Generic[R]):
         stays_on_device = request.output_type == "pt" and not has("save_to")
         workload = workload._replace(
             encoded_frames=workload.frames if has("video", "controls", "last_image") else int(has("image")),
+            is_decoded=request.output_type != "latent",
             audio_seconds=workload.frames / fps if fps else 0,
             tensor_pixels=self.output_pixels if stays_on_device else 0,
             has_step_cache=self.step_cache is not None,

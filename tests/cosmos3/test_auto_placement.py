@@ -115,7 +115,7 @@ def test_each_budget_gives_the_same_image_and_says_its_way_once(deep, plain, lay
 
 
 def test_the_way_follows_the_calls_of_all_pipelines_on_the_weights(deep, plain):
-    pipe = within(deep, 20 * 2**20)
+    pipe = within(deep, 15 * 2**20)
     pipe(**SMALL)
     assert not pipe.placement.streams_text
     video = Cosmos3VideoPipeline.from_pipe(pipe)

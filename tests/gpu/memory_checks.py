@@ -20,7 +20,7 @@ from omni_pipelines import (
 )
 from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
-from tests.gpu.pipeline_checks import never_waiting
+from tests.gpu.pipeline_checks import MODES, never_waiting
 from tests.helpers.checkpoints import load, write_adapter
 from tests.helpers.deep import LAYERS, SMALL, budget_for, write_deep
 from tests.helpers.media import smooth_frames
@@ -29,6 +29,7 @@ from tests.pretend_cuda import memory
 pytestmark = pytest.mark.filterwarnings("error:The Triton", "error:The decode", "ignore:.*is not made for")
 
 VIDEO = SMALL | {"height": 128, "width": 128, "num_frames": 9, "add_duration_template": False}
+VIDEO |= {"num_inference_steps": 1}
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,15 @@ def capped(budget):
     torch.cuda.reset_peak_memory_stats()
     with memory.only_free(int(budget / 0.95) + 1024) if IS_PRETEND else nullcontext():
         yield lambda: torch.cuda.max_memory_allocated() - before
+
+
+@contextmanager
+def arbitrary_values():
+    """Triton's kernels allocate, but do not run."""
+    from tests.pretend_cuda.operators import counting_only
+
+    with counting_only(), mock.patch.object(torch.Tensor, "isfinite", lambda x: torch.ones_like(x, dtype=torch.bool)):
+        yield
 
 
 def differs_by(actual, wanted):
@@ -220,22 +230,35 @@ def test_a_call_that_cannot_fit_is_refused_before_any_work(deep):
     ids=["steps", "decode", "decode in one pass", "encode"],
 )
 def test_the_estimate_holds_where_activations_outweigh_the_weights(deep, changes, monkeypatch, record_property):
-    from tests.pretend_cuda.operators import counting_only
-
     arguments = VIDEO | {"num_inference_steps": 3} | changes
     estimator = Estimator.of(deep)
     workload = estimator.plan("video", arguments).workload._replace(text_tokens=64)
     monkeypatch.setattr("omni_models.layers.decoder._GPU_MLP_TOKENS", 512)
     budget = estimator.choose(workload, Loading(torch.float32, low_memory=True), 2**30).peak
     way = estimator.choose(workload, Loading(torch.float32), budget)
-    with (
-        counting_only(),  # The values are arbitrary.
-        mock.patch.object(torch.Tensor, "isfinite", lambda x: torch.ones_like(x, dtype=torch.bool)),
-        capped(budget) as peak,
-    ):
+    with arbitrary_values(), capped(budget) as peak:
         within(deep, budget, Cosmos3VideoPipeline)(**arguments)
     record_property("estimate over peak", round(way.peak / peak(), 3))
     assert_estimated(way, peak(), budget)
+
+
+@pretend_only
+@pytest.mark.parametrize("mode", ["image to video with sound", "inpainting", "weighted controls", "inverse dynamics"])
+def test_the_estimate_covers_other_modes(folder_of, mode):
+    kind, arguments = MODES[mode]
+    with arbitrary_values(), capped(2**28) as peak:
+        pipe = load(folder_of("hearing-nano"), kind, device_map="auto")
+        pipe(**arguments)
+    assert peak() <= pipe.placement.peak
+
+
+def test_graphs_are_replayed_only_while_all_layers_are_resident(deep, expected):
+    pipe = within(deep, 2**26, cuda_graphs=True)
+    with logged() as launches:
+        assert differs_by(pipe(**SMALL).images, expected) < 1e-5
+    assert launches["graph"] or not IS_PRETEND
+    with pytest.warns(UserWarning, match="While layers are streamed"):
+        assert np.array_equal(within(deep, 7 * 2**20, cuda_graphs=True)(**SMALL).images, expected)
 
 
 def test_the_mlp_runs_in_pieces(deep, expected, monkeypatch):

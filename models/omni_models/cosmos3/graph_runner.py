@@ -21,7 +21,7 @@ from omni_models.runtime.compiling import CompiledLayers, mark_dynamic
 from omni_models.runtime.graphs import CudaGraphCache, frozen_state
 from omni_models.runtime.precision import autocast_dtype
 
-_TEXT_STEP = 1024  # tokens by which the text buffer grows
+TEXT_STEP = 1024  # tokens by which the text buffer grows
 
 
 class StackGraphRunner:
@@ -121,7 +121,7 @@ class StackGraphRunner:
         self._loaded, tokens = None, len(first)
         if text is None or text.shape[2] < tokens or (text.dtype, text.device) != (first.dtype, first.device):
             self._text = text = None  # The old buffer is freed before the new one is made.
-            self._text = text = first.new_empty(len(layers), 2, tokens + -tokens % _TEXT_STEP, *first.shape[1:])
+            self._text = text = first.new_empty(len(layers), 2, tokens + -tokens % TEXT_STEP, *first.shape[1:])
         for stored, kv in zip(text, given, strict=True):
             for plane, source in zip(stored, kv, strict=True):
                 plane[:tokens] = source

@@ -67,7 +67,9 @@ def decode_bytes(
         stages = [stage.starting_a_video(steps) for stage in stages]
     working = _pass_bytes(stages, itemsize, has_history=has_history)
     output = stages[-1].frames * height * width * _OUTPUT_BYTES
-    return working + output if has_history else max(working, output)  # The pass before is still on its way out.
+    if has_history:  # The pass before is still on its way out.
+        return working + output
+    return max(working, output * 4 // 3 if frames > 1 else output)  # A video's frames are rescaled in a fourth copy.
 
 
 def tiled_decode_bytes(config: Mapping[str, Any], height: int, width: int, frames: int, itemsize: int) -> int:

@@ -197,7 +197,7 @@ def plan_action(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> ActionP
     return ActionPlan(
         request=request,
         checkpoint=checkpoint,
-        workload=Workload(width, height, num_frames, request.batch),
+        workload=Workload(width, height, num_frames, request.batch, encoded_size=sizes.canvas),
         total_frames=min(num_frames, kept_steps + 1),
         videos=videos,
         sizes=sizes,

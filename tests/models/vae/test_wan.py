@@ -66,7 +66,7 @@ def test_a_video_that_runs_out_of_memory_midway_goes_on_in_tiles(monkeypatch):
     monkeypatch.setattr(WanPass, "decode", failing_at_the_end)
     with pytest.warns(UserWarning, match="tiled"):
         chunks = list(decode_video(vae, latents))
-    assert [len(chunk) for chunk in chunks] == [1, 4, 4, 4]
+    assert [len(chunk) for chunk in chunks] == [1, 4, 4, 1, 1, 1, 1]  # Tiled frames come one by one.
     assert_close(torch.cat(chunks), expected, 1e-5)
 
 
