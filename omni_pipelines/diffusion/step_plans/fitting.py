@@ -17,6 +17,7 @@ from omni_pipelines.diffusion.step_plans.jumps import History
 
 _RIDGE = 1e-6  # As if each term had noise of a thousandth of its size. That keeps weights small enough for bfloat16.
 _REWEIGHTINGS = 4
+_REACH = 3  # A jump has terms from this many steps, so a change hardly affects those further away.
 _FINAL_WEIGHT = 0.3  # of the error in the result, beside the mean error on the way to it
 
 
@@ -52,7 +53,7 @@ def choose_steps(grams: Sequence[Tensor], guided_passes: Sequence[int], budget: 
         guided_passes: For each step of the exact run, the passes that guidance adds to the prompt's own.
     """
     total = len(guided_passes)
-    means = [gram.mean(0).numpy() for gram in grams]
+    runs = [_vectors_of(gram.mean(0).numpy()) for gram in grams]
 
     def passes(steps: Steps) -> int:
         return sum(1 + guided * guided_passes[step] for step, guided in steps)
@@ -64,7 +65,7 @@ def choose_steps(grams: Sequence[Tensor], guided_passes: Sequence[int], budget: 
 
     @cache
     def cost(steps: Steps) -> float:
-        return sum(_cost(mean, steps, total) for mean in means) if is_possible(steps) else np.inf
+        return sum(_cost(run, steps, total) for run in runs) if is_possible(steps) else np.inf
 
     def improves(new: Steps, old: Steps) -> bool:
         return cost(new) < cost(old) and passes(new) <= passes(old)
@@ -72,10 +73,14 @@ def choose_steps(grams: Sequence[Tensor], guided_passes: Sequence[int], budget: 
     affordable = budget * total / (total + sum(guided_passes))
     evenly = np.linspace(0, total - 1, min(total, round(1.5 * affordable) + 1)).round().astype(int).tolist()
     steps = tuple(KeptStep(step, guided_passes[step] > 0) for step in evenly)
+    unsettled = set(range(total))  # the steps that might gain from a move. Trying all each time would be too slow.
     while passes(steps) > budget:
-        steps = min(_with_one_less(steps), key=cost)
-        while better := [other for other in _neighbours(steps) if improves(other, steps)]:
-            steps = min(better, key=cost)
+        fewer = min(_with_one_less(steps), key=cost)
+        steps, unsettled = fewer, unsettled | _near_the_change(steps, fewer)
+        while better := {other: step for step, other in _moves(steps, unsettled) if improves(other, steps)}:
+            best = min(better, key=cost)
+            steps, unsettled = best, set(better.values()) | _near_the_change(steps, best)
+        unsettled = set()
     return steps
 
 
@@ -86,35 +91,45 @@ def _with_one_less(steps: Steps) -> Iterator[Steps]:
         yield steps[:index] + rest + steps[index + 1 :]
 
 
-def _neighbours(steps: Steps) -> Iterator[Steps]:
-    """Each with one step moved by one, or with the guidance of two steps in a row swapped."""
+def _moves(steps: Steps, movable: set[int]) -> Iterator[tuple[int, Steps]]:
+    """Each movable step, with the plans in which it has moved by one or has swapped its guidance with the next."""
     for index, (step, guided) in enumerate(steps):
+        if step not in movable:
+            continue
         for moved in (step - 1, step + 1):
-            yield (*steps[:index], KeptStep(moved, guided), *steps[index + 1 :])
-    for index, (first, second) in enumerate(pairwise(steps)):
-        swapped = KeptStep(first.step, second.guided), KeptStep(second.step, first.guided)
-        yield steps[:index] + swapped + steps[index + 2 :]
+            yield step, (*steps[:index], KeptStep(moved, guided), *steps[index + 1 :])
+        for following in steps[index + 1 : index + 2]:
+            swapped = KeptStep(step, following.guided), KeptStep(following.step, guided)
+            yield step, steps[:index] + swapped + steps[index + 2 :]
 
 
-def _cost(gram: np.ndarray, steps: Steps, total: int) -> float:
+def _near_the_change(old: Steps, new: Steps) -> set[int]:
+    changed = next((index for index, kept in enumerate(new) if kept != old[index]), len(new))
+    return {step for step, _ in new[max(0, changed - _REACH) : changed + _REACH + 1]}
+
+
+def _vectors_of(gram: np.ndarray) -> np.ndarray:
+    """Short vectors with these inner products, as rows. They stand for the tensors of the exact run."""
+    values, directions = np.linalg.eigh(gram)
+    return directions * np.sqrt(values.clip(0))
+
+
+def _cost(run: np.ndarray, steps: Steps, total: int) -> float:
     """Simulates a plan, as if the model always gave the exact run's predictions.
 
-    Every tensor is then a mix of the exact run's, and is held as the coefficients of that mix. In truth an error in the
-    latents misleads the model for as long as the next jump lasts, so that is the weight of each error on the way.
+    In truth an error in the latents misleads the model for as long as the next jump lasts, so that is the weight of
+    each error on the way.
     """
-    latents, velocities, guidances = np.split(np.eye(len(gram)), [total + 1, 2 * total + 1])
+    latents, velocities, guidances = np.split(run, [total + 1, 2 * total + 1])
     ends = [step for step, _ in steps[1:]] + [total]
     history: History[np.ndarray] = History()
     reached = latents[0]
     errors = []
     for (step, guided), end in zip(steps, ends, strict=True):
         history.add(reached, velocities[step], guidances[step] if guided else None)
-        mixes = np.array([*history.terms, latents[end]])
-        own_gram = mixes @ gram @ mixes.T
-        weights = _least_squares(own_gram)
-        reached = weights @ mixes[:-1]
-        residual = np.append(weights, -1)
-        errors.append(np.sqrt(max(residual @ own_gram @ residual, 0)))
+        vectors = np.array([*history.terms, latents[end]])
+        reached = _least_squares(vectors @ vectors.T) @ vectors[:-1]
+        errors.append(np.linalg.norm(reached - latents[end]))
     return np.dot(errors[:-1], np.diff(ends)) / total + _FINAL_WEIGHT * errors[-1]
 
 
