@@ -18,7 +18,15 @@ from PIL import Image
 
 from benchmarks.full_size import resident_mib
 from benchmarks.qwen import write_vision_model
-from omni_pipelines import Cosmos3ImagePipeline, Cosmos3VideoPipeline, TextPipeline, build_app, load_jobs
+from omni_pipelines import (
+    Cosmos3ImagePipeline,
+    Cosmos3VideoPipeline,
+    Cosmos3WorldPipeline,
+    StepPlanFitter,
+    TextPipeline,
+    build_app,
+    load_jobs,
+)
 from omni_pipelines.apps.training.data_set import read_data_set
 from omni_pipelines.apps.training.settings import settings_for
 from omni_pipelines.cosmos3.memory import Estimator
@@ -47,6 +55,29 @@ def _report(name: str, size: int, prepare: Callable[[int], Callable[[], object]]
     print(
         f"{name}, {size:,} and ten times that: " + ", ".join(f"{s:.2f} s and {m:.0f} MiB" for s, m in (usual, larger))
     )
+
+
+def report_plans_and_worlds(folder: Path, images: Cosmos3ImagePipeline) -> None:
+    def fitting(prompts: int, steps: int) -> Callable[[], object]:
+        """The plan has a third of the exact run's passes."""
+        texts = [f"a red cube {number}" for number in range(prompts)]
+        fitter = StepPlanFitter(images, texts, num_inference_steps=steps, guidance_scale=6)
+        return partial(fitter.fit, 2 * steps // 3)
+
+    _report("prompts of a step plan", 3, partial(fitting, steps=12))
+    _report("steps of a step plan", 12, partial(fitting, 3))
+
+    sim = Cosmos3WorldPipeline.from_pretrained("mini-world")
+    sim.set_progress_bar_config(disable=True)
+    rollout = partial(sim, "a red cube", save_to=folder / "a.mp4")
+    _report("frames in a rollout", 10, lambda count: partial(rollout, actions=[[1, 0]] * count))
+    _report("rows of actions read", 9000, lambda count: partial(sim.plan, "a red cube", actions=[[1, 0]] * count))
+    world = sim.start("a red cube")
+
+    def stepping(count: int) -> Callable[[], object]:
+        return partial(sim.step, [world.fork() for _ in range(count)], [[[1, 0], [1, 0]]] * count)
+
+    _report("worlds stepped together", 4, stepping)
 
 
 def _reading(path: Path, count: int) -> Callable[[], object]:
@@ -128,6 +159,8 @@ def main(folder: Path) -> None:
     _report("training examples", 200, partial(_checking_examples, folder))
     with TestClient(build_app(images)) as client:
         _report("pixels in an uploaded picture", 1024 * 1024, partial(_uploading, client))
+
+    report_plans_and_worlds(folder, images)
 
     write_vision_model(folder / "llm")
     llm = TextPipeline.from_pretrained(folder / "llm")

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import omni_models  # noqa: F401  It quiets diffusers' import of torchao, so it has to come first.
+
 if TYPE_CHECKING:
     from diffusers import SeaCacheConfig
 

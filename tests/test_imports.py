@@ -17,6 +17,7 @@ import omni_pipelines.apps.cli
 from omni_pipelines.spec import modes, resolve
 resolve.resolve(modes.MODES["video"], {"prompt": "a"})
 facts["after the command"] = list(sys.modules)
+assert "omni_models.runtime.import_noise" in sys.modules  # before any exported name imports diffusers
 
 def watched(function):
     def call(*arguments, **options):
