@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 from omni_kernels.cpu import build
 from omni_models.runtime import memory
+from omni_pipelines.cosmos3.auto_placement import Limits
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("omni_pipelines", "models/omni_models", "kernels/omni_kernels")
@@ -46,4 +47,5 @@ def test_a_mac_gets_its_gpu_and_what_both_metal_and_the_host_can_spare(monkeypat
     monkeypatch.setattr("psutil.virtual_memory", lambda: mock.Mock(available=available))
     assert memory.best_device() == torch.device("mps")
     assert memory.free_bytes(memory.best_device()) == free
+    assert Limits.read(None).device.type == Limits.read({"mps": "8GiB"}).device.type == "mps"  # for "auto"
     assert memory.is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB)."))

@@ -1,6 +1,7 @@
 """`device_map="auto"` within a budget, against the same call with all weights resident."""
 
 import gc
+import shutil
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -22,6 +23,7 @@ from tests.gpu import IS_PRETEND, pretend_only
 from tests.gpu.counts import logged
 from tests.gpu.pipeline_checks import MODES, never_waiting
 from tests.helpers.checkpoints import load, write_adapter
+from tests.helpers.convrot import write_convrot
 from tests.helpers.deep import LAYERS, SMALL, budget_for, write_deep
 from tests.helpers.media import smooth_frames
 from tests.pretend_cuda import memory
@@ -127,6 +129,17 @@ def test_quantized_layers_stream(deep, quantize):
         pipe = within(deep, budget, **options)
         assert np.array_equal(never_waiting(pipe, **arguments).images, wanted)
     assert pipe.placement.resident_layers < LAYERS - 2
+    assert peak() <= pipe.placement.peak <= budget or not IS_PRETEND
+
+
+@pytest.mark.parametrize("prefixes", [("layers.",), ("layers.1.", "layers.2.")], ids=["all layers", "some layers"])
+def test_convrot_layers_stream(deep, tmp_path, prefixes):
+    folder = write_convrot(shutil.copytree(deep, tmp_path / "copy"), 4, prefixes)
+    wanted, budget = resident(folder)(**SMALL).images, budget_for(folder, SMALL, 0)
+    with capped(budget) as peak:
+        pipe = within(folder, budget)
+        assert np.array_equal(never_waiting(pipe, **SMALL).images, wanted)
+    assert pipe.placement.resident_layers < LAYERS
     assert peak() <= pipe.placement.peak <= budget or not IS_PRETEND
 
 

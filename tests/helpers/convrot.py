@@ -17,7 +17,7 @@ def mark(content):
 
 
 def int8_tensors(weight, content=INT8):
-    scale = weight.abs().amax(1, keepdim=True) / 127
+    scale = weight.abs().amax(1, keepdim=True).float() / 127
     return {"weight": (weight / scale).round().to(torch.int8), "weight_scale": scale, "comfy_quant": mark(content)}
 
 
