@@ -5,8 +5,6 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.helpers.checkpoints import WEIGHTS
-
 CONVROT = "transformer/Cosmos3 Nano.convrot.safetensors"
 INT8 = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16}
 INT4 = {"format": "awq_w4a16"}
@@ -36,11 +34,13 @@ def int4_tensors(weight, content=INT4):
 def write_convrot(folder, bits, prefixes=("layers.",)):
     """Replaces the transformer's file. As published, the int4 kind keeps attention in int8."""
     torch.manual_seed(bits)
-    stored = load_file(folder / WEIGHTS)
+    published = list(folder.glob("transformer/diffusion_pytorch_model*"))
+    stored = {key: x for file in published if file.suffix == ".safetensors" for key, x in load_file(file).items()}
     for key, weight in list(stored.items()):
         if key.startswith(prefixes) and weight.ndim == 2:
             tensors = int4_tensors(weight) if bits == 4 and ".mlp" in key else int8_tensors(weight)
             stored |= {key.removesuffix("weight") + name: tensor for name, tensor in tensors.items()}
     save_file(stored, folder / CONVROT)
-    (folder / WEIGHTS).unlink()
+    for file in published:
+        file.unlink()
     return folder

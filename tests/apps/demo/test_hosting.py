@@ -206,7 +206,7 @@ def test_the_command_shares_no_checkpoint_without_the_guardrail_that_it_asks_for
 def test_memory_is_planned_for_the_largest_renders_that_the_limits_allow(folder_of, capsys):
     with mock.patch.object(Demo, "fitted_options", side_effect=MemoryError("Too large.")) as plan:
         assert main(["demo", "-m", str(folder_of("nano")), "--max-pixels", "204800", "--max-frames", "63"]) == 1
-    size = {"height": 448, "width": 448, "upsample": True}
+    size = {"height": 448, "width": 448}
     assert dict(plan.call_args.args[1]) == {
         "image": size | {"num_images_per_prompt": 2},
         "video": size | {"num_frames": 61},
