@@ -59,7 +59,15 @@ def _literal(text: str) -> str:
 def _json(schema: Json, *, is_strict: bool) -> str:
     """Unless a tool is strict, a keyword that cannot be enforced is left to the model."""
     options = SPACING | {"lenient": not is_strict}
+    schema = json.loads(json.dumps(schema), object_hook=_with_null_if_nullable)
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def _with_null_if_nullable(schema: Json) -> Json:
+    """transformers writes `int | None` with OpenAPI's `nullable`, which is no keyword of JSON Schema."""
+    if schema.get("nullable") is not True:
+        return schema
+    return {"anyOf": [{key: value for key, value in schema.items() if key != "nullable"}, {"type": "null"}]}
 
 
 def _json_rules(rule: str, function: Json) -> Iterator[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omni_kernels.transfer import send
 from omni_pipelines.spec.errors import ArgumentError
-from omni_pipelines.text import thinking
+from omni_pipelines.text import call_formats, thinking
 from omni_pipelines.text.schema_trial import compiles_within_limits
 
 # With free whitespace, a model can write spaces until it reaches its length limit.
@@ -95,13 +95,15 @@ class ConstraintAfterThought(Constraint):
         self._open_id, self._close_id = map(tokenizer.token_to_id, (thinking.OPEN, thinking.CLOSE))
         if self._open_id is None or self._close_id is None:
             raise ArgumentError("`{}` cannot follow a thought, since this model has no tokens for its tags.", setting)
-        self._end_ids = torch.tensor(sorted(end_ids))
+        # A call inside the thought would be no call, and the model would then want to end. So it closes the tag first.
+        call_id = tokenizer.token_to_id(call_formats.OPEN)
+        self._banned_in_thought = torch.tensor([*end_ids] if call_id is None else [*end_ids, call_id])
         self._is_thinking = is_thinking
         self._may_open = not is_thinking  # only with its first token
 
     def mask(self, logits: Tensor) -> None:
         if self._is_thinking:
-            logits.index_fill_(1, send(self._end_ids, logits.device), -torch.inf)
+            logits.index_fill_(1, send(self._banned_in_thought, logits.device), -torch.inf)
             return
         opening = logits[:, self._open_id].clone()
         super().mask(logits)

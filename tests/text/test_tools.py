@@ -108,6 +108,19 @@ def test_a_named_tool_is_called_after_the_thought(llm, form, opening, options):
     assert (output.thoughts, output.answers, [one["name"] for one in called(output)]) == (["Move."], [""], ["grip"])
 
 
+def test_a_required_call_cannot_open_inside_the_thought(llm, form):
+    with scripted(llm, f"<think>So.{WRITTEN[form][1]}"):
+        output = llm(CHAT, tools=TOOLS, tool_choice="required", max_new_tokens=20)
+    assert llm.tokenizer.convert_tokens_to_ids("<tool_call>") not in output.token_ids[0]
+
+
+def test_an_optional_argument_may_be_null_in_a_required_call(llm, form):
+    optional = tool("grip", {"hand": {"enum": ["left"]}, "firmly": {"type": "boolean", "nullable": True}})
+    with scripted(llm, WRITTEN[form][1].replace("true", "null")):
+        (function,) = called(llm(CHAT, tools=[optional], tool_choice="required"))
+    assert function["arguments"] == {"hand": "left", "firmly": None}
+
+
 def test_a_tool_without_parameters(llm):
     output = llm(CHAT, tools=[{"name": "stop"}], tool_choice={"name": "stop"}, **AT_ONCE)
     assert called(output) == [{"name": "stop", "arguments": {}}]
