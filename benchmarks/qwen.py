@@ -66,6 +66,20 @@ def write_vision_model(folder: str | Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
+def write_tool_caller(folder: str | Path) -> None:
+    """A Qwen3.5 so narrow that the work around its forward passes shows, with a template that writes calls."""
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}{% endfor %}"
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_DECODER | sizes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
 def picture_chat(repeats: int) -> bool:
     """The first token of a question on an 832×480 image."""
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 832, 3), np.uint8))

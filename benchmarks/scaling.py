@@ -11,13 +11,14 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 from fastapi.testclient import TestClient
 from PIL import Image
 
 from benchmarks.full_size import resident_mib
-from benchmarks.qwen import write_vision_model
+from benchmarks.qwen import write_tool_caller, write_vision_model
 from omni_pipelines import (
     Cosmos3ImagePipeline,
     Cosmos3VideoPipeline,
@@ -126,6 +127,21 @@ def _reading_pictures(llm: TextPipeline, count: int) -> Callable[[], object]:
     return partial(llm, [{"role": "user", "content": content}], max_new_tokens=1)
 
 
+def _calling_tools(llm: TextPipeline, tools: int = 1, tokens: int = 8) -> Callable[[], object]:
+    """With its end token forbidden, the model makes one call after another. Fresh names keep every cache cold."""
+    parameters = {"type": "object", "properties": {"hand": {"enum": ["left", "right"]}}, "required": ["hand"]}
+    schemas = [{"name": f"grip_{uuid4().hex[:4]}_{number}", "parameters": parameters} for number in range(tools)]
+    settings = {"tool_choice": "required", "max_new_tokens": tokens, "forbidden_token_ids": llm.tokenizer.eos_token_id}
+    return partial(llm, [{"role": "user", "content": "Pick up the cube."}], tools=schemas, **settings)
+
+
+def _report_tools(folder: Path) -> None:
+    write_tool_caller(folder)
+    llm = TextPipeline.from_pretrained(folder)
+    _report("tools", 12, partial(_calling_tools, llm))
+    _report("tokens of tool calls", 400, lambda count: _calling_tools(llm, tokens=count))
+
+
 def _uploading(client: TestClient, pixels: int) -> Callable[[], object]:
     file = io.BytesIO()
     _noise(1024, pixels // 1024).save(file, "PNG")
@@ -166,6 +182,7 @@ def main(folder: Path) -> None:
     llm = TextPipeline.from_pretrained(folder / "llm")
     _report("properties in a schema", 100, partial(_writing_json, llm))
     _report("pictures in a chat", 6, partial(_reading_pictures, llm))
+    _report_tools(folder / "caller")
 
 
 if __name__ == "__main__":
