@@ -91,21 +91,18 @@ class HybridManager(PagedManager):
 
     def _start_from_snapshot(self, block_table: BlockTable, prefix: ReusablePrefix, reserve: int) -> bool:
         path, snapshot, length = prefix
-        needed = path if snapshot is None else [*path, *snapshot.blocks]
+        saved = [] if snapshot is None else snapshot.blocks
         # The snapshot is on the device only while it is copied, so its pages may then serve the rest of `reserve`.
-        while_copying = length + (len(needed) - len(path)) * self.page_size
+        while_copying = length + len(saved) * self.page_size
         if self.slots.used == self.slots.capacity:
             return False
-        if not self._has_room(path, reserve) or not self._has_room(needed, while_copying):
+        if not self._has_room(path, reserve) or not self._has_room([*path, *saved], while_copying):
             return False
 
-        for block in needed:
+        for block in saved:  # first, or onboarding the path could evict them
             self._lock(block, block_table.priority)
-        self._onboard_all(needed)
-        block_table.blocks = path
-        block_table.shared = len(path)
-        block_table.length = length
-        block_table.running = True
+        self._start_on(block_table, path, length)
+        self._onboard_all(saved)
         block_table.slot = self.slots.take()
         if snapshot is not None:
             self._restore(block_table, snapshot)

@@ -89,12 +89,7 @@ class PagedManager:
         path, length = self.find(block_table.salt, tokens)
         if length < len(tokens) or any(block.is_offloaded for block in path):
             return False
-        for block in path:
-            self._lock(block, block_table.priority)
-        block_table.blocks = path
-        block_table.shared = len(path)
-        block_table.length = length
-        block_table.running = True
+        self._start_on(block_table, path, length)
         return True
 
     def start(self, block_table: BlockTable, tokens: Sequence[int], reserve: int, align: int = 1) -> bool:
@@ -125,14 +120,7 @@ class PagedManager:
         if not self._has_room(path, reserve):
             return False
 
-        for block in path:
-            self._lock(block, block_table.priority)
-        self._onboard_all(path)
-        block_table.blocks = path
-        block_table.shared = len(path)
-        block_table.length = len(path) * self.page_size
-        block_table.running = True
-
+        self._start_on(block_table, path, len(path) * self.page_size)
         if partial is None:
             self.reserve(block_table, reserve)
         else:
@@ -143,6 +131,16 @@ class PagedManager:
 
         self._counts.reused_tokens += block_table.length
         return True
+
+    def _start_on(self, block_table: BlockTable, path: list[Block], length: int) -> None:
+        """Make a path of the prefix tree the start of a running sequence."""
+        for block in path:
+            self._lock(block, block_table.priority)
+        self._onboard_all(path)
+        block_table.blocks = path
+        block_table.shared = len(path)
+        block_table.length = length
+        block_table.running = True
 
     def _has_room(self, blocks: Sequence[Block], reserve: int) -> bool:
         """Whether a sequence that starts with `blocks` fits on the device with `reserve` tokens."""

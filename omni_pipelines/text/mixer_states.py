@@ -20,7 +20,7 @@ class LiveStates(NamedTuple):
 
 def page_shape(model: CausalLM, tokens: int) -> PageShape:
     return PageShape(
-        layers=max(1, len(model.decoder_config().attention_layers)),  # Without any, pages still hold snapshots.
+        layers=len(model.decoder_config().attention_layers),
         planes=2,
         tokens=tokens,
         kv_heads=model.spec.num_key_value_heads,

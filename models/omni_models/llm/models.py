@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from omni_models.layers.config import DecoderConfig
+from omni_models.layers.config import DecoderConfig, ExpertsConfig
 from omni_models.layers.linear import Linear
 from omni_models.layers.rope import consecutive_axes, interleaved_axes
 from omni_models.llm.causal import CausalLM
@@ -20,6 +20,12 @@ from omni_models.loading.qwen3_next import Qwen3NextFiles
 from omni_models.runtime.memory import is_group_offloaded
 
 _VISION_TOWER = ("visual.", "model.visual.")
+
+
+def _normalized_experts(config: dict[str, Any]) -> ExpertsConfig:
+    """Qwen3-VL and Qwen3.5 always normalize the chosen experts' shares, whatever their config says."""
+    text_config = config.get("text_config") or config
+    return ExpertFields.model_validate(text_config | {"norm_topk_prob": True}).experts()
 
 
 class LlamaForCausalLM(CausalLM):
@@ -111,9 +117,7 @@ class Qwen3VLForConditionalGeneration(Qwen3ForCausalLM):
 
 class Qwen3VLMoeForConditionalGeneration(Qwen3VLForConditionalGeneration):
     def decoder_config(self) -> DecoderConfig:
-        text_config = self.config.get("text_config") or self.config
-        fields = ExpertFields.model_validate(text_config | {"norm_topk_prob": True})
-        return replace(super().decoder_config(), experts=fields.experts())
+        return replace(super().decoder_config(), experts=_normalized_experts(self.config))
 
 
 class Qwen3_5ForCausalLM(Qwen3ForCausalLM):
@@ -132,9 +136,7 @@ class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
     usual_config: ClassVar[dict[str, Any]] = {"head_dim": 256, "num_key_value_heads": 2, "intermediate_size": 1}
 
     def decoder_config(self) -> DecoderConfig:
-        text_config = self.config.get("text_config") or self.config
-        fields = ExpertFields.model_validate(text_config | {"norm_topk_prob": True})
-        return replace(super().decoder_config(), experts=fields.experts())
+        return replace(super().decoder_config(), experts=_normalized_experts(self.config))
 
 
 class Qwen3NextForCausalLM(Qwen3_5ForCausalLM):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect, status
 from starlette.requests import ClientDisconnect
 
 from omni_pipelines import Plan
@@ -21,7 +21,6 @@ from omni_pipelines.spec.recipes import DROID_POLICY
 
 Observation = dict[Any, Any]
 router = APIRouter(tags=["Robots"])
-_POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011  # a websocket's close codes
 _MOST_AHEAD = 64  # messages that may wait on one connection
 _MOST_STATE_VALUES = 2**16
 _JOINTS, _GRIPPER = "observation/joint_position", "observation/gripper_position"
@@ -55,7 +54,7 @@ async def as_nvidia(socket: WebSocket) -> None:
 
     async def refuse(message: str) -> None:
         await socket.send_text(message)
-        await socket.close(_INTERNAL_ERROR)
+        await socket.close(status.WS_1011_INTERNAL_ERROR)
         raise WebSocketDisconnect
 
     await _converse(socket, {}, answer, refuse)
@@ -93,7 +92,8 @@ async def _converse(
         nonlocal waiting_bytes
         while (event := await socket.receive())["type"] == "websocket.receive":
             if messages.qsize() >= _MOST_AHEAD or waiting_bytes > limits.max_body_bytes:
-                await socket.close(_POLICY_VIOLATION, "Too many messages were sent ahead of their answers.")
+                reason = "Too many messages were sent ahead of their answers."
+                await socket.close(status.WS_1008_POLICY_VIOLATION, reason)
                 return
             message = event.get("bytes") or b""
             waiting_bytes += len(message)
