@@ -1,7 +1,7 @@
 """Cosmos3's forward pass on padded batches, for training.
 
-The product's pass is ragged and writes in place, which autograd cannot follow, and diffusers' takes one sample at a
-time. This one runs on the weights of diffusers' class, so `mini` owes nothing to the code it is used to test.
+It runs on the weights of diffusers' class, whose own pass takes one sample at a time. It does not use this package's
+transformer, so that `mini` owes nothing to the code that it is used to test.
 """
 
 from dataclasses import dataclass, replace

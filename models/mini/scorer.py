@@ -1,4 +1,4 @@
-"""Holds an image or a video against the scene that it should show, with the eyes of `mini-judge`."""
+"""Compares an image or a video with the scene that it should show. `mini-judge`'s code finds the solids."""
 
 from functools import cache
 

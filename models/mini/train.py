@@ -20,6 +20,17 @@ DEFAULTS = {
     "sizes": [[SIZE, SIZE]],
     "image": SAMPLING | {"add_resolution_template": False},
     "video": SAMPLING | {"num_inference_steps": 10, "num_frames": VIDEO_FRAMES, "fps": 8.0, "negative_prompt": ""},
+    "training": {
+        "max_train_steps": 300,
+        "learning_rate": 0.002,
+        "lr_warmup_steps": 20,
+        "lora_layers": "add_q_proj,add_k_proj,add_v_proj,to_add_out,mlp_moe_gen.up_proj,mlp_moe_gen.down_proj",
+        "train_batch_size": 8,
+        "gradient_accumulation_steps": 1,
+        "max_frames": VIDEO_FRAMES,
+        "gradient_checkpointing": False,
+        "low_memory": False,
+    },
 }
 
 

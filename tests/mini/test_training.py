@@ -1,11 +1,14 @@
 """With its default settings, mini learns a night sky from 24 images and draws it for other prompts."""
 
+import json
 from random import Random
 
 import torch
 
 from mini.scenes import HORIZON, backdrop, draw, random_scene
 from mini.scorer import look
+from mini.train import DEFAULTS
+from omni_models.loading.files import BUILTIN
 from omni_pipelines import train_lora
 from omni_pipelines.media.pixels import to_pil
 from tests.helpers.checkpoints import load
@@ -35,3 +38,7 @@ def test_it_learns_a_night_sky(tmp_path):
     assert after[sky].max() < 0.3 < before[sky].min() and after[moon].mean() > 0.75 > before[moon].mean()
     seen = [(solid.colour, solid.shape, solid.place) for image in after for solid in look(image)]
     assert seen == [("purple", shape, "left") for shape in ("cube", "sphere", "cone")]
+
+
+def test_training_mini_again_would_write_the_defaults_that_it_ships_with():
+    assert json.loads((BUILTIN / "mini/omni_defaults.json").read_text()) == DEFAULTS
