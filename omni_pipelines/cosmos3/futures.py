@@ -74,7 +74,7 @@ class CallFuture(Future[Any]):
         if self.done() and not self.cancelled() and self.exception() is None:
             return 1.0
         context = self._context
-        return min(1.0, context.stats.steps / self.plan.steps) if context else 0.0
+        return min(1.0, context.stats.steps / max(1, self.plan.steps)) if context else 0.0
 
     def denoised(self) -> Tensor | None:
         """The last step's estimate of the clean latents, for a preview. None unless the call is denoising."""

@@ -211,7 +211,7 @@ def saved_record(pipeline: str | None, fields: Mapping[str, Any], sample: int) -
 
 
 def _taken(values: Any, indexes: list[int]) -> Any:
-    return [values[index] for index in indexes] if isinstance(values, list) else values[indexes]
+    return [values[index] for index in indexes] if isinstance(values, list | tuple) else values[indexes]
 
 
 def _attributes(media_type: str, data: bytes, settings: dict[str, Any]) -> str:

@@ -62,6 +62,8 @@ class StepPlanFitter:
             arguments: Those of a call, in any mode but worlds. The plan is for their schedule and guidance. Input
                 files are shared by all prompts.
         """
+        if not isinstance(pipeline, ModePipeline) or pipeline.checkpoint.world is not None:
+            raise ArgumentError("`pipeline` should be an image, video, transfer or action pipeline.")
         if not isinstance(prompts, list | tuple) or not prompts:
             raise ArgumentError("`prompts` should be a list of one or more prompts.")
         require_within("plan_prompts", len(prompts), Message("`prompts`"))

@@ -7,6 +7,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from omni_pipelines import (
     Cosmos3ActionPipeline,
     Cosmos3ImagePipeline,
+    Cosmos3OmniPipeline,
     Cosmos3TransferPipeline,
     Cosmos3VideoPipeline,
     StepPlanFitter,
@@ -93,6 +94,8 @@ def test_what_cannot_be_planned_is_refused(pipe, ours):
     ]:
         with pytest.raises(ValueError, match=fault):
             StepPlanFitter(pipe, **arguments)
+    with pytest.raises(ValueError, match="should be an image, video"):
+        StepPlanFitter(Cosmos3OmniPipeline.from_pipe(pipe), ["a"])
     with pytest.raises(ValueError, match="at least 1"):
         StepPlanFitter(pipe, ["a"]).fit(0)
     pipe.scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)

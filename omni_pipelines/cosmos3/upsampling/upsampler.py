@@ -74,6 +74,8 @@ class Upsampler:
             seconds: The length of a video. None for an image.
             media: For each prompt, what the result starts from, as a message's image or video part.
         """
+        if isinstance(prompts, str) or len(seeds) != len(prompts):
+            raise ArgumentError("`prompts` should be a list, and `seeds` should have a seed for each.")
         captions = list(prompts)
         short = [n for n, prompt in enumerate(prompts) if json_object(prompt) is None]
         if not short:

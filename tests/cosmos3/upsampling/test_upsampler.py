@@ -58,6 +58,12 @@ def test_no_caption_is_an_error(pipe, answer):
         pipe("a cube", upsample=Upsampler(Scripted.answering(pipe, answer)), **SMALL)
 
 
+@pytest.mark.parametrize("prompts", ["a", ["a cube", "a cone"]])
+def test_an_upsampler_takes_a_list_of_prompts_with_a_seed_for_each(pipe, prompts):
+    with pytest.raises(ValueError, match="`prompts` should be a list"):
+        Upsampler(Scripted.answering(pipe, json.dumps(CAPTION)))(prompts, seeds=[0])
+
+
 def test_the_language_model_gets_the_calls_cache_salt(pipe):
     llm = Scripted.answering(pipe, json.dumps(CAPTION))
     pipe("a cube", upsample=Upsampler(llm), cache_salt="ann", **SMALL)
