@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from omni_models.cosmos3 import residency
 from omni_models.cosmos3.checkpoint import TEXT_PARTS
@@ -336,7 +337,7 @@ class AutoPlacement:
         self._announced.add(str(way))
         where = f"on {pipeline.device} in {str(pipeline.dtype).removeprefix('torch.')}"
         need = f"{call} needs about {gib(way.peak)}, and there is room for {gib(self.budget)}"
-        print(f"omni: running {where}, {way}: {need}", file=sys.stderr)
+        tqdm.write(f"omni: running {where}, {way}: {need}", file=sys.stderr)  # A progress bar may be showing.
 
 
 def _size(name: str, weight: Tensor) -> int:
