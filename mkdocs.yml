@@ -1,9 +1,10 @@
 site_name: omni-pipelines
 site_description: The fast and easy way to run NVIDIA's Cosmos3 image and video models
 site_dir: build/site
-use_directory_urls: false # so that the site also opens from a folder
+use_directory_urls: false # The pages also open from a folder, though search needs a server.
 hooks: [docgen/site_hooks.py]
 plugins: [search]
+extra_css: [site.css]
 
 theme:
   name: material
@@ -57,7 +58,7 @@ nav:
       - serving.md
       - hosting.md
   - Reference:
-      - reference/api.md
+      - Python API: reference/api.md
       - reference/settings.md
       - reference/commands.md
       - reference/routes.md
