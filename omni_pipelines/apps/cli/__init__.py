@@ -59,8 +59,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def parse(words: Sequence[str]) -> Any:
+    config = (tyro.conf.DisallowNone,)
+    if words[0] in COMMANDS:  # Alone, so that an error suggests only this command's flags.
+        return tyro.cli(COMMANDS[words[0]], prog=f"omni {words[0]}", args=words[1:], config=config)
     any_command: Any = reduce(or_, COMMANDS.values())
-    return tyro.cli(any_command, prog="omni", args=words, config=(tyro.conf.DisallowNone,))
+    return tyro.cli(any_command, prog="omni", args=words, config=config)
 
 
 def _run(command: Any) -> int:

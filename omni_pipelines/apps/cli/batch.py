@@ -11,7 +11,7 @@ import tyro
 import omni_pipelines
 from omni_pipelines.apps.cli.placement import LOADING_GROUPS, pick_device
 from omni_pipelines.apps.cli.sampling import SamplingFlags, checked_cache
-from omni_pipelines.apps.cli.setting_flags import SETTING_GROUPS
+from omni_pipelines.apps.cli.setting_flags import SETTING_GROUPS, flag_names
 from omni_pipelines.apps.pipelines import is_world_model
 from omni_pipelines.judging.loading import REASONER, load_judge
 
@@ -116,11 +116,17 @@ class Batch(SamplingFlags):
             defaults["pipeline"] = "world"
         try:
             jobs = omni_pipelines.load_jobs(self.files or None, **self._values(_JOB_FLAGS), **defaults)
-        except omni_pipelines.JobFileError as error:  # Its other names are those of columns, and stay as they are.
-            raise ValueError(error.render({"allow_urls": "--allow-urls", "each": "--each"})) from error
+        except omni_pipelines.JobFileError as error:
+            raise ValueError(error.render(self._names_in_jobs())) from error
         if labels := dict.fromkeys(name for job in jobs for name in job.labels):
             print(f"omni: these columns are labels, which change no render: {', '.join(labels)}", file=sys.stderr)
         return jobs
+
+    def _names_in_jobs(self) -> dict[str, str]:
+        """A job's fault names its column. Where a flag gives that column's default, either may be the cause."""
+        flags = flag_names(Batch)
+        either = {name: f"`{name}` (or {flags[name]})" for name in self.arguments() if name in flags}
+        return either | {name: flags[name] for name in ("allow_urls", "each")}
 
     def _loaded_judge(self, curation: dict[str, Any]) -> dict[str, Any]:
         """The judge loads first, so that the model is fitted to what is left. Ray's workers load their own."""

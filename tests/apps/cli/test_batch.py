@@ -13,6 +13,12 @@ def test_errors_name_flags_but_leave_columns_and_the_users_text_alone(capsys):
     assert "`num_inference_steps`" in steps
 
 
+def test_a_bad_default_names_its_flag(capsys):
+    Path("jobs.txt").write_text("a cube")
+    assert main(["batch", "jobs.txt", "--dry-run", "--steps", "0"]) == 1
+    assert "line 1: `num_inference_steps` (or --steps) should be" in capsys.readouterr().err
+
+
 def test_a_file_in_the_way_names_the_flag(capsys):
     Path("jobs.txt").write_text("a cube")
     Path("`prune`").mkdir()
