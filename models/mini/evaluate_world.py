@@ -1,6 +1,6 @@
 """Scores `mini-world` on rollouts that it has not seen: `python -m mini.evaluate_world`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from random import Random
 
@@ -91,12 +91,15 @@ def measure_speed(sim: Cosmos3WorldPipeline, action: tuple[float, float], count:
 
 
 def rollouts_from_mini(sim: Cosmos3WorldPipeline, count: int, device: str) -> list[Rollout]:
-    """Each starts from an image that `mini` generated. Its foot is taken to be where the prompt's scene has it."""
+    """Each starts from an image that `mini` generated. A prompt leaves the solid's y open, so it is measured."""
     rng, (prompts, scenes) = Random("from mini"), zip(*held_out(count, 1), strict=True)
     images = load("mini", device)(prompts, seed=0, output_type="pt").images
     rollouts = []
     for seed, (scene, image) in enumerate(zip(scenes, images, strict=True)):
-        rollouts.append(roll_out(sim, scene, steer(rng, scene, 24), seed, image))
+        (solid,) = scene.solids
+        lower_by = round(locate(image)[1] - locate(draw(scene))[1])
+        shown = replace(scene, solids=(replace(solid, y=solid.y + lower_by),))
+        rollouts.append(roll_out(sim, shown, steer(rng, shown, 24), seed, image))
     return rollouts
 
 

@@ -19,7 +19,6 @@ from omni_models.loading.files import BUILTIN, WEIGHTS, read_json, write_json
 from omni_models.loading.updates import write_update
 
 MINI = BUILTIN / "mini"
-STEPS = 4000
 FPS = 12
 NETWORK = {"action_gen": True, "action_dim": 2, "num_embodiment_domains": 1, "base_fps": FPS}
 CAUSAL = {
@@ -96,7 +95,7 @@ def main(output: Path = Path("models/omni_models/builtin/mini-world"), work: Pat
     student = Student(from_mini(), AutoTokenizer.from_pretrained(MINI / "text_tokenizer"), bank)
 
     @fast_precision()
-    def losses(rng: Random, progress: float) -> dict[str, Tensor]:
+    def steering(rng: Random, progress: float) -> dict[str, Tensor]:
         return student.losses(
             rng,
             whole=0.04 if progress < 0.85 else 0.5,
@@ -104,8 +103,14 @@ def main(output: Path = Path("models/omni_models/builtin/mini-world"), work: Pat
             probed=max(0.05, 1 - 1.5 * progress),
         )
 
+    @fast_precision()
+    def whole_frames(rng: Random, progress: float) -> dict[str, Tensor]:
+        """Steering mostly sees half of each frame, and a rollout sees all of it."""
+        return student.losses(rng, whole=1, replayed=0.7, probed=0.05)
+
     matrices = [weight for weight in student.model.layers.parameters() if weight.ndim == 2 and weight.requires_grad]
-    fit(student, losses, matrices=matrices, steps=STEPS, lr=2e-3, checkpoint=work / "steering.pt")
+    fit(student, steering, matrices=matrices, steps=4000, lr=2e-3, checkpoint=work / "steering.pt")
+    fit(student, whole_frames, matrices=matrices, steps=1600, lr=7e-4, checkpoint=work / "whole-frames.pt")
     save(student.model, output)
 
 
