@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mini.solids import FOOT, SIDE, sprite
-from omni_pipelines.judging.mini.sight import place_of
+from omni_pipelines.judging.mini.detection import place_of
 
 SIZE = 128
 HORIZON = 56

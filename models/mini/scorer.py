@@ -7,19 +7,19 @@ from torch import Tensor
 
 from mini.scenes import COLOURS, SIZE, Scene
 from mini.write_judge import thumbnails
-from omni_pipelines.judging.mini import sight
+from omni_pipelines.judging.mini import detection
 
 _shapes = cache(thumbnails)
 
 
-def look(image: Tensor) -> list[sight.Sighting]:
+def look(image: Tensor) -> list[detection.Detection]:
     """The solids in an image ([3, height, width] in 0..1), from left to right."""
-    return sight.look(image, COLOURS, _shapes())
+    return detection.detect(image, COLOURS, _shapes())
 
 
 def locate(image: Tensor) -> tuple[float, float]:
     """The x and y of an image's one solid. They are NaN if it has none, or several."""
-    centres = [(blob.x, blob.y) for blob in sight.blobs(image, COLOURS)]
+    centres = [(blob.x, blob.y) for blob in detection.blobs(image, COLOURS)]
     return centres[0] if len(centres) == 1 else (torch.nan, torch.nan)
 
 
@@ -31,8 +31,8 @@ def shows(image: Tensor, scene: Scene) -> bool:
 
 def follows(frames: Tensor, scene: Scene, motion: str) -> bool:
     """Whether the scene's one solid is in every frame, never steps back, and travels a quarter of the image."""
-    (solid,), sightings = scene.solids, [look(frame) for frame in frames]
-    if any([(seen.colour, seen.shape) for seen in frame] != [(solid.colour, solid.shape)] for frame in sightings):
+    (solid,), detections = scene.solids, [look(frame) for frame in frames]
+    if any([(seen.colour, seen.shape) for seen in frame] != [(solid.colour, solid.shape)] for frame in detections):
         return False
-    steps = torch.tensor([seen.x for (seen,) in sightings]).diff() * (1 if motion == "right" else -1)
+    steps = torch.tensor([seen.x for (seen,) in detections]).diff() * (1 if motion == "right" else -1)
     return bool(steps.min() >= 0 and steps.sum() >= SIZE / 4)

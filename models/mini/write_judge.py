@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mini.phrasing import SAYINGS
 from mini.scenes import COLOURS, PLACES, SHAPES, TABLES, TURNS, Scene, Solid, draw
+from omni_pipelines.judging.mini.detection import blobs
 from omni_pipelines.judging.mini.scorer import MiniScorer
-from omni_pipelines.judging.mini.sight import blobs
 
 
 def thumbnails() -> dict[str, Tensor]:

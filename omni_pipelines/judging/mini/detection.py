@@ -33,7 +33,7 @@ class Blob(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Detection:
     colour: str
     shape: str | None  # None if it is like no solid
     x: float
@@ -45,19 +45,19 @@ class Sighting:
         return place_of(self.x)
 
 
-def look(image: Tensor, colours: Palette, shapes: Mapping[str, Tensor]) -> list[Sighting]:
+def detect(image: Tensor, colours: Palette, shapes: Mapping[str, Tensor]) -> list[Detection]:
     """The solids in an image ([3, height, width] in 0..1), from left to right.
 
     Args:
         shapes: For each shape, the stacked thumbnails of its poses.
     """
     poses = [(shape, thumbnail) for shape, thumbnails in shapes.items() for thumbnail in thumbnails]
-    sightings = []
+    detections = []
     for colour, x, y, thumbnail in blobs(image, colours):
         shape, model = min(poses, key=lambda pose: float((pose[1] - thumbnail).square().sum()))
         overlap = float(torch.minimum(model[0], thumbnail[0]).sum() / torch.maximum(model[0], thumbnail[0]).sum())
-        sightings.append(Sighting(colour, shape if overlap >= MIN_OVERLAP else None, x, y, overlap))
-    return sightings
+        detections.append(Detection(colour, shape if overlap >= MIN_OVERLAP else None, x, y, overlap))
+    return detections
 
 
 def blobs(image: Tensor, colours: Palette) -> list[Blob]:
