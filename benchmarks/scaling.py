@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import io
+import json
 import time
 import warnings
 import wave
@@ -23,10 +24,13 @@ from omni_pipelines import (
     Cosmos3ImagePipeline,
     Cosmos3VideoPipeline,
     Cosmos3WorldPipeline,
+    Judge,
     StepPlanFitter,
     TextPipeline,
     build_app,
+    export_batch,
     load_jobs,
+    render_batch,
 )
 from omni_pipelines.apps.training.data_set import read_data_set
 from omni_pipelines.apps.training.settings import settings_for
@@ -115,6 +119,52 @@ def _checking_examples(folder: Path, count: int) -> Callable[[], object]:
     return partial(read_data_set, data, folder / "run", checkpoint, settings)
 
 
+def _captioned_files(folder: Path, count: int) -> Callable[[], object]:
+    inputs = folder / f"inputs-{count}"
+    inputs.mkdir(exist_ok=True)
+    for number in range(count):
+        _noise(16, 16, number).save(inputs / f"{number}.png")
+        (inputs / f"{number}.txt").write_text(f"a cube {number}")
+    return partial(load_jobs, each=inputs)
+
+
+def _tiny_images(count: int) -> dict[str, Any]:
+    return {"prompt_template": "a cube {number}", "grid": {"number": range(count)}, "size": "16x16", "steps": 1}
+
+
+def _scoring_again(folder: Path, count: int) -> Callable[[], object]:
+    """Each judge differs from the last by the time that it holds."""
+    batch, now = folder / f"images-{count}", time.time()
+    render = partial(render_batch, _tiny_images(count), batch, progress=False)
+    render()
+    return partial(render, judge=lambda images, prompts: [now] * len(images))
+
+
+def _exporting(folder: Path, format: str, count: int) -> Callable[[], object]:
+    if format == "lerobot":
+        (actions := folder / "actions.json").write_text(json.dumps([[1, 0]] * 4))
+        batch, model, jobs = "episodes", "mini-world", {"prompt": "a red cube", "actions": actions, "count": count}
+    else:
+        batch, model, jobs = "images", "mini", _tiny_images(count)
+    report = render_batch(jobs, folder / f"{batch}-{count}", model, progress=False)
+    options: dict[str, Any] = {"split": 0.9, "split_by": "file_name" if format == "lerobot" else None}
+    return partial(export_batch, report.folder, folder / "export", format, overwrite=True, progress=False, **options)
+
+
+def _asking(llm: TextPipeline, count: int) -> Callable[[], object]:
+    llm.clear_cache()
+    judge = Judge.from_pretrained(llm, ask=[f"Are there {number} cubes?" for number in range(count)])
+    return partial(judge, _noise(256, 256), "a cube")
+
+
+def report_data_sets(folder: Path, llm: TextPipeline) -> None:
+    _report("captioned files for --each", 1000, partial(_captioned_files, folder))
+    _report("questions for an LLM judge", 3, partial(_asking, llm))
+    _report("samples scored again", 500, partial(_scoring_again, folder))
+    for format, count in {"webdataset": 500, "parquet": 500, "lerobot": 10}.items():
+        _report(f"samples exported as {format}", count, partial(_exporting, folder, format))
+
+
 def _writing_json(llm: TextPipeline, count: int) -> Callable[[], object]:
     properties = {f"field_{number}": {"type": "integer"} for number in range(count)}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
@@ -182,6 +232,7 @@ def main(folder: Path) -> None:
     llm = TextPipeline.from_pretrained(folder / "llm")
     _report("properties in a schema", 100, partial(_writing_json, llm))
     _report("pictures in a chat", 6, partial(_reading_pictures, llm))
+    report_data_sets(folder, llm)
     _report_tools(folder / "caller")
 
 
