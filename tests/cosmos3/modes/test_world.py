@@ -163,7 +163,7 @@ def test_a_callback_sees_each_denoising_step_and_can_stop_or_cancel(sim, tmp_pat
         ({"window_frames": 2}, "at least 2 more than `sink_frames` 1"),
         ({"window_frames": 10**6}, "OMNI_MAX_WINDOW_FRAMES"),
         ({"num_frames": 10**6}, "OMNI_MAX_WORLD_FRAMES"),
-        ({"num_frames": 90_000, "height": 480, "width": 832}, "without an .mp4 as `save_to`"),
+        ({"num_frames": 90_000, "height": 480, "width": 832}, "Without an .mp4 as `save_to`"),
         ({"height": None}, "both `width` and `height`"),
         ({"height": 40}, "multiple of 16"),
         ({"image": None, "controls": {"depth": random_frames(5)}}, "takes `actions`"),
