@@ -1,6 +1,7 @@
 """The names that the package exports, with their signatures and docstrings. griffe reads them from the source."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import griffe
@@ -19,7 +20,7 @@ _SECTIONS = {
     "Apps": "train_lora TrainingOutput build_demo DemoLimits build_app ServerLimits",
     "Errors": "ArgumentError LimitError ContextLengthError JobFileError UnsafeContentError CheckpointError",
 }
-_FROM_ELSEWHERE = {"SeaCacheConfig": "diffusers' own class, exported here for convenience."}
+_FROM_ELSEWHERE = {"SeaCacheConfig": "This is diffusers' own class, for [SeaCache](../caches.md#step-caches)."}
 _LISTED_WITH_THE_LIMITS = {"DemoLimits": "demo-limits", "ServerLimits": "server-limits"}
 # Members that only the package itself uses.
 _INTERNAL = {
@@ -29,7 +30,7 @@ _INTERNAL = {
     "VideoOutput": "select take",
     "Stats": "note_unrecorded changes input_digests weights",
     "InputProcessor": "current salted response_fields encode encode_chat last_turn_start ends_in_thought call_format",
-    "Plan": "opening_frames",
+    "Plan": "opening_frames completed",
     "DemoLimits": "for_checkpoint check_arguments check_plan largest_calls size_within most_frames",
     "ServerLimits": "require_plannable",
     "ArgumentError": "renamed",
@@ -74,7 +75,7 @@ def _class(cls: Any, shown: dict[str, str]) -> Iterator[str]:
     own = [member for member in own if member.name not in _INTERNAL.get(cls.name, "").split()]
 
     if cls.name not in _LISTED_WITH_THE_LIMITS:
-        yield "\n".join(_attribute(member) for member in own if member.is_attribute)
+        yield from _attributes([member for member in own if member.is_attribute])
     for method in sorted(own, key=lambda member: member.name not in _LISTED_FIRST):
         if method.is_function:
             yield f"#### `{cls.name}.{method.name}`"
@@ -95,13 +96,28 @@ def _is_documented(member: Any, cls: Any) -> bool:
     return bool(member.docstring or (is_record and is_field))
 
 
-def _attribute(member: Any) -> str:
-    value = member.value if "class-attribute" in member.labels else None
+def _attributes(members: list[Any]) -> Iterator[str]:
+    described = [member for member in members if member.docstring]
+    yield "\n".join(_item(member.name, _default_note(member), member.docstring.value) for member in described)
+    if others := [f"`{member.name}`{_default_note(member)}" for member in members if not member.docstring]:
+        yield f"{'Other fields' if described else 'Fields'}: {', '.join(others)}."
+
+
+def _default_note(field: Any) -> str:
+    value = field.value if "class-attribute" in field.labels or "dataclass" in field.parent.labels else None
     if isinstance(value, griffe.ExprCall) and str(value.function) == "Field":
         value = next((argument for argument in value.arguments if not isinstance(argument, griffe.ExprKeyword)), None)
-    is_plain = value not in (None, "None") and not isinstance(value, griffe.ExprCall)
-    default = f" (`{value}`)".replace("'", '"') if is_plain else ""
-    return _item(member.name, default, member.docstring.value if member.docstring else "")
+    if value in (None, "None") or isinstance(value, griffe.ExprCall):
+        return ""
+    return f" (`{_source_of(value)}`)"
+
+
+def _source_of(value: Any) -> str:
+    """A constant's value stands in place of its name, which would tell a reader nothing."""
+    if isinstance(value, griffe.ExprName) and value.name.isupper():
+        module, _, name = value.canonical_path.rpartition(".")
+        value = repr(getattr(import_module(module), name))
+    return str(value).replace("'", '"')
 
 
 def _item(name: str, note: str, text: str) -> str:
@@ -124,15 +140,17 @@ def _signature(function: Any) -> str:
             words.append("*")
         if stars := {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(parameter.kind):
             words.append(stars + parameter.name)
+        elif parameter.default is None:
+            words.append(parameter.name)
         else:
-            words.append(parameter.name if parameter.default is None else f"{parameter.name}={parameter.default}")
+            words.append(f"{parameter.name}={_source_of(parameter.default)}")
 
     lines = [f"{function.name}("]
     for word in words:
         if len(lines[-1]) + len(word) > 76:
             lines.append("    ")
         lines[-1] += f"{word}, "
-    return "\n".join(map(str.rstrip, lines)).removesuffix(",").replace("'", '"') + ")"
+    return "\n".join(map(str.rstrip, lines)).removesuffix(",") + ")"
 
 
 def _docstring(documented: Any) -> Iterator[str]:

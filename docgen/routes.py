@@ -8,7 +8,11 @@ from docgen.markdown import field_list
 from omni_pipelines.apps.server.app import ROUTERS
 from omni_pipelines.dialects.openai import ChatBody, CompletionBody, EmbeddingBody
 
-_BODIES = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody, "/v1/embeddings": EmbeddingBody}
+_BODIES: dict[str, Any] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
+}
 
 
 def blocks() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The manual's examples run, each page's in order, and its links lead somewhere."""
+"""The manual's examples run, each page's in order, its links lead somewhere, and its reference is current."""
 
 import io
 import re
@@ -74,3 +74,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_generated_reference_is_current():
+    stale = [path.name for path, text in docgen.reference_pages().items() if path.read_text() != text]
+    assert not stale, "Run `make docs`, and commit the pages that it rewrites."
+
+
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/index.md"
+    linked = {index.parent / path for path in re.findall(r"\]\(([^)#]*)", index.read_text())}
+    assert set(ROOT.glob("docs/**/*.md")) - linked == {index}
+
+
+def test_the_guides_stay_short():
+    guides = [page for page in ROOT.glob("docs/*.md") if page.stem not in ("architecture", "performance", "gpu")]
+    assert sum(len(page.read_text().split()) for page in guides) <= 12_000

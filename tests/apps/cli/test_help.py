@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from omni_pipelines.apps.cli import COMMANDS, main, parse
+from omni_pipelines.apps.cli.flags import flags_of
 from omni_pipelines.apps.cli.help import grouped_flags
 from tests.release import interface
 
@@ -30,8 +31,11 @@ def test_the_help_lists_the_flags_and_choices_that_the_parser_takes(name, capsys
 
 
 @each_command
-def test_every_flag_has_a_group(name):
+def test_every_flag_has_a_sentence_and_a_group(name):
     assert "Other flags" not in grouped_flags(COMMANDS[name])
+    for flag in flags_of(COMMANDS[name]):
+        description = re.split("Default: |On by default|May be repeated|Required", flag.help)[0].strip()
+        assert description.endswith("."), flag.usage
 
 
 @each_command

@@ -33,6 +33,7 @@ async def health() -> dict[str, str]:
 
 @router.get("/healthz", include_in_schema=False)
 async def openpi_health() -> Response:
+    """The health check of OpenPI's clients. It needs no key."""
     return Response("OK\n", media_type="text/plain")
 
 
