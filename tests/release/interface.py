@@ -13,8 +13,6 @@ import omni_pipelines
 from omni_pipelines.apps.cli import parse
 from tests.release import jobs
 
-COMMANDS = ("generate", "batch", "demo", "serve", "train", "chat", "info", "check", "tune-cache")
-
 
 def omni(*arguments):
     (script,) = entry_points(group="console_scripts", name="omni")

@@ -18,6 +18,7 @@ import numpy as np
 from diffusers import UniPCMultistepScheduler
 
 from omni_pipelines import Cosmos3VideoPipeline, SeaCacheConfig, read_metadata, render_batch
+from omni_pipelines.apps.cli import COMMANDS
 from tests.release import interface, jobs, manual
 from tests.release.records import ROOT, digest_of_weights
 
@@ -116,7 +117,7 @@ def record_gpu_report():
 
 def record_all():
     record_names()
-    write_json("flags.json", {command: interface.flags_of(command) for command in interface.COMMANDS})
+    write_json("flags.json", {command: interface.flags_of(command) for command in COMMANDS})
     record_demo_routes()
     record_results()
     record_media()
