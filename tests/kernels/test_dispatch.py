@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import omni_kernels as kernels
+from omni_kernels.attention import CHECKED_ATTENTION_TOKENS, AttentionRows, attention
 from omni_kernels.dispatch import Op, first_tokens
 
 
@@ -73,3 +74,12 @@ def test_a_kernel_that_ignores_q_is_caught_after_a_prompt_that_hides_it(first_va
     assert not op.checked
     with pytest.warns(UserWarning, match="failed its check"):
         assert torch.equal(op(q, k[None], v[None], rows), right(q, k[None], v[None], rows))
+
+
+@pytest.mark.parametrize("lengths", [[5000, 5000], [40, 3000, 7], [100] * 40])
+def test_long_attention_is_checked_on_short_rows_of_the_same_kind(lengths):
+    rows = AttentionRows(lengths, [(index, 3) for index in range(len(lengths))], torch.device("cpu"))
+    q, prefix = torch.randn(sum(lengths), 1, 8), torch.randn(50, 1, 8)
+    short_q, *_, short_rows, _ = attention.sample((q, q, q, prefix, prefix, rows, False))
+    assert len(short_q) == sum(span[1] for span in short_rows.spans) <= CHECKED_ATTENTION_TOKENS
+    assert short_rows.variant == rows.variant and short_rows.spans[-1][2:] == rows.spans[-1][2:]
