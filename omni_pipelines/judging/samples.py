@@ -66,7 +66,7 @@ def open_sample(media: Any, brief: Brief, fps: float | None) -> Sample:
     if is_image(media):
         return Sample(brief, FramesInMemory([read_image(media, "samples")]), is_video=False)
     video = read_video(media, "samples")
-    file = media if is_path(media) and video.fps else None
+    file = media if isinstance(media, Path) and video.fps else None
     video.fps = video.fps or fps
     return Sample(brief, video, is_video=True, file=file)
 
