@@ -20,7 +20,8 @@ LIMITS = {
     "prompt_characters": Limit(
         "characters in a prompt",
         100_000,
-        "Characters in a prompt, a negative prompt, a label or a JSON schema. NVIDIA's longest has about 15,000.",
+        "Characters in a prompt, a negative prompt, a label or a JSON schema. NVIDIA's longest has about 15,000. "
+        "A YAML job may grow through its aliases to four times this.",
     ),
     "pixels": Limit("pixels in a frame", 4096 * 4096, "Pixels in a frame."),
     "frames": Limit(
