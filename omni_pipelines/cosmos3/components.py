@@ -125,6 +125,7 @@ class PipelineComponents(LoraMethods, CallbackAttributes, DevicePlacement):
         super().__setattr__(name, value)
 
     @classmethod
+    @torch.inference_mode(False)  # Weights that were made in inference mode could not be moved outside it.
     def from_pretrained(
         cls,
         pretrained_model_name_or_path: PathLike,

@@ -125,7 +125,7 @@ def test_quantized_layers_stream(deep, quantize):
     arguments, options = SMALL | {"num_inference_steps": 4}, {"quantize": quantize, "low_memory": True}
     wanted = resident(deep, **options)(**arguments).images
     budget = budget_for(deep, arguments, 1, quantize=quantize)
-    with capped(budget) as peak:
+    with capped(budget) as peak, torch.inference_mode():
         pipe = within(deep, budget, **options)
         assert np.array_equal(never_waiting(pipe, **arguments).images, wanted)
     assert pipe.placement.resident_layers < LAYERS - 2

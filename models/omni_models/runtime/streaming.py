@@ -133,6 +133,7 @@ class WeightStream:
         stored = self._read(key for key in keys.values() if key not in self._changed) | self._changed
         return {weight: stored[key] for weight, key in keys.items()}
 
+    @torch.inference_mode(False)
     def filled(self, name: str, module: nn.Module, device: torch.device) -> nn.Module:
         return _with_weights(module, self.mapped(name, module), device).to(device)  # `to` packs the weights.
 
@@ -199,6 +200,7 @@ class WeightStream:
         unfetched = deque(index for index in indices if is_streamed(layers[index]))
         fetched: deque[nn.Module] = deque()
 
+        @torch.inference_mode(False)  # torchao's tensors cannot be assembled in inference mode.
         def fetch_next() -> None:
             if not unfetched:
                 return
@@ -222,7 +224,6 @@ class WeightStream:
         finally:
             computing.wait_stream(copying)  # After an error, a buffer may be freed while its copy is still running.
 
-    @torch.inference_mode(False)
     def _staged(self, name: str, layer: nn.Module, copying: torch.cuda.Stream, is_hot: bool) -> _Pinned:
         """The layer in pinned memory, where it stays if there is room."""
         layout = _FlatLayout(layer)
