@@ -1,9 +1,10 @@
-"""A folder of images and videos, each with a caption in a file beside it."""
+"""A folder of images and videos, each with a caption in a file beside it or in an index."""
 
 import unicodedata
 from pathlib import Path
 from typing import Any
 
+METADATA = "metadata.jsonl"  # a row for each file, under the name that Hugging Face's `datasets` looks for
 CAPTION_COLUMNS = ("prompt", "text", "caption")
 CAPTION_SUFFIXES = (".txt", ".caption", ".json")  # best first
 MEDIA_SUFFIXES = {

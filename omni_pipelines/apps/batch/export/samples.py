@@ -14,9 +14,10 @@ import numpy as np
 
 from omni_pipelines.apps.batch.names import stays_inside
 from omni_pipelines.apps.batch.store.folder import Folder, hash_of
-from omni_pipelines.apps.batch.store.index import METADATA, Index, as_text, lines_of
+from omni_pipelines.apps.batch.store.index import Index, as_text, lines_of
 from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.media.actions import read_actions
+from omni_pipelines.media.captions import METADATA
 from omni_pipelines.media.text_files import read_json_file
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.files import ACTIONS_SUFFIX, IMAGE_SUFFIXES
@@ -56,7 +57,7 @@ class Sample:
     @property
     def actions_path(self) -> Path | None:
         """A file of that name which the batch wrote for an earlier job does not belong to this video."""
-        name = PurePosixPath(self.name).with_suffix(ACTIONS_SUFFIX).as_posix()
+        name = self._actions_name
         was_given = "actions" in self.entry.get("settings", {})
         may_have_one = not self.entry or was_given or name in self.entry["bytes"]
         return self.folder / name if may_have_one and (self.folder / name).is_file() else None
@@ -69,20 +70,29 @@ class Sample:
 
     def read(self) -> bytes:
         data = self.path.read_bytes()
-        if self.entry.get("hashes", {}).get(self.name) not in (None, hash_of(data)):
-            raise ValueError(f"{self.path} is not the file that the batch wrote, so its row may not describe it.")
+        self._require_as_written(self.name, data)
         return data
 
     def read_actions(self) -> np.ndarray | None:
         """Float32 [steps, width]."""
         if (path := self.actions_path) is None:
             return None
+        self._require_as_written(self._actions_name, path.read_bytes())
         content = read_json_file(path)
         rows = content.get("action") if isinstance(content, dict) else content  # cosmos-framework has an object.
         try:
             return read_actions(rows, widths=(), prompts=1)[0].numpy()
         except ArgumentError as error:
             raise ArgumentError("{}: {}", path, error) from None
+
+    @property
+    def _actions_name(self) -> str:
+        return PurePosixPath(self.name).with_suffix(ACTIONS_SUFFIX).as_posix()
+
+    def _require_as_written(self, name: str, data: bytes) -> None:
+        if self.entry.get("hashes", {}).get(name) not in (None, hash_of(data)):
+            path = self.folder / name
+            raise ValueError(f"{path} is not the file that the batch wrote, so its row may not describe it.")
 
 
 class Samples:

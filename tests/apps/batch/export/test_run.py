@@ -141,3 +141,10 @@ def test_a_file_that_differs_from_its_entry_or_a_folder_of_no_batch_is_refused(s
     with pytest.raises(FileNotFoundError, match="is not the folder of a batch"):
         export_batch(tmp_path / "nothing", out)
     assert [path.name for path in tmp_path.iterdir()] == ["solids"]
+
+
+def test_actions_that_differ_from_their_entry_are_refused(episodes, out):
+    path = episodes / "long.actions.json"
+    path.write_text(path.read_text().replace("1", "2"))
+    with pytest.raises(ValueError, match=r"long\.actions\.json is not the file that the batch wrote"):
+        export_batch(episodes, out)
