@@ -3,15 +3,16 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from omni_pipelines.apps.batch.jobs import templates
 from omni_pipelines.apps.batch.jobs.input_files import INPUTS
+from omni_pipelines.apps.batch.jobs.job_files import read_rows
 from omni_pipelines.dialects import cells, framework
 from omni_pipelines.dialects.columns import LABEL_PREFIX, PROMPT_FILES, column_of, label_name, names_of
 from omni_pipelines.dialects.tables import TABLE_SUFFIXES
@@ -19,6 +20,7 @@ from omni_pipelines.media.captions import (
     CAPTION_COLUMNS,
     CAPTION_SUFFIXES,
     MEDIA_SUFFIXES,
+    METADATA,
     CaptionFiles,
     is_a_row,
     is_set_aside,
@@ -43,6 +45,7 @@ class SourceFile:
     path: Path
     name: str  # its path from where the pattern's wildcards start
     caption_file: Path | None
+    read_index: Callable[[Path], Mapping[str, Any]]  # the captions in a `metadata.jsonl`, by file name
 
     def added_to(
         self, row: Mapping[Any, Any], default_templates: Mapping[str, Any], *, has_default_prompt: bool
@@ -74,10 +77,10 @@ class SourceFile:
     @cached_property
     def caption(self) -> Any:
         if self.caption_file is None:
-            raise ArgumentError("It has no caption. Put {}.txt beside it, or give the job a prompt.", self.stem)
+            return self._indexed_caption()
         content: Any = read_prompt_file(self.caption_file)
         if is_a_row(content):
-            content = next(filter(None, map(content.get, CAPTION_COLUMNS)), None)
+            content = _caption_in(content)
         elif isinstance(content, dict) and "subjects" not in content:  # It may hold annotations or a camera's data.
             raise ArgumentError(
                 "{} has no caption under the key subjects, {}. If all of it is the caption, give it as `prompt_file`, "
@@ -88,6 +91,14 @@ class SourceFile:
         if cells.is_empty(content):
             raise ArgumentError("The caption in {} is empty.", self.caption_file)
         return content
+
+    def _indexed_caption(self) -> Any:
+        """From the nearest `metadata.jsonl` above the file, such as that of the batch that rendered it."""
+        folder = next((folder for folder in self.path.parents if (folder / METADATA).is_file()), None)
+        caption = folder and self.read_index(folder / METADATA).get(self.path.relative_to(folder).as_posix())
+        if cells.is_empty(caption):
+            raise ArgumentError("It has no caption. Put {}.txt beside it, or give the job a prompt.", self.stem)
+        return caption
 
     def _with_input(self, row: Mapping[Any, Any], *, is_placed: bool) -> dict[Any, Any]:
         """The file goes where a cell says `{file}`, or else into the column for its kind."""
@@ -146,8 +157,9 @@ def source_files(each: PathLike) -> list[SourceFile]:
     paths = {name: root / name for name in sorted(names)}
     folders = {path.parent for path in paths.values()}
     captions = CaptionFiles([file for folder in folders for file in sorted(folder.iterdir())])
+    read_index = cache(_captions_in_index)  # once for all files, and only if a job needs a caption
     return [
-        SourceFile(path, name, path if _suffix(name) in CAPTION_SUFFIXES else captions.beside(path))
+        SourceFile(path, name, path if _suffix(name) in CAPTION_SUFFIXES else captions.beside(path), read_index)
         for name, path in paths.items()
     ]
 
@@ -191,6 +203,16 @@ def _root_and_pattern(each: PathLike) -> tuple[Path, str]:
         return path.parent, glob.escape(path.name)
     *_, root = takewhile(Path.is_dir, reversed(path.parents))
     return root, str(path.relative_to(root))
+
+
+def _captions_in_index(index: Path) -> dict[str, Any]:
+    """A file's first row counts, as it does for the batch that writes the index."""
+    rows = [row.content for row in read_rows(index) if isinstance(row.content, dict)]
+    return {str(row.get("file_name")): _caption_in(row) for row in reversed(rows)}
+
+
+def _caption_in(row: Mapping[str, Any]) -> Any:
+    return next(filter(None, map(row.get, CAPTION_COLUMNS)), None)
 
 
 def _is_set_aside(root: Path, name: str) -> bool:

@@ -63,9 +63,10 @@ def load_jobs(
         sources: A job file, a glob, a dict of one job's columns, a DataFrame, or any iterable of those.
         each: A glob or a folder. Every job is made once for each of its files, and then `sources` may be left out.
             A job without a prompt takes the file's caption: `a.txt`, `a.caption` or `a.json` for `a.mp4`, or
-            `a.mp4.txt` and so on. The default name and seed follow from the file's name too, and the label
-            `source_file` is its path from the first wildcard on. Hidden files and a batch's `rejected/` and `kept/`
-            are skipped, and so are captions and tables if the glob also matches images, videos or audio.
+            `a.mp4.txt` and so on, or else its row in the nearest `metadata.jsonl` above it, which a finished batch has.
+            The default name and seed follow from the file's name too, and the label `source_file` is its path from the
+            first wildcard on. Hidden files and a batch's `rejected/` and `kept/` are skipped, and so are captions and
+            tables if the glob also matches images, videos or audio.
         allow_urls: Download the inputs that jobs name by an http or https URL. Each is fetched once, to
             `assets/omni-pipelines` in Hugging Face's cache. Delete it there to fetch it again.
         defaults: Values for the columns that a job leaves out, such as `width=512` or a `prompt_template`.

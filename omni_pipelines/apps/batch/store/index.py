@@ -11,7 +11,6 @@ from omni_pipelines.apps.batch.store.log import Entries, Entry
 from omni_pipelines.media.text_files import read_text
 from omni_pipelines.spec.limits import parse_json
 
-METADATA = "metadata.jsonl"
 OUTDATED_CORRECTIONS = "rows.jsonl"  # in `kept/`, under a name that `datasets` does not take for an index
 _OWN_COLUMNS = {"file_name", "prompt", "seed"}
 _ROUNDING = 1e-9  # pandas writes ten decimals.

@@ -12,11 +12,12 @@ from omni_pipelines.apps.batch.jobs.job import Job
 from omni_pipelines.apps.batch.store import migrate, sheet
 from omni_pipelines.apps.batch.store.attempts import Attempts, Criteria, as_rejected, awaiting_render, job_name_of
 from omni_pipelines.apps.batch.store.folder import Folder, explained, hash_of
-from omni_pipelines.apps.batch.store.index import METADATA, Index
+from omni_pipelines.apps.batch.store.index import Index
 from omni_pipelines.apps.batch.store.keys import JobKeys, Origin
 from omni_pipelines.apps.batch.store.log import MANIFEST_VERSION, Entries, Entry
 from omni_pipelines.apps.batch.store.records import Records
 from omni_pipelines.apps.batch.tasks import Outcome, Task
+from omni_pipelines.media.captions import METADATA
 from omni_pipelines.media.public_names import public_settings, without_folders
 from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.files import ACTIONS_SUFFIX

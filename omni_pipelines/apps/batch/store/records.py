@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from omni_pipelines.apps.batch.store import sheet
 from omni_pipelines.apps.batch.store.attempts import Attempts, as_rejected, rejected_name
 from omni_pipelines.apps.batch.store.folder import Folder, explained
-from omni_pipelines.apps.batch.store.index import METADATA, OUTDATED_CORRECTIONS, Index
+from omni_pipelines.apps.batch.store.index import OUTDATED_CORRECTIONS, Index
 from omni_pipelines.apps.batch.store.log import HAS_SAMPLE, LISTED, MANIFEST, SHARD_LOGS, Entries, Entry
+from omni_pipelines.media.captions import METADATA
 
 _PUBLISHING_SHARE = 0.02  # of a run's time, at most
 

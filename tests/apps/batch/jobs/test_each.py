@@ -104,6 +104,23 @@ def test_a_json_file_that_holds_no_caption_is_not_taken_for_one():
     assert job.arguments["prompt"] == '{"width": 512}'
 
 
+def test_the_files_of_a_finished_batch_have_the_captions_in_its_index(pipe):
+    rows = [{"name": name, "prompt": f"a {name}"} for name in ("cubes/red", "cubes/blue", "cone")]
+    render_batch(load_jobs(rows, size="32x32", steps=1), "out", pipe, progress=False)
+    index = Path("out/metadata.jsonl")
+    index.write_text(index.read_text().replace("a cubes/red", "corrected") + "no JSON\n")
+    write("out/cone.txt", "beside it")
+
+    def prompts(each, **defaults):
+        return [job.arguments["prompt"] for job in load_jobs(each=each, strength=0.5, **defaults)]
+
+    assert prompts("out/**") == ["beside it", "a cubes/blue", "corrected"]
+    assert prompts("out/cubes/r*", prompt_template="{caption} at night") == ["corrected at night"]
+    write("out/unlisted.png")
+    with pytest.raises(JobFileError, match=r"for unlisted\.png: It has no caption"):
+        prompts("out")
+
+
 def test_a_wildcard_does_not_lead_into_what_a_batch_has_rejected():
     for name in ("a.mp4", "manifest.jsonl", "rejected/attempt-1/a.mp4", "kept/a-1.mp4", "mine/kept/b.mp4"):
         write(f"earlier/{name}", name)
