@@ -67,9 +67,11 @@ class TuneCache(SettingFlags, MemoryFlags):
         search = require("omni_pipelines.apps.tuner.search", "tune")
         report = require("omni_pipelines.apps.tuner.report", "tune")
         stores = require("omni_pipelines.apps.tuner.store", "tune")
+        runs = self.output / stores.FOLDER
         for name in (report.SETTINGS, report.PLOT, report.SHEET):
             require_writable(self.output / name)
-            if (self.output / name).exists():
+            is_from_missed_goal = name == report.PLOT and runs.is_dir()
+            if (self.output / name).exists() and not is_from_missed_goal:
                 raise FileExistsError(f"{self.output / name} exists. Choose another folder with -o.")
 
         usual_psnr = _USUAL_PSNR if self.passes is None else 0.0
@@ -84,10 +86,11 @@ class TuneCache(SettingFlags, MemoryFlags):
         title = f"{source_name(self.model)}, {size}, {plan.steps // plan.chunks} steps"
         for path in report.write_report(self.output, tuning, goal, title):
             print(f"Wrote {path.resolve()}")
-        shutil.rmtree(self.output / stores.FOLDER)
         if tuning.winner is None:
             print("Nothing faster meets the goal. Render without a step cache, or ask for less.")
+            print(f"The same command with a lower goal reuses the runs in {runs}. Otherwise, delete that folder.")
             return 1
+        shutil.rmtree(runs)
         print(f"Use it with --cache {self.output / report.SETTINGS}, or pass that path to pipe.enable_cache.")
         return 0
 

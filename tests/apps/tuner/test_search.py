@@ -80,9 +80,15 @@ def test_after_an_interrupt_no_finished_run_is_repeated(folder_of, tmp_path, mon
     assert whole["plan"] == stopped["plan"]
 
 
-def test_with_no_winner_there_is_only_a_plot(folder_of, tmp_path):
+def test_with_no_winner_there_is_only_a_plot_and_a_lower_goal_reuses_the_runs(folder_of, tmp_path, monkeypatch):
     assert tune(folder_of("nano"), tmp_path, "--min-psnr", "99", "--method", "steps") == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["plot.png"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".tuning", "plot.png"]
+
+    benches, sample = [], bench.Bench._sample
+    monkeypatch.setattr(bench.Bench, "_sample", lambda self, *run: benches.append(self.name) or sample(self, *run))
+    assert tune(folder_of("nano"), tmp_path, "--min-psnr", "1", "--method", "steps") == 0
+    assert benches == ["checking"] * 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache.json", "plot.png", "sheet.png"]
 
 
 @pytest.mark.parametrize(
