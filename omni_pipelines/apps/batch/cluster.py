@@ -14,8 +14,8 @@ from omni_pipelines.apps.batch.tasks import Outcome, Task
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.extras import require
 
-ATTEMPTS = 3
-DEPTH = 2  # groups in a worker at once: one renders while the other's files are encoded
+_MOST_DEATHS = 3  # of the workers that are given one job
+_TASKS_PER_WORKER = 2  # One renders while the other's files are encoded.
 # The environment of a cluster that we start. Even with usage stats off, Ray queries the cloud metadata addresses to
 # learn where it runs. A proxy without a host makes those requests fail before they open a socket.
 LOCAL_ENVIRONMENT = {
@@ -42,7 +42,7 @@ def run_on_ray(setup: Setup, waiting: deque[Task], workers: int | None) -> Itera
     with connected(None) as (ray, environment):
         on_cpu = setup.device == "cpu"
         count, resources = _replicas(ray, workers, on_cpu=on_cpu)
-        actor_class = ray.remote(max_concurrency=DEPTH, **resources)(_Worker)
+        actor_class = ray.remote(max_concurrency=_TASKS_PER_WORKER, **resources)(_Worker)
         will_render = not all(task.samples for task in waiting)
         pool = _Pool(ray, actor_class, (setup, environment, will_render), waiting)
         try:
@@ -96,7 +96,7 @@ class _Pool:
             except self.ray.exceptions.RayError as error:
                 if task is None:
                     lost_loading += 1
-                if lost_loading >= ATTEMPTS * count:
+                if lost_loading >= _MOST_DEATHS * count:
                     raise ChildProcessError(f"Workers keep dying while they load the model: {error}") from None
                 self._replace(actor)
                 outcomes = self._retry(task, _cause_of_death(error)) if task else []
@@ -115,12 +115,12 @@ class _Pool:
             self._start()
 
     def _retry(self, task: Task, cause: str) -> list[Outcome]:
-        """Requeues the task. Returns a failed outcome once a job has no attempts left."""
+        """Requeues the task. Returns a failed outcome once too many workers have died on a job."""
         deaths = task.deaths + 1
         if deaths > 1 and len(task.jobs) > 1:
             # A second death suggests that the group is too large or that one of its jobs is at fault, so split it.
             self.waiting.extendleft(reversed(task._replace(deaths=1).halves()))
-        elif deaths < ATTEMPTS:
+        elif deaths < _MOST_DEATHS:
             self.waiting.appendleft(task._replace(deaths=deaths))
         else:
             return [task.failure(f"Its worker died {deaths} times. {cause}")]
@@ -128,7 +128,7 @@ class _Pool:
 
     def _hand_out(self) -> None:
         """Fills the ready actors evenly. A retry runs alone on its actor, so another crash affects no other job."""
-        for depth in range(DEPTH):
+        for depth in range(_TASKS_PER_WORKER):
             for actor, is_ready in self.is_ready.items():
                 held = [task for owner, task in self.running.values() if owner == actor and task]
                 if not is_ready or not self.waiting or len(held) != depth:
