@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any
 
-from omni_pipelines.judging.loading import REASONER
+from omni_pipelines.judging.loading import REASONER, names_code
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import require_within
 
@@ -29,5 +29,7 @@ def check_options(
         raise ArgumentError("`attempts` needs a `judge` and a `min_score`, below which a sample is rendered again.")
     if judge == REASONER and judge_device is not None:
         raise ArgumentError("The reasoner runs where the model does, so it takes no `judge_device`.")
+    if isinstance(judge, str) and names_code(judge) and judge_device is not None:
+        raise ArgumentError("The function {} chooses its own device, so it takes no `judge_device`.", judge)
     if not isinstance(judge, str) and (unused := [name for name in given if name in of_loading]):
         raise ArgumentError("`{}` is for a `judge` that is given by name, and this one is loaded already.", unused[0])

@@ -133,7 +133,7 @@ class Batch(SamplingFlags):
         name = self.judge
         if name in (None, REASONER) or self.workers or self.ray_address:
             return curation
-        device = self.judge_device or pick_device(self.device)
+        device = pick_device(self.judge_device, "--judge-device") if self.judge_device else pick_device(self.device)
         judge = load_judge(str(name), ask=self.ask, device=device)
         return curation | {"judge": judge, "ask": None, "judge_device": None}
 

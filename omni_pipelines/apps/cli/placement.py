@@ -132,7 +132,7 @@ def memory_cap(size: str | None) -> int | None:
         raise ValueError(f"--memory should be a size with a unit, such as 12GiB or 500MB (got {size!r}).") from None
 
 
-def pick_device(name: str | None) -> str:
+def pick_device(name: str | None, flag: str = "--device") -> str:
     import torch
 
     if name is None:
@@ -141,5 +141,5 @@ def pick_device(name: str | None) -> str:
         torch.empty(0, device=name)
     except (RuntimeError, AssertionError, ImportError) as error:
         cause, *_ = re.split(r"\n|(?<=\.) ", str(error))  # torch goes on for a page after its first sentence.
-        raise ValueError(f"--device {name} cannot be used here: {cause}") from None
+        raise ValueError(f"{flag} {name} cannot be used here: {cause}") from None
     return name

@@ -36,6 +36,8 @@ def test_mini_judge_curates_a_batch(capsys):
     assert min(indexed(Path("out")).values()) >= 0.6
     assert main([*command, "2"]) == 0
     assert "kind=x  0 of 2" in capsys.readouterr().out
+    assert main([*command, "0", "--judge-device", "gpu"]) == 1
+    assert "omni: --judge-device gpu cannot be used here" in capsys.readouterr().err
 
 
 def test_a_dry_run_checks_the_flags_for_judging(capsys):

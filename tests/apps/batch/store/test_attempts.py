@@ -290,6 +290,7 @@ def test_rejected_jobs_outlive_other_job_files_until_they_are_pruned(curate, out
         ({"judge": corner, "min_score": 0, "attempts": 0}, "at least 1"),
         ({"judge": corner, "min_score": 0, "attempts": 10**6}, "limit"),
         ({"judge": corner, "ask": "physics"}, "given by name"),
+        ({"judge": "os.path:join", "judge_device": "cpu"}, "takes no `judge_device`"),
         ({"judge": 3}, "should be a function"),
         ({"judge": "motion"}, "source"),
     ],
