@@ -270,22 +270,22 @@ class ShardedLayers:
 
     def __init__(self, source: WeightStream, name: str, layers: nn.ModuleList, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.layout = _FlatLayout(layers[0])
+        self.layouts = [_FlatLayout(layer) for layer in layers]  # A ConvRot checkpoint may quantize only some.
         self.shares: list[Tensor] = []
-        share_bytes = math.ceil(self.layout.nbytes / ranks.size)
-        start = ranks.rank * share_bytes
-        for index, layer in enumerate(layers):
+        for index, (layer, layout) in enumerate(zip(layers, self.layouts, strict=True)):
+            share_bytes = math.ceil(layout.nbytes / ranks.size)
+            start = ranks.rank * share_bytes
             whole = torch.zeros(share_bytes * ranks.size, dtype=torch.uint8)
-            self.layout.write(layer, source.mapped(f"{name}.{index}", layer), whole)
+            layout.write(layer, source.mapped(f"{name}.{index}", layer), whole)
             self.shares.append(whole[start : start + share_bytes].to(ranks.device, copy=True))
 
     def filled(self, layers: nn.ModuleList) -> Iterator[nn.Module]:
         coming = self.ranks.all_gather(self.shares[0])
-        for index, layer in enumerate(layers, 1):
+        for index, (layer, layout) in enumerate(zip(layers, self.layouts, strict=True)):
             whole = coming.result().flatten()
-            if index < len(layers):
-                coming = self.ranks.all_gather(self.shares[index])
-            yield _with_weights(layer, self.layout.views(layer, whole), whole.device)
+            if index + 1 < len(layers):
+                coming = self.ranks.all_gather(self.shares[index + 1])
+            yield _with_weights(layer, layout.views(layer, whole), whole.device)
 
 
 def keeping_meta(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import diffusers
 import pytest
@@ -11,10 +12,12 @@ from comfy_kitchen.tensor.int8 import TensorWiseINT8Layout as Int8Layout
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
 from omni_models.loading.convrot import adopt_convrot
 from omni_models.loading.files import WeightFiles
 from omni_models.loading.keys import KeyMap
-from omni_pipelines import CheckpointError, TextPipeline, render_batch
+from omni_models.runtime.ranks import PendingGather
+from omni_pipelines import CheckpointError, Parallelism, TextPipeline, render_batch
 from tests.helpers.checkpoints import WEIGHTS, assert_close, assert_differs, load, quiet, seeded, write_adapter
 from tests.helpers.convrot import CONVROT, INT4, INT8, int4_tensors, int8_tensors, mark, write_convrot
 
@@ -112,6 +115,18 @@ def test_it_goes_with_a_lora_compile_the_reasoner_and_a_batch(folder, tmp_path):
     jobs = [{"prompt": "a cube", "height": 32, "width": 32, "num_inference_steps": 1}]
     render_batch(jobs, tmp_path / "renders", model=folder)
     assert list((tmp_path / "renders").glob("*.png"))
+
+
+@pytest.mark.parametrize("quantized", ["layers.0.", "layers.1."])
+def test_sharded_layers_may_differ_in_their_formats(folder, quantized):
+    path = write_convrot(folder, 8, (quantized,)) / "transformer"
+    alone = mock.Mock(rank=0, size=1, group_size=1, device=torch.device("cpu"))
+    alone.all_gather = lambda share: PendingGather(share[None], mock.Mock())
+    with mock.patch("omni_models.cosmos3.transformer.Ranks", return_value=alone):
+        sharded = Cosmos3VFMTransformer.from_pretrained(path, parallel=Parallelism(shard_weights=True))
+    whole = Cosmos3VFMTransformer.from_pretrained(path)
+    for filled, expected in zip(sharded.shards.filled(sharded.gen_layers), whole.gen_layers, strict=True):
+        torch.testing.assert_close(filled.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 def test_the_file_is_found_under_any_name(folder):
