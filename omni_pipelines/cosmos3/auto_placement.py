@@ -197,6 +197,7 @@ class AutoPlacement:
     @contextmanager
     def using(self, pipeline: Any, workload: Workload, phase: str) -> Iterator[Room]:
         """For a single phase outside a call, which may come from a call's callback and so never waits."""
+        Engine.of(pipeline.transformer).require_outside_step()  # Another call may hold our lock until the step ends.
         claim = _Claim(placement=self, pipeline=pipeline, workload=workload, only_codes=phase != "denoise")
         try:
             self._claims.add(claim)

@@ -182,6 +182,21 @@ def test_a_callback_can_decode_predict_and_call(deep, plain):
     assert len(results) == 3
 
 
+def test_a_guider_cannot_decode_even_if_no_weights_would_move(deep):
+    pipe = within(deep, GIB)
+    with pytest.raises(RuntimeError, match="inside one of its own steps"):
+        pipe(**SMALL, guider=lambda cond, uncond, step: (pipe.decode(cond), cond)[1])
+
+
+def test_a_state_dict_is_not_loaded_into_streamed_weights(deep, plain):
+    pipe, edited = keeping(deep, 3), load(deep, dtype=torch.float32)
+    for weight in edited.transformer.gen_layers.parameters():
+        weight.mul_(1.5)
+    with pytest.raises(ValueError, match="is not in memory"):
+        pipe.transformer.load_state_dict(edited.transformer.state_dict())
+    assert_same(pipe, plain)
+
+
 def test_calls_that_do_not_fit_together_take_turns(deep):
     pipe = keeping(deep, 0)
     futures = [pipe.submit(**SMALL | {"seed": seed}) for seed in range(3)]

@@ -40,9 +40,15 @@ class AdaptableWeights(ModelMixin, PeftAdapterMixin):
         raise NotImplementedError
 
     @wraps(ModelMixin.load_state_dict)
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         with self.weights_lock.changing():  # This is the exception: its writes into the tensors cannot be undone.
-            return super().load_state_dict(*args, **kwargs)
+            absent = (name for name, weight in self.named_parameters() if weight.is_meta and name in state_dict)
+            if not assign and (name := next(absent, None)):  # torch would skip these weights, and load the others.
+                raise ValueError(
+                    f"{name} is not in memory, so it cannot be overwritten. Load the model without `low_memory`, "
+                    'device_map="auto", `shard_weights` or an offload.'
+                )
+            return super().load_state_dict(state_dict, strict, assign)
 
     def load_lora_adapter(
         self,
