@@ -256,6 +256,8 @@ class ModePipeline(Cosmos3Pipeline):
         if is_planned and (kwargs or not isinstance(args[0].request, self._request_class)):
             raise ValueError(f"A plan goes alone, and has to come from a {type(self).__name__}.")
         plan = args[0] if is_planned else self.plan(*args, **kwargs)
+        if is_planned and plan.checkpoint != self.checkpoint:
+            raise ValueError("This plan was made for another checkpoint, whose defaults and sizes it has.")
 
         future = CallFuture(plan, partial(self._generate, self._mode().generate), self.execution_device)
         tokens = math.inf if self.is_offloaded else plan.tokens  # An offload serves one call at a time.

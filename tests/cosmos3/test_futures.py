@@ -33,6 +33,11 @@ def test_a_plan_can_be_submitted_to_its_own_kind_of_pipeline(pipe):
         Cosmos3VideoPipeline.from_pipe(pipe).submit(plan)
 
 
+def test_a_plan_for_another_checkpoint_is_refused(pipe, ours):
+    with pytest.raises(ValueError, match="another checkpoint"):
+        pipe.submit(ours("edge").plan("a cube", **SMALL))
+
+
 def test_a_wrong_argument_is_raised_at_once_and_a_later_error_by_the_result(pipe):
     with pytest.raises(TypeError, match="Did you mean `num_inference_steps`"):
         pipe.submit("a cube", steps=2)
