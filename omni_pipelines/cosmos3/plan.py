@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from torch import Tensor
 
 from omni_pipelines.cosmos3.context import CallContext
-from omni_pipelines.diffusion.step_caches.config import StepCacheConfig, to_json
+from omni_pipelines.diffusion.step_caches.config import FewerSteps, StepCacheConfig, to_json
 from omni_pipelines.diffusion.step_plans.step_plan import StepPlan
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.requests import Request
@@ -36,7 +36,7 @@ class Workload(NamedTuple):
     is_decoded: bool = True
     audio_seconds: float = 0
     tensor_pixels: int = 0  # of a result that stays on the device
-    has_step_cache: bool = False
+    has_step_cache: bool = False  # one that keeps hidden states, unlike a step plan
 
     def tokens(self, checkpoint: Checkpoint) -> int:
         """The vision tokens of a guided forward pass."""
@@ -109,7 +109,7 @@ class Plan(Generic[R]):
             is_decoded=request.output_type != "latent",
             audio_seconds=workload.frames / fps if fps else 0,
             tensor_pixels=self.output_pixels if stays_on_device else 0,
-            has_step_cache=self.step_cache is not None,
+            has_step_cache=not isinstance(self.step_cache, FewerSteps | StepPlan | None),
         )
         return replace(self, workload=workload)
 

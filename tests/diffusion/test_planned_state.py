@@ -22,6 +22,12 @@ def plan(ours):
     return fitted(ours("nano"), **SIZE)
 
 
+def test_only_a_real_step_cache_adds_to_the_memory_estimate(ours, plan):
+    fewer_steps = {"omni_cache": 1, "method": "steps", "settings": {"num_inference_steps": 2}}
+    workloads = [ours("nano").plan("a", step_cache=cache).workload for cache in (plan, fewer_steps, "seacache")]
+    assert [workload.has_step_cache for workload in workloads] == [False, False, True]
+
+
 def test_a_call_equals_a_plain_loop_over_the_file(ours, plan):
     pipe = ours("nano")
     sample, samples, velocities, guidances = pipe.noise(5, **SIZE), [], [], []
