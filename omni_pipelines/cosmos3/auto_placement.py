@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from omni_models.cosmos3 import residency
 from omni_models.cosmos3.checkpoint import TEXT_PARTS
 from omni_models.cosmos3.inputs import Branch, real_texts
-from omni_models.layers.linear import QuantizedLinear
 from omni_models.llm.models import Cosmos3Reasoner
 from omni_models.loading.adapters import adapter_names
 from omni_models.runtime import memory
@@ -74,7 +73,6 @@ def _named_device(key: Any) -> torch.device:
 
 def demand_model_of(pipeline: Any) -> DemandModel:
     transformer, vae, sound = pipeline.transformer, pipeline.vae, pipeline.sound_tokenizer
-    has_quantized_files = any(isinstance(module, QuantizedLinear) for module in transformer.gen_layers[0].modules())
     return DemandModel(
         checkpoint=pipeline.checkpoint,
         spec=transformer.spec,
@@ -85,7 +83,7 @@ def demand_model_of(pipeline: Any) -> DemandModel:
         device=pipeline.execution_device,
         sound_config=sound.config if sound else None,
         unloaded_sound_bytes=sound.num_parameters() * sound.dtype.itemsize if _is_deferred(sound) else 0,
-        is_quantized=bool(transformer.quantization) or has_quantized_files,
+        is_quantized=transformer.has_quantized_weights,
         has_adapters=bool(adapter_names(transformer)),
         is_compiled=transformer.compiled is not None,
         has_fixed_buffers=transformer.graph_runner is not None,
@@ -126,7 +124,7 @@ class _Claim(_Share, Room):
     placement: "AutoPlacement"
     pipeline: Any
     workload: Workload
-    only_codes: bool = False  # It uses the VAE alone.
+    only_vae: bool = False
     phase: str | None = None
     cached_text: int = field(init=False)  # bytes, before the call has added its own
 
@@ -198,7 +196,7 @@ class AutoPlacement:
     def using(self, pipeline: Any, workload: Workload, phase: str) -> Iterator[Room]:
         """For a single phase outside a call, which may come from a call's callback and so never waits."""
         Engine.of(pipeline.transformer).require_outside_step()  # Another call may hold our lock until the step ends.
-        claim = _Claim(placement=self, pipeline=pipeline, workload=workload, only_codes=phase != "denoise")
+        claim = _Claim(placement=self, pipeline=pipeline, workload=workload, only_vae=phase != "denoise")
         try:
             self._claims.add(claim)
             claim.enter(phase)
@@ -208,7 +206,7 @@ class AutoPlacement:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """The block fills the device for a while, which a call that starts meanwhile must not take for lost memory."""
+        """For a block that fills the device for a while. Calls that start meanwhile do not remeasure the budget."""
         share = _Share()
         try:
             self._claims.add(share)
@@ -217,7 +215,7 @@ class AutoPlacement:
             self._claims.discard(share)
 
     def arrange(self, claim: _Claim, phase: str) -> None:
-        """Layers come back only for denoising, so the phases around it never load any."""
+        """Moves the weights for a phase. Only denoising loads layers; the other phases may release some."""
         pipeline, transformer = claim.pipeline, claim.pipeline.transformer
         if Engine.of(transformer).frame_stores:  # An open world would take a change of residency for new weights.
             return
@@ -275,7 +273,7 @@ class AutoPlacement:
     def _demand(self, claim: _Claim) -> Demand:
         _, model = self._measure(claim.pipeline)
         sessions = claim.pipeline.sessions
-        if not claim.only_codes:
+        if not claim.only_vae:
             return model.demand(claim.workload, claim.cached_text, sessions.max_bytes)
         return model.coding(claim.workload)._replace(lasting=min(2 * sessions.nbytes, sessions.max_bytes))
 
@@ -310,7 +308,7 @@ class AutoPlacement:
             if transformer.quantization and transformer.device.type != "cuda":  # They would wait in the same memory.
                 unstreamable = ("gen_layers.", *(TEXT_PARTS if self._may_keep_text else ()))
             modules = [module for module in others if isinstance(module, nn.Module)]
-            weights = Weights.of(transformer, modules, _size, unstreamable)
+            weights = Weights.of(transformer, modules, lambda _, weight: stored_bytes(weight), unstreamable)
             self._measured = (state, weights, demand_model_of(pipeline))
         return self._measured[1:]
 
@@ -339,7 +337,3 @@ class AutoPlacement:
         where = f"on {pipeline.device} in {str(pipeline.dtype).removeprefix('torch.')}"
         need = f"{call} needs about {gib(way.peak)}, and there is room for {gib(self.budget)}"
         tqdm.write(f"omni: running {where}, {way}: {need}", file=sys.stderr)  # A progress bar may be showing.
-
-
-def _size(name: str, weight: Tensor) -> int:
-    return stored_bytes(weight)

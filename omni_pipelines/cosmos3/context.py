@@ -37,9 +37,9 @@ _LESS_MEMORY = 'Try a smaller size or batch, or device_map="auto" with a lower `
 
 
 class Room:
-    """Is told what a call does next. With `device_map="auto"` a subclass then makes room for that."""
+    """A call reports its phases and texts to this. With `device_map="auto"`, a subclass moves weights to fit them."""
 
-    tiled = False  # whether the decode has to be
+    tiled = False  # whether the VAE has to decode in tiles
 
     def enter(self, phase: str) -> None:
         pass

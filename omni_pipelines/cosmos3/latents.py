@@ -99,7 +99,7 @@ def latent_frame_count(checkpoint: Checkpoint, channels: int, latents: Any) -> i
         got = list(latents.shape) if isinstance(latents, Tensor) else type(latents).__name__
         raise ArgumentError("`latents` should be a tensor [batch, {}, frames, height, width] (got {}).", channels, got)
     batch, _, latent_frames, rows, columns = latents.shape
-    frames = (latent_frames - 1) * checkpoint.temporal_stride + 1
+    frames = checkpoint.frames_in(latent_frames)
     require_room(batch, frames, rows * checkpoint.spatial_stride, columns * checkpoint.spatial_stride)
     return frames
 

@@ -194,7 +194,7 @@ class Estimator:
     @property
     def is_quantized(self) -> bool:
         """Whether the files are, as FP8 and ConvRot ones."""
-        return any(isinstance(module, QuantizedLinear) for module in self.model.gen_layers.modules())
+        return self.model.has_quantized_weights
 
     def _weights(self, loading: Loading, unstreamable: tuple[str, ...] = ()) -> Weights:
         """A streamed text tower is never quantized."""

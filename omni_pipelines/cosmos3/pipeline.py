@@ -238,8 +238,7 @@ class ModePipeline(Cosmos3Pipeline):
         """Resolve a call with these arguments and open its inputs, without running or writing anything."""
         plan = self._plan(self._mode(), bound_arguments(self, args, kwargs))
         demand = demand_model_of(self).demand(plan.workload, 0, self.sessions.max_bytes)
-        needed = demand.most(tiled=False)
-        return replace(plan, memory_bytes=needed)
+        return replace(plan, memory_bytes=demand.most(tiled=False))
 
     def submit(self, *args: Any, **kwargs: Any) -> CallFuture:
         """Start a call in the background. It takes the arguments of a call, or one `Plan` of this pipeline's.
@@ -326,18 +325,18 @@ class ModePipeline(Cosmos3Pipeline):
             self._passed_prompts.check(self.safety_checker, drawable_prompts(request.prompt, checkpoint))
             model = transformer_for_call(self.transformer, request.lora)
             branch = prediction.branch(self._current_tokenizer())
-            with self._room_for_a_pass(branch):
+            with self._room_for_forward_pass(branch):
                 return predict(model, self._cached_text(request), branch, prediction.timesteps)
 
     @contextmanager
-    def _room_for_a_pass(self, branch: Branch) -> Iterator[None]:
+    def _room_for_forward_pass(self, branch: Branch) -> Iterator[None]:
         """For a forward pass outside the engine. Pausing the engine keeps other calls from moving the weights."""
         if AutoPlacement.of(self.transformer) is None:
             yield
             return
         checkpoint, (latent_frames, rows, columns) = self.checkpoint, branch.segments[0].geometry.grid
         size = (columns * checkpoint.spatial_stride, rows * checkpoint.spatial_stride)
-        frames = 1 + (latent_frames - 1) * checkpoint.temporal_stride
+        frames = checkpoint.frames_in(latent_frames)
         workload = Workload(*size, frames, branch.batch, branches=1, text_tokens=int(branch.text_mask.sum()))
         with self._room_for(workload, "denoise"), Engine.of(self.transformer).paused():
             yield

@@ -50,7 +50,7 @@ class Engine:
         try:
             for state in states:
                 self.add(state)
-            # This turns once for each callback. Without one, the first wait takes all steps.
+            # With a callback this loops once for each step. Without one, the first wait covers all steps.
             while running := [state for state in states if not state.done]:
                 for state in running:
                     state.prepare_step()
@@ -62,7 +62,7 @@ class Engine:
                     else:
                         call_back_together(state.model.ranks, state)
         finally:
-            list(withdrawals)  # no function or loop of ours, which a second Ctrl-C could stop
+            list(withdrawals)  # This runs wholly in C, so a second Ctrl-C cannot leave a request behind.
             self._lock.wake_waiters()
 
     def add(self, state: DenoiseState) -> None:

@@ -97,6 +97,13 @@ class Checkpoint:
         rounding = math.ceil if round_up else math.floor
         return rounding((count - 1) / self.temporal_stride) * self.temporal_stride + 1
 
+    def frames_in(self, latent_frames: int) -> int:
+        return 1 + (latent_frames - 1) * self.temporal_stride
+
+    def latent_frames_for(self, frames: int) -> int:
+        """The last one may be only partly filled."""
+        return 1 + math.ceil((frames - 1) / self.temporal_stride)
+
     def latent_grid(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         latent_frames = (frames - 1) // self.temporal_stride + 1
         return latent_frames, height // self.spatial_stride, width // self.spatial_stride

@@ -21,7 +21,7 @@ from omni_models.loading.weights import StoredWeights, load_weights
 from omni_models.runtime.streaming import ShardedLayers, WeightStream
 
 PUBLISHED_CLASS = "Cosmos3OmniTransformer"
-TEXT_PARTS = ("embed_tokens.", "text_layers.", "norm.", "lm_head.")
+TEXT_PARTS = tuple(f"{name}." for name in residency.TEXT_MODULES)  # the prefixes of their weights' names
 
 
 def read_config(folder: Path) -> Cosmos3Config:
@@ -95,8 +95,7 @@ def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> Non
 
     weights = model.state_dict()
     if model.stream is not None:
-        for prefix in (*TEXT_PARTS, "gen_layers."):
-            name = prefix.removesuffix(".")
+        for name in (*residency.TEXT_MODULES, "gen_layers"):
             weights |= model.stream.on_the_host(name, model.get_submodule(name))
     config = model.spec.model_dump()
     if not config["quantization_config"]:

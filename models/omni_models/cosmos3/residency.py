@@ -10,7 +10,7 @@ from torch import nn
 
 from omni_models.runtime.streaming import is_streamed, sharing_weights
 
-_TEXT_PARTS = ("embed_tokens", "text_layers", "lm_head", "norm")  # The norm comes last, and so stands for all.
+TEXT_MODULES = ("embed_tokens", "text_layers", "lm_head", "norm")  # The norm is filled last, so it is the one checked.
 
 
 def resident_layers(model: Any) -> int:
@@ -27,12 +27,12 @@ def keep_layers(model: Any, count: int) -> None:
 
 
 def load_text_tower(model: Any) -> None:
-    model.stream.load(_text_modules({name: getattr(model, name) for name in _TEXT_PARTS}), model.device)
+    model.stream.load(_text_modules({name: getattr(model, name) for name in TEXT_MODULES}), model.device)
 
 
 def release_text_tower(model: Any) -> None:
     """The model gets empty copies of the modules, since a reasoner may be sharing the present ones."""
-    parts = {name: sharing_weights(getattr(model, name)) for name in _TEXT_PARTS}
+    parts = {name: sharing_weights(getattr(model, name)) for name in TEXT_MODULES}
     for name, module in _text_modules(parts).items():
         model.stream.release(name, module)
     model._modules.update(parts)

@@ -29,7 +29,7 @@ from omni_models.cosmos3.variants import WORLD_KEY
 from omni_models.cosmos3.windows import store_clean
 from omni_models.layers.attend import Attend
 from omni_models.layers.decoder import decoder_stack, run_layers
-from omni_models.layers.linear import Linear
+from omni_models.layers.linear import Linear, QuantizedLinear
 from omni_models.layers.norms import RMSNorm
 from omni_models.layers.rope import join_ropes
 from omni_models.layers.tensors import join
@@ -116,6 +116,11 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
         return edge <= step < steps - edge
 
     @property
+    def has_quantized_weights(self) -> bool:
+        """By `quantize`, or in its files, as FP8 and ConvRot checkpoints are."""
+        return bool(self.quantization) or any(isinstance(one, QuantizedLinear) for one in self.gen_layers.modules())
+
+    @property
     def text_source(self) -> WeightStream | None:
         """The stream, while the text tower is not in memory."""
         return self.stream if is_streamed(self.norm) else None
@@ -148,12 +153,10 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
             return StackInput(self._embed_all(branches, timesteps), rope, (), rows, None, quantized_matmuls, windows)
 
         cached = fill_caches(self._text_tower(), branches)
-        rows = [
-            BranchRows(text.spans, self.tokens_per_row(branch), branch.control_weights, branch.skipped_layers).shifted(
-                text.offset
-            )
-            for branch, (text, _) in zip(branches, cached, strict=True)
-        ]
+        rows = []
+        for branch, (text, _) in zip(branches, cached, strict=True):
+            own = BranchRows(text.spans, self.tokens_per_row(branch), branch.control_weights, branch.skipped_layers)
+            rows.append(own.shifted(text.offset))
         rope = join_ropes([tables.rope for _, tables in cached])
         first_text, _ = cached[0]
         all_text = first_text.whole or first_text.layers

@@ -33,7 +33,7 @@ def opening_frames(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
     """The frames that the kept latents depend on. With `strength`, all that are redrawn."""
     count, cause = request.num_frames, "num_frames"
     if request.strength is None:
-        count = request.kept_latent_frames[-1] * checkpoint.temporal_stride + 1
+        count = checkpoint.frames_in(request.kept_latent_frames[-1] + 1)
         cause = "condition_frame_indexes_vision"
     from_the_end = request.condition_video_keep == "last" or request.extend_by is not None
     frames = video.last(count) if from_the_end else islice(video.frames(), count)

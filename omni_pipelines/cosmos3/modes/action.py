@@ -1,4 +1,4 @@
-"""Cosmos3 as a world model: what actions lead to, which actions were taken, and which to take."""
+"""The action modes: forward dynamics, inverse dynamics and policies."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence

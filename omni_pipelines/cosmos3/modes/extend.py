@@ -42,7 +42,7 @@ def plan_extension(request: VideoRequest, checkpoint: Checkpoint, video: VideoRe
     """As few chunks as `num_frames` allows, all of one length, so that they share their text."""
     assert request.extend_by is not None
     stride = checkpoint.temporal_stride
-    overlap = request.kept_latent_frames[-1] * stride + 1
+    overlap = checkpoint.frames_in(request.kept_latent_frames[-1] + 1)
     most_new = (request.num_frames - overlap) // stride * stride
     if most_new < 1:
         raise ArgumentError(

@@ -249,7 +249,7 @@ def generate_transfer(plan: TransferPlan, context: CallContext) -> Any:
         for controls in zip(*control_chunks, strict=True):
             latents = _denoise_chunk(request, context, branches, controls, first_pixels)
             if request.output_type == "latent":  # There is only one chunk.
-                latent_frames = math.ceil((total - 1) / context.checkpoint.temporal_stride) + 1
+                latent_frames = context.checkpoint.latent_frames_for(total)
                 return video_output(request, context, Rendered(latents[:, :, :latent_frames], total))
 
             repeated = overlap if done else 0

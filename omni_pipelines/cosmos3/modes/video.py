@@ -153,7 +153,7 @@ class Cosmos3VideoPipeline(ModePipeline):
             raise ArgumentError("`extend` takes the number of new frames as `num_frames`, not `extend_by`.")
         if num_frames is None:
             length = chunk_frames or self.default_arguments(arguments.get("recipe", "nvidia"))["num_frames"]
-            overlap = max(arguments.get("condition_frame_indexes_vision") or [1]) * self.checkpoint.temporal_stride + 1
+            overlap = self.checkpoint.frames_in(max(arguments.get("condition_frame_indexes_vision") or [1]) + 1)
             num_frames = max(1, length - overlap)
         arguments |= {"video": video, "extend_by": num_frames, "num_frames": chunk_frames, "enable_sound": enable_sound}
         try:

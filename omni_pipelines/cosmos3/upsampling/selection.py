@@ -74,10 +74,10 @@ class Upsamplers:
         name = context.checkpoint.defaults.upsampler if choice is True else choice
         key = (name or context.transformer, context.device, _uses_graphs(context))
         with self._lock:
-            if key not in self._kept:
+            if (llm := self._kept.get(key)) is None:  # It is read once, since `drop_reasoner` takes no lock.
                 self._kept = {}  # The old model is freed before the new one loads.
-                self._kept[key] = _build(name, context)
-            return Upsampler(self._kept[key])
+                llm = self._kept[key] = _build(name, context)
+            return Upsampler(llm)
 
 
 def _shown_inputs(plan: Plan[Any]) -> list[dict[str, Any]] | None:
@@ -103,5 +103,5 @@ def _build(name: PathLike | None, context: CallContext) -> TextPipeline:
 
 
 def _uses_graphs(context: CallContext) -> bool:
-    fixed = context.transformer.graph_runner
-    return fixed is not None and fixed.cuda_graphs and context.device.type == "cuda"
+    runner = context.transformer.graph_runner
+    return runner is not None and runner.cuda_graphs and context.device.type == "cuda"

@@ -60,7 +60,7 @@ class WorldPlan(Plan[WorldRequest]):
     def require_length(self, frames: int) -> None:
         require_within("world_frames", frames, "The world")
         if self.request.window_frames is None:
-            latent_frames = math.ceil((frames - 1) / self.checkpoint.temporal_stride) + 1
+            latent_frames = self.checkpoint.latent_frames_for(frames)
             require_within("window_frames", latent_frames, Message("A world without `window_frames`"))
 
     def control_pixels(self, frames: Sequence[Tensor]) -> Tensor:
@@ -99,7 +99,7 @@ def plan_start(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> WorldPla
     warn_if_untrained(request, checkpoint, *size)
 
     pages_per_frame = 1 if model.takes_actions else 2
-    frames = 1 + (model.chunk_size - 1) * checkpoint.temporal_stride  # that have as many latents as a chunk
+    frames = checkpoint.frames_in(model.chunk_size)
     stored_frames = pages_per_frame * ((request.window_frames or 1) + model.chunk_size - 1)
     workload = Workload(size[1], size[0], frames, request.batch, branches=1, stored_frames=stored_frames)
     return WorldPlan(

@@ -37,7 +37,7 @@ class Rollout:
 
     @property
     def num_frames(self) -> int:
-        return 1 + (self.latent_frames - 1) * self.scene.plan.checkpoint.temporal_stride
+        return self.scene.plan.checkpoint.frames_in(self.latent_frames)
 
 
 class Advanced(NamedTuple):
@@ -63,12 +63,12 @@ def begin(plan: WorldPlan, contexts: Sequence[CallContext]) -> list[Advanced]:
         given = request.per_sample([send(image, context.device) for image in images] or [None])
         drive = _first_drive(plan)
         prepared = [_prepare(rollout, drive, image) for rollout, image in zip(rollouts, given, strict=True)]
-    return _run(prepared)
+    return _run_chunks(prepared)
 
 
 def advance(rollouts: Sequence[Rollout], drives: Sequence[Drive]) -> list[Advanced]:
     """Each rollout a chunk later. They share one engine, and those of one size share its forward passes."""
-    return _run([_prepare(rollout, drive) for rollout, drive in zip(rollouts, drives, strict=True)])
+    return _run_chunks([_prepare(rollout, drive) for rollout, drive in zip(rollouts, drives, strict=True)])
 
 
 def require_supported(transformer: Cosmos3VFMTransformer) -> None:
@@ -154,7 +154,7 @@ def _prepare(rollout: Rollout, drive: Drive, given: Tensor | None = None) -> tup
     return replace(rollout, encoder=encoder), ChunkInputs(1, control=send(control, context.device))
 
 
-def _run(prepared: Sequence[tuple[Rollout, ChunkInputs]]) -> list[Advanced]:
+def _run_chunks(prepared: Sequence[tuple[Rollout, ChunkInputs]]) -> list[Advanced]:
     rollouts = [rollout for rollout, _ in prepared]
     context = rollouts[0].scene.context
     engine = context.engine
