@@ -80,8 +80,9 @@ def test_calls_past_the_limit_wait_and_can_be_cancelled_before_they_start(pipe):
 
 def test_a_call_takes_the_autocast_state_of_the_thread_that_submits_it(pipe):
     with torch.autocast("cpu", torch.bfloat16):
-        future, expected = pipe.submit("a cube", seed=0, **SMALL), pipe("a cube", seed=0, **SMALL)
-    assert_close(future.result(60).images, expected.images, 1e-2)
+        expected = pipe("a cube", seed=0, **SMALL)  # first, since a shared forward pass would round differently
+        future = pipe.submit("a cube", seed=0, **SMALL)
+    assert future.result(60).images.equal(expected.images)
     assert_differs(future.result().images, pipe("a cube", seed=0, **SMALL).images)
 
 
