@@ -37,13 +37,13 @@ def batch_row(repeats: int) -> bool:
             video = theirs(prompts[n], num_frames=1, generator=torch.Generator().manual_seed(n), **settings).video
             video[0].save(folder / f"{n:03}.png")
 
-    _pictures(here, 2), _pictures(there, 2)
-    result = compare(partial(_pictures, here, COUNT), partial(_pictures, there, COUNT), repeats)
+    _images(here, 2), _images(there, 2)
+    result = compare(partial(_images, here, COUNT), partial(_images, there, COUNT), repeats)
     print(result)
     return result.error < 1e-3  # a few pixels round to the next of 256 levels
 
 
-def _pictures(render: Callable[[int, Path], Any], count: int) -> torch.Tensor:
+def _images(render: Callable[[int, Path], Any], count: int) -> torch.Tensor:
     """Reading the files back is timed too, on both sides."""
     with TemporaryDirectory() as folder:
         render(count, Path(folder))

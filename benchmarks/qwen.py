@@ -80,20 +80,20 @@ def write_tool_caller(folder: str | Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def picture_chat(repeats: int) -> bool:
+def image_chat(repeats: int) -> bool:
     """The first token of a question on an 832×480 image."""
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 832, 3), np.uint8))
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 832, 3), np.uint8))
 
     with TemporaryDirectory() as folder:
         write_vision_model(folder)
         llm = TextPipeline.from_pretrained(folder)
 
         def ask(question: str) -> Tensor:
-            content = [{"type": "image", "image": picture}, {"type": "text", "text": question}]
+            content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
             return torch.tensor(llm([{"role": "user", "content": content}], max_new_tokens=1, **GREEDY).token_ids)
 
         second = partial(ask, "Which colours does it have, and where in the frame are they?")
-        return _warm_against_cold(llm, partial(ask, "Describe the picture."), second, repeats)
+        return _warm_against_cold(llm, partial(ask, "Describe the image."), second, repeats)
 
 
 def _warm_against_cold(
@@ -150,4 +150,4 @@ def hybrid_chat(repeats: int) -> bool:
         return _warm_against_cold(llm, partial(ask, first), partial(ask, second), repeats)
 
 
-ROWS = {"experts": experts, "picture-chat": picture_chat, "hybrid-many": hybrid_many, "hybrid-chat": hybrid_chat}
+ROWS = {"experts": experts, "picture-chat": image_chat, "hybrid-many": hybrid_many, "hybrid-chat": hybrid_chat}

@@ -95,13 +95,13 @@ def _noise(height: int, width: int, seed: int = 0) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def _masked_picture(pixels: int) -> dict[str, Any]:
+def _masked_image(pixels: int) -> dict[str, Any]:
     mask = np.zeros((1024, pixels // 1024), bool)
     mask[:512] = True
     return {"image": _noise(*mask.shape), "mask_image": mask, "height": 128, "width": 128}
 
 
-def _reading_sound(path: Path, seconds: int) -> Callable[[], object]:
+def _reading_audio(path: Path, seconds: int) -> Callable[[], object]:
     """The file is mono at 44.1 kHz, so it has to be resampled."""
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, 44_100, 0, "NONE", ""))
@@ -171,7 +171,7 @@ def _writing_json(llm: TextPipeline, count: int) -> Callable[[], object]:
     return partial(llm, "A record:", json_schema=schema, max_new_tokens=8)
 
 
-def _reading_pictures(llm: TextPipeline, count: int) -> Callable[[], object]:
+def _reading_images(llm: TextPipeline, count: int) -> Callable[[], object]:
     llm.clear_cache()
     content = [{"type": "image", "image": _noise(256, 256, number)} for number in range(count)]
     return partial(llm, [{"role": "user", "content": content}], max_new_tokens=1)
@@ -203,10 +203,10 @@ def main(folder: Path) -> None:
     images = Cosmos3ImagePipeline.from_pretrained("mini")
     images.set_progress_bar_config(disable=True)
     images.sessions.limit(max_bytes=0)
-    clips = Cosmos3VideoPipeline.from_pipe(images)
+    videos = Cosmos3VideoPipeline.from_pipe(images)
 
     def draw(**arguments: Any) -> Callable[[], object]:
-        pipeline: Any = clips if "num_frames" in arguments else images
+        pipeline: Any = videos if "num_frames" in arguments else images
         return lambda: pipeline(**{"prompt": "a red cube"} | arguments)
 
     _report("prompt characters", 7000, lambda count: draw(prompt=("a red cube " * count)[:count]))
@@ -217,21 +217,21 @@ def main(folder: Path) -> None:
     for suffix in _JOB_FILES:
         _report(f"jobs in a .{suffix} file", 10_000, partial(_reading, folder / f"jobs.{suffix}"))
 
-    _report("pixels in a masked picture", 1024 * 1024, lambda count: draw(**_masked_picture(count)))
+    _report("pixels in a masked image", 1024 * 1024, lambda count: draw(**_masked_image(count)))
     start = [Image.new("RGB", (128, 128))] * 2
-    extend = partial(clips.extend, start, "a red cube", num_inference_steps=2, save_to=folder / "a.mp4")
-    _report("frames added to a clip", 7, lambda count: partial(extend, num_frames=count))
-    _report("seconds of sound", 8, partial(_reading_sound, folder / "a.wav"))
+    extend = partial(videos.extend, start, "a red cube", num_inference_steps=2, save_to=folder / "a.mp4")
+    _report("frames added to a video", 7, lambda count: partial(extend, num_frames=count))
+    _report("seconds of audio", 8, partial(_reading_audio, folder / "a.wav"))
     _report("training examples", 200, partial(_checking_examples, folder))
     with TestClient(build_app(images)) as client:
-        _report("pixels in an uploaded picture", 1024 * 1024, partial(_uploading, client))
+        _report("pixels in an uploaded image", 1024 * 1024, partial(_uploading, client))
 
     report_plans_and_worlds(folder, images)
 
     write_vision_model(folder / "llm")
     llm = TextPipeline.from_pretrained(folder / "llm")
     _report("properties in a schema", 100, partial(_writing_json, llm))
-    _report("pictures in a chat", 6, partial(_reading_pictures, llm))
+    _report("images in a chat", 6, partial(_reading_images, llm))
     report_data_sets(folder, llm)
     _report_tools(folder / "caller")
 

@@ -42,38 +42,38 @@ def threads_row(repeats: int) -> bool:
     return result.error <= TOLERANCES[torch.float32]
 
 
-def mixed_row(pictures: Cosmos3ImagePipeline, repeats: int) -> bool:
+def mixed_row(pipeline: Cosmos3ImagePipeline, repeats: int) -> bool:
     """A `short` image that starts in the middle of a step of a `long` video, against the same image alone."""
     common: dict[str, Any] = {"guidance_scale": 6.0, "output_type": "latent", "seed": 0, "recipe": "diffusers"}
     short, long = ROWS["short"], ROWS["long"]
     step_ends: list[float] = []
     stepped, enough = threading.Event(), threading.Event()
 
-    def picture() -> Tensor:
-        return pictures(CUBE, FLAWS, width=short.width, height=short.height, **common).images
+    def image() -> Tensor:
+        return pipeline(CUBE, FLAWS, width=short.width, height=short.height, **common).images
 
-    def on_clip_step(pipeline: Any, *_: Any) -> None:
+    def on_video_step(caller: Any, *_: Any) -> None:
         step_ends.append(time.perf_counter())
-        pipeline._interrupt = enough.is_set()
+        caller._interrupt = enough.is_set()
         stepped.set()
 
     def wait_for_a_step() -> None:
         stepped.clear()
         stepped.wait()
 
-    picture()
-    alone = [timed(picture) for _ in range(repeats)]
-    clip = partial(Cosmos3VideoPipeline.from_pipe(pictures), CUBE, FLAWS, **common, callback_on_step_end=on_clip_step)
+    image()
+    alone = [timed(image) for _ in range(repeats)]
+    video = partial(Cosmos3VideoPipeline.from_pipe(pipeline), CUBE, FLAWS, **common, callback_on_step_end=on_video_step)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(clip, width=long.width, height=long.height, num_frames=long.frames, num_inference_steps=1000)
+        pool.submit(video, width=long.width, height=long.height, num_frames=long.frames, num_inference_steps=1000)
         try:
             for _ in range(3):
                 wait_for_a_step()
-            clip_step = statistics.median(end - start for start, end in pairwise(step_ends))
+            video_step = statistics.median(end - start for start, end in pairwise(step_ends))
             during = []
             for _ in range(repeats):
-                time.sleep(clip_step / 10)  # The image has to wait for nearly the whole step.
-                during.append(timed(picture))
+                time.sleep(video_step / 10)  # The image has to wait for nearly the whole step.
+                during.append(timed(image))
                 wait_for_a_step()
         finally:
             enough.set()
@@ -82,7 +82,7 @@ def mixed_row(pictures: Cosmos3ImagePipeline, repeats: int) -> bool:
     seconds = [seconds for _, seconds in during]
     error = relative_error(during[-1][0], alone[-1][0])
     print(
-        f"alone {seconds_alone:.3g} s, during the clip {statistics.median(seconds):.3g} s ({min(seconds):.3g} to "
-        f"{max(seconds):.3g} in {repeats} runs), a step of the clip {clip_step:.3g} s, relative error {error:.1e}"
+        f"alone {seconds_alone:.3g} s, during the video {statistics.median(seconds):.3g} s ({min(seconds):.3g} to "
+        f"{max(seconds):.3g} in {repeats} runs), a step of the video {video_step:.3g} s, relative error {error:.1e}"
     )
-    return error <= TOLERANCES[pictures.dtype]
+    return error <= TOLERANCES[pipeline.dtype]
