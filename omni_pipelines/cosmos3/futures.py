@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from omni_models.runtime.precision import thread_state
 from omni_models.runtime.rollback import deferred_interrupts
+from omni_models.runtime.thread_state import thread_state
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.plan import Plan
 from omni_pipelines.diffusion.engine import Engine

@@ -8,8 +8,8 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from omni_models.runtime.precision import thread_state
 from omni_models.runtime.step_lock import StepLock
+from omni_models.runtime.thread_state import thread_state
 from omni_models.vae.wan import decode_images, images_per_pass
 
 

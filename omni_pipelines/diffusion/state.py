@@ -10,7 +10,7 @@ from torch import Tensor
 from omni_kernels.transfer import send
 from omni_models.cosmos3.inputs import Branch
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.runtime.precision import thread_state
+from omni_models.runtime.thread_state import thread_state
 from omni_pipelines.diffusion.guidance import GuidanceBranch, Velocities, guided, renormalize_cfg
 from omni_pipelines.diffusion.guider_state import GuiderState
 from omni_pipelines.diffusion.noise import checked_latents

@@ -10,7 +10,7 @@ from omni_models.cosmos3.inputs import Branch, Text, TextKV, length_of, real_tex
 from omni_models.loading.adapters import lora_layers, peft_name
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.memory import is_offloaded
-from omni_models.runtime.precision import autocast_dtype
+from omni_models.runtime.thread_state import autocast_dtype
 from omni_pipelines.kv.sessions import Session, SessionManager, TextOrigin
 
 if TYPE_CHECKING:  # A language model does not wait for diffusers to load.

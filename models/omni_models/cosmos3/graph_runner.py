@@ -19,7 +19,7 @@ from omni_models.layers.decoder import run_layers
 from omni_models.layers.rope import Rope
 from omni_models.runtime.compiling import CompiledLayers, mark_dynamic
 from omni_models.runtime.graphs import CudaGraphCache, frozen_state
-from omni_models.runtime.precision import autocast_dtype
+from omni_models.runtime.thread_state import autocast_dtype
 
 TEXT_STEP = 1024  # tokens by which the text buffer grows
 

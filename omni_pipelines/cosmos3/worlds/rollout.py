@@ -11,7 +11,7 @@ from omni_kernels.transfer import send
 from omni_models.cosmos3.config import Cosmos3Config
 from omni_models.cosmos3.inputs import Branch, Layers, Segment, TextCache
 from omni_models.cosmos3.transformer import Cosmos3VFMTransformer
-from omni_models.runtime.precision import thread_state
+from omni_models.runtime.thread_state import thread_state
 from omni_models.vae.wan import decode_chunk, encode_chunk, encode_video
 from omni_models.vae.wan_layers import WanPass
 from omni_pipelines.cosmos3.conditioning.prompts import text_branch

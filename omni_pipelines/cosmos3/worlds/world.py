@@ -14,8 +14,8 @@ from PIL import Image
 
 from omni_models.runtime.fingerprint import fingerprint
 from omni_models.runtime.memory import is_offloaded
-from omni_models.runtime.precision import thread_state
 from omni_models.runtime.rollback import deferred_interrupts
+from omni_models.runtime.thread_state import thread_state
 from omni_pipelines.cosmos3.context import CallContext
 from omni_pipelines.cosmos3.outputs import common_fields, saved_record
 from omni_pipelines.cosmos3.pipeline import Cosmos3Pipeline
