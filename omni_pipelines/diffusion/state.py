@@ -19,7 +19,7 @@ from omni_pipelines.diffusion.stats import Stats
 from omni_pipelines.diffusion.steering import Steering
 from omni_pipelines.diffusion.step_caches.base import LayerStepCache, Step, StepCache
 from omni_pipelines.kv.state_adapter import Cosmos3StateAdapter
-from omni_pipelines.spec.errors import Message
+from omni_pipelines.spec.errors import ArgumentError, Message
 from omni_pipelines.spec.requests import Request
 
 OnStep = Callable[[int, Tensor, dict[str, Tensor]], Any]  # takes the step's number, its timestep and the tensors
@@ -209,7 +209,10 @@ class DenoiseState:
             latents = checked_latents(returned["latents"], target.latents.shape, "callback_on_step_end's latents")
             target.latents = latents.to(target.latents.device, torch.float32)
 
-        if _identity(target.latents) != before or self.steering.guidance_scale != self.request.guidance_scale:
+        has_new_scale = self.steering.guidance_scale != self.request.guidance_scale
+        if has_new_scale and not self.guidance:
+            raise ArgumentError("`callback_on_step_end` cannot set `_guidance_scale`: this model has no guidance.")
+        if has_new_scale or _identity(target.latents) != before:
             self.stats.note_unrecorded("callback_on_step_end")
         if self.steering.interrupt and self.steps_taken < len(self.times):
             self.stats.changes["stopped_after"] = self.stats.steps

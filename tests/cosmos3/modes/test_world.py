@@ -148,6 +148,14 @@ def test_a_callback_sees_each_denoising_step_and_can_stop_or_cancel(sim, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_callback_cannot_turn_guidance_on(sim):
+    def guide(pipe, *_):
+        pipe._guidance_scale = 3
+
+    with pytest.raises(ArgumentError, match="has no guidance"):
+        sim(**SCENE, callback_on_step_end=guide)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
