@@ -9,6 +9,7 @@ import omni_pipelines
 from omni_pipelines.spec.checkpoint import Checkpoint
 from omni_pipelines.spec.files import PathLike
 from omni_pipelines.spec.modes import request_class
+from omni_pipelines.spec.tiers import untrained_aspects
 
 ABOUT_MINI = """\
 mini is a built-in miniature, nowhere near Cosmos3's quality. At 128x128 it draws one or two solids (cube, sphere,
@@ -44,6 +45,15 @@ def rollout_to_estimate(checkpoint: Checkpoint, **given: int) -> dict[str, Any]:
     frames = arguments.pop("num_frames", 1) if checkpoint.world.window_frames is None else 1
     blank = Image.new("RGB", (given.get("width", 832), given.get("height", 480)))
     return arguments | {"controls": {checkpoint.world.conditioning.hints[0]: [blank] * frames}, "num_frames": frames}
+
+
+def cautions(plan: "omni_pipelines.Plan[Any]") -> list[str]:
+    """A sentence for each way in which a call goes past what the model was trained for."""
+    request, workload = plan.request, plan.workload
+    size = (workload.height, workload.width, workload.frames)
+    has_image = getattr(request, "image", None) is not None
+    aspects = untrained_aspects(request.kind, plan.checkpoint, *size, has_image=has_image)
+    return [f"This model is not made for {aspect}. Expect a poor result." for aspect in aspects]
 
 
 def public_name(pipeline: "omni_pipelines.Cosmos3Pipeline | omni_pipelines.TextPipeline") -> str:

@@ -39,7 +39,7 @@ def nano(folder_of):
 def accepted(reply):
     """The server ignores a field that it does not know, and says so in this header."""
     assert reply.status_code == 200, reply.text
-    assert "X-Omni-Warning" not in reply.headers
+    assert "ignored" not in reply.headers.get("X-Omni-Warning", "")
     return reply
 
 

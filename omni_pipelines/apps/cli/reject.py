@@ -28,5 +28,5 @@ class Reject:
             raise ValueError("Name the samples, as in: omni reject renders/cube-1.png")
         for path in omni_pipelines.reject_samples(self.files):
             print(f"Rejected: {path}")
-        print("Run the batch again to replace them.")
+        print("Run the batch again to replace what you rejected.")
         return 0

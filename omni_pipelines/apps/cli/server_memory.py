@@ -15,6 +15,10 @@ from omni_pipelines.apps.server.limits import ServerLimits
 from omni_pipelines.spec.limits import limit
 
 _SIDE_STEP = 32  # Every checkpoint takes sides that are multiples of this.
+_LIMITS_EXCEED_MEMORY = (
+    "omni: the usual sizes fit in memory. A request as large as --max-pixels and --max-frames allow does not, "
+    "and would get an error."
+)
 
 
 class MemoryPlan:
@@ -45,7 +49,7 @@ class MemoryPlan:
         except MemoryError as error:
             if limits.max_pixels > ServerLimits.max_pixels or limits.max_frames > ServerLimits.max_frames:
                 raise MemoryError(f"{error} Or lower --max-frames or --max-pixels.") from None
-            print("omni: the largest requests within the limits do not fit in memory, and will fail.", file=sys.stderr)
+            print(_LIMITS_EXCEED_MEMORY, file=sys.stderr)
 
     def limits_for(self, pipeline: Cosmos3Pipeline) -> ServerLimits:
         """A GPU that runs out of memory fails one request. A host kills the process, so no such request may start."""

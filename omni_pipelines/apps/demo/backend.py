@@ -23,7 +23,7 @@ from omni_pipelines.apps.demo.limits import DemoLimits
 from omni_pipelines.apps.previews import INTERVAL, Previewer
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.recipes import DEFAULT_RECIPE, find_recipe
-from omni_pipelines.spec.tiers import edit_size, tier_size, untrained_aspects
+from omni_pipelines.spec.tiers import edit_size, tier_size
 
 Pipeline = Cosmos3ImagePipeline | Cosmos3VideoPipeline
 Output = ImageOutput | VideoOutput
@@ -207,14 +207,6 @@ class DemoBackend:
         if step == 0:
             return "Expanding the prompt" if plan.request.upsample else "Starting"
         return "Decoding" if step == plan.steps else f"Step {step} of {plan.steps}"
-
-
-def cautions(plan: Plan[Any]) -> list[str]:
-    """A sentence for each way in which the render goes past what the model was trained for."""
-    request, workload = plan.request, plan.workload
-    size = (workload.height, workload.width, workload.frames)
-    aspects = untrained_aspects(request.kind, plan.checkpoint, *size, has_image=request.image is not None)
-    return [f"This model is not made for {aspect}. Expect a poor result." for aspect in aspects]
 
 
 def _pipelines_by_mode(source: Cosmos3Pipeline) -> dict[str, Pipeline]:

@@ -139,7 +139,8 @@ class _Page:
         def send_to(mode: str, event: gr.EventData) -> Updates:
             target = self.tabs[mode]
             file = str(viewer.chosen_file(event))
-            return {self.switch: gr.Tabs(selected=mode), target.form.inputs["image"]: file, target.status: ""}
+            hint = "Describe the result in the prompt, and press Generate."
+            return {self.switch: gr.Tabs(selected=mode), target.form.inputs["image"]: file, target.status: hint}
 
         self._listen(tab, viewer.component.reuse, lambda event: self._restored(viewer.chosen_file(event)))
         self._listen(tab, tab.saved_file.upload, lambda _, file: self._restored(uploaded_path(file)), tab.saved_file)

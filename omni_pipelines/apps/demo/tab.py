@@ -12,12 +12,13 @@ from PIL import Image
 
 from omni_pipelines import read_metadata
 from omni_pipelines.apps.demo import brush
-from omni_pipelines.apps.demo.backend import DemoBackend, Progress, cautions
+from omni_pipelines.apps.demo.backend import DemoBackend, Progress
 from omni_pipelines.apps.demo.form import Form
 from omni_pipelines.apps.demo.results import readable, save_samples, summary
 from omni_pipelines.apps.demo.routes import add_route
 from omni_pipelines.apps.demo.uploads import Upload, first_frame, upload_component
 from omni_pipelines.apps.demo.viewer import Viewer
+from omni_pipelines.apps.pipelines import cautions
 from omni_pipelines.media.pixels import to_pil
 
 BROWSER_EVENT: dict[str, Any] = {"fn": None, "api_visibility": "private"}  # It runs only its `js`.

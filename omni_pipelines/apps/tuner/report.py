@@ -14,7 +14,13 @@ from omni_pipelines.media.files import replacing
 SETTINGS, PLOT, SHEET = "cache.json", "plot.png", "sheet.png"
 _SHEET_ROWS = 6
 _PANELS = {"mean_psnr": "mean PSNR (dB)", "psnr": "PSNR of the worst prompt (dB)"}
-_LABELS = "Labels: SeaCache's threshold/most skips in a row, cache-dit's threshold, steps/shift, or a plan's passes."
+_LABELS = {
+    "SeaCache": "SeaCache's threshold/most skips in a row",
+    "cache-dit": "cache-dit's threshold",
+    "cache-dit + TaylorSeer": "cache-dit's threshold",
+    "fewer steps": "steps/shift",
+    "step plan": "a plan's passes",
+}
 
 
 def write_report(folder: Path, tuning: Tuning, goal: Goal, title: str) -> list[Path]:
@@ -68,7 +74,8 @@ def _plot(tuning: Tuning, goal: Goal, title: str) -> Figure:
         panels[1].axhline(goal.psnr, color="grey", linestyle="--", linewidth=1, label="floor")
     panels[1].legend(fontsize=8)
     figure.suptitle(title, parse_math=False)
-    figure.supxlabel(_LABELS, size=8)
+    labels = dict.fromkeys(_LABELS[method] for method in methods)
+    figure.supxlabel(f"Labels: {'; '.join(labels)}.", size=8)
     return figure
 
 

@@ -47,7 +47,7 @@ def test_the_text_tower_is_streamed_if_the_usual_sizes_need_it(
     set_free(gib)
     options = MemoryPlan(ON_THE_CPU, nano, ServerLimits(**limits)).load_options()
     assert options["low_memory"] == streams
-    assert ("do not fit" not in capsys.readouterr().err) == fits_the_limits
+    assert ("would get an error" not in capsys.readouterr().err) == fits_the_limits
 
 
 def test_raised_limits_that_cannot_fit_are_refused(nano, set_free):

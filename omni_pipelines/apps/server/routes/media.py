@@ -8,6 +8,7 @@ from typing import Any
 from starlette.requests import Request
 
 from omni_pipelines import Plan
+from omni_pipelines.apps.pipelines import cautions
 from omni_pipelines.apps.server.bodies import read_body
 from omni_pipelines.apps.server.callers import caller_of
 from omni_pipelines.apps.server.errors import in_clients_words
@@ -40,6 +41,7 @@ class MediaRequest:
             plan = self.service.plan("image", **arguments, cache_salt=salt)
             if encoding.as_file and plan.workload.samples > 1:
                 raise ArgumentError("`response_format` file holds one image, so `count` should be 1.")
+        self.fields.warnings += cautions(plan)
         return plan, encoding
 
     def plan_video(self, body: bytes, save_to: Path) -> Plan[Any]:
@@ -48,6 +50,7 @@ class MediaRequest:
             call = video_call(self.fields, self.files.path_of, adapters, self._default_fps, is_world=is_world)
             plan = self.service.plan(call.mode, **call.arguments, cache_salt=salt, save_to=save_to, save_metadata=False)
             call.confirm(plan)
+        self.fields.warnings += cautions(plan)
         return plan
 
     @contextmanager

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from PIL import Image
 
+from omni_pipelines import build_app
 from tests.helpers.media import smooth_frames
 from tests.helpers.serving import data_url, picture_of, png, serving
 from tests.helpers.step_plans import SIZE, fitted
@@ -48,7 +50,17 @@ def test_other_formats_and_unknown_fields(client):
     assert reply.headers["X-Omni-Warning"] == "These fields were ignored: %C3%A9%0A."
 
 
-def test_a_image_takes_the_pipelines_own_count_and_a_videos_flags(client):
+def test_a_client_is_told_of_a_size_that_the_model_was_not_trained_for(ours):
+    with TestClient(build_app(ours("mini"))) as client:
+        usual, small = (
+            client.post("/v1/images/generations", json={"prompt": "a cube", "num_inference_steps": 1, "size": size})
+            for size in ("128x128", "48x32")
+        )
+    assert "X-Omni-Warning" not in usual.headers
+    assert "not made for other sizes than 128x128" in small.headers["X-Omni-Warning"]
+
+
+def test_an_image_takes_the_pipelines_own_count_and_a_videos_flags(client):
     reply = client.draw(**SMALL, **BARE, num_images_per_prompt=2, step_cache=False)
     assert len(reply.json()["data"]) == 2 and "X-Omni-Warning" not in reply.headers
 

@@ -74,7 +74,7 @@ def test_an_answer_keeps_to_its_response_format(client):
     assert isinstance(reply.choices[0].message.parsed.is_round, bool)
 
 
-def test_the_cookbooks_questions_on_a_image_and_a_video(client, llm, media):
+def test_the_cookbooks_questions_on_an_image_and_a_video(client, llm, media):
     (picture,), clip = smooth_frames(1, 16, 16), write_clip(media / "clip.mp4", smooth_frames(16, 16, 16), fps=4)
     text = {"type": "text", "text": "What is this?"}
     parts = [{"type": "image_url", "image_url": {"url": data_url(png(picture))}}]
