@@ -1,5 +1,6 @@
 import gc
 import shutil
+import signal
 from functools import cache
 
 import diffusers
@@ -10,6 +11,10 @@ from omni_pipelines import Cosmos3ImagePipeline
 from tests.helpers.checkpoints import quiet, write_checkpoint
 from tests.helpers.llms import SEEING, SEEING_HYBRIDS, write_llm
 from tests.helpers.seeing import write_seeing_cosmos3
+
+
+def pytest_sessionstart():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore Ctrl-C.
 
 
 def pytest_collection_finish():

@@ -86,14 +86,12 @@ def interrupted_at(number, action, interrupt):
         if is_ours_or_pefts and next(entered) == number:
             interrupt()
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.settrace(trace)
     try:
         with suppress(KeyboardInterrupt):
             action()
     finally:
         sys.settrace(None)
-        signal.signal(signal.SIGINT, handler)
     return next(entered)
 
 

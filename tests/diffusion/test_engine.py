@@ -178,7 +178,6 @@ def test_one_op_embeds_and_solves_for_all_requests_whatever_their_steps(pipe, mo
 def test_real_ctrl_c_at_any_moment_ends_only_the_main_threads_call(pipe):
     long = SMALL | {"num_inference_steps": 12}
     expected, before = pipe(**long).images, signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for attempt in range(25):
             others = [pipe.submit(**long) for _ in range(2)]
@@ -190,7 +189,6 @@ def test_real_ctrl_c_at_any_moment_ends_only_the_main_threads_call(pipe):
                 assert_close(future.result(60).images, expected, 1e-5)
     finally:
         signal.signal(signal.SIGALRM, before)
-        signal.signal(signal.SIGINT, usual)
     assert not Engine.of(pipe.transformer).scheduler.accounts
 
 

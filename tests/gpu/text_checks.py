@@ -55,10 +55,10 @@ def test_dynamic_matmuls_with_biases_and_graphs(llm_folder, quantize):
 
 @pytest.mark.parametrize("quantize", DYNAMIC_KINDS)
 def test_a_hybrid_model_with_dynamic_matmuls(llm_folder, quantize):
-    folder, prompts = llm_folder("qwen3.5"), [list(range(20))]
-    assert_close(
-        on_gpu(folder, quantize=quantize).embed(prompts), TextPipeline.from_pretrained(folder).embed(prompts), 0.4
-    )
+    folder, prompts = llm_folder("qwen3.5"), [list(range(20)), list(range(3, 23)), [4, 5, 6]]
+    exact = TextPipeline.from_pretrained(folder).embed(prompts)
+    tolerance = 0.15 if quantize == "int8-dynamic" else 0.4  # Random recurrent layers amplify the rounding.
+    assert_close(on_gpu(folder, quantize=quantize).embed(prompts), exact, tolerance)
 
 
 @pretend_only

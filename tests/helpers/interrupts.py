@@ -22,14 +22,11 @@ def ctrl_c_at(number, files, *, can_be_held_back=False):
             handler = signal.getsignal(signal.SIGINT) if can_be_held_back else signal.default_int_handler
             handler(signal.SIGINT, frame)
 
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler) if can_be_held_back else None
     sys.setprofile(watch)
     try:
         yield calls
     finally:
         sys.setprofile(None)
-        if can_be_held_back:
-            signal.signal(signal.SIGINT, earlier)
 
 
 def interrupt_everywhere(run, check, files, points):

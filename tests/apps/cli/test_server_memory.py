@@ -18,6 +18,8 @@ ON_THE_CPU = LoadingFlags(device="cpu")
 
 @pytest.fixture
 def set_free(monkeypatch):
+    # The sizes below are for a CPU with bfloat16. On others the VAE runs in float32, and needs more.
+    monkeypatch.setattr("omni_pipelines.cosmos3.demand.is_emulated", lambda *_: False)
     return lambda gib: monkeypatch.setattr(memory, "free_bytes", lambda _: int(gib * 2**30))
 
 

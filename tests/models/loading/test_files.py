@@ -24,10 +24,6 @@ def test_ctrl_c_between_two_shards_leaves_no_mix_of_old_and_new(tmp_path, monkey
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Path, "replace", interrupted)
-    earlier_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            save(tmp_path, 2.0)
-    finally:
-        signal.signal(signal.SIGINT, earlier_handler)
+    with pytest.raises(KeyboardInterrupt):
+        save(tmp_path, 2.0)
     assert [tensor[0] for tensor in WeightFiles(tmp_path).read("abc").values()] == [2, 2, 2]
