@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from omni_models.vision.tower import VisionTower
 from omni_pipelines import ArgumentError, CheckpointError, Cosmos3ImagePipeline, Judge, LimitError, TextPipeline
@@ -33,6 +34,8 @@ def stock_score(folder, family, sample, question, worth):
 
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "qwen3.5-vl", "nano", "edge"])
 def test_scores_equal_those_from_transformers_logits(seeing_folder, family):
+    if family == "qwen2.5-vl" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("Before 5.27, transformers gives the text after a long video positions that lie inside the video.")
     folder, samples = seeing_folder(family), [IMAGE, VIDEO]
     model = folder if "-" in family else Cosmos3ImagePipeline.from_pretrained(folder)
     cases = {

@@ -144,7 +144,8 @@ def _traced(function):
             function(**arguments)
         finally:
             interpreter.interpreter_semantic.builder = interpreter.interpreter_builder
-        if recorder.is_replayable and traces.setdefault(key, recorder.trace) is not recorder.trace:
+        saw_the_program = bool(recorder.trace.steps)  # In Triton 3.6 most calls bypass the recorder.
+        if saw_the_program and recorder.is_replayable and traces.setdefault(key, recorder.trace) is not recorder.trace:
             traces[key].merge(recorder.trace)
 
     program.__signature__ = inspect.signature(function)

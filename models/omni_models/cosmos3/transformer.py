@@ -224,7 +224,7 @@ class Cosmos3VFMTransformer(RefusesForeignHooks, AdaptableWeights, ConfigMixin):
             by_segment = hidden_states[start:end].unflatten(0, (sum(batches), -1)).split(sizes, 1)
             projected = [self._project(*pair) for pair in zip(segments, by_segment, strict=True)]
             by_branch = [[None] * len(group) if joined is None else joined.split(batches) for joined in projected]
-            velocities += map(list, zip(*by_branch, strict=True))
+            velocities += [list(of_branch) for of_branch in zip(*by_branch, strict=True)]
             start = end
         return velocities
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -54,7 +55,7 @@ class Ranks:
         self.group, self.rank_in_group = divmod(self.rank, self.group_size)
         self._own_group, _ = dist.new_subgroups(self.group_size, timeout=timeout)
         # Control decisions go over a CPU group, so that they never stall a GPU.
-        self._cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+        self._cpu_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
@@ -81,7 +82,7 @@ class Ranks:
         out = tensor.new_empty(self.size, *tensor.shape)
         with _connection_errors():
             work = dist.all_gather_into_tensor(out.flatten(), tensor.flatten(), async_op=True)
-        return PendingGather(out, work)
+        return PendingGather(out, cast(dist.Work, work))
 
     def all_to_all(self, parts: Tensor) -> Tensor:
         """All-to-all within the group: part i goes to its rank i, and part i of the result comes from that rank."""
