@@ -39,7 +39,8 @@ def nano(folder_of):
 def accepted(reply):
     """The server ignores a field that it does not know, and says so in this header."""
     assert reply.status_code == 200, reply.text
-    assert "ignored" not in reply.headers.get("X-Omni-Warning", "")
+    other_size = "This model is not made for other sizes than 128x128. Expect a poor result."  # Small ones are quicker.
+    assert reply.headers.get("X-Omni-Warning") in (None, other_size)
     return reply
 
 
