@@ -20,7 +20,7 @@ from torch import Tensor
 from benchmarks import configs
 from benchmarks.comparison import compare
 from benchmarks.denoising import ROWS, Row, diffusers_call, our_call
-from benchmarks.machine import describe_machine
+from benchmarks.machine import describe_machine, fastest_peer_dtype
 from benchmarks.models import TOKENIZER, load_diffusers, load_ours, write_checkpoint
 from omni_pipelines.apps.comparison import TOLERANCES, Comparison, relative_error, timed
 
@@ -39,8 +39,8 @@ def _ours(folder: Path, row: Row, *, low_memory: bool) -> Callable[..., Tensor]:
 
 
 def _diffusers(folder: Path, row: Row) -> Callable[..., Tensor]:
-    pipeline = load_diffusers(folder, torch.bfloat16)
-    # In its favour: it encodes a blank image only for the shape, which in emulated bfloat16 takes many minutes.
+    pipeline = load_diffusers(folder, fastest_peer_dtype())
+    # In its favour: it encodes a blank image only for its shape.
     pipeline._encode_video = lambda pixels: torch.zeros_like(row.noise())
     return diffusers_call(pipeline, row)
 
@@ -98,6 +98,8 @@ def main(
 ) -> None:
     """Time a short prompt at 256x256 in bfloat16. Use an otherwise idle machine.
 
+    diffusers runs in float32 on a CPU without bfloat16 instructions.
+
     Args:
         row: `edge` and `nano` are two steps from a cold start. `edge-warm` is ten steps after a warm-up.
             `nano-auto` is `nano` with a decode, within `memory`.
@@ -105,7 +107,7 @@ def main(
         tokenizer: A Hub id, or a folder for a machine with no network.
         memory: The budget of `nano-auto`.
     """
-    print(describe_machine(), flush=True)
+    print(f"{describe_machine()}; diffusers in {fastest_peer_dtype()}", flush=True)
     config = configs.NANO if row.startswith("nano") else configs.EDGE
     with TemporaryDirectory() as folder:
         _apart(write_checkpoint, Path(folder), config, configs.VAE, tokenizer)

@@ -12,6 +12,11 @@ def describe_machine() -> str:
     return f"{_cpu_name()}, torch {torch.__version__}, threads: {torch.get_num_threads()}"
 
 
+def fastest_peer_dtype() -> torch.dtype:
+    """Without bfloat16 instructions torch emulates that type, and beating an emulation would prove nothing."""
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+
+
 def _cpu_name() -> str:
     """A virtual machine often hides the model's name, so this also gives its numbers and its matmul instructions."""
     cpuinfo = Path("/proc/cpuinfo")

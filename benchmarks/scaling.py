@@ -132,6 +132,16 @@ def _tiny_images(count: int) -> dict[str, Any]:
     return {"prompt_template": "a cube {number}", "grid": {"number": range(count)}, "size": "16x16", "steps": 1}
 
 
+def _rendering(folder: Path, count: int, **options: Any) -> Callable[[], object]:
+    return partial(render_batch, _tiny_images(count), folder / uuid4().hex, progress=False, **options)
+
+
+def _curating(folder: Path, count: int) -> Callable[[], object]:
+    """The judge rejects 15% of the samples."""
+    rng = np.random.default_rng(0)
+    return _rendering(folder, count, judge=lambda images, prompts: rng.random(len(images)), min_score=0.15, attempts=4)
+
+
 def _scoring_again(folder: Path, count: int) -> Callable[[], object]:
     """Each judge differs from the last by the time that it holds."""
     batch, now = folder / f"images-{count}", time.time()
@@ -160,6 +170,8 @@ def _asking(llm: TextPipeline, count: int) -> Callable[[], object]:
 def report_data_sets(folder: Path, llm: TextPipeline) -> None:
     _report("captioned files for --each", 1000, partial(_captioned_files, folder))
     _report("questions for an LLM judge", 3, partial(_asking, llm))
+    _report("images in a batch", 500, partial(_rendering, folder))
+    _report("images in a curated batch", 500, partial(_curating, folder))
     _report("samples scored again", 500, partial(_scoring_again, folder))
     for format, count in {"webdataset": 500, "parquet": 500, "lerobot": 10}.items():
         _report(f"samples exported as {format}", count, partial(_exporting, folder, format))

@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks import denoising
 from benchmarks.comparison import compare_all
 from benchmarks.denoising import Row
-from benchmarks.machine import describe_machine
+from benchmarks.machine import describe_machine, fastest_peer_dtype
 from benchmarks.models import TOKENIZER, load_ours, quarter_checkpoint
 from benchmarks.vllm_omni.cpu_port import import_for_cpu
 from benchmarks.vllm_omni.peer import Peer
@@ -21,18 +21,18 @@ from omni_pipelines import Cosmos3ImagePipeline
 from omni_pipelines.apps.comparison import TOLERANCES, Comparison
 
 RowName = Literal["short", "caption", "clip", "long"]
-Dtype = Literal["float32", "bfloat16"]
 
 
-def _load_int8_every_step(folder: Path, dtype: torch.dtype) -> Cosmos3ImagePipeline:
-    pipeline = load_ours(folder, dtype, quantize="int8-dynamic")
+def _load_int8_every_step(folder: Path) -> Cosmos3ImagePipeline:
+    pipeline = OURS["int8"](folder)
     pipeline.transformer.full_precision_steps = 0
     return pipeline
 
 
-OURS: dict[str, Callable[[Path, torch.dtype], Cosmos3ImagePipeline]] = {
-    "exact": load_ours,
-    "int8": partial(load_ours, quantize="int8-dynamic"),
+OURS: dict[str, Callable[[Path], Cosmos3ImagePipeline]] = {
+    "float32": partial(load_ours, dtype=torch.float32),
+    "bfloat16": partial(load_ours, dtype=torch.bfloat16),
+    "int8": partial(load_ours, dtype=torch.bfloat16, quantize="int8-dynamic"),
     "int8-every-step": _load_int8_every_step,
 }
 PEERS: dict[str, Callable[[Path, torch.dtype], Peer]] = {
@@ -65,9 +65,8 @@ def measure(
 
 def main(
     rows: tyro.conf.Positional[tuple[RowName, ...]] = ("short", "caption", "clip", "long"),
-    dtype: Dtype = "bfloat16",
-    peer_dtype: Dtype | None = None,
-    ours: tuple[str, ...] | None = None,
+    peer_dtype: Literal["float32", "bfloat16"] | None = None,
+    ours: tuple[str, ...] = tuple(OURS),
     peers: tuple[str, ...] = tuple(PEERS),
     repeats: int = 3,
     overrides: tyro.conf.OmitArgPrefixes[denoising.Overrides] = denoising.AS_DEFINED,
@@ -78,34 +77,31 @@ def main(
 
     Args:
         rows: See docs/performance.md.
-        dtype: The type that both sides load the checkpoint in.
-        peer_dtype: Another type for the peer. Choose float32 on a CPU that has to emulate bfloat16.
-        ours: Our contenders. The default is all of them in bfloat16, and `exact` alone in float32.
+        peer_dtype: The default is bfloat16 on a CPU with instructions for it, and float32 on any other.
+        ours: Our contenders.
         peers: The forms of vLLM-Omni. Its own default is `compiled`.
         repeats: Rounds, in each of which every contender runs once.
         tokenizer: A Hub id, or a folder for a machine with no network.
         site: The folder that vLLM-Omni's wheels are unpacked in.
     """
-    ours = ours or (tuple(OURS) if dtype == "bfloat16" else ("exact",))
     for chosen, known in ((ours, OURS), (peers, PEERS)):
         if not chosen or not set(chosen) <= set(known):
             sys.exit(f"Choose from {', '.join(known)} (got {', '.join(chosen) or 'nothing'}).")
-    peer_dtype = peer_dtype or dtype
-    our_precision, peer_precision = getattr(torch, dtype), getattr(torch, peer_dtype)
-    tolerance = max(TOLERANCES[our_precision], TOLERANCES[peer_precision])
+    peer_precision = getattr(torch, peer_dtype) if peer_dtype else fastest_peer_dtype()
 
     folder = quarter_checkpoint(tokenizer)
-    pipelines = {name: OURS[name](folder, our_precision) for name in ours}
+    pipelines = {name: OURS[name](folder) for name in ours}
+    tolerances = {name: max(TOLERANCES[pipelines[name].dtype], TOLERANCES[peer_precision]) for name in ours}
     import_for_cpu(site)
     their_pipelines = {name: PEERS[name](folder, peer_precision) for name in peers}
-    print(f"{describe_machine()}; ours in {dtype}, vLLM-Omni in {peer_dtype}")
+    print(f"{describe_machine()}; vLLM-Omni in {peer_precision}")
 
     def agrees(name: str) -> bool:
         print(f"{overrides.title(name)}:", flush=True)
         results = measure(overrides.apply(denoising.ROWS[name]), pipelines, their_pipelines, repeats)
         for (contender, _), result in results.items():
             print(f"  {contender}: {result}", flush=True)
-        return all(result.error <= tolerance for result in results.values())
+        return all(result.error <= tolerances[contender] for (contender, _), result in results.items())
 
     if differing := [name for name in rows if not agrees(name)]:
         sys.exit(f"The outputs differ in {', '.join(differing)}.")
