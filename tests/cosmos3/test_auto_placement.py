@@ -143,6 +143,14 @@ def test_fused_and_edited_weights_survive_being_streamed(deep, tmp_path):
     assert_same(load(tmp_path / "saved"), other)
 
 
+def test_a_save_is_whole_although_a_call_loads_layers_meanwhile(deep, plain, tmp_path):
+    pipe = within(deep, GIB)
+    residency.release_towers(pipe.transformer)
+    with pipe.transformer.register_state_dict_post_hook(lambda *_: residency.keep_layers(pipe.transformer, LAYERS)):
+        pipe.save_pretrained(tmp_path)
+    assert_same(load(tmp_path), plain)
+
+
 def test_unchanged_weights_are_dropped_without_a_copy(deep):
     transformer = within(deep, GIB).transformer
     weight = weakref.ref(transformer.gen_layers[0].mlp.up_proj.weight.untyped_storage())

@@ -95,8 +95,7 @@ def save_transformer(model: Any, folder: Path, max_shard_size: int | str) -> Non
 
     weights = model.state_dict()
     if model.stream is not None:
-        for name in (*residency.TEXT_MODULES, "gen_layers"):
-            weights |= model.stream.on_the_host(name, model.get_submodule(name))
+        weights |= model.stream.on_the_host({key: weight for key, weight in weights.items() if weight.is_meta})
     config = model.spec.model_dump()
     if not config["quantization_config"]:
         del config["quantization_config"]

@@ -130,17 +130,20 @@ class WeightStream:
 
     def mapped(self, name: str, module: nn.Module) -> dict[nn.Parameter, Tensor]:
         keys = {weight: f"{name}.{key}" for key, weight in _absent(module).items()}
-        stored = self._read(key for key in keys.values() if key not in self._changed) | self._changed
+        stored = self._stored(keys.values())
         return {weight: stored[key] for weight, key in keys.items()}
+
+    def _stored(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        return self._read(key for key in keys if key not in self._changed) | self._changed
 
     @torch.inference_mode(False)
     def filled(self, name: str, module: nn.Module, device: torch.device) -> nn.Module:
         return _with_weights(module, self.mapped(name, module), device).to(device)  # `to` packs the weights.
 
-    def on_the_host(self, name: str, module: nn.Module) -> dict[str, Tensor]:
-        """The weights that the module lacks, by their full names."""
-        stored = self.mapped(name, module)
-        return {f"{name}.{key}": stored[weight].to(weight.dtype) for key, weight in _absent(module).items()}
+    def on_the_host(self, absent: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The values of these meta weights. It goes by their names, since a call may fill their modules meanwhile."""
+        stored = self._stored(absent)
+        return {key: stored[key].to(weight.dtype) for key, weight in absent.items()}
 
     @torch.inference_mode(False)
     def load(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
