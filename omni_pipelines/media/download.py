@@ -1,11 +1,13 @@
 """Downloads an input, within limits on its size and time."""
 
 import math
+import string
 import time
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 from threading import Event
+from urllib.parse import quote
 
 from omni_pipelines.spec.errors import ArgumentError
 from omni_pipelines.spec.limits import limit, require_within
@@ -36,7 +38,8 @@ def download(
     started = time.monotonic()
     timeout = min(limit("download_seconds"), seconds or math.inf)
     try:
-        with urllib.request.urlopen(url, timeout=timeout) as response, target.open("wb") as file:
+        ascii_url = quote(url, safe=string.printable)
+        with urllib.request.urlopen(ascii_url, timeout=timeout) as response, target.open("wb") as file:
             require_small(response.length or 0)
             while chunk := response.read1(2**20):
                 file.write(chunk)
@@ -46,5 +49,5 @@ def download(
                 raise OSError(f"it ended {response.length:,} bytes early")
     except InterruptedError:
         raise
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, UnicodeError) as error:
         raise ArgumentError("Cannot download {}: {}", url, error) from None

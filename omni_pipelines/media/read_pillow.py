@@ -35,6 +35,7 @@ _COLOUR_TAGS = re.compile(rb"colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL
 _HEADER_BYTES = 2**14
 _TIMED_FRAMES = 48  # An animation's frame rate is taken from the delays of this many.
 _BROWSER_DELAY = 100  # milliseconds, for a frame that asks for next to none
+_PHOTO_FORMATS = ("MPO", "HEIF")  # A camera's JPEG or HEIC may hold further images, such as a preview or a gain map.
 
 
 def read_image_file(path: Path, name: str) -> Tensor:
@@ -82,6 +83,9 @@ class Animation(VideoReader):
     def _shown(self) -> Iterator[Shown]:
         subject = Message("`{}`: {}", self.name, self.path)
         with _opened(self.path, subject) as image:
+            if image.format in _PHOTO_FORMATS:
+                yield Shown(partial(read_image_file, self.path, self.name))
+                return
             has_cover = bool(image.info.get("default_image"))  # A PNG may have one, for viewers that cannot animate.
             for index in count(int(has_cover)):
                 with _named_as_damaged(subject):

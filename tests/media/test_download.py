@@ -27,3 +27,10 @@ def test_a_download_ends_when_it_is_late_or_cancelled(url, tmp_path):
     cancel.set()
     with pytest.raises(InterruptedError):
         download(url, target, cancel=cancel)
+
+
+@pytest.mark.parametrize("written", ["café", "caf%C3%A9"])
+def test_a_url_may_have_letters_outside_ascii(url, tmp_path, written):
+    (tmp_path / "café").write_bytes(b"coffee")
+    download(url.replace("source", written), tmp_path / "target")
+    assert (tmp_path / "target").read_bytes() == b"coffee"

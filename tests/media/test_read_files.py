@@ -260,3 +260,12 @@ def test_24_fps_on_a_60_hz_clock_holds_no_frame(tmp_path):
     starts = [round(1000 / 60 * int(2.5 * number)) for number in range(21)]
     clip = read_video(write(tmp_path / "a.mkv", numbered(21), starts=starts, bf="0"))
     assert (clip.fps, clip.length()) == (pytest.approx(24, rel=0.01), 21)
+
+
+@pytest.mark.parametrize("kind", ["MPO", "HEIF"])
+def test_a_photos_preview_is_no_frame_of_a_video(tmp_path, kind):
+    pillow_heif.register_heif_opener()
+    preview = Image.new("RGB", (32, 24))
+    Image.fromarray(IMAGE).save(tmp_path / "photo", kind, save_all=True, append_images=[preview], quality=95)
+    (frame,) = read_video(tmp_path / "photo").frames()
+    assert frame.equal(read_image(tmp_path / "photo"))
