@@ -41,6 +41,8 @@ class Found:
 
 def find_examples(data: Path, settings: TrainingSettings, output: Path) -> Found:
     """In an order that depends only on the files' names: the indexes' rows, and then the other files."""
+    if settings.instance_prompt is not None and settings.caption_column:
+        raise ArgumentError("Give either `instance_prompt` or `caption_column`: the first replaces every caption.")
     if not data.exists():
         raise FileNotFoundError(f"There is no folder or file {data}.")
     finder = _Finder(data.parent if data.is_file() else data, settings)

@@ -53,7 +53,7 @@ class TrainingSettings(Arguments):
     lr_scheduler: Schedule = _about(
         "The learning rate's schedule. Cosine and linear would reach 0 after twice the steps.", "cosine"
     )
-    lr_warmup_steps: Index = _about("The steps over which the learning rate rises from 0.", 50)
+    lr_warmup_steps: Index = _about("The steps over which the learning rate rises from 0, unless it is constant.", 50)
     adam_beta1: Share = _about("AdamW's decay rate for the mean of the gradients.", 0.9)
     adam_beta2: Share = _about("AdamW's decay rate for the mean of their squares.", 0.95)
     adam_epsilon: Positive = _about("AdamW's epsilon.", 1e-6)
@@ -97,5 +97,5 @@ def settings_for(checkpoint: Checkpoint, arguments: Mapping[str, Any]) -> Traini
     """The arguments over the checkpoint's own settings. As in diffusers, steps that are given win over epochs."""
     given = {name: value for name, value in arguments.items() if value is not None}
     if "max_train_steps" in given:
-        given.pop("num_train_epochs", None)
+        given["num_train_epochs"] = None
     return TrainingSettings.check((checkpoint.defaults.training or {}) | given)

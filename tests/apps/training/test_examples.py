@@ -178,3 +178,11 @@ def test_what_a_batch_has_rejected_or_replaced_is_no_example(data):
     (data / "manifest.jsonl").touch()
     used = [sample.path.relative_to(data).as_posix() for sample in samples_in(data, instance_prompt="a cube")]
     assert used == ["a.png", "mine/rejected/b.png"]
+
+
+def test_a_caption_column_is_not_ignored_for_an_instance_prompt(data):
+    add_images(data, "a", captioned=False)
+    (data / "metadata.csv").write_text("file_name,words\na.png,its own\n")
+    for source in (data, data / "metadata.csv"):
+        with pytest.raises(ValueError, match="`instance_prompt` or `caption_column`"):
+            samples_in(source, instance_prompt="one", caption_column="words")
