@@ -115,7 +115,10 @@ class InputProcessor:
         described = str(parts).replace("\\", "")  # A pattern has its tags escaped.
         tags = [*_REPLY_TAGS, *(token for token in self.control_ids if token in described)]
         special_tag = rf'("content":"(?:{_any_of(tags)})",[^}}]*"special":)true'
-        tokenizer = Tokenizer.from_str(re.sub(special_tag, r"\1false", self.tokenizer.backend_tokenizer.to_str()))
+        serialized = re.sub(special_tag, r"\1false", self.tokenizer.backend_tokenizer.to_str())
+        # A SentencePiece decoder strips a text's first space, but what we decode continues a prompt.
+        serialized = serialized.replace('"Strip","content":" ","start":1', '"Strip","content":" ","start":0')
+        tokenizer = Tokenizer.from_str(serialized)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = False

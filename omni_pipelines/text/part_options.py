@@ -50,7 +50,7 @@ class ImageOptions(Arguments):
         return self
 
     def image_size(self, spec: VisionSpec, height: int, width: int) -> tuple[int, int]:
-        areas = self._areas(spec.images.areas, self._most_in_frame())
+        areas = self._areas(spec.images.areas, self.max_pixels)
         return self._exact_size(spec) or spec.fitted_size(height, width, areas)
 
     def _exact_size(self, spec: VisionSpec) -> tuple[int, int] | None:
@@ -58,18 +58,16 @@ class ImageOptions(Arguments):
             return None
         return spec.fitted_size(self.resized_height, self.resized_width, Areas(0, 2**80))
 
-    def _most_in_frame(self) -> int | None:
-        return self.max_pixels or (_LOW_DETAIL_PIXELS if self.detail == "low" else None)
-
     def _areas(self, usual: Areas, most_in_frame: int | None, frames: int = 1) -> Areas:
         """The bounds on the area of so many frames together. A bound that is given wins over the checkpoint's other."""
         size = self.size or {}
         least = size.get("shortest_edge") or (self.min_pixels or 0) * frames
-        most = size.get("longest_edge") or (most_in_frame or 0) * frames
-        if least > most > 0:
+        most = size.get("longest_edge") or (most_in_frame or 0) * frames or max(least, usual.most)
+        if self.detail == "low":
+            most = min(most, _LOW_DETAIL_PIXELS * frames)
+        if least > most:
             name = "size" if size else "min_pixels"
             raise ArgumentError("`{}` asks for at least {:,} pixels, but at most {:,} are allowed.", name, least, most)
-        most = most or max(least, usual.most)
         return Areas(least or min(usual.least, most), most)
 
 
@@ -105,7 +103,7 @@ class VideoOptions(ImageOptions):
         return self
 
     def frame_size(self, spec: VisionSpec, height: int, width: int, frames: int) -> tuple[int, int]:
-        most_in_frame = self._most_in_frame()
+        most_in_frame = self.max_pixels
         if self.total_pixels is not None:
             share = max(self.total_pixels * spec.temporal_patch_size // frames, self.min_pixels or 1)
             most_in_frame = min(share, most_in_frame or _MOST_TOKENS_IN_FRAME * spec.token_side**2)

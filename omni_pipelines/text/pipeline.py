@@ -107,7 +107,8 @@ class TextPipeline:
             options: The constructor's arguments, and the Hub's, such as `revision` and `token`.
         """
         require_known(quantize)
-        require_matmul(quantize, None if device_map is None else torch.device(device_map))
+        device = None if device_map is None else _one_device(device_map)
+        require_matmul(quantize, device)
         if quantize in WEIGHT_ONLY:
             require("torchao", "quantize")
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
@@ -115,7 +116,7 @@ class TextPipeline:
         parts = read_text_folder(pretrained_model_name_or_path, dtype, hub_options, quantize)
         pipeline = cls(**parts | options)
         pipeline.name_or_path = str(pretrained_model_name_or_path)
-        return pipeline if device_map is None else pipeline.to(device_map)
+        return pipeline if device is None else pipeline.to(device)
 
     @classmethod
     def from_pipe(cls, pipeline: Any, **options: Any) -> Self:
@@ -352,3 +353,14 @@ class TextPipeline:
             raise ValueError("A stream takes one prompt. Several streams at once are batched together.")
         seed = settings.pop("seed", None)
         return self._builder.texts(prompts, settings, seed)[0]
+
+
+def _one_device(device_map: str | torch.device) -> torch.device:
+    try:
+        return torch.device(device_map)
+    except (RuntimeError, TypeError):
+        raise ArgumentError(
+            "`device_map` should be one device such as 'cuda', since a language model is not split or offloaded "
+            "(got {!r}).",
+            device_map,
+        ) from None

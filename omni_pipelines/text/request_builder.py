@@ -37,9 +37,7 @@ class RequestBuilder:
         self.schemas = Schemas(model.spec.vocab_size)
 
         eos_ids = generation_config.get("eos_token_id", model.spec.eos_token_id)
-        if not isinstance(eos_ids, list):
-            eos_ids = [eos_ids]
-        self.eos_ids = {*eos_ids, self.tokenizer.eos_token_id} - {None}
+        self._checkpoint_eos_ids = eos_ids if isinstance(eos_ids, list) else [eos_ids]
 
         self._template_options = dict(defaults.pop("chat_template_kwargs", None) or {})
         self._defaults = defaults
@@ -49,6 +47,10 @@ class RequestBuilder:
             # Fast-dLLM's file has Qwen's sampling settings. Its own decoder ignores them, and they inflate confidences.
             self._model_defaults = {"decoding_strategy": "fast_dllm_v2", "block_size": model.spec.bd_size or 32}
         self.settings({})  # Check the defaults now, before the first call.
+
+    @property
+    def eos_ids(self) -> set[int]:
+        return {*self._checkpoint_eos_ids, self.tokenizer.eos_token_id} - {None}
 
     def texts(
         self,
@@ -69,8 +71,13 @@ class RequestBuilder:
                 raise ArgumentError(
                     "`{}` should have an entry for each of {} prompts (got {}).", name, len(prompts), len(values)
                 )
-        entries = zip(prompts, seeds, each, strict=True)
-        return [self._text(prompt, {"seed": own_seed, **settings, **own}) for prompt, own_seed, own in entries]
+        requests = []
+        for prompt, own_seed, own in zip(prompts, seeds, each, strict=True):
+            given = {**settings, **own}
+            if given.get("seed") is None:
+                given["seed"] = own_seed
+            requests.append(self._text(prompt, given))
+        return requests
 
     def pooling(self, prompt: Prompt, head: Head, cache_salt: str | None) -> EngineRequest:
         """A request that reads this head at the prompt's last token, or at the end of each step that is scored."""

@@ -14,6 +14,7 @@ from omni_models.vision.source import VisionSource
 from omni_models.vision.tower import normalized
 from omni_pipelines import CheckpointError, TextPipeline
 from omni_pipelines.text.errors import ContextLengthError
+from omni_pipelines.text.part_options import VideoOptions
 from omni_pipelines.text.parts import PartReader
 from tests.helpers.seeing import noise_picture
 
@@ -88,6 +89,16 @@ def test_the_checkpoints_frame_sampling(reader, video, keys, expected):
 def test_sizes(reader, video, kind, options, size):
     source = FRAMES[0] if kind == "image" else video
     assert reader().read({kind: source, **options}).frames.shape[2:] == size
+
+
+def test_a_low_detail_only_ever_shrinks(reader):
+    spec = reader(video_preprocessor_config={"size": {"shortest_edge": 2**12, "longest_edge": 24 * 2**20}}).spec
+
+    def size(frames, **options):
+        return VideoOptions.check(options).frame_size(spec, 1024, 1024, frames)
+
+    assert size(4, detail="low") == size(4, detail="low", max_pixels=2**20) == (512, 512)
+    assert size(384, detail="low") == size(384) == (256, 256)  # The checkpoint's budget for a video is tighter.
 
 
 def test_frames_in_one_data_url_or_in_a_list_of_urls(reader, tmp_path):

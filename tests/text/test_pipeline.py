@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from omni_pipelines import ArgumentError
+from omni_pipelines import ArgumentError, TextPipeline
 from omni_pipelines.apps.cli import main
 from omni_pipelines.text.errors import ContextLengthError
 from tests.helpers.llms import load_llm
@@ -119,3 +119,34 @@ def test_defaults_for_the_seed_and_the_template_and_the_assistants_own_tags(fold
     chat = [{"role": "assistant", "content": "gone<think>b"}, {"role": "user", "content": "|<MASK>|<MASK>|a"}]
     assert llm.tokenizer.decode(llm.encode(chat), skip_special_tokens=True) == "b!|<MASK>|<MASK>|a!"
     assert llm(chat).seeds == [5]
+
+
+def test_a_prompt_whose_own_seed_is_none_gets_the_calls(folder):
+    output = load_llm(folder)(["a"] * 3, seed=7, each=[{"seed": None}, {"seed": 1}, {"seed": None}], max_new_tokens=1)
+    assert output.seeds == [7, 1, 9]
+
+
+def test_a_replaced_tokenizer_brings_its_end_token(folder):
+    llm = load_llm(folder)
+    (ids,) = llm("a cube", max_new_tokens=9).token_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ids[3])
+    llm.tokenizer = tokenizer
+    assert llm("a cube", max_new_tokens=9).token_ids == [ids[: ids.index(ids[3]) + 1]]
+
+
+def test_a_sentencepiece_tokenizer_keeps_the_space_before_the_first_word(folder):
+    model = load_llm(folder).model
+    pieces = ["<unk>", "<s>", "</s>", *(f"▁w{index}" for index in range(3, model.spec.vocab_size))]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[])
+    llm, prompt = TextPipeline(model, tokenizer, max_new_tokens=3, forbidden_token_ids=[0, 1, 2]), [5, 6]
+    output = llm(prompt)
+    assert tokenizer.decode(prompt) + output.texts[0] == tokenizer.decode(prompt + output.token_ids[0])
+    assert "".join(llm.stream(prompt)) == output.texts[0]
+    assert llm.token_bytes(5) == b" w5"
+
+
+@pytest.mark.parametrize("device_map", ["auto", {"": "cpu"}])
+def test_a_device_map_that_is_no_device_is_refused_by_name(folder, device_map):
+    with pytest.raises(ArgumentError, match="`device_map` should be one device"):
+        TextPipeline.from_pretrained(folder, device_map=device_map)
