@@ -196,6 +196,7 @@ def _set_image(job: FrameworkJob) -> None:
     if "image" not in job.arguments:
         return
     job.ignore("upsample", "upsample_seed")
+    job.implied.pop("upsample_seed", None)
     if not {"resolution", "aspect_ratio"} <= job.arguments.keys():  # Only both together replace the image's own shape.
         job.ignore("resolution", "aspect_ratio")
 

@@ -109,6 +109,11 @@ def test_the_upsampler_has_a_seed_of_its_own(job):
     assert job(**upsampled, prompt_upsampler_seed=5).arguments["upsample_seed"] == 5
 
 
+def test_an_edit_ignores_upsampling_and_gets_no_seed_for_it(job):
+    edit = job(model_mode="image2image", vision_path="start.jfif", prompt_upsampling=True)
+    assert edit.arguments.keys().isdisjoint(("upsample", "upsample_seed"))
+
+
 @pytest.mark.parametrize(
     ("keys", "frames", "width", "height", "fps"),
     [
