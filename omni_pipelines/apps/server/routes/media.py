@@ -64,6 +64,7 @@ class MediaRequest:
         pipeline = self.service.pipeline(mode)
         if mode == "video" and "video" not in arguments:
             return pipeline.default_arguments(arguments.get("recipe", DEFAULT_RECIPE))["fps"]
+        self.service.limits.require_plannable(arguments)
         return pipeline.plan(**arguments).request.fps  # It may follow an input video, a control or the policy.
 
 

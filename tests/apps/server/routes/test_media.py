@@ -1,5 +1,7 @@
 """What the routes for images and for videos share."""
 
+from unittest import mock
+
 import pytest
 
 from omni_pipelines import Cosmos3VideoPipeline
@@ -65,3 +67,11 @@ def test_a_negative_prompt_is_checked_when_it_would_be_drawn(nano, path):
     with serving(Cosmos3VideoPipeline.from_pipe(nano, safety_checker=Fussy())) as guarded:
         low, high = (guarded.post(f"/v1/{path}", json=fields | {"guidance": scale}) for scale in (0.5, 2))
     assert (low.json()["error"]["code"], high.status_code) == ("content_policy_violation", 200)
+
+
+def test_a_size_past_the_limit_is_refused_before_a_video_is_opened_for_its_frame_rate(client):
+    fields = {"prompt": "a cube", "size": "2048x2048", "seconds": 1, "video_path": "clip.mp4"}
+    with mock.patch.object(Cosmos3VideoPipeline, "plan") as plan:
+        reply = client.post("/v1/videos", json=fields)
+    assert not plan.called
+    assert reply.status_code == 400 and "max_pixels" in reply.text
