@@ -23,8 +23,9 @@ def add_route(form: Form) -> None:
     status = gr.Textbox(label="Seed and timings", visible=False)
     inputs = form.inputs | {
         "seed": gr.Number(-1, precision=0, label="Seed (-1: any)", visible=False),
-        # A client sends a component's value for what its caller leaves out, and the usual steps depend on `cached`.
+        # A client sends a component's value for what its caller leaves out, and these two defaults depend on `cached`.
         "num_inference_steps": gr.Number(None, precision=0, label="Steps", visible=False),
+        "guidance_scale": gr.Number(None, label="Guidance", visible=False),
     }
 
     def generate(request: gr.Request, *values: Any) -> Iterator[list[Any]]:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from omni_pipelines import DemoLimits, build_demo, read_metadata
 from tests.helpers.demo import assert_same, client_of, launched
+from tests.helpers.step_plans import fitted
 
 SHORT_VIDEO = {"num_frames": 2, "num_inference_steps": 1, "api_name": "/video"}
 
@@ -94,6 +95,13 @@ def test_tuned_steps_are_a_default_that_given_steps_override(mini, tmp_path):
         for given, steps in [({}, 3), ({"num_inference_steps": 2}, 2)]:
             gallery, _ = client.predict(prompt="a", cached=True, **given, api_name="/image")
             assert read_metadata(gallery[0]["image"])["settings"]["num_inference_steps"] == steps
+
+
+def test_a_step_plan_brings_its_own_guidance(mini):
+    size = {"width": 64, "height": 64}
+    with launched(build_demo(mini, step_cache=fitted(mini, **size))) as address, client_of(address) as client:
+        gallery, _ = client.predict(prompt="a", cached=True, **size, api_name="/image")
+        assert read_metadata(gallery[0]["image"])["settings"]["guidance_scale"] == 3
 
 
 def test_a_damaged_upsampler_is_logged_and_its_folder_is_not_shown(mini, tmp_path, caplog):
