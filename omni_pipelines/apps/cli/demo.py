@@ -89,8 +89,12 @@ class Demo(Listening):
             share=self.share,
             auth=credentials,
             app_kwargs={"lifespan": self._with_request_log},
+            quiet=True,  # Gradio's advice is for Python programs. It still prints a share link.
+            prevent_thread_lock=True,
             **page.LAUNCH_OPTIONS,
         )
+        print(f"The demo is at {app.local_url}", flush=True)
+        app.block_thread()
         return 0
 
     def _credentials(self) -> tuple[str, str] | None:

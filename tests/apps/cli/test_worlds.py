@@ -77,5 +77,5 @@ def test_serve_allows_only_as_many_worlds_as_fit_in_memory(folder_of):
 
 def test_the_demo_loads_a_published_kind_of_world_model(folder_of, monkeypatch):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
-    with mock.patch("gradio.Blocks.launch") as launch:
+    with mock.patch("gradio.Blocks.launch") as launch, mock.patch("gradio.Blocks.block_thread"):
         assert main(["demo", "-m", str(folder_of("bimanual")), "--max-worlds", "1"]) == 0 and launch.called

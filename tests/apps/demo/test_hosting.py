@@ -167,6 +167,13 @@ def test_the_command_listens_on_loopback_asks_for_the_password_and_allows_the_na
         assert '"GET / HTTP/1.1" 403' in process.said()
 
 
+def test_the_command_prints_its_address_and_no_advice_for_python(monkeypatch, capsys):
+    monkeypatch.setattr("gradio.Blocks.block_thread", lambda app: app.close(verbose=False))
+    assert main(["demo"]) == 0
+    said = capsys.readouterr().out
+    assert "http://127.0.0.1:" in said and "launch()" not in said
+
+
 def test_share_answers_under_its_own_link_and_asks_for_the_password_there(monkeypatch):
     statuses = {}
 
@@ -189,7 +196,7 @@ def test_share_answers_under_its_own_link_and_asks_for_the_password_there(monkey
 
 @pytest.mark.parametrize("flags", [["--host", "::"], ["--host", "192.0.2.1"], ["--share", "--host", "localhost"]])
 def test_it_opens_up_only_with_a_password_or_no_auth(flags, capsys):
-    with mock.patch("gradio.Blocks.launch") as launch:
+    with mock.patch("gradio.Blocks.launch") as launch, mock.patch("gradio.Blocks.block_thread"):
         assert main(["demo", *flags]) == 1 and not launch.called
         assert "Pass --auth, or --no-auth" in capsys.readouterr().err
         assert main(["demo", *flags, "--no-auth"]) == 0 and launch.call_args.kwargs["auth"] is None
@@ -197,7 +204,7 @@ def test_it_opens_up_only_with_a_password_or_no_auth(flags, capsys):
 
 def test_the_command_shares_no_checkpoint_without_the_guardrail_that_it_asks_for(guarded_checkpoint, capsys):
     command = ["demo", "-m", str(guarded_checkpoint), "--share", "--auth", "ann:secret"]
-    with mock.patch("gradio.Blocks.launch") as launch:
+    with mock.patch("gradio.Blocks.launch") as launch, mock.patch("gradio.Blocks.block_thread"):
         assert main(command) == 1 and not launch.called
         assert "--no-safety-checker" in capsys.readouterr().err
         assert main([*command, "--no-safety-checker"]) == 0 and launch.called

@@ -128,5 +128,6 @@ def test_a_phone_shows_the_world_with_its_buttons_and_hears_of_each_limit(browse
 def test_the_command_offers_it(flags, tabs, monkeypatch):
     launched_apps = []
     monkeypatch.setattr(gr.Blocks, "launch", lambda app, **_: launched_apps.append(app))
+    monkeypatch.setattr(gr.Blocks, "block_thread", lambda app: None)
     assert main(["demo", *flags]) == 0
     assert [block.label for block in launched_apps[0].blocks.values() if isinstance(block, gr.Tab)] == tabs
