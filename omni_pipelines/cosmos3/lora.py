@@ -1,6 +1,7 @@
 """diffusers' LoRA methods of a pipeline, which its own Cosmos3 pipeline lacks, and the `lora` argument of a call."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,8 @@ class LoraMethods:
             labels[name] = name
             if source and name.startswith("default"):
                 labels[name] = Path(source).name.removesuffix(".safetensors")
-        return labels
+        uses = Counter(labels.values())  # Files in different folders may have the same name.
+        return {name: label if uses[label] == 1 else f"{label} ({name})" for name, label in labels.items()}
 
     def disable_lora(self) -> None:
         self.transformer.disable_lora()

@@ -1,6 +1,5 @@
 """The LoRA adapters that a visitor can choose among, by the labels that the page shows."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from omni_pipelines import Cosmos3Pipeline
@@ -9,11 +8,7 @@ from omni_pipelines import Cosmos3Pipeline
 class Adapters:
     def __init__(self, pipeline: Cosmos3Pipeline) -> None:
         transformer = pipeline.transformer
-        labels = pipeline.choosable_adapters()
-        uses = Counter(labels.values())
-        self.names: dict[str, str] = {}  # by label
-        for name, label in labels.items():
-            self.names[label if uses[label] == 1 else f"{label} ({name})"] = name
+        self.names = {label: name for name, label in pipeline.choosable_adapters().items()}
         loaded = [adapter for adapter in transformer.adapters_in_effect() if adapter not in transformer.baked_adapters]
         self._active_weights = {adapter["name"]: adapter["weight"] for adapter in loaded}
         self.active = [label for label, name in self.names.items() if name in self._active_weights]

@@ -1,7 +1,6 @@
 """What the routes share: the models, the operator's rules, the queue and the metrics."""
 
 import time
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -82,8 +81,7 @@ class Service:
     def adapters(self) -> dict[str, str]:
         """The transformer's name of each adapter, by the name that clients use."""
         labels = next(iter(self._pipelines.values())).choosable_adapters() if self._pipelines else {}
-        uses = Counter(labels.values())  # Files in different folders may have the same name.
-        return {label if uses[label] == 1 else f"{label} ({name})": name for name, label in labels.items()}
+        return {label: name for name, label in labels.items()}
 
     def require_model(self, name: Any) -> None:
         if name and not (isinstance(name, str) and name in (*self.model_names, *self._other_names)):
