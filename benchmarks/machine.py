@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from omni_kernels import is_emulated
+
 _MATMUL_FLAGS = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16")
 
 
@@ -14,7 +16,7 @@ def describe_machine() -> str:
 
 def fastest_peer_dtype() -> torch.dtype:
     """Without bfloat16 instructions torch emulates that type, and beating an emulation would prove nothing."""
-    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    return torch.float32 if is_emulated(torch.bfloat16, torch.device("cpu")) else torch.bfloat16
 
 
 def _cpu_name() -> str:
